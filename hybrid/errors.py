@@ -1,0 +1,66 @@
+"""The failures that a user can act on. Each carries the command line's exit code."""
+
+
+class HybridError(Exception):
+    """A failure whose message is one line, fit to show as it is."""
+
+    exit_code = 1
+
+
+class UsageError(HybridError):
+    """A setting is malformed, or contradicts another."""
+
+    exit_code = 2
+
+
+class NotFoundError(HybridError):
+    """A model or an input file does not exist."""
+
+    exit_code = 3
+
+
+class ModelError(HybridError):
+    """A model file is damaged, or needs something that is not implemented."""
+
+    exit_code = 4
+
+
+class RequestError(HybridError):
+    """A request cannot be served as it stands. `param` names the field at fault, where one is."""
+
+    exit_code = 5
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(RequestError):
+    """A prompt leaves no room for one token. With `at_least`, `prompt_tokens` is a lower bound."""
+
+    def __init__(self, prompt_tokens: int, context_length: int, at_least: bool = False) -> None:
+        super().__init__(
+            f"the prompt has {'at least ' if at_least else ''}{prompt_tokens} tokens, which leaves no room "
+            f"for a reply in the context length of {context_length} tokens; shorten it or raise "
+            "--context-length"
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_length = context_length
+
+
+class InferenceError(HybridError):
+    """The forward pass failed, or gave logits that are not finite."""
+
+    exit_code = 8
+
+
+class NetworkError(HybridError):
+    """A hub refused or could not be reached."""
+
+    exit_code = 10
+
+
+class BackendError(HybridError):
+    """The back end that was asked for cannot run this model here."""
+
+    exit_code = 14

@@ -1,0 +1,99 @@
+"""The one stream that every wire format and the command line are made from.
+
+    Started  Progress*  PromptScored?  ( (Token | Reasoning | Text | Tool...)*  Finished ) for each choice
+
+Choices come one after another. A `Token` precedes the text that it releases. No text is empty.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's log-probability before any penalty, and the likeliest tokens in its place."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Started:
+    prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`read` of the prompt's `total` tokens are in the state, cached ones included."""
+
+    read: int
+    total: int
+
+
+@dataclass(frozen=True)
+class PromptScored:
+    """A score for every prompt token but the first."""
+
+    scores: tuple[Score, ...]
+
+
+@dataclass(frozen=True)
+class Token:
+    """A sampled token, an end token included. `part` is the part of the reply that it fell in."""
+
+    id: int
+    score: Score | None = None
+    part: Literal["reasoning", "answer", "end"] = "answer"
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolStart:
+    index: int
+    name: str
+
+
+@dataclass(frozen=True)
+class ToolArguments:
+    """The next piece of the call's arguments; the pieces join into a JSON object."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolEnd:
+    """Absent when the call was cut off."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    """Ends one choice. Only the first choice has `prefill_seconds`."""
+
+    reason: FinishReason
+    stop: str | None = None  # the stop string that matched
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+Piece = Reasoning | Text | ToolStart | ToolArguments | ToolEnd
+Event = Started | Progress | PromptScored | Token | Piece | Finished

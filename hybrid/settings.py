@@ -1,0 +1,34 @@
+"""How a session is set up: the arguments of `hybrid.load`, and the flags that the verbs share."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"  # auto, cuda, cpu or numpy
+    gpu: bool | None = None  # True insists on a GPU; False never touches one
+    device: int = 0
+    threads: int | None = None  # None: the physical cores that this process may use
+    context_length: int | None = None  # None: the file's
+    kv_type: str = "f16"  # f16 or q8_0
+    offline: bool = False
+    chat_template: str | None = None  # Jinja source that replaces the file's
+    tool_format: str = "auto"  # auto, qwen3_coder or hermes
+    cache_ram: int | None = None  # bytes; None: a share of the machine's memory
+    cache_disk: int | None = None  # bytes; None: the default budget; 0: no disk cache
+    draft: str = "auto"  # auto, off, ngram, mtp or a model
+    draft_max: int | None = None
+    draft_backend: str | None = None
+    draft_device: int | None = None
+
+
+def home() -> Path:
+    """The folder for this program's own files: `HYBRID_HOME`, or one in the user's cache folder."""
+    if chosen := os.environ.get("HYBRID_HOME"):
+        return Path(chosen).expanduser()
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches" / "hybrid"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hybrid"

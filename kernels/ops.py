@@ -1,0 +1,177 @@
+"""What a back end provides: memory, and the operations that `model.py` records into programs.
+
+`reference.py` is the specification of every operation.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels.tensor import Floats, Tensor
+
+# A back end's own float32 array. The model only slices it: `buffer[:, a:b]`.
+Buffer: TypeAlias = Any
+# Weights in a back end's own layout, still quantised.
+Matrix: TypeAlias = Any
+
+L2_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm: `x / sqrt(mean(x²) + eps) * weight`."""
+
+    weight: Buffer
+    eps: float
+
+
+class State(Protocol):
+    """Float32 values carried from one step to the next, zero at first."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self) -> Floats:
+        """A copy on the host."""
+
+    def write(self, values: Floats) -> None: ...
+
+
+class KV(Protocol):
+    """One attention layer's keys and values.
+
+    The host layout is `[positions, 2, heads, size]`, keys first: float16, float32, or uint8 where the
+    last axis holds Q8_0 blocks. `read` gives whichever loses nothing, and `write` takes all three.
+    """
+
+    def reserve(self, positions: int) -> None:
+        """Make room for this many positions, keeping those held."""
+
+    def read(self, start: int, stop: int) -> NDArray[np.generic]: ...
+
+    def write(self, start: int, rows: NDArray[np.generic]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One Gated DeltaNet layer. Its input rows are `[q | k | v | gate | beta | alpha]`."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    grouped: bool  # value head h reads key head `h // ratio`; otherwise `h % key_heads`
+    conv: Buffer  # [taps, channels], the oldest tap first
+    a: Buffer  # [value_heads], -exp(A_log)
+    dt_bias: Buffer  # [value_heads]
+    norm: Norm  # [value_size]
+    conv_state: State  # [taps - 1, channels], the oldest row first
+    state: State  # [value_heads, key_size, value_size]
+
+    @property
+    def channels(self) -> int:
+        """The width of `[q | k | v]`."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One attention layer. Its input rows are `[q | k | v]`; if `gated`, a gate follows each head of q."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    gated: bool
+    q_norm: Norm | None  # [size]
+    k_norm: Norm | None
+    frequencies: Buffer  # [n]: element i rotates with element i + n, by position * frequencies[i]
+    kv: KV
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.size * (2 if self.gated else 1)
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer's routed SwiGLU experts, each matrix made from one `[count, rows, columns]` tensor."""
+
+    count: int
+    top_k: int
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class Program(Protocol):
+    """Operations recorded once, then run any number of times over the first rows of their buffers."""
+
+    def run(self, tokens: Sequence[int], position: int) -> None:
+        """One row for each token, the first at `position`."""
+
+    def embed(self, out: Buffer, table: Matrix) -> None:
+        """out = table[tokens]"""
+
+    def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
+        """out = norm(x); `out` may be `x`."""
+
+    def matmul(self, out: Buffer, x: Buffer, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
+        """out = w · norm(x), or with `add`, out += w · norm(x)"""
+
+    def swiglu(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
+        """out = silu(gate · u) * (up · u), where u = norm(x)"""
+
+    def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
+        """Conv, scan and gated norm. Both states advance only with `update`; `x` is left as it was."""
+
+    def append_kv(self, x: Buffer, layer: Attention) -> None:
+        """Store the rows' normed and rotated keys, and their values, at their positions."""
+
+    def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
+        """Causal attention of the rows' normed and rotated queries over the stored keys, then the gate."""
+
+    def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
+        """out += the top experts of x, weighted by a softmax over their logits, + sigmoid(gate) * shared
+
+        A row of `route` holds each expert's logit, then the shared expert's gate.
+        """
+
+    def shift(self, out: Buffer | None, x: Buffer, carry: State, update: bool) -> None:
+        """out = x one row later, with `carry` as its first row. With `update`, carry = x's last row."""
+
+    def last_row(self, *buffers: Buffer) -> None:
+        """Copy each buffer's last row over its first. Later operations see only it, at its position."""
+
+
+class Backend(Protocol):
+    """Owns the memory of one model. Several may live in a process."""
+
+    name: str  # numpy, cpu, cuda or triton-interpreter
+    detail: str  # the instruction set and threads, or the card
+    on_gpu: bool
+    max_rows: int  # the most rows worth running at once
+
+    def matrix(self, *tensors: Tensor) -> Matrix:
+        """The tensors' rows, one after another. Their types may differ."""
+
+    def table(self, tensor: Tensor) -> Matrix:
+        """A matrix that only `embed` will read."""
+
+    def constant(self, values: Floats) -> Buffer: ...
+
+    def buffer(self, rows: int, width: int) -> Buffer: ...
+
+    def read(self, buffer: Buffer) -> Floats:
+        """The values on the host, valid until the next run. A GPU synchronises here and nowhere else."""
+
+    def state(self, *shape: int) -> State: ...
+
+    def kv(self, heads: int, size: int, kv_type: str) -> KV: ...
+
+    def program(self) -> Program: ...
+
+    def close(self) -> None:
+        """Give back threads and device memory. Nothing made by this back end may be used again."""

@@ -1,0 +1,246 @@
+"""Back end `numpy`: the specification of every operation, and the fallback that needs no compiler."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels.ops import L2_EPS, Attention, Delta, Experts, Norm, State
+from hybrid.kernels.tensor import Floats, Tensor, kv_as, kv_floats
+
+SLAB = 1 << 20  # weights that are in float at a time
+
+Stack = tuple[Tensor, ...]
+P = ParamSpec("P")
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)), np.float32)
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def softmax(x: Floats) -> Floats:
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(e / e.sum(-1, keepdims=True), np.float32)
+
+
+def rms(x: Floats, norm: Norm | None) -> Floats:
+    if norm is None:
+        return x
+    return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * norm.weight, np.float32)
+
+
+def l2norm(x: Floats) -> Floats:
+    return np.asarray(x / np.sqrt((x * x).sum(-1, keepdims=True) + L2_EPS), np.float32)
+
+
+def product(x: Floats, w: Stack) -> Floats:
+    """[rows, columns] by the stack's [outputs, columns], dequantised a slab at a time."""
+    step = max(1, SLAB // x.shape[1])
+    slabs = (part.rows(slice(at, at + step)) for part in w for at in range(0, part.shape[0], step))
+    return np.concatenate([x @ slab.floats().T for slab in slabs], axis=1)
+
+
+def rotate(x: Floats, position: int, frequencies: Floats) -> Floats:
+    """Half-split rotation of [rows, heads, size]."""
+    n = len(frequencies)
+    angles = np.arange(position, position + len(x), dtype=np.float32)[:, None, None] * frequencies
+    cos, sin, a, b = np.cos(angles), np.sin(angles), x[..., :n], x[..., n : 2 * n]
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., 2 * n :]], axis=-1)
+
+
+def scan(state: Floats, q: Floats, k: Floats, v: Floats, beta: Floats, decay: Floats) -> Floats:
+    """The gated delta rule over [rows, heads, ...]. Advances `state`, [heads, key size, value size]."""
+    out = np.empty_like(v)
+    for t in range(len(v)):
+        state *= decay[t, :, None, None]
+        error = v[t, :, None] - k[t, :, None] @ state
+        state += k[t, :, :, None] * (beta[t, :, None, None] * error)
+        out[t] = (q[t, :, None] @ state)[:, 0]
+    return out
+
+
+@dataclass
+class HostState:
+    values: Floats
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def read(self) -> Floats:
+        return self.values.copy()
+
+    def write(self, values: Floats) -> None:
+        self.values[...] = values
+
+
+class HostKV:
+    """Float32 where the other back ends keep float16, so that the reference adds no rounding."""
+
+    def __init__(self, heads: int, size: int, kv_type: str) -> None:
+        self.dtype: type[np.generic] = np.uint8 if kv_type == "q8_0" else np.float32
+        self.rows = kv_as(np.zeros((1, 2, heads, size), np.float32), self.dtype)
+
+    def reserve(self, positions: int) -> None:
+        if positions > len(self.rows):
+            grown = np.zeros((max(positions, 2 * len(self.rows)), *self.rows.shape[1:]), self.dtype)
+            grown[: len(self.rows)] = self.rows
+            self.rows = grown
+
+    def read(self, start: int, stop: int) -> NDArray[np.generic]:
+        return self.rows[start:stop].copy()
+
+    def write(self, start: int, rows: NDArray[np.generic]) -> None:
+        self.rows[start : start + len(rows)] = kv_as(rows, self.dtype)
+
+
+def recorded(op: Callable[Concatenate["Program", P], None]) -> Callable[Concatenate["Program", P], None]:
+    """Calling the operation appends it to the program."""
+
+    @wraps(op)
+    def record(self: "Program", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self.steps.append(lambda program: op(program, *args, **kwargs))
+
+    return record
+
+
+class Program:
+    def __init__(self) -> None:
+        self.steps: list[Callable[[Program], None]] = []
+        self.tokens = np.zeros(0, np.intp)
+        self.position = self.rows = 0
+
+    def run(self, tokens: Sequence[int], position: int) -> None:
+        self.tokens, self.position, self.rows = np.asarray(tokens, np.intp), position, len(tokens)
+        with np.errstate(all="ignore"):  # the runner reports logits that are not finite
+            for step in self.steps:
+                step(self)
+
+    @recorded
+    def embed(self, out: Floats, table: Stack) -> None:
+        out[: self.rows] = table[0].rows(self.tokens).floats()
+
+    @recorded
+    def norm(self, out: Floats, x: Floats, norm: Norm) -> None:
+        out[: self.rows] = rms(x[: self.rows], norm)
+
+    @recorded
+    def matmul(self, out: Floats, x: Floats, w: Stack, norm: Norm | None = None, add: bool = False) -> None:
+        y = product(rms(x[: self.rows], norm), w)
+        out[: self.rows] = out[: self.rows] + y if add else y
+
+    @recorded
+    def swiglu(self, out: Floats, x: Floats, gate: Stack, up: Stack, norm: Norm | None = None) -> None:
+        u = rms(x[: self.rows], norm)
+        out[: self.rows] = silu(product(u, gate)) * product(u, up)
+
+    @recorded
+    def delta(self, out: Floats | None, x: Floats, layer: Delta, update: bool) -> None:
+        rows, heads, keys = self.rows, layer.value_heads, layer.key_heads * layer.key_size
+        edges = np.cumsum([layer.channels, heads * layer.value_size, heads])
+        qkv, gate, beta, alpha = np.split(x[:rows], edges, axis=1)
+
+        window = np.concatenate([layer.conv_state.read(), qkv])
+        mixed = silu(np.sum([tap * window[i : i + rows] for i, tap in enumerate(layer.conv)], axis=0))
+        q, k, v = np.split(mixed, [keys, 2 * keys], axis=1)
+
+        h = np.arange(heads)
+        key_head = h // (heads // layer.key_heads) if layer.grouped else h % layer.key_heads
+        q, k = (l2norm(each.reshape(rows, layer.key_heads, -1))[:, key_head] for each in (q, k))
+        decay = np.exp(layer.a * np.logaddexp(0, alpha + layer.dt_bias))
+        state = layer.state.read()
+        o = scan(state, q * layer.key_size**-0.5, k, v.reshape(rows, heads, -1), sigmoid(beta), decay)
+
+        if out is not None:
+            out[:rows] = rms(o, layer.norm).reshape(rows, -1) * silu(gate)
+        if update:
+            layer.conv_state.write(window[rows:])
+            layer.state.write(state)
+
+    @recorded
+    def append_kv(self, x: Floats, layer: Attention) -> None:
+        kv = x[: self.rows, layer.q_width :].reshape(self.rows, 2, layer.kv_heads, layer.size)
+        keys = rotate(rms(kv[:, 0], layer.k_norm), self.position, layer.frequencies)
+        layer.kv.write(self.position, np.stack([keys, kv[:, 1]], axis=1))
+
+    @recorded
+    def attend(self, out: Floats, x: Floats, layer: Attention) -> None:
+        rows, end = self.rows, self.position + self.rows
+        q, gate = np.split(x[:rows, : layer.q_width].reshape(rows, layer.heads, -1), [layer.size], axis=2)
+        q = rotate(rms(q, layer.q_norm), self.position, layer.frequencies) * layer.size**-0.5
+        kv = kv_floats(layer.kv.read(0, end))
+        future = np.arange(end) > np.arange(self.position, end)[:, None]
+        o = np.empty_like(q)
+        for head in range(layer.heads):
+            keys, values = kv[:, :, head // (layer.heads // layer.kv_heads)].swapaxes(0, 1)
+            o[:, head] = softmax(np.where(future, -np.inf, q[:, head] @ keys.T)) @ values
+        out[:rows] = (o * sigmoid(gate) if layer.gated else o).reshape(rows, -1)
+
+    @recorded
+    def experts(self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts) -> None:
+        logits, shared_gate = np.split(route[: self.rows], [layer.count], axis=1)
+        chosen = np.argsort(-logits, axis=1, kind="stable")[:, : layer.top_k]
+        weights = softmax(np.take_along_axis(logits, chosen, axis=1))
+        out[: self.rows] += sigmoid(shared_gate) * shared[: self.rows]
+        for expert in np.unique(chosen):
+            gate, up, down = (
+                (replace(w, data=w.data[expert]),) for (w,) in (layer.gate, layer.up, layer.down)
+            )
+            rows, slots = np.nonzero(chosen == expert)
+            hidden = silu(product(x[rows], gate)) * product(x[rows], up)
+            out[rows] += weights[rows, slots, None] * product(hidden, down)
+
+    @recorded
+    def shift(self, out: Floats | None, x: Floats, carry: State, update: bool) -> None:
+        window = np.concatenate([carry.read()[None], x[: self.rows]])
+        if out is not None:
+            out[: self.rows] = window[:-1]
+        if update:
+            carry.write(window[-1])
+
+    @recorded
+    def last_row(self, *buffers: Floats) -> None:
+        for buffer in buffers:
+            buffer[0] = buffer[self.rows - 1]
+        self.position, self.rows = self.position + self.rows - 1, 1
+
+
+class NumpyBackend:
+    name = "numpy"
+    detail = "NumPy"
+    on_gpu = False
+    max_rows = 256
+
+    def matrix(self, *tensors: Tensor) -> Stack:
+        return tensors
+
+    def table(self, tensor: Tensor) -> Stack:
+        return (tensor,)
+
+    def constant(self, values: Floats) -> Floats:
+        return np.array(values, np.float32, order="C")
+
+    def buffer(self, rows: int, width: int) -> Floats:
+        return np.zeros((rows, width), np.float32)
+
+    def read(self, buffer: Floats) -> Floats:
+        return buffer
+
+    def state(self, *shape: int) -> HostState:
+        return HostState(np.zeros(shape, np.float32))
+
+    def kv(self, heads: int, size: int, kv_type: str) -> HostKV:
+        return HostKV(heads, size, kv_type)
+
+    def program(self) -> Program:
+        return Program()
+
+    def close(self) -> None:
+        """NumPy's memory goes with its last reference."""
