@@ -1,0 +1,258 @@
+"""What the server tells of each request: its id, log line, audit line and share of the metrics."""
+
+import json
+import logging
+import os
+import re
+import time
+import uuid
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from hybrid.errors import UsageError
+from hybrid.events import Event, Finished, Progress, Started, Token
+from hybrid.request import Request
+from hybrid.serve.metrics import Metrics
+from hybrid.serve.options import ServeOptions
+from hybrid.serve.page import PAGE_PATHS
+
+log = logging.getLogger("hybrid.serve")
+
+AUDIT_VERSION = 1
+PROBE_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/ready"})
+ROUTINE_PATHS = PROBE_PATHS | PAGE_PATHS | {"/metrics"}  # polled all day: told of only when refused
+REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)  # a proxy's or a client's own id is kept if it is plain
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+_current: ContextVar["Record"] = ContextVar("record")
+
+
+def current() -> "Record":
+    """The record of the request being served."""
+    return _current.get()
+
+
+class Record:
+    """One request's story. The event loop tells its start and its end; the worker tells what lies between."""
+
+    def __init__(self, request_id: str, metrics: Metrics) -> None:
+        self.id = request_id
+        self.metrics = metrics
+        self.arrived = self.waiting_since = time.monotonic()
+        self.requests: list[Request] = []
+        self.status: int | None = None
+        self.refusal: str | None = None
+        self.failure = False
+        self.queue_seconds: float | None = None
+        self.first_token_seconds: float | None = None
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self.unread = 0  # of the running prompt's tokens
+        self.finish_reasons: list[str] = []
+
+    def refused(self, code: str) -> None:
+        self.refusal = code
+
+    def failed(self) -> None:
+        self.failure = True
+
+    def queued(self, request: Request) -> None:
+        self.requests.append(request)
+        self.waiting_since = time.monotonic()
+
+    def started(self) -> None:
+        if self.queue_seconds is None:
+            self.queue_seconds = time.monotonic() - self.waiting_since
+            self.metrics.queue_wait.observe(self.queue_seconds)
+
+    def see(self, event: Event) -> None:
+        """Counts work as it is done, so that the metrics also hold that of a client that left."""
+        match event:
+            case Started():
+                self.prompt_tokens += event.prompt_tokens
+                self.cached_tokens += event.cached_tokens
+                self.unread = event.prompt_tokens - event.cached_tokens
+                self.metrics.cached.inc(event.cached_tokens)
+            case Progress():
+                self.read_until(unread=event.total - event.read)
+            case Token():
+                if self.first_token_seconds is None:
+                    self.first_token_seconds = time.monotonic() - self.arrived
+                    self.metrics.first_token.observe(self.first_token_seconds)
+                self.read_until(unread=0)
+                self.completion_tokens += 1
+                self.metrics.generated.inc()
+            case Finished():
+                if event.reason != "cancelled":
+                    self.read_until(unread=0)
+                self.finish_reasons.append(event.reason)
+                self.metrics.accepted.inc(event.accepted_draft_tokens)
+                self.metrics.rejected.inc(event.rejected_draft_tokens)
+                self.metrics.prefill_seconds.inc(event.prefill_seconds)
+                self.metrics.decode_seconds.inc(event.decode_seconds)
+
+    def read_until(self, unread: int) -> None:
+        if unread < self.unread:
+            self.metrics.read.inc(self.unread - unread)
+            self.unread = unread
+
+    @property
+    def outcome(self) -> str:
+        if self.failure or self.status == 500:
+            return "error"
+        if self.refusal or (self.status is not None and self.status >= 400 and self.status != 499):
+            return "refused"
+        finished = sum(reason != "cancelled" for reason in self.finish_reasons)
+        if self.status in (None, 499) or finished < sum(request.n for request in self.requests):
+            return "cancelled"
+        return "ok"
+
+    def facts(self, scope: Scope) -> dict[str, Any]:
+        """Everything but text: no prompt, reply, query string or key."""
+        facts = {
+            "client": scope["client"][0] if scope.get("client") else None,
+            "method": scope["method"],
+            "path": quote(scope["path"][:200], errors="replace"),
+            "status": self.status,
+            "outcome": self.outcome,
+            "reason": (self.refusal or f"http_{self.status}") if self.outcome == "refused" else None,
+            "duration_ms": milliseconds(time.monotonic() - self.arrived),
+        }
+        if self.requests:
+            facts |= {
+                "queue_ms": milliseconds(self.queue_seconds),
+                "first_token_ms": milliseconds(self.first_token_seconds),
+                "prompt_tokens": self.prompt_tokens,
+                "cached_tokens": self.cached_tokens,
+                "completion_tokens": self.completion_tokens,
+                "finish_reason": ",".join(dict.fromkeys(self.finish_reasons)) or None,
+            }
+        return {name: value for name, value in facts.items() if value is not None}
+
+
+class Recorder:
+    """The outermost middleware: gives every request a record, and reports it once."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics, options: ServeOptions) -> None:
+        self.app = app
+        self.metrics = metrics
+        self.audit = AuditLog(options.audit_log, options.audit_prompts) if options.audit_log else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        offered = Headers(scope=scope).get("x-request-id", "")
+        record = Record(offered if REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex, self.metrics)
+        _current.set(record)  # each request runs in a task of its own, so there is nothing to undo
+        reported = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal reported
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+            elif not message.get("more_body"):
+                # Before the last byte: a client that has its reply finds it in the metrics and the logs.
+                reported = True
+                self.report(record, scope)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, send_and_note)
+        except Exception:
+            record.failed()
+            raise
+        finally:
+            if not reported:
+                self.report(record, scope)
+
+    def report(self, record: Record, scope: Scope) -> None:
+        if scope["path"] in ROUTINE_PATHS and record.status in (200, 304, 503):
+            return
+        facts = record.facts(scope)
+        # The route's pattern, not the path: a client must not be able to invent label values.
+        self.metrics.requests.labels(getattr(scope.get("route"), "path", "none"), facts["outcome"]).inc()
+        if "reason" in facts:
+            self.metrics.refusals.labels(facts["reason"]).inc()
+        log.info("request", extra={"facts": facts})
+        if self.audit:
+            self.audit.append(record, facts)
+
+
+class AuditLog:
+    """One JSON object a line. The file is opened for each line, so rotating it needs no signal."""
+
+    def __init__(self, path: Path, with_prompts: bool) -> None:
+        self.path = path
+        self.with_prompts = with_prompts
+        self.failing = False
+        try:
+            self.write(b"")
+        except OSError as error:
+            raise UsageError(f"cannot write the audit log {path}: {error.strerror}") from error
+
+    def append(self, record: Record, facts: dict[str, Any]) -> None:
+        line = {"version": AUDIT_VERSION, "time": timestamp(time.time()), "request_id": record.id} | facts
+        if self.with_prompts and record.requests:
+            line["prompts"] = [r.prompt if r.messages is None else r.messages for r in record.requests]
+        try:
+            # A failed write may have left half a line, which must not swallow this one.
+            self.write(b"\n" * self.failing + json.dumps(line).encode() + b"\n")
+            self.failing = False
+        except OSError as error:
+            if not self.failing:
+                log.warning(
+                    "cannot write the audit log %s: %s; its lines are lost", self.path, error.strerror
+                )
+            self.failing = True
+
+    def write(self, data: bytes) -> None:
+        with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+
+
+class Formatter(logging.Formatter):
+    """A line of text or of JSON, with the id of the request that it belongs to."""
+
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self.as_json = as_json
+
+    def format(self, entry: logging.LogRecord) -> str:
+        when, level, message = timestamp(entry.created), entry.levelname.lower(), entry.getMessage()
+        facts = {"request_id": record.id} if (record := _current.get(None)) else {}
+        facts |= getattr(entry, "facts", {})
+        trace = self.formatException(entry.exc_info) if entry.exc_info else ""
+        if self.as_json:
+            line = {"time": when, "level": level, "logger": entry.name, "message": message} | facts
+            return json.dumps(line | {"traceback": trace} if trace else line)
+        text = " ".join([when, level, message.strip(), *(f"{name}={value}" for name, value in facts.items())])
+        # A message may quote a user, who must not be able to forge a line or steer the terminal.
+        lines = (CONTROL.sub(lambda found: repr(found[0])[1:-1], row) for row in [text, *trace.splitlines()])
+        return "\n    ".join(lines)
+
+
+def configure(log_format: str) -> None:
+    """Sends every library's log, and Python's warnings, to stderr in one format."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(as_json=log_format == "json"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    own = logging.getLogger("hybrid")
+    own.handlers.clear()
+    own.propagate = True
+    own.setLevel(logging.INFO)
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def milliseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1000, 1)
