@@ -1,0 +1,58 @@
+// Talks to the server through its public API. Paths are relative, so the page works under a proxy's prefix.
+
+export const credentials = { key: "" };
+
+async function call(path, { headers = {}, ...options } = {}) {
+  if (credentials.key) headers.Authorization = `Bearer ${credentials.key}`;
+  const response = await fetch(path, { headers, ...options }).catch(() => {
+    throw new Error("The server cannot be reached.");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  const message = body?.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+export const get = async (path) => (await call(path)).json();
+
+// A 503 has a body too, which says whether the server is loading or draining. Null: no answer.
+export const health = () =>
+  fetch("health", { signal: AbortSignal.timeout(10_000) }).then((response) => response.json()).catch(() => null);
+
+// Yields the chunks of a chat completion, and throws unless the stream ends as it should.
+export async function* complete(chat, settings, signal) {
+  const messages = chat.messages.map(({ role, content, reasoning }) => ({
+    role,
+    content,
+    reasoning_content: reasoning || undefined,
+  }));
+  if (chat.system) messages.unshift({ role: "system", content: chat.system });
+  const request = {
+    ...settings.sampling,
+    messages,
+    stream: true,
+    stream_options: { include_usage: true, continuous_usage_stats: true },
+    chat_template_kwargs: settings.thinking ? { enable_thinking: settings.thinking === "on" } : undefined,
+  };
+  const response = await call("v1/chat/completions", {
+    method: "POST",
+    headers: { "Content-Type": "application/json", "X-Conversation-Id": chat.id },
+    body: JSON.stringify(request),
+    signal,
+  });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = "", done = false; ; ) {
+    const { value } = await reader.read().catch(() => ({}));
+    if (value === undefined && done) return;
+    if (value === undefined) throw new Error("The connection was lost before the reply ended.");
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if ((done = data === "[DONE]")) continue;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+}
