@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 STATIC = Path(__file__).with_name("static")
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -22,13 +24,10 @@ HEADERS = {
     "Cache-Control": "no-cache",
 }
 
-router = APIRouter(include_in_schema=False)
-
 
 def page_file(request: Request) -> Response:
     file = FILES[request.scope["path"]]
     return Response(file.read_bytes(), media_type=TYPES[file.suffix], headers=HEADERS)
 
 
-for path in FILES:
-    router.add_api_route(path, page_file, methods=["GET", "HEAD"])
+routes = [Route(path, page_file) for path in FILES]
