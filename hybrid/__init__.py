@@ -1,3 +1,53 @@
-"""A single-stream runtime for Qwen3.5 hybrid models from GGUF."""
+"""A single-stream runtime for Qwen3.5 hybrid models from GGUF.
+
+with hybrid.load("demo") as session:
+    print(session.chat("Hello").text)
+"""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from hybrid.errors import ContextLengthError, HybridError, RequestError, UsageError
+from hybrid.events import Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
+from hybrid.reply import Reply
+from hybrid.request import Constraint
+from hybrid.settings import Settings
+
+if TYPE_CHECKING:
+    from hybrid.session import Session
 
 __version__ = "0.1.0"
+__all__ = [
+    "Constraint",
+    "ContextLengthError",
+    "Finished",
+    "HybridError",
+    "Reasoning",
+    "Reply",
+    "RequestError",
+    "Session",
+    "Text",
+    "Token",
+    "ToolArguments",
+    "ToolEnd",
+    "ToolStart",
+    "load",
+]
+
+
+def load(model: str | os.PathLike[str], **settings: Any) -> "Session":
+    """Opens a model, spelt as on the command line. The keywords are the fields of `Settings`."""
+    from hybrid.session import Session
+
+    if unknown := settings.keys() - vars(Settings()).keys():
+        raise UsageError(f"there is no setting {min(unknown)}; there are {', '.join(vars(Settings()))}")
+    return Session.open(os.fspath(model), Settings(**settings))
+
+
+def __getattr__(name: str) -> Any:
+    """`Session` brings in NumPy and the rest, which `hybrid --help` should not wait for."""
+    if name != "Session":
+        raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
+    from hybrid.session import Session
+
+    return Session

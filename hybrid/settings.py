@@ -5,6 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+DRAFT_MODES = ("auto", "off", "ngram", "mtp")  # any other `draft` names a model
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -1,0 +1,23 @@
+"""The prompt and the reply so far, as the sampler and the drafters read them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.intp]
+
+
+class Context:
+    """`tokens` grows in amortised constant time."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self.tokens: Ids = np.array(prompt, np.intp)
+        self._store = self.tokens
+
+    def append(self, token: int) -> None:
+        length = len(self.tokens)
+        if length == len(self._store):
+            self._store = np.resize(self._store, 2 * length + 1)
+        self._store[length] = token
+        self.tokens = self._store[: length + 1]

@@ -1,0 +1,75 @@
+"""How long a draft is worth making, from what has been accepted and what steps have cost."""
+
+from collections import deque
+from collections.abc import Iterable
+
+ROW_COST = 0.12  # a drafted row's cost as a share of a plain step, until it has been measured
+WORST_ROW_COST = 0.9  # a near-certain draft is always tried, so that a bad measurement is corrected
+MARGIN = 1.03  # a smaller expected gain is not worth the risk
+SAMPLES = 7
+STALE_POSITIONS = 2048  # attention makes steps dearer as the context grows
+FORGET_STEPS = 64
+
+
+class Odds:
+    """The chance of acceptance: a mean that starts at a prior and then weighs recent outcomes most."""
+
+    def __init__(self, prior: float, memory: int) -> None:
+        self.value, self._weight, self._memory = prior, 2, memory
+
+    def add(self, accepted: bool) -> None:
+        self._weight = min(self._weight + 1, self._memory)
+        self.value += (accepted - self.value) / self._weight
+
+
+class Measure:
+    """The lower median of the last few samples, which a pause of the process does not move."""
+
+    def __init__(self, *priors: float) -> None:
+        self._samples = deque(priors, SAMPLES)
+        self.value = min(priors, default=0.0)
+
+    def add(self, sample: float) -> None:
+        self._samples.append(sample)
+        self.value = sorted(self._samples)[(len(self._samples) - 1) // 2]
+
+
+class Pace:
+    """A step that verifies `k` drafted tokens takes `step * (1 + row * k)` seconds."""
+
+    def __init__(self) -> None:
+        self.step, self.row = Measure(), Measure(ROW_COST, ROW_COST)
+        self._position = self._plain_steps = 0
+
+    def known(self, position: int) -> bool:
+        """Whether a plain step has been timed near this position."""
+        return self.step.value > 0 and abs(position - self._position) < STALE_POSITIONS
+
+    def record(self, position: int, drafted: int, seconds: float) -> None:
+        if drafted:
+            if self.known(position):
+                self.row.add(min(max(seconds / self.step.value - 1, 0) / drafted, WORST_ROW_COST))
+            return
+        if not self.known(position):
+            self.step = Measure()
+        self.step.add(seconds)
+        self._position, self._plain_steps = position, self._plain_steps + 1
+        if self._plain_steps % FORGET_STEPS == 0:
+            self.row.add(ROW_COST)
+
+    def best(self, odds: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
+        """The draft length with the greatest expected speed-up, and that speed-up.
+
+        `odds` gives each token's chance if those before it are accepted, and proposing one takes
+        `token_seconds`.
+        """
+        cost = self.row.value + token_seconds / self.step.value
+        best, reach, expected = (0, MARGIN), 1.0, 1.0
+        for count, chance in enumerate(odds, 1):
+            reach *= chance
+            expected += reach
+            if reach < cost:  # from here on, no token pays for its row
+                break
+            if (speed := expected / (1 + cost * count)) > best[1]:
+                best = count, speed
+        return best

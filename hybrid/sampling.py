@@ -1,0 +1,142 @@
+"""From a row of logits to a token: bias and penalties, then temperature, top-k, top-p and min-p."""
+
+import hashlib
+import itertools
+import math
+import secrets
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from hybrid.context import Ids
+from hybrid.events import Score
+from hybrid.kernels.tensor import Floats
+from hybrid.request import Sampling
+
+REPEAT_RANGE = 64  # how far back the repetition penalty looks, unless told
+COLDEST = 1e-5  # a lower temperature is greedy
+BLOCK = 2048  # the vocabulary is searched and summed in pieces of about this size
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Sampler:
+    """Picks the tokens of one choice. A pick depends only on the logits, the context and the seed."""
+
+    def __init__(self, sampling: Sampling, choice: int, prompt_length: int) -> None:
+        self.sampling, self.prompt_length = sampling, prompt_length
+        seed = secrets.randbits(64) if sampling.seed in (None, -1) else sampling.seed
+        self.key = f"{seed} {choice}"
+        self.biased = np.array(list(sampling.logit_bias), np.intp)
+        self.biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self.repeats = sampling.repeat_penalty not in (None, 1)
+        self.counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+
+    def pick(self, logits: Floats, context: Ids, mask: Callable[[Floats], None] | None = None) -> int:
+        """The token after `context`. `mask` sets what is forbidden to -inf. `logits` is left as it was."""
+        s = self.sampling
+        if mask or self.repeats or self.counts or len(self.biased):
+            logits = logits.copy()
+            self._penalise(logits, context)
+            logits[self.biased] += self.biases
+            if mask:
+                mask(logits)
+        if s.temperature is None or s.temperature < COLDEST or s.top_k == 1 or s.top_p == 0:
+            return int(logits.argmax())
+
+        top_p, min_p, ids = s.top_p or 1.0, s.min_p or 0.0, None
+        if s.top_k and s.top_k < len(logits):
+            ids = np.sort(likeliest(logits, s.top_k))
+        elif min_p and top_p == 1:  # without top-p, the mass of the others is not needed
+            ids = np.flatnonzero(logits >= logits.max() + s.temperature * math.log(min_p))
+        weights = exponentials(logits if ids is None else logits[ids], s.temperature)
+        index = draw_nucleus(weights, top_p, min_p, self._uniforms(len(context)))
+        return index if ids is None else int(ids[index])
+
+    def _uniforms(self, position: int) -> Iterator[float]:
+        """Keyed, not drawn from a stream, so that drafts and other choices cannot shift them."""
+        for attempt in itertools.count():
+            digest = hashlib.blake2b(f"{self.key} {position} {attempt}".encode(), digest_size=6).digest()
+            yield int.from_bytes(digest) / 2**48
+
+    def _penalise(self, logits: Floats, context: Ids) -> None:
+        """Where an id occurs twice in an assignment the last wins: its newest occurrence."""
+        s = self.sampling
+        if self.repeats:
+            ids, weights = self._window(context, REPEAT_RANGE if s.repeat_last_n is None else s.repeat_last_n)
+            factors, values = 1 + ((s.repeat_penalty or 1) - 1) * weights, logits[ids]
+            logits[ids] = np.where(values > 0, values / factors, values * factors)
+        if self.counts:
+            reply = context[self.prompt_length :]
+            ids, weights = self._window(reply, -1 if s.repeat_last_n is None else s.repeat_last_n)
+            logits[ids] -= (s.presence_penalty or 0) * weights
+            np.subtract.at(logits, ids, (s.frequency_penalty or 0) * weights)
+
+    def _window(self, tokens: Ids, size: int) -> tuple[Ids, Floats]:
+        """The last `size` tokens (-1: all), and their weights, which fall with age by the slope."""
+        size = len(tokens) if size < 0 else size
+        tokens = tokens[max(0, len(tokens) - size) :]
+        ages = np.arange(len(tokens) - 1, -1, -1, dtype=np.float32)
+        return tokens, np.maximum(0, 1 - ages * np.float32((self.sampling.repeat_slope or 0) / max(size, 1)))
+
+
+def likeliest(logits: Floats, count: int) -> Ids:
+    """The `count` greatest logits' ids, greatest first, the lower id first among equals; none that is -inf.
+
+    The `count`-th greatest of the columns' maxima is a floor that few others reach, and is far cheaper to
+    find than a partition of the vocabulary.
+    """
+    columns, floor = max(BLOCK, 4 * count), LOWEST
+    if rows := len(logits) // columns:
+        maxima = logits[: rows * columns].reshape(rows, columns).max(axis=0)
+        floor = max(floor, np.partition(maxima, -count)[-count])
+    ids = np.flatnonzero(logits >= floor)
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def exponentials(logits: Floats, temperature: float) -> Floats:
+    """Softmax before its division: the likeliest token weighs 1."""
+    weights: Floats = logits - logits.max()
+    if temperature != 1:
+        weights *= np.float32(1 / temperature)
+    return np.exp(weights, out=weights)
+
+
+def draw_nucleus(weights: Floats, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
+    """Draws among those that weigh at least `min_p` and whose betters hold less than `top_p` of the mass.
+
+    Nothing is sorted. A draw from outside the nucleus rules out all that weigh no more, and is repeated.
+    """
+    total = float(weights.sum()) if top_p < 1 else 0.0
+    if min_p:
+        weights *= weights >= min_p
+    while True:
+        index = draw(weights, next(uniforms))
+        if weights[index] == 1 or weights[index] > (1 - top_p) * total:
+            return index
+        weights *= weights > weights[index]
+        if weights.sum() < top_p * total:
+            return index
+
+
+def draw(weights: Floats, uniform: float) -> int:
+    """Inverts the cumulative weight: first over blocks, then within the one that was hit."""
+    start = 0
+    if len(weights) > BLOCK:
+        block, uniform = locate(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), uniform)
+        start = block * BLOCK
+    return start + locate(weights[start : start + BLOCK], uniform)[0]
+
+
+def locate(weights: Floats, uniform: float) -> tuple[int, float]:
+    """The index whose share of [0, 1) holds `uniform`, and how far into that share it lies."""
+    edges = weights.cumsum(dtype=np.float64)
+    target = min(uniform, 1 - 2**-48) * edges[-1]
+    index = int(edges.searchsorted(target, side="right"))
+    return index, float((target - (edges[index - 1] if index else 0)) / weights[index])
+
+
+def score(logits: Floats, token: int, alternatives: int) -> Score:
+    """The model's own log-probabilities, before any penalty, temperature or grammar."""
+    shift = float(logits.max()) + math.log(exponentials(logits, 1).sum())
+    top = likeliest(logits, alternatives).tolist() if alternatives else []
+    return Score(token, float(logits[token]) - shift, tuple((i, float(logits[i]) - shift) for i in top))

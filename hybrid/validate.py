@@ -1,0 +1,158 @@
+"""The ranges and limits of settings and requests. Messages, tools and schemas are checked where they are read."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+
+from hybrid.errors import RequestError, UsageError
+from hybrid.model import VERIFY_ROWS
+from hybrid.request import Constraint, Request, Sampling
+from hybrid.settings import DRAFT_MODES, Settings
+
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LOGPROBS = 100
+MAX_THREADS = 1024
+
+BACKENDS = ("auto", "cuda", "cpu", "numpy")
+HOST_BACKENDS = ("cpu", "numpy")
+SETTING_CHOICES = {
+    "backend": BACKENDS,
+    "gpu": (None, True, False),
+    "kv_type": ("f16", "q8_0"),
+    "tool_format": ("auto", "qwen3_coder", "hermes"),
+    "draft_backend": (None, *BACKENDS),
+}
+
+# The kind of number, the least and the most. Bounds on reals keep float32 logits finite.
+Range = tuple[type, float, float]
+COUNT: Range = (Integral, 0, math.inf)
+BIAS: Range = (Real, -10_000, 10_000)
+SETTING_RANGES: dict[str, Range] = {
+    "device": COUNT,
+    "threads": (Integral, 1, MAX_THREADS),
+    "context_length": (Integral, 2, 2**31 - 1),
+    "cache_ram": COUNT,
+    "cache_disk": COUNT,
+    "draft_max": (Integral, 0, VERIFY_ROWS - 1),
+    "draft_device": COUNT,
+}
+REQUEST_RANGES: dict[str, Range] = {
+    "max_tokens": COUNT,
+    "thinking_budget": COUNT,
+    "n": (Integral, 1, MAX_CHOICES),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+}
+SAMPLING_RANGES: dict[str, Range] = {
+    "temperature": (Real, 0, 100),
+    "top_k": COUNT,
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "presence_penalty": (Real, -100, 100),
+    "frequency_penalty": (Real, -100, 100),
+    "repeat_penalty": (Real, 0.01, 100),
+    "repeat_last_n": (Integral, -1, 2**31 - 1),
+    "repeat_slope": (Real, 0, 100),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+}
+
+
+def fault(value: object, allowed: Range) -> str | None:
+    """What is wrong with a number, as the end of a sentence. NaN is in no range."""
+    kind, least, most = allowed
+    if isinstance(value, kind) and not isinstance(value, bool) and least <= value <= most:  # type: ignore[operator]
+        return None
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to the limit of {most}"
+    return f"is {value!r:.40}; it must be a {'whole ' if kind is Integral else ''}number {bounds}"
+
+
+def check_settings(settings: Settings) -> None:
+    for name, choices in SETTING_CHOICES.items():
+        if (value := getattr(settings, name)) not in choices:
+            listed = ", ".join(str(choice) for choice in choices if choice is not None)
+            raise UsageError(f"{flag(name)} is {value!r:.40}; it must be one of {listed}")
+    for name, allowed in SETTING_RANGES.items():
+        value = getattr(settings, name)
+        if (value is not None or name == "device") and (wrong := fault(value, allowed)):
+            raise UsageError(f"{flag(name)} {wrong}")
+    if not isinstance(settings.chat_template, str | None):
+        raise UsageError("chat_template must be the template's source, as a string")
+    if not isinstance(settings.draft, str) or not settings.draft:
+        raise UsageError(f"--draft is {settings.draft!r:.40}; it must be {', '.join(DRAFT_MODES)} or a model")
+    if settings.gpu and settings.backend in HOST_BACKENDS:
+        raise UsageError(f"--gpu contradicts --backend {settings.backend}")
+    for name in ("backend", "draft_backend"):
+        if settings.gpu is False and getattr(settings, name) == "cuda":
+            raise UsageError(f"--no-gpu contradicts {flag(name)} cuda")
+    for name in ("draft_backend", "draft_device"):
+        if settings.draft in DRAFT_MODES and getattr(settings, name) is not None:
+            raise UsageError(f"{flag(name)} is for a draft model, but --draft is {settings.draft}")
+    on_host = settings.gpu is False or (settings.draft_backend or settings.backend) in HOST_BACKENDS
+    if on_host and settings.draft_device is not None:
+        raise UsageError("--draft-device picks a GPU, but the draft model is to run on the CPU")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_request(request: Request, vocab: int) -> None:
+    if (request.prompt is None) == (request.messages is None):
+        raise RequestError("a request needs either a prompt or messages, and not both", "prompt")
+    for name, allowed in REQUEST_RANGES.items():
+        value = getattr(request, name)
+        if (value is not None or name == "n") and (wrong := fault(value, allowed)):
+            raise RequestError(f"{name} {wrong}", name)
+    for name in ("thinking", "parallel_tool_calls", "ignore_eos", "prompt_logprobs"):
+        if (value := getattr(request, name)) not in (None, True, False):
+            raise RequestError(f"{name} is {value!r:.40}; it must be true or false", name)
+    if request.tool_choice not in ("auto", "none", "required"):
+        raise RequestError(
+            f"tool_choice is {request.tool_choice!r:.40}; it must be auto, none or required", "tool_choice"
+        )
+    if not isinstance(request.constraint, Constraint | None):
+        raise RequestError("constraint must be a Constraint", "constraint")
+    if not isinstance(request.prompt, str | None):
+        check_ids(request.prompt, vocab, "prompt")
+    check_stops(request.stop)
+    check_sampling(request.sampling, vocab)
+
+
+def check_ids(ids: object, vocab: int, name: str) -> None:
+    if not isinstance(ids, Sequence) or isinstance(ids, bytes):
+        raise RequestError(f"{name} must be text or a list of token ids", name)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab:
+        return  # millions of ids are passed at C's pace
+    for token in ids:
+        if not (type(token) is int and 0 <= token < vocab) and fault(token, (Integral, 0, vocab - 1)):
+            raise RequestError(
+                f"{name} holds {token!r:.40}, which is not in the vocabulary: its ids are 0 to {vocab - 1}",
+                name,
+            )
+
+
+def check_stops(stops: Sequence[str]) -> None:
+    if isinstance(stops, str) or not isinstance(stops, Sequence):
+        raise RequestError("stop must be a list of strings", "stop")
+    if len(stops) > MAX_STOPS:
+        raise RequestError(f"there are {len(stops)} stop strings; the limit is {MAX_STOPS}", "stop")
+    for stop in stops:
+        if not isinstance(stop, str) or not stop:
+            raise RequestError(f"a stop string is {stop!r:.40}; it must be text, and not empty", "stop")
+        if len(stop) > MAX_STOP_LENGTH:
+            raise RequestError(
+                f"a stop string has {len(stop)} characters; the limit is {MAX_STOP_LENGTH}", "stop"
+            )
+
+
+def check_sampling(sampling: Sampling, vocab: int) -> None:
+    for name, allowed in SAMPLING_RANGES.items():
+        if (value := getattr(sampling, name)) is not None and (wrong := fault(value, allowed)):
+            raise RequestError(f"{name} {wrong}", name)
+    if not isinstance(sampling.logit_bias, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+    check_ids(list(sampling.logit_bias), vocab, "logit_bias")
+    for token, bias in sampling.logit_bias.items():
+        if wrong := fault(bias, BIAS):
+            raise RequestError(f"the logit_bias of token {token} {wrong}", "logit_bias")
