@@ -14,7 +14,7 @@ from hybrid.kernels.ops import Backend
 from hybrid.kernels.tensor import Floats
 from hybrid.runner import Runner
 from hybrid.settings import Settings
-from hybrid.snapshot import Snapshot
+from hybrid.snapshot import Segment, Snapshot
 from hybrid.weights import Weights
 
 log = logging.getLogger("hybrid.gpu")
@@ -107,8 +107,8 @@ class FallbackRunner:
     def propose(self, token: int, count: int) -> list[int]:
         return self._call("in drafting", lambda runner: runner.propose(token, count))
 
-    def snapshot(self) -> Snapshot:
-        return self._call("on taking a checkpoint", Runner.snapshot)
+    def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
+        return self._call("on taking a checkpoint", lambda runner: runner.snapshot(shared))
 
     def restore(self, snapshot: Snapshot) -> None:
         self._call("on restoring a checkpoint", lambda runner: runner.restore(snapshot), replay=False)

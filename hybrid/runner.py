@@ -13,7 +13,7 @@ from hybrid.errors import InferenceError
 from hybrid.kernels.ops import Backend, Buffer
 from hybrid.kernels.tensor import Floats
 from hybrid.model import VERIFY_ROWS, Model
-from hybrid.snapshot import Segment, Snapshot
+from hybrid.snapshot import Segment, Snapshot, common_prefix
 from hybrid.weights import Weights
 
 
@@ -25,7 +25,6 @@ class Runner:
         self.model = model = Model(weights, backend, kv_type, mtp)
         self.tokens: list[int] = []  # what the state has read
         self._verified: list[int] = []
-        self._segments: tuple[Segment, ...] = ()  # host copies of the KV's first positions
         self._blank = True  # whether the states are known to be zero
 
         self._extend, self._verify, self._commit = backend.program(), backend.program(), backend.program()
@@ -77,34 +76,32 @@ class Runner:
                 draft.append(int(head.ids[self.backend.read(head.logits).argmax()]))
         return draft[1:]
 
-    def snapshot(self) -> Snapshot:
-        """Copies the states, and only those keys and values that no earlier snapshot holds."""
-        start, stop = self._segments[-1].stop if self._segments else 0, len(self.tokens)
+    def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
+        """Copies the states, and the keys and values after `shared`: segments of the first tokens."""
+        start, stop = shared[-1].stop if shared else 0, len(self.tokens)
         with self._guard():
             if stop > start:
-                self._segments += (
-                    Segment(start, stop, tuple(kv.read(start, stop) for kv in self.model.kvs)),
-                )
+                shared += (Segment(start, stop, tuple(kv.read(start, stop) for kv in self.model.kvs)),)
             states = tuple(state.read() for state in self.model.states)
-        return Snapshot(np.array(self.tokens, np.int32), states, self._segments)
+        return Snapshot(np.array(self.tokens, np.int32), states, shared)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes a snapshot of this model from any back end. Segments already in place are not copied."""
+        in_place = common_prefix(np.array(self.tokens, np.int32), snapshot.tokens)
         with self._guard():
             self._blank = False
             for state, values in zip(self.model.states, snapshot.states, strict=True):
                 state.write(values)
-            held = set(self._segments)
             for layer, kv in enumerate(self.model.kvs):
                 kv.reserve(len(snapshot.tokens))
                 for segment in snapshot.segments:
-                    if segment not in held:
+                    if segment.stop > in_place:
                         kv.write(segment.start, segment.layers[layer])
-        self.tokens, self._segments, self._verified = snapshot.tokens.tolist(), snapshot.segments, []
+        self.tokens, self._verified = snapshot.tokens.tolist(), []
 
     def reset(self) -> None:
         """Forgets everything. The states are zeroed on the next step, so this cannot fail."""
-        self.tokens, self._segments, self._verified = [], (), []
+        self.tokens, self._verified = [], []
 
     def close(self) -> None:
         self.backend.close()

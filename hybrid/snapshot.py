@@ -1,11 +1,14 @@
 """A runner's state on the host, in one layout for every back end. Nothing here is ever changed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.kernels.tensor import Floats
+
+Tokens = NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,26 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    tokens: NDArray[np.int32]
+    tokens: Tokens
     states: tuple[Floats, ...]  # each DeltaNet layer's conv and recurrent state, then a draft head's
     segments: tuple[Segment, ...]  # in order, covering every token
+
+
+def common_prefix(a: Tokens, b: Tokens) -> int:
+    """How many tokens the two begin with alike."""
+    size = min(len(a), len(b))
+    differences = np.flatnonzero(a[:size] != b[:size])
+    return int(differences[0]) if len(differences) else size
+
+
+def clip(segments: Iterable[Segment], start: int, stop: int) -> tuple[Segment, ...]:
+    """Positions `start` to `stop`. A segment that is cut is copied, as a view would keep it all alive."""
+    clipped = []
+    for segment in segments:
+        first, last = max(start, segment.start), min(stop, segment.stop)
+        if (first, last) == (segment.start, segment.stop):
+            clipped.append(segment)
+        elif first < last:
+            rows = slice(first - segment.start, last - segment.start)
+            clipped.append(Segment(first, last, tuple(layer[rows].copy() for layer in segment.layers)))
+    return tuple(clipped)
