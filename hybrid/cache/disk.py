@@ -1,0 +1,205 @@
+"""Checkpoints on disk: the same prefix tree, with file names for its index.
+
+    MODEL-POSITION-HASH.state   the recurrent states after the first POSITION tokens, which HASH stands for
+    MODEL-POSITION-HASH.kv      an edge: tokens with their keys and values, the first of them token POSITION
+
+An edge is named by the tokens up to its first, so a path is followed without a search, and it may be left
+in the middle of an edge. Hence no position is written twice.
+"""
+
+import contextlib
+import hashlib
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hybrid.cache import records
+from hybrid.cache.folder import KV, STATE, Folder
+from hybrid.cache.identity import Identity
+from hybrid.cache.layout import Layout
+from hybrid.cache.plan import NEAR
+from hybrid.kernels.tensor import kv_as
+from hybrid.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
+
+log = logging.getLogger(__name__)
+
+STATE_NAME = re.compile(r"(\w+)-([0-9]{1,9})-([0-9a-f]{32})\.state")
+FAR = 128  # the tokens that an unlikely checkpoint must save to be worth its bytes
+UNLIKELY_NS = 3600 * 10**9  # it also ranks as if it were this much older
+NOTE_BYTES = 64
+WARN_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A file that holds a path's positions `start` to `stop`, and maybe others after them."""
+
+    name: str
+    start: int
+    stop: int
+
+
+class Prefixes:
+    """Hashes ever longer prefixes, each token once. Users choose the tokens, so the hash is a secure one."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens, self._hash, self._length = tokens, hashlib.sha256(), 0
+
+    def hash(self, length: int) -> str:
+        self._hash.update(records.raw(self._tokens[self._length : length]))
+        self._length = length
+        return self._hash.hexdigest()[:32]
+
+
+class Disk:
+    """`flavour` names whatever else decides a snapshot's bits. Failures raise OSError: see `tolerant`."""
+
+    def __init__(self, paths: Sequence[Path], layout: Layout, flavour: str, budget: int | None) -> None:
+        self._layout, self._folder = layout, Folder(budget)
+        self._identity = Identity(paths, self._folder)
+        self._warned: dict[object, float] = {}
+        self.flavour = flavour
+
+    @contextlib.contextmanager
+    def tolerant(self) -> Iterator[None]:
+        """Turns a failure into a warning. One that persists is repeated only now and then."""
+        try:
+            yield
+        except OSError as error:
+            kind, now = (type(error), error.errno), time.monotonic()
+            if isinstance(error, records.DamageError) or now >= self._warned.get(kind, now):
+                self._warned[kind] = now + WARN_SECONDS
+                reason = error.strerror or error
+                log.warning("disk cache %s: %s; some prompts will be read again", self._folder.path, reason)
+
+    def find(self, tokens: Tokens, beyond: int) -> list[int]:
+        """The positions past `beyond` that have states on disk, the furthest first.
+
+        The model is read for its digest only if a model of its size has left a match.
+        """
+        if self._identity.known is None and not self._states(self._family(), tokens, beyond):
+            return []
+        return self._states(self._model(), tokens, beyond)
+
+    def known(self, tokens: Tokens) -> int:
+        """How many of the tokens begin a saved prompt."""
+        edges = self._follow(tokens) if self._identity.known else []
+        return edges[-1].stop if edges else 0
+
+    def load(self, tokens: Tokens, shared: tuple[Segment, ...] = ()) -> Snapshot:
+        """The checkpoint after the tokens. Reads only the keys and values that follow `shared`."""
+        layout, segments = self._layout, shared
+        for edge in self._follow(tokens):
+            if edge.stop > (covered := segments[-1].stop if segments else 0):
+                with self._open(edge.name) as reader:
+                    if common_prefix(reader.tokens, tokens[edge.start :]) < edge.stop - edge.start:
+                        raise FileNotFoundError(edge.name)  # evicted, and written anew for another prompt
+                    rows = len(reader.tokens)
+                    layers = reader.arrays([(rows, *layout.kv_row)] * layout.kv_layers, layout.kv_dtype)
+                segments += clip([Segment(edge.start, edge.start + rows, layers)], covered, edge.stop)
+        if not segments or segments[-1].stop < len(tokens):
+            raise FileNotFoundError("the keys and values have been evicted")
+        with self._open(self._name(Prefixes(tokens), len(tokens), STATE)) as reader:
+            states = reader.arrays(layout.states, np.float32)
+        return Snapshot(tokens.copy(), tuple(state.view(np.float32) for state in states), segments)
+
+    def save(
+        self,
+        tokens: Tokens,
+        likely: bool,
+        take: Callable[[int], Snapshot | None],
+        pause: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Writes the checkpoint after the tokens if it is worth its bytes, or else renews the one before it.
+
+        `take(position)` gives the states, and the keys and values from that position on, if they still exist.
+        """
+        least = NEAR if likely else FAR
+        if len(tokens) <= least:
+            return
+        self._identity.digest(pause)
+        self._identity.check()
+        model, edges = self._model(), self._follow(tokens)
+        covered = edges[-1].stop if edges else 0
+        before = next(iter(self._states(model, tokens[:covered], 0)), 0)
+        rank = time.time_ns() - (0 if likely else UNLIKELY_NS)
+        for edge in edges:
+            self._folder.promote(edge.name, edge_rank(rank, edge.start))
+        if len(tokens) - before <= least:
+            self._folder.promote(self._name(Prefixes(tokens), before, STATE), rank)
+        else:
+            starts = range(covered, len(tokens), records.MAX_TOKENS)
+            size = self._layout.state_bytes + (len(tokens) - covered) * self._layout.token_bytes
+            size += (1 + len(starts)) * records.OVERHEAD + NOTE_BYTES
+            if not self._folder.make_room(size, 2 + len(starts), rank):
+                return
+            if (snapshot := take(covered)) and len(snapshot.tokens) == len(tokens):
+                self._write(snapshot, starts, rank)
+        self._identity.note(edge_rank(rank, 0))
+
+    def _write(self, snapshot: Snapshot, starts: range, rank: int) -> None:
+        """The states come last, so they are never found without their keys and values."""
+        tokens, prefixes = snapshot.tokens, Prefixes(snapshot.tokens)
+        for start in starts:
+            name, stop = self._name(prefixes, start + 1, KV), start + starts.step
+            record = records.encode(name, tokens[start:stop], self._rows(snapshot.segments, start, stop))
+            self._folder.write(name, record, edge_rank(rank, start))
+        name = self._name(prefixes, len(tokens), STATE)
+        self._folder.write(name, records.encode(name, tokens[:0], snapshot.states), rank)
+
+    def _rows(self, segments: Sequence[Segment], start: int, stop: int) -> Iterable[records.Array]:
+        inside = [segment for segment in segments if segment.start < stop and segment.stop > start]
+        for layer in range(self._layout.kv_layers):
+            for segment in inside:
+                rows = segment.layers[layer][max(0, start - segment.start) : stop - segment.start]
+                yield kv_as(rows, self._layout.kv_dtype)
+
+    def _family(self) -> str:
+        """The part of MODEL that is known without reading the model."""
+        facts = (records.VERSION, self._identity.size, self._layout, self.flavour)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+    def _model(self) -> str:
+        return self._family() + self._identity.digest()
+
+    def _name(self, prefixes: Prefixes, position: int, suffix: str) -> str:
+        return f"{self._model()}-{position}-{prefixes.hash(position)}{suffix}"
+
+    def _states(self, model: str, tokens: Tokens, beyond: int) -> list[int]:
+        matches = (STATE_NAME.fullmatch(name) for name in self._folder.names() if name.startswith(model))
+        saved = sorted({(int(m[2]), m[3]) for m in matches if m and beyond < int(m[2]) <= len(tokens)})
+        prefixes = Prefixes(tokens)
+        return [position for position, digest in saved if prefixes.hash(position) == digest][::-1]
+
+    def _follow(self, tokens: Tokens) -> list[Edge]:
+        """The edges along the tokens, as far as there are sound ones."""
+        edges, prefixes, at = [], Prefixes(tokens), 0
+        with self.tolerant(), contextlib.suppress(FileNotFoundError):
+            while at < len(tokens):
+                with self._open(name := self._name(prefixes, at + 1, KV)) as reader:
+                    if not (alike := common_prefix(reader.tokens, tokens[at:])):
+                        raise records.DamageError(Path(name), "it holds other tokens")
+                edges.append(Edge(name, at, at := at + alike))
+        return edges
+
+    @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[records.Reader]:
+        """A damaged file is removed, so that it can be written again."""
+        path = self._folder.path / name
+        try:
+            with path.open("rb") as stream:
+                yield records.Reader(path, stream)
+        except records.DamageError:
+            with contextlib.suppress(OSError):
+                self._folder.remove(name)
+            raise
+
+
+def edge_rank(rank: int, start: int) -> int:
+    """A little above the states and the later edges that need it, so that it outlasts them."""
+    return rank + max(1, (1 << 21) - start)

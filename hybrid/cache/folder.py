@@ -1,0 +1,121 @@
+"""The disk cache's folder: private files that appear whole, within a budget that all processes share.
+
+There are no locks. A file never changes once it has its name, and any may vanish at any time.
+A file's modification time is its rank: the lowest goes first.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import HybridError
+from hybrid.settings import home
+
+STATE, KV, DIGEST, PARTIAL = SUFFIXES = ".state", ".kv", ".digest", ".partial"
+DEFAULT_BUDGET = 8 << 30
+SPARE = 1 << 30  # the default budget leaves this much of the disk free
+MAX_FILES = 4096  # bounds the time that a listing takes
+ABANDONED_NS = 600 * 10**9  # a partial file of this age was left by a process that died
+
+
+class Folder:
+    def __init__(self, budget: int | None = None) -> None:
+        self.path, self._budget = (home() / "prompts").absolute(), budget
+
+    def names(self) -> list[str]:
+        try:
+            return [name for name in os.listdir(self.path) if name.endswith(SUFFIXES)]
+        except FileNotFoundError:
+            return []
+
+    def files(self) -> list[tuple[int, int, str]]:
+        """Rank, size and name, the lowest rank first."""
+        files = []
+        for name in self.names():
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(os.path.join(self.path, name))
+                files.append((status.st_mtime_ns, status.st_size, name))
+        return sorted(files)
+
+    def make_room(self, size: int, count: int, rank: int) -> bool:
+        """Removes files below `rank` until `count` more of `size` bytes in all fit. False if they cannot."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_mode & 0o077:
+            self.path.chmod(self.path.stat().st_mode & 0o700)
+        files, now = self.files(), time.time_ns()
+        used = sum(size for _, size, _ in files)
+        budget = DEFAULT_BUDGET if self._budget is None else self._budget
+        if self._budget is None:
+            budget = min(budget, used + shutil.disk_usage(self.path).free - SPARE)
+            if budget < size <= DEFAULT_BUDGET:
+                raise OSError(errno.ENOSPC, "the disk is nearly full")
+        doomed, used, count = [], used + size, len(files) + count
+        for other, other_size, name in files:
+            if name.endswith(PARTIAL):
+                goes = other < now - ABANDONED_NS
+            else:  # a time in the future, from a clock that was wrong, must not hold its room for ever
+                goes = (used > budget or count > MAX_FILES) and not rank <= other <= now + ABANDONED_NS
+            if goes:
+                doomed.append(name)
+                used, count = used - other_size, count - 1
+        if used > budget or count > MAX_FILES:
+            return False
+        for name in doomed:
+            self.remove(name)
+        return True
+
+    def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> None:
+        """Not synced: a file torn by a power cut fails its checksum, which costs only a miss."""
+        descriptor, partial = tempfile.mkstemp(PARTIAL, dir=self.path)
+        try:
+            with open(descriptor, "wb") as stream:
+                stream.writelines(parts)
+            if not (
+                self.path / name
+            ).exists():  # another process was quicker, and may be building on its file
+                os.replace(partial, self.path / name)
+                os.utime(self.path / name, ns=(rank, rank))
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def promote(self, name: str, rank: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if (self.path / name).stat().st_mtime_ns < rank:
+                os.utime(self.path / name, ns=(rank, rank))
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+
+def disk_info() -> dict[str, Any]:
+    folder = Folder()
+    try:
+        files = folder.files()
+    except OSError as error:
+        raise HybridError(f"cannot read {folder.path}: {error.strerror}") from None
+    states = [name for _, _, name in files if name.endswith(STATE)]
+    return {
+        "path": str(folder.path),
+        "bytes": sum(size for _, size, _ in files),
+        "checkpoints": len(states),
+        "segments": sum(name.endswith(KV) for _, _, name in files),
+        "models": len({name.partition("-")[0] for name in states}),
+    }
+
+
+def disk_clear() -> int:
+    """Removes every cached prompt, and returns the bytes freed. Safe while servers run."""
+    folder = Folder()
+    try:
+        files = folder.files()
+        for _, _, name in files:
+            folder.remove(name)
+    except OSError as error:
+        raise HybridError(f"cannot clear {folder.path}: {error.strerror}") from None
+    return sum(size for _, size, _ in files)

@@ -1,0 +1,76 @@
+"""Names a model by all of its bytes, without reading them at every start."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import xxhash
+
+from hybrid.cache.folder import DIGEST, Folder
+
+BLOCK = 1 << 20
+SETTLED_NS = 2 * 10**9  # a file changed this recently could change again within one tick of its clock
+
+
+def signature(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Identity:
+    """The digest is noted in the folder under the files' inodes, sizes and times, which any write changes."""
+
+    def __init__(self, paths: Sequence[Path], folder: Folder) -> None:
+        self._paths, self._folder = [path.resolve() for path in paths], folder
+        statuses = [path.stat() for path in self._paths]
+        self.size = sum(status.st_size for status in statuses)
+        self._signatures = [signature(status) for status in statuses]
+        self._changed = [status.st_ctime_ns for status in statuses]  # unlike the mtime, it cannot be set back
+        self._note = xxhash.xxh3_128_hexdigest(repr((self._signatures, self._changed)).encode()) + DIGEST
+        self._hash, self._file, self._offset = xxhash.xxh3_128(), 0, 0
+        self._began: int | None = None
+        self._lock = threading.Lock()
+        self.known: str | None = None  # the digest, where it costs nothing
+        with contextlib.suppress(OSError), (folder.path / self._note).open("rb") as stream:
+            digest = stream.read(32).decode("latin-1")
+            if re.fullmatch("[0-9a-f]{32}", digest) and stream.read(32) == self._seal(digest):
+                self.known = digest
+
+    def digest(self, pause: Callable[[], object] = lambda: None) -> str:
+        """Reads the files if it must, with a `pause` between blocks. Two threads share the work."""
+        while self.known is None:
+            pause()
+            with self._lock:
+                if self.known is None:
+                    self._advance()
+        return self.known
+
+    def check(self) -> None:
+        if [signature(path.stat()) for path in self._paths] != self._signatures:
+            raise OSError(f"{self._paths[0].name} has changed since it was loaded")
+
+    def note(self, rank: int) -> None:
+        """Saves the next process from reading the files."""
+        if self.known and self._began and self._began > max(self._changed) + SETTLED_NS:
+            self._folder.remove(self._note)
+            self._folder.write(self._note, [self.known.encode(), self._seal(self.known)], rank)
+            self._began = None
+        self._folder.promote(self._note, rank)
+
+    def _seal(self, digest: str) -> bytes:
+        return xxhash.xxh3_64_digest((self._note + digest).encode())
+
+    def _advance(self) -> None:
+        """Not through the model's mapping, where the pages would count as this process's memory."""
+        self._began = self._began or time.time_ns()
+        if self._file == len(self._paths):
+            self.check()
+            self.known = self._hash.hexdigest()
+            return
+        with self._paths[self._file].open("rb", buffering=0) as stream:
+            block = os.pread(stream.fileno(), BLOCK, self._offset)
+        self._hash.update(block)
+        self._file, self._offset = (self._file, self._offset + len(block)) if block else (self._file + 1, 0)

@@ -1,0 +1,185 @@
+"""Reads prompts into the runner, from the best checkpoint on, and leaves checkpoints behind."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Generator, Sequence
+from functools import partial
+
+import numpy as np
+
+import hybrid
+from hybrid import memory
+from hybrid.cache import plan
+from hybrid.cache.disk import Disk
+from hybrid.cache.layout import snapshot_layout
+from hybrid.cache.tree import Tree
+from hybrid.cache.writer import Writer
+from hybrid.events import Progress
+from hybrid.fallback import FallbackRunner
+from hybrid.kernels.tensor import Floats
+from hybrid.runner import Runner
+from hybrid.settings import Settings
+from hybrid.snapshot import Segment, Snapshot, Tokens, common_prefix
+from hybrid.weights import Weights
+
+LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as reading this many
+
+
+def default_ram_budget() -> int:
+    return min(memory.available() // 8, 4 << 30)
+
+
+class PromptCache:
+    """One thread at a time drives this and the runner. Only `busy` may be called from any."""
+
+    def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
+        self._runner, self._pace = runner, plan.Pace(memory.weights_per_token(weights))
+        layout = snapshot_layout(weights.config, runner.backend.name, runner.kv_type, runner.mtp)
+        self._tree = Tree(layout, default_ram_budget() if settings.cache_ram is None else settings.cache_ram)
+        self._disk: Disk | None = None
+        self._writer: Writer | None = None
+        if settings.cache_disk != 0:
+            self._disk = Disk(weights.file.paths, layout, self._flavour(), settings.cache_disk)
+            self._writer = Writer(self._tree, self._disk)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory in use, of the budget."""
+        return self._tree.nbytes
+
+    def resume(self, tokens: Sequence[int], urgent: bool = True) -> int:
+        """Puts the runner at the longest prefix to be had, short of the last token. Returns its length."""
+        prompt, held = np.array(tokens, np.int32), self._held()
+        prefix = prompt[:-1]
+        continued = len(held) if common_prefix(held, prefix) == len(held) else 0
+        if urgent:
+            self._tree.visit(prompt)
+        if not self._load(prefix, max(continued, self._tree.match(prefix)[0])):
+            if (snapshot := self._tree.nearest(prefix)) and len(snapshot.tokens) > continued:
+                self._runner.restore(snapshot)
+            elif not continued:
+                self._runner.reset()
+        return len(self._runner.tokens)
+
+    def read(
+        self,
+        tokens: Sequence[int],
+        boundaries: Sequence[int],
+        cancel: threading.Event | None,
+        urgent: bool = True,
+    ) -> Generator[Progress, None, Floats | None]:
+        """Reads the tokens after those that `resume` found. Returns the last logits, or None if cancelled.
+
+        What is not `urgent` is read in chunks so small that a request can interrupt it at once.
+        """
+        runner, logits = self._runner, None
+        stops = self._stops(np.array(tokens, np.int32), boundaries, urgent)
+        for stop in (*stops, len(tokens)):
+            while (at := len(runner.tokens)) < stop:
+                if cancel and cancel.is_set():
+                    return None
+                rows = min(stop - at, runner.backend.max_rows, self._pace.rows(urgent))
+                began = time.perf_counter()
+                logits = runner.extend(tokens[at : at + rows])
+                self._pace.record(rows, time.perf_counter() - began)
+                if at + rows in stops:
+                    self._keep(stops[stop])
+                yield Progress(at + rows, len(tokens))
+        return logits
+
+    def checkpoint(self) -> Snapshot:
+        """The runner as it stands, whether or not the budget has room for it."""
+        self._watch_backend()
+        held = self._held()
+        return self._tree.add(held, plan.POSSIBLE, self._runner.snapshot) or self._runner.snapshot()
+
+    def nearest(self, tokens: Sequence[int]) -> Snapshot | None:
+        """The last checkpoint along the tokens. Leaves the runner alone."""
+        prefix = np.array(tokens, np.int32)
+        if disk := self._disk:
+            for position in self._on_disk(prefix, self._tree.match(prefix)[0]):
+                with disk.tolerant(), contextlib.suppress(FileNotFoundError):
+                    return disk.load(prefix[:position])
+        return self._tree.nearest(prefix)
+
+    def busy(self) -> None:
+        """A request has arrived: the disk waits."""
+        if self._writer:
+            self._writer.busy()
+
+    def idle(self) -> None:
+        """A request has ended, in whatever way: keeps the runner's state, and lets the disk catch up."""
+        self._keep_held()
+        if self._writer:
+            self._writer.idle()
+
+    def close(self) -> None:
+        """Saves what is worth saving, and frees the memory."""
+        if self._writer:
+            self._keep_held()
+            self._writer.flush()
+        self._tree.clear()
+        self._disk = self._writer = None
+
+    def _held(self) -> Tokens:
+        return np.array(self._runner.tokens, np.int32)
+
+    def _stops(self, prompt: Tokens, boundaries: Sequence[int], urgent: bool) -> dict[int, float]:
+        """Those at which a checkpoint would have somewhere to go."""
+        start = len(self._runner.tokens)
+        if urgent:
+            known = self._tree.match(prompt)[1]
+            if self._disk and len(prompt) - known > plan.NEAR:
+                known = max(known, self._disk.known(prompt))
+            stops = plan.prompt_stops(start, len(prompt), boundaries, known)
+            # Each request renews the end of the system prompt, and the checkpoint that a retry would need.
+            system = min((at for at in boundaries if at > 0), default=start + 1)
+            if system <= start:
+                self._tree.favour(prompt[:system], plan.POSSIBLE)
+            if plan.LIKELY not in stops.values():
+                self._tree.favour(prompt[:start], plan.LIKELY)
+        else:
+            stops = plan.message_stops(start, len(prompt), boundaries)
+        return {at: odds for at, odds in stops.items() if self._tree.fits(at) or (odds and self._disk)}
+
+    def _keep_held(self) -> None:
+        held = self._held()
+        if len(held) - self._tree.match(held)[0] > plan.NEAR:
+            self._keep(plan.LIKELY)
+
+    def _keep(self, odds: float) -> None:
+        """A checkpoint too large for the whole budget goes straight to disk, or nowhere."""
+        self._watch_backend()
+        held = self._held()
+        if self._tree.fits(len(held)):
+            self._tree.add(held, odds, self._runner.snapshot)
+        elif self._disk:
+            with self._disk.tolerant():
+                self._disk.save(held, odds > 0, lambda start: self._runner.snapshot((Segment(0, start, ()),)))
+
+    def _on_disk(self, tokens: Tokens, beyond: int) -> list[int]:
+        if self._disk and len(tokens) > beyond + LOAD_TOKENS:
+            with self._disk.tolerant():
+                return self._disk.find(tokens, beyond + LOAD_TOKENS)
+        return []
+
+    def _load(self, tokens: Tokens, beyond: int) -> bool:
+        """Restores the furthest sound checkpoint on disk that is well past `beyond`, if there is one."""
+        if disk := self._disk:
+            for position in self._on_disk(tokens, beyond):
+                prefix = tokens[:position]
+                with disk.tolerant(), contextlib.suppress(FileNotFoundError):
+                    load = partial(disk.load, prefix)
+                    self._runner.restore(self._tree.add(prefix, plan.POSSIBLE, load) or load())
+                    return True
+        return False
+
+    def _flavour(self) -> str:
+        backend = self._runner.backend
+        return f"{hybrid.__version__} {backend.name} {backend.detail.split(',')[0]}"
+
+    def _watch_backend(self) -> None:
+        """Once a GPU has had a part in the checkpoints, they are no longer the CPU's to the bit."""
+        if self._disk and self._runner.backend.name not in ("cpu", "numpy"):
+            self._disk.flavour = self._flavour()
