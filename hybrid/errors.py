@@ -25,6 +25,12 @@ class ModelError(HybridError):
     exit_code = 4
 
 
+class InputError(HybridError):
+    """An input file cannot be read, or is not of the kind that was asked for."""
+
+    exit_code = 4
+
+
 class RequestError(HybridError):
     """A request cannot be served as it stands. `param` names the field at fault, where one is."""
 

@@ -1,0 +1,49 @@
+"""The `hybrid` command: runs one verb, and turns any failure into one line and an exit code."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from hybrid.cli import terminal
+from hybrid.cli.parser import parse
+from hybrid.errors import HybridError, InferenceError
+
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    terminal.set_up()
+    log, handler = logging.getLogger("hybrid"), terminal.LogHandler()
+    log.addHandler(handler)
+    try:
+        verb, args = parse(sys.argv[1:] if argv is None else argv)
+        module, function = verb.split(".")
+        code: int | None = getattr(import_module(f"hybrid.cli.{module}"), function)(args)
+        return code or 0
+    except KeyboardInterrupt:
+        terminal.note("hybrid: interrupted")
+        return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    except Exception as error:
+        if os.environ.get("HYBRID_DEBUG"):
+            raise
+        failure = explain(error)
+        terminal.complain(str(failure))
+        return failure.exit_code
+    finally:
+        log.removeHandler(handler)
+        terminal.drop_unwritten()
+
+
+def explain(error: Exception) -> HybridError:
+    match error:
+        case HybridError():
+            return error
+        case MemoryError():
+            return InferenceError("out of memory; `hybrid serve plan MODEL` shows what a model needs")
+        case OSError():
+            return HybridError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    return HybridError(f"unexpected {type(error).__name__}: {error} (HYBRID_DEBUG=1 shows where)")

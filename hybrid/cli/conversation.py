@@ -1,0 +1,72 @@
+"""A conversation, and the JSON file that `/save` writes."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybrid.cli.files import read_json
+from hybrid.errors import HybridError, InputError
+from hybrid.request import Json
+
+FORMAT, VERSION = "hybrid-chat", 1
+
+
+@dataclass(frozen=True)
+class Conversation:
+    system: str = ""
+    thinking: bool | None = None
+    turns: tuple[Json, ...] = ()  # every message after the system prompt
+
+    @property
+    def messages(self) -> list[Json]:
+        return [{"role": "system", "content": self.system}, *self.turns] if self.system else [*self.turns]
+
+    @property
+    def last_question(self) -> int | None:
+        return max((i for i, turn in enumerate(self.turns) if turn["role"] == "user"), default=None)
+
+
+def save(name: str, conversation: Conversation, model: str) -> None:
+    """Replaces an earlier saved chat whole or not at all, and no other file."""
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    saved = {"format": FORMAT, "version": VERSION, "model": model, "thinking": conversation.thinking}
+    text = json.dumps(saved | {"messages": conversation.messages}, indent=2, ensure_ascii=False)
+    try:
+        if path.exists() and not replaceable(path):
+            raise HybridError(f"{name} exists and is not a saved chat; choose another name")
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".hybrid-") as folder:
+            draft = Path(folder, "chat")
+            draft.touch(0o600)
+            draft.write_text(text + "\n", "utf-8", "backslashreplace")
+            draft.replace(path)
+    except OSError as error:
+        raise HybridError(f"cannot write {name}: {error.strerror}") from None
+
+
+def replaceable(path: Path) -> bool:
+    try:
+        return path.is_file() and (path.stat().st_size == 0 or bool(load(str(path))))
+    except InputError:
+        return False
+
+
+def load(name: str) -> Conversation:
+    saved = read_json(name)
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise InputError(f'{name} is not a saved chat: it lacks "format": "{FORMAT}"')
+    if saved.get("version") != VERSION:
+        raise InputError(
+            f"{name} has version {saved.get('version')!r:.20}; this program reads version {VERSION}"
+        )
+    turns, thinking = saved.get("messages"), saved.get("thinking")
+    if not isinstance(turns, list) or not isinstance(thinking, bool | None):
+        raise InputError(f'{name} needs a list of "messages", and "thinking" as true, false or null')
+    for number, turn in enumerate(turns, 1):
+        if not isinstance(turn, dict) or turn.get("role") not in ("system", "user", "assistant"):
+            raise InputError(f'message {number} of {name} needs a "role" of system, user or assistant')
+        if not isinstance(turn.get("content"), str):
+            raise InputError(f'message {number} of {name} needs its "content" as a string')
+    system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else ""
+    return Conversation(system, thinking, tuple(turns))

@@ -1,0 +1,54 @@
+"""The one reader of users' text: UTF-8, UTF-16 or UTF-32, with or without a BOM, with any line ends."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from hybrid.errors import InputError, NotFoundError
+
+
+def read_lines(name: str) -> Iterator[str]:
+    """Each line as it arrives, ending in `\\n`. The name `-` is standard input."""
+    if name == "-":
+        yield from decode(cast(io.BufferedReader, sys.stdin.buffer), "standard input")
+        return
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            yield from decode(file, name)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFoundError(f"there is no file {name}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+
+
+def decode(stream: io.BufferedReader, name: str) -> Iterator[str]:
+    encoding = json.detect_encoding(stream.peek(4)[:4])  # by the BOM, or by where the zero bytes are
+    text = io.TextIOWrapper(stream, encoding)
+    try:
+        for line in text:
+            if "\0" in line:
+                raise InputError(f"{name} is not text: it holds a zero byte")
+            yield line
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{name} is not {encoding.removesuffix('-sig').upper()} text: it holds the byte "
+            f"0x{error.object[error.start]:02x}; save it as UTF-8"
+        ) from None
+    finally:
+        text.detach()
+
+
+def read_text(name: str) -> str:
+    return "".join(read_lines(name))
+
+
+def read_json(name: str) -> Any:
+    try:
+        return json.loads(read_text(name))
+    except ValueError as error:
+        raise InputError(f"{name} is not JSON: {error}") from None
+    except RecursionError:
+        raise InputError(f"{name} is nested too deeply") from None

@@ -1,0 +1,127 @@
+"""The flags that verbs share. Each is named after the field that it sets, and left out it sets nothing."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from hybrid.cli.files import read_text
+from hybrid.request import Request, Sampling
+from hybrid.settings import Settings
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+BACKENDS = ("auto", "cuda", "cpu", "numpy")
+
+
+def size(text: str) -> int:
+    """As coreutils has it: K and KiB are 1024 bytes, and KB is 1000."""
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(b|ib?)?|b)?", text.strip().lower())
+    if not found:
+        raise ArgumentTypeError(f"{text!r} is not a size, such as 0, 512M or 4GiB")
+    number, prefix, unit = found.groups()
+    return int(float(number) * (1000 if unit == "b" else 1024) ** " kmgt".index(prefix or " "))
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise ArgumentTypeError(f"it must be at least {least}, not {text}")
+        return int(text)
+
+    return count
+
+
+def switch(text: str) -> bool:
+    if text not in ("on", "off"):
+        raise ArgumentTypeError(f"{text!r} is neither on nor off")
+    return text == "on"
+
+
+def model(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="demo, a path, an alias such as qwen3.5:4b, org/repo:QUANT, hf://org/repo[/file] or ollama://name:tag",
+    )
+
+
+def offline(parser: ArgumentParser) -> None:
+    parser.add_argument("--offline", action="store_true", help="use only what is on this machine")
+
+
+def as_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def backend(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("back end")
+    add, either = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add("--backend", choices=BACKENDS, help="auto takes a GPU when one works and the model fits")
+    either("--gpu", action="store_const", const=True, help="fail if no GPU can be used")
+    either("--no-gpu", dest="gpu", action="store_const", const=False, help="never touch a GPU")
+    add("--device", type=int, metavar="N", help="the GPU to use (default: 0)")
+    add("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
+    add("--kv-type", choices=("f16", "q8_0"), help="q8_0 halves the KV cache (default: f16)")
+
+
+def session(parser: ArgumentParser) -> None:
+    backend(parser)
+    add = parser.add_argument_group("context and cache").add_argument
+    add("--context-length", type=int, metavar="N", help="tokens of prompt and reply (default: the file's)")
+    add("--chat-template", metavar="FILE", help="a Jinja template in place of the file's")
+    add("--tool-format", choices=("auto", "qwen3_coder", "hermes"), help="how the model writes tool calls")
+    add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
+    add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
+    add = parser.add_argument_group("drafting").add_argument
+    add("--draft", metavar="auto|off|ngram|mtp|MODEL", help="what guesses tokens ahead (default: auto)")
+    add("--draft-max", type=int, metavar="N", help="the most tokens in one draft")
+    add("--draft-backend", choices=BACKENDS, help="the back end of a draft model")
+    add("--draft-device", type=int, metavar="N", help="the GPU of a draft model")
+
+
+def reply(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("reply").add_argument
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--thinking", type=switch, metavar="on|off", help="reason first (default: the template's choice)")
+    add("--thinking-budget", type=int, metavar="N", help="close the reasoning after this many tokens")
+    add("-n", "--max-tokens", type=int, metavar="N", help="the most tokens (default: the room left)")
+    add("--stop", action="append", metavar="TEXT", help="end the answer at this text; may be repeated")
+    add = parser.add_argument_group("sampling (default: the file's advice, or else Qwen's)").add_argument
+    add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
+    add("--top-k", type=int, metavar="N", help="keep the N likeliest tokens; 0 keeps all")
+    add("--top-p", type=float, metavar="X", help="keep the likeliest tokens up to this total probability")
+    add("--min-p", type=float, metavar="X", help="keep tokens at least X times as likely as the best")
+    add("--repeat-penalty", type=float, metavar="X", help="weakens tokens already seen; 1 is off")
+    add("--repeat-last-n", type=int, metavar="N", help="how far back the penalties look; -1 is everything")
+    add("--presence-penalty", type=float, metavar="X", help="subtracted from each token already seen")
+    add("--frequency-penalty", type=float, metavar="X", help="subtracted for each time a token was seen")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+
+
+def given(args: Namespace, kind: "type[DataclassInstance]") -> dict[str, Any]:
+    """The flags that were given, of those named after one of a dataclass's fields."""
+    values = {field.name: getattr(args, field.name, None) for field in fields(kind)}
+    return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v is not None}
+
+
+def settings_of(args: Namespace) -> Settings:
+    from hybrid.validate import check_settings  # imports NumPy, which --help does without
+
+    values = given(args, Settings)
+    if "chat_template" in values:
+        values["chat_template"] = read_text(values["chat_template"])
+    settings = Settings(**values)
+    check_settings(settings)
+    return settings
+
+
+def request_of(args: Namespace) -> Request:
+    """A request that lacks only its prompt. Its numbers are checked now, before a model takes time to load."""
+    from hybrid.validate import check_request
+
+    request = Request(**given(args, Request), sampling=Sampling(**given(args, Sampling)), messages=())
+    check_request(request, vocab=0)
+    return request

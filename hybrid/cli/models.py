@@ -1,0 +1,52 @@
+"""The verbs that fetch, describe and delete models. None loads one."""
+
+from argparse import Namespace
+from dataclasses import asdict
+
+from hybrid import hub, memory
+from hybrid.cli import flags, terminal
+from hybrid.inspect import describe, report
+from hybrid.weights import read_weights
+
+
+def pull(args: Namespace) -> None:
+    terminal.say(str(hub.pull(args.model, args.offline)))
+
+
+def list_models(args: Namespace) -> None:
+    models = hub.local_models()
+    if args.json:
+        terminal.say_json([asdict(model) | {"path": str(model.path)} for model in models])
+        return
+    rows = [("NAME", "SIZE", "SOURCE"), *((m.name, memory.show(m.size), m.source) for m in models)]
+    width = max(len(name) for name, _, _ in rows)
+    for name, size, source in rows:
+        terminal.say(f"{name:<{width}}  {size:>10}  {source}")
+
+
+def remove(args: Namespace) -> None:
+    terminal.say(f"Removed {args.model}, which frees {memory.show(hub.remove(args.model))}.")
+
+
+def inspect(args: Namespace) -> None:
+    facts = describe(hub.peek(args.model, args.offline))
+    if args.json:
+        terminal.say_json(facts)
+    else:
+        terminal.say(report(facts, args.tensors))
+
+
+def plan(args: Namespace) -> None:
+    settings = flags.settings_of(args)
+    needs = memory.plan(read_weights(hub.peek(args.model, args.offline)), settings)
+    if args.json:
+        terminal.say_json(asdict(needs))
+    else:
+        terminal.say(memory.report(needs))
+
+
+def convert(args: Namespace) -> None:
+    from hybrid.convert import convert  # the other verbs do without its libraries
+
+    convert(hub.checkpoint(args.source, args.offline), args.out, args.type)
+    terminal.say(f"Wrote {args.out}, {memory.show(args.out.stat().st_size)}.")

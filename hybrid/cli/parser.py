@@ -1,0 +1,139 @@
+"""The verbs and their flags. A verb's code is named here, and imported only when it runs."""
+
+import argparse
+import difflib
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from hybrid import __version__
+from hybrid.cli import flags
+from hybrid.cli.flags import as_json, backend, model, offline, reply, session
+from hybrid.errors import UsageError
+from hybrid.serve.options import ServeOptions
+
+
+def run(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("question", nargs="?", metavar="PROMPT", help="follows the text of any file or pipe")
+    add("-p", "--prompt", dest="flagged_question", metavar="TEXT", help="the same as PROMPT")
+    add("-i", "--input", action="append", metavar="FILE", help="text for the prompt; - is standard input")
+    add("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    add("--json-schema", metavar="FILE", help="make the answer JSON that fits this schema")
+
+
+def serve(parser: ArgumentParser) -> None:
+    def add(*names: str, help: str, **more: object) -> None:
+        default = getattr(ServeOptions, names[-1][2:].replace("-", "_"), None)
+        shown = f" (default: {default})" if default else ""
+        group.add_argument(*names, help=help + shown, **more)  # type: ignore[arg-type]
+
+    group = parser.add_argument_group("server")
+    add("--host", help="the address to listen on")
+    add("-p", "--port", type=int, help="0 takes any free port")
+    add("--api-key", metavar="KEY", help="require this key; or set HYBRID_API_KEY")
+    add("--cors-origin", dest="cors_origins", action="append", metavar="URL", help="let this web page call")
+    add("--max-queue", type=int, metavar="N", help="requests that may wait")
+    add("--max-body", type=flags.size, metavar="SIZE", help="the largest request")
+    add("--drain-timeout", type=float, metavar="SECONDS", help="for requests to finish after SIGTERM")
+    add("--stall-timeout", type=float, metavar="SECONDS", help="without progress before liveness fails")
+    add("--send-timeout", type=float, metavar="SECONDS", help="that a client may leave its stream unread")
+    add("--keep-alive", type=float, metavar="SECONDS", help="of silence before a stream's keep-alive")
+    add("--log-format", choices=("text", "json"), help="the form of log lines")
+    add("--audit-log", type=Path, metavar="FILE", help="append a line for each request")
+    add("--audit-prompts", action="store_true", help="put prompts in the audit log")
+
+
+def inspect(parser: ArgumentParser) -> None:
+    parser.add_argument("--tensors", action="store_true", help="list every tensor")
+
+
+def convert(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SRC", help="a folder of safetensors, or hf://org/repo")
+    add("out", metavar="OUT", type=Path, help="the GGUF file to write")
+    add("--type", type=str.lower, choices=("f32", "f16", "bf16", "q8_0", "q4_0"), help="default: as stored")
+
+
+def perplexity(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the text to score; - is standard input")
+    add(
+        "--window", "--context-length", type=int, default=512, metavar="N", help="tokens read at a time (512)"
+    )
+
+
+def bench(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt-tokens", type=flags.at_least(1), default=512, metavar="N", help="tokens to prefill (512)")
+    add("--decode-tokens", type=flags.at_least(1), default=64, metavar="N", help="tokens to decode (64)")
+    add("--depth", type=flags.at_least(0), default=0, metavar="N", help="tokens already in the context (0)")
+    add("--profile", action="store_true", help="split the time by operation")
+
+
+class Verb(NamedTuple):
+    code: str  # module.function, in this package
+    summary: str
+    flags: Sequence[Callable[[ArgumentParser], None]] = ()
+
+
+VERBS = {
+    "run": Verb("run.run", "answer one prompt", (model, run, as_json, offline, reply, session)),
+    "chat": Verb("chat.chat", "hold a conversation", (model, offline, reply, session)),
+    "serve": Verb("server.serve", "serve the HTTP APIs and the chat page", (model, offline, serve, session)),
+    "serve plan": Verb(
+        "models.plan", "show the memory that a model needs", (model, as_json, offline, session)
+    ),
+    "pull": Verb("models.pull", "download a model, and print its path", (model, offline)),
+    "list": Verb("models.list_models", "list the models on this machine", (as_json,)),
+    "rm": Verb("models.remove", "delete a downloaded model", (model,)),
+    "inspect": Verb("models.inspect", "describe a model from its header", (model, inspect, as_json, offline)),
+    "convert": Verb("models.convert", "write a safetensors checkpoint as GGUF", (convert, offline)),
+    "perplexity": Verb("measure.perplexity", "score a text", (model, perplexity, as_json, offline, backend)),
+    "bench": Verb(
+        "measure.bench", "measure speed on this machine", (model, bench, as_json, offline, backend)
+    ),
+    "cache info": Verb("cache.info", "show what the disk cache holds", (as_json,)),
+    "cache clear": Verb("cache.clear", "empty the disk cache"),
+}
+SYNONYMS = {"serve run": "serve"}
+
+
+class Parser(ArgumentParser):
+    def __init__(self, prog: str, usage: str | None, description: str, epilog: str | None = None) -> None:
+        raw = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, usage, description, epilog, formatter_class=raw, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
+    """The verb's code and its arguments. `--help` and `--version` exit from here."""
+    for words in (2, 1):
+        name = " ".join(argv[:words])
+        if verb := VERBS.get(SYNONYMS.get(name, name)):
+            parser = Parser(f"hybrid {name}", None, verb.summary.capitalize()[0] + verb.summary[1:] + ".")
+            for declare in verb.flags:
+                declare(parser)
+            return verb.code, parser.parse_intermixed_args(argv[words:])
+    refuse(argv)
+
+
+def refuse(argv: Sequence[str]) -> NoReturn:
+    listing = "".join(f"\n  {name:<13}{verb.summary}" for name, verb in VERBS.items())
+    parser = Parser(
+        "hybrid",
+        "hybrid COMMAND [options]",
+        f"Runs Qwen3.5 hybrid models from GGUF.\n\ncommands:{listing}",
+        "Try `hybrid run demo Hello`, then `hybrid chat qwen3.5:4b`. Each command has its own --help.",
+    )
+    parser.add_argument("-V", "--version", action="version", version=f"hybrid {__version__}")
+    parser.parse_known_args(["--help"] if argv and argv[0] == "help" else argv)
+    if not argv or argv[0].startswith("-"):
+        parser.error("a command must come first, such as `hybrid run demo Hello`")
+    near = [name for name in VERBS if name.startswith(argv[0] + " ")] or difflib.get_close_matches(
+        argv[0], VERBS
+    )
+    parser.error(f"{argv[0]!r} is not a command" + (f"; try {' or '.join(near)}" if near else ""))

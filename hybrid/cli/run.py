@@ -1,0 +1,96 @@
+"""`hybrid run`: one prompt, one reply."""
+
+import select
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from hybrid.cli import flags, terminal
+from hybrid.cli.files import read_json, read_text
+from hybrid.cli.stream import ask, rate, timing
+from hybrid.errors import UsageError
+from hybrid.reply import Reply
+from hybrid.request import Constraint, Request
+from hybrid.session import Session
+
+PIPE_WAIT = 5  # seconds
+
+
+def run(args: Namespace) -> None:
+    settings, request = flags.settings_of(args), build_request(args)
+    with Session.open(args.model, settings) as session:
+        reply = ask(session, request, quiet=args.json)
+        if args.json:
+            terminal.say_json(summary(args.model, session, reply))
+        else:
+            terminal.note(timing(session, reply))
+    if reply.finish_reason == "cancelled":
+        raise KeyboardInterrupt
+
+
+def build_request(args: Namespace) -> Request:
+    request = flags.request_of(args)
+    for name in ("system", "thinking", "thinking_budget", "chat_template"):
+        if args.raw and getattr(args, name) is not None:
+            raise UsageError(f"--raw uses no chat template, so --{name.replace('_', '-')} cannot apply")
+    if args.json_schema is not None:
+        request = replace(request, constraint=Constraint("json", read_json(args.json_schema)))
+    prompt = gather_prompt(args)
+    if args.raw:
+        return replace(request, prompt=prompt, messages=None)
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    return replace(request, messages=[*system, {"role": "user", "content": prompt.rstrip("\n")}])
+
+
+def gather_prompt(args: Namespace) -> str:
+    """Files and piped text come first, so that another question about them finds them in the cache."""
+    questions = [text for text in (args.question, args.flagged_question) if text is not None]
+    if len(questions) > 1:
+        raise UsageError("give the prompt once, either as PROMPT or with --prompt")
+    names = args.input or []
+    parts = [read_text(name) for name in names]
+    if "-" not in names and not sys.stdin.isatty() and (not (names or questions) or pipe_speaks()):
+        parts.append(read_text("-"))
+    parts = [part for part in parts + questions if part]
+    if not parts:
+        raise UsageError("there is no prompt: give one as PROMPT, with --input FILE or on standard input")
+    return "".join(part.rstrip("\n") + "\n\n" for part in parts[:-1]) + parts[-1]
+
+
+def pipe_speaks() -> bool:
+    """A parent process may leave standard input open and never write to it, so the wait has an end."""
+    if select.select([sys.stdin], [], [], PIPE_WAIT)[0]:
+        return True
+    terminal.complain(
+        f"going on without standard input, which was silent for {PIPE_WAIT} s; "
+        "`-i -` waits for it, and `</dev/null` skips it",
+        "warning",
+    )
+    return False
+
+
+def summary(model: str, session: Session, reply: Reply) -> dict[str, Any]:
+    choice, settings = reply.choices[0], session.settings
+    done = choice.finished
+    return {
+        "model": model,
+        "text": choice.text,
+        "reasoning": choice.reasoning,
+        "tokens": reply.token_ids,
+        "prompt_tokens": reply.prompt_tokens,
+        "cached_tokens": reply.cached_tokens,
+        "tokens_generated": done.completion_tokens,
+        "finish_reason": done.reason,
+        "tok_per_sec": round(rate(done.completion_tokens, done.decode_seconds), 2),
+        "inference_time_ms": round(1000 * (done.prefill_seconds + done.decode_seconds), 2),
+        "used_gpu": session.on_gpu,
+        "backend": {
+            "requested": "cuda" if settings.gpu else settings.backend,
+            "ran": session.backend,
+            "fell_back": session.fallbacks > 0,
+        },
+        "fallback_reason": session.fallback_reason,
+        "draft": session.drafting
+        | {"accepted": done.accepted_draft_tokens, "rejected": done.rejected_draft_tokens},
+    }

@@ -1,0 +1,110 @@
+"""Shows a reply as it is written: the answer on standard output, all else on standard error."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import TextIO
+
+from hybrid.cli import terminal
+from hybrid.events import Event, Progress, Reasoning, Started, Text
+from hybrid.reply import Reply, fold
+from hybrid.request import Request
+from hybrid.session import Session
+
+LONG_PROMPT = 2048  # tokens to read; a shorter prompt shows progress only if it proves slow
+LOGGED_EVERY = 5.0  # seconds between lines of progress that cannot replace each other
+
+
+def ask(session: Session, request: Request, quiet: bool = False) -> Reply:
+    """With `quiet`, only progress is shown. Ctrl-C ends the reply as `cancelled`."""
+    prepared, screen = session.prepare(request), Screen(quiet)
+    with interruptible() as cancel, closing(screen), closing(session.events(prepared, cancel)) as events:
+        return fold(screen.show(events))
+
+
+@contextmanager
+def interruptible() -> Iterator[threading.Event]:
+    """The first Ctrl-C sets the event, so that the work done is kept. A second one interrupts as usual."""
+    cancel, before = threading.Event(), signal.getsignal(signal.SIGINT)
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, before)
+        cancel.set()
+
+    if before is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield cancel
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+class Screen:
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+        self.unfinished: TextIO | None = None  # the stream whose last line is not ended yet
+        self.reasoned = self.progress_shown = False
+        self.cached, self.began, self.progress_due = 0, 0.0, 0.0
+
+    def show(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            match event:
+                case Started(total, cached):
+                    self.cached, self.began = cached, time.monotonic()
+                    self.progress_due = self.began + (0 if total - cached >= LONG_PROMPT else 1)
+                case Progress(read, total) if self.cached < read < total:
+                    self.progress(read, total)
+                case Reasoning(text) if not self.quiet:
+                    self.write(sys.stderr, text)
+                case Text(text) if not self.quiet:
+                    self.write(sys.stdout, text)
+            yield event
+
+    def progress(self, read: int, total: int) -> None:
+        if (now := time.monotonic()) >= self.progress_due:
+            left = (now - self.began) * (total - read) / (read - self.cached)
+            terminal.status(
+                f"reading the prompt: {read} of {total} tokens ({read / total:.0%}), {left:.0f} s left"
+            )
+            self.progress_shown = True
+            self.progress_due = now + (0.1 if terminal.capable(sys.stderr) else LOGGED_EVERY)
+
+    def write(self, stream: TextIO, text: str) -> None:
+        if stream is not self.unfinished:
+            self.close()
+        if self.reasoned and stream is sys.stdout and stream.isatty():
+            terminal.note("")
+        self.reasoned = stream is sys.stderr
+        self.unfinished = None if text.endswith("\n") else stream
+        terminal.write(stream, text, dim=self.reasoned)
+
+    def close(self) -> None:
+        """Leaves the cursor at the start of an empty line."""
+        if self.progress_shown:
+            terminal.status("")
+        if self.unfinished:
+            terminal.write(self.unfinished, "\n")
+        self.unfinished, self.progress_shown = None, False
+
+
+def rate(tokens: int, seconds: float) -> float:
+    return tokens / seconds if seconds > 0 else 0.0
+
+
+def timing(session: Session, reply: Reply) -> str:
+    done, read = reply.choices[0].finished, reply.prompt_tokens - reply.cached_tokens
+    parts = [
+        f"prompt {reply.prompt_tokens} tokens ({reply.cached_tokens} cached), "
+        f"{rate(read, done.prefill_seconds):.0f} tok/s",
+        f"reply {done.completion_tokens} tokens, {rate(done.completion_tokens, done.decode_seconds):.1f} tok/s",
+        session.backend,
+    ]
+    if done.reason == "cancelled":
+        parts.append("stopped")
+    elif done.reason == "length":
+        full = reply.prompt_tokens + done.completion_tokens >= session.context_length
+        parts.append("cut off by " + ("--context-length" if full else "--max-tokens"))
+    return " | ".join(parts)

@@ -1,0 +1,79 @@
+"""Everything that the command writes. On a terminal, no text can act as a control sequence."""
+
+import io
+import json
+import logging
+import os
+import sys
+from typing import TextIO
+
+DIM, PLAIN, ERASE_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
+
+# Control characters become their pictures, such as ␛. The 8-bit ones have none.
+VISIBLE = {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
+VISIBLE |= {ord("\r"): "", 0x7F: "␡"} | dict.fromkeys(range(0x80, 0xA0), "�")
+
+
+def set_up() -> None:
+    """Stands in for closed streams, and keeps a narrow locale from failing on a character."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def drop_unwritten() -> None:
+    """Otherwise Python tries a closed pipe or a full disk again at exit, and prints the failure."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def capable(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def write(stream: TextIO, text: str, dim: bool = False) -> None:
+    """A file or a pipe gets the text exactly."""
+    if stream.isatty():
+        text = text.translate(VISIBLE)
+    if dim and capable(stream) and not os.environ.get("NO_COLOR"):
+        text = DIM + text + PLAIN
+    stream.write(text)
+    stream.flush()
+
+
+def say(text: str) -> None:
+    write(sys.stdout, text + "\n")
+
+
+def say_json(value: object) -> None:
+    say(json.dumps(value, indent=2))
+
+
+def note(text: str, dim: bool = True) -> None:
+    write(sys.stderr, text + "\n", dim)
+
+
+def complain(text: str, level: str = "error") -> None:
+    note(f"hybrid: {level}: {' '.join(text.splitlines())}", dim=False)
+
+
+def status(text: str) -> None:
+    """A line that the next one replaces, where the terminal can do that. Empty text only erases."""
+    if capable(sys.stderr):
+        sys.stderr.write(ERASE_LINE)
+        write(sys.stderr, text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1], dim=True)
+    elif text:
+        note(text)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            complain(record.getMessage(), record.levelname.lower())
+        except OSError:
+            self.handleError(record)
