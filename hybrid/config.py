@@ -1,17 +1,18 @@
 """A model's sizes and switches, from its file's metadata."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hybrid.errors import ModelError
-from hybrid.header import ModelFile
+from hybrid.header import ModelFile, Strings
+from hybrid.keys import Keys
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 ARCHITECTURES = (*HYBRIDS, "qwen3", "llama")
-MAX_SIZE = 1 << 24
+# Far above any published model. The kernels rely on these bounds.
+MAX_HEAD_SIZE, MAX_CONV_TAPS, MAX_EXPERTS, MAX_TOP_K = 1024, 16, 4096, 64
 
 
 @dataclass(frozen=True)
@@ -65,38 +66,12 @@ class Config:
         return 2 * self.key_heads * self.key_size + self.delta_width
 
 
-@dataclass(frozen=True)
-class Keys:
-    """The metadata under the architecture's prefix, with each value's kind checked."""
-
-    file: ModelFile
-    architecture: str
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.file.metadata.get(f"{self.architecture}.{key}", default)
-        if value is None:
-            raise ModelError(f"the key {self.architecture}.{key} is missing")
-        return value
-
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
-        value = self.get(key, default)
-        if not isinstance(value, int) or not least <= value <= MAX_SIZE:
-            raise ModelError(f"{self.architecture}.{key} is {value!r:.40}; it must be {least} to {MAX_SIZE}")
-        return value
-
-    def positive(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise ModelError(f"{self.architecture}.{key} is {value!r:.40}; it must be a positive number")
-        return float(value)
-
-
 def read_config(file: ModelFile) -> Config:
-    architecture = file.metadata.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
-        raise ModelError(f"the architecture {architecture!r:.40} is not one of {', '.join(ARCHITECTURES)}")
-    keys, hybrid = Keys(file, architecture), architecture in HYBRIDS
-    layers = keys.size("block_count", least=0) - keys.size("nextn_predict_layers", 0, least=0)
+    """`mtp` says only that a draft head is declared or begun; `weights` finds whether it is whole."""
+    keys = Keys(file.metadata, read_architecture(file))
+    architecture, hybrid = keys.architecture, keys.architecture in HYBRIDS
+    draft_layers = keys.size("nextn_predict_layers", 0, least=0)
+    layers = keys.size("block_count", least=0) - draft_layers
     if layers < 1:
         raise ModelError(f"the model has no layers: see {architecture}.block_count")
     if "token_embd.weight" not in file.tensors:
@@ -105,17 +80,19 @@ def read_config(file: ModelFile) -> Config:
         raise ModelError(f"{architecture}.block_count gives {layers} layers for {len(file.tensors)} tensors")
 
     hidden, heads = keys.size("embedding_length"), keys.size("attention.head_count")
-    head_size = keys.size("attention.key_length", hidden // heads)
-    experts = keys.size("expert_count", 0, least=0)
+    head_size = keys.size("attention.key_length", hidden // heads, most=MAX_HEAD_SIZE)
+    keys.only("attention.value_length", head_size)
+    experts = keys.size("expert_count", 0, least=0, most=MAX_EXPERTS) if hybrid else 0
+    draft_names = (f"blk.{layers}.nextn.", "mtp.")
     config = Config(
         architecture=architecture,
-        vocab=file.tensors["token_embd.weight"].shape[0],
-        context_length=keys.size("context_length"),
+        vocab=vocabulary_size(file),
+        context_length=keys.size("context_length", most=(1 << 31) - 1),
         hidden=hidden,
         eps=keys.positive("attention.layer_norm_rms_epsilon"),
         recurrent=recurrent_layers(keys, layers) if hybrid else (False,) * layers,
-        mtp=f"blk.{layers}.nextn.eh_proj.weight" in file.tensors,
-        ffn=keys.size("expert_shared_feed_forward_length" if experts else "feed_forward_length"),
+        mtp=draft_layers > 0 or any(name.startswith(draft_names) for name in file.tensors),
+        ffn=shared_width(keys) if experts else keys.size("feed_forward_length"),
         heads=heads,
         kv_heads=keys.size("attention.head_count_kv", heads),
         head_size=head_size,
@@ -123,34 +100,74 @@ def read_config(file: ModelFile) -> Config:
         rope_theta=keys.positive("rope.freq_base", 10_000.0),
         gated=hybrid,
         qk_norm=architecture != "llama",
-        **(delta_sizes(keys) if hybrid else {}),
+        **(delta_sizes(keys, file) if hybrid else {}),
         experts=experts,
-        top_k=keys.size("expert_used_count") if experts else 0,
+        top_k=keys.size("expert_used_count", most=MAX_TOP_K) if experts else 0,
         expert_ffn=keys.size("expert_feed_forward_length") if experts else 0,
     )
+    keys.refuse_the_rest()
     check(config)
     return config
 
 
+def read_architecture(file: ModelFile) -> str:
+    name = file.metadata.get("general.architecture")
+    if not isinstance(name, str):
+        raise ModelError("the key general.architecture is missing, or is not a string")
+    if name == "clip":
+        raise ModelError(
+            "this is a vision projector (mmproj, architecture 'clip'); give the model's own file"
+        )
+    if name not in ARCHITECTURES:
+        raise ModelError(f"the architecture {name!r:.40} is not one of {', '.join(ARCHITECTURES)}")
+    if str(file.metadata.get("general.type")) == "adapter":
+        raise ModelError("this is a LoRA adapter (general.type), which is not implemented; merge it first")
+    return name
+
+
+def vocabulary_size(file: ModelFile) -> int:
+    rows, tokens = file.tensors["token_embd.weight"].shape[0], file.metadata.get("tokenizer.ggml.tokens")
+    if isinstance(tokens, Strings) and len(tokens) != rows:
+        raise ModelError(
+            f"the tensor token_embd.weight has {rows} rows, but tokenizer.ggml.tokens has {len(tokens)}"
+        )
+    return rows
+
+
+def shared_width(keys: Keys) -> int:
+    return keys.size("expert_shared_feed_forward_length", 0, least=0) or keys.size("feed_forward_length")
+
+
 def recurrent_layers(keys: Keys, layers: int) -> tuple[bool, ...]:
-    listed = keys.get("attention.recurrent_layers", False)
+    """Ollama's files mark a DeltaNet layer by its having no KV heads."""
+    kv_heads = keys.get("attention.head_count_kv", 1)
+    marked = kv_heads == 0 if isinstance(kv_heads, np.ndarray) and not kv_heads.all() else False
+    listed = keys.get("attention.recurrent_layers", marked)
     if listed is False:
         interval = keys.size("full_attention_interval", 4)
         return tuple((layer + 1) % interval != 0 for layer in range(layers))
     if not isinstance(listed, np.ndarray) or len(listed) < layers:
-        raise ModelError(f"{keys.architecture}.attention.recurrent_layers does not list all {layers} layers")
+        key = "head_count_kv" if listed is marked else "recurrent_layers"
+        raise ModelError(f"{keys.architecture}.attention.{key} does not list all {layers} layers")
     return tuple(bool(kind) for kind in listed[:layers])
 
 
-def delta_sizes(keys: Keys) -> dict[str, Any]:
+def delta_sizes(keys: Keys, file: ModelFile) -> dict[str, Any]:
     value_heads = keys.size("ssm.time_step_rank")
+    width = keys.size("ssm.inner_size", least=value_heads, most=value_heads * MAX_HEAD_SIZE)
+    if width % value_heads:
+        raise ModelError(f"ssm.inner_size, {width}, is no multiple of ssm.time_step_rank, {value_heads}")
+    # Ollama files Qwen3-Next under `qwen35moe` too, where only its tensors tell.
+    is_next = keys.architecture == "qwen3next" or any(
+        name.endswith(".ssm_ba.weight") for name in file.tensors
+    )
     return {
         "key_heads": keys.size("ssm.group_count"),
         "value_heads": value_heads,
-        "key_size": keys.size("ssm.state_size"),
-        "value_size": keys.size("ssm.inner_size", least=value_heads) // value_heads,
-        "conv_taps": keys.size("ssm.conv_kernel", least=2),
-        "grouped": keys.architecture == "qwen3next",
+        "key_size": keys.size("ssm.state_size", most=MAX_HEAD_SIZE),
+        "value_size": width // value_heads,
+        "conv_taps": keys.size("ssm.conv_kernel", least=2, most=MAX_CONV_TAPS),
+        "grouped": not keys.size("ssm.v_head_reordered", not is_next, least=0, most=1),
     }
 
 

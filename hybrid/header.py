@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -31,6 +32,9 @@ SCALARS = {
 LENGTH = struct.Struct("<Q")
 MAX_DIMENSIONS = 4
 MAX_NESTING = 4
+MAX_ENTRIES = 1 << 20  # keys, tensors, or arrays in an array
+MAX_STRINGS = 1 << 24
+SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,11 @@ class ModelFile:
     tensors: Mapping[str, Tensor]
 
 
+def printable(text: str) -> str:
+    """A name from a file, fit for one line of a terminal."""
+    return text if text.isprintable() and len(text) <= 120 else repr(text[:120])
+
+
 class Cursor:
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.at = data, 0
@@ -71,6 +80,12 @@ class Cursor:
                 f"{what} needs {size} bytes at offset {self.at}, but the file has {len(self.data)}: "
                 "it is cut short or damaged"
             )
+
+    def count(self, count: int, limit: int, size: int, what: str) -> None:
+        """Checks that `count` things of at least `size` bytes can follow."""
+        if count > limit:
+            raise ModelError(f"{what} is the absurd count {count}: the header is damaged")
+        self.need(count * size, f"{what}, {count},")
 
     def take(self, size: int, what: str) -> bytes:
         self.need(size, what)
@@ -84,7 +99,7 @@ class Cursor:
         return self.take(self.scalar("<Q", what), what).decode(errors="replace")
 
     def strings(self, count: int, what: str) -> Strings:
-        self.need(8 * count, what)
+        self.count(count, MAX_STRINGS, 8, f"the length of {what}")
         data, start, end, length = self.data, self.at, self.at, LENGTH.unpack_from
         try:
             for _ in range(count):
@@ -108,13 +123,60 @@ class Cursor:
             return np.frombuffer(self.take(count * dtype.itemsize, what), dtype)
         if kind == Value.STRING:
             return self.strings(count, what)
-        self.need(12 * count, what)
+        self.count(count, MAX_ENTRIES, 12, f"the length of {what}")
         return [self.value(kind, what, depth + 1) for _ in range(count)]
+
+
+def split_names(name: str) -> list[str]:
+    """The names of all the files of a split model, from any one; otherwise just `name`."""
+    match = SPLIT_NAME.fullmatch(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{number + 1:05}-of-{match[2]}.gguf" for number in range(int(match[2]))]
+
+
+def read_model(path: Path) -> ModelFile:
+    """A model's metadata and tensors, from its one file or from any of its split files."""
+    given = read_gguf(path)
+    count = integer(given, "split.count", 1)
+    if count <= 1:
+        return given
+    if len(split_names(path.name)) != count:
+        path = path.resolve()  # a link may have another name
+    paths = tuple(path.with_name(name) for name in split_names(path.name))
+    if len(paths) != count:
+        raise ModelError(
+            f"{path} is one of {count} split files; their names must end as in -00001-of-{count:05}.gguf"
+        )
+    if missing := [each for each in paths if not each.exists()]:
+        raise ModelError(f"{missing[0]} is missing: it is one of the model's {count} split files")
+    files = [given if each == path else read_gguf(each) for each in paths]
+    tensors: dict[str, Tensor] = {}
+    for number, file in enumerate(files):
+        if (integer(file, "split.no", -1), integer(file, "split.count", -1)) != (number, count):
+            raise ModelError(
+                f"{file.paths[0]}: split.no and split.count do not make it file {number + 1} of {count}"
+            )
+        if twice := tensors.keys() & file.tensors.keys():
+            raise ModelError(f"{file.paths[0]}: the tensor {printable(min(twice))} is in an earlier file too")
+        tensors |= file.tensors
+    if (promised := integer(files[0], "split.tensors.count", len(tensors))) != len(tensors):
+        raise ModelError(f"{paths[0]}: split.tensors.count is {promised}, but the files hold {len(tensors)}")
+    return ModelFile(paths, files[0].metadata, tensors)
+
+
+def integer(file: ModelFile, key: str, default: int) -> int:
+    value = file.metadata.get(key, default)
+    if not isinstance(value, int):
+        raise ModelError(f"{file.paths[0]}: {key} is not an integer")
+    return value
 
 
 def read_gguf(path: Path) -> ModelFile:
     """One file's metadata and tensors. No weight is read."""
     try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise ModelError("not a regular file")
         with path.open("rb") as stream:
             check_magic(stream.read(256))
             data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
@@ -128,15 +190,21 @@ def read_gguf(path: Path) -> ModelFile:
 
 
 def check_magic(head: bytes) -> None:
-    if head.startswith(b"GGUF"):
-        return
+    if not head.startswith(b"GGUF"):
+        check_is_data(head)
+        if head[8:10] == b'{"':
+            raise ModelError("this is one file of a safetensors checkpoint; give its folder")
+        raise ModelError(f"not a GGUF file: it starts with {head[:4]!r}")
+
+
+def check_is_data(head: bytes) -> None:
+    """Names what failed downloads leave in a model's place."""
     if not head:
         raise ModelError("the file is empty; download it again")
     if head.startswith(b"version https://git-lfs"):
         raise ModelError("this is a Git LFS pointer, not the model; run `git lfs pull`")
-    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<") and b"\0" not in head:
         raise ModelError("this is an HTML page, not the model; download the file itself")
-    raise ModelError(f"not a GGUF file: it starts with {head[:4]!r}")
 
 
 def parse(path: Path, cursor: Cursor) -> ModelFile:
@@ -145,9 +213,8 @@ def parse(path: Path, cursor: Cursor) -> ModelFile:
     if version not in (2, 3):
         raise ModelError(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
     tensor_count, key_count = cursor.scalar("<Q", "the tensor count"), cursor.scalar("<Q", "the key count")
-    cursor.need(
-        24 * tensor_count + 13 * key_count, f"a header of {tensor_count} tensors and {key_count} keys"
-    )
+    cursor.count(tensor_count, MAX_ENTRIES, 24, "the number of tensors")
+    cursor.count(key_count, MAX_ENTRIES, 13, "the number of keys")
 
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
@@ -158,17 +225,22 @@ def parse(path: Path, cursor: Cursor) -> ModelFile:
 
     entries = [tensor_entry(cursor) for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if not isinstance(alignment, int) or alignment < 1:
-        raise ModelError("general.alignment is not a positive integer")
+    if not isinstance(alignment, int) or alignment < 4 or alignment.bit_count() != 1:
+        raise ModelError("general.alignment is not a power of two, 4 or more")
     base = -(-cursor.at // alignment) * alignment
     tensors: dict[str, Tensor] = {}
-    for name, kind, byte_shape, offset in entries:
+    end = 0
+    for name, kind, byte_shape, offset in sorted(entries, key=lambda entry: entry[3]):
+        what, size = f"the tensor {name[:80]!r}", math.prod(byte_shape)
         if name in tensors:
-            raise ModelError(f"the tensor {name!r} appears twice")
-        cursor.at, size = base + offset, math.prod(byte_shape)
-        cursor.need(size, f"the tensor {name!r}")
+            raise ModelError(f"{what} appears twice")
+        cursor.at = base + offset
+        cursor.need(size, what)
+        if offset % alignment or offset < end:
+            fault = "overlaps the one before" if offset < end else f"is not aligned to {alignment} bytes"
+            raise ModelError(f"{what} at offset {offset} {fault}: the header is damaged")
         view = np.frombuffer(cursor.data, np.uint8, size, cursor.at).reshape(byte_shape)
-        tensors[name] = Tensor(name, kind, view, cursor.data)
+        tensors[name], end = Tensor(name, kind, view, cursor.data), offset + size
     return ModelFile((path,), metadata, tensors)
 
 

@@ -196,4 +196,6 @@ def check_fit(weights: Weights, settings: Settings) -> None:
         )
     size = sum(tensor.data.nbytes for name, tensor in weights.tensors.items() if name != "token_embd")
     if size + private > room:
-        log.warning("%s of weights exceed the %s available: expect waits for the disk", show(size), show(room))
+        log.warning(
+            "%s of weights exceed the %s available: expect waits for the disk", show(size), show(room)
+        )

@@ -1,25 +1,29 @@
 """Turns any layout in circulation into one set of named tensors, each checked against the configuration."""
 
-from collections.abc import Iterator, Mapping
+import logging
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
+import gguf
 import numpy as np
 
+from hybrid import layouts
 from hybrid.config import Config, read_config
 from hybrid.errors import ModelError
-from hybrid.header import ModelFile, read_gguf
-from hybrid.kernels.tensor import Tensor
+from hybrid.header import ModelFile, printable, read_model
+from hybrid.kernels.tensor import Tensor, Type, dequantize
+
+log = logging.getLogger(__name__)
 
 Shapes = dict[str, tuple[int, ...]]
+Tensors = dict[str, Tensor]
 
-# A merged tensor holds these tensors' rows, in this order.
-MERGED = {
-    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
-}
+
+class MissingTensorError(ModelError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,18 @@ class Weights:
 
 def load_weights(path: Path) -> Weights:
     """Reads the header alone; tensors are views of the mapped file."""
-    file = read_gguf(path)
+    return read_weights(read_model(path))
+
+
+def read_weights(file: ModelFile) -> Weights:
     try:
-        config = read_config(file)
-        return Weights(file, config, gather(file, config))
+        return gather(file, read_config(file))
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+        raise ModelError(f"{file.paths[0]}: {error}") from None
+
+
+def file_name(name: str) -> str:
+    return name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"
 
 
 def block_shapes(c: Config, recurrent: bool) -> Shapes:
@@ -79,64 +89,115 @@ def swiglu_shapes(suffix: str, count: tuple[int, ...], hidden: int, width: int) 
     }
 
 
-def blocks(c: Config) -> Iterator[tuple[str, Shapes]]:
-    for layer, recurrent in enumerate(c.recurrent):
-        yield f"blk.{layer}.", block_shapes(c, recurrent)
-    if c.mtp:
-        norms = {f"nextn.{name}": (c.hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
-        yield f"blk.{c.layers}.", block_shapes(c, False) | norms | {"nextn.eh_proj": (c.hidden, 2 * c.hidden)}
+def gather(file: ModelFile, c: Config) -> Weights:
+    """Every tensor of the text model must find its place: one left over might change the mathematics."""
+    found: Tensors = {}
+    for tensor in file.tensors.values():
+        if found.setdefault(layouts.common_name(tensor.name, c.layers), tensor) is not tensor:
+            raise ModelError(f"the tensor {printable(tensor.name)} appears twice, under two names")
+    found = {name: tensor for name, tensor in found.items() if not name.startswith(layouts.VISION)}
 
-
-def gather(file: ModelFile, c: Config) -> dict[str, Tensor]:
-    found = {name.removesuffix(".weight"): tensor for name, tensor in file.tensors.items()}
-    wanted: Shapes = {"token_embd": (c.vocab, c.hidden), "output_norm": (c.hidden,)}
+    shapes: Shapes = {"token_embd": (c.vocab, c.hidden), "output_norm": (c.hidden,)}
     optional: Shapes = {"output": (c.vocab, c.hidden), "rope_freqs": (c.rope_size // 2,)}
-    wanted |= {name: shape for name, shape in optional.items() if name in found}
-    for prefix, shapes in blocks(c):
-        separate(found, prefix, shapes, c)
-        wanted |= {prefix + name: shape for name, shape in shapes.items()}
-    tensors = {name: take(found, name, shape) for name, shape in wanted.items()}
-    if c.architecture == "llama":
-        tensors |= {
-            name: half_split(t, c) for name, t in tensors.items() if name.endswith(("attn_q", "attn_k"))
-        }
-    return tensors
-
-
-def take(found: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
-    if name not in found:
+    shapes |= {name: shape for name, shape in optional.items() if name in found}
+    tensors = {name: take(found, name, shape) for name, shape in shapes.items()}
+    for layer, recurrent in enumerate(c.recurrent):
+        tensors |= take_block(found, f"blk.{layer}.", block_shapes(c, recurrent), c)
+    head = take_draft_head(found, c, tensors["output_norm"]) if c.mtp else {}
+    if found:
+        names = sorted(printable(tensor.name) for tensor in found.values())
+        more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
         raise ModelError(
-            f"the tensor {name}{'' if name.endswith(('ssm_a', '.bias')) else '.weight'} is missing"
+            f"the tensor {names[0]}{more} is not implemented, and ignoring it could change the output"
         )
+    return Weights(file, replace(c, mtp=bool(head)), tensors | head)
+
+
+def take_draft_head(found: Tensors, c: Config, output_norm: Tensor) -> Tensors:
+    """Takes every MTP block out of `found`, and returns the first if it is whole. Drafts change no output."""
+    prefix = f"blk.{c.layers}."
+    later = [name for name in found if (m := re.match(r"blk\.(\d{1,9})\.", name)) and int(m[1]) >= c.layers]
+    own = {name: found.pop(name) for name in later}
+    if not own:
+        return {}
+    if c.recurrent[-1] and prefix + "attn_norm" in own and not any(".nextn." in name for name in own):
+        raise ModelError(
+            f"{prefix[:-1]} is an ordinary layer, but nextn_predict_layers makes it a draft head"
+        )
+
+    shapes = block_shapes(c, False) | {"nextn.eh_proj": (c.hidden, 2 * c.hidden)}
+    shapes |= {f"nextn.{name}": (c.hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    tables = (name for name in ("nextn.embed_tokens", "nextn.shared_head_head") if prefix + name in own)
+    shapes |= dict.fromkeys(tables, (c.vocab, c.hidden))
+    own.setdefault(prefix + "nextn.shared_head_norm", output_norm)
+    try:
+        head = take_block(own, prefix, shapes, c)
+    except MissingTensorError as error:
+        log.warning("the file's MTP draft head is not used: %s", error)
+        return {}
+    found |= {name: tensor for name, tensor in own.items() if name.startswith(prefix)}
+    return {name: layouts.with_one_added(tensor) for name, tensor in head.items()}
+
+
+def take_block(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> Tensors:
+    separate(found, prefix, shapes, c)
+    block = {prefix + name: take(found, prefix + name, shape) for name, shape in shapes.items()}
+    if c.architecture == "llama":  # so that one rotation serves every model
+        for name, heads in ((prefix + "attn_q", c.heads), (prefix + "attn_k", c.kv_heads)):
+            block[name] = block[name].rows(layouts.rotary_rows(heads, c.head_size, c.rope_size))
+    return block
+
+
+def take(found: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
+    if name not in found:
+        raise MissingTensorError(f"the tensor {file_name(name)} is missing")
     tensor = found.pop(name)
-    if (1, *tensor.shape) == shape:  # writers drop a leading 1
-        tensor = replace(tensor, data=tensor.data[None])
-    if tensor.shape != shape:
+    if not is_readable(tensor.type):
+        raise ModelError(
+            f"the tensor {tensor.name} has the weight type {tensor.type.name}, which is not implemented"
+        )
+    # Writers add and drop dimensions of 1.
+    if tensor.shape[-1] != shape[-1] or [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1]:
         raise ModelError(
             f"the tensor {tensor.name} has the shape {list(tensor.shape)}, "
             f"but the metadata implies {list(shape)}"
         )
-    return tensor
+    return replace(tensor, data=tensor.data.reshape(*shape[:-1], -1))
 
 
-def separate(found: dict[str, Tensor], prefix: str, shapes: Shapes, c: Config) -> None:
+@cache
+def is_readable(kind: Type) -> bool:
+    try:
+        dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def separate(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> None:
     """Replaces one block's merged or renamed tensors in `found` with those that `shapes` names."""
-    for merged, parts in MERGED.items():
-        if prefix + merged in found and parts[0] in shapes:
+
+    def holds(merged: str, *parts: str) -> bool:
+        return prefix + merged in found and all(
+            part in shapes and prefix + part not in found for part in parts
+        )
+
+    for merged, parts in layouts.MERGED.items():
+        if holds(merged, *parts):
             *count, _, columns = shapes[parts[0]]
             edges = np.cumsum([0, *(shapes[part][-2] for part in parts)]).tolist()
             whole = take(found, prefix + merged, (*count, edges[-1], columns))
             found |= {prefix + p: whole.rows(slice(*edges[i : i + 2])) for i, p in enumerate(parts)}
-    if prefix + "ssm_ba" in found and "ssm_beta" in shapes:
-        whole = take(found, prefix + "ssm_ba", (2 * c.value_heads, c.hidden))
-        rows = np.arange(2 * c.value_heads).reshape(c.key_heads, 2, -1)
-        found[prefix + "ssm_beta"] = whole.rows(rows[:, 0].ravel())
-        found[prefix + "ssm_alpha"] = whole.rows(rows[:, 1].ravel())
-    if prefix + "ffn_norm" in found and not c.gated:
-        found[prefix + "post_attention_norm"] = found.pop(prefix + "ffn_norm")
-
-
-def half_split(tensor: Tensor, c: Config) -> Tensor:
-    """`llama` files rotate neighbouring elements. Reordering the rows lets one rotation serve every model."""
-    order = np.r_[0 : c.rope_size : 2, 1 : c.rope_size : 2, c.rope_size : c.head_size]
-    return tensor.rows(np.arange(tensor.shape[0]).reshape(-1, c.head_size)[:, order].ravel())
+    if holds("ssm_in", "attn_qkv", "attn_gate"):
+        whole = take(found, prefix + "ssm_in", (c.conv_channels + c.delta_width, c.hidden))
+        qkv, gate = layouts.qkvz_rows(c.key_heads, c.value_heads, c.key_size, c.value_size)
+        found |= {prefix + "attn_qkv": whole.rows(qkv), prefix + "attn_gate": whole.rows(gate)}
+    if holds("ssm_ba", "ssm_beta", "ssm_alpha"):
+        whole, ratio = (
+            take(found, prefix + "ssm_ba", (2 * c.value_heads, c.hidden)),
+            c.value_heads // c.key_heads,
+        )
+        beta, alpha = layouts.by_key_head(c.key_heads, ratio, ratio)
+        found |= {prefix + "ssm_beta": whole.rows(beta), prefix + "ssm_alpha": whole.rows(alpha)}
+    if not c.gated and prefix + "post_attention_norm" not in found:
+        found[prefix + "post_attention_norm"] = take(found, prefix + "ffn_norm", (c.hidden,))

@@ -1,14 +1,182 @@
-"""From any spelling of MODEL to a GGUF file on this machine."""
+"""From any spelling of MODEL to a GGUF file on this machine. What is here already needs no network."""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from hybrid.errors import NotFoundError
+from hybrid.errors import ModelError, NetworkError, NotFoundError, UsageError
+from hybrid.header import ModelFile, read_gguf, read_model
+from hybrid.hub import names, ollama, store
+from hybrid.hub.catalog import DEMO, LocalModel, available_locally, local_models, remove
+from hybrid.hub.names import ALIASES, Name
+from hybrid.weights import load_weights
 
-DEMO = Path(__file__).parents[1] / "demo.gguf"
+__all__ = ["ALIASES", "DEMO", "LocalModel", "checkpoint", "local_models", "peek", "pull", "remove", "resolve"]
 
 
 def resolve(model: str, offline: bool = False) -> Path:
-    path = DEMO if model == "demo" else Path(model).expanduser()
-    if not path.exists():
-        raise NotFoundError(f"no such file: {path}")
-    return path
+    """Downloads and converts as needed. For a split model, one of its files."""
+    place = where(model)
+    path = place if isinstance(place, Path) else on_disk(place) or fetch(place, offline)
+    if not path.is_dir():
+        return path
+    return store.converted(path, str(Name(place.repo) if isinstance(place, Name) else path.resolve()))
+
+
+def pull(model: str, offline: bool = False) -> Path:
+    """`resolve`, and a check that the file can be run."""
+    return load_weights(resolve(model, offline)).file.paths[0]
+
+
+def checkpoint(model: str, offline: bool = False) -> Path:
+    """The folder of a safetensors checkpoint, downloaded if need be."""
+    place = where(model)
+    if isinstance(place, Name) and not place.file and not place.quant:
+        held = (folder for folder in store.folders(place.repo) if store.has_checkpoint(folder))
+        return next(held, None) or fetch(place, offline, gguf=False)
+    if isinstance(place, Name) or not place.is_dir():
+        raise UsageError(f"{model} is not a safetensors checkpoint; give its folder, or hf://org/repo")
+    return place
+
+
+def peek(model: str, offline: bool = False) -> ModelFile:
+    """The header alone. No weight is downloaded or converted, so the tensors' data may be zeros."""
+    place = where(model)
+    path = place if isinstance(place, Path) else on_disk(place)
+    if path and not path.is_dir():
+        return read_model(path)
+    from hybrid.convert import preview
+
+    with tempfile.TemporaryDirectory() as scratch:  # a mapping outlives its file's name
+        if isinstance(place, Name):
+            path = path or fetch_headers(place, offline, Path(scratch))
+        assert path
+        name = Path(place.repo).name if isinstance(place, Name) else None
+        file = preview(path, Path(scratch, "preview"), name) if path.is_dir() else read_model(path)
+    return replace(file, paths=(Path(model.removeprefix("hf://")),) * len(file.paths))
+
+
+def where(model: str) -> Path | Name:
+    """A GGUF file, a checkpoint's folder, or a name on the hub."""
+    if model == "demo":
+        return DEMO
+    if model.startswith(ollama.SCHEME):
+        return ollama.find(model)
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
+        return in_folder(path)
+    if model and os.path.exists(path):
+        return (
+            path.parent if path.suffix == ".safetensors" and path.with_name("config.json").exists() else path
+        )
+    if name := names.parse(model):
+        return name
+    hint = f"; for the hub's repository write hf://{model}" if names.looks_like_repo(model) else ""
+    hint = (
+        f"; the aliases are {', '.join(ALIASES)}"
+        if model.lower().startswith("qwen") and ":" in model
+        else hint
+    )
+    raise NotFoundError(f"no such file: {model}{hint}")
+
+
+def in_folder(folder: Path) -> Path:
+    try:
+        files = [path.name for path in folder.iterdir()]
+    except OSError as error:
+        raise ModelError(f"{folder}: {error.strerror}") from None
+    models = names.models_among(files)
+    if any(file.endswith(".safetensors") for file in files) or ("config.json" in files and not models):
+        return folder
+    if len(models) > 1:
+        raise UsageError(f"{folder} holds several models; name one of {', '.join(models)}")
+    if not models:
+        raise ModelError(f"{folder} is a folder with no GGUF model and no safetensors checkpoint")
+    return folder / models[0]
+
+
+def on_disk(name: Name) -> Path | None:
+    for folder in store.folders(name.repo):
+        if path := store.whole_gguf(name, folder):
+            return path
+        if not name.file and not name.quant and store.has_checkpoint(folder):
+            return folder
+    return None
+
+
+@contextmanager
+def online(name: Name, offline: bool) -> Iterator[None]:
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    try:
+        if offline or HF_HUB_OFFLINE:
+            cause = "--offline" if offline else "HF_HUB_OFFLINE"
+            raise NetworkError(f"{name} is not on this machine, and {cause} forbids downloading it")
+        yield
+    except NetworkError as error:
+        raise NetworkError(f"{error}; {available_locally()}") from None
+
+
+def wanted(name: Name, gguf: bool) -> list[str]:
+    """The files to download: a GGUF model's where there is one, or else a checkpoint's."""
+    from hybrid.hub import download
+
+    files = [] if name.file else download.list_files(name.repo)
+    chosen = names.choose(name, files) if gguf else []
+    if not chosen and not name.quant:
+        chosen = names.checkpoint_files(files)
+    if not chosen:
+        raise (
+            names.no_match(name, files)
+            if gguf
+            else NotFoundError(f"{name.repo} has no safetensors checkpoint")
+        )
+    return chosen
+
+
+def fetch(name: Name, offline: bool, gguf: bool = True) -> Path:
+    from hybrid.hub import download
+
+    folder = store.own_folder(name.repo)
+    with online(name, offline):
+        files = wanted(name, gguf)
+        if "config.json" in files:
+            check_supported(name)
+        for file in files:
+            download.fetch(name.repo, file, folder / file)
+    return folder if "config.json" in files else folder / files[0]
+
+
+def check_supported(name: Name) -> None:
+    """Refuses a checkpoint that we cannot convert before its weights are downloaded."""
+    from hybrid.convert import check_config
+    from hybrid.hub import download
+
+    with tempfile.TemporaryDirectory() as scratch:
+        download.fetch(name.repo, "config.json", Path(scratch, "config.json"))
+        check_config(Path(scratch), str(name))
+
+
+def fetch_headers(name: Name, offline: bool, folder: Path) -> Path:
+    from hybrid.hub import download
+
+    with online(name, offline):
+        files = wanted(name, gguf=True)
+        for file in files:
+            download.fetch_start(name.repo, file, folder / file, has_header)
+    return folder if "config.json" in files else folder / files[0]
+
+
+def has_header(path: Path) -> bool:
+    """For a file whose start is filled in and whose rest is zeros."""
+    if path.suffix == ".safetensors":
+        with path.open("rb") as stream:
+            stream.seek(min(7 + int.from_bytes(stream.read(8), "little"), path.stat().st_size))
+            return stream.read(1) != b"\0"
+    try:
+        return bool(read_gguf(path))
+    except ModelError:
+        return False

@@ -1,0 +1,79 @@
+"""Reads a safetensors checkpoint's folder: its JSON files, and its tensors as views of the mapped shards."""
+
+import json
+import math
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from hybrid.errors import ModelError
+from hybrid.header import check_is_data, printable
+from hybrid.kernels.tensor import Tensor, Type
+
+FLOATS = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
+NOT_TEXT = ("model.visual.", "visual.")
+PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
+
+
+def read_json(path: Path, required: bool = False) -> dict[str, Any]:
+    if not path.exists():
+        if required:
+            raise ModelError(f"{path.name} is missing")
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path.name} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path.name} does not hold a JSON object")
+    return value
+
+
+def shards(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    listed = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    paths = sorted([folder / Path(name).name for name in listed] or folder.glob("*.safetensors"))
+    if not paths:
+        raise ModelError("there is no .safetensors file")
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise ModelError(f"the shard {printable(missing[0])} is missing")
+    return paths
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """The text model's tensors, named as in `layers.0.mlp.up_proj.weight`."""
+    tensors: dict[str, Tensor] = {}
+    for path in shards(folder):
+        for tensor in read_shard(path):
+            name = next((tensor.name[len(p) :] for p in PREFIXES if tensor.name.startswith(p)), tensor.name)
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise ModelError(f"the tensor {printable(tensor.name)} appears twice")
+    return tensors
+
+
+def read_shard(path: Path) -> list[Tensor]:
+    """The library checks the file. It has no BF16 for NumPy, so the views are made here."""
+    with path.open("rb") as stream:
+        try:
+            check_is_data(stream.read(256))
+            safe_open(path, "numpy")  # type: ignore[no-untyped-call, unused-ignore]
+        except (SafetensorError, ModelError) as error:
+            raise ModelError(f"{path.name} is cut short or damaged: {error}") from None
+        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    base, tensors = 8 + int.from_bytes(data[:8], "little"), []
+    for name, entry in json.loads(data[8:base]).items():
+        if name == "__metadata__" or name.startswith(NOT_TEXT) or name.endswith("rotary_emb.inv_freq"):
+            continue
+        if entry["dtype"] not in FLOATS or not math.prod(entry["shape"]):
+            raise ModelError(
+                f"the tensor {printable(name)} is {entry['dtype']} {entry['shape']}; "
+                f"only {', '.join(FLOATS)} weights can be converted"
+            )
+        start, stop = entry["data_offsets"]
+        view = np.frombuffer(data, np.uint8, stop - start, base + start).reshape(*entry["shape"][:-1], -1)
+        tensors.append(Tensor(name, FLOATS[entry["dtype"]], view, data))
+    return tensors

@@ -1,0 +1,146 @@
+"""From transformers' config.json to GGUF keys."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hybrid.config import HYBRIDS
+from hybrid.errors import ModelError
+from hybrid.kernels.tensor import Floats
+
+ARCHITECTURES = {
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    "qwen3": "qwen3",
+    "llama": "llama",
+}
+SIZES = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+}
+DELTA_SIZES = {
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+EXPERT_SIZES = {
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+}
+# Options that change the mathematics, each with the values that we implement.
+IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "quantization_config": (),
+    "hidden_act": ("silu", "swish"),
+    "output_gate_type": ("silu", "swish"),
+    "attn_output_gate": (True,),
+    "use_sliding_window": (False,),
+    "norm_topk_prob": (True,),
+    "decoder_sparse_step": (1,),
+    "mlp_only_layers": ([],),
+    "rope_type": ("default", "llama3"),
+}
+SAMPLING = {
+    "temperature": ("temp", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "repetition_penalty": ("penalty_repeat", float),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """config.json, with its text part and its rope parameters brought to the top."""
+
+    architecture: str
+    values: dict[str, Any]
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.values.get(key, default)
+        if not isinstance(value, int) or not 0 < value < 1 << 31:
+            raise ModelError(f"{key} in config.json is {value!r:.40}; it must be a positive integer")
+        return value
+
+    @property
+    def hybrid(self) -> bool:
+        return self.architecture in HYBRIDS
+
+    @property
+    def head_size(self) -> int:
+        return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
+
+    @property
+    def rope_size(self) -> int:
+        return int(self.head_size * self.values.get("partial_rotary_factor", 0.25 if self.hybrid else 1))
+
+    @property
+    def rope_theta(self) -> float:
+        return float(self.values.get("rope_theta", 10_000))
+
+
+def read_options(config: dict[str, Any]) -> Options:
+    text = config | (config.get("text_config") or {})
+    rope = (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
+    values = {key: value for key, value in (text | rope).items() if value is not None}
+    values["rope_type"] = rope.get("rope_type") or rope.get("type", "default")
+    kind = str(values.get("model_type")).removesuffix("_text")
+    if kind not in ARCHITECTURES:
+        raise ModelError(f"the model_type {kind!r:.40} is not one of {', '.join(ARCHITECTURES)}")
+    for key, implemented in IMPLEMENTED.items():
+        if key in values and values[key] not in implemented:
+            raise ModelError(f"config.json sets {key} to {values[key]!r:.60}, which is not implemented")
+    options = Options(ARCHITECTURES[kind], values)
+    if values["rope_type"] == "llama3" and kind != "llama":
+        raise ModelError("config.json sets rope_type to 'llama3', which is implemented only for llama")
+    known = {"full_attention", "linear_attention"} if options.hybrid else {"full_attention"}
+    if other := set(values.get("layer_types", ())) - known:
+        raise ModelError(f"config.json has {other.pop()!r:.40} in layer_types, which is not implemented")
+    return options
+
+
+def model_keys(o: Options, mtp_layers: int) -> dict[str, Any]:
+    moe, layers = o.architecture in ("qwen35moe", "qwen3next"), o.size("num_hidden_layers")
+    sizes = SIZES | (DELTA_SIZES if o.hybrid else {})
+    sizes |= EXPERT_SIZES if moe else {"feed_forward_length": "intermediate_size"}
+    keys: dict[str, Any] = {key: o.size(option) for key, option in sizes.items()} | {
+        "block_count": layers + mtp_layers,
+        "attention.head_count_kv": o.size("num_key_value_heads", o.size("num_attention_heads")),
+        "attention.key_length": o.head_size,
+        "attention.value_length": o.head_size,
+        "attention.layer_norm_rms_epsilon": float(o.values.get("rms_norm_eps", 1e-6)),
+        "rope.dimension_count": o.rope_size,
+        "rope.freq_base": o.rope_theta,
+    }
+    if mtp_layers:
+        keys["nextn_predict_layers"] = mtp_layers
+    if o.hybrid:
+        keys["ssm.inner_size"] = o.size("linear_num_value_heads") * o.size("linear_value_head_dim")
+        keys["full_attention_interval"] = o.size("full_attention_interval", 4)
+        if kinds := o.values.get("layer_types"):
+            if len(kinds) != layers:
+                raise ModelError(f"config.json lists {len(kinds)} layer_types for {layers} layers")
+            keys["attention.recurrent_layers"] = [k == "linear_attention" for k in kinds] + [
+                False
+            ] * mtp_layers
+    if o.architecture in ("qwen35", "qwen35moe"):  # no matter for text, but llama.cpp requires it
+        keys["rope.dimension_sections"] = [*o.values.get("mrope_section", (11, 11, 10)), 0][:4]
+    return {f"{o.architecture}.{key}": value for key, value in keys.items()}
+
+
+def sampling_keys(generation: dict[str, Any]) -> dict[str, Any]:
+    given = (option for option in SAMPLING if generation.get(option) is not None)
+    return {f"general.sampling.{SAMPLING[o][0]}": SAMPLING[o][1](generation[o]) for o in given}
+
+
+def rope_divisors(o: Options) -> Floats:
+    """Llama 3's scaling: slow rotations are slowed by `factor`, fast ones kept, and those between blended."""
+    v, frequencies = o.values, o.rope_theta ** -(np.arange(0, o.rope_size, 2) / o.rope_size)
+    turns = v["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    kept = np.clip((turns - v["low_freq_factor"]) / (v["high_freq_factor"] - v["low_freq_factor"]), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / v["factor"]), np.float32)

@@ -1,0 +1,119 @@
+"""Lists the models on this machine, and removes those in our own folder."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hybrid.errors import HybridError, NotFoundError, UsageError
+from hybrid.header import split_names
+from hybrid.hub import names, ollama, store
+from hybrid.hub.names import Name
+
+DEMO = Path(__file__).parents[1] / "demo.gguf"
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    name: str  # a spelling of MODEL that needs no network
+    path: Path
+    size: int  # on disk: all split files, or a checkpoint and its conversion
+    source: str  # built-in, hybrid, huggingface or ollama
+
+
+def size_of(*paths: Path) -> int:
+    files = (file for path in paths for file in (path, *path.rglob("*")))
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def local_models() -> list[LocalModel]:
+    found = [LocalModel("demo", DEMO, size_of(DEMO), "built-in")]
+    for repo, folder, ours in store.repositories():
+        with suppress(OSError):
+            found += repository_models(repo, folder, "hybrid" if ours else "huggingface")
+    for source, path in store.conversions():
+        if not source.startswith("hf://"):
+            found.append(
+                LocalModel(source if Path(source).is_dir() else str(path), path, size_of(path), "hybrid")
+            )
+    found += (LocalModel(name, path, size_of(path), "ollama") for name, path in ollama.models())
+    first: dict[str, LocalModel] = {}
+    for model in found:
+        first.setdefault(model.name, model)
+    return list(first.values())
+
+
+def repository_models(repo: str, folder: Path, source: str) -> Iterator[LocalModel]:
+    files, aliases = store.files_in(folder), {target: alias for alias, target in names.ALIASES.items()}
+    for file in names.models_among(files):
+        if set(parts := split_names(file)) <= set(files):
+            short = Name(repo, quant=names.quant_of(file))
+            name = str(short if short.quant and names.choose(short, files) == parts else Name(repo, file))
+            size = size_of(*(folder / part for part in parts))
+            yield LocalModel(aliases.get(name, name), folder / file, size, source)
+    if store.has_checkpoint(folder) and (source == "hybrid" or is_language_model(folder)):
+        name = str(Name(repo))
+        checkpoint = (folder / file for file in names.checkpoint_files(files))
+        yield LocalModel(name, folder, size_of(*checkpoint, store.conversion_folder(name)), source)
+
+
+def is_language_model(folder: Path) -> bool:
+    """Hugging Face's cache holds checkpoints of every kind."""
+    from hybrid.convert.metadata import ARCHITECTURES
+
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        return (
+            json.loads((folder / "config.json").read_bytes())["model_type"].removesuffix("_text")
+            in ARCHITECTURES
+        )
+    return False
+
+
+def available_locally(most: int = 8) -> str:
+    found = [model.name for model in local_models()]
+    more = f" and {len(found) - most} more (`hybrid list`)" if len(found) > most else ""
+    return f"available locally: {', '.join(found[:most])}{more}"
+
+
+def remove(model: str) -> int:
+    """Deletes what we downloaded or converted for `model`, finished or not. Returns the bytes freed."""
+    root = store.root().resolve()
+    targets = [
+        path for path in own_files(model) if path.exists() and path.parent.resolve().is_relative_to(root)
+    ]
+    if not targets:
+        if model == "demo" or Path(model).expanduser().exists() or is_foreign(model):
+            raise UsageError(f"{model} is left alone: only what hybrid keeps under {store.root()} is removed")
+        raise NotFoundError(f"{model} has not been downloaded or converted; {available_locally()}")
+    freed = size_of(*(path for path in targets if not path.is_symlink()))
+    try:
+        for path in targets:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+    except OSError as error:
+        raise HybridError(f"cannot remove {error.filename}: {error.strerror}") from None
+    return freed
+
+
+def is_foreign(model: str) -> bool:
+    spellings = {model, str(names.parse(model) or model)}
+    return model.startswith(ollama.SCHEME) or any(each.name in spellings for each in local_models())
+
+
+def own_files(model: str) -> list[Path]:
+    path = Path(model).expanduser().absolute()
+    name = None if path.exists() else names.parse(model)
+    if name is None:
+        if path.is_file():
+            return [path.with_name(part) for part in split_names(path.name)]
+        return [store.conversion_folder(str(path.resolve()))]
+    folder = store.own_folder(name.repo)
+    if not name.file and not name.quant:
+        return [folder, store.conversion_folder(str(name))]
+    begun = {file.rsplit(".", 2)[0] if file.endswith(".partial") else file for file in store.files_in(folder)}
+    paths = [folder / file for file in names.choose(name, begun)]
+    return [each for path in paths for each in (path, *store.partial_files(path))]

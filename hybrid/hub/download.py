@@ -1,0 +1,151 @@
+"""Talks to the Hugging Face hub.
+
+`hf_hub_download` discards a partial file, so transfers use the library's session and resume by themselves.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hf
+from huggingface_hub import constants
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+
+from hybrid.errors import HybridError, NetworkError, NotFoundError
+from hybrid.hub.names import is_plain
+from hybrid.hub.store import locked, partial_files
+from hybrid.memory import show
+from hybrid.progress import progress
+
+TIMEOUT = 20  # seconds for an answer about a repository
+ATTEMPTS = 3  # in a row, without one new byte
+MAX_HEADER = 256 << 20
+
+
+@dataclass(frozen=True)
+class Remote:
+    label: str
+    url: str  # fixed to one commit
+    size: int
+    etag: str  # for a large file, its SHA-256
+
+
+@contextmanager
+def asking(what: str) -> Iterator[None]:
+    try:
+        yield
+    except EntryNotFoundError:
+        raise NotFoundError(f"the hub has no file {what}") from None
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        hint = "; check the name, or set HF_TOKEN" if status in (401, 403, 404) else ""
+        hint = "; accept its terms and set HF_TOKEN" if isinstance(error, GatedRepoError) else hint
+        raise NetworkError(f"the hub refused {what} (HTTP {status}){hint}") from None
+    except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
+        reason = " ".join(str(error).split())[:120] or type(error).__name__
+        raise NetworkError(
+            f"the hub at {constants.ENDPOINT} could not be reached for {what} ({reason})"
+        ) from None
+
+
+def list_files(repo: str) -> list[str]:
+    with asking(repo):
+        files = hf.model_info(repo, timeout=TIMEOUT).siblings or []
+    return [file.rfilename for file in files if is_plain(file.rfilename)]
+
+
+def locate(repo: str, file: str) -> Remote:
+    with asking(f"{repo}/{file}"):
+        found = hf.get_hf_file_metadata(hf.hf_hub_url(repo, file), timeout=TIMEOUT)
+    if found.size is None:
+        raise NetworkError(f"the hub gave no size for {repo}/{file}")
+    url = hf.hf_hub_url(repo, file, revision=found.commit_hash)
+    return Remote(f"{repo}/{file}", url, found.size, found.etag or "")
+
+
+def chunks(remote: Remote, start: int) -> Generator[bytes, None, None]:
+    headers = (
+        build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    )
+    with (
+        asking(remote.label),
+        get_session().stream(
+            "GET",
+            remote.url,
+            headers=headers,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            follow_redirects=True,
+        ) as response,
+    ):
+        hf_raise_for_status(response)
+        skip = 0 if response.status_code == 206 else start  # a server may ignore the range
+        for chunk in response.iter_bytes():
+            yield chunk[skip:]
+            skip = max(0, skip - len(chunk))
+
+
+def fetch(repo: str, file: str, path: Path) -> None:
+    """Goes on from where an earlier attempt stopped. `path` appears only when whole and checked."""
+    if path.exists():
+        return
+    remote = locate(repo, file)
+    version = hashlib.sha256(f"{remote.etag} {remote.size}".encode()).hexdigest()[:16]
+    partial = path.with_name(f"{path.name}.{version}.partial")
+    with locked(path.parent):
+        if path.exists():  # another process had the lock
+            return
+        for stale in set(partial_files(path)) - {partial}:
+            stale.unlink()
+        append(remote, partial)
+        with partial.open("rb") as stream:
+            intact = partial.stat().st_size == remote.size
+            if re.fullmatch("[0-9a-f]{64}", remote.etag):
+                intact = hashlib.file_digest(stream, "sha256").hexdigest() == remote.etag
+        if not intact:
+            partial.unlink()
+            raise NetworkError(f"{remote.label} arrived damaged: its size or checksum is wrong; try again")
+        partial.replace(path)
+
+
+def append(remote: Remote, partial: Path) -> None:
+    with partial.open("ab") as out, progress(Path(remote.label).name, remote.size, out.tell()) as advance:
+        needed, free = remote.size - out.tell(), shutil.disk_usage(partial).free
+        if needed > free:
+            raise HybridError(
+                f"{remote.label} needs {show(needed)}, but {partial.parent} has {show(free)} free"
+            )
+        failures = 0
+        while (start := out.tell()) < remote.size:
+            cause = f"the hub stopped sending {remote.label}"
+            try:
+                for chunk in chunks(remote, start):
+                    advance(out.write(chunk))
+            except NetworkError as error:
+                cause = str(error)
+            failures = 0 if out.tell() > start else failures + 1
+            if failures == ATTEMPTS:
+                kept = f"; {show(start)} of {show(remote.size)} is kept for the next attempt" if start else ""
+                raise NetworkError(cause + kept)
+        out.flush()
+        os.fsync(out.fileno())
+
+
+def fetch_start(repo: str, file: str, path: Path, enough: Callable[[Path], bool]) -> None:
+    """Makes `path` a file of the right size with only as much filled in as `enough` wants."""
+    remote, check_at = locate(repo, file), 1 << 20
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as out, closing(chunks(remote, 0)) as stream:
+        out.truncate(remote.size)
+        for chunk in stream:
+            out.write(chunk)
+            if out.tell() >= check_at:
+                out.flush()
+                if enough(path) or check_at > MAX_HEADER:
+                    return
+                check_at *= 2

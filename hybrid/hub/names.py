@@ -1,0 +1,108 @@
+"""What a model's name on the Hugging Face hub means, and which of a repository's files it picks."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from hybrid.errors import NotFoundError, UsageError
+from hybrid.header import split_names
+
+ALIASES = {
+    f"qwen3.5:{size.lower()}": f"unsloth/Qwen3.5-{size}-GGUF:Q4_K_M"
+    for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B")
+}
+PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+CHECKPOINT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "model.safetensors.index.json",
+)
+
+PART = r"\w[\w.-]{0,95}"
+SPELLING = re.compile(rf"(?P<repo>{PART}/{PART})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
+PREFIX = re.compile(r"hf://|(https://)?(hf|huggingface)\.co/")
+QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?=[-./])", re.IGNORECASE)
+COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Name:
+    repo: str
+    file: str | None = None
+    quant: str | None = None
+
+    def __str__(self) -> str:
+        if self.quant:
+            return f"{self.repo}:{self.quant}"
+        return f"hf://{self.repo}/{self.file}" if self.file else f"hf://{self.repo}"
+
+
+def parse(model: str) -> Name | None:
+    """None if `model` can only be a path."""
+    model = ALIASES.get(model.lower(), model)
+    prefix = PREFIX.match(model)
+    match = SPELLING.fullmatch(model[prefix.end() :] if prefix else model)
+    if not prefix:
+        return Name(**match.groupdict()) if match and match["quant"] else None
+    if not match or not is_plain(match["file"] or "file"):
+        raise UsageError(f"{model!r} is not of the form hf://org/repo, hf://org/repo/file or org/repo:QUANT")
+    file = match["file"] and re.sub(r"^(blob|resolve)/main/", "", match["file"])
+    if file and file.endswith(".safetensors"):
+        return Name(match["repo"])
+    if file and not file.lower().endswith(".gguf"):
+        raise UsageError(f"{model} names no .gguf file; for a quantisation write {match['repo']}:QUANT")
+    return Name(match["repo"], file, match["quant"])
+
+
+def looks_like_repo(path: str) -> bool:
+    return bool(re.fullmatch(f"{PART}/{PART}", path)) and not path.lower().endswith(".gguf")
+
+
+def is_plain(file: str) -> bool:
+    """Whether the path stays inside the folder that it is joined to."""
+    return not {"", ".", ".."} & set(file.split("/"))
+
+
+def quant_of(file: str) -> str:
+    return str(found[-1]).upper() if (found := QUANT.findall(file)) else ""
+
+
+def models_among(files: Collection[str]) -> list[str]:
+    """Each model's GGUF file, or its first. Vision projectors, draft heads and the like are no models."""
+    ggufs = (file for file in files if file.lower().endswith(".gguf") and not COMPANION.search(file))
+    return sorted({split_names(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
+
+
+def choose(name: Name, files: Collection[str]) -> list[str]:
+    """The GGUF files that `name` picks, in order; none if there is no match."""
+    if name.file:
+        return split_names(name.file)
+    models = models_among(files)
+    for quant in [name.quant.upper()] if name.quant else PREFERRED:
+        for spelling in (quant, f"UD-{quant}"):
+            if found := [file for file in models if quant_of(file) == spelling]:
+                return split_names(found[0])
+    if name.quant:
+        models = [file for file in models if file.lower().endswith(f"{name.quant.lower()}.gguf")]
+        models = [file for file in models if not file[: -len(f"{name.quant}.gguf")][-1:].isalnum()]
+    return split_names(models[0]) if len(models) == 1 else []
+
+
+def checkpoint_files(files: Collection[str]) -> list[str]:
+    """What the converter reads, if the files hold a checkpoint. config.json is last: it marks a whole one."""
+    shards = sorted(file for file in files if re.fullmatch(r"model[^/]*\.safetensors", file))
+    if not shards or "config.json" not in files:
+        return []
+    return [*(file for file in CHECKPOINT_FILES if file in files), *shards, "config.json"]
+
+
+def no_match(name: Name, files: Collection[str]) -> NotFoundError:
+    models = models_among(files)
+    if not models:
+        hint = f"; its checkpoint runs as hf://{name.repo}" if checkpoint_files(files) else ""
+        return NotFoundError(f"{name.repo} has no GGUF model{hint or ' and no safetensors checkpoint'}")
+    choices = ", ".join(sorted({quant_of(file) or file for file in models}))
+    return NotFoundError(f"{name} matches no one file; the repository has {choices}")

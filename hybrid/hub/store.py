@@ -1,0 +1,128 @@
+"""The models on this machine: in our own folder, which we write, and in Hugging Face's cache, which we only read.
+
+HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
+HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, and source.json to say what it was made from
+"""
+
+import fcntl
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hybrid.errors import HybridError
+from hybrid.hub.names import Name, checkpoint_files, choose, is_plain
+from hybrid.settings import home
+
+
+def root() -> Path:
+    return home() / "models" / "v1"
+
+
+def own_folder(repo: str) -> Path:
+    return root() / "hub" / repo
+
+
+def shared_cache() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE)
+
+
+def shared_folder(repo: str) -> Path | None:
+    base = shared_cache() / f"models--{repo.replace('/', '--')}"
+    with suppress(OSError, ValueError):
+        if is_plain(commit := (base / "refs" / "main").read_text().strip()):
+            return base / "snapshots" / commit
+    return None
+
+
+def folders(repo: str) -> Iterator[Path]:
+    yield own_folder(repo)
+    if shared := shared_folder(repo):
+        yield shared
+
+
+def repositories() -> Iterator[tuple[str, Path, bool]]:
+    """Each one's name and folder, and whether the folder is ours."""
+    for folder in sorted((root() / "hub").glob("*/*/")):
+        yield f"{folder.parent.name}/{folder.name}", folder, True
+    for base in sorted(shared_cache().glob("models--*--*")):
+        repo = base.name.removeprefix("models--").replace("--", "/", 1)
+        if shared := shared_folder(repo):
+            yield repo, shared, False
+
+
+def files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def partial_files(path: Path) -> list[Path]:
+    return list(path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
+
+
+def whole_gguf(name: Name, folder: Path) -> Path | None:
+    chosen = [folder / file for file in choose(name, files_in(folder))]
+    return chosen[0] if chosen and all(path.is_file() for path in chosen) else None
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether it is whole: another program may have fetched only some files."""
+    files = checkpoint_files(files_in(folder))
+    if folder.is_relative_to(root()) or not files:
+        return bool(files)
+    shards = [file for file in files if file.endswith(".safetensors")]
+    count = shards[0].removesuffix(".safetensors").rpartition("-of-")[2]
+    enough = len(shards) >= int(count) if count.isdecimal() else True
+    return enough and {"tokenizer.json", "tokenizer_config.json"} <= set(files)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other processes from writing in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    except OSError as error:
+        raise HybridError(
+            f"cannot write to {folder}: {error.strerror}; set HYBRID_HOME to another place"
+        ) from None
+
+
+def conversion_folder(source: str) -> Path:
+    """`source` is `hf://org/repo`, or a folder's absolute path."""
+    return root() / "converted" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+
+
+def conversions() -> Iterator[tuple[str, Path]]:
+    """Each one's source and file."""
+    for path in sorted((root() / "converted").glob("*/*.gguf")):
+        with suppress(OSError, ValueError, LookupError):
+            yield json.loads(path.with_name("source.json").read_text())["source"], path
+
+
+def converted(folder: Path, source: str) -> Path:
+    """The checkpoint as a GGUF file, made again only when one of the checkpoint's files has changed."""
+    out = conversion_folder(source) / f"{Path(source).name}.gguf"
+    inputs = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
+    stamps = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in inputs if path.exists()}
+    record, expected = out.with_name("source.json"), json.dumps({"source": source, "files": stamps}).encode()
+
+    def is_current() -> bool:
+        return out.exists() and record.exists() and record.read_bytes() == expected
+
+    if not is_current():
+        from hybrid.convert import convert
+
+        with locked(out.parent):
+            if not is_current():
+                for leftover in out.parent.glob(".*.partial"):
+                    leftover.unlink()
+                convert(folder, out, name=out.stem)
+                record.write_bytes(expected)
+    return out

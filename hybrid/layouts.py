@@ -1,0 +1,65 @@
+"""The orders in which files hold rows, and the names under which they hold tensors."""
+
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels.tensor import Tensor, Type
+
+Order = NDArray[np.intp]
+
+# A merged tensor holds these tensors' rows, in this order.
+MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+}
+# Ollama's files bundle the vision tower, and keep a draft head under its names in the checkpoint.
+VISION = ("v.", "mm.")
+MTP = {
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+    "mtp.shared_head.norm": "nextn.shared_head_norm",
+    "mtp.shared_head.head": "nextn.shared_head_head",
+    "mtp.embed_tokens": "nextn.embed_tokens",
+}
+
+
+def by_key_head(key_heads: int, *widths: int) -> list[Order]:
+    """The rows of each part of a `qwen3next` tensor, which holds a run of every part for each key head."""
+    rows = np.arange(key_heads * sum(widths)).reshape(key_heads, -1)
+    return [part.ravel() for part in np.split(rows, np.cumsum(widths[:-1]), axis=1)]
+
+
+def qkvz_rows(key_heads: int, value_heads: int, key_size: int, value_size: int) -> tuple[Order, Order]:
+    """Where `ssm_in` holds the rows of `attn_qkv` and of `attn_gate`."""
+    values = value_heads // key_heads * value_size
+    *qkv, gate = by_key_head(key_heads, key_size, key_size, values, values)
+    return np.concatenate(qkv), gate
+
+
+def rotary_rows(heads: int, head_size: int, rope_size: int) -> Order:
+    """`llama` files rotate neighbouring elements. In this order of rows, the halves rotate instead."""
+    order = np.r_[0:rope_size:2, 1:rope_size:2, rope_size:head_size]
+    return np.arange(heads * head_size).reshape(heads, -1)[:, order].ravel()
+
+
+def common_name(name: str, layers: int) -> str:
+    """A file's name for a tensor as llama.cpp's converter gives it, without `.weight`."""
+    name = name.removesuffix(".weight")
+    if name in MTP:
+        return f"blk.{layers}.{MTP[name]}"
+    if match := re.fullmatch(r"mtp\.layers\.(\d)\.(.+)", name):
+        return f"blk.{layers + int(match[1])}.{match[2]}"
+    return f"{name}.bias" if name.endswith(".ssm_dt") else name
+
+
+def with_one_added(tensor: Tensor) -> Tensor:
+    """A norm that still has its `mtp.` name is as trained: it holds the `w` of `1 + w`."""
+    if not tensor.name.startswith("mtp.") or "norm" not in tensor.name:
+        return tensor
+    return Tensor(tensor.name, Type.F32, (tensor.floats() + 1).view(np.uint8))

@@ -1,0 +1,17 @@
+"""A progress bar on stderr for work on files."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    """Yields a function that counts work done. Short work shows nothing, and a log gets few updates."""
+    from tqdm import tqdm
+
+    interval = 0.2 if sys.stderr.isatty() else 5.0
+    with tqdm(
+        desc=label, total=total, initial=done, unit=unit, unit_scale=True, delay=0.5, mininterval=interval
+    ) as bar:
+        yield bar.update

@@ -1,0 +1,168 @@
+"""Tiny transformers models with random weights, their checkpoints, and their GGUF files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from hybrid.convert import convert
+from hybrid.convert.vocabulary import PRE_TOKENIZERS
+from hybrid.header import Strings, read_gguf
+from hybrid.kernels.tensor import Tensor, Type
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+COMMON = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": True,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+HYBRID = {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+MOE = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+KINDS = {
+    "dense": ("Qwen3_5ForCausalLM", HYBRID),
+    "moe": ("Qwen3_5MoeForCausalLM", HYBRID | MOE),
+    "next": ("Qwen3NextForCausalLM", HYBRID | MOE),
+    "llama": ("LlamaForCausalLM", {}),
+    "qwen3": ("Qwen3ForCausalLM", {}),
+}
+
+
+@dataclass(frozen=True)
+class Built:
+    model: Any  # transformers', in float32
+    folder: Path  # the checkpoint
+    path: Path  # the GGUF file
+
+    def logprobs(self, tokens):
+        """transformers' log-probabilities after each token, [tokens, vocab]."""
+        import torch
+
+        with torch.no_grad():
+            return self.model(torch.tensor([list(tokens)])).logits[0].log_softmax(-1).numpy()
+
+
+def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
+    """`overrides` go to transformers' configuration. The weights are exact in `dtype`."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    name, sizes = KINDS[kind]
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**COMMON | sizes | overrides)).eval()
+    generator = torch.Generator().manual_seed(0)
+
+    def random(name, like):
+        """Large enough that every part of the network shows in the output."""
+        values = torch.randn(like.shape, generator=generator)
+        if like.ndim > 1:
+            values *= like.shape[-1] ** -0.5 * (2 if "embed" in name or "lm_head" in name else 1)
+        elif name.endswith(("A_log", "dt_bias")):
+            values -= 1
+        else:
+            values = 0.2 * values + like.round()  # a norm starts at 0 or at 1
+        return values.to(getattr(torch, dtype))
+
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_(random(name, parameter))
+    checkpoint = Path(folder) / "checkpoint"
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(checkpoint)
+    tensors = load_file(checkpoint / "model.safetensors")
+    if mtp:  # transformers has no MTP block, so it is shaped after the last layer
+        last, norm = f"model.layers.{model.config.num_hidden_layers - 1}.", tensors["model.norm.weight"]
+        like = {name.replace(last, "mtp.layers.0."): t for name, t in tensors.items() if last in name}
+        like |= {
+            f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        }
+        like["mtp.fc.weight"] = torch.empty(len(norm), 2 * len(norm))
+        tensors |= {name: random(name, tensor) for name, tensor in like.items()}
+    tensors = {name: tensor.to(getattr(torch, dtype), copy=True) for name, tensor in tensors.items()}
+    save_file(tensors, checkpoint / "model.safetensors", {"format": "pt"})
+    write_tokenizer(checkpoint)
+    convert(checkpoint, Path(folder) / "model.gguf")
+    return Built(model, checkpoint, Path(folder) / "model.gguf")
+
+
+def write_tokenizer(folder):
+    """The 256 bytes, a few merges, and Qwen's control tokens."""
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n")]
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in merges]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+    pattern = next(steps[0] for steps, name in PRE_TOKENIZERS.items() if name == "qwen35")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+
+
+def tensor(values, kind=Type.F32):
+    data = gguf.quants.quantize(np.ascontiguousarray(values, np.float32), kind)
+    return Tensor("", kind, data.view(np.uint8))
+
+
+def write(path, metadata, tensors):
+    """Metadata as `read_gguf` gives it, and `Tensor`s by name."""
+    writer = gguf.GGUFWriter(path, "")
+    writer.kv_data[0].clear()
+    for key, value in metadata.items():
+        if isinstance(value, Strings | np.ndarray):
+            value = list(value) if isinstance(value, Strings) else value.tolist()
+        unsigned = type(value) is int and value >= 0
+        kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    for name, each in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(each.data), raw_dtype=each.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def rewrite(source, out, edit):
+    """Copies a GGUF file, after `edit(metadata, tensors)` has changed the two dictionaries in place."""
+    file = read_gguf(source)
+    metadata, tensors = dict(file.metadata), dict(file.tensors)
+    edit(metadata, tensors)
+    return write(out, metadata, tensors)
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
