@@ -1,0 +1,90 @@
+"""Reads a request's JSON within stated limits, so that no body can stall the server or crash a handler."""
+
+import asyncio
+import contextlib
+import json
+import math
+import re
+from typing import Any, NoReturn
+
+import numpy as np
+from starlette.requests import Request
+
+from hybrid.errors import RequestError
+from hybrid.serve.failure import Failure
+
+MAX_NESTING = 100
+MAX_VALUES = 1_000_000
+MAX_DIGITS = 40
+DISCARD_SECONDS = 0.5
+
+LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)..)"
+)
+BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8: one level in, one level out
+NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+async def read_body(request: Request, limit: int) -> bytearray:
+    if (encoding := request.headers.get("content-encoding", "identity")).lower() != "identity":
+        message = f"Content-Encoding {encoding!r} is not supported; send the body uncompressed"
+        raise Failure(415, "unsupported_encoding", message)
+    body, chunks = bytearray(), request.stream()
+    if int(request.headers.get("content-length", 0)) <= limit:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > limit:
+                break
+        else:
+            return body
+    if "expect" not in request.headers:
+        # A client that is cut off while it is still sending never reads the refusal.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DISCARD_SECONDS):
+                async for _ in chunks:
+                    pass
+    raise Failure(413, "request_too_large", f"the body is over the limit of {limit} bytes (--max-body)")
+
+
+def parse_json(body: bytes | bytearray) -> Any:
+    """Every string in the result is valid Unicode, and every number fits a float."""
+    check_shape(body)
+    try:
+        return json.loads(
+            body.decode("utf-8-sig"), parse_int=whole, parse_float=real, parse_constant=not_finite
+        )
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def check_shape(body: bytes | bytearray) -> None:
+    """Measures the text before it is parsed: the parser holds the GIL for as long as it takes."""
+    plain = body.replace(b"\\\\", b"..").replace(b'\\"', b"..")
+    if lone := LONE_SURROGATE.search(plain):
+        spelling = lone[0].decode(errors="replace")
+        raise RequestError(
+            f"the body holds a lone surrogate, {spelling} at byte {lone.start()}, which is not text"
+        )
+    too_many = RequestError(f"the body holds more than the limit of {MAX_VALUES} JSON values")
+    if plain.count(b'"') > 2 * MAX_VALUES:
+        raise too_many
+    structure = b"".join(plain.split(b'"')[::2])
+    steps = np.frombuffer(structure.translate(BRACKETS, NOT_BRACKETS), np.int8)[: 2 * MAX_VALUES + 2]
+    if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
+        raise RequestError(f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")
+    if structure.count(b",") + len(steps) // 2 > MAX_VALUES:
+        raise too_many
+
+
+def whole(text: str) -> int:
+    if len(text) > MAX_DIGITS:
+        raise RequestError(f"the body holds an integer longer than the limit of {MAX_DIGITS} digits")
+    return int(text)
+
+
+def real(text: str) -> float:
+    return value if math.isfinite(value := float(text)) else not_finite(text)
+
+
+def not_finite(text: str) -> NoReturn:
+    raise RequestError(f"the body holds {text[:MAX_DIGITS]}, which is not a finite number")

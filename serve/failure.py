@@ -1,0 +1,40 @@
+"""Why a request was not answered, in terms that every wire format can put in its own shape."""
+
+import logging
+
+from hybrid.errors import ContextLengthError, HybridError, InferenceError, RequestError
+
+log = logging.getLogger(__name__)
+
+
+class Failure(Exception):
+    """`code` is a short fixed word, for programs and metrics; `param` names the field at fault."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.overflow: ContextLengthError | None = None
+
+
+def failure_of(error: Exception) -> Failure:
+    """Logs whatever is not the client's doing."""
+    match error:
+        case Failure():
+            return error
+        case ContextLengthError():
+            failure = Failure(400, "context_length_exceeded", str(error))
+            failure.overflow = error
+            return failure
+        case RequestError():
+            return Failure(400, "invalid_request", str(error), error.param)
+        case HybridError():
+            log.error("%s", error)
+            code = "inference_failed" if isinstance(error, InferenceError) else "internal_error"
+            return Failure(500, code, str(error))
+    log.error("a request failed", exc_info=error)
+    return Failure(
+        500, "internal_error", f"the request failed with {type(error).__name__}; see the server's log"
+    )

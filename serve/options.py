@@ -1,0 +1,38 @@
+"""How a server is set up: one field for each flag of `hybrid serve`."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hybrid.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    host: str = "127.0.0.1"
+    port: int = 8080  # 0: any free port
+    api_key: str | None = field(default=None, repr=False)
+    cors_origins: tuple[str, ...] = ()  # --cors-origin, once for each
+    max_queue: int = 32  # requests that may wait behind the running one
+    max_body: int = 32 << 20  # bytes
+    drain_timeout: float = 30.0  # seconds that SIGTERM leaves accepted requests to finish
+    stall_timeout: float = 300.0  # seconds without progress before liveness goes off
+    send_timeout: float = 10.0  # seconds that a client may leave its stream unread
+    keep_alive: float = 5.0  # seconds of silence in a stream before a keep-alive is sent
+    log_format: str = "text"  # text or json
+    audit_log: Path | None = None
+    audit_prompts: bool = False  # put the prompt's text in the audit log
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise UsageError(f"--port must be between 0 and 65535, not {self.port}")
+        if self.log_format not in ("text", "json"):
+            raise UsageError(f"--log-format must be text or json, not {self.log_format!r}")
+        if self.audit_prompts and self.audit_log is None:
+            raise UsageError("--audit-prompts needs --audit-log")
+        for name in ("max_queue", "drain_timeout"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise UsageError(f"--{name.replace('_', '-')} must be 0 or more, not {getattr(self, name)}")
+        for name in ("max_body", "stall_timeout", "send_timeout", "keep_alive"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise UsageError(f"--{name.replace('_', '-')} must be above 0, not {getattr(self, name)}")
