@@ -1,11 +1,51 @@
 """Chooses and opens a back end that runs on the host."""
 
+import logging
+import os
+
+from hybrid import memory
+from hybrid.errors import BackendError
+from hybrid.kernels.cpu import CpuBackend, abi
+from hybrid.kernels.cpu.cores import default_threads
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.settings import Settings
 from hybrid.weights import Weights
 
+log = logging.getLogger(__name__)
+
+# Packed weights cannot be paged out to their file, so they may take only this share of the free memory.
+PACKED_SHARE = 0.85
+
 
 def open_host_backend(weights: Weights, settings: Settings) -> Backend:
-    """`cpu` or `numpy`, as the settings ask."""
+    """`numpy` if it was asked for, else `cpu`. Where that is missing and was not named, `numpy` with a warning."""
+    if settings.backend != "numpy":
+        try:
+            library = abi.load_library()
+        except OSError as error:
+            if settings.backend == "cpu":
+                raise BackendError(f"back end cpu is unavailable: {error}") from None
+            log.warning("running on the slow path, back end numpy: %s", error)
+        else:
+            isa = os.environ.get("HYBRID_ISA") or abi.runnable_isas(library)[0]
+            if isa == "portable" and "HYBRID_ISA" not in os.environ:
+                log.warning(
+                    "this CPU has neither AVX2 nor NEON's dot product: using the slow portable kernels"
+                )
+            return CpuBackend(library, isa, settings.threads or default_threads(), fits_packed(weights))
+    if settings.threads:
+        log.warning("back end numpy leaves threads to its BLAS library: --threads has no effect")
     return NumpyBackend()
+
+
+def fits_packed(weights: Weights) -> bool:
+    size, room = sum(tensor.data.nbytes for tensor in weights.tensors.values()), memory.available()
+    if size <= PACKED_SHARE * room:
+        return True
+    log.warning(
+        "%s of weights are too many to repack in the %s available: running from the file's mapping, which is slower",
+        memory.show(size),
+        memory.show(room),
+    )
+    return False

@@ -153,14 +153,20 @@ class DraftHead:
     """The MTP block. Position i reads token i and the hidden state of position i - 1 (zero for the first)."""
 
     def __init__(self, c: Config, load: Loader, table: Matrix) -> None:
-        self.table, self.width = table, c.hidden
+        tensors, self.width = load.weights.tensors, c.hidden
+        own_table = tensors.get(f"{load.prefix}nextn.embed_tokens")
+        self.table = load.backend.table(own_table) if own_table else table
         self.enorm, self.hnorm = load.norm("nextn.enorm"), load.norm("nextn.hnorm")
         self.join = load.matrix("nextn.eh_proj")
         self.mixer, self.ffn = AttentionMixer(c, load), Ffn(c, load)
         self.norm = load.norm("nextn.shared_head_norm")
         self.carry = load.backend.state(c.hidden)  # the last position's hidden state
 
-        head = load.weights.tensors.get("output") or load.weights.tensors["token_embd"]
+        head = (
+            tensors.get(f"{load.prefix}nextn.shared_head_head")
+            or tensors.get("output")
+            or tensors["token_embd"]
+        )
         ids = np.arange(c.vocab)
         self.ids = ids[(ids < DRAFT_FIRST) | (ids >= c.vocab - DRAFT_LAST)]
         self.head = load.backend.matrix(head.rows(self.ids))
@@ -217,7 +223,7 @@ class Model:
             self.states.append(self.draft_head.carry)
             self.kvs.append(self.draft_head.mixer.layer.kv)
 
-    def record_forward(self, p: Program, update: bool) -> None:
+    def record_forward(self, p: Program, update: bool, logits: bool = True) -> None:
         """With `update`, the states advance and only the last row gets logits, in row 0.
 
         Without, every row gets logits and the states wait for `record_commit`.
@@ -233,7 +239,8 @@ class Model:
             self.draft_head.record_follow(p, b, self.hidden, update)
             if update:
                 p.last_row(self.hidden)
-        p.matmul(self.logits, self.hidden, self.head)
+        if logits:
+            p.matmul(self.logits, self.hidden, self.head)
 
     def record_commit(self, p: Program) -> None:
         """Advances the states over the first rows of the last pass that left them alone."""

@@ -6,15 +6,26 @@ and the only way back is to restore a snapshot.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from hybrid.errors import InferenceError
-from hybrid.kernels.ops import Backend, Buffer
+from hybrid.kernels.ops import Backend, Buffer, Program
 from hybrid.kernels.tensor import Floats
 from hybrid.model import VERIFY_ROWS, Model
 from hybrid.snapshot import Segment, Snapshot, common_prefix
 from hybrid.weights import Weights
+
+
+@dataclass(frozen=True)
+class Programs:
+    advance: Program
+    extend: Program
+    verify: Program
+    commit: Program
+    draft_begin: Program
+    draft_step: Program
 
 
 class Runner:
@@ -27,22 +38,23 @@ class Runner:
         self._verified: list[int] = []
         self._blank = True  # whether the states are known to be zero
 
-        self._extend, self._verify, self._commit = backend.program(), backend.program(), backend.program()
-        model.record_forward(self._extend, update=True)
-        model.record_forward(self._verify, update=False)
-        model.record_commit(self._commit)
-        self._draft_begin, self._draft_step = backend.program(), backend.program()
+        self.programs = programs = Programs(*(backend.program() for _ in fields(Programs)))
+        model.record_forward(programs.advance, update=True, logits=False)
+        model.record_forward(programs.extend, update=True)
+        model.record_forward(programs.verify, update=False)
+        model.record_commit(programs.commit)
         if model.draft_head:
-            model.draft_head.record_begin(self._draft_begin, model.buffers)
-            model.draft_head.record_step(self._draft_step, model.buffers)
+            model.draft_head.record_begin(programs.draft_begin, model.buffers)
+            model.draft_head.record_step(programs.draft_step, model.buffers)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Reads the tokens, and spares the head."""
+        self._read(tokens, self.programs.advance)
 
     def extend(self, tokens: Sequence[int]) -> Floats:
         """Reads the tokens, and returns the logits after the last, [vocab]."""
-        with self._step(tokens, len(tokens)):
-            for at in range(0, len(tokens), self.backend.max_rows):
-                chunk = tokens[at : at + self.backend.max_rows]
-                self._extend.run(chunk, len(self.tokens))
-                self.tokens += chunk
+        self._read(tokens, self.programs.extend)
+        with self._guard():
             logits: Floats = self._finite(self.model.logits[:1])[0]
             return logits
 
@@ -51,7 +63,7 @@ class Runner:
         if len(tokens) > VERIFY_ROWS:
             raise ValueError(f"cannot verify {len(tokens)} tokens at once, only {VERIFY_ROWS}")
         with self._step(tokens, len(tokens)):
-            self._verify.run(tokens, len(self.tokens))
+            self.programs.verify.run(tokens, len(self.tokens))
             self._verified = list(tokens)
             return self._finite(self.model.logits[: len(tokens)])
 
@@ -61,7 +73,7 @@ class Runner:
             raise ValueError(f"cannot commit {count} of {len(self._verified)} verified tokens")
         tokens = self._verified[:count]
         with self._step(tokens, count):
-            self._commit.run(tokens, len(self.tokens))
+            self.programs.commit.run(tokens, len(self.tokens))
             self.tokens += tokens
 
     def propose(self, token: int, count: int) -> list[int]:
@@ -70,9 +82,9 @@ class Runner:
         if head is None:
             raise ValueError("this runner has no draft head")
         with self._step(draft, count):
-            self._draft_begin.run(draft, len(self.tokens))
+            self.programs.draft_begin.run(draft, len(self.tokens))
             for ahead in range(count):
-                self._draft_step.run(draft[-1:], len(self.tokens) + ahead)
+                self.programs.draft_step.run(draft[-1:], len(self.tokens) + ahead)
                 draft.append(int(head.ids[self.backend.read(head.logits).argmax()]))
         return draft[1:]
 
@@ -105,6 +117,14 @@ class Runner:
 
     def close(self) -> None:
         self.backend.close()
+
+    def _read(self, tokens: Sequence[int], last: Program) -> None:
+        rows = self.backend.max_rows
+        with self._step(tokens, len(tokens)):
+            for at in range(0, len(tokens), rows):
+                chunk = tokens[at : at + rows]
+                (self.programs.advance if at + rows < len(tokens) else last).run(chunk, len(self.tokens))
+                self.tokens += chunk
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -1,0 +1,54 @@
+"""Back end `cpu`: the C kernels in `src/`, on a pool of threads."""
+
+import ctypes
+
+import numpy as np
+
+from hybrid.kernels.cpu import abi
+from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.cpu.program import Program
+from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, allocate, make_matrix, round_up
+from hybrid.kernels.tensor import Floats, Tensor
+
+
+class CpuBackend:
+    """Without `repack`, weights are read from the file's mapping: slower, but they need not fit in memory."""
+
+    name = "cpu"
+    on_gpu = False
+    max_rows = 256
+
+    def __init__(self, library: ctypes.CDLL, isa: str, threads: int, repack: bool = True) -> None:
+        self.engine = Engine(library, isa, threads)
+        self.isa, self.threads, self.repack = isa, threads, repack
+        self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}{'' if repack else ', mapped weights'}"
+        self.arena = Arena()
+
+    def matrix(self, *tensors: Tensor) -> Matrix:
+        return make_matrix(self.engine, tensors, self.arena if self.repack else None)
+
+    def table(self, tensor: Tensor) -> Matrix:
+        return make_matrix(self.engine, (tensor,), None)
+
+    def constant(self, values: Floats) -> Floats:
+        return np.array(values, np.float32, order="C")
+
+    def buffer(self, rows: int, width: int) -> Floats:
+        """Rows are an odd number of cache lines apart, so that a column spreads over all the cache's sets."""
+        stride = round_up(4 * width, abi.LINE) | abi.LINE
+        return allocate(rows * stride).view(np.float32).reshape(rows, -1)[:, :width]
+
+    def read(self, buffer: Floats) -> Floats:
+        return buffer
+
+    def state(self, *shape: int) -> State:
+        return State(shape, self.arena)
+
+    def kv(self, heads: int, size: int, kv_type: str) -> KV:
+        return KV(self.engine, self.arena, heads, size, kv_type)
+
+    def program(self) -> Program:
+        return Program(self.engine)
+
+    def close(self) -> None:
+        self.engine.close()

@@ -1,0 +1,102 @@
+"""The C library's structures and entry points, as `src/engine.h` and `src/engine.c` declare them."""
+
+import ctypes
+import enum
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+ISAS = ("avx512", "avx2", "neon", "portable")  # the fastest first
+LINE, STRIP, PAGE = 64, 32, 256
+
+Kind = enum.IntEnum(
+    "Kind", "EMBED NORM MATMUL SWIGLU DELTA APPEND_KV ATTEND EXPERTS SHIFT COPY_LAST ONE_ROW", start=0
+)
+
+
+def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class View(ctypes.Structure):
+    _fields_ = fields((c_void_p, "data"), (c_int32, "stride width"))
+
+
+class Norm(ctypes.Structure):
+    _fields_ = fields((c_void_p, "weight"), (c_float, "eps"))
+
+
+class Part(ctypes.Structure):
+    _fields_ = fields(
+        (c_void_p, "data grid"),
+        (c_int64, "expert_bytes row_bytes"),
+        (c_int32, "type packed experts rows columns"),
+    )
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = fields((POINTER(Part), "parts"), (c_int32, "count"))
+
+
+class Delta(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "key_heads value_heads key_size value_size taps grouped"),
+        (c_void_p, "conv a dt_bias"),
+        (Norm, "norm"),
+        (c_void_p, "conv_state state"),
+    )
+
+
+class Kv(ctypes.Structure):
+    _fields_ = fields((POINTER(c_void_p), "pages"), (c_int32, "heads size quantised"))
+
+
+class Attention(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "heads gated rotated"),
+        (Norm, "q_norm k_norm"),
+        (c_void_p, "frequencies"),
+        (POINTER(Kv), "kv"),
+    )
+
+
+class Experts(ctypes.Structure):
+    _fields_ = fields((c_int32, "top_k"), (Matrix, "gate up down"), (View, "route shared"))
+
+
+class Op(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "kind flag"), (View, "out x"), (Norm, "norm"), (Matrix, "w up"), (c_void_p, "layer")
+    )
+
+
+SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "tile": (c_int, c_char_p),
+    "open": (c_void_p, c_char_p, c_int),
+    "close": (None, c_void_p),
+    "reads": (c_bool, c_void_p, c_int),
+    "packs": (c_bool, c_void_p, c_int),
+    "pack": (None, c_void_p, POINTER(Part), c_void_p),
+    "run": (c_bool, c_void_p, POINTER(Op), c_int, c_void_p, c_int, c_int, c_void_p),
+    "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),
+    "peak": (c_double, c_void_p),
+    "bandwidth": (c_double, c_void_p, c_void_p, c_int64),
+}
+
+
+def load_library(path: Path | None = None) -> ctypes.CDLL:
+    """The library built with the package. Raises OSError, with the reason, if there is none."""
+    path = path or next(Path(__file__).parent.glob("_native*.so"), None)
+    if path is None:
+        raise OSError(
+            "the C kernels were not built; install a C compiler (gcc or clang) and reinstall hybrid"
+        )
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in SIGNATURES.items():
+        function = getattr(library, f"hybrid_{name}")
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def runnable_isas(library: ctypes.CDLL) -> list[str]:
+    return [isa for isa in ISAS if library.hybrid_tile(isa.encode())]

@@ -1,0 +1,160 @@
+"""Records operations as C structures, and runs them all in one call.
+
+The C code trusts what it is given, so every width is checked here as it is recorded, and every row count,
+token and position as it is run.
+"""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.kernels.cpu import abi
+from hybrid.kernels.cpu.abi import Kind
+from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.cpu.storage import KV, Matrix, State
+from hybrid.kernels.ops import Attention, Delta, Experts, Norm
+from hybrid.kernels.ops import State as AnyState
+from hybrid.kernels.tensor import Floats
+
+
+class Program:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.ops: list[abi.Op] = []
+        self.seconds: NDArray[np.float64] | None = None  # set to zeros, one for each op, to profile
+        self._array = (abi.Op * 0)()
+        self._alive: list[object] = []  # everything that the structures point into
+        self._kvs: list[KV] = []
+        self._max_rows = self._vocab = sys.maxsize
+        self._one_row = False
+
+    def run(self, tokens: Sequence[int], position: int) -> None:
+        if not 0 < len(tokens) <= self._max_rows or min(tokens) < 0 or max(tokens) >= self._vocab:
+            raise ValueError(f"a run takes 1 to {self._max_rows} tokens, each below {self._vocab}")
+        if position < 0 or any(position + len(tokens) > kv.capacity for kv in self._kvs):
+            raise ValueError(f"no KV is reserved for {len(tokens)} rows at position {position}")
+        if len(self._array) != len(self.ops):
+            self._array = (abi.Op * len(self.ops))(*self.ops)
+        ids = (ctypes.c_int32 * len(tokens))(*tokens)
+        seconds = None if self.seconds is None else self.seconds.ctypes.data
+        if not self.engine.call("run", self._array, len(self._array), ids, len(ids), position, seconds):
+            raise MemoryError(f"no working memory is left for a step of {len(tokens)} tokens")
+
+    def embed(self, out: Floats, table: Matrix) -> None:
+        self._vocab = min(self._vocab, table.struct.parts[0].rows)
+        self._add(Kind.EMBED, out=self._view(out, table.shape[1]), w=self._matrix(table))
+
+    def norm(self, out: Floats, x: Floats, norm: Norm) -> None:
+        width = x.shape[1]
+        self._add(Kind.NORM, out=self._view(out, width), x=self._view(x, width), norm=self._norm(norm, width))
+
+    def matmul(self, out: Floats, x: Floats, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
+        self._product(Kind.MATMUL, out, x, w, norm, flag=add)
+
+    def swiglu(self, out: Floats, x: Floats, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
+        self._product(Kind.SWIGLU, out, x, gate, norm, up=self._matrix(up, gate.shape))
+
+    def delta(self, out: Floats | None, x: Floats, layer: Delta, update: bool) -> None:
+        heads, taps, width = layer.value_heads, len(layer.conv), layer.value_heads * layer.value_size
+        struct = abi.Delta(
+            *(layer.key_heads, heads, layer.key_size, layer.value_size, taps, layer.grouped),
+            self._address(layer.conv, taps, layer.channels),
+            self._address(layer.a, heads),
+            self._address(layer.dt_bias, heads),
+            self._norm(layer.norm, layer.value_size),
+            self._state(layer.conv_state, taps - 1, layer.channels),
+            self._state(layer.state, heads, layer.key_size, layer.value_size),
+        )
+        inputs = self._view(x, layer.channels + width + 2 * heads)
+        self._add(Kind.DELTA, flag=update, out=self._view(out, width), x=inputs, layer=self._layer(struct))
+
+    def append_kv(self, x: Floats, layer: Attention) -> None:
+        self._attention(Kind.APPEND_KV, None, x, layer)
+
+    def attend(self, out: Floats, x: Floats, layer: Attention) -> None:
+        self._attention(Kind.ATTEND, out, x, layer)
+
+    def experts(self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts) -> None:
+        inner, width = layer.gate.shape
+        struct = abi.Experts(
+            layer.top_k,
+            self._matrix(layer.gate),
+            self._matrix(layer.up, (inner, width)),
+            self._matrix(layer.down, (width, inner)),
+            self._view(route, layer.gate.struct.parts[0].experts + 1),
+            self._view(shared, width),
+        )
+        self._add(Kind.EXPERTS, out=self._view(out, width), x=self._view(x, width), layer=self._layer(struct))
+
+    def shift(self, out: Floats | None, x: Floats, carry: AnyState, update: bool) -> None:
+        width = x.shape[1]
+        views = {"out": self._view(out, width), "x": self._view(x, width)}
+        self._add(Kind.SHIFT, flag=update, layer=self._state(carry, width), **views)
+
+    def last_row(self, *buffers: Floats) -> None:
+        for buffer in buffers:
+            self._add(Kind.COPY_LAST, x=self._view(buffer, buffer.shape[1]))
+        self._add(Kind.ONE_ROW)
+        self._one_row = True
+
+    def _product(self, kind: Kind, out: Floats, x: Floats, w: Matrix, norm: Norm | None, **more: Any) -> None:
+        rows, columns = w.shape
+        views = {"out": self._view(out, rows), "x": self._view(x, columns)}
+        self._add(kind, norm=self._norm(norm, columns), w=self._matrix(w), **views, **more)
+
+    def _attention(self, kind: Kind, out: Floats | None, x: Floats, layer: Attention) -> None:
+        kv, rotated = cast(KV, layer.kv), len(layer.frequencies)
+        expect((kv.struct.heads, kv.struct.size), (layer.kv_heads, max(layer.size, 2 * rotated)))
+        self._kvs.append(kv)
+        struct = abi.Attention(
+            *(layer.heads, layer.gated, rotated),
+            self._norm(layer.q_norm, layer.size),
+            self._norm(layer.k_norm, layer.size),
+            self._address(layer.frequencies, rotated),
+            ctypes.pointer(kv.struct),
+        )
+        inputs = self._view(x, layer.q_width + 2 * layer.kv_heads * layer.size)
+        self._add(kind, out=self._view(out, layer.heads * layer.size), x=inputs, layer=self._layer(struct))
+
+    def _add(self, kind: Kind, **fields: Any) -> None:
+        self.ops.append(abi.Op(kind=kind, **fields))
+
+    def _view(self, buffer: Floats | None, width: int) -> abi.View:
+        if buffer is None:
+            return abi.View()
+        expect(buffer.shape[1:], (width,))
+        if not self._one_row:
+            self._max_rows = min(self._max_rows, len(buffer))
+        self._alive.append(buffer)
+        return abi.View(buffer.ctypes.data, buffer.strides[0] // buffer.itemsize, width)
+
+    def _address(self, constant: Floats, *shape: int) -> int:
+        expect(constant.shape, shape)
+        self._alive.append(constant)
+        return constant.ctypes.data
+
+    def _norm(self, norm: Norm | None, width: int) -> abi.Norm:
+        return abi.Norm(self._address(norm.weight, width), norm.eps) if norm else abi.Norm()
+
+    def _state(self, state: AnyState, *shape: int) -> int:
+        expect(state.shape, shape)
+        self._alive.append(state)
+        return cast(State, state).values.ctypes.data
+
+    def _matrix(self, matrix: Matrix, shape: tuple[int, int] | None = None) -> abi.Matrix:
+        expect(matrix.shape, shape or matrix.shape)
+        self._alive.append(matrix)
+        return matrix.struct
+
+    def _layer(self, struct: ctypes.Structure) -> int:
+        self._alive.append(struct)
+        return ctypes.addressof(struct)
+
+
+def expect(shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if shape != wanted:
+        raise ValueError(f"an operation was given the shape {shape} where it needs {wanted}")

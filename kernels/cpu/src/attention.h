@@ -1,0 +1,196 @@
+// Causal attention. A query takes a softmax over each page on its own, and merges the pages in order.
+// Pages are fixed by position, so the bits are the same whether one thread walks through them (many rows)
+// or each goes to a different thread (few rows). A page is read once for all the queries of its KV head.
+#pragma once
+
+enum {
+    QUERY_BLOCK = 96,                         // queries that share a pass over a page
+    WAVE = 64,                                // pages whose results are held at once, when they are shared out
+    SCORE_STRIDE = PAGE + LINE / sizeof(float),
+};
+
+// A result is a row of `stride` floats: the weighted sum of values, then the softmax's maximum and its sum.
+typedef struct {
+    const Op *op;
+    const Attention *layer;
+    int position, rows;
+    int group, queries;       // query heads, and query heads times rows, for each KV head
+    int padded, stride;
+    float *q, *merged;        // [kv_heads][queries][stride], a row's heads side by side
+    float *paged;             // [WAVE][kv_heads][queries][stride]
+    int first_page, pages;    // the current wave
+    float *scratch;
+    size_t per_thread;
+} Attend;
+
+static void find_angles(const Attention *layer, int position, float *cosine, float *sine) {
+    for (int i = 0; i < layer->rotated; i++) {
+        float angle = position * layer->frequencies[i];
+        cosine[i] = cosf(angle), sine[i] = sinf(angle);
+    }
+}
+
+static void rotate(float *restrict x, int n, const float *cosine, const float *sine) {
+    for (int i = 0; i < n; i++) {
+        float a = x[i], b = x[n + i];
+        x[i] = a * cosine[i] - b * sine[i], x[n + i] = b * cosine[i] + a * sine[i];
+    }
+}
+
+static void append_task(const void *job, int begin, int end, int thread) {
+    const Step *s = job;
+    const Attention *layer = s->op->layer;
+    const Kv *kv = layer->kv;
+    const int size = kv->size, halves = head_row_bytes(kv, size) / 2;
+    float key[size], cosine[layer->rotated], sine[layer->rotated];
+    uint16_t encoded[halves];
+    for (int row = begin; row < end; row++) {
+        const float *x = row_of(s->op->x, row) + layer->heads * size * (1 + layer->gated);
+        const int position = s->e->position + row;
+        find_angles(layer, position, cosine, sine);
+        for (int head = 0; head < kv->heads; head++) {
+            rms_row(key, x + head * size, size, layer->k_norm);
+            rotate(key, layer->rotated, cosine, sine);
+            encode_head(kv, key, encoded);
+            copy_head(kv, position, head, false, (uint8_t *)encoded, true);
+            encode_head(kv, x + (kv->heads + head) * size, encoded);
+            copy_head(kv, position, head, true, (uint8_t *)encoded, true);
+        }
+    }
+}
+
+INLINE size_t query_at(const Attend *j, int kv_head, int query) { return ((size_t)kv_head * j->queries + query) * j->stride; }
+INLINE size_t head_at(const Attend *j, int row, int head) { return query_at(j, head / j->group, row * j->group + head % j->group); }
+
+// How many positions of the page a query may see; not positive for a page in its future.
+INLINE int visible(const Attend *j, int query, int page) { return MIN(PAGE, j->position + query / j->group + 1 - page * PAGE); }
+
+static void prepare_task(const void *job, int begin, int end, int thread) {
+    const Attend *j = job;
+    const Attention *layer = j->layer;
+    const int size = layer->kv->size;
+    float cosine[layer->rotated], sine[layer->rotated];
+    for (int row = begin; row < end; row++) {
+        find_angles(layer, j->position + row, cosine, sine);
+        for (int head = 0; head < layer->heads; head++) {
+            const float *x = row_of(j->op->x, row) + head * size * (1 + layer->gated);
+            float *q = j->q + head_at(j, row, head), *merged = j->merged + head_at(j, row, head);
+            scale_row(q, x, size, rms_factor(x, size, layer->q_norm) / sqrtf(size), layer->q_norm.weight);
+            rotate(q, layer->rotated, cosine, sine);
+            memset(merged, 0, j->stride * sizeof(float));
+            merged[j->padded] = -INFINITY;
+        }
+    }
+}
+
+// Turns the first `count` scores into weights and the rest, up to `width`, into zeros.
+static void soften(float *scores, int count, int width, float *maximum, float *sum) {
+    for (int i = count; i < ROUND_UP(width, LANES); i++) scores[i] = -INFINITY;
+    vf top = load(scores), total = {0};
+    for (int i = LANES; i < count; i += LANES) top = choose(load(scores + i) > top, load(scores + i), top);
+    float most = top[0];
+    for (int i = 1; i < LANES; i++) most = MAX(most, top[i]);
+    for (int i = 0; i < width; i += LANES) {
+        vf weight = exponential(load(scores + i) - most);
+        store(scores + i, weight);
+        total += weight;
+    }
+    *maximum = most, *sum = sum_lanes(total);
+}
+
+// One page's results for queries `first` to `end` of a KV head. Those that cannot see it get none.
+static void attend_page(const Attend *j, int kv_head, int page, int first, int end, float *results, int thread) {
+    const Kv *kv = j->layer->kv;
+    for (; first < end && visible(j, first, page) <= 0; first++) results += j->stride;
+    if (first == end) return;
+    float *scores = j->scratch + thread * j->per_thread, *spare = scores + QUERY_BLOCK * SCORE_STRIDE;
+    const uint8_t *data = head_page(kv, page, kv_head);
+    const int width = visible(j, end - 1, page), count = end - first;
+    for (int at = 0; at < width; at += TILE)
+        strip_product(kv, data, false, at, j->q + query_at(j, kv_head, first), j->stride, count, kv->size, scores + at, SCORE_STRIDE, spare);
+    for (int i = 0; i < count; i++) {
+        float *softmax = results + i * j->stride + j->padded;
+        soften(scores + i * SCORE_STRIDE, visible(j, first + i, page), width, softmax, softmax + 1);
+    }
+    for (int at = 0; at < kv->size; at += TILE)
+        strip_product(kv, data, true, at, scores, SCORE_STRIDE, count, width, results + at, j->stride, spare);
+}
+
+static void merge(const Attend *j, int kv_head, int query, int page, const float *result) {
+    if (visible(j, query, page) <= 0) return;
+    float *merged = j->merged + query_at(j, kv_head, query), *softmax = merged + j->padded;
+    const float most = MAX(softmax[0], result[j->padded]);
+    const float keep = expf(softmax[0] - most), add = expf(result[j->padded] - most);
+    blend_row(merged, keep, result, add, j->layer->kv->size);
+    softmax[0] = most, softmax[1] = softmax[1] * keep + result[j->padded + 1] * add;
+}
+
+// A task is a block of queries. Later blocks see more pages, so they go first.
+static void walk_task(const void *job, int begin, int end, int thread) {
+    const Attend *j = job;
+    const int kv_heads = j->layer->kv->heads;
+    float *results = j->scratch + (thread + 1) * j->per_thread - QUERY_BLOCK * j->stride;
+    for (int task = begin; task < end; task++) {
+        const int kv_head = task % kv_heads, last = j->queries - task / kv_heads * QUERY_BLOCK, first = MAX(0, last - QUERY_BLOCK);
+        for (int page = 0; visible(j, last - 1, page) > 0; page++) {
+            attend_page(j, kv_head, page, first, last, results, thread);
+            for (int query = first; query < last; query++) merge(j, kv_head, query, page, results + (query - first) * j->stride);
+        }
+    }
+}
+
+// A task is one KV head of one page of the wave.
+static void page_task(const void *job, int begin, int end, int thread) {
+    const Attend *j = job;
+    const int kv_heads = j->layer->kv->heads;
+    for (int task = begin; task < end; task++)
+        attend_page(j, task % kv_heads, j->first_page + task / kv_heads, 0, j->queries, j->paged + query_at(j, task, 0), thread);
+}
+
+static void merge_task(const void *job, int begin, int end, int thread) {
+    const Attend *j = job;
+    for (int task = begin; task < end; task++) {
+        const int kv_head = task / j->queries, query = task % j->queries;
+        for (int i = 0; i < j->pages; i++)
+            merge(j, kv_head, query, j->first_page + i, j->paged + query_at(j, i * j->layer->kv->heads + kv_head, query));
+    }
+}
+
+static void gate_task(const void *job, int begin, int end, int thread) {
+    const Attend *j = job;
+    const int size = j->layer->kv->size;
+    for (int row = begin; row < end; row++) {
+        for (int head = 0; head < j->layer->heads; head++) {
+            const float *merged = j->merged + head_at(j, row, head);
+            for (int i = 0; i < size; i += LANES) {
+                vf o = load(merged + i) / merged[j->padded + 1];
+                if (j->layer->gated) o *= sigmoid(load_first(row_of(j->op->x, row) + (2 * head + 1) * size + i, size - i));
+                store_first(row_of(j->op->out, row) + head * size + i, o, size - i);
+            }
+        }
+    }
+}
+
+static bool attend(Engine *e, const Op *op) {
+    const Attention *layer = op->layer;
+    const int kv_heads = layer->kv->heads, pages = CEIL_DIV(e->position + e->rows, PAGE);
+    Attend j = {op, layer, e->position, e->rows, .group = layer->heads / kv_heads, .padded = padded_size(layer->kv)};
+    j.queries = j.group * e->rows, j.stride = j.padded + LINE / sizeof(float);
+    j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + MAX(PAGE, j.padded) * TILE;
+    const bool few = j.queries <= QUERY_BLOCK;
+    const size_t all = query_at(&j, kv_heads, 0);
+    j.scratch = scratch(e, PER_THREAD, e->threads * j.per_thread * sizeof(float));
+    j.q = scratch(e, SHARED, (few ? 2 + WAVE : 2) * all * sizeof(float));
+    if (!j.scratch || !j.q) return false;
+    j.merged = j.q + all, j.paged = j.merged + all;
+
+    parallel(e->pool, e->rows, prepare_task, &j);
+    if (!few) parallel(e->pool, CEIL_DIV(j.queries, QUERY_BLOCK) * kv_heads, walk_task, &j);
+    for (; few && j.first_page < pages; j.first_page += WAVE) {
+        j.pages = MIN(WAVE, pages - j.first_page);
+        parallel(e->pool, j.pages * kv_heads, page_task, &j);
+        parallel(e->pool, j.queries * kv_heads, merge_task, &j);
+    }
+    parallel(e->pool, e->rows, gate_task, &j);
+    return true;
+}

@@ -1,0 +1,136 @@
+// The library's entry points. abi.py declares them for ctypes.
+#include "engine.h"
+
+#include <stdlib.h>
+#include <time.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+
+// The named instruction set, if this CPU can run it.
+static const Isa *find_isa(const char *name) {
+#if defined(__x86_64__)
+    unsigned a, b, c = 0, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && c & bit_F16C;
+#ifdef EMULATE_AVX512
+    bool avx512 = true;
+#else
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+#endif
+    if (avx512 && !strcmp(name, "avx512")) return &isa_avx512;
+    if (avx2 && !strcmp(name, "avx2")) return &isa_avx2;
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && !strcmp(name, "neon")) return &isa_neon;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    if (!strcmp(name, "neon")) return &isa_neon; // every Apple silicon Mac has the dot product
+#endif
+    return strcmp(name, "portable") ? NULL : &isa_portable;
+}
+
+void *scratch(Engine *e, Slot slot, size_t size) {
+    if (size > e->scratch[slot].size) {
+        free(e->scratch[slot].data);
+        e->scratch[slot].data = aligned_alloc(LINE, ROUND_UP(size, LINE));
+        e->scratch[slot].size = e->scratch[slot].data ? size : 0;
+    }
+    return e->scratch[slot].data;
+}
+
+static double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec + t.tv_nsec * 1e-9;
+}
+
+// The rows in one of this instruction set's tiles, or 0 if it cannot run here.
+EXPORT int hybrid_tile(const char *isa) { return find_isa(isa) ? find_isa(isa)->tile : 0; }
+
+EXPORT Engine *hybrid_open(const char *isa, int threads) {
+    Engine *e = calloc(1, sizeof *e);
+    if (e && (e->isa = find_isa(isa)) && (e->pool = pool_open(e->threads = threads))) return e;
+    free(e);
+    return NULL;
+}
+
+EXPORT void hybrid_close(Engine *e) {
+    pool_close(e->pool);
+    for (int slot = 0; slot < SLOTS; slot++) free(e->scratch[slot].data);
+    free(e);
+}
+
+EXPORT bool hybrid_reads(Engine *e, unsigned type) { return type < TYPES && (e->isa->packs(type) || decodes(type)); }
+
+EXPORT bool hybrid_packs(Engine *e, int type) { return e->isa->packs(type); }
+
+EXPORT void hybrid_pack(Engine *e, const Part *from, uint8_t *to) { e->isa->pack(e, from, to); }
+
+// Adds each operation's time to `seconds`, if given. False when memory has run out.
+EXPORT bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
+                       double *seconds) {
+    uint64_t saved = flush_denormals();
+    e->tokens = tokens, e->rows = rows, e->position = position;
+    bool ok = true;
+    for (int i = 0; ok && i < count; i++) {
+        double start = seconds ? now() : 0;
+        ok = e->isa->run(e, &ops[i]);
+        if (seconds) seconds[i] += now() - start;
+    }
+    restore_denormals(saved);
+    return ok;
+}
+
+typedef struct { const Isa *isa; const Kv *kv; uint8_t *rows; int64_t row_bytes; int start; bool store; } Copy;
+
+static void copy_task(const void *job, int begin, int end, int thread) {
+    const Copy *c = job;
+    for (int i = begin; i < end; i++) c->isa->copy_kv(c->kv, c->start + i, c->rows + i * c->row_bytes, c->store);
+}
+
+// Moves positions between the pages and rows in the host layout.
+EXPORT void hybrid_copy_kv(Engine *e, const Kv *kv, int start, int count, uint8_t *rows, int64_t row_bytes,
+                           bool store) {
+    parallel(e->pool, count, copy_task, &(Copy){e->isa, kv, rows, row_bytes, start, store});
+}
+
+// The machine's limits, for `hybrid bench`.
+
+enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, READ_AHEAD = 2048 };
+
+typedef struct { const Isa *isa; const uint8_t *data; int64_t share; int64_t *results; } Limit;
+
+static void burn_task(const void *job, int begin, int end, int thread) {
+    const Limit *l = job;
+    for (int i = begin; i < end; i++) l->results[i] = l->isa->burn(BURN_ROUNDS);
+}
+
+static void read_task(const void *job, int begin, int end, int thread) {
+    const Limit *l = job;
+    int64_t sum = 0;
+    for (const uint8_t *p = l->data + begin * l->share; p < l->data + end * l->share; p += LINE) {
+        __builtin_prefetch(p + READ_AHEAD);
+        sum += *p;
+    }
+    l->results[begin] = sum;
+}
+
+// Int8 multiply-adds a second, with every operand in a register.
+EXPORT double hybrid_peak(Engine *e) {
+    int64_t done[LIMIT_TASKS];
+    double start = now();
+    parallel(e->pool, LIMIT_TASKS, burn_task, &(Limit){.isa = e->isa, .results = done});
+    return (double)done[0] * LIMIT_TASKS / (now() - start);
+}
+
+// Bytes a second, touching each cache line of `data` once.
+EXPORT double hybrid_bandwidth(Engine *e, const uint8_t *data, int64_t size) {
+    int64_t sums[LIMIT_TASKS], share = size / LIMIT_TASKS / LINE * LINE;
+    double start = now();
+    parallel(e->pool, LIMIT_TASKS, read_task, &(Limit){.data = data, .share = share, .results = sums});
+    return (double)share * LIMIT_TASKS / (now() - start);
+}

@@ -1,0 +1,82 @@
+// Routed experts. Each (row, choice) pair gets a slot; slots are sorted by expert, so that an expert's
+// weights are read once for all its rows, and experts that nobody chose are not read at all.
+#pragma once
+
+typedef struct {
+    const Op *op;
+    int32_t *expert, *slot; // [rows][top_k]
+    float *weight;          // [rows][top_k]
+    View results;           // [slots][width]
+} Routing;
+
+static void route_task(const void *job, int begin, int end, int thread) {
+    const Routing *j = job;
+    const Experts *layer = j->op->layer;
+    const int k = layer->top_k;
+    for (int row = begin; row < end; row++) {
+        const float *logits = row_of(layer->route, row);
+        int32_t *best = j->expert + row * k;
+        for (int expert = 0; expert < layer->gate.parts->experts; expert++) {
+            int place = MIN(expert, k);
+            for (; place > 0 && logits[expert] > logits[best[place - 1]]; place--)
+                if (place < k) best[place] = best[place - 1];
+            if (place < k) best[place] = expert;
+        }
+        float *weight = j->weight + row * k, sum = 0;
+        for (int i = 0; i < k; i++) sum += weight[i] = expf(logits[best[i]] - logits[best[0]]);
+        for (int i = 0; i < k; i++) weight[i] /= sum;
+    }
+}
+
+static void combine_task(const void *job, int begin, int end, int thread) {
+    const Routing *j = job;
+    const Experts *layer = j->op->layer;
+    for (int row = begin; row < end; row++) {
+        float *out = row_of(j->op->out, row), gate = row_of(layer->route, row)[layer->gate.parts->experts];
+        blend_row(out, 1, row_of(layer->shared, row), sigmoid(splat(gate))[0], j->results.width);
+        for (int i = row * layer->top_k; i < (row + 1) * layer->top_k; i++)
+            blend_row(out, 1, row_of(j->results, j->slot[i]), j->weight[i], j->results.width);
+    }
+}
+
+// Gives out the slots. Returns the number of experts in use, with a product for each at the front of `products`.
+static int sort_by_expert(const Routing *j, int slots, Product *products, int32_t *gather) {
+    const Experts *layer = j->op->layer;
+    const int count = layer->gate.parts->experts;
+    for (int i = 0; i < count; i++) products[i] = (Product){layer->gate.parts, layer->up.parts, .expert = i};
+    for (int i = 0; i < slots; i++) j->slot[i] = products[j->expert[i]].rows++;
+    for (int i = 1; i < count; i++) products[i].first_row = products[i - 1].first_row + products[i - 1].rows;
+    for (int i = 0; i < slots; i++) gather[j->slot[i] += products[j->expert[i]].first_row] = i / layer->top_k;
+    int used = 0;
+    for (int i = 0; i < count; i++)
+        if (products[i].rows) products[used++] = products[i];
+    return used;
+}
+
+static bool experts(Engine *e, const Op *op) {
+    const Experts *layer = op->layer;
+    const int count = layer->gate.parts->experts, inner = layer->gate.parts->rows, width = op->out.width;
+    const size_t slots = (size_t)e->rows * layer->top_k;
+    Product *products = scratch(e, SHARED, count * sizeof(Product) + slots * (4 + inner + width) * sizeof(float));
+    if (!products) return false;
+    int32_t *gather = (int32_t *)(products + count);
+    float *floats = (float *)(gather + 3 * slots);
+    const View hidden = {floats + slots, inner, inner};
+    const Routing j = {op, gather + slots, gather + 2 * slots, floats, {hidden.data + slots * inner, width, width}};
+
+    parallel(e->pool, e->rows, route_task, &j);
+    const int used = sort_by_expert(&j, slots, products, gather);
+
+    Input in = {.x = op->x, .gather = gather, .rows = slots};
+    if (!encode(e, &in, layer->gate, layer->up)) return false;
+    for (int i = 0; i < used; i++) products[i].out = hidden;
+    run_products(e, &in, products, used, false);
+
+    in = (Input){.x = hidden, .rows = slots};
+    if (!encode(e, &in, layer->down, (Matrix){0})) return false;
+    for (int i = 0; i < used; i++) products[i].w = layer->down.parts, products[i].up = NULL, products[i].out = j.results;
+    run_products(e, &in, products, used, false);
+
+    parallel(e->pool, e->rows, combine_task, &j);
+    return true;
+}

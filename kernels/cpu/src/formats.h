@@ -1,0 +1,173 @@
+// Weight types: how a tile of them is packed, and how the packed form is read.
+//
+// Packing only transposes. It takes the same block of TILE rows and interleaves their 32-bit words (and
+// their 16-bit scales), so the field at offset `o` of the file's block becomes a plane at `o * TILE`:
+//
+//   file     row 0: | d | w0 | w1 | ...      packed   | d of rows 0..TILE | w0 of rows 0..TILE | w1 ...
+//            row 1: | d | w0 | w1 | ...                                     one row in each lane
+//
+// A lane then holds a *quad*, four neighbouring weights of one row. One `dot` against a broadcast of four
+// activations serves LANES rows, and no sum ever crosses lanes. The size is the file's, and nothing is lost.
+#pragma once
+
+// A weight is  d * scale[group] * (q - offset) - dmin * min[group]   in a block of 256, with integer scales,
+//          or  d * (q - offset) + min                                in a block of 32.
+typedef struct {
+    int block, bytes;      // values and bytes in a block; 0 for a type that codebooks.c decodes
+    int halves_at, halves; // where the block's 16-bit fields lie
+    int group, bits;       // values that share a scale; the width of q, signed if it is 8
+    int offset;
+    bool has_min;
+} Format;
+
+#define TUNED_TYPES(X) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+
+enum { DECODED = TYPES }; // any type from codebooks.c, once it is in a panel
+
+static const Format FORMATS[TYPES + 1] = {
+    [F32] = {1, 4, 0, 0},
+    [F16] = {1, 2, 0, 1},
+    [BF16] = {1, 2, 0, 1},
+    [Q4_0] = {32, 18, 0, 1, 32, 4, 8},
+    [Q4_1] = {32, 20, 0, 2, 32, 4, 0, true},
+    [Q5_0] = {32, 22, 0, 1, 32, 5, 16},
+    [Q5_1] = {32, 24, 0, 2, 32, 5, 0, true},
+    [Q8_0] = {32, 34, 0, 1, 32, 8, SIGNED_BIAS},
+    [IQ4_NL] = {32, 18, 0, 1, 32, 8, SIGNED_BIAS},
+    [Q2_K] = {256, 84, 80, 2, 16, 2, 0, true},
+    [Q3_K] = {256, 110, 108, 1, 16, 3, 4},
+    [Q4_K] = {256, 144, 0, 2, 32, 4, 0, true},
+    [Q5_K] = {256, 176, 0, 2, 32, 5, 0, true},
+    [Q6_K] = {256, 210, 208, 1, 16, 6, 32},
+    [IQ4_XS] = {256, 136, 0, 2, 32, 8, SIGNED_BIAS},
+    [DECODED] = {0, 0, 0, 0, 16, 8, SIGNED_BIAS},
+};
+
+#define BIASED(x) (uint8_t)((x) + SIGNED_BIAS)
+static const uint8_t IQ4_VALUES[16] = {
+    BIASED(-127), BIASED(-104), BIASED(-83), BIASED(-65), BIASED(-49), BIASED(-35), BIASED(-22), BIASED(-10),
+    BIASED(1),    BIASED(13),   BIASED(25),  BIASED(38),  BIASED(53),  BIASED(69),  BIASED(89),  BIASED(113),
+};
+
+#define EACH_BYTE(x) (0x01010101u * (x))
+
+// Half `v` of the plane for the field at `offset`.
+INLINE vu words(const uint8_t *block, int offset, int v) { return load_u32(block + offset * TILE + v * 4 * LANES); }
+INLINE const uint8_t *halves(const uint8_t *block, int offset, int v) { return block + offset * TILE + v * 2 * LANES; }
+
+// In each byte, `count` bits from bit `from`, moved to bit `to`.
+INLINE vu field(vu x, int from, int count, int to) {
+    return (from >= to ? x >> (from - to) : x << (to - from)) & EACH_BYTE(((1 << count) - 1) << to);
+}
+
+// Quad `i` of a block.
+INLINE vi quad(int type, const uint8_t *b, int i, int v) {
+    const int j = i % 8, g = i / 8; // the quad's place within 32 values, and which 32
+#define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4), v), j / 4 * 4, 4, 0)
+#define K_NIBBLES(offset) field(words(b, (offset) + g / 2 * 32 + 4 * j, v), g % 2 * 4, 4, 0)
+#define K_PAIRS(offset, to) field(words(b, (offset) + g / 4 * 32 + 4 * j, v), g % 4 * 2, 2, to)
+#define K_BITS(offset, to) field(words(b, (offset) + 4 * j, v), g, 1, to)
+    switch (type) {
+    case Q4_0: return (vi)NIBBLES(2);
+    case Q4_1: return (vi)NIBBLES(4);
+    case Q5_0: return (vi)(NIBBLES(6) | field(words(b, 2, v), j, 1, 4));
+    case Q5_1: return (vi)(NIBBLES(8) | field(words(b, 4, v), j, 1, 4));
+    case Q8_0: return (vi)(words(b, 2 + 4 * j, v) ^ EACH_BYTE(SIGNED_BIAS));
+    case IQ4_NL: return (vi)lookup(IQ4_VALUES, NIBBLES(2));
+    case IQ4_XS: return (vi)lookup(IQ4_VALUES, NIBBLES(8 + 16 * g));
+    case Q2_K: return (vi)K_PAIRS(16, 0);
+    case Q3_K: return (vi)(K_PAIRS(32, 0) | K_BITS(0, 2));
+    case Q4_K: return (vi)K_NIBBLES(16);
+    case Q5_K: return (vi)(K_NIBBLES(48) | K_BITS(16, 4));
+    default: return (vi)(field(words(b, g / 4 * 64 + g % 2 * 32 + 4 * j, v), g / 2 % 2 * 4, 4, 0) | K_PAIRS(128, 4));
+    }
+}
+
+// The scales of groups 4n to 4n + 3 in a block of 256, a signed byte each.
+INLINE vu four_scales(int type, const uint8_t *b, int n, int v) {
+    vu less_32;
+    switch (type) {
+    case Q2_K: return field(words(b, 4 * n, v), 0, 4, 0);
+    case Q6_K: return words(b, 192 + 4 * n, v);
+    case Q3_K:
+        less_32 = field(words(b, 96 + n % 2 * 4, v), n / 2 * 4, 4, 0) | field(words(b, 104, v), 2 * n, 2, 4);
+        break;
+    case IQ4_XS: {
+        vu low = words(b, 4, v) >> 16 * n, high = load_u16(halves(b, 2, v)) >> 8 * n;
+        less_32 = (vu){0};
+        UNROLL for (int i = 0; i < 4; i++) less_32 |= ((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) << 8 * i;
+        break;
+    }
+    default:
+        return n ? field(words(b, 12, v), 0, 4, 0) | field(words(b, 4, v), 6, 2, 4) : field(words(b, 4, v), 0, 6, 0);
+    }
+    return (less_32 + EACH_BYTE(128 - 32)) ^ EACH_BYTE(128); // subtracts with no borrow between bytes
+}
+
+INLINE vu four_mins(int type, const uint8_t *b, int n, int v) {
+    if (type == Q2_K) return field(words(b, 4 * n, v), 4, 4, 0);
+    return n ? field(words(b, 12, v), 4, 4, 0) | field(words(b, 8, v), 6, 2, 4) : field(words(b, 8, v), 0, 6, 0);
+}
+
+// One slab of one tile, unpacked. It is small enough to stay in the L1 cache while rows of activations pass.
+typedef struct {
+    vi q[SLAB / 4][2];
+    vi scale[16][2];        // blocks of 256: each group's scale, ready for `fold`
+    vi correction[8][2];    // and two groups' mins (or scales, for the offset) in each lane
+    vf d[16][2], min[8][2]; // for each block, or each group of a decoded type
+} Panel;
+
+INLINE void unpack_scales(int type, const uint8_t *b, int index, Panel *p) {
+    typedef int16_t pairs __attribute__((vector_size(4 * LANES)));
+    const Format f = FORMATS[type];
+    UNROLL for (int v = 0; v < 2; v++) {
+        p->d[index][v] = load_f16(halves(b, f.halves_at, v));
+        if (f.has_min) p->min[index][v] = load_f16(halves(b, f.halves_at + 2, v));
+        if (f.block < SLAB) continue;
+        UNROLL for (int n = 0; n < SLAB / f.group / 4; n++) {
+            vu scales = four_scales(type, b, n, v), mins = f.has_min ? four_mins(type, b, n, v) : scales;
+            UNROLL for (int i = 0; i < 4; i++) p->scale[4 * n + i][v] = fold_scale((vi)(scales << (24 - 8 * i)) >> 24);
+            p->correction[2 * n][v] = (vi)((pairs)(mins << 8) >> 8); // groups 0 and 2 of the four
+            p->correction[2 * n + 1][v] = (vi)((pairs)mins >> 8);    // groups 1 and 3
+        }
+    }
+}
+
+INLINE void unpack(int type, const uint8_t *b, int columns, Panel *p) {
+    const Format f = FORMATS[type];
+    for (int index = 0; index < columns / f.block; index++, b += f.bytes * TILE) {
+        unpack_scales(type, b, index, p);
+        UNROLL for (int g = 0; g < f.block / 32; g++)
+            UNROLL for (int i = 8 * g; i < 8 * g + 8; i++)
+                UNROLL for (int v = 0; v < 2; v++) p->q[index * f.block / 4 + i][v] = quad(type, b, i, v);
+    }
+}
+
+// Q5_0 and Q5_1 keep value 4j + k's fifth bit at bit 4j + k. `quad` wants it in byte k, at bit j.
+static void spread_fifth_bits(uint8_t *plane) {
+    for (int v = 0; v < 2; v++) {
+        vu bits = load_u32(plane + v * sizeof bits), spread = {0};
+        for (int k = 0; k < 4; k++) {
+            vu x = bits >> k & 0x11111111;
+            x = (x | x >> 3) & 0x03030303;
+            x = (x | x >> 6) & 0x000f000f;
+            spread |= ((x | x >> 12) & 0xff) << 8 * k;
+        }
+        memcpy(plane + v * sizeof bits, &spread, sizeof bits);
+    }
+}
+
+// Packs `blocks` blocks of `rows` rows; the tile's other rows are zero.
+INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to) {
+    const Format f = FORMATS[type];
+    if (rows < TILE) memset(to, 0, (size_t)blocks * f.bytes * TILE);
+    for (int block = 0; block < blocks; block++, from += f.bytes, to += f.bytes * TILE) {
+        const int words_at = f.halves_at ? 0 : 2 * f.halves;
+        for (int r = 0; r < rows; r++) {
+            const uint8_t *row = from + r * row_bytes;
+            UNROLL for (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2) memcpy(to + o * TILE + 2 * r, row + o, 2);
+            UNROLL for (int o = words_at; o < words_at + f.bytes - 2 * f.halves; o += 4) memcpy(to + o * TILE + 4 * r, row + o, 4);
+        }
+        if (type == Q5_0 || type == Q5_1) spread_fifth_bits(to + words_at * TILE);
+    }
+}

@@ -1,0 +1,58 @@
+// AVX2 has no four-way dot product. Partial sums are pairs of 16-bit halves, which take several `dot`s of
+// narrow weights before they could overflow; the fold widens them and applies the scale in one instruction.
+#if defined(__x86_64__)
+#include "engine.h"
+
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+#define ISA isa_avx2
+#define LANES 8
+#define TOKENS 4
+#define DOT_RUN(bits) ((bits) < 8 ? 128 >> (bits) : 1)
+#define SIGNED_BIAS 0
+#include "vector.h"
+
+// Stops the compiler from regrouping a chain of additions, which would keep all its terms in registers.
+INLINE vi in_order(__m256i x) { vi sum = (vi)x; __asm__("" : "+x"(sum)); return sum; }
+
+INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vf load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE vu load_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+
+INLINE vi dot(vi partial, vi w, vi a) {
+    return in_order(_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)w, (__m256i)a)));
+}
+
+INLINE vi dot_signed(vi partial, vi w, vi a) {
+    return dot(partial, (vi)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)a, (__m256i)w));
+}
+
+INLINE vi dot_halves(vi total, vi a, vi b) {
+    return in_order(_mm256_add_epi32((__m256i)total, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
+}
+
+INLINE vi fold(vi total, vi partial, vi scale) { return dot_halves(total, partial, scale); }
+INLINE vi fold_unscaled(vi total, vi partial) { return dot_halves(total, partial, splat_i(0x10001)); }
+
+INLINE vi fold_scale(vi scale) {
+    const vu low_half_twice = 0x01000100 + 0x04040404 * (vu){0, 1, 2, 3, 0, 1, 2, 3};
+    return (vi)_mm256_shuffle_epi8((__m256i)scale, (__m256i)low_half_twice);
+}
+
+INLINE vu lookup(const uint8_t table[16], vu bytes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)bytes);
+}
+
+#include "isa.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,50 @@
+// Any little-endian CPU: the compiler's own 16-byte vectors, and no intrinsics.
+#include "engine.h"
+
+#define ISA isa_portable
+#define LANES 4
+#define TOKENS 2
+#define DOT_RUN(bits) ((bits) < 8 ? 128 >> (bits) : 1)
+#define SIGNED_BIAS 0
+#include "vector.h"
+
+typedef int16_t vh __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vuh __attribute__((vector_size(4 * LANES)));
+
+#define EACH_LANE(value) { int i = 0; x[i] = value; i++; x[i] = value; i++; x[i] = value; i++; x[i] = value; }
+
+INLINE vf fmadd(vf a, vf b, vf c) { return a * b + c; }
+INLINE vu load_u16(const void *p) { vu x; EACH_LANE(read_u16((const uint8_t *)p + 2 * i)); return x; }
+INLINE vi load_i8(const void *p) { vi x; EACH_LANE(((const int8_t *)p)[i]); return x; }
+
+INLINE vf load_f16(const void *p) {
+    vu h = load_u16(p), rest = h & 0x7fff;
+    vu normal = (rest << 13) + (112 << 23) + ((vu)((vi)rest >= 0x7c00) & 112 << 23);
+    return (vf)((h ^ rest) << 16 | (vu)choose((vi)rest < 0x400, to_float((vi)rest) * 0x1p-24f, (vf)normal));
+}
+
+// Partial sums are pairs of 16-bit halves, as in isa_avx2.c.
+INLINE vh even_bytes(vi x) { return (vh)((vuh)x << 8) >> 8; }
+INLINE vh odd_bytes(vi x) { return (vh)x >> 8; }
+INLINE vi low_halves(vi x) { return (vi)((vu)x << 16) >> 16; }
+
+INLINE vi dot(vi partial, vi w, vi a) {
+    return (vi)((vh)partial + even_bytes(w) * even_bytes(a) + odd_bytes(w) * odd_bytes(a));
+}
+
+INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }
+INLINE vi dot_halves(vi total, vi a, vi b) { return total + low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16); }
+INLINE vi fold_unscaled(vi total, vi partial) { return total + low_halves(partial) + (partial >> 16); }
+INLINE vi fold(vi total, vi partial, vi scale) { return total + fold_unscaled((vi){0}, partial) * scale; }
+INLINE vi fold_scale(vi scale) { return scale; }
+
+static vu lookup_bytes(const uint8_t table[16], vu bytes) {
+    uint8_t each[sizeof bytes];
+    memcpy(each, &bytes, sizeof each);
+    for (size_t i = 0; i < sizeof each; i++) each[i] = table[each[i]];
+    return load_u32(each);
+}
+
+INLINE vu lookup(const uint8_t table[16], vu bytes) { return lookup_bytes(table, bytes); }
+
+#include "isa.h"

@@ -1,0 +1,212 @@
+// Whole matrices: encoding the input, sharing tiles among threads, and looking rows up.
+#pragma once
+
+enum { ROW_BLOCK = 132 }; // rows whose sums and activations stay in cache from one tile to the next
+
+static bool packs(int type) { return KERNELS[type].pack; }
+
+INLINE int tiles_of(const Part *part) { return CEIL_DIV(part->rows, TILE); }
+
+INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
+    return part->data + expert * part->expert_bytes + tile * TILE * part->row_bytes;
+}
+
+typedef struct { const Part *from; uint8_t *to; } Packing;
+
+static void pack_task(const void *job, int begin, int end, int thread) {
+    const Packing *j = job;
+    const Part *part = j->from;
+    for (int i = begin; i < end; i++) {
+        int tile = i % tiles_of(part), rows = MIN(TILE, part->rows - tile * TILE);
+        KERNELS[part->type].pack(tile_of(part, i / tiles_of(part), tile), part->row_bytes, rows,
+                                 part->columns / FORMATS[part->type].block, j->to + i * TILE * part->row_bytes);
+    }
+}
+
+static void pack(Engine *e, const Part *from, uint8_t *to) {
+    parallel(e->pool, from->experts * tiles_of(from), pack_task, &(Packing){from, to});
+}
+
+typedef struct { _Alignas(LINE) uint8_t bytes[SLAB * TILE * sizeof(float)]; } Spare;
+
+// A packed slab. Weights that stayed in the file's layout are packed into `spare` as they are needed.
+INLINE const uint8_t *slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
+    const Format *f = &FORMATS[part->type];
+    const int64_t offset = f->block == 1 ? first * f->bytes : f->block == 32 ? first / 32 * f->bytes : first / SLAB * f->bytes;
+    if (part->packed) return tile + offset * TILE;
+    KERNELS[part->type].pack(tile + offset, part->row_bytes, rows, columns / f->block, spare->bytes);
+    return spare->bytes;
+}
+
+static void decode_panel(const Part *part, const uint8_t *tile, int rows, int first, int columns, Panel *p) {
+    if (rows < TILE) memset(p, 0, sizeof *p);
+    for (int r = 0; r < rows; r++) {
+        int8_t q[SLAB];
+        float scale[SLAB / 16];
+        decode_blocks(part, tile + r * part->row_bytes, first, columns, q, scale);
+        for (int i = 0; i < columns / 4; i++) {
+            uint32_t four = read_u32(q + 4 * i) ^ EACH_BYTE(SIGNED_BIAS);
+            memcpy((uint8_t *)p->q[i] + 4 * r, &four, 4);
+        }
+        for (int g = 0; g < columns / 16; g++) memcpy((uint8_t *)p->d[g] + 4 * r, &scale[g], 4);
+    }
+}
+
+// The input of a product, as [slab][row], in each form that some tensor of it takes.
+typedef struct {
+    View x;
+    Norm norm;
+    const int32_t *gather; // if given, row i is row gather[i] of x
+    int rows;
+    uint8_t *encoded[INPUT_BY_256 + 1];
+} Input;
+
+INLINE Slot input_form(int type) {
+    return FORMATS[type].block == 1 ? INPUT_FLOAT : FORMATS[type].block == SLAB ? INPUT_BY_256 : INPUT_BY_32;
+}
+
+INLINE size_t form_size(Slot form) { return form == INPUT_FLOAT ? sizeof(Floats) : sizeof(Bytes); }
+
+INLINE void *encoded_at(const Input *in, Slot form, int first_column, int row) {
+    return in->encoded[form] + ((size_t)first_column / SLAB * in->rows + row) * form_size(form);
+}
+
+static void encode_task(const void *job, int begin, int end, int thread) {
+    const Input *in = job;
+    for (int row = begin; row < end; row++) {
+        const float *x = row_of(in->x, in->gather ? in->gather[row] : row);
+        const float factor = rms_factor(x, in->x.width, in->norm);
+        for (int first = 0; first < in->x.width; first += SLAB) {
+            const int n = MIN(SLAB, in->x.width - first);
+            float spare[SLAB], *u = in->encoded[INPUT_FLOAT] ? encoded_at(in, INPUT_FLOAT, first, row) : spare;
+            scale_row(u, x + first, n, factor, in->norm.weight ? in->norm.weight + first : NULL);
+            if (in->encoded[INPUT_BY_32]) encode_bytes(encoded_at(in, INPUT_BY_32, first, row), u, n, 32);
+            if (in->encoded[INPUT_BY_256]) encode_bytes(encoded_at(in, INPUT_BY_256, first, row), u, SLAB, SLAB);
+        }
+    }
+}
+
+static bool encode(Engine *e, Input *in, Matrix w, Matrix up) {
+    for (int i = 0; i < w.count + up.count; i++) {
+        Slot form = input_form(i < w.count ? w.parts[i].type : up.parts[i - w.count].type);
+        size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
+        if (!(in->encoded[form] = scratch(e, form, (slabs + 1) * form_size(form)))) return false;
+        memset(in->encoded[form] + slabs * form_size(form), 0, form_size(form)); // the row that `sweep` reads too many
+    }
+    parallel(e->pool, in->rows, encode_task, in);
+    return true;
+}
+
+// One tensor (or with `up`, one SwiGLU pair) against some rows of the input. `out` is indexed by input row.
+typedef struct { const Part *w, *up; int expert, first_row, rows; View out; } Product;
+
+typedef struct { const Input *in; const Product *products; bool add; } Products;
+
+static void tile_product(const Input *in, const Part *part, int expert, int tile, int first_row, int rows, Sums *sums) {
+    const uint8_t *data = tile_of(part, expert, tile);
+    const int height = MIN(TILE, part->rows - tile * TILE);
+    memset(sums, 0, (rows + 1) * sizeof *sums);
+    for (int first = 0; first < part->columns; first += SLAB) {
+        const int columns = MIN(SLAB, part->columns - first);
+        const void *x = encoded_at(in, input_form(part->type), first, first_row);
+        union { Spare spare; Panel panel; } room;
+        if (packs(part->type)) {
+            KERNELS[part->type].product(slab_of(part, data, height, first, columns, &room.spare), x, rows, columns, sums);
+        } else {
+            decode_panel(part, data, height, first, columns, &room.panel);
+            sweep(DECODED, NULL, &room.panel, x, rows, columns, sums);
+        }
+    }
+}
+
+static void finish_tile(const Products *j, const Product *p, int tile, int first_row, int rows) {
+    Sums sums[ROW_BLOCK + 1], up[ROW_BLOCK + 1];
+    for (int t = 0; t < rows; t++) prefetch((const uint8_t *)(row_of(p->out, first_row + t) + tile * TILE), TILE * sizeof(float));
+    tile_product(j->in, p->w, p->expert, tile, first_row, rows, sums);
+    if (p->up) tile_product(j->in, p->up, p->expert, tile, first_row, rows, up);
+    for (int t = 0; t < rows; t++) {
+        for (int v = 0, column = tile * TILE; v < 2 && column < p->w->rows; v++, column += LANES) {
+            float *out = row_of(p->out, first_row + t) + column;
+            vf y = p->up ? silu(sums[t][v]) * up[t][v] : sums[t][v];
+            store_first(out, j->add ? y + load_first(out, p->w->rows - column) : y, p->w->rows - column);
+        }
+    }
+}
+
+// Tasks are the products' tiles, end to end.
+static void products_task(const void *job, int begin, int end, int thread) {
+    const Products *j = job;
+    for (const Product *p = j->products; end > 0; begin -= tiles_of(p->w), end -= tiles_of(p->w), p++) {
+        const int block = ROUND_UP(CEIL_DIV(p->rows, CEIL_DIV(p->rows, ROW_BLOCK)), TOKENS);
+        for (int row = 0; row < p->rows; row += block)
+            for (int tile = MAX(begin, 0); tile < MIN(end, tiles_of(p->w)); tile++)
+                finish_tile(j, p, tile, p->first_row + row, MIN(block, p->rows - row));
+    }
+}
+
+static void run_products(Engine *e, const Input *in, const Product *products, int count, bool add) {
+    int tiles = 0;
+    for (int i = 0; i < count; i++) tiles += tiles_of(products[i].w);
+    parallel(e->pool, tiles, products_task, &(Products){in, products, add});
+}
+
+// Also SwiGLU, where the op has an `up`.
+static bool matmul(Engine *e, const Op *op) {
+    Input in = {.x = op->x, .norm = op->norm, .rows = e->rows};
+    if (!encode(e, &in, op->w, op->up)) return false;
+    Product products[op->w.count];
+    View out = op->out;
+    for (int i = 0; i < op->w.count; out.data += op->w.parts[i++].rows)
+        products[i] = (Product){&op->w.parts[i], op->up.count ? &op->up.parts[i] : NULL, .rows = e->rows, .out = out};
+    run_products(e, &in, products, op->w.count, op->flag);
+    return true;
+}
+
+// Row `r` of an unpacked slab, as floats.
+static void panel_row(const Format *f, const Panel *p, int r, int columns, float *out) {
+    const int v = r / LANES, lane = r % LANES;
+    for (int g = 0; g < columns / f->group; g++) {
+        float d, min;
+        if (f->block == SLAB) {
+            d = p->d[0][v][lane] * (int16_t)p->scale[g][v][lane];
+            min = f->has_min ? -p->min[0][v][lane] * (int16_t)(p->correction[g / 4 * 2 + g % 2][v][lane] >> 8 * (g & 2)) : 0;
+        } else {
+            d = p->d[g][v][lane];
+            min = f->has_min ? p->min[g][v][lane] : 0;
+        }
+        for (int i = g * f->group; i < (g + 1) * f->group; i++) {
+            uint8_t q = (uint8_t)(p->q[i / 4][v][lane] >> i % 4 * 8);
+            out[i] = d * ((SIGNED_BIAS ? q : (int8_t)q) - f->offset) + min;
+        }
+    }
+}
+
+typedef struct { const Engine *e; const Op *op; } Step;
+
+static void embed_task(const void *job, int begin, int end, int thread) {
+    const Step *s = job;
+    const Part *part = s->op->w.parts;
+    for (int row = begin; row < end; row++) {
+        // A table in the file's layout is read as a tile of one row, to leave its other pages alone.
+        const int token = s->e->tokens[row], r = part->packed ? token % TILE : 0;
+        const uint8_t *tile = part->data + (token - r) * part->row_bytes;
+        for (int first = 0; first < part->columns; first += SLAB) {
+            const int columns = MIN(SLAB, part->columns - first);
+            float *out = row_of(s->op->out, row) + first;
+            Spare spare;
+            Panel panel;
+            if (!packs(part->type)) {
+                decode_panel(part, tile, 1, first, columns, &panel);
+                panel_row(&FORMATS[DECODED], &panel, 0, columns, out);
+                continue;
+            }
+            const uint8_t *slab = slab_of(part, tile, 1, first, columns, &spare);
+            if (KERNELS[part->type].unpack) {
+                KERNELS[part->type].unpack(slab, columns, &panel);
+                panel_row(&FORMATS[part->type], &panel, r, columns, out);
+            } else {
+                for (int i = 0; i < columns; i++) out[i] = load_weights(part->type, slab, 2 * i + r / LANES)[r % LANES];
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+// Vector types, and the primitives that each isa_*.c defines for them. Everything else is written once.
+//
+// Before including this, an instruction set defines:
+//   LANES        32-bit lanes in a vector
+//   TOKENS       rows of int8 activations that fit in registers beside a tile
+//   DOT_RUN(b)   how many `dot`s of b-bit weights a partial sum can take before it must be folded
+//   SIGNED_BIAS  what `dot_signed` wants added to each signed weight
+#pragma once
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+enum { TILE = 2 * LANES }; // the weight rows that a product takes at a time
+
+#define UNROLL _Pragma("GCC unroll 16")
+
+INLINE vf fmadd(vf a, vf b, vf c);
+INLINE vf load_f16(const void *p);
+INLINE vu load_u16(const void *p);
+INLINE vi load_i8(const void *p);
+// partial + each lane's four products of unsigned weights and signed activations. A partial sum is opaque.
+INLINE vi dot(vi partial, vi weights, vi activations);
+INLINE vi dot_signed(vi partial, vi weights, vi activations);
+// total + partial * scale, for a 16-bit scale that has been through `fold_scale`.
+INLINE vi fold(vi total, vi partial, vi scale);
+INLINE vi fold_scale(vi scale);
+INLINE vi fold_unscaled(vi total, vi partial);
+// total + each lane's two products of 16-bit halves.
+INLINE vi dot_halves(vi total, vi a, vi b);
+// table[byte] for each byte, all below 16.
+INLINE vu lookup(const uint8_t table[16], vu bytes);
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vi splat_i(int32_t x) { return x + (vi){0}; }
+INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vf load(const void *p) { vf x; memcpy(&x, p, sizeof x); return x; }
+INLINE vu load_u32(const void *p) { vu x; memcpy(&x, p, sizeof x); return x; }
+INLINE void store(float *p, vf x) { memcpy(p, &x, sizeof x); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+// The first `n` lanes, or all of them; the rest read as zero.
+INLINE vf load_first(const float *p, int n) {
+    if (n >= LANES) return load(p);
+    float lanes[LANES] = {0};
+    memcpy(lanes, p, n * sizeof(float));
+    return load(lanes);
+}
+
+INLINE void store_first(float *p, vf x, int n) {
+    if (n >= LANES) store(p, x);
+    else for (int i = 0; i < n; i++) p[i] = x[i];
+}
+
+INLINE float sum_lanes(vf x) {
+    float lanes[LANES];
+    store(lanes, x);
+    UNROLL for (int half = LANES / 2; half; half /= 2)
+        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+    return lanes[0];
+}
+
+// Relative error under 3e-7. Exactly 1 at 0, exactly 0 below -87, finite above 88, and a NaN for a NaN.
+INLINE vf exponential(vf x) {
+    const vf magic = splat(0x1.8p23f); // adding it leaves the nearest integer in the low bits
+    x = choose(x > 88.0f, splat(88.0f), x);
+    vf shifted = fmadd(x, splat(1.44269504f), magic), n = shifted - magic;
+    vf r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x)); // x - n ln 2, in two steps
+    vf p = splat(1.0f / 720);
+    const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 6; i++) p = fmadd(p, r, splat(taylor[i]));
+    return choose(x < -87.0f, splat(0), p * (vf)(((vu)shifted + 127) << 23));
+}
+
+INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE vf silu(vf x) { return x / (1.0f + exponential(-x)); }

@@ -1,0 +1,174 @@
+"""Memory in the layouts that the C code reads: weights, recurrent state, and pages of keys and values."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.errors import BackendError
+from hybrid.kernels.cpu import abi
+from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.tensor import Floats, Tensor, kv_as
+
+Bytes = NDArray[np.uint8]
+
+HUGE_PAGE = 2 << 20
+ARENA = 64 * HUGE_PAGE
+PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def allocate(size: int) -> Bytes:
+    """Zeros that cost nothing until they are touched; on huge pages, if there are enough to fill one."""
+    huge = size >= HUGE_PAGE
+    try:
+        mapping = mmap.mmap(-1, size + (HUGE_PAGE if huge else 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"could not allocate {size} bytes: {error.strerror}") from None
+    data = np.frombuffer(mapping, np.uint8)
+    start = -data.ctypes.data % HUGE_PAGE if huge else 0
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    return data[start : start + size]
+
+
+class Arena:
+    """Hands out memory end to end, so that small pieces share huge pages too."""
+
+    def __init__(self) -> None:
+        self.free: Bytes = np.zeros(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        if size > len(self.free):
+            self.free = allocate(max(size, ARENA))
+        taken, self.free = self.free[:size], self.free[round_up(size, abi.LINE) :]
+        return taken
+
+
+@dataclass(frozen=True)
+class Matrix:
+    struct: abi.Matrix
+    memory: tuple[NDArray[np.generic] | None, ...]  # what the struct points into
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        parts = self.struct.parts[: self.struct.count]
+        return sum(part.rows for part in parts), parts[0].columns
+
+
+def make_matrix(engine: Engine, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
+    """Packs the tensors into the arena. Without one, or without a tuned kernel, they are read where they lie."""
+    parts, memory = [], list[NDArray[np.generic] | None]()
+    for tensor in tensors:
+        if not engine.call("reads", tensor.type):
+            raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
+        data, grid = tensor.data if tensor.data.ndim == 3 else tensor.data[None], codebook(tensor)
+        if not data[0].flags.c_contiguous:
+            data = np.ascontiguousarray(data)
+        packed = arena is not None and engine.call("packs", tensor.type)
+        if arena is not None and packed:
+            data = pack(engine, tensor, data, arena)
+        parts.append(describe(tensor, data, tensor.shape[-2], packed, grid))
+        memory += [data, grid]
+    return Matrix(abi.Matrix((abi.Part * len(parts))(*parts), len(parts)), tuple(memory))
+
+
+def describe(tensor: Tensor, data: Bytes, rows: int, packed: bool, grid: NDArray[np.int8] | None) -> abi.Part:
+    grid_address = None if grid is None else grid.ctypes.data
+    sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), rows, tensor.shape[-1])
+    return abi.Part(data.ctypes.data, grid_address, *sizes)
+
+
+def pack(engine: Engine, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes:
+    experts, rows, row_bytes = data.shape
+    shape = (experts, round_up(rows, engine.tile), row_bytes)
+    packed = arena.take(math.prod(shape)).reshape(shape)
+    row_step = rows if experts > 1 else round_up(PACK_BYTES // row_bytes + 1, engine.tile)
+    expert_step = PACK_BYTES // (rows * row_bytes) + 1
+    for expert in range(0, experts, expert_step):
+        for row in range(0, rows, row_step):
+            piece = data[expert : expert + expert_step, row : row + row_step]
+            source = describe(tensor, piece, piece.shape[1], False, None)
+            engine.call("pack", source, packed[expert, row:].ctypes.data)
+            tensor.release()
+    return packed
+
+
+def codebook(tensor: Tensor) -> NDArray[np.int8] | None:
+    quant = getattr(gguf.quants, tensor.type.name, None)
+    if quant is None or quant.grid_hex is None:
+        return None
+    quant.init_grid()
+    return np.ascontiguousarray(quant.grid, np.int8)
+
+
+class State:
+    """A state of three axes is a DeltaNet's, and is kept as strips: [heads, strips, key size, STRIP]."""
+
+    def __init__(self, shape: tuple[int, ...], arena: Arena) -> None:
+        self.shape = stored = shape
+        if len(shape) == 3:
+            stored = (shape[0], round_up(shape[2], abi.STRIP) // abi.STRIP, shape[1], abi.STRIP)
+        self.values: Floats = arena.take(4 * math.prod(stored)).view(np.float32).reshape(stored)
+
+    def read(self) -> Floats:
+        if len(self.shape) != 3:
+            return self.values.copy()
+        padded = self.values.swapaxes(1, 2).copy().reshape(*self.shape[:2], -1)
+        return np.ascontiguousarray(padded[..., : self.shape[2]])
+
+    def write(self, values: Floats) -> None:
+        if len(self.shape) == 3:
+            if padding := -self.shape[2] % abi.STRIP:
+                values = np.pad(values, [(0, 0), (0, 0), (0, padding)])
+            values = values.reshape(*self.shape[:2], -1, abi.STRIP).swapaxes(1, 2)
+        self.values[...] = values
+
+
+class KV:
+    """Pages that never move, in the layout that `src/kv.h` draws."""
+
+    def __init__(self, engine: Engine, arena: Arena, heads: int, size: int, kv_type: str) -> None:
+        quantised = kv_type == "q8_0"
+        self.engine, self.arena = engine, arena
+        self.dtype: type[np.generic] = np.uint8 if quantised else np.float16
+        self.row_shape = (2, heads, size // 32 * 34 if quantised else size)
+        self.page_bytes = abi.PAGE * 2 * heads * round_up(size, 32) // 32 * (34 if quantised else 64)
+        self.pages: list[Bytes] = []
+        self.addresses: list[int] = []
+        self.struct = abi.Kv(None, heads, size, quantised)
+
+    @property
+    def capacity(self) -> int:
+        return len(self.addresses) * abi.PAGE
+
+    def reserve(self, positions: int) -> None:
+        if positions > self.capacity:
+            while len(self.pages) * abi.PAGE < positions:
+                self.pages.append(self.arena.take(self.page_bytes))
+            addresses = self.addresses + [page.ctypes.data for page in self.pages[len(self.addresses) :]]
+            self.struct.pages = (ctypes.c_void_p * len(addresses))(*addresses)
+            self.addresses = addresses
+
+    def read(self, start: int, stop: int) -> NDArray[np.generic]:
+        rows = np.empty((stop - start, *self.row_shape), self.dtype)
+        self._copy(start, rows, store=False)
+        return rows
+
+    def write(self, start: int, rows: NDArray[np.generic]) -> None:
+        self._copy(start, np.ascontiguousarray(kv_as(rows, self.dtype)), store=True)
+
+    def _copy(self, start: int, rows: NDArray[np.generic], store: bool) -> None:
+        if rows.shape[1:] != self.row_shape or not 0 <= start <= self.capacity - len(rows):
+            raise ValueError(f"KV rows {rows.shape} at {start} do not fit {(self.capacity, *self.row_shape)}")
+        row_bytes = math.prod(self.row_shape) * rows.itemsize
+        self.engine.call("copy_kv", self.struct, start, len(rows), rows.ctypes.data, row_bytes, store)
