@@ -23,7 +23,6 @@ from hybrid.cache.folder import KV, STATE, Folder
 from hybrid.cache.identity import Identity
 from hybrid.cache.layout import Layout
 from hybrid.cache.plan import NEAR
-from hybrid.kernels.tensor import kv_as
 from hybrid.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
 
 log = logging.getLogger(__name__)
@@ -156,8 +155,7 @@ class Disk:
         inside = [segment for segment in segments if segment.start < stop and segment.stop > start]
         for layer in range(self._layout.kv_layers):
             for segment in inside:
-                rows = segment.layers[layer][max(0, start - segment.start) : stop - segment.start]
-                yield kv_as(rows, self._layout.kv_dtype)
+                yield segment.layers[layer][max(0, start - segment.start) : stop - segment.start]
 
     def _family(self) -> str:
         """The part of MODEL that is known without reading the model."""

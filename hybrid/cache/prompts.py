@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,7 +18,7 @@ from hybrid.cache.tree import Tree
 from hybrid.cache.writer import Writer
 from hybrid.events import Progress
 from hybrid.fallback import FallbackRunner
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.tensor import Floats, kv_as
 from hybrid.runner import Runner
 from hybrid.settings import Settings
 from hybrid.snapshot import Segment, Snapshot, Tokens, common_prefix
@@ -35,7 +36,9 @@ class PromptCache:
 
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
         self._runner, self._pace = runner, plan.Pace(memory.weights_per_token(weights))
-        layout = snapshot_layout(weights.config, runner.backend.name, runner.kv_type, runner.mtp)
+        self._layout = layout = snapshot_layout(
+            weights.config, runner.backend.name, runner.kv_type, runner.mtp
+        )
         self._tree = Tree(layout, default_ram_budget() if settings.cache_ram is None else settings.cache_ram)
         self._disk: Disk | None = None
         self._writer: Writer | None = None
@@ -53,6 +56,8 @@ class PromptCache:
         prompt, held = np.array(tokens, np.int32), self._held()
         prefix = prompt[:-1]
         continued = len(held) if common_prefix(held, prefix) == len(held) else 0
+        if not continued:
+            self._keep_held()
         if urgent:
             self._tree.visit(prompt)
         if not self._load(prefix, max(continued, self._tree.match(prefix)[0])):
@@ -90,9 +95,7 @@ class PromptCache:
 
     def checkpoint(self) -> Snapshot:
         """The runner as it stands, whether or not the budget has room for it."""
-        self._watch_backend()
-        held = self._held()
-        return self._tree.add(held, plan.POSSIBLE, self._runner.snapshot) or self._runner.snapshot()
+        return self._tree.add(self._held(), plan.POSSIBLE, self._snapshot) or self._snapshot()
 
     def nearest(self, tokens: Sequence[int]) -> Snapshot | None:
         """The last checkpoint along the tokens. Leaves the runner alone."""
@@ -150,13 +153,12 @@ class PromptCache:
 
     def _keep(self, odds: float) -> None:
         """A checkpoint too large for the whole budget goes straight to disk, or nowhere."""
-        self._watch_backend()
         held = self._held()
         if self._tree.fits(len(held)):
-            self._tree.add(held, odds, self._runner.snapshot)
+            self._tree.add(held, odds, self._snapshot)
         elif self._disk:
             with self._disk.tolerant():
-                self._disk.save(held, odds > 0, lambda start: self._runner.snapshot((Segment(0, start, ()),)))
+                self._disk.save(held, odds > 0, lambda start: self._snapshot((Segment(0, start, ()),)))
 
     def _on_disk(self, tokens: Tokens, beyond: int) -> list[int]:
         if self._disk and len(tokens) > beyond + LOAD_TOKENS:
@@ -179,7 +181,12 @@ class PromptCache:
         backend = self._runner.backend
         return f"{hybrid.__version__} {backend.name} {backend.detail.split(',')[0]}"
 
-    def _watch_backend(self) -> None:
-        """Once a GPU has had a part in the checkpoints, they are no longer the CPU's to the bit."""
+    def _snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
+        """The back end may have changed since the start, so this sees to the layout and the flavour."""
         if self._disk and self._runner.backend.name not in ("cpu", "numpy"):
-            self._disk.flavour = self._flavour()
+            self._disk.flavour = self._flavour()  # for good: what builds on a GPU's work has other bits
+        snapshot = self._runner.snapshot(shared)
+        for new in snapshot.segments[len(shared) :]:
+            layers = tuple(kv_as(layer, self._layout.kv_dtype) for layer in new.layers)
+            shared += (replace(new, layers=layers),)
+        return replace(snapshot, segments=shared)

@@ -201,7 +201,7 @@ class Tree:
 
         It saves those back to the checkpoint before it. It does so if its conversation resumes there, or is
         edited before the next checkpoint. The product of the two gaps is least where checkpoints crowd, so
-        those that remain are spread out.
+        those that remain are spread out. The gap after a leaf is taken to be like the one before it.
         """
         serving = {self._root: self._root}  # for each node, the checkpoint at or before it
         saved: dict[Node, int] = {}
@@ -213,7 +213,7 @@ class Tree:
                 serving[node], saved[node], reach[node] = node, node.stop - before.stop, 0
         worth = {}
         for node, tokens in saved.items():
-            odds = node.odds + EDIT_ODDS * (min(1, reach[node] / node.length) if node.children else 1)
+            odds = node.odds + EDIT_ODDS * min(1, (reach[node] or tokens) / node.length)
             freed = self._state_bytes if node.children else self._size(node)
             worth[node] = tokens * odds / (1 + self._requests - node.used) / freed
         return worth

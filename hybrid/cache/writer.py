@@ -1,5 +1,6 @@
 """The thread that writes checkpoints to disk while the session is idle."""
 
+import contextlib
 import math
 import threading
 import time
@@ -30,8 +31,9 @@ class Writer:
             now = time.monotonic()
             self._quiet, self._overdue = now + QUIET_SECONDS, min(self._overdue, now + OVERDUE_SECONDS)
             if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._run, name="hybrid-cache")
-                self._thread.start()
+                with contextlib.suppress(RuntimeError):  # no thread starts at exit; `flush` needs none
+                    (thread := threading.Thread(target=self._run, name="hybrid-cache")).start()
+                    self._thread = thread
 
     def flush(self) -> None:
         """Returns when everything is written."""

@@ -1,0 +1,58 @@
+"""A runner and its cache, driven as a session drives them."""
+
+import threading
+import time
+
+import numpy as np
+
+from hybrid.backends import open_host_backend
+from hybrid.cache import PromptCache
+from hybrid.runner import Runner
+from hybrid.settings import Settings
+
+
+def text(seed, length):
+    return np.random.default_rng(seed).integers(0, 256, length).tolist()
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Rig:
+    def __init__(self, weights, ram=1 << 28, disk=1 << 28, backend="cpu", kv_type="f16", mtp=False):
+        settings = Settings(backend=backend, threads=1, cache_ram=ram, cache_disk=disk)
+        self.runner = Runner(weights, open_host_backend(weights, settings), kv_type, mtp)
+        self.cache = PromptCache(self.runner, weights, settings)
+        self.logits, self.closed = None, False
+
+    def ask(self, tokens, boundaries=(), reply=(), leave_at=None, urgent=True):
+        """Returns how many tokens came from the cache. With `leave_at`, cancels once that many are read."""
+        cancel = threading.Event()
+        self.cache.busy()
+        cached = self.cache.resume(tokens, urgent)
+        reading = self.cache.read(tokens, boundaries, cancel, urgent)
+        try:
+            while True:
+                progress = next(reading)
+                if leave_at is not None and progress.read >= leave_at:
+                    cancel.set()
+        except StopIteration as end:
+            self.logits = None if end.value is None else end.value.copy()
+        if reply and self.logits is not None:
+            self.runner.extend(reply)
+        self.cache.idle()
+        return cached
+
+    def cold(self, tokens):
+        self.runner.reset()
+        return self.runner.extend(tokens).copy()
+
+    def close(self):
+        if not self.closed:
+            self.closed = True
+            self.cache.close()
+            self.runner.close()
