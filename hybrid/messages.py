@@ -1,0 +1,160 @@
+"""Checks messages and tools as agents send them, and puts them in the form that templates expect."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hybrid.errors import RequestError
+from hybrid.request import Json, Request
+
+MAX_MESSAGES = 10_000
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+ROLES |= {"tool": "tool", "function": "tool"}
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+TOOL_NAME = re.compile(r"[^\s<>\"'=\\\ud800-\udfff]{1,128}")
+
+# Claude Code starts its system prompt with this line, and changes it with every request.
+BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?: ?[\w-]+=[^;\n]*;)+ *|[^\n]*)\n*")
+
+Message = dict[str, Any]
+
+
+def normalise(messages: Sequence[Json]) -> list[Message]:
+    """Messages with four roles, string content, arguments as mappings, and one leading system message."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message", "messages")
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"{len(messages)} messages pass the limit of {MAX_MESSAGES}", "messages")
+    result = [normalise_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    leading = next(
+        (index for index, message in enumerate(result) if message["role"] != "system"), len(result)
+    )
+    if leading > 1:
+        texts = (message["content"] for message in result[:leading])
+        result[:leading] = [{"role": "system", "content": "\n\n".join(filter(None, texts))}]
+    return result
+
+
+def normalise_message(message: Json, where: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{where} must be an object with a role and content", "messages")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in ROLES:
+        raise RequestError(f"{where} has the role {role!a:.80}; use one of {', '.join(ROLES)}", "messages")
+    if message.get("images"):
+        raise RequestError(f"{where} holds images, which are not supported: send text only", "messages")
+    result = {key: value for key, value in message.items() if value is not None}
+    result["role"] = role = ROLES[role]
+    texts = content_texts(message.get("content"), where)
+    if role == "system":
+        texts = [BILLING_LINE.sub("", text) for text in texts]
+    result["content"] = content = "".join(texts)
+    if role != "assistant":
+        return result
+
+    reasoning = result.get("reasoning_content", result.get("reasoning", result.get("thinking")))
+    if reasoning is None and "</think>" in content and not re.search(r"\A\s*<think>|\n</think>\n", content):
+        reasoning = ""  # or the template would take everything before a mere mention for reasoning
+    if reasoning is not None:
+        result["reasoning_content"] = "".join(content_texts(reasoning, f"the reasoning of {where}"))
+    calls = result.pop("tool_calls", None) or ([result["function_call"]] if "function_call" in result else [])
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where}.tool_calls must be a list", "messages")
+    if calls:
+        result["tool_calls"] = [normalise_call(call, f"{where}.tool_calls") for call in calls]
+    return result
+
+
+def content_texts(content: Any, where: str) -> list[str]:
+    if content is None:
+        return []
+    texts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        text = part
+        if isinstance(part, Mapping):
+            kind = str(part.get("type", next(iter(part), "text")))
+            if kind not in TEXT_PARTS:
+                raise RequestError(
+                    f"{where} holds a part of type {kind!a:.80}; images, audio and files are not supported: "
+                    "send text only",
+                    "messages",
+                )
+            text = part.get(TEXT_PARTS[kind])
+        if not isinstance(text, str):
+            raise RequestError(f"the content of {where} must be a string or a list of text parts", "messages")
+        texts.append(text)
+    return texts
+
+
+def normalise_call(call: Any, where: str) -> Message:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"each of {where} must name a function", "messages")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = parse_arguments(arguments)
+    if not isinstance(arguments, Mapping):
+        raise RequestError(
+            f"the arguments in {where} must be a JSON object, or a string holding one", "messages"
+        )
+    outer = call if "function" in call else {}
+    return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def parse_arguments(text: str) -> Any:
+    """A call that was cut off comes back with its JSON unfinished; refusing it would end the conversation."""
+    for ending in ("", '"}', "}", "null}"):
+        try:
+            value = json.loads(text.strip() + ending or "{}", strict=False)
+            return {} if value is None else value
+        except (ValueError, RecursionError):
+            continue
+    return {"arguments": text} if text.lstrip().startswith("{") else None
+
+
+def function_tools(request: Request) -> list[Json]:
+    """The request's tools of type `function`, checked. Tools of other types run at a vendor, not here."""
+    tools: dict[str, Json] = {}
+    for index, tool in enumerate(request.tools):
+        if not isinstance(tool, Mapping):
+            raise RequestError(f"tools[{index}] must be an object", "tools")
+        if tool.get("type", "function") != "function":
+            continue
+        function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+            raise RequestError(
+                f"tools[{index}] needs a name of up to 128 characters, with no space, quote or angle bracket",
+                "tools",
+            )
+        if not isinstance(function.get("parameters") or {}, Mapping):
+            raise RequestError(f"the parameters of the tool {name!r} must be a JSON schema object", "tools")
+        if name in tools:
+            raise RequestError(f"two tools are named {name!r}", "tools")
+        tools[name] = tool if "function" in tool else {"type": "function", "function": function}
+    if request.tool_name is not None and request.tool_name not in tools:
+        raise RequestError(
+            f"tool_choice names {request.tool_name!a:.80}, which is not in tools", "tool_choice"
+        )
+    if request.tool_choice == "required" and not tools:
+        raise RequestError("tool_choice requires a call, but there is no function in tools", "tool_choice")
+    return list(tools.values())
+
+
+def callable_tools(request: Request) -> dict[str, Json]:
+    """The functions that the reply may call, by name."""
+    if request.messages is None or request.tool_choice == "none":
+        return {}
+    functions = (tool["function"] for tool in function_tools(request))
+    return {each["name"]: each for each in functions if request.tool_name in (None, each["name"])}
+
+
+def must_call(request: Request) -> bool:
+    return request.tool_choice == "required" or request.tool_name is not None
+
+
+def is_constrained(request: Request) -> bool:
+    """Whether a grammar binds the answer."""
+    tools = callable_tools(request).values()
+    return request.constraint is not None or any(must_call(request) or tool.get("strict") for tool in tools)

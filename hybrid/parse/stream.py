@@ -1,0 +1,128 @@
+"""Text that arrives in chunks, read by parsers written as if they had it all.
+
+A parser is a generator, which yields when it needs more text. No method here answers until more
+text could not change the answer, so every chunking of an output parses alike.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+# The last character of every stream. Decoded text never holds a surrogate.
+ENDED, CUT_OFF = "\ud800", "\ud801"
+LAST = ENDED + CUT_OFF
+
+SPACE = re.compile(r"\s{0,64}")
+AT_END = re.compile(f"(?={ENDED})")
+AT_LAST = re.compile(f"(?=[{LAST}])")
+
+
+class CutOff(Exception):
+    """The output hit its limit inside a tool call."""
+
+
+class Tag:
+    """Markup: a sequence of literal strings and patterns, which also knows its own beginnings.
+
+    A pattern is one character, a lookahead at one, or a bounded run of a class. The last part is no run.
+    """
+
+    def __init__(self, *parts: str | re.Pattern[str]) -> None:
+        atoms: list[str] = []
+        for part in parts:
+            atoms += map(re.escape, part) if isinstance(part, str) else [f"(?:{part.pattern})"]
+        self.whole = re.compile("".join(atoms))
+        self.beginning = re.compile("".join(rf"(?:{atom}|\Z)" for atom in atoms) + r"\Z")
+
+
+THE_END = Tag(AT_LAST)
+
+
+@cache
+def first_of(tags: tuple[Tag, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(f"{tag.whole.pattern}|{tag.beginning.pattern}" for tag in tags))
+
+
+class Stream:
+    """`text` is what has arrived and is not yet consumed. Offsets count from its start."""
+
+    def __init__(self, parser: Callable[["Stream"], Reading[object]]) -> None:
+        self.text = ""
+        self._parser: Reading[object] | None = parser(self)
+
+    def push(self, text: str) -> None:
+        for start in range(0, len(text), 256):  # consuming copies the buffer, so keep it short
+            if self._parser is None:
+                return
+            self.text += text[start : start + 256]
+            try:
+                next(self._parser)
+            except StopIteration:
+                self._parser = None
+
+    def consume(self, count: int) -> str:
+        taken, self.text = self.text[:count], self.text[count:]
+        return taken
+
+    def peek(self, *tags: Tag, at: int = 0) -> Reading[re.Match[str] | None]:
+        """The first of `tags` that stands at this offset."""
+        for tag in tags:
+            while not (match := tag.whole.match(self.text, at)) and tag.beginning.match(self.text, at):
+                yield
+            if match:
+                return match
+        return None
+
+    def take(self, *tags: Tag) -> Reading[re.Match[str] | None]:
+        if match := (yield from self.peek(*tags)):
+            self.consume(match.end())
+        return match
+
+    def until(self, tags: tuple[Tag, ...], sink: Sink) -> Reading[Tag]:
+        """Consumes text into `sink` as it comes, up to one of `tags` or THE_END, and says which."""
+        while True:
+            at, tag = self._search((*tags, THE_END), 0)
+            if at:
+                sink(self.consume(at))
+            if tag:
+                return tag
+            yield
+
+    def find(self, tags: tuple[Tag, ...], limit: int, at: int = 0) -> Reading[tuple[int, Tag | None]]:
+        """Where one of `tags` or THE_END next stands, if that is before `limit`. Consumes nothing."""
+        while True:
+            at, tag = self._search((*tags, THE_END), at)
+            if at >= limit:
+                return limit, None
+            if tag:
+                return at, tag
+            yield
+
+    def visible(self) -> Reading[str]:
+        """Consumes white space and returns the next character. Only for use inside a call."""
+        while not (text := self.text.lstrip()):
+            self.text = ""
+            yield
+        self.text = text
+        self.check()
+        return text[0]
+
+    def check(self) -> None:
+        if self.text == CUT_OFF:
+            raise CutOff
+
+    def _search(self, tags: tuple[Tag, ...], at: int) -> tuple[int, Tag | None]:
+        """The first offset at which a tag may stand, and the tag if that is already certain."""
+        found = first_of(tags).search(self.text, at)
+        at = found.start() if found else len(self.text)
+        for tag in tags:
+            if tag.whole.match(self.text, at):
+                return at, tag
+            if tag.beginning.match(self.text, at):
+                break
+        return at, None

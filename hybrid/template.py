@@ -1,0 +1,143 @@
+"""Runs a chat template as transformers does, within limits: it comes from a downloaded file."""
+
+import json
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from hybrid.errors import RequestError
+
+MAX_SECONDS = 0.75  # of the rendering thread's CPU time, so that a busy machine refuses nothing
+MAX_CHARACTERS = 64 << 20
+MAX_INTEGER_BITS = 4096
+
+deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class Template:
+    """A compiled template. Bad source raises ValueError."""
+
+    def __init__(self, source: str) -> None:
+        sandbox = Sandbox()
+        try:
+            tree = sandbox.parse(source)
+            self.variables = {name.name for name in tree.find_all(nodes.Name)}
+            meter(tree)
+            self._compiled = sandbox.from_string(tree.set_environment(sandbox))
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError):
+            raise ValueError("it is nested too deeply") from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        """The text, or RequestError with the template's own reason or the limit that it passed."""
+        deadline.set(time.thread_time() + MAX_SECONDS)
+        parts, size = [], 0
+        try:
+            for part in self._compiled.generate(variables):
+                parts.append(part)
+                check_size(size := size + len(part))
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError(f"the chat template failed: {one_line(error)}", "messages") from None
+        return "".join(parts)
+
+
+class GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, GenerationBlocks]
+        )
+        self.filters.update(tojson=to_json, metered=metered, metered_loop=metered_loop)
+        self.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        del self.globals["lipsum"]
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > MAX_INTEGER_BITS:
+                raise OverflowError(f"a number passed the limit of {MAX_INTEGER_BITS} bits")
+        elif isinstance(left, str | list | tuple) and isinstance(right, int):
+            check_size(len(left) * right)
+        elif isinstance(right, str | list | tuple) and isinstance(left, int):
+            check_size(len(right) * left)
+        return super().call_binop(context, operator, left, right)
+
+
+def meter(tree: nodes.Template) -> None:
+    """Makes every loop turn, assignment and macro call check the limits."""
+
+    def through(name: str, value: nodes.Expr) -> nodes.Filter:
+        return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+    for node in list(tree.find_all((nodes.For, nodes.Assign, nodes.Macro))):
+        if isinstance(node, nodes.For) and isinstance(node.iter, nodes.Expr):
+            node.iter = through("metered_loop", node.iter)
+        elif isinstance(node, nodes.Assign) and isinstance(node.node, nodes.Expr):
+            node.node = through("metered", node.node)
+        elif isinstance(node, nodes.Macro):
+            node.body.insert(0, nodes.ExprStmt(through("metered", nodes.Const(None))))
+
+
+@jinja2.pass_context  # which also keeps the compiler from folding it away
+def metered(context: Context, value: Any) -> Any:
+    if time.thread_time() > deadline.get():
+        raise RequestError(f"the chat template passed its time limit of {MAX_SECONDS} s", "messages")
+    if isinstance(value, str | list | tuple):
+        check_size(len(value))
+    return value
+
+
+@jinja2.pass_context
+def metered_loop(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    return (metered(context, item) for item in items)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_CHARACTERS:
+        raise RequestError(
+            f"the chat template passed its size limit of {MAX_CHARACTERS} characters", "messages"
+        )
+
+
+def refuse(reason: object) -> NoReturn:
+    raise RequestError(f"the chat template refused the messages: {one_line(reason)}", "messages")
+
+
+def one_line(reason: object) -> str:
+    return " ".join(str(reason)[:500].split()).encode(errors="ignore").decode()
+
+
+def to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, keeps key order and escapes no HTML. The tokenizer's GUARD passes through."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    return re.sub(r"[^\0-~\ud800]+", lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
