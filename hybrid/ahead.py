@@ -1,4 +1,4 @@
-"""Reads the next turn's history while the session is idle, so that the turn waits only for its new message."""
+"""Reads the next turn's history while idle, so that the turn waits only for its new message."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ class ReadAhead:
         self.thread.start()
 
     def interrupt(self) -> None:
-        """Returns once the runner is free for good: within one small chunk, and without waiting for `render`."""
+        """Returns once the runner is free for good: within one small chunk, whatever `render` takes."""
         self._cancel.set()
         with self._reading:
             pass
@@ -39,7 +39,7 @@ class ReadAhead:
             log.warning("could not read the next turn ahead: %s", error)
 
     def _read(self, prompt: Prompt) -> None:
-        self._cache.resume(prompt.tokens)
+        self._cache.resume(prompt.tokens, urgent=False)
         for _ in self._cache.read(prompt.tokens, prompt.boundaries, self._cancel, urgent=False):
             pass
         if not self._cancel.is_set():

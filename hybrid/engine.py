@@ -1,4 +1,4 @@
-"""What the session's mutex guards (the runner, the cache and the drafters), and a request's way through it."""
+"""What the session's mutex guards (runner, cache and drafters), and a request's way through it."""
 
 import atexit
 import threading

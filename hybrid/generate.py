@@ -53,7 +53,7 @@ def decode(
 def score_prompt(
     runner: FallbackRunner, tokens: Sequence[int], alternatives: int, vocab: int, cancel: threading.Event
 ) -> Generator[Event, None, Floats | None]:
-    """Reads the prompt from its start, with logits for every row. Returns the last row, or None if cancelled."""
+    """Reads the prompt from its start, scoring every row. Returns the last logits, or None if cancelled."""
     runner.reset()
     scores: list[Score] = []
     for at in range(0, len(tokens), VERIFY_ROWS):

@@ -38,7 +38,7 @@ class Mutex:
     def hold(
         self, work: Generator[Event, None, None], cancel: threading.Event, prompt_tokens: int
     ) -> Generator[Event, None, None]:
-        """Waits its turn, then yields the work's events. Work that a later request finds abandoned is closed."""
+        """Waits its turn, then yields the work's events. A later request closes it if it is abandoned."""
         turn = Turn(work)
         try:
             if not self._take(turn, cancel):

@@ -16,6 +16,8 @@ from hybrid.request import Sampling
 REPEAT_RANGE = 64  # how far back the repetition penalty looks, unless told
 COLDEST = 1e-5  # a lower temperature is greedy
 BLOCK = 2048  # the vocabulary is searched and summed in pieces of about this size
+ROUGH = 1.0616  # the most by which a chord between two powers of two lies above the curve
+ROUGH_ATTEMPTS = 4
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -43,14 +45,14 @@ class Sampler:
         if s.temperature is None or s.temperature < COLDEST or s.top_k == 1 or s.top_p == 0:
             return int(logits.argmax())
 
-        top_p, min_p, ids = s.top_p or 1.0, s.min_p or 0.0, None
+        top_p, min_p, uniforms = s.top_p or 1.0, s.min_p or 0.0, self._uniforms(len(context))
         if s.top_k and s.top_k < len(logits):
             ids = np.sort(likeliest(logits, s.top_k))
         elif min_p and top_p == 1:  # without top-p, the mass of the others is not needed
             ids = np.flatnonzero(logits >= logits.max() + s.temperature * math.log(min_p))
-        weights = exponentials(logits if ids is None else logits[ids], s.temperature)
-        index = draw_nucleus(weights, top_p, min_p, self._uniforms(len(context)))
-        return index if ids is None else int(ids[index])
+        else:
+            return draw_unlimited(logits, s.temperature, top_p, min_p, uniforms)
+        return int(ids[draw_nucleus(exponentials(logits[ids], s.temperature), top_p, min_p, uniforms)])
 
     def _uniforms(self, position: int) -> Iterator[float]:
         """Keyed, not drawn from a stream, so that drafts and other choices cannot shift them."""
@@ -101,16 +103,59 @@ def exponentials(logits: Floats, temperature: float) -> Floats:
     return np.exp(weights, out=weights)
 
 
+def rough_exponentials(logits: Floats, best: float, temperature: float) -> Floats:
+    """From 1 to ROUGH times `exponentials`, and never below 2⁻⁶⁴, in a fraction of the time.
+
+    Writing a number into a float's bits, with its whole part in the exponent, raises 2 to it.
+    """
+    bits = logits - np.float32(best)
+    bits *= np.float32(2**23 / math.log(2) / temperature)
+    if bits.min() < -(64 << 23):
+        bits.clip(-(64 << 23), 0, out=bits)
+    whole = bits.view(np.int32)
+    np.copyto(whole, bits, casting="unsafe")
+    whole += 127 << 23
+    return bits
+
+
+def draw_unlimited(
+    logits: Floats, temperature: float, top_p: float, min_p: float, uniforms: Iterator[float]
+) -> int:
+    """The distribution of `draw_nucleus`, mostly without the exponentials of a whole vocabulary.
+
+    Rough weights propose a token, and rejection by its true weight makes the draw exact. They also settle
+    whether it is in the nucleus, unless it lies near the edge.
+    """
+    best = float(logits.max())
+    rough = rough_exponentials(logits, best, temperature)
+    sums = block_sums(rough)
+    for _ in range(ROUGH_ATTEMPTS):
+        index = draw(rough, sums, next(uniforms))
+        weight = math.exp((float(logits[index]) - best) / temperature)
+        if weight < min_p or weight <= next(uniforms) * rough[index]:
+            continue
+        if weight == 1 or weight > (1 - top_p) * sums.sum():
+            return index
+        better = logits > logits[index]
+        share = np.einsum("i,i", rough, better) / sums.sum()
+        if top_p / ROUGH < share < top_p * ROUGH and (1 - top_p) / ROUGH < 1 - share < (1 - top_p) * ROUGH:
+            exact = exponentials(logits, temperature)
+            share = (exact * better).sum() / exact.sum()
+        if share < top_p:
+            return index
+    return draw_nucleus(exponentials(logits, temperature), top_p, min_p, uniforms)
+
+
 def draw_nucleus(weights: Floats, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
     """Draws among those that weigh at least `min_p` and whose betters hold less than `top_p` of the mass.
 
     Nothing is sorted. A draw from outside the nucleus rules out all that weigh no more, and is repeated.
     """
-    total = float(weights.sum()) if top_p < 1 else 0.0
+    total = float(weights.sum())
     if min_p:
         weights *= weights >= min_p
     while True:
-        index = draw(weights, next(uniforms))
+        index = draw(weights, block_sums(weights), next(uniforms))
         if weights[index] == 1 or weights[index] > (1 - top_p) * total:
             return index
         weights *= weights > weights[index]
@@ -118,13 +163,15 @@ def draw_nucleus(weights: Floats, top_p: float, min_p: float, uniforms: Iterator
             return index
 
 
-def draw(weights: Floats, uniform: float) -> int:
-    """Inverts the cumulative weight: first over blocks, then within the one that was hit."""
-    start = 0
-    if len(weights) > BLOCK:
-        block, uniform = locate(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), uniform)
-        start = block * BLOCK
-    return start + locate(weights[start : start + BLOCK], uniform)[0]
+def block_sums(weights: Floats) -> Floats:
+    whole = len(weights) // BLOCK * BLOCK
+    return np.append(np.einsum("ij->i", weights[:whole].reshape(-1, BLOCK)), weights[whole:].sum())
+
+
+def draw(weights: Floats, sums: Floats, uniform: float) -> int:
+    """Inverts the cumulative weight: first over the blocks, then within the one that was hit."""
+    block, uniform = locate(sums, uniform)
+    return block * BLOCK + locate(weights[block * BLOCK : (block + 1) * BLOCK], uniform)[0]
 
 
 def locate(weights: Floats, uniform: float) -> tuple[int, float]:

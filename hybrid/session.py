@@ -11,8 +11,6 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
-import numpy as np
-
 from hybrid import hub, memory
 from hybrid.defaults import file_sampling, in_force
 from hybrid.engine import Engine
@@ -46,6 +44,8 @@ class Session:
                 self.context_length,
                 self.config.context_length,
             )
+        if settings.kv_type == "q8_0" and self.config.head_size % 32:
+            raise UsageError(f"--kv-type q8_0 needs a head size that 32 divides, not {self.config.head_size}")
         self._advice = file_sampling(weights.file.metadata)
         memory.check_fit(weights, settings)
 
@@ -143,9 +143,7 @@ class Session:
         self, prompt: str | Sequence[int], *, stream: bool = False, **options: Any
     ) -> Reply | Events:
         """Continues text or token ids as they are. Options are the fields of `Request` and `Sampling`."""
-        return self._ask(
-            stream, prompt=prompt.tolist() if isinstance(prompt, np.ndarray) else prompt, **options
-        )
+        return self._ask(stream, prompt=prompt, **options)
 
     @overload
     def chat(

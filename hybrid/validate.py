@@ -1,7 +1,7 @@
-"""The ranges and limits of settings and requests. Messages, tools and schemas are checked where they are read."""
+"""The ranges and limits of settings and requests. Prompts and schemas are checked where they are read."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 
 from hybrid.errors import RequestError, UsageError
@@ -64,14 +64,14 @@ def fault(value: object, allowed: Range) -> str | None:
     if isinstance(value, kind) and not isinstance(value, bool) and least <= value <= most:  # type: ignore[operator]
         return None
     bounds = f"of at least {least}" if most == math.inf else f"from {least} to the limit of {most}"
-    return f"is {value!r:.40}; it must be a {'whole ' if kind is Integral else ''}number {bounds}"
+    return f"is {value!a:.40}; it must be a {'whole ' if kind is Integral else ''}number {bounds}"
 
 
 def check_settings(settings: Settings) -> None:
     for name, choices in SETTING_CHOICES.items():
         if (value := getattr(settings, name)) not in choices:
             listed = ", ".join(str(choice) for choice in choices if choice is not None)
-            raise UsageError(f"{flag(name)} is {value!r:.40}; it must be one of {listed}")
+            raise UsageError(f"{flag(name)} is {value!a:.40}; it must be one of {listed}")
     for name, allowed in SETTING_RANGES.items():
         value = getattr(settings, name)
         if (value is not None or name == "device") and (wrong := fault(value, allowed)):
@@ -79,7 +79,7 @@ def check_settings(settings: Settings) -> None:
     if not isinstance(settings.chat_template, str | None):
         raise UsageError("chat_template must be the template's source, as a string")
     if not isinstance(settings.draft, str) or not settings.draft:
-        raise UsageError(f"--draft is {settings.draft!r:.40}; it must be {', '.join(DRAFT_MODES)} or a model")
+        raise UsageError(f"--draft is {settings.draft!a:.40}; it must be {', '.join(DRAFT_MODES)} or a model")
     if settings.gpu and settings.backend in HOST_BACKENDS:
         raise UsageError(f"--gpu contradicts --backend {settings.backend}")
     for name in ("backend", "draft_backend"):
@@ -98,38 +98,27 @@ def flag(name: str) -> str:
 
 
 def check_request(request: Request, vocab: int) -> None:
-    if (request.prompt is None) == (request.messages is None):
-        raise RequestError("a request needs either a prompt or messages, and not both", "prompt")
     for name, allowed in REQUEST_RANGES.items():
         value = getattr(request, name)
         if (value is not None or name == "n") and (wrong := fault(value, allowed)):
             raise RequestError(f"{name} {wrong}", name)
     for name in ("thinking", "parallel_tool_calls", "ignore_eos", "prompt_logprobs"):
         if (value := getattr(request, name)) not in (None, True, False):
-            raise RequestError(f"{name} is {value!r:.40}; it must be true or false", name)
+            raise RequestError(f"{name} is {value!a:.40}; it must be true or false", name)
     if request.tool_choice not in ("auto", "none", "required"):
         raise RequestError(
-            f"tool_choice is {request.tool_choice!r:.40}; it must be auto, none or required", "tool_choice"
+            f"tool_choice is {request.tool_choice!a:.40}; it must be auto, none or required", "tool_choice"
         )
     if not isinstance(request.constraint, Constraint | None):
         raise RequestError("constraint must be a Constraint", "constraint")
-    if not isinstance(request.prompt, str | None):
-        check_ids(request.prompt, vocab, "prompt")
     check_stops(request.stop)
     check_sampling(request.sampling, vocab)
 
 
-def check_ids(ids: object, vocab: int, name: str) -> None:
-    if not isinstance(ids, Sequence) or isinstance(ids, bytes):
-        raise RequestError(f"{name} must be text or a list of token ids", name)
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab:
-        return  # millions of ids are passed at C's pace
+def check_ids(ids: Iterable[object], vocab: int, name: str) -> None:
     for token in ids:
         if not (type(token) is int and 0 <= token < vocab) and fault(token, (Integral, 0, vocab - 1)):
-            raise RequestError(
-                f"{name} holds {token!r:.40}, which is not in the vocabulary: its ids are 0 to {vocab - 1}",
-                name,
-            )
+            raise RequestError(f"{name} holds {token!a:.40}, but the vocabulary is 0 to {vocab - 1}", name)
 
 
 def check_stops(stops: Sequence[str]) -> None:
@@ -139,7 +128,7 @@ def check_stops(stops: Sequence[str]) -> None:
         raise RequestError(f"there are {len(stops)} stop strings; the limit is {MAX_STOPS}", "stop")
     for stop in stops:
         if not isinstance(stop, str) or not stop:
-            raise RequestError(f"a stop string is {stop!r:.40}; it must be text, and not empty", "stop")
+            raise RequestError(f"a stop string is {stop!a:.40}; it must be text, and not empty", "stop")
         if len(stop) > MAX_STOP_LENGTH:
             raise RequestError(
                 f"a stop string has {len(stop)} characters; the limit is {MAX_STOP_LENGTH}", "stop"
@@ -152,7 +141,7 @@ def check_sampling(sampling: Sampling, vocab: int) -> None:
             raise RequestError(f"{name} {wrong}", name)
     if not isinstance(sampling.logit_bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
-    check_ids(list(sampling.logit_bias), vocab, "logit_bias")
+    check_ids(sampling.logit_bias, vocab, "logit_bias")
     for token, bias in sampling.logit_bias.items():
         if wrong := fault(bias, BIAS):
             raise RequestError(f"the logit_bias of token {token} {wrong}", "logit_bias")

@@ -42,12 +42,13 @@ class Writer:
         self._decoder, self._unfinished = tokenizer.decoder(), 0
         self._closing: list[int] = []  # the rest of an end of reasoning that we are writing
         self._events: list[Event] = []
+        self._part: Literal["reasoning", "answer", "end"] = "answer"
         self._watch_budget()
 
     def write(self, logits: Floats) -> int:
         """Picks the next token, and sets `reason` if it is the last."""
-        logits, thinking = logits[: self.tokenizer.size], self.parser.in_reasoning or bool(self._closing)
-        token = self._pick(logits, thinking)
+        logits, thinking = logits[: self.tokenizer.size], self.parser.in_reasoning
+        token = self._pick(logits)
         self.context.append(token)
         self.room -= 1
 
@@ -55,15 +56,22 @@ class Writer:
         text = "" if ended else self._decoder.feed(token)
         self._unfinished = 0 if text else self._unfinished + 1
         pieces = self.parser.feed(text) if text else []
-        part: Literal["reasoning", "answer", "end"] = (
-            "end" if ended else "reasoning" if thinking else "answer"
+        if thinking and not self.parser.in_reasoning:
+            self._leave_reasoning()
+        # The blank line after the reasoning belongs to it, so that the answer's tokens spell the answer.
+        gap = self._part == "reasoning" and not pieces and set(text) == {"\n"}
+        self._part = (
+            "end" if ended else "reasoning" if thinking or gap or self.parser.in_reasoning else "answer"
         )
-        self.reasoning_tokens += part == "reasoning"
+        self.reasoning_tokens += self._part == "reasoning"
         wanted = self.request.logprobs
-        self._events += Token(token, None if wanted is None else score(logits, token, wanted), part), *pieces
+        self._events += (
+            Token(token, None if wanted is None else score(logits, token, wanted), self._part),
+            *pieces,
+        )
 
         # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
-        if self.parser.stop is not None or (ended and (self.matcher or not self.request.ignore_eos)):
+        if self.parser.done or (ended and (self.matcher or not self.request.ignore_eos)):
             self.finish("stop")
         elif not self.room:
             self.finish("length")
@@ -91,10 +99,10 @@ class Writer:
         events, self._events = self._events, []
         return events
 
-    def _pick(self, logits: Floats, thinking: bool) -> int:
+    def _pick(self, logits: Floats) -> int:
         if self._closing:
             return self._closing.pop(0)
-        if self.matcher and not thinking:
+        if self.matcher and not self.parser.in_reasoning:
             token = self.sampler.pick(logits, self.context.tokens, self.matcher.mask)
             if token not in self.tokenizer.end_tokens:
                 self.matcher.accept(token)
@@ -103,6 +111,17 @@ class Writer:
         if self.matcher and token in self.tokenizer.end_tokens:  # the constrained answer is still owed
             token, *self._closing = self.tokenizer.encode(END_OF_REASONING)
         return token
+
+    def _leave_reasoning(self) -> None:
+        """The model may have got there first, in which case the rest of our own ending would be a second one."""
+        closed_by = self.parser.closed_by
+        if self.matcher:
+            self._closing = self.matcher.enter(closed_by)
+        elif self._closing:
+            whole = END_OF_REASONING.lstrip()
+            self._closing = self.tokenizer.encode(
+                whole[len(closed_by) :] if whole.startswith(closed_by) else ""
+            )
 
     def _watch_budget(self) -> None:
         budget = self.request.thinking_budget
