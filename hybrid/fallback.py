@@ -89,6 +89,9 @@ class FallbackRunner:
         runner = self._runner
         return runner.tokens if runner else []
 
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._call("in prefill", lambda runner: runner.advance(tokens))
+
     def extend(self, tokens: Sequence[int]) -> Floats:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
         return self._call(stage, lambda runner: runner.extend(tokens))

@@ -24,6 +24,7 @@ from hybrid.settings import Settings
 from hybrid.snapshot import Segment, Snapshot, Tokens, common_prefix
 from hybrid.weights import Weights
 
+HOST = ("cpu", "numpy")
 LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as reading this many
 
 
@@ -86,7 +87,11 @@ class PromptCache:
                     return None
                 rows = min(stop - at, runner.backend.max_rows, self._pace.rows(urgent))
                 began = time.perf_counter()
-                logits = runner.extend(tokens[at : at + rows])
+                # A GPU's logits are cheap, and reading them shows a failure before a checkpoint can keep it.
+                if at + rows == len(tokens) or runner.backend.name not in HOST:
+                    logits = runner.extend(tokens[at : at + rows])
+                else:
+                    runner.advance(tokens[at : at + rows])
                 self._pace.record(rows, time.perf_counter() - began)
                 if at + rows in stops:
                     self._keep(stops[stop])
@@ -183,7 +188,7 @@ class PromptCache:
 
     def _snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
         """The back end may have changed since the start, so this sees to the layout and the flavour."""
-        if self._disk and self._runner.backend.name not in ("cpu", "numpy"):
+        if self._disk and self._runner.backend.name not in HOST:
             self._disk.flavour = self._flavour()  # for good: what builds on a GPU's work has other bits
         snapshot = self._runner.snapshot(shared)
         for new in snapshot.segments[len(shared) :]:

@@ -16,13 +16,13 @@ from tests.hybrid.cache.rig import eventually
 from tests.serve.servers import launched, local_client
 
 SLACK = 64
-WORDS = "the rain in a small town fell on every roof and then it went out to sea".split()
+SENTENCE = "the rain in a small town fell on every roof and then it went out to sea"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": CITY}}]
 
 
 def prose(seed, words):
-    return f"{seed}: " + " ".join(random.Random(seed).choices(WORDS, k=words))
+    return f"{seed}: " + " ".join(random.Random(seed).choices(SENTENCE.split(), k=words))
 
 
 def user(content):
@@ -150,8 +150,8 @@ def test_a_reply_that_tokenises_differently_costs_only_itself(model_path):
 def test_several_choices_read_the_prompt_once(client, monkeypatch):
     runner, rows = client.session._engine.runner, []
     for name in ("extend", "advance"):
-        if step := getattr(runner, name, None):
-            monkeypatch.setattr(runner, name, lambda tokens, step=step: rows.extend(tokens) or step(tokens))
+        step = getattr(runner, name)
+        monkeypatch.setattr(runner, name, lambda tokens, step=step: rows.extend(tokens) or step(tokens))
     reply = client.session.generate(prose("n", 100), n=4, max_tokens=4, ignore_eos=True)
     assert len(reply.choices) == 4 and reply.prompt_tokens <= len(rows) <= reply.prompt_tokens + 4 * 4
 

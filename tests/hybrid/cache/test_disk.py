@@ -79,7 +79,7 @@ def test_no_position_is_written_twice(rig, weights, folder, saved):
     edges = sizes(folder, "*.kv")
     token_bytes = snapshot_layout(weights.config, "cpu", "f16", False).token_bytes
     rows = (sum(edges.values()) - len(edges) * records.OVERHEAD) / token_bytes
-    assert rows == 405 + 130
+    assert rows == 400 + 130
 
 
 def test_a_checkpoint_too_large_for_memory_goes_straight_to_disk(rig, saved):
