@@ -13,7 +13,7 @@ from hybrid.request import Request, Sampling
 from hybrid.sampling import Sampler, score
 from hybrid.tokenizer import Tokenizer
 
-END_OF_REASONING = "\n</think>\n\n"
+END_OF_REASONING = "</think>\n\n"
 CHARACTER_GRACE = 3  # tokens by which a budget may be passed, to finish a character
 
 
@@ -109,19 +109,17 @@ class Writer:
             return token
         token = self.sampler.pick(logits, self.context.tokens)
         if self.matcher and token in self.tokenizer.end_tokens:  # the constrained answer is still owed
-            token, *self._closing = self.tokenizer.encode(END_OF_REASONING)
+            token, *self._closing = self._ending()
         return token
 
     def _leave_reasoning(self) -> None:
-        """The model may have got there first, in which case the rest of our own ending would be a second one."""
+        """If the model got there first, the rest of our own ending would be a second one."""
         closed_by = self.parser.closed_by
         if self.matcher:
             self._closing = self.matcher.enter(closed_by)
         elif self._closing:
-            whole = END_OF_REASONING.lstrip()
-            self._closing = self.tokenizer.encode(
-                whole[len(closed_by) :] if whole.startswith(closed_by) else ""
-            )
+            rest = END_OF_REASONING[len(closed_by) :] if END_OF_REASONING.startswith(closed_by) else ""
+            self._closing = self.tokenizer.encode(rest)
 
     def _watch_budget(self) -> None:
         budget = self.request.thinking_budget
@@ -129,4 +127,8 @@ class Writer:
             return
         mid_character = 0 < self._unfinished <= CHARACTER_GRACE
         if self.parser.in_reasoning and not self.parser.in_tool_call and not mid_character:
-            self._closing = self.tokenizer.encode(END_OF_REASONING)
+            self._closing = self._ending()
+
+    def _ending(self) -> list[int]:
+        at_line_start = self.tokenizer.piece(int(self.context.tokens[-1])).endswith(b"\n")
+        return self.tokenizer.encode(END_OF_REASONING if at_line_start else "\n" + END_OF_REASONING)

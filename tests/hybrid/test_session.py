@@ -1,0 +1,340 @@
+import gc
+import json
+import logging
+import subprocess
+import sys
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+import hybrid
+from hybrid import mutex
+from hybrid.errors import ContextLengthError, InferenceError, RequestError, UsageError
+from hybrid.events import Finished, Progress, Started, Token
+from hybrid.prompt import Prompt
+from hybrid.reply import fold
+from hybrid.request import Constraint, Request
+
+GREETING = "Hello! How can I help you today?"
+STORY = "Tell me a story."
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+PATIENCE = 120
+
+
+def load(**settings):
+    return hybrid.load("demo", **{"threads": 1, "cache_disk": 0, "gpu": False} | settings)
+
+
+@pytest.fixture(scope="module")
+def session():
+    with load() as session:
+        yield session
+
+
+def until_token(stream):
+    return next(event for event in stream if isinstance(event, Token))
+
+
+def python(code, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    assert (
+        python("import sys, hybrid; print({'numpy', 'tokenizers', 'jinja2'} & set(sys.modules))") == "set()"
+    )
+    assert all(hasattr(hybrid, name) for name in hybrid.__all__)
+
+
+def test_a_chat_is_the_same_streamed_or_not(session):
+    reply, events = session.chat("Hello"), list(session.chat("Hello", stream=True))
+    assert (reply.text, reply.finish_reason) == (GREETING, "stop")
+    assert (type(events[0]), type(events[-1])) == (Started, Finished)
+    assert fold(events).message() == reply.message()
+    parts = [token.part for token in reply.choices[0].tokens]
+    assert parts == sorted(parts, key=["reasoning", "answer", "end"].index)
+    assert reply.choices[0].finished.reasoning_tokens == parts.count("reasoning") > 0
+    assert reply.choices[0].finished.completion_tokens == len(parts)
+    assert parts.count("end") == 1
+
+
+def test_a_tool_call_makes_the_round_trip(session):
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    reply = session.chat(messages, tools=[WEATHER])
+    (call,) = reply.tool_calls
+    assert (reply.finish_reason, call.name, json.loads(call.arguments)) == (
+        "tool_calls",
+        "get_weather",
+        {"city": "Paris"},
+    )
+    messages += [reply.message(), {"role": "tool", "content": "sunny"}]
+    assert "sunny" in session.chat(messages, tools=[WEATHER]).text
+
+    cut = session.chat(messages[:1], tools=[WEATHER], max_tokens=len(reply.token_ids) - 6)
+    assert cut.finish_reason == "length"
+    assert "tool_calls" not in cut.message()
+
+
+def test_a_stop_string_ends_the_answer_and_is_left_out(session):
+    reply = session.chat("Hello", stop=["greet", "can I"])
+    assert (reply.text.strip(), reply.choices[0].finished.stop) == ("Hello! How", "can I")
+    assert "greet" in reply.reasoning
+
+
+def test_ignore_eos_goes_on_past_the_end_token(session):
+    whole = session.chat("Hello").token_ids
+    reply = session.chat("Hello", ignore_eos=True, max_tokens=len(whole) + 3)
+    assert (reply.token_ids[:-3], reply.finish_reason) == (whole, "length")
+    assert session.chat("Hello", max_tokens=len(whole)).finish_reason == "stop"
+
+
+def test_max_tokens_is_clamped_and_a_full_context_is_refused():
+    with load(context_length=16) as small:
+        reply = small.generate([5] * 12, max_tokens=1000, ignore_eos=True)
+        assert (len(reply.token_ids), reply.finish_reason) == (4, "length")
+        assert len(small.generate([5] * 15).token_ids) == 1
+        with pytest.raises(ContextLengthError):
+            small.generate([5] * 16, stream=True)
+
+
+def test_max_tokens_0_only_reads_the_prompt(session):
+    prompt = list(range(100, 180))
+    reply = session.generate(prompt, max_tokens=0, n=2)
+    assert [(c.tokens, c.finished.reason) for c in reply.choices] == [((), "length")] * 2
+    assert session.generate([*prompt, 7], max_tokens=1).cached_tokens == len(prompt)
+
+
+def test_a_context_longer_than_the_files_is_warned_of(caplog):
+    with caplog.at_level(logging.WARNING), load(context_length=1 << 20) as long:
+        assert long.context_length == 1 << 20
+    assert f"above the {long.config.context_length} tokens" in caplog.text
+
+
+def test_the_files_advice_comes_before_qwens(session):
+    assert (session.defaults.temperature, session.defaults.top_p) == (0, 0.95)
+    plain = session.prepare(Request(messages=[{"role": "user", "content": "Hi"}], thinking=False))
+    assert plain.sampling.top_p == 0.8
+
+
+def test_an_unknown_option_is_refused(session):
+    with pytest.raises(RequestError, match="temprature"):
+        session.chat("Hello", temprature=0)
+
+
+def test_choices_differ_and_share_one_reading_of_the_prompt(monkeypatch):
+    options = {"temperature": 5, "seed": 3, "max_tokens": 6, "ignore_eos": True, "logprobs": 0}
+    with load(draft="off", cache_ram=0) as session:
+        runner, read, prompt = session._engine.runner, [], list(range(50, 90))
+        monkeypatch.setattr(runner, "extend", lambda t, extend=runner.extend: read.extend(t) or extend(t))
+        reply = session.generate(prompt, n=3, **options)
+        assert len(read) == len(prompt) + 3 * 5
+        assert len({choice.tokens for choice in reply.choices}) == 3
+        assert session.generate(prompt, **options).choices[0].tokens == reply.choices[0].tokens
+        last = reply.choices[2].tokens
+        scored = session.generate(prompt + [t.id for t in last], max_tokens=0, prompt_logprobs=True)
+    assert [s.logprob for s in scored.prompt_scores[-6:]] == pytest.approx(
+        [t.score.logprob for t in last], abs=1e-3
+    )
+
+
+def test_scores_are_taken_before_bias_and_penalties(session):
+    plain = session.chat("Hello", max_tokens=1, logprobs=3).choices[0].tokens[0].score
+    second = plain.top[1]
+    bent = session.chat("Hello", max_tokens=1, logprobs=3, logit_bias={second[0]: 100}, repeat_penalty=2)
+    found = bent.choices[0].tokens[0].score
+    assert (found.token, found.logprob) == pytest.approx(second, abs=1e-3)
+    assert np.array(found.top) == pytest.approx(np.array(plain.top), abs=1e-3)
+
+
+def test_scores_and_greedy_tokens_match_transformers(oracle):
+    known = np.load(oracle / "dense.npz")
+    with hybrid.load(oracle / "dense.gguf", backend="numpy", cache_disk=0) as dense:
+        scored = dense.generate(known["tokens"][:97], max_tokens=0, prompt_logprobs=True)
+        greedy = dense.generate(known["tokens"][:37], max_tokens=48, temperature=0, ignore_eos=True)
+    assert [s.logprob for s in scored.prompt_scores] == pytest.approx(known["next_logprob"][:96], abs=1e-3)
+    assert greedy.token_ids == known["greedy"].tolist()
+
+
+@pytest.mark.parametrize("budget", [0, 3])
+def test_a_budget_closes_the_reasoning_and_the_answer_follows(session, budget):
+    whole, reply = session.chat("Hello"), session.chat("Hello", thinking_budget=budget, max_tokens=60)
+    assert reply.reasoning == session.tokenizer.decode(whole.token_ids[:budget]).strip()
+    assert reply.text
+    assert "think>" not in reply.text
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_a_constraint_binds_the_answer_alone(session, thinking):
+    reply = session.chat("Hello", thinking=thinking, constraint=Constraint("choice", ["north", "south"]))
+    assert reply.text in ("north", "south")
+    assert reply.finish_reason == "stop"
+    assert reply.reasoning == session.chat("Hello", thinking=thinking).reasoning
+
+
+def test_an_end_token_in_the_reasoning_does_not_escape_a_constraint(session):
+    eager = dict.fromkeys(session.tokenizer.end_tokens, 100)
+    assert session.chat("Hello", logit_bias=eager, constraint=Constraint("regex", "abc")).text == "abc"
+
+
+@pytest.mark.parametrize("kind", [Started, Progress, Token])
+def test_cancelling_ends_the_stream_within_a_step(session, kind):
+    cancel, prompt = threading.Event(), [len(kind.__name__)] * 1500
+    stream = session.generate(
+        prompt if kind is not Token else [5], n=2, ignore_eos=True, stream=True, cancel=cancel
+    )
+    next(event for event in stream if isinstance(event, kind))
+    cancel.set()
+    rest = list(stream)
+    assert [event.reason for event in rest if isinstance(event, Finished)] == ["cancelled"]
+    assert not any(isinstance(event, Token | Progress) for event in rest)
+    assert not session.busy
+    assert session.chat("Hello").text == GREETING
+
+
+def test_a_dropped_stream_frees_the_session(session):
+    until_token(session.chat(STORY, stream=True))
+    assert not session.busy
+
+
+def test_a_stream_left_unread_gives_way_to_its_threads_next_call(session):
+    stream = session.chat(STORY, stream=True)
+    until_token(stream)
+    assert session.busy
+    assert session.chat("Hello").text == GREETING
+    with pytest.raises(UsageError, match="left unread"):
+        next(stream)
+
+
+def test_another_thread_waits_for_a_stream_until_it_is_abandoned(session, monkeypatch):
+    monkeypatch.setattr(mutex, "ABANDONED_SECONDS", PATIENCE)
+    stream, replies = session.chat(STORY, stream=True), []
+    until_token(stream)
+    other = threading.Thread(target=lambda: replies.append(session.chat("Hello").text))
+    other.start()
+    other.join(0.2)
+    until_token(stream)
+    assert replies == []
+    monkeypatch.setattr(mutex, "ABANDONED_SECONDS", 0)
+    other.join(PATIENCE)
+    assert replies == [GREETING]
+
+
+def test_threads_take_turns(session):
+    replies = {}
+
+    def count(to):
+        replies[to] = session.chat(f"Count to {to}.", thinking=False).text
+
+    threads = [threading.Thread(target=count, args=(to,)) for to in range(3, 8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert replies == {to: ", ".join(map(str, range(1, to + 1))) + "." for to in range(3, 8)}
+
+
+@pytest.mark.parametrize("failure", [InferenceError("injected"), KeyboardInterrupt()])
+@pytest.mark.parametrize("reads", [0, 1, 4, 9])
+def test_the_request_after_a_failure_is_right(session, monkeypatch, failure, reads):
+    wanted, backend, left = session.chat(STORY).token_ids, session._engine.runner.backend, iter(range(reads))
+    session._engine.ahead.interrupt()
+
+    def read(buffer, real=backend.read):
+        if next(left, None) is None:
+            raise failure
+        return real(buffer)
+
+    with monkeypatch.context() as patch, pytest.raises(type(failure)):
+        patch.setattr(backend, "read", read)
+        session.chat(STORY)
+    assert not session.busy
+    assert session.chat(STORY).token_ids == wanted
+
+
+def test_the_next_turn_is_read_ahead_while_idle():
+    with load() as session:
+        messages = [{"role": "user", "content": STORY}]
+        reply = session.chat(messages)
+        messages += [reply.message(), {"role": "user", "content": "Hello"}]
+        assert not session.busy
+        session._engine.ahead.thread.join(PATIENCE)
+        assert not session._engine.ahead.thread.is_alive()
+        new_message = session.prepare(Request(messages=messages)).prompt.boundaries[-2]
+        following = session.chat(messages)
+    assert following.cached_tokens == new_message > reply.prompt_tokens + 50
+    assert following.text == GREETING
+
+
+@pytest.mark.parametrize("arrival", ["request", "close"])
+def test_reading_ahead_is_interrupted(monkeypatch, arrival):
+    with load() as session:
+        engine, reading, chunks = session._engine, threading.Event(), []
+
+        def extend(tokens, real=engine.runner.extend):
+            if threading.current_thread() is not threading.main_thread():
+                chunks.append(tokens)
+                reading.set()
+                while not (engine.ahead and engine.ahead._cancel.is_set()):
+                    time.sleep(0.01)
+            return real(tokens)
+
+        long = Prompt([9] * 3000)
+        monkeypatch.setattr(session.prompter, "ahead", lambda *_: long)
+        monkeypatch.setattr(engine.runner, "extend", extend)
+        session.chat("Hello")
+        assert reading.wait(PATIENCE)
+        assert not session.busy
+        if arrival == "close":
+            session.close()
+        else:
+            assert len(session.generate([5], max_tokens=1).token_ids) == 1
+        assert len(chunks) == 1
+
+
+def test_closing_stops_a_stream_and_refuses_later_calls():
+    session = load()
+    stream, unstarted = session.chat(STORY, stream=True), session.chat(STORY, stream=True)
+    until_token(stream)
+    session.close()
+    session.close()
+    for use in (lambda: next(stream), lambda: next(unstarted), lambda: session.chat("Hello")):
+        with pytest.raises(UsageError, match="closed"):
+            use()
+
+
+def test_a_session_that_nobody_holds_is_freed():
+    session = load()
+    stream, engine = session.chat("Hello", stream=True), weakref.ref(session._engine)
+    del session
+    assert fold(stream).text == GREETING
+    deadline = time.monotonic() + PATIENCE
+    while engine() and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.05)
+    assert engine() is None
+
+
+def test_the_cache_is_saved_at_exit_without_close(tmp_path, monkeypatch):
+    monkeypatch.setenv("HYBRID_HOME", str(tmp_path))
+    code = (
+        "import hybrid\n"
+        "session = hybrid.load('demo', threads=1)\n"
+        "print(session.chat('Repeat: ' + 'one two three ' * 200, max_tokens=2).cached_tokens)\n"
+        "stream = session.chat('Hello', stream=True)\n"
+        "next(stream)"
+    )
+    assert python(code) == "0"
+    assert int(python(code)) > 500
