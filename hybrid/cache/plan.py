@@ -11,12 +11,12 @@ from itertools import pairwise
 LIKELY, POSSIBLE, UNLIKELY = 1.0, 0.5, 0.0
 
 NEAR = 32  # a checkpoint this few tokens earlier serves as well as a new one
-INTERVAL, MAX_INTERVALS = 512, 16  # inside long text
+INTERVAL, MAX_INTERVALS = 1024, 16  # inside long text
 # Another question about the same text differs only in the last tokens of the last message. These are the
 # distances from the prompt's end, each with the length of message that repays a stop there.
-TAILS = ((60, 128), (124, 640), (188, 1280), (252, 1920))
+TAILS = ((60, 128), (124, 768), (188, 3072), (252, 4096))
 
-PASS_ROWS = 10  # a chunk of any size reads all the weights, which takes as long as this many more rows
+PASS_ROWS = 5  # a chunk of any size reads all the weights, which takes as long as this many more rows
 FIRST_GUESS = 2e11  # rows x weight bytes a second, until a chunk has been timed
 
 

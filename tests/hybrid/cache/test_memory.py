@@ -147,7 +147,7 @@ def test_a_prefill_that_was_left_is_resumed_even_after_another_request(rig):
     assert reached - plan.NEAR <= one.ask(prompt) <= reached
 
 
-@pytest.mark.parametrize(("length", "question"), [(200, 5), (200, 60), (1000, 30), (1000, 120), (2000, 250)])
+@pytest.mark.parametrize(("length", "question"), [(200, 5), (200, 60), (1000, 30), (1000, 120), (4000, 250)])
 def test_another_question_about_a_raw_text_reads_little_of_the_text(rig, length, question):
     one, document = rig(disk=0), text(0, length)
     one.ask([*document, 256, *text(1, question - 1)])
@@ -184,9 +184,9 @@ def test_every_message_starts_near_a_stop_and_the_header_at_one(seed):
 def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
     pace = plan.Pace(1 << 20)
     for _ in range(20):
-        pace.record(90, 1.0)
+        pace.record(95, 1.0)
     assert (pace.rows(urgent=True), pace.rows(urgent=False)) == (128, 8)
-    pace.record(90, 60.0)
+    pace.record(95, 60.0)
     assert pace.rows(urgent=True) == 64
 
 
