@@ -12,7 +12,8 @@ from hybrid.events import Event, Token
 from hybrid.serve import logs
 from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.options import ServeOptions
-from hybrid.session import Prepared, Session
+from hybrid.session import Session
+from hybrid.writer import Prepared
 
 
 class Job:

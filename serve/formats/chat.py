@@ -26,18 +26,19 @@ def chat(body: Fields, session: Session) -> "Chat":
         moderation=None,
         echo=False,
         chat_template=None,
-        add_generation_prompt=True,
-        continue_final_message=False,
         documents=None,
     )
+    messages = body.need("messages", list)
+    # A last message from the assistant is always continued, so these two can only agree with that.
+    continued = bool(messages) and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+    body.refuse(continue_final_message=continued, add_generation_prompt=not continued)
     request = replace(
         openai.generation(body),
-        messages=body.need("messages", list),
+        messages=messages,
         logprobs=shared.top_logprobs(body, body.get("logprobs", bool)),
     )
-    effort = (body.child("reasoning"), "effort") if "reasoning" in body.data else (body, "reasoning_effort")
-    request = openai.with_thinking(request, body, *effort)
-    return Chat(session, openai.with_tools(request, body, shared.chat_tools(body)), body)
+    request = openai.with_tools(openai.with_thinking(request, body), body, shared.chat_tools(body))
+    return Chat(session, request, body)
 
 
 class Chat(openai.ChunkEncoder):

@@ -92,12 +92,15 @@ def constraint(body: Fields, formatted: Constraint | None) -> Constraint | None:
     return found[0] if found else None
 
 
-def with_thinking(request: Request, body: Fields, holder: Fields, key: str) -> Request:
-    """An explicit switch or budget overrides what the effort, `holder[key]`, implies."""
-    thinking, budget = shared.effort(holder, key)
+def with_thinking(request: Request, body: Fields) -> Request:
+    """An explicit switch or budget overrides what the effort implies."""
+    flat = body.raw("reasoning_effort") is not None
+    implied, budget = (
+        shared.effort(body, "reasoning_effort") if flat else shared.effort(body.child("reasoning"), "effort")
+    )
     kwargs = dict(body.get("chat_template_kwargs", dict) or {})
     inner = Fields({"enable_thinking": kwargs.pop("enable_thinking", None)}, "chat_template_kwargs")
-    switches = (inner.get("enable_thinking", bool), body.get("enable_thinking", bool), thinking)
+    switches = (inner.get("enable_thinking", bool), body.get("enable_thinking", bool), implied)
     explicit = body.get("thinking_budget", int, "thinking_token_budget", "reasoning_budget")
     return replace(
         request,

@@ -37,7 +37,7 @@ def respond(body: Fields, session: Session) -> "Responses":
         ignore_eos=bool(body.get("ignore_eos", bool)),
         logprobs=shared.top_logprobs(body, scored),
     )
-    request = openai.with_thinking(request, body, body.child("reasoning"), "effort")
+    request = openai.with_thinking(request, body)
     names: dict[str, Json] = {}
     return Responses(session, openai.with_tools(request, body, list(tools(body, names))), body, names)
 

@@ -85,11 +85,12 @@ def json_constraint(schema: Json | None = None) -> Constraint:
 
 def function_tool(tool: Fields, schema_key: str, prefix: str = "") -> Json:
     """A flat tool definition, in the shape of OpenAI's chat."""
+    strict = tool.get("strict", bool)
     function = {
         "name": prefix + tool.need("name", str),
         "description": tool.get("description", str),
         "parameters": tool.get(schema_key, dict),
-        "strict": tool.get("strict", bool) or None,
+        "strict": strict or None,
     }
     return {"type": "function", "function": {k: value for k, value in function.items() if value is not None}}
 
@@ -104,7 +105,7 @@ def refuse_media(name: str, kind: str) -> NoReturn:
 
 def chat_tools(body: Fields) -> list[Json]:
     """The functions among tools in the shape of OpenAI's chat."""
-    tools = []
+    tools: list[Json] = []
     for tool in body.each("tools"):
         if (kind := tool.get("type", str)) in (None, "function"):
             Fields(function := tool.need("function", dict), tool.name("function")).need("name", str)

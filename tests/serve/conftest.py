@@ -1,7 +1,7 @@
 import pytest
 
 import hybrid
-from tests.serve.servers import serving
+from tests.serve.servers import local_client, serving
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +16,10 @@ def scripted_url(oracle):
         lambda: hybrid.load(str(oracle / "scripted.gguf"), gpu=False, threads=1, cache_disk=0)
     ) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def client(demo_url):
+    """Plain HTTP to the demo server."""
+    with local_client(base_url=demo_url) as client:
+        yield client
