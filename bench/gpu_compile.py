@@ -1,0 +1,200 @@
+"""Compiles every launch of the published shapes ahead of time, and reports what each needs of a card.
+
+    python -m bench.gpu_compile [--shapes 0.8b 4b 27b 35b-a3b] [--cards 80 89 90] [--types] [--json]
+
+It needs no GPU, and TRITON_INTERPRET must be unset. It exits 1 if a kernel exceeds its card's shared
+memory, or if a kernel of a decoding step spills registers.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import re
+import sys
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hybrid.config import Config
+from hybrid.header import ModelFile
+from hybrid.kernels.gpu import formats
+from hybrid.kernels.gpu.backend import GpuBackend, Matrix
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
+from hybrid.kernels.ops import Norm
+from hybrid.kernels.tensor import Tensor, Type
+from hybrid.model import Model
+from hybrid.weights import Weights, block_shapes
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may have
+SHAPES = {  # hidden, FFN, query heads, KV heads, value heads, experts
+    "0.8b": (1024, 3584, 8, 2, 16, 0),
+    "4b": (2560, 9216, 16, 4, 32, 0),
+    "27b": (5120, 17408, 24, 4, 48, 0),
+    "35b-a3b": (2048, 512, 16, 2, 32, 256),
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    card: int
+    kernel: str
+    detail: str
+    decoding: bool
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+    @property
+    def acceptable(self) -> bool:
+        return self.shared_bytes <= SHARED_BYTES[self.card] and not (self.decoding and self.spilled_bytes)
+
+
+class AbsentDriver:
+    """As much of a driver as compiling asks for. Triton keeps its kernels by device, so each card is one."""
+
+    def __init__(self, card: int) -> None:
+        self.card = card
+
+    def get_current_device(self) -> int:
+        return self.card
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.card, 32)
+
+
+class Compiler(Device):
+    """Has no memory, and compiles each launch, as Triton would specialise it, in place of running it."""
+
+    where, coarse = torch.device("meta"), False
+
+    def __init__(self, card: int) -> None:
+        super().__init__()
+        self.card, self.decoding = card, False
+        self.kernels: dict[str, Compiled] = {}
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: Any) -> None:
+        assert 0 < grid[0] < 1 << 31 and all(0 < size < 1 << 16 for size in grid[1:]), grid
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            compiled = kernel.warmup(*args, grid=grid, **constants, enable_fp_fusion=True)
+        if compiled.hash in self.kernels:
+            return
+        (registers,) = re.findall(r"Used (\d+) registers", log.getvalue())
+        spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log.getvalue())))
+        names = {form: kind.name for kind, form in formats.FORMATS.items()}
+        shown = (constants[key] for key in ("F", "UP", "COLUMNS", "QUERIES") if constants.get(key))
+        detail = " ".join(str(names.get(value, value)) for value in shown)
+        self.kernels[compiled.hash] = Compiled(
+            self.card, compiled.name, detail, self.decoding, int(registers), spilled, compiled.metadata.shared
+        )
+
+
+class EmptyBackend(GpuBackend):
+    def matrix(self, *tensors: Tensor) -> Matrix:
+        return tuple(part for part, _ in formats.allocate(self.device, tensors))
+
+
+def blank(name: str, kind: Type, shape: tuple[int, ...]) -> Tensor:
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    return Tensor(name, kind, np.broadcast_to(np.uint8(0), (*shape[:-1], shape[-1] // block * size)))
+
+
+def q4_k_m(name: str, layer: int, shape: tuple[int, ...]) -> Type:
+    if len(shape) == 1 or name.startswith(("ssm_conv1d", "ffn_gate_inp")):
+        return Type.F32
+    return Type.Q6_K if layer < 2 and name.startswith(("ffn_down", "attn_v", "attn_qkv")) else Type.Q4_K
+
+
+def shape_weights(name: str) -> Weights:
+    """A layer of each kind in each of Q4_K_M's two mixes, and a draft head."""
+    hidden, ffn, heads, kv_heads, value_heads, experts = SHAPES[name]
+    attention = (heads, kv_heads, 256, 64, 1e7, True, True)
+    c = Config("qwen35", 248_320, 262_144, hidden, 1e-6, (True, False) * 2, True, ffn, *attention)
+    c = replace(c, key_heads=16, value_heads=value_heads, key_size=128, value_size=128, conv_taps=4)
+    if experts:
+        c = replace(c, experts=experts, top_k=8, expert_ffn=ffn)
+    tensors = {
+        "token_embd": blank("token_embd", Type.Q6_K, (c.vocab, hidden)),
+        "output_norm": blank("output_norm", Type.F32, (hidden,)),
+    }
+    draft = {f"nextn.{n}": (hidden,) for n in ("enorm", "hnorm", "shared_head_norm")}
+    for layer, recurrent in enumerate((*c.recurrent, False)):
+        shapes = block_shapes(c, recurrent) | draft | {"nextn.eh_proj": (hidden, 2 * hidden)}
+        tensors |= {f"blk.{layer}.{n}": blank(n, q4_k_m(n, layer, s), s) for n, s in shapes.items()}
+    return Weights(ModelFile((), {}, {}), c, tensors)
+
+
+def record_model(backend: GpuBackend, weights: Weights, kv_type: str) -> None:
+    model = Model(weights, backend, kv_type, mtp=True)
+    assert model.draft_head
+    model.record_forward(backend.program(), update=True, logits=False)
+    model.record_forward(backend.program(), update=True)
+    model.record_forward(backend.program(), update=False)
+    model.record_commit(backend.program())
+    model.draft_head.record_step(backend.program(), model.buffers)
+
+
+def record_types(backend: GpuBackend) -> None:
+    """Every weight type, in the 4B's FFN."""
+    hidden, ffn, *_ = SHAPES["4b"]
+    program, x, y = backend.program(), backend.buffer(MAX_ROWS, hidden), backend.buffer(MAX_ROWS, ffn)
+    for kind in formats.FORMATS:
+        up, down = (backend.matrix(blank("ffn", kind, shape)) for shape in ((ffn, hidden), (hidden, ffn)))
+        program.embed(x, up)
+        program.swiglu(y, x, up, up, Norm(backend.constant(np.ones(hidden, np.float32)), 1e-6))
+        program.matmul(x, y, down, add=True)
+
+
+def compile_all(card: int, shapes: list[str], types: bool) -> list[Compiled]:
+    triton.runtime.driver.set_active(AbsentDriver(card))
+    device = Compiler(card)
+    backend = EmptyBackend(device)
+    for name in shapes:
+        for kv_type in ("f16", "q8_0"):
+            record_model(backend, shape_weights(name), kv_type)
+    if types:
+        record_types(backend)
+    for rows in (1, FEW_ROWS, FEW_ROWS + 1, MAX_ROWS):
+        device.decoding, known = rows <= FEW_ROWS, len(device.kernels)
+        for program in backend.programs:
+            program.launch(rows)
+        if rows in (FEW_ROWS, MAX_ROWS) and len(device.kernels) > known:
+            raise SystemExit(f"a step of {rows} rows compiled kernels of its own, which would stall a reply")
+    return list(device.kernels.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
+    parser.add_argument("--types", action="store_true", help="also every weight type")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
+    triton.knobs.compilation.always_compile = True  # ptxas reports spills only when it runs
+    triton.knobs.nvidia.dump_ptxas_log = True
+
+    kernels = [kernel for card in args.cards for kernel in compile_all(card, args.shapes, args.types)]
+    if args.json:
+        print(json.dumps([asdict(kernel) for kernel in kernels]))
+    else:
+        print(f"{'card':6}{'kernel':32}{'step':9}{'registers':>10}{'spilled':>9}{'shared':>8}")
+        for k in kernels:
+            print(
+                f"sm_{k.card} {k.kernel + ' ' + k.detail:32}{'decode' if k.decoding else 'prefill':9}"
+                f"{k.registers:10}{k.spilled_bytes:9}{k.shared_bytes:8}{'' if k.acceptable else '  FAILS'}"
+            )
+    return 0 if all(kernel.acceptable for kernel in kernels) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,162 @@
+"""Memory, launches and graphs: on a card, or on the host under Triton's interpreter."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from hybrid.errors import BackendError
+
+MAX_ROWS = 512
+FEW_ROWS = 8  # up to here a step runs the decoding kernels, from a graph
+OLDEST_CARD = (8, 0)
+COARSEST_TILE = 1024
+
+
+def power_of_two(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+class Device:
+    """The interpreter's device. `upload`, `send`, `launch` and `capture` must run inside `active()`."""
+
+    name, detail, on_gpu = "triton-interpreter", "Triton's interpreter", False
+    where = torch.device("cpu")
+    coarse = True  # the interpreter pays for each program, not for each element
+
+    def __init__(self) -> None:
+        self.moves = 0  # how often memory that a graph may point to has moved
+        self._owned: dict[int, torch.Tensor] = {}
+        self._scratch: dict[tuple[object, ...], torch.Tensor] = {}
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        return np.errstate(all="ignore")  # masked lanes compute with anything
+
+    def tile(self, size: int, extent: int) -> int:
+        """The tile for an axis of `extent`, where a card wants `size`."""
+        return max(size, min(power_of_two(extent), COARSEST_TILE)) if self.coarse else size
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        with self.active():
+            tensor = torch.zeros(shape, dtype=dtype, device=self.where)
+        self._owned[id(tensor)] = tensor
+        return tensor
+
+    def scratch(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Memory that every layer shares. It is made on an operation's first run, which no graph captures."""
+        key = (name, shape, dtype)
+        if key not in self._scratch:
+            self._scratch[key] = self.zeros(*shape, dtype=dtype)
+        return self._scratch[key]
+
+    def free(self, tensor: torch.Tensor) -> None:
+        """Frees it now, whichever views and tracebacks still refer to it."""
+        self.moves += 1
+        self._owned.pop(id(tensor)).untyped_storage().resize_(0)
+
+    def upload(self, values: NDArray[Any]) -> torch.Tensor:
+        """A temporary copy."""
+        return torch.from_numpy(np.array(values, order="C")).to(self.where)
+
+    def download(self, tensor: torch.Tensor) -> NDArray[Any]:
+        """A copy in ordinary memory."""
+        with self.active():
+            return tensor.to("cpu", copy=True).numpy()
+
+    def send(self, out: torch.Tensor, values: list[int]) -> None:
+        """Writes a step's few integers, without waiting."""
+        out[: len(values)].copy_(torch.tensor(values, dtype=out.dtype))
+
+    def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
+        """Waits for a step's result."""
+        return self.download(tensor)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: object) -> None:
+        kernel[grid](*args, **constants, enable_fp_fusion=True)
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """What replays the launches. Capturing runs none of them, so no state advances."""
+        return launches
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def close(self) -> None:
+        self._scratch.clear()
+        for tensor in list(self._owned.values()):
+            self.free(tensor)
+
+
+class Card(Device):
+    """One CUDA device and one stream of our own. Both are set on every call: they are per thread."""
+
+    name, on_gpu, coarse = "cuda", True, False
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        if torch.version.cuda is None:
+            raise BackendError(f"torch {torch.__version__} was built without CUDA")
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        if not 0 <= index < (count := torch.cuda.device_count()):
+            raise BackendError(f"--device is {index}, but {count} CUDA device(s) are visible, counted from 0")
+        self.where = torch.device("cuda", index)
+        self.detail = torch.cuda.get_device_name(index)
+        if (capability := torch.cuda.get_device_capability(index)) < OLDEST_CARD:
+            raise BackendError(
+                f"{self.detail} has compute capability {capability[0]}.{capability[1]}; the kernels need 8.0"
+            )
+        self.stream = torch.cuda.Stream(self.where)  # type: ignore[no-untyped-call]
+
+    def active(self) -> contextlib.AbstractContextManager[object]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.cuda.device(self.where))
+            stack.enter_context(torch.cuda.stream(self.stream))
+            return stack.pop_all()
+
+    def send(self, out: torch.Tensor, values: list[int]) -> None:
+        # A new pinned block each time: torch reuses it only once the copy has run.
+        out[: len(values)].copy_(torch.tensor(values, dtype=out.dtype).pin_memory(), non_blocking=True)
+
+    def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
+        with self.active():
+            host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            host.copy_(tensor, non_blocking=True)
+            self.stream.synchronize()
+        return host.numpy()
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            launches()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    def free_bytes(self) -> int:
+        with self.active():
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.where)[0]
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a lost card fails every call, and must still be let go
+            self.stream.synchronize()
+        super().close()
+        with contextlib.suppress(RuntimeError), self.active():
+            torch.cuda.empty_cache()
+
+
+def open_device(index: int) -> Device:
+    if not triton.knobs.runtime.interpret:
+        return Card(index)
+    if index:
+        raise BackendError(f"--device is {index}, but Triton's interpreter has only device 0")
+    return Device()

@@ -1,0 +1,113 @@
+"""Routed experts. Decoding reads only the chosen ones; prefill groups the rows by expert."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
+from hybrid.kernels.gpu.linear import Routing, product
+from hybrid.kernels.ops import Experts
+
+
+@triton.jit(do_not_specialize=["count"])
+def choose(
+    chosen: tensor,
+    weights: tensor,
+    route: tensor,
+    count: tensor,
+    stride: tensor,
+    EXPERTS: constexpr,
+    TOP_K: constexpr,
+    ROWS: constexpr,
+    WIDTH: constexpr,
+) -> None:
+    """Each row's top experts, the lower index first among equals, and their softmax."""
+    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    logits = tl.load(route + row * stride + expert, (row < count) & (expert < EXPERTS), float("-inf"))
+    # Damaged weights must give NaN, not an index outside the experts: so the ranking sees only numbers.
+    left = tl.where(expert < EXPERTS, tl.where(logits > -1e38, logits, -1e38), float("-inf"))
+    shares = tl.exp(logits - tl.max(left, 1, keep_dims=True))
+    rank = tl.full((ROWS, WIDTH), TOP_K, tl.int32)
+    for k in range(TOP_K):
+        best = tl.min(tl.where(left == tl.max(left, 1, keep_dims=True), expert, WIDTH), 1, keep_dims=True)
+        rank = tl.where(expert == best, k, rank)
+        left = tl.where(expert == best, float("-inf"), left)
+    shares /= tl.sum(tl.where(rank < TOP_K, shares, 0.0), 1, keep_dims=True)
+    taken = (row < count) & (rank < TOP_K)
+    tl.store(chosen + row * TOP_K + rank, expert, taken)
+    tl.store(weights + row * TOP_K + rank, shares, taken)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def group(groups: tensor, chosen: tensor, slots: tensor, GROUP: constexpr, SLOTS: constexpr) -> None:
+    """One expert's count, then its slots in order."""
+    slot = tl.arange(0, SLOTS)
+    mine = (tl.load(chosen + slot, slot < slots, -1) == tl.program_id(0)).to(tl.int32)
+    groups += tl.program_id(0) * GROUP
+    tl.store(groups + tl.cumsum(mine, 0), slot, mine == 1)
+    tl.store(groups, tl.sum(mine, 0))
+
+
+@triton.jit(do_not_specialize=["count"])
+def mix(
+    out: tensor,
+    results: tensor,
+    weights: tensor,
+    shared: tensor,
+    gates: tensor,
+    count: tensor,
+    width: tensor,
+    out_stride: tensor,
+    shared_stride: tensor,
+    gate_stride: tensor,
+    TOP_K: constexpr,
+    ROWS: constexpr,
+    BLOCK: constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (row < count) & (at < width)
+    gate = tl.load(gates + row * gate_stride, row < count)
+    y = tl.load(shared + row * shared_stride + at, inside) / (1 + tl.exp(-gate))
+    for k in tl.static_range(TOP_K):
+        slot = row * TOP_K + k
+        y += tl.load(weights + slot, row < count) * tl.load(results + slot * width + at, inside)
+    out += row * out_stride + at
+    tl.store(out, tl.load(out, inside) + y, inside)
+
+
+def add_experts(
+    device: Device,
+    rows: int,
+    out: torch.Tensor,
+    x: torch.Tensor,
+    route: torch.Tensor,
+    shared: torch.Tensor,
+    layer: Experts,
+) -> None:
+    k, width, slots = layer.top_k, out.shape[1], MAX_ROWS * layer.top_k
+    chosen = device.scratch("chosen", slots, dtype=torch.int32)
+    groups = device.scratch("groups", layer.count, 1 + MAX_ROWS, dtype=torch.int32)
+    weights = device.scratch("expert weights", slots)
+    hidden = device.scratch("expert hidden", slots, layer.gate[0].rows)
+    results = device.scratch("expert results", slots, width)
+    tile = device.tile(1, rows)
+
+    args = (chosen, weights, route, rows, route.stride(0))
+    sizes = {"EXPERTS": layer.count, "TOP_K": k, "ROWS": tile, "WIDTH": power_of_two(layer.count)}
+    device.launch(choose, (blocks(rows, tile),), *args, **sizes, num_warps=1)
+    if rows > FEW_ROWS:
+        sizes = {"GROUP": groups.stride(0), "SLOTS": power_of_two(slots)}
+        device.launch(group, (layer.count,), groups, chosen, rows * k, **sizes)
+    product(device, rows, hidden, x, layer.gate, layer.up[0], routing=Routing(chosen, groups, k, share=k))
+    product(device, rows, results, hidden, layer.down, routing=Routing(chosen, groups, k, share=1))
+    device.launch(
+        mix,
+        (blocks(rows, tile), blocks(width, 256)),
+        *(out, results, weights, shared, route[:, layer.count :], rows, width),
+        *(out.stride(0), shared.stride(0), route.stride(0)),
+        TOP_K=k,
+        ROWS=tile,
+        BLOCK=256,
+    )

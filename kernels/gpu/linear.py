@@ -1,0 +1,204 @@
+"""Launches what reads a matrix: embeddings, products and SwiGLU. Also the plain norm."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
+from hybrid.kernels.gpu.formats import SECTOR_WORDS, TILE_ROWS, UNIT, Part
+from hybrid.kernels.gpu.matmul import STEP, matmul, to_halves
+from hybrid.kernels.gpu.matvec import matvec
+from hybrid.kernels.gpu.unpack import ONE, column, weights
+from hybrid.kernels.ops import Norm
+
+WARP = 32
+BUSY_BYTES = 3 << 20  # loads in flight that fill a large card's memory bus: its bandwidth times its latency
+THREAD_WORDS = 72  # weight words that a thread may hold without spilling
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each row fills `top_k` slots in turn. `share` is `top_k` where the input is by row, or 1 by slot."""
+
+    experts: torch.Tensor  # [slots]
+    groups: torch.Tensor  # [experts, 1 + MAX_ROWS]: a count, then that many slots
+    top_k: int
+    share: int
+
+
+@triton.jit(do_not_specialize=["count", "sectors"])
+def embed_rows(
+    out: tensor,
+    tokens: tensor,
+    table: tensor,
+    count: tensor,
+    width: tensor,
+    out_stride: tensor,
+    sectors: tensor,
+    F: constexpr,
+    ROWS: constexpr,
+    UNITS: constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    source = table + tl.load(tokens + row, row < count, 0).to(tl.int64)[:, None, None] * sectors * 8
+    first, units = tl.program_id(1) * UNITS, (width + 31) // 32
+    unit = tl.minimum(first + tl.arange(0, UNITS)[None, :, None], units - 1)
+    for H in tl.static_range(2):
+        at = first * 32 + column(tl.arange(0, 16 * UNITS)[None, :], H)
+        inside = (row[:, None] < count) & (at < width)
+        tl.store(out + row[:, None] * out_stride + at, weights(source, unit, units, H, F), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm_rows(
+    out: tensor,
+    x: tensor,
+    weight: tensor,
+    count: tensor,
+    width: tensor,
+    out_stride: tensor,
+    x_stride: tensor,
+    eps: tensor,
+    ROWS: constexpr,
+    WIDTH: constexpr,
+) -> None:
+    row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    inside = (row < count) & (at < width)
+    values = tl.load(x + row * x_stride + at, inside, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+    tl.store(out + row * out_stride + at, values * tl.load(weight + at, at < width), inside)
+
+
+def embed(device: Device, rows: int, out: torch.Tensor, tokens: torch.Tensor, table: Part) -> None:
+    tile, units = device.tile(1, min(rows, 64)), 32
+    grid = (blocks(rows, tile), blocks(table.columns, units * UNIT))
+    sizes = (rows, table.columns, out.stride(0), sectors(table))
+    device.launch(embed_rows, grid, out, tokens, table.data, *sizes, F=table.format, ROWS=tile, UNITS=units)
+
+
+def normalize(device: Device, rows: int, out: torch.Tensor, x: torch.Tensor, norm: Norm) -> None:
+    tile, width = device.tile(1, min(rows, 64)), x.shape[1]
+    args = (out, x, norm.weight, rows, width, out.stride(0), x.stride(0), norm.eps)
+    device.launch(norm_rows, (blocks(rows, tile),), *args, ROWS=tile, WIDTH=power_of_two(width), num_warps=8)
+
+
+def sectors(part: Part) -> int:
+    return part.data.stride(0) // SECTOR_WORDS
+
+
+def product(
+    device: Device,
+    rows: int,
+    out: torch.Tensor,
+    x: torch.Tensor,
+    parts: tuple[Part, ...],
+    up: Part | None = None,
+    norm: Norm | None = None,
+    add: bool = False,
+    routing: Routing | None = None,
+) -> None:
+    """out (+)= parts · norm(x); with `up`, SwiGLU."""
+    halves = None if rows <= FEW_ROWS else split_input(device, rows, x, norm, routing)
+    at = 0
+    for part in parts:
+        target = out[:, at : at + part.rows]
+        if halves is None:
+            few_rows(device, rows, target, x, part, up, norm, add, routing)
+        else:
+            many_rows(device, rows, target, halves, part, up, add, routing)
+        at += part.rows
+
+
+def matvec_tile(part: Part, up: Part | None, copies: int) -> tuple[int, int]:
+    """Rows and lanes. More rows reuse the input; more lanes keep a matrix with few rows busy."""
+    words = sum(each.format.low + each.format.high + 4 * each.format.lookup for each in (part, up) if each)
+    rows = power_of_two(THREAD_WORDS // words + 1) // 2
+    rows = max(1, min(rows, 16 if part.rows >= 4096 else 8))
+    units = blocks(part.columns, UNIT)
+    lanes = min(WARP, power_of_two(units))
+    while lanes < min(units, 4 * WARP) and copies * part.rows * lanes * words * 4 < BUSY_BYTES:
+        lanes *= 2
+    return rows, lanes
+
+
+def few_rows(
+    device: Device,
+    rows: int,
+    out: torch.Tensor,
+    x: torch.Tensor,
+    part: Part,
+    up: Part | None,
+    norm: Norm | None,
+    add: bool,
+    routing: Routing | None,
+) -> None:
+    """The tile does not depend on `rows`, so a verified row has the same bits as a decoded one."""
+    top_k = routing.top_k if routing else 1
+    tile, lanes = matvec_tile(part, up, top_k)
+    tile = device.tile(tile, part.rows)
+    device.launch(
+        matvec,
+        (rows * top_k * blocks(part.rows, tile),),
+        *(out, x, part.data, up and up.data, norm and norm.weight, routing and routing.experts),
+        *(rows * top_k, part.rows, out.stride(0), x.stride(0), norm.eps if norm else 0.0, ONE.value),
+        COLUMNS=part.columns,
+        F=part.format,
+        STRIDE=part.data.stride(0),
+        UP=up and up.format,
+        UP_STRIDE=up and up.data.stride(0),
+        SHARE=routing.share if routing else 1,
+        ADD=add,
+        ROWS=tile,
+        LANES=lanes,
+        num_warps=blocks(lanes, WARP),
+        num_stages=1,
+    )
+
+
+def split_input(
+    device: Device, rows: int, x: torch.Tensor, norm: Norm | None, routing: Routing | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    width, per_row = x.shape[1], routing.top_k // routing.share if routing else 1
+    padded = blocks(width, STEP.value) * STEP.value
+    halves = device.scratch("halves", MAX_ROWS * per_row, 2, padded, dtype=torch.float16)
+    factors = device.scratch("factors", MAX_ROWS * per_row)
+    count, tile = rows * per_row, device.tile(1, rows)
+    device.launch(
+        to_halves,
+        (blocks(count, tile),),
+        *(halves, factors, x, norm and norm.weight, count, width, x.stride(0), norm.eps if norm else 0.0),
+        ROWS=tile,
+        BLOCK=min(1024, power_of_two(padded)),
+    )
+    return halves, factors
+
+
+def many_rows(
+    device: Device,
+    rows: int,
+    out: torch.Tensor,
+    halves: tuple[torch.Tensor, torch.Tensor],
+    part: Part,
+    up: Part | None,
+    add: bool,
+    routing: Routing | None,
+) -> None:
+    tile, slots = device.tile(TILE_ROWS, part.rows), device.tile(32 if routing else 64, rows)
+    grid = (blocks(rows, slots), blocks(part.rows, tile), 1)
+    device.launch(
+        matmul,
+        (1, grid[1], len(routing.groups)) if routing else grid,
+        *(out, *halves, part.data, up and up.data, routing and routing.groups),
+        *(rows, part.rows, blocks(part.columns, UNIT), out.stride(0), sectors(part), sectors(up or part)),
+        F=part.format,
+        UP=up and up.format,
+        GROUP=1 + MAX_ROWS,
+        SHARE=routing.share if routing else 1,
+        ADD=add,
+        ROWS=tile,
+        SLOTS=slots,
+        num_stages=1 if any(each and each.format.floats for each in (part, up)) else 2,
+    )

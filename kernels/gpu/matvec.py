@@ -1,0 +1,88 @@
+"""Matrix products for decoding: each weight is read once, and everything else stays in registers."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from hybrid.kernels.gpu.unpack import half
+
+
+@triton.jit
+def half_product(row: tensor, inputs: tensor, UNITS: constexpr, H: constexpr, F: constexpr) -> tensor:
+    """[rows, units]. The scale multiplies a sum of 16 products, and the offset the inputs' `total`."""
+    unit, xs, total, one = inputs
+    values, scale, offset = half(row, unit, UNITS, one, H, F)
+    products = values[0] * xs[0] + values[1] * xs[1] + values[2] * xs[2] + values[3] * xs[3]
+    sums = tl.sum(products, 2, keep_dims=True)
+    if not F.floats:
+        sums = sums * scale - total * offset
+    return sums
+
+
+@triton.jit(do_not_specialize=["slots", "outputs"])
+def matvec(
+    out: tensor,
+    x: tensor,
+    w: tensor,
+    up: tensor,
+    norm: tensor,
+    experts: tensor,
+    slots: tensor,
+    outputs: tensor,
+    out_stride: tensor,
+    x_stride: tensor,
+    eps: tensor,
+    one: tensor,
+    COLUMNS: constexpr,
+    F: constexpr,
+    STRIDE: constexpr,
+    UP: constexpr,
+    UP_STRIDE: constexpr,
+    SHARE: constexpr,
+    ADD: constexpr,
+    ROWS: constexpr,
+    LANES: constexpr,
+) -> None:
+    """`ROWS` outputs of one slot. A slot is a row of `out`; `SHARE` slots in turn read one row of `x`.
+
+    A thread takes one unit of every row. Slots vary fastest, so all but one find the weights in cache.
+    """
+    UNITS: constexpr = (COLUMNS + 31) // 32
+    slot = tl.program_id(0) % slots
+    start = tl.program_id(0) // slots * ROWS
+    first = start.to(tl.int64)
+    if experts is not None:
+        first += tl.load(experts + slot).to(tl.int64) * outputs
+    rows = tl.arange(0, ROWS)[:, None, None]
+    x += slot // SHARE * x_stride
+
+    sums = tl.full((ROWS, LANES, 1), 0, tl.float32)
+    up_sums = sums
+    squares = tl.full((1, LANES, 4), 0, tl.float32)
+    for at in range(0, UNITS, LANES):
+        lane = at + tl.arange(0, LANES)[None, :, None]
+        unit = tl.minimum(lane, UNITS - 1)  # spare lanes multiply the last unit by zero
+        for H in tl.static_range(2):
+            xs = ()
+            for b in tl.static_range(4):
+                columns = lane * 32 + (16 * H + 4 * b) + tl.arange(0, 4)[None, None, :]
+                values = tl.load(x + columns, columns < COLUMNS, 0.0)
+                if norm is not None:
+                    squares += values * values
+                    values *= tl.load(norm + columns, columns < COLUMNS, 0.0)
+                xs += (values,)
+            inputs = (unit, xs, tl.sum(xs[0] + xs[1] + xs[2] + xs[3], 2, keep_dims=True), one)
+            sums += half_product(w + first * STRIDE + rows * STRIDE, inputs, UNITS, H, F)
+            if up is not None:
+                up_sums += half_product(up + first * UP_STRIDE + rows * UP_STRIDE, inputs, UNITS, H, UP)
+
+    factor = 1.0
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(tl.sum(squares, 2, keep_dims=True), 1, keep_dims=True) / COLUMNS + eps)
+    y = tl.sum(sums, 1, keep_dims=True) * factor
+    if up is not None:
+        y = y / (1 + tl.exp(-y)) * (tl.sum(up_sums, 1, keep_dims=True) * factor)
+    out += slot * out_stride + start + rows
+    if ADD:
+        y += tl.load(out, start + rows < outputs)
+    tl.store(out, y, start + rows < outputs)

@@ -1,0 +1,252 @@
+"""Gated DeltaNet for prefill: a chunked scan on tensor cores.
+
+Within a chunk, with G the running sum of log(decay) and D[t, s] = exp(G[t] - G[s]) for s <= t:
+
+    T = (I + strictly lower part of (beta K Kᵀ * D))⁻¹
+    E = T (beta V) - T (beta exp(G) K) S          the rows' corrections, given the state S before them
+    O = (exp(G) Q) S + (Q Kᵀ * D) E
+    S = exp(G[last]) S + (exp(G[last] - G) K)ᵀ E
+
+`prepare` makes all that is free of S, for every chunk at once; `carry` then takes S through the chunks.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from hybrid.kernels.gpu.delta import (
+    L2_EPS,
+    Sizes,
+    advance_history,
+    convolve,
+    gated,
+    gates,
+    key_head_of,
+    recur,
+)
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks
+from hybrid.kernels.gpu.memory import on_device
+from hybrid.kernels.ops import Delta
+
+LEVELS = constexpr(5)
+CHUNK = constexpr(1 << LEVELS.value)
+# Three TF32 products give float32's accuracy and range. The default, one, keeps 10 bits of the state.
+PRECISION = constexpr("tf32x3")
+LEAST_LOG_DECAY = constexpr(-40.0)  # as good as zero, and it keeps G's differences accurate
+
+
+@triton.jit
+def invert(lower: tensor) -> tensor:
+    """(I + lower)⁻¹, by doubling diagonal blocks. A power series would blow up on repeated keys."""
+    t, s = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, -lower, 0.0))
+    for level in range(1, LEVELS):
+        corners = tl.where((t ^ s) >> level == 1, lower, 0.0)
+        left = tl.dot(inverse, corners, input_precision=PRECISION)
+        inverse -= tl.dot(left, inverse, input_precision=PRECISION)
+    return inverse
+
+
+@triton.jit(do_not_specialize=["count"])
+def activate(
+    out: tensor,
+    x: tensor,
+    history: tensor,
+    taps: tensor,
+    x_stride: tensor,
+    key_heads: tensor,
+    heads: tensor,
+    count: tensor,
+    S: constexpr,
+    ROWS: constexpr,
+) -> None:
+    """Conv, and for q and k the norm, of one head of `[q | k | v]`."""
+    row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    channels = 2 * key_heads * S.key_size + heads * S.value_size
+    is_value = part >= 2 * key_heads
+    at = tl.arange(0, S.key_tile if S.key_size > S.value_size else S.value_tile)[None, :]
+    channel = (
+        tl.where(
+            is_value, 2 * key_heads * (S.key_size - S.value_size) + part * S.value_size, part * S.key_size
+        )
+        + at
+    )
+    inside = (row < count) & (at < tl.where(is_value, S.value_size, S.key_size))
+    y = convolve((x, x_stride, history, taps, channels), row, channel, inside, S.taps)
+    squares = (tl.sum(y * y, 1, keep_dims=True) + L2_EPS) * tl.where(part < key_heads, S.key_size, 1)
+    tl.store(out + row * channels + channel, tl.where(is_value, y, y * tl.rsqrt(squares)), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def prepare(
+    by_key: tensor,
+    by_value: tensor,
+    scores: tensor,
+    decays: tensor,
+    qkv: tensor,
+    x: tensor,
+    a: tensor,
+    dt_bias: tensor,
+    x_stride: tensor,
+    key_heads: tensor,
+    heads: tensor,
+    count: tensor,
+    S: constexpr,
+) -> None:
+    """One chunk of one value head. Rows past the last have no key and no decay, so they change nothing."""
+    head, t = tl.program_id(1), tl.arange(0, CHUNK)
+    row, piece = tl.program_id(0) * CHUNK + t, tl.program_id(0) * heads + head
+    keys, values = key_heads * S.key_size, heads * S.value_size
+    channels = 2 * keys + values
+    i, j = tl.arange(0, S.key_tile)[None, :], tl.arange(0, S.value_tile)[None, :]
+    live = row[:, None] < count
+
+    x += tl.minimum(row, count - 1) * x_stride + channels + values
+    beta, log_decay = gates(x, a, dt_bias, head, heads)
+    log_decay = tl.where(row < count, tl.maximum(log_decay, LEAST_LOG_DECAY), 0.0)
+    g = tl.cumsum(log_decay, 0)
+    whole = tl.min(tl.where(t == CHUNK - 1, g, float("inf")), 0)
+    fade = tl.exp(tl.where(t[:, None] >= t[None, :], g[:, None] - g[None, :], float("-inf")))
+    tl.store(decays + piece, tl.exp(whole))
+
+    qkv += row[:, None] * channels
+    q_at = key_head_of(head, key_heads, heads, S) * S.key_size + i
+    q = tl.load(qkv + q_at, live & (i < S.key_size), 0.0)
+    k = tl.load(qkv + keys + q_at, live & (i < S.key_size), 0.0)
+    by_key += (piece * 3 * CHUNK + t[:, None]) * S.key_tile + i
+    tl.store(by_key + CHUNK * S.key_tile, q * tl.exp(g)[:, None])
+    tl.store(by_key + 2 * CHUNK * S.key_tile, k * tl.exp(whole - g)[:, None])
+    scores += (piece * CHUNK + t[:, None]) * CHUNK + t[None, :]
+    tl.store(scores, tl.dot(q, tl.trans(k), input_precision=PRECISION) * fade)
+
+    overlap = tl.dot(k, tl.trans(k), input_precision=PRECISION) * fade * beta[:, None]
+    solve = invert(tl.where(t[:, None] > t[None, :], overlap, 0.0)) * beta[None, :]
+    tl.store(by_key, tl.dot(solve * tl.exp(g)[None, :], k, input_precision=PRECISION))
+    v = tl.load(qkv + 2 * keys + head * S.value_size + j, live & (j < S.value_size), 0.0)
+    by_value += (piece * CHUNK + t[:, None]) * S.value_tile + j
+    tl.store(by_value, tl.dot(solve, v, input_precision=PRECISION))
+
+
+@triton.jit(do_not_specialize=["count", "update"])
+def carry(
+    out: tensor,
+    state: tensor,
+    by_key: tensor,
+    by_value: tensor,
+    scores: tensor,
+    decays: tensor,
+    heads: tensor,
+    count: tensor,
+    update: tensor,
+    S: constexpr,
+    COLUMNS: constexpr,
+) -> None:
+    """Some columns of one head's state, through every chunk."""
+    head, t = tl.program_id(0), tl.arange(0, CHUNK)
+    i, j = tl.arange(0, S.key_tile), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    state += (head * S.key_size + i[:, None]) * S.value_size + j
+    in_state = (i[:, None] < S.key_size) & (j < S.value_size)
+    s = tl.load(state, in_state, 0.0)
+    for chunk in range((count + CHUNK - 1) // CHUNK):
+        piece, row = chunk * heads + head, chunk * CHUNK + t[:, None]
+        keyed = by_key + (piece * 3 * CHUNK + t[:, None]) * S.key_tile + i[None, :]
+        errors = tl.load(by_value + (piece * CHUNK + t[:, None]) * S.value_tile + j)
+        errors -= tl.dot(tl.load(keyed), s, input_precision=PRECISION)
+        o = tl.dot(tl.load(keyed + CHUNK * S.key_tile), s, input_precision=PRECISION)
+        within = tl.load(scores + (piece * CHUNK + t[:, None]) * CHUNK + t[None, :])
+        o += tl.dot(within, errors, input_precision=PRECISION)
+        tl.store(out + (row * heads + head) * S.value_size + j, o, (row < count) & (j < S.value_size))
+        k = tl.load(keyed + 2 * CHUNK * S.key_tile)
+        s = s * tl.load(decays + piece) + tl.dot(tl.trans(k), errors, input_precision=PRECISION)
+    if update != 0:
+        tl.store(state, s, in_state)
+
+
+@triton.jit(do_not_specialize=["count"])
+def gated_norm(
+    out: tensor,
+    o: tensor,
+    gate: tensor,
+    norm: tensor,
+    out_stride: tensor,
+    gate_stride: tensor,
+    count: tensor,
+    eps: tensor,
+    S: constexpr,
+    ROWS: constexpr,
+) -> None:
+    row, j = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, S.value_tile)[None, :]
+    at, inside = tl.program_id(1) * S.value_size + j, (row < count) & (j < S.value_size)
+    y = tl.load(o + row * tl.num_programs(1) * S.value_size + at, inside, 0.0)
+    tl.store(
+        out + row * out_stride + at, gated(y, gate + row * gate_stride + at, inside, norm, eps, S), inside
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def keep_history(
+    x: tensor,
+    history: tensor,
+    x_stride: tensor,
+    channels: tensor,
+    count: tensor,
+    TAPS: constexpr,
+    BLOCK: constexpr,
+) -> None:
+    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    advance_history((x, x_stride, history, history, channels), count, channel, channel < channels, TAPS)
+
+
+def delta(
+    device: Device, rows: int, out: torch.Tensor | None, x: torch.Tensor, layer: Delta, update: bool
+) -> None:
+    sizes = Sizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
+    if rows > FEW_ROWS:
+        chunked(device, rows, out, x, layer, update, sizes)
+        return
+    arrivals = device.scratch("arrivals", layer.key_heads, dtype=torch.int32)
+    device.launch(
+        recur,
+        (layer.value_heads,),
+        *(out, on_device(layer.state), arrivals, layer.norm.weight),
+        *(0 if out is None else out.stride(0), layer.norm.eps),
+        *(x, on_device(layer.conv_state), layer.conv, layer.a, layer.dt_bias),
+        *(x.stride(0), layer.key_heads, layer.value_heads, rows, int(update)),
+        S=sizes,
+        ROWS=FEW_ROWS,
+        num_warps=8,
+        num_stages=1,
+    )
+
+
+def chunked(
+    device: Device, rows: int, out: torch.Tensor | None, x: torch.Tensor, layer: Delta, update: bool, s: Sizes
+) -> None:
+    heads, chunk, history = layer.value_heads, CHUNK.value, on_device(layer.conv_state)
+    pieces, tile = MAX_ROWS // chunk * heads, device.tile(8, rows)
+    qkv = device.scratch("qkv", MAX_ROWS, layer.channels)
+    o = device.scratch("read-out", MAX_ROWS, heads, s.value_size)
+    prepared = (
+        device.scratch("by key", pieces, 3, chunk, s.key_tile),  # T beta exp(G) K, then Q and K as decayed
+        device.scratch("by value", pieces, chunk, s.value_tile),
+        device.scratch("scores", pieces, chunk, chunk),
+        device.scratch("decays", pieces),
+    )
+    counts = (x.stride(0), layer.key_heads, heads, rows)
+
+    grid = (blocks(rows, tile), 2 * layer.key_heads + heads)
+    device.launch(activate, grid, qkv, x, history, layer.conv, *counts, S=s, ROWS=tile)
+    args: tuple[object, ...] = (*prepared, qkv, x, layer.a, layer.dt_bias, *counts)
+    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_warps=8, num_stages=1)
+    columns = device.tile(min(32, s.value_tile), s.value_tile)
+    args = (o, on_device(layer.state), *prepared, heads, rows, int(update))
+    device.launch(
+        carry, (heads, s.value_tile // columns), *args, S=s, COLUMNS=columns, num_warps=8, num_stages=1
+    )
+    if out is not None:
+        args = (out, o, x[:, layer.channels :], layer.norm.weight, out.stride(0), x.stride(0), rows)
+        device.launch(gated_norm, (grid[0], heads), *args, layer.norm.eps, S=s, ROWS=tile)
+    if update:
+        args = (x, history, x.stride(0), layer.channels, rows)
+        device.launch(keep_history, (blocks(layer.channels, 512),), *args, TAPS=s.taps, BLOCK=512)
