@@ -149,7 +149,7 @@ def read_model(path: Path) -> ModelFile:
             f"{path} is one of {count} split files; their names must end as in -00001-of-{count:05}.gguf"
         )
     if missing := [each for each in paths if not each.exists()]:
-        raise ModelError(f"{missing[0]} is missing: it is one of the model's {count} split files")
+        raise NotFoundError(f"{missing[0]} is missing: it is one of the model's {count} split files")
     files = [given if each == path else read_gguf(each) for each in paths]
     tensors: dict[str, Tensor] = {}
     for number, file in enumerate(files):

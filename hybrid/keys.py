@@ -87,20 +87,24 @@ class Keys:
                 f"{self.architecture}.{key} is {value}; only {size} is implemented for this model"
             )
 
+    def is_idle(self, key: str, value: Any) -> bool:
+        if (
+            key == "rope.scaling.factor"
+            and str(self.metadata.get(f"{self.architecture}.rope.scaling.type")) == "none"
+        ):
+            return True
+        is_neutral = isinstance(value, int | float | str) and value in NEUTRAL.get(key, (0,))
+        return is_neutral or bool(HARMLESS.fullmatch(key))
+
     def refuse_the_rest(self) -> None:
         """Of the keys not read, refuses those that bear on the mathematics and warns of the unknown."""
-        prefix, refused = f"{self.architecture}.", []
-        unscaled = str(self.metadata.get(prefix + "rope.scaling.type")) == "none"
+        # Rotated weights are announced under a vendor's prefix.
+        refused = [name for name in self.metadata if "hadamard" in name.split(".")]
         for name, value in self.metadata.items():
-            key = name.removeprefix(prefix)
-            if key == name:
-                if "hadamard" in name.split("."):  # rotated weights, under a vendor's prefix
-                    refused.append(name)
-            elif key in self.read or HARMLESS.fullmatch(key) or (unscaled and key == "rope.scaling.factor"):
+            key = name.removeprefix(f"{self.architecture}.")
+            if key == name or key in self.read or self.is_idle(key, value):
                 continue
-            elif isinstance(value, int | float | str) and value in NEUTRAL.get(key, (0,)):
-                continue
-            elif MATHEMATICS.search(key):
+            if MATHEMATICS.search(key):
                 refused.append(name)
             else:
                 log.warning("the key %s is unknown, and has no effect here", printable(name))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 @contextmanager
 def progress(label: str, total: int, done: int = 0, unit: str = "B") -> Iterator[Callable[[int], object]]:
     """Yields a function that counts work done. Short work shows nothing, and a log gets few updates."""
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     interval = 0.2 if sys.stderr.isatty() else 5.0
     with tqdm(

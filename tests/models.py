@@ -1,16 +1,24 @@
 """Tiny transformers models with random weights, their checkpoints, and their GGUF files."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+import pytest
 
+from hybrid.backends import open_host_backend
 from hybrid.convert import convert
 from hybrid.convert.vocabulary import PRE_TOKENIZERS
+from hybrid.errors import BackendError
 from hybrid.header import Strings, read_gguf
 from hybrid.kernels.tensor import Tensor, Type
+from hybrid.perplexity import logprobs
+from hybrid.runner import Runner
+from hybrid.settings import Settings
+from hybrid.weights import load_weights
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -74,6 +82,7 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
     name, sizes = KINDS[kind]
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**COMMON | sizes | overrides)).eval()
+    model.config._experts_implementation = "eager"  # the default refuses odd sizes
     generator = torch.Generator().manual_seed(0)
 
     def random(name, like):
@@ -161,6 +170,22 @@ def rewrite(source, out, edit):
     metadata, tensors = dict(file.metadata), dict(file.tensors)
     edit(metadata, tensors)
     return write(out, metadata, tensors)
+
+
+def all_logprobs(path, tokens, backend="numpy"):
+    """Ours after each token, [tokens, vocab]."""
+    with closing(open_runner(path, backend)) as runner:
+        return np.array(list(logprobs(runner, list(tokens))))
+
+
+def open_runner(path, backend="numpy"):
+    weights = load_weights(path)
+    try:
+        opened = open_host_backend(weights, Settings(backend=backend, threads=1))
+    except BackendError as error:
+        pytest.skip(str(error))
+    assert opened.name == backend
+    return Runner(weights, opened)
 
 
 def log_softmax(logits):

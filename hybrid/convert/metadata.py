@@ -88,7 +88,9 @@ def read_options(config: dict[str, Any]) -> Options:
     text = config | (config.get("text_config") or {})
     rope = (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
     values = {key: value for key, value in (text | rope).items() if value is not None}
-    values["rope_type"] = rope.get("rope_type") or rope.get("type", "default")
+    values["rope_type"] = next(
+        (rope[k] for k in ("type", "rope_type") if rope.get(k) not in (None, "default")), "default"
+    )
     kind = str(values.get("model_type")).removesuffix("_text")
     if kind not in ARCHITECTURES:
         raise ModelError(f"the model_type {kind!r:.40} is not one of {', '.join(ARCHITECTURES)}")

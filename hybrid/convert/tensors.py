@@ -167,9 +167,9 @@ def adapt(name: str, recipe: Recipe, o: Options) -> dict[str, Recipe]:
     if name == "ssm_a":
         recipe = replace(recipe, change=lambda a_log: -np.exp(a_log))
     if name == "ssm_in":
-        qkv, gate = qkvz_rows(*delta_sizes(o))
-        total = len(qkv) + len(gate)
-        return {"attn_qkv": pick(recipe, qkv, total), "attn_gate": pick(recipe, gate, total)}
+        qkv, z = qkvz_rows(*delta_sizes(o))
+        total = len(qkv) + len(z)
+        return {"attn_qkv": pick(recipe, qkv, total), "attn_gate": pick(recipe, z, total)}
     return {name: recipe if o.architecture == "qwen3next" else tiled(name, recipe, o)}
 
 

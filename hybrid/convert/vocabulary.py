@@ -79,7 +79,7 @@ def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> di
     keys["tokens"], keys["token_type"] = [text for text, _ in tokens], [int(kind) for _, kind in tokens]
     keys["merges"] = [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
 
-    ids = {text: index for index, (text, _) in enumerate(tokens)}
+    ids: dict[str | None, int] = {text: index for index, (text, _) in enumerate(tokens)}
     for role, name in ROLES.items():
         spelling = settings.get(f"{role}_token")
         found = [ids.get(spelling["content"] if isinstance(spelling, dict) else spelling)]

@@ -56,7 +56,7 @@ def asking(what: str) -> Iterator[None]:
 
 def list_files(repo: str) -> list[str]:
     with asking(repo):
-        files = hf.model_info(repo, timeout=TIMEOUT).siblings or []
+        files = hf.HfApi().model_info(repo, timeout=TIMEOUT).siblings or []
     return [file.rfilename for file in files if is_plain(file.rfilename)]
 
 

@@ -42,7 +42,7 @@ def blob(manifest: Path) -> Path:
             raise ModelError(f"Ollama's manifest {manifest} does not name one GGUF file")
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ModelError(f"Ollama's manifest {manifest} cannot be read: {error}") from None
-    path = manifest.parents[4] / "blobs" / digests[0].replace(":", "-")
+    path = manifest.parents[4] / "blobs" / str(digests[0]).replace(":", "-")
     if not os.path.isfile(path):
         raise NotFoundError(f"Ollama's file {path} is missing; pull the model again with Ollama")
     return path

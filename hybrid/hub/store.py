@@ -1,4 +1,4 @@
-"""The models on this machine: in our own folder, which we write, and in Hugging Face's cache, which we only read.
+"""The models on this machine: in our own folder, and in Hugging Face's cache, which we only read.
 
 HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
 HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, and source.json to say what it was made from
