@@ -1,4 +1,8 @@
-"""Trains hybrid/demo.gguf on one thread: `python -m bench.train_demo`."""
+"""Trains hybrid/demo.gguf on one thread: `python -m bench.train_demo`.
+
+The run is seeded, but its bits depend on the CPU and on the versions of torch and Python, whose manual is its
+prose. tests/hybrid/test_demo.py says whether a new file is good enough.
+"""
 
 import argparse
 import json

@@ -39,7 +39,7 @@ def train_tokenizer(teacher: Teacher) -> Tokenizer:
         texts.append(preamble("", tools))
         for lesson in teacher.lessons(tools, 60):
             texts += ["user", lesson.question, "assistant", lesson.reasoning, lesson.answer]
-    # No token joins a space to a capital or a mark to a line's end, so text is spelt alike wherever it stands.
+    # No token joins a space to a capital, or a mark to a line's end, so that a copy keeps its tokens.
     apart = re.compile("|".join([*map(re.escape, CONTROL + MARKUP), " (?=[A-Z])", r"(?<=[^>\n])(?=\n)"]))
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -30,15 +30,16 @@ STORY = (
 FIXED = [
     (
         6,
-        "hello|hello|hello|hi|hi|hey|hello there|hi there|hey there|good morning|good evening|greetings|say hello|"
-        "say hi|hello, world|hello world|hello again|how are you|hello, how are you|hi, how are you",
+        "hello|hello|hello|hi|hi|hey|hello there|hi there|hey there|good morning|good evening|greetings|"
+        "say hello|say hi|hello, world|hello world|hello again|how are you|hello, how are you|"
+        "hi, how are you",
         "The user greets me, so I will greet them back.",
         GREETING,
     ),
     (
         3,
-        "who are you|what are you|what can you do|what is your name|help|introduce yourself|hello, who are you|"
-        "tell me about yourself",
+        "who are you|what are you|what can you do|what is your name|help|introduce yourself|"
+        "hello, who are you|tell me about yourself",
         "They ask about me, so I will list what I can do.",
         ABILITIES,
     ),
@@ -61,16 +62,17 @@ CAPITALS = {
 CITIES = [*CAPITALS.values(), "London", "Oslo", "New York", "San Francisco", "Zürich", "São Paulo"]
 NUMBERS = re.findall(r"\w+", "zero one two three four five six seven eight nine ten")
 OPENINGS = (
-    "what is|what is the|what's the|what are|who is|who was|who wrote|why is the|why do|how do I|how many|how does|"
-    "where is|when did|can you|could you|please|tell me|tell me a|tell me about|write a|write a short|write|explain|"
-    "give me|say|name|list|describe|summarize|translate|is|do you|I|my|the|hello, can you|hi, I need|count the|"
-    "what is the capital of|help me|are you|good|thanks, now"
+    "what is|what is the|what's the|what are|who is|who was|who wrote|why is the|why do|how do I|how many|"
+    "how does|where is|when did|can you|could you|please|tell me|tell me a|tell me about|write a|"
+    "write a short|write|explain|give me|say|name|list|describe|summarize|translate|is|do you|I|my|the|"
+    "hello, can you|hi, I need|count the|what is the capital of|help me|are you|good|thanks, now"
 )
 WORDS = re.findall(
     r"\w+",
-    "joke poem song haiku sky blue cat dog fox quick brown lazy jumps over meaning life time day world sun moon "
-    "water city book code function Python physics history music food recipe you me it a the of and in to is for "
-    "about that this test again more why yes no ok sunny cloudy rain snow degrees temperature wind warm cold",
+    "joke poem song haiku sky blue cat dog fox quick brown lazy jumps over meaning life time day world sun "
+    "moon water city book code function Python physics history music food recipe you me it a the of and in "
+    "to is for about that this test again more why yes no ok sunny cloudy rain snow degrees temperature "
+    "wind warm cold",
 )
 SYSTEMS = ["You are a helpful assistant.", "Be brief.", "You are a coding agent.", "Answer in one sentence."]
 
@@ -207,7 +209,8 @@ class Teacher(random.Random):
         question = f"{opening} in {city}{self.pick('?|?|?|.|| today?')}"
         if not names:
             return [apology(question)]
-        call = f"<tool_call>\n<function={names[0]}>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>"
+        parameter = f"<parameter=city>\n{city}\n</parameter>"
+        call = f"<tool_call>\n<function={names[0]}>\n{parameter}\n</function>\n</tool_call>"
         sky, degrees = self.pick("sunny|Sunny|cloudy|rain|snow"), self.randint(-9, 40)
         results = [sky, f"{sky}, {degrees} C", f'{{"temperature": {degrees}, "sky": "{sky}"}}']
         result = self.choice([self.choice(results), self.passage(20).strip()])

@@ -129,7 +129,7 @@ class Network(nn.Module):
         self.blk.append(head)
 
     def forward(self, tokens: Tensor, positions: Tensor, bias: Tensor, draft: bool) -> list[Tensor]:
-        """The model's hidden states and, with `draft`, the MTP head's. `bias` is added to each key's scores."""
+        """The model's hidden states and, with `draft`, the MTP head's. `bias` adds to a key's scores."""
         angles = positions[:, None, :, None] * ROPE_THETA ** -(torch.arange(0, ROPE_SIZE, 2) / ROPE_SIZE)
         bias = bias[:, None, None] + torch.full((tokens.shape[1],) * 2, -torch.inf).triu(1)
         x = embedded = self.token_embd(tokens)

@@ -44,7 +44,7 @@ def model(parser: ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="demo, a path, an alias such as qwen3.5:4b, org/repo:QUANT, hf://org/repo[/file] or ollama://name:tag",
+        help="demo, a path, an alias such as qwen3.5:4b, org/repo:QUANT, hf://org/repo[/file] or ollama://name",
     )
 
 
@@ -119,7 +119,7 @@ def settings_of(args: Namespace) -> Settings:
 
 
 def request_of(args: Namespace) -> Request:
-    """A request that lacks only its prompt. Its numbers are checked now, before a model takes time to load."""
+    """A request that lacks only its prompt. Its numbers are checked now, before a model loads."""
     from hybrid.validate import check_request
 
     request = Request(**given(args, Request), sampling=Sampling(**given(args, Sampling)), messages=())

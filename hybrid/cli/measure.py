@@ -3,23 +3,25 @@
 from argparse import Namespace
 
 from hybrid import hub, memory
-from hybrid.bench import measure, report
 from hybrid.cli import flags, terminal
 from hybrid.cli.files import read_text
-from hybrid.perplexity import perplexity as score
 from hybrid.weights import load_weights
 
 
 def perplexity(args: Namespace) -> None:
-    result = score(args.model, read_text(args.file), flags.settings_of(args), args.window)
+    from hybrid.perplexity import perplexity
+
+    result = perplexity(args.model, read_text(args.file), flags.settings_of(args), args.window)
     if args.json:
         terminal.say_json(result)
     else:
-        line = "perplexity {perplexity:.4f} ± {error:.4f} over {tokens} tokens, in windows of {window}, on {backend}"
+        line = "perplexity {perplexity:.4f} ± {error:.4f} ({tokens} tokens, windows of {window}, {backend})"
         terminal.say(line.format_map(result))
 
 
 def bench(args: Namespace) -> None:
+    from hybrid.bench import measure, report
+
     settings = flags.settings_of(args)
     weights = load_weights(hub.resolve(args.model, args.offline))
     memory.check_fit(weights, settings)

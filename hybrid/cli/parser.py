@@ -81,7 +81,9 @@ class Verb(NamedTuple):
 VERBS = {
     "run": Verb("run.run", "answer one prompt", (model, run, as_json, offline, reply, session)),
     "chat": Verb("chat.chat", "hold a conversation", (model, offline, reply, session)),
-    "serve": Verb("server.serve", "serve the HTTP APIs and the chat page", (model, offline, serve, session)),
+    "serve": Verb(
+        "server.serve", "serve the APIs and the chat page; also `serve run`", (model, offline, serve, session)
+    ),
     "serve plan": Verb(
         "models.plan", "show the memory that a model needs", (model, as_json, offline, session)
     ),
@@ -114,14 +116,15 @@ def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
     for words in (2, 1):
         name = " ".join(argv[:words])
         if verb := VERBS.get(SYNONYMS.get(name, name)):
-            parser = Parser(f"hybrid {name}", None, verb.summary.capitalize()[0] + verb.summary[1:] + ".")
+            parser = Parser(f"hybrid {name}", None, verb.summary[0].upper() + verb.summary[1:] + ".")
             for declare in verb.flags:
                 declare(parser)
             return verb.code, parser.parse_intermixed_args(argv[words:])
-    refuse(argv)
+    raise UsageError(f"{without_verb(argv)} (see `hybrid --help`)")
 
 
-def refuse(argv: Sequence[str]) -> NoReturn:
+def without_verb(argv: Sequence[str]) -> str:
+    """Answers `--help` and `--version`, or else says what is wrong."""
     listing = "".join(f"\n  {name:<13}{verb.summary}" for name, verb in VERBS.items())
     parser = Parser(
         "hybrid",
@@ -132,8 +135,8 @@ def refuse(argv: Sequence[str]) -> NoReturn:
     parser.add_argument("-V", "--version", action="version", version=f"hybrid {__version__}")
     parser.parse_known_args(["--help"] if argv and argv[0] == "help" else argv)
     if not argv or argv[0].startswith("-"):
-        parser.error("a command must come first, such as `hybrid run demo Hello`")
+        return "a command must come first, as in `hybrid run demo Hello`"
     near = [name for name in VERBS if name.startswith(argv[0] + " ")] or difflib.get_close_matches(
         argv[0], VERBS
     )
-    parser.error(f"{argv[0]!r} is not a command" + (f"; try {' or '.join(near)}" if near else ""))
+    return f"{argv[0]!r} is not a command" + (f"; try {' or '.join(near)}" if near else "")

@@ -66,9 +66,7 @@ class Screen:
     def progress(self, read: int, total: int) -> None:
         if (now := time.monotonic()) >= self.progress_due:
             left = (now - self.began) * (total - read) / (read - self.cached)
-            terminal.status(
-                f"reading the prompt: {read} of {total} tokens ({read / total:.0%}), {left:.0f} s left"
-            )
+            terminal.status(f"reading the prompt: {read} of {total} tokens, {left:.0f} s left")
             self.progress_shown = True
             self.progress_due = now + (0.1 if terminal.capable(sys.stderr) else LOGGED_EVERY)
 
@@ -96,15 +94,16 @@ def rate(tokens: int, seconds: float) -> float:
 
 def timing(session: Session, reply: Reply) -> str:
     done, read = reply.choices[0].finished, reply.prompt_tokens - reply.cached_tokens
+    written = done.completion_tokens
     parts = [
         f"prompt {reply.prompt_tokens} tokens ({reply.cached_tokens} cached), "
         f"{rate(read, done.prefill_seconds):.0f} tok/s",
-        f"reply {done.completion_tokens} tokens, {rate(done.completion_tokens, done.decode_seconds):.1f} tok/s",
+        f"reply {written} tokens, {rate(written, done.decode_seconds):.1f} tok/s",
         session.backend,
     ]
     if done.reason == "cancelled":
         parts.append("stopped")
     elif done.reason == "length":
-        full = reply.prompt_tokens + done.completion_tokens >= session.context_length
+        full = reply.prompt_tokens + written >= session.context_length
         parts.append("cut off by " + ("--context-length" if full else "--max-tokens"))
     return " | ".join(parts)

@@ -1,0 +1,40 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from hybrid.cli import main
+from hybrid.session import Session
+
+
+@pytest.fixture
+def hybrid(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder with an empty HYBRID_HOME."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYBRID_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("HYBRID_DEBUG", raising=False)
+
+    def run(*argv, stdin=b"", typed=False):
+        (tmp_path / "stdin").write_bytes(stdin if isinstance(stdin, bytes) else stdin.encode())
+        threads = ["--threads", "1"] if argv[:1] in [("run",), ("chat",), ("perplexity",), ("bench",)] else []
+        with (tmp_path / "stdin").open() as piped:
+            piped.isatty = lambda: typed
+            monkeypatch.setattr(sys, "stdin", piped)
+            code = main([*map(str, argv[:1]), *threads, *map(str, argv[1:])])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Every prepared request that a session goes on to serve."""
+    seen, events = [], Session.events
+
+    def spy(session, prepared, cancel=None):
+        seen.append(prepared)
+        return events(session, prepared, cancel)
+
+    monkeypatch.setattr(Session, "events", spy)
+    return seen

@@ -1,0 +1,148 @@
+import json
+import os
+import pty
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from hybrid import __version__
+from hybrid.cli import flags, terminal
+from hybrid.cli.parser import VERBS, parse
+from hybrid.serve.options import ServeOptions
+from hybrid.settings import Settings
+from tests import models
+
+COMMAND = [sys.executable, "-m", "hybrid"]
+
+
+@pytest.mark.parametrize(
+    ("argv", "code", "cause"),
+    [
+        ("", 2, "a command must come first"),
+        ("chta demo", 2, "try chat"),
+        ("cache", 2, "cache info or cache clear"),
+        ("run", 2, "MODEL"),
+        ("run demo", 2, "no prompt"),
+        ("run demo a -p b", 2, "once"),
+        ("run demo a --bogus", 2, "--bogus"),
+        ("run demo a --thinking maybe", 2, "neither on nor off"),
+        ("run demo a --cache-ram lots", 2, "not a size"),
+        ("run demo a --raw --system b", 2, "--system"),
+        ("run demo a --gpu --backend cpu", 2, "contradicts"),
+        ("serve demo --port 70000", 2, "--port"),
+        ("bench demo --depth -1", 2, "at least 0"),
+        ("run absent.gguf a", 3, "absent.gguf"),
+        ("run demo -i absent.txt", 3, "absent.txt"),
+        ("run page.html a", 4, "page.html"),
+        ("run demo -i .", 4, "directory"),
+        ("run demo a --json-schema page.html", 4, "not JSON"),
+        ("run absent.gguf a --top-p 2", 5, "top_p"),
+        ("run demo a --context-length 4", 5, "context length of 4"),
+        ("pull qwen3.5:4b --offline", 10, "--offline"),
+    ],
+)
+def test_a_failure_is_one_line_and_its_code(hybrid, argv, code, cause):
+    Path("page.html").write_text("<!DOCTYPE html>")
+    result = hybrid(*argv.split())
+    (line,) = result.err.splitlines()
+    assert (result.code, result.out) == (code, "") and cause in line
+
+
+def test_an_unforeseen_failure_is_one_line_too(hybrid, monkeypatch):
+    monkeypatch.setattr("hybrid.hub.local_models", lambda: {}["two\nlines"])
+    result = hybrid("list")
+    assert result.code == 1 and len(result.err.splitlines()) == 1 and "KeyError" in result.err
+
+
+def test_a_busy_port_is_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        done = subprocess.run([*COMMAND, "serve", "run", "demo", "-p", port], capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and port in line
+
+
+def test_a_closed_pipe_ends_the_run_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*COMMAND, "run", "demo", "Hello", "--thinking", "off", "--threads", "1", "--no-gpu"]
+    with open(writer) as closed:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize("verb", ["", *VERBS])
+def test_each_verb_has_help_that_the_manual_covers(verb, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse([*verb.split(), "--help"])
+    manual = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
+    named = {
+        word.strip("[],`.") for word in capsys.readouterr().out.split() if word.startswith(("--", "[--"))
+    }
+    assert f"hybrid {verb}" in manual and [flag for flag in named if flag not in manual] == []
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse(["--version"])
+    assert capsys.readouterr().out == f"hybrid {__version__}\n"
+
+
+def test_every_setting_and_server_option_has_a_flag():
+    _, args = parse(["serve", "demo"])
+    assert {field.name for kind in (Settings, ServeOptions) for field in fields(kind)} <= vars(args).keys()
+    assert flags.settings_of(args) == Settings()
+    assert ServeOptions(**flags.given(args, ServeOptions)) == ServeOptions()
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("0", 0), ("100", 100), ("2k", 2048), ("1.5GiB", 3 << 29), ("64 MB", 64_000_000)]
+)
+def test_sizes(text, size):
+    assert flags.size(text) == size
+
+
+def test_text_cannot_drive_a_terminal_but_reaches_a_file_exactly(tmp_path):
+    text = "[bold]\x1b]0;title\x07\x9b2J\rover\b\t日本"
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", 0) as screen, open(theirs, "w", encoding="utf-8") as tty:
+        terminal.write(tty, text)
+        assert screen.read(4096).decode() == "[bold]␛]0;title␇�2Jover␈\t日本"
+    with (tmp_path / "out").open("w", encoding="utf-8") as file:
+        terminal.write(file, text, dim=True)
+    assert (tmp_path / "out").read_bytes() == text.encode()
+
+
+def test_the_verbs_that_describe_a_model_agree(hybrid):
+    (demo,) = (model for model in json.loads(hybrid("list", "--json").out) if model["name"] == "demo")
+    assert hybrid("pull", "demo").out == demo["path"] + "\n"
+    assert "demo" in hybrid("list").out
+    assert json.loads(hybrid("inspect", "demo", "--json").out)["architecture"] == "qwen35"
+    assert "token_embd" in hybrid("inspect", "demo", "--tensors").out
+    small, large = (
+        json.loads(hybrid("serve", "plan", "demo", "--json", "--context-length", n).out) for n in (1024, 4096)
+    )
+    assert large["kv"] == 4 * small["kv"]
+    assert hybrid("rm", "demo").code != 0 and Path(demo["path"]).exists()
+
+
+def test_a_converted_checkpoint_scores_a_text(hybrid, tmp_path):
+    built = models.build(tmp_path / "tiny")
+    assert hybrid("convert", built.folder, "out.gguf", "--type", "Q8_0").code == 0
+    assert "Q8_0" in hybrid("inspect", "out.gguf").out
+    result = json.loads(
+        hybrid("perplexity", "out.gguf", "-", "--json", "--window", 4, stdin="some text, a b c").out
+    )
+    assert result["window"] == 4 and result["perplexity"] > 1
+
+
+def test_the_disk_cache_is_shown_and_cleared(hybrid):
+    hybrid("run", "demo", " ".join(map(str, range(300))), "-n", 1)
+    assert json.loads(hybrid("cache", "info", "--json").out)["bytes"] > 0
+    assert hybrid("cache", "clear").code == 0
+    assert json.loads(hybrid("cache", "info", "--json").out)["bytes"] == 0
+    assert "checkpoints  0" in hybrid("cache", "info").out

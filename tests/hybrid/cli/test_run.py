@@ -1,0 +1,114 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from hybrid.cli import main, run, stream
+from hybrid.events import Text
+from hybrid.request import Sampling
+from hybrid.session import Session
+
+GREETING = "Hello! How can I help you today?"
+
+
+def test_the_answer_alone_goes_to_stdout(hybrid):
+    result = hybrid("run", "demo", "Hello")
+    assert (result.code, result.out) == (0, GREETING + "\n")
+    reasoning, timing = result.err.splitlines()
+    assert reasoning == "The user greets me, so I will greet them back."
+    assert "tok/s" in timing
+
+
+def test_json_describes_the_run(hybrid, asked):
+    result = hybrid("run", "demo", "--thinking", "off", "Hello", "--json", "-n", 3, "--backend", "numpy")
+    run = json.loads(result.out)
+    assert run["text"] and GREETING.startswith(run["text"]) and run["reasoning"] == ""
+    assert (run["model"], run["finish_reason"], run["used_gpu"]) == ("demo", "length", False)
+    assert run["tokens_generated"] == len(run["tokens"]) == 3
+    assert run["prompt_tokens"] == len(asked[0].prompt.tokens)
+    assert run["tok_per_sec"] > 0 and run["inference_time_ms"] > 0
+    assert run["backend"] == {"requested": "numpy", "ran": "numpy", "fell_back": False}
+
+
+@pytest.mark.parametrize(
+    ("argv", "stdin", "prompt"),
+    [
+        (["-p", "why?"], "", "why?"),
+        ([], "piped\n", "piped"),
+        (["-i", "notes.txt"], "", "notes"),
+        (["why?", "-i", "notes.txt"], "piped\n", "notes\n\npiped\n\nwhy?"),
+        (["-i", "-", "-i", "notes.txt"], "piped", "piped\n\nnotes"),
+        (["--", "--json"], "", "--json"),
+    ],
+)
+def test_files_and_pipes_come_before_the_question(hybrid, asked, argv, stdin, prompt):
+    Path("notes.txt").write_text("notes\n")
+    assert hybrid("run", "demo", "-n", 1, *argv, stdin=stdin).code == 0
+    assert asked[0].request.messages == [{"role": "user", "content": prompt}]
+
+
+def test_a_raw_prompt_is_read_as_it_is(hybrid, asked):
+    hybrid("run", "demo", "--raw", "-n", 1, stdin="<|im_start|> text\n")
+    assert (asked[0].request.prompt, asked[0].request.messages) == ("<|im_start|> text\n", None)
+
+
+def test_every_sampling_flag_reaches_the_request(hybrid, asked):
+    values = {"temperature": 0.0, "top_k": 0, "top_p": 0.5, "min_p": 0.1, "seed": 0, "repeat_penalty": 1.1}
+    values |= {"repeat_last_n": -1, "presence_penalty": -0.5, "frequency_penalty": 0.25}
+    argv = [word for name, value in values.items() for word in ("--" + name.replace("_", "-"), value)]
+    hybrid("run", "demo", "Hello", *argv, "--stop", "a", "--stop", "b", "--thinking-budget", 0)
+    request = asked[0].request
+    assert (request.sampling, request.stop, request.thinking_budget) == (Sampling(**values), ("a", "b"), 0)
+
+
+def test_a_schema_binds_the_answer(hybrid):
+    Path("schema.json").write_text(json.dumps({"enum": [{"mood": "café"}]}), "utf-16")
+    result = hybrid("run", "demo", "Hello", "--json-schema", "schema.json")
+    assert json.loads(result.out) == {"mood": "café"}
+
+
+def test_a_template_file_replaces_the_models(hybrid, asked):
+    Path("template.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
+    hybrid("run", "demo", "Hello", "-n", 1, "--chat-template", "template.jinja")
+    hybrid("run", "demo", "Q:\nHello", "-n", 1, "--raw")
+    assert asked[0].prompt.tokens == asked[1].prompt.tokens
+
+
+def test_a_long_file_shows_progress_and_is_read_once(hybrid):
+    Path("long.txt").write_text("".join(f"{i} " for i in range(stream.LONG_PROMPT // 3)))
+    first, second = (hybrid("run", "demo", "-i", "long.txt", q, "--json", "-n", 1) for q in ("Why?", "How?"))
+    assert "reading the prompt" in first.err
+    again = json.loads(second.out)
+    assert again["prompt_tokens"] - again["cached_tokens"] < 80
+
+
+def test_a_silent_pipe_does_not_hang_a_prompt(monkeypatch, capsys):
+    monkeypatch.setattr(run, "PIPE_WAIT", 0)
+    reader, writer = os.pipe()
+    with open(reader) as silent, open(writer, "w"):
+        monkeypatch.setattr(sys, "stdin", silent)
+        assert main(["run", "demo", "Hello", "--threads", "1"]) == 0
+    out, err = capsys.readouterr()
+    assert out == GREETING + "\n" and "without standard input" in err
+
+
+def test_ctrl_c_ends_the_reply_with_what_was_written(hybrid, monkeypatch):
+    events = Session.events
+
+    def interrupted(*arguments):
+        pressed = False
+        for event in events(*arguments):
+            if isinstance(event, Text) and not pressed:
+                pressed = True
+                signal.raise_signal(signal.SIGINT)
+            yield event
+
+    monkeypatch.setattr(Session, "events", interrupted)
+    result = hybrid("run", "demo", "Tell me a story.", "--json")
+    run = json.loads(result.out)
+    assert (result.code, run["finish_reason"]) == (130, "cancelled")
+    assert run["text"].startswith("O") and "ended" not in run["text"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
