@@ -19,7 +19,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 90  # the pause, --drain-timeout, and saving the cache
+      terminationGracePeriodSeconds: 100  # the pause, --drain-timeout, and saving the cache
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001

@@ -192,6 +192,7 @@ class AuditLog:
         self.path = path
         self.with_prompts = with_prompts
         self.failing = False
+        self.torn = False  # a full disk left half a line, which must not swallow the next
         try:
             self.write(b"")
         except OSError as error:
@@ -202,8 +203,7 @@ class AuditLog:
         if self.with_prompts and record.requests:
             line["prompts"] = [r.prompt if r.messages is None else r.messages for r in record.requests]
         try:
-            # A failed write may have left half a line, which must not swallow this one.
-            self.write(b"\n" * self.failing + json.dumps(line).encode() + b"\n")
+            self.write(json.dumps(line).encode() + b"\n")
             self.failing = False
         except OSError as error:
             if not self.failing:
@@ -213,8 +213,10 @@ class AuditLog:
             self.failing = True
 
     def write(self, data: bytes) -> None:
-        with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(data)
+        """In one call, so that replicas may share the file."""
+        data = b"\n" * self.torn + data
+        with open(self.path, "ab", 0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            self.torn = file.write(data) < len(data)
 
 
 class Formatter(logging.Formatter):

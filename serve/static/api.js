@@ -31,6 +31,7 @@ export async function* complete(chat, settings, signal) {
     ...settings.sampling,
     messages,
     stream: true,
+    return_progress: true,
     stream_options: { include_usage: true, continuous_usage_stats: true },
     chat_template_kwargs: settings.thinking ? { enable_thinking: settings.thinking === "on" } : undefined,
   };

@@ -11,7 +11,7 @@ const NOTES = { length: "Cut off at the token limit" };
 let settings = store.loadSettings();
 let chats = []; // newest first
 let chat; // the one on screen; it joins `chats` with its first message
-let running = null; // {chat, reply, abort} while a reply streams
+let running = null; // {chat, reply, abort, progress} while a reply streams
 let failure = null; // {chat, text} of the last request, if it failed
 let health;
 let following = true; // whether the view keeps to the end of the text
@@ -50,7 +50,7 @@ function draw() {
 }
 
 function drawLive() {
-  if (liveReply()) view.drawReply($("messages").lastChild, running.reply, true);
+  if (liveReply()) view.drawReply($("messages").lastChild, running.reply, true, running.progress);
   drawStrip();
   if (following) $("scroller").scrollTop = $("scroller").scrollHeight;
 }
@@ -94,14 +94,17 @@ async function respond(messages) {
 async function receive(chunks, reply) {
   let first; // when the first token came, and how many there were then
   let frame = 0;
-  for await (const { choices: [choice] = [], usage } of chunks) {
+  for await (const { choices: [choice] = [], usage, timings, prompt_progress: progress } of chunks) {
     reply.reasoning += choice?.delta.reasoning_content ?? "";
     reply.content += choice?.delta.content ?? "";
     reply.note ??= NOTES[choice?.finish_reason];
+    running.progress = progress;
     if (usage) {
       const [time, tokens] = [performance.now(), usage.completion_tokens];
       if (tokens) first ??= { time, tokens };
-      const speed = first && time > first.time ? ((tokens - first.tokens) * 1000) / (time - first.time) : 0;
+      // The server times the whole reply. Until then it is timed here, once there is enough to go by.
+      const seconds = (time - first?.time) / 1000;
+      const speed = timings?.predicted_per_second ?? (seconds > 0.25 ? (tokens - first.tokens) / seconds : 0);
       reply.stats = { context: usage.total_tokens, cached: usage.prompt_tokens_details?.cached_tokens, speed };
     }
     frame ||= requestAnimationFrame(() => {

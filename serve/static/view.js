@@ -29,7 +29,7 @@ export function drawMessages(chat, reply, error) {
     article.append(
       el("details", { hidden: "" }, el("summary"), el("div", { class: "reasoning" })),
       el("div", { class: "answer" }),
-      el("div", { class: "actions" }, message !== reply && actions, el("span", {}, message.note)),
+      el("div", { class: "actions" }, message !== reply && actions, el("span")),
     );
     drawReply(article, message, message === reply);
     return article;
@@ -51,8 +51,8 @@ export function setReasoningOpen(article, open) {
 }
 
 // Reasoning is open while it is being written and folds when the answer starts, unless the reader has chosen.
-export function drawReply(article, message, streaming) {
-  const [details, answer] = article.children;
+export function drawReply(article, message, streaming, progress) {
+  const [details, answer, actions] = article.children;
   const thinking = streaming && !message.content;
   article.setAttribute("aria-busy", streaming);
   details.hidden = !message.reasoning;
@@ -60,6 +60,8 @@ export function drawReply(article, message, streaming) {
   patch(details.firstChild, [new Text(thinking ? "Thinking…" : "Reasoning")]);
   patch(details.lastChild, markdown(message.reasoning ?? ""));
   patch(answer, markdown(message.content));
+  const reading = progress && `Reading the prompt: ${number(progress.processed)} of ${number(progress.total)} tokens`;
+  actions.lastChild.textContent = streaming ? reading : message.note;
 }
 
 export function drawEditor(article, text) {
