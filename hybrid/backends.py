@@ -19,7 +19,7 @@ PACKED_SHARE = 0.85
 
 
 def open_host_backend(weights: Weights, settings: Settings) -> Backend:
-    """`numpy` if it was asked for, else `cpu`. Where that is missing and was not named, `numpy` with a warning."""
+    """`cpu`, or `numpy` if it was asked for or, with a warning, if `cpu` was not built."""
     if settings.backend != "numpy":
         try:
             library = abi.load_library()
@@ -44,7 +44,7 @@ def fits_packed(weights: Weights) -> bool:
     if size <= PACKED_SHARE * room:
         return True
     log.warning(
-        "%s of weights are too many to repack in the %s available: running from the file's mapping, which is slower",
+        "%s of weights cannot be repacked in the %s available: running, more slowly, from the file's mapping",
         memory.show(size),
         memory.show(room),
     )

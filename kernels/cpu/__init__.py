@@ -23,6 +23,7 @@ class CpuBackend:
         self.isa, self.threads, self.repack = isa, threads, repack
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}{'' if repack else ', mapped weights'}"
         self.arena = Arena()
+        self.programs: list[Program] = []  # for profiling
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         return make_matrix(self.engine, tensors, self.arena if self.repack else None)
@@ -48,7 +49,9 @@ class CpuBackend:
         return KV(self.engine, self.arena, heads, size, kv_type)
 
     def program(self) -> Program:
-        return Program(self.engine)
+        self.programs.append(Program(self.engine))
+        return self.programs[-1]
 
     def close(self) -> None:
         self.engine.close()
+        self.programs.clear()

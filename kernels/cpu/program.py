@@ -18,7 +18,7 @@ from hybrid.kernels.cpu.engine import Engine
 from hybrid.kernels.cpu.storage import KV, Matrix, State
 from hybrid.kernels.ops import Attention, Delta, Experts, Norm
 from hybrid.kernels.ops import State as AnyState
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.tensor import Floats, Type
 
 
 class Program:
@@ -43,6 +43,13 @@ class Program:
         seconds = None if self.seconds is None else self.seconds.ctypes.data
         if not self.engine.call("run", self._array, len(self._array), ids, len(ids), position, seconds):
             raise MemoryError(f"no working memory is left for a step of {len(tokens)} tokens")
+
+    def labels(self) -> list[str]:
+        """Each op's kind, with the types of its weights."""
+        types = (sorted({Type(part.type).name for part in op.w.parts[: op.w.count]}) for op in self.ops)
+        return [
+            " ".join([Kind(op.kind).name.lower(), *names]) for op, names in zip(self.ops, types, strict=True)
+        ]
 
     def embed(self, out: Floats, table: Matrix) -> None:
         self._vocab = min(self._vocab, table.struct.parts[0].rows)

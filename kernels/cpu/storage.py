@@ -66,7 +66,7 @@ class Matrix:
 
 
 def make_matrix(engine: Engine, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
-    """Packs the tensors into the arena. Without one, or without a tuned kernel, they are read where they lie."""
+    """Packs the tensors into the arena. Without one, or without a tuned kernel, they stay where they are."""
     parts, memory = [], list[NDArray[np.generic] | None]()
     for tensor in tensors:
         if not engine.call("reads", tensor.type):

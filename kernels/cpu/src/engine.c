@@ -100,7 +100,7 @@ EXPORT void hybrid_copy_kv(Engine *e, const Kv *kv, int start, int count, uint8_
 
 // The machine's limits, for `hybrid bench`.
 
-enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, READ_AHEAD = 2048 };
+enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, STREAMS = 4, READ_AHEAD = 1024 };
 
 typedef struct { const Isa *isa; const uint8_t *data; int64_t share; int64_t *results; } Limit;
 
@@ -112,10 +112,9 @@ static void burn_task(const void *job, int begin, int end, int thread) {
 static void read_task(const void *job, int begin, int end, int thread) {
     const Limit *l = job;
     int64_t sum = 0;
-    for (const uint8_t *p = l->data + begin * l->share; p < l->data + end * l->share; p += LINE) {
-        __builtin_prefetch(p + READ_AHEAD);
-        sum += *p;
-    }
+    const int64_t length = (end - begin) * l->share / STREAMS;
+    for (const uint8_t *p = l->data + begin * l->share, *stop = p + length; p < stop; p += LINE)
+        for (int s = 0; s < STREAMS; s++) __builtin_prefetch(p + s * length + READ_AHEAD), sum += p[s * length];
     l->results[begin] = sum;
 }
 

@@ -1,6 +1,6 @@
 // Weight types: how a tile of them is packed, and how the packed form is read.
 //
-// Packing only transposes. It takes the same block of TILE rows and interleaves their 32-bit words (and
+// Packing transposes. It takes the same block of TILE rows and interleaves their 32-bit words (and
 // their 16-bit scales), so the field at offset `o` of the file's block becomes a plane at `o * TILE`:
 //
 //   file     row 0: | d | w0 | w1 | ...      packed   | d of rows 0..TILE | w0 of rows 0..TILE | w1 ...
@@ -52,7 +52,7 @@ static const uint8_t IQ4_VALUES[16] = {
 #define EACH_BYTE(x) (0x01010101u * (x))
 
 // Half `v` of the plane for the field at `offset`.
-INLINE vu words(const uint8_t *block, int offset, int v) { return load_u32(block + offset * TILE + v * 4 * LANES); }
+INLINE vu words(const uint8_t *block, size_t offset, int v) { return load_u32(block + offset * TILE + v * 4 * LANES); }
 INLINE const uint8_t *halves(const uint8_t *block, int offset, int v) { return block + offset * TILE + v * 2 * LANES; }
 
 // In each byte, `count` bits from bit `from`, moved to bit `to`.
@@ -60,13 +60,17 @@ INLINE vu field(vu x, int from, int count, int to) {
     return (from >= to ? x >> (from - to) : x << (to - from)) & EACH_BYTE(((1 << count) - 1) << to);
 }
 
-// Quad `i` of a block.
-INLINE vi quad(int type, const uint8_t *b, int i, int v) {
-    const int j = i % 8, g = i / 8; // the quad's place within 32 values, and which 32
+// Loops take a *step* at a time: a block of 32, or a quarter of a block of 256.
+INLINE int step_size(int type) { return FORMATS[type].block == SLAB ? 64 : 32; }
+
+// Quad `i` of a step of a slab.
+INLINE vi quad(int type, const uint8_t *b, unsigned step, int i, int v) {
+    const int j = i % 8, half = i / 8;
+    if (FORMATS[type].block < SLAB) b += step * FORMATS[type].bytes * TILE;
 #define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4), v), j / 4 * 4, 4, 0)
-#define K_NIBBLES(offset) field(words(b, (offset) + g / 2 * 32 + 4 * j, v), g % 2 * 4, 4, 0)
-#define K_PAIRS(offset, to) field(words(b, (offset) + g / 4 * 32 + 4 * j, v), g % 4 * 2, 2, to)
-#define K_BITS(offset, to) field(words(b, (offset) + 4 * j, v), g, 1, to)
+#define K_NIBBLES(offset) field(words(b, (offset) + step * 32 + 4 * j, v), half * 4, 4, 0)
+#define K_PAIRS(offset, to) field(words(b, (offset) + step / 2 * 32 + 4 * j, v) >> (step % 2 * 4 + half * 2), 0, 2, to)
+#define K_BITS(offset, to) field(words(b, (offset) + 4 * j, v) >> (2 * step + half), 0, 1, to)
     switch (type) {
     case Q4_0: return (vi)NIBBLES(2);
     case Q4_1: return (vi)NIBBLES(4);
@@ -74,13 +78,15 @@ INLINE vi quad(int type, const uint8_t *b, int i, int v) {
     case Q5_1: return (vi)(NIBBLES(8) | field(words(b, 4, v), j, 1, 4));
     case Q8_0: return (vi)(words(b, 2 + 4 * j, v) ^ EACH_BYTE(SIGNED_BIAS));
     case IQ4_NL: return (vi)lookup(IQ4_VALUES, NIBBLES(2));
-    case IQ4_XS: return (vi)lookup(IQ4_VALUES, NIBBLES(8 + 16 * g));
+    case IQ4_XS: return (vi)lookup(IQ4_VALUES, NIBBLES(8 + 32 * step + 16 * half));
     case Q2_K: return (vi)K_PAIRS(16, 0);
     case Q3_K: return (vi)(K_PAIRS(32, 0) | K_BITS(0, 2));
     case Q4_K: return (vi)K_NIBBLES(16);
     case Q5_K: return (vi)(K_NIBBLES(48) | K_BITS(16, 4));
-    default: return (vi)(field(words(b, g / 4 * 64 + g % 2 * 32 + 4 * j, v), g / 2 % 2 * 4, 4, 0) | K_PAIRS(128, 4));
     }
+    b += (step * 48 + i / 4 * 12) * TILE; // Q6_K, after `regroup_six_bits`
+    if (i % 4 < 3) return (vi)field(words(b, i % 4 * 4, v), 0, 6, 0);
+    return (vi)(field(words(b, 0, v), 6, 2, 0) | field(words(b, 4, v), 6, 2, 2) | field(words(b, 8, v), 6, 2, 4));
 }
 
 // The scales of groups 4n to 4n + 3 in a block of 256, a signed byte each.
@@ -113,34 +119,32 @@ INLINE vu four_mins(int type, const uint8_t *b, int n, int v) {
 typedef struct {
     vi q[SLAB / 4][2];
     vi scale[16][2];        // blocks of 256: each group's scale, ready for `fold`
-    vi correction[8][2];    // and two groups' mins (or scales, for the offset) in each lane
+    vi mins[8][2];          // and two groups' mins in each lane
     vf d[16][2], min[8][2]; // for each block, or each group of a decoded type
 } Panel;
 
-INLINE void unpack_scales(int type, const uint8_t *b, int index, Panel *p) {
-    typedef int16_t pairs __attribute__((vector_size(4 * LANES)));
+INLINE void unpack_scales(int type, const uint8_t *slab, int index, Panel *p) {
     const Format f = FORMATS[type];
+    const uint8_t *b = slab + index * f.bytes * TILE;
     UNROLL for (int v = 0; v < 2; v++) {
         p->d[index][v] = load_f16(halves(b, f.halves_at, v));
         if (f.has_min) p->min[index][v] = load_f16(halves(b, f.halves_at + 2, v));
         if (f.block < SLAB) continue;
         UNROLL for (int n = 0; n < SLAB / f.group / 4; n++) {
-            vu scales = four_scales(type, b, n, v), mins = f.has_min ? four_mins(type, b, n, v) : scales;
+            const vu scales = four_scales(type, b, n, v);
             UNROLL for (int i = 0; i < 4; i++) p->scale[4 * n + i][v] = fold_scale((vi)(scales << (24 - 8 * i)) >> 24);
-            p->correction[2 * n][v] = (vi)((pairs)(mins << 8) >> 8); // groups 0 and 2 of the four
-            p->correction[2 * n + 1][v] = (vi)((pairs)mins >> 8);    // groups 1 and 3
+            UNROLL for (int i = 0; i < 2 * f.has_min; i++) // groups 0 and 2 of the four, then 1 and 3
+                p->mins[2 * n + i][v] = (vi)(four_mins(type, b, n, v) >> 8 * i & 0x00ff00ff);
         }
     }
 }
 
-INLINE void unpack(int type, const uint8_t *b, int columns, Panel *p) {
-    const Format f = FORMATS[type];
-    for (int index = 0; index < columns / f.block; index++, b += f.bytes * TILE) {
-        unpack_scales(type, b, index, p);
-        UNROLL for (int g = 0; g < f.block / 32; g++)
-            UNROLL for (int i = 8 * g; i < 8 * g + 8; i++)
-                UNROLL for (int v = 0; v < 2; v++) p->q[index * f.block / 4 + i][v] = quad(type, b, i, v);
-    }
+INLINE void unpack(int type, const uint8_t *slab, int columns, Panel *p) {
+    const int quads = step_size(type) / 4;
+    ROLLED for (int index = 0; index < columns / FORMATS[type].block; index++) unpack_scales(type, slab, index, p);
+    ROLLED for (int step = 0; step < columns / step_size(type); step++)
+        UNROLL for (int i = 0; i < quads; i++)
+            UNROLL for (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab, step, i, v);
 }
 
 // Q5_0 and Q5_1 keep value 4j + k's fifth bit at bit 4j + k. `quad` wants it in byte k, at bit j.
@@ -157,6 +161,21 @@ static void spread_fifth_bits(uint8_t *plane) {
     }
 }
 
+// Q6_K keeps low nibbles and high pairs apart. Whole values take fewer instructions to read: three quads
+// go in the low six bits of three words, and a fourth in their top two.
+static void regroup_six_bits(uint8_t *b) {
+    vu regrouped[SLAB / 16][3][2];
+    for (int first = 0; first < SLAB / 4; first += 4) {
+        UNROLL for (int v = 0; v < 2; v++) {
+            vu q[4];
+            UNROLL for (int k = 0, step = first / 16, half = first / 8 % 2, j = first % 8; k < 4; k++, j++)
+                q[k] = field(words(b, step / 2 * 64 + half * 32 + 4 * j, v) >> step % 2 * 4, 0, 4, 0) | K_PAIRS(128, 4);
+            UNROLL for (int k = 0; k < 3; k++) regrouped[first / 4][k][v] = q[k] | field(q[3], 2 * k, 2, 6);
+        }
+    }
+    memcpy(b, regrouped, sizeof regrouped);
+}
+
 // Packs `blocks` blocks of `rows` rows; the tile's other rows are zero.
 INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to) {
     const Format f = FORMATS[type];
@@ -169,5 +188,6 @@ INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int ro
             UNROLL for (int o = words_at; o < words_at + f.bytes - 2 * f.halves; o += 4) memcpy(to + o * TILE + 4 * r, row + o, 4);
         }
         if (type == Q5_0 || type == Q5_1) spread_fifth_bits(to + words_at * TILE);
+        if (type == Q6_K) regroup_six_bits(to);
     }
 }

@@ -14,30 +14,31 @@
 #define ISA isa_avx2
 #define LANES 8
 #define TOKENS 4
-#define DOT_RUN(bits) ((bits) < 8 ? 128 >> (bits) : 1)
+#define PARTIAL_BITS 16
 #define SIGNED_BIAS 0
 #include "vector.h"
-
-// Stops the compiler from regrouping a chain of additions, which would keep all its terms in registers.
-INLINE vi in_order(__m256i x) { vi sum = (vi)x; __asm__("" : "+x"(sum)); return sum; }
 
 INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE vu load_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
 INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 
+// Written out because compilers regroup chains of integer additions, and then run out of registers.
+#define MULTIPLY_ADD(multiply, add, sum, a, b) \
+    vi term; \
+    __asm__ volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" : "+x"(sum), "=x"(term) : "x"(a), "x"(b)); \
+    return sum
+
 INLINE vi dot(vi partial, vi w, vi a) {
-    return in_order(_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16((__m256i)w, (__m256i)a)));
+    if (__builtin_constant_p(partial[0]) && !partial[0]) return (vi)_mm256_maddubs_epi16((__m256i)w, (__m256i)a);
+    MULTIPLY_ADD("vpmaddubsw", "vpaddw", partial, w, a);
 }
 
 INLINE vi dot_signed(vi partial, vi w, vi a) {
     return dot(partial, (vi)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)a, (__m256i)w));
 }
 
-INLINE vi dot_halves(vi total, vi a, vi b) {
-    return in_order(_mm256_add_epi32((__m256i)total, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
-}
-
+INLINE vi dot_halves(vi total, vi a, vi b) { MULTIPLY_ADD("vpmaddwd", "vpaddd", total, a, b); }
 INLINE vi fold(vi total, vi partial, vi scale) { return dot_halves(total, partial, scale); }
 INLINE vi fold_unscaled(vi total, vi partial) { return dot_halves(total, partial, splat_i(0x10001)); }
 

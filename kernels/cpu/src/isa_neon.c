@@ -7,7 +7,7 @@
 #define ISA isa_neon
 #define LANES 4
 #define TOKENS 6 // 12 partial sums and 12 totals leave 8 registers for operands
-#define DOT_RUN(bits) 8
+#define PARTIAL_BITS 32
 #define SIGNED_BIAS 0
 #include "vector.h"
 

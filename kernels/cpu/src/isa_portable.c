@@ -4,12 +4,11 @@
 #define ISA isa_portable
 #define LANES 4
 #define TOKENS 2
-#define DOT_RUN(bits) ((bits) < 8 ? 128 >> (bits) : 1)
+#define PARTIAL_BITS 16
 #define SIGNED_BIAS 0
 #include "vector.h"
 
 typedef int16_t vh __attribute__((vector_size(4 * LANES)));
-typedef uint16_t vuh __attribute__((vector_size(4 * LANES)));
 
 #define EACH_LANE(value) { int i = 0; x[i] = value; i++; x[i] = value; i++; x[i] = value; i++; x[i] = value; }
 
@@ -24,12 +23,12 @@ INLINE vf load_f16(const void *p) {
 }
 
 // Partial sums are pairs of 16-bit halves, as in isa_avx2.c.
-INLINE vh even_bytes(vi x) { return (vh)((vuh)x << 8) >> 8; }
+INLINE vh even_bytes(vi x) { return (vh)((vp)x << 8) >> 8; }
 INLINE vh odd_bytes(vi x) { return (vh)x >> 8; }
 INLINE vi low_halves(vi x) { return (vi)((vu)x << 16) >> 16; }
 
 INLINE vi dot(vi partial, vi w, vi a) {
-    return (vi)((vh)partial + even_bytes(w) * even_bytes(a) + odd_bytes(w) * odd_bytes(a));
+    return (vi)((vp)partial + (vp)(even_bytes(w) * even_bytes(a) + odd_bytes(w) * odd_bytes(a)));
 }
 
 INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }

@@ -169,7 +169,7 @@ static void panel_row(const Format *f, const Panel *p, int r, int columns, float
         float d, min;
         if (f->block == SLAB) {
             d = p->d[0][v][lane] * (int16_t)p->scale[g][v][lane];
-            min = f->has_min ? -p->min[0][v][lane] * (int16_t)(p->correction[g / 4 * 2 + g % 2][v][lane] >> 8 * (g & 2)) : 0;
+            min = f->has_min ? -p->min[0][v][lane] * (int16_t)(p->mins[g / 4 * 2 + g % 2][v][lane] >> 8 * (g & 2)) : 0;
         } else {
             d = p->d[g][v][lane];
             min = f->has_min ? p->min[g][v][lane] : 0;

@@ -12,29 +12,32 @@ enum {
 // One slab of one row of activations, in the form that the weights' type takes.
 typedef struct { float x[SLAB + LINE / sizeof(float)]; } Floats; // padded so that rows use different cache sets
 
+enum { HALVES = 32 / PARTIAL_BITS, GROUPS = SLAB / 32 + SLAB / 16 };
+
 typedef struct {
     int8_t q[SLAB];
-    float scale[8];          // one for each 32 values; only the first for blocks of 256
-    union {
-        int32_t sum[24];     // blocks of 32: the sums of q over each 32 values, then over each 16
-        int16_t pairs[24];   // blocks of 256: the same sums, in the order of `Panel.correction`
-    };
+    float scale[8];                  // one for each 32 values; only the first for blocks of 256
+    int16_t pairs[GROUPS];           // the sum of q over each group, in the order of `Panel.mins`
+    Partial negated[GROUPS][HALVES]; // minus those sums, as partial sums
 } Bytes;
 
-INLINE int first_sum(int group) { return group == 32 ? 0 : 8; }
+// The groups of 32 values come first, then those of 16.
+INLINE int first_group(int size) { return size == 32 ? 0 : SLAB / 32; }
 
-INLINE void encode_bytes(Bytes *out, const float *x, int columns, int block) {
+INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int block) {
+    if (columns < SLAB) memset(out, 0, sizeof *out);
     for (int i = 0; i < columns / block; i++) out->scale[i] = quantise(out->q + i * block, x + i * block, block);
-    for (int g = 0; g < columns / 32; g++) {
-        int sums[2] = {0, 0};
-        for (int half = 0; half < 2; half++)
-            for (int i = 0; i < 16; i++) sums[half] += out->q[32 * g + 16 * half + i];
-        const int index[3] = {g, 8 + 2 * g, 9 + 2 * g}, value[3] = {sums[0] + sums[1], sums[0], sums[1]};
-        for (int i = 0; i < 3; i++) {
-            if (block == 32) out->sum[index[i]] = value[i];
-            else out->pairs[(index[i] & ~3) | (index[i] & 1) << 1 | (index[i] & 2) >> 1] = (int16_t)value[i];
-        }
+    Partial quads[SLAB / 4][HALVES], (*by_16)[HALVES] = out->negated + first_group(16);
+    for (int i = 0; i < SLAB / 4; i += LANES) {
+        const vp negated = -(vp)dot((vi){0}, splat_i(EACH_BYTE(1)), (vi)load_u32(out->q + 4 * i));
+        memcpy(quads[i], &negated, sizeof negated);
     }
+    for (int h = 0; h < HALVES; h++) {
+        for (int g = 0; g < 16; g++) by_16[g][h] = quads[4 * g][h] + quads[4 * g + 1][h] + quads[4 * g + 2][h] + quads[4 * g + 3][h];
+        for (int g = 0; g < 8; g++) out->negated[g][h] = by_16[2 * g][h] + by_16[2 * g + 1][h];
+    }
+    for (int g = 0; g < GROUPS; g++)
+        out->pairs[(g & ~3) | (g & 1) << 1 | (g & 2) >> 1] = (int16_t)-(out->negated[g][0] + (HALVES - 1) * out->negated[g][HALVES - 1]);
 }
 
 typedef vf Sums[2]; // one row of activations' results for the tile
@@ -45,53 +48,57 @@ INLINE void prefetch(const uint8_t *p, int bytes) {
     UNROLL for (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
 }
 
-// Adds group `g` of the slab to `total`. Weights come from the packed slab if `direct`, else from the panel.
+INLINE vp negated_sum(const Bytes *a, int size, int g) { return (vp)splat_i((int32_t)read_u32(a->negated[first_group(size) + g])); }
+
+// Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
 INLINE void group_product(int type, int rows, bool direct, const uint8_t *slab, const Panel *p, const Bytes *a,
-                          int g, vi total[][2]) {
+                          int step, int n, vi total[][2]) {
     const Format f = FORMATS[type];
-    const int quads = f.group / 4, run = MIN(quads, DOT_RUN(f.bits));
+    const int quads = f.group / 4, g = step * (step_size(type) / f.group) + n;
+    // A 16-bit partial sum holds 2 * run products of up to largest * 127. Starting from the offset's share
+    // centres it: it may wrap on the way, but ends in range.
+    const int largest = f.bits == 8 ? 128 : f.offset ? f.offset : 1 << f.bits;
+    const int run = PARTIAL_BITS == 32 ? quads : MIN(quads, 128 / largest);
     UNROLL for (int first = 0; first < quads; first += run) {
         vi partial[TOKENS][2];
-        EACH_OUTPUT(rows) partial[t][v] = (vi){0};
+        EACH_OUTPUT(rows) partial[t][v] = f.offset ? (vi)(negated_sum(&a[t], f.group, g) * (Partial)f.offset) : (vi){0};
         UNROLL for (int j = first; j < first + run; j++) {
-            const int i = g * quads + j;
             vi w[2];
-            UNROLL for (int v = 0; v < 2; v++)
-                w[v] = !direct ? p->q[i][v] : f.block == SLAB ? quad(type, slab, i, v) : quad(type, slab + g * f.bytes * TILE, j, v);
+            UNROLL for (int v = 0; v < 2; v++) w[v] = direct ? quad(type, slab, step, n * quads + j, v) : (p->q + g * quads)[j][v];
             EACH_OUTPUT(rows) {
-                vi x = splat_i((int32_t)read_u32(a[t].q + 4 * i));
+                const vi x = splat_i((int32_t)read_u32(a[t].q + g * f.group + 4 * j));
                 partial[t][v] = f.bits == 8 ? dot_signed(partial[t][v], w[v], x) : dot(partial[t][v], w[v], x);
+                if (run == 1 || j == first + run - 1)
+                    total[t][v] = f.block == SLAB ? fold(total[t][v], partial[t][v], p->scale[g][v]) : fold_unscaled(total[t][v], partial[t][v]);
             }
         }
-        EACH_OUTPUT(rows)
-            total[t][v] = f.block == SLAB ? fold(total[t][v], partial[t][v], p->scale[g][v]) : fold_unscaled(total[t][v], partial[t][v]);
     }
+    // With 16 registers, long-lived totals would push the busier partial sums out. This keeps them in memory.
+    if (PARTIAL_BITS == 16 && rows > 2 && f.block == SLAB && run > 1) __asm__ volatile("" : : "r"(total) : "memory");
 }
 
-// A block of 256: everything stays in integers until the end. `slab`, if given, paces the prefetching.
-INLINE void block_product(int type, int rows, bool direct, const uint8_t *slab, const Panel *p, const Bytes *a, Sums *sums) {
+// Prefetches are spread over the steps: in a burst they would queue for the memory while nothing multiplies.
+INLINE void prefetch_step(int type, bool direct, const uint8_t *slab, int step) {
+    const int share = FORMATS[type].bytes * TILE * step_size(type) / MAX(FORMATS[type].block, 1);
+    if (direct || slab) prefetch(slab + AHEAD + (direct ? step : step + SLAB / step_size(type)) * share, share);
+}
+
+// A block of 256: everything stays in integers until the end.
+INLINE void block_product(int type, int rows, bool direct, const uint8_t *slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = FORMATS[type];
-    const int groups = SLAB / f.group, share = CEIL_DIV(f.bytes * TILE, groups);
+    if (direct) unpack_scales(type, slab, 0, p);
     vi total[TOKENS][2];
     EACH_OUTPUT(rows) total[t][v] = (vi){0};
-    if (direct) {
-        UNROLL for (int g = 0; g < groups; g++) {
-            prefetch(slab + AHEAD + g * share, share);
-            group_product(type, rows, true, slab, p, a, g, total);
-        }
-    } else {
-        _Pragma("GCC unroll 1") for (int g = 0; g < groups; g++) {
-            if (slab) prefetch(slab + f.bytes * TILE + AHEAD + g * share, share);
-            group_product(type, rows, false, NULL, p, a, g, total);
-        }
+    ROLLED for (int step = 0; step < SLAB / step_size(type); step++) {
+        prefetch_step(type, direct, slab, step);
+        UNROLL for (int n = 0; n < step_size(type) / f.group; n++) group_product(type, rows, direct, slab, p, a, step, n, total);
     }
     EACH_OUTPUT(rows) {
-        vi correction = {0};
-        if (f.has_min || f.offset)
-            UNROLL for (int i = 0; i < groups / 2; i++)
-                correction = dot_halves(correction, p->correction[i][v], splat_i((int32_t)read_u32(a[t].pairs + first_sum(f.group) + 2 * i)));
-        vf value = to_float(total[t][v] - correction * f.offset) * p->d[0][v];
-        if (f.has_min) value = fmadd(-to_float(correction), p->min[0][v], value);
+        vf value = to_float(total[t][v]) * p->d[0][v];
+        vi mins = {0};
+        UNROLL for (int i = 0; i < f.has_min * SLAB / f.group / 2; i++)
+            mins = dot_halves(mins, p->mins[i][v], splat_i((int32_t)read_u32(a[t].pairs + first_group(f.group) + 2 * i)));
+        if (f.has_min) value = fmadd(-to_float(mins), p->min[0][v], value);
         sums[t][v] = fmadd(value, splat(a[t].scale[0]), sums[t][v]);
     }
 }
@@ -99,31 +106,27 @@ INLINE void block_product(int type, int rows, bool direct, const uint8_t *slab, 
 // Smaller blocks: each group has a float scale on both sides.
 INLINE void groups_product(int type, int rows, bool direct, const uint8_t *slab, Panel *p, const Bytes *a, int columns, Sums *sums) {
     const Format f = FORMATS[type];
-    Sums held[TOKENS];
-    EACH_OUTPUT(rows) held[t][v] = sums[t][v];
-    _Pragma("GCC unroll 1") for (int g = 0; g < columns / f.group; g++) {
-        if (slab) prefetch(slab + AHEAD + (direct ? g : g + SLAB / 32) * f.bytes * TILE, f.bytes * TILE);
-        if (direct) unpack_scales(type, slab + g * f.bytes * TILE, g, p);
-        vi total[TOKENS][2];
-        EACH_OUTPUT(rows) total[t][v] = (vi){0};
-        group_product(type, rows, direct, slab, p, a, g, total);
-        EACH_OUTPUT(rows) {
-            vi sum = splat_i(a[t].sum[first_sum(f.group) + g]);
-            vf scale = splat(a[t].scale[g * f.group / 32]);
-            held[t][v] = fmadd(to_float(total[t][v] - sum * f.offset), p->d[g][v] * scale, held[t][v]);
-            if (f.has_min) held[t][v] = fmadd(to_float(sum) * scale, p->min[g][v], held[t][v]);
+    const int groups = step_size(type) / f.group;
+    ROLLED for (int step = 0; step < columns / step_size(type); step++) {
+        prefetch_step(type, direct, slab, step);
+        if (direct) unpack_scales(type, slab, step, p);
+        UNROLL for (int n = 0; n < groups; n++) {
+            vi total[TOKENS][2];
+            EACH_OUTPUT(rows) total[t][v] = (vi){0};
+            group_product(type, rows, direct, slab, p, a, step, n, total);
+            EACH_OUTPUT(rows) {
+                const vf scale = splat(a[t].scale[step]);
+                vf sum = fmadd(to_float(total[t][v]), p->d[step * groups + n][v] * scale, sums[t][v]);
+                if (f.has_min) sum = fmadd(-to_float(fold_unscaled((vi){0}, (vi)negated_sum(&a[t], 32, step))) * scale, p->min[step][v], sum);
+                sums[t][v] = sum;
+            }
         }
     }
-    EACH_OUTPUT(rows) sums[t][v] = held[t][v];
 }
 
 INLINE void int_product(int type, int rows, bool direct, const uint8_t *slab, Panel *p, const Bytes *a, int columns, Sums *sums) {
-    if (FORMATS[type].block < SLAB) {
-        groups_product(type, rows, direct, slab, p, a, columns, sums);
-        return;
-    }
-    if (direct) unpack_scales(type, slab, 0, p);
-    block_product(type, rows, direct, slab, p, a, sums);
+    if (FORMATS[type].block == SLAB) block_product(type, rows, direct, slab, p, a, sums);
+    else groups_product(type, rows, direct, slab, p, a, columns, sums);
 }
 
 // Passes every row of activations by an unpacked slab. Rows go in pairs: an odd count reads and writes one more.
@@ -178,17 +181,21 @@ typedef struct {
         float_product(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, true); \
     }
 
-// One row reads the packed weights as they stream past. More rows share one unpacking.
-#define DEFINE_TUNED(T) \
-    DEFINE_PACK(T) \
-    __attribute__((noinline)) static void unpack_##T(const uint8_t *slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
-    __attribute__((noinline)) static void single_##T(const uint8_t *slab, const Bytes *a, int columns, Sums *sums) { \
+#define DEFINE_DIRECT(T, n) \
+    NOINLINE void direct_##n##_##T(const uint8_t *slab, const Bytes *a, int columns, Sums *sums) { \
         Panel p; \
-        int_product(T, 1, true, slab, &p, a, columns, sums); \
-    } \
+        int_product(T, n, true, slab, &p, a, columns, sums); \
+    }
+
+// A few rows read the packed weights as they stream past. More rows share one unpacking.
+#define DEFINE_TUNED(T) \
+    DEFINE_PACK(T) DEFINE_DIRECT(T, 1) DEFINE_DIRECT(T, 2) DEFINE_DIRECT(T, 4) \
+    NOINLINE void unpack_##T(const uint8_t *slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
     static void product_##T(const uint8_t *slab, const void *a, int rows, int columns, Sums *sums) { \
         Panel p; \
-        if (rows == 1) single_##T(slab, a, columns, sums); \
+        if (rows == 1) direct_1_##T(slab, a, columns, sums); \
+        else if (TOKENS >= 4 && rows == 2) direct_2_##T(slab, a, columns, sums); \
+        else if (TOKENS >= 4 && rows <= 4) direct_4_##T(slab, a, columns, sums); \
         else unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
     }
 

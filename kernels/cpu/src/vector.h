@@ -3,7 +3,7 @@
 // Before including this, an instruction set defines:
 //   LANES        32-bit lanes in a vector
 //   TOKENS       rows of int8 activations that fit in registers beside a tile
-//   DOT_RUN(b)   how many `dot`s of b-bit weights a partial sum can take before it must be folded
+//   PARTIAL_BITS 32 where `dot` adds a lane's four products together, 16 where it keeps two halves
 //   SIGNED_BIAS  what `dot_signed` wants added to each signed weight
 #pragma once
 
@@ -11,15 +11,23 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
+#if PARTIAL_BITS == 16
+typedef uint16_t Partial;
+#else
+typedef uint32_t Partial;
+#endif
+typedef Partial vp __attribute__((vector_size(4 * LANES)));
+
 enum { TILE = 2 * LANES }; // the weight rows that a product takes at a time
 
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 
 INLINE vf fmadd(vf a, vf b, vf c);
 INLINE vf load_f16(const void *p);
 INLINE vu load_u16(const void *p);
 INLINE vi load_i8(const void *p);
-// partial + each lane's four products of unsigned weights and signed activations. A partial sum is opaque.
+// partial + each lane's four products of unsigned weights and signed activations.
 INLINE vi dot(vi partial, vi weights, vi activations);
 INLINE vi dot_signed(vi partial, vi weights, vi activations);
 // total + partial * scale, for a 16-bit scale that has been through `fold_scale`.
