@@ -17,11 +17,15 @@ INLINE vf load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(loa
 INLINE vu load_u16(const void *p) { return vmovl_u16(load_halves(p)); }
 INLINE vi load_i8(const void *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read_u32(p))))); }
 
-// Unsigned weights are all below 128, so the signed instruction serves both. It is written out because
-// compilers disagree on how one file may enable its intrinsic.
+// Unsigned weights are all below 128, so the signed instruction serves both. Where the baseline lacks it, it
+// is written out, because compilers disagree on how one file may enable its intrinsic.
 INLINE vi dot(vi partial, vi w, vi a) {
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(partial, (int8x16_t)w, (int8x16_t)a);
+#else
+    __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
     return partial;
+#endif
 }
 
 INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }

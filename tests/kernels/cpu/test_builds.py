@@ -1,0 +1,63 @@
+"""The C code as it cannot run here: on other instruction sets, and under the sanitisers."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+
+from tests.kernels.cpu.test_operations import FLOATS, QUANTISED
+
+HERE = Path(__file__).parent
+SOURCE = HERE.parents[2] / "kernels" / "cpu" / "src"
+FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread"]
+
+
+def need(present, what):
+    if not present and os.environ.get("CI"):
+        pytest.fail(f"{what} is missing")
+    if not present:
+        pytest.skip(f"needs {what}")
+
+
+def output(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
+    return done.stdout
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
+def test_the_operations_pass_under_the_sanitisers_and_on_emulated_avx512(tmp_path):
+    need(shutil.which("gcc") and Path("/usr/include/simde").is_dir(), "gcc with SIMDe (libsimde-dev)")
+    checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    for source in SOURCE.glob("*.c"):
+        emulate = ["-include", HERE / "emulate_avx512.h", "-mavx2", "-mfma", "-mf16c"]
+        extra = emulate if source.stem == "isa_avx512" else ["-DEMULATE_AVX512"]
+        # Unoptimised and not inlined: the sanitisers take many minutes over the unrolled loops.
+        output("gcc", *FLAGS, *checks, "-O0", "-DINLINE=static", "-fPIC", *extra, "-c", source, cwd=tmp_path)
+    library = tmp_path / "checked.so"
+    output("gcc", "-shared", *checks, *tmp_path.glob("*.o"), "-lm", "-o", library)
+    env = os.environ | {
+        "HYBRID_TEST_LIBRARY": str(library),
+        "LD_PRELOAD": output("gcc", "-print-file-name=libasan.so").strip(),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    report = output(sys.executable, "-m", "pytest", "-vs", HERE / "test_operations.py", env=env)
+    assert "avx512" in report and "skipped" not in report
+
+
+def test_neon_agrees_with_the_portable_path_under_qemu(tmp_path):
+    compiler, qemu = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
+    need(compiler and qemu, "gcc-aarch64-linux-gnu with qemu-user")
+    program, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*.c")]
+    output(compiler, *FLAGS, "-O2", "-static", f"-I{SOURCE}", *sources, "-lm", "-o", program)
+    types = ["{}:{}:{}".format(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in FLOATS + QUANTISED]
+    differences = dict(
+        line.split() for line in output(qemu, "-cpu", "neoverse-n1", program, *types).splitlines()
+    )
+    assert list(differences) == [*types, "delta", "attention", "q8_0-attention"]
+    assert {name: value for name, value in differences.items() if not float(value) < 1e-5} == {}

@@ -1,0 +1,240 @@
+"""Each operation against the NumPy back end, on every instruction set that can run here."""
+
+import functools
+import math
+
+import gguf
+import numpy as np
+import pytest
+
+from hybrid.errors import BackendError
+from hybrid.kernels.ops import Attention, Delta, Experts, Norm
+from hybrid.kernels.reference import NumpyBackend
+from hybrid.kernels.tensor import Tensor, Type, dequantize, kv_floats
+
+FLOATS = [Type.F32, Type.F16, Type.BF16]
+QUANTISED = [kind for kind in Type if hasattr(gguf.quants, kind.name) and kind not in FLOATS]
+each_type = pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=lambda kind: kind.name)
+
+
+@functools.cache
+def blocks(kind):
+    """Random blocks, and blocks of one extreme byte. Those whose scales make them absurd are dropped."""
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    pool = np.random.default_rng(0).integers(0, 256, (6000, size), dtype=np.uint8)
+    for i in range(600):
+        pool[i] = (0x00, 0x7F, 0x80, 0xFF, 0x77)[i % 5]
+        pool[i, slice(0, 4) if i % 2 else slice(-4, None)] = np.float16([2e-3, 2e-3]).view(np.uint8)
+    with np.errstate(all="ignore"):
+        largest = abs(dequantize(pool, kind)).max(axis=1)
+    return pool[(largest > 1e-3) & (largest < 20)]
+
+
+def weights(rng, kind, *shape):
+    if kind in FLOATS:
+        values = rng.normal(size=shape).astype(np.float32)
+        return Tensor("w", kind, gguf.quants.quantize(values, kind).view(np.uint8))
+    picks = rng.integers(len(blocks(kind)), size=math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0])
+    return Tensor("w", kind, blocks(kind)[picks].reshape(*shape[:-1], -1))
+
+
+def columns_for(kind):
+    """More than one slab, and where the type allows, not a whole number of them."""
+    return {1: 301, 32: 352, 64: 320, 256: 512}[gguf.GGML_QUANT_SIZES[kind][0]]
+
+
+def whole_bytes(rng, rows, columns):
+    """Activations that int8 holds exactly, so that only a wrong weight can make a difference."""
+    x = rng.integers(-127, 128, (rows, columns)).astype(np.float32)
+    x[:, ::32] = 127
+    x[0], x[1:2] = 127, -127  # the most that a 16-bit partial sum must take
+    return x
+
+
+def filled(backend, values):
+    buffer = backend.buffer(*values.shape)
+    buffer[...] = values
+    return buffer
+
+
+def run(backend, rows, record, position=0):
+    program = backend.program()
+    record(program)
+    program.run([0] * rows, position)
+
+
+def multiply(backend, matrix, x, width):
+    out = backend.buffer(len(x), width)
+    run(backend, len(x), lambda p: p.matmul(out, filled(backend, x), matrix))
+    return out
+
+
+@each_type
+def test_a_product_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, kind):
+    rng = np.random.default_rng(1)
+    w = weights(rng, kind, 37, columns_for(kind))
+    x = whole_bytes(rng, 15, w.shape[1])
+    backend, mapped = open_cpu(), open_cpu(threads=1, repack=False)
+    matrix = backend.matrix(w)
+    got = multiply(backend, matrix, x, 37)
+    dense = w.floats().astype(np.float64)
+    assert (abs(got - x @ dense.T) <= 3e-6 * (abs(x) @ abs(dense).T)).all()
+    for rows in (1, 2, 3, 4, 5, 8):
+        np.testing.assert_array_equal(multiply(backend, matrix, x[:rows], 37), got[:rows])
+    np.testing.assert_array_equal(multiply(mapped, mapped.matrix(w), x, 37), got)
+
+
+@each_type
+def test_an_embedding_is_the_dequantised_row(open_cpu, kind):
+    w, backend = weights(np.random.default_rng(2), kind, 37, columns_for(kind)), open_cpu()
+    tokens = [36, 0, 17, 9]
+    for table in (backend.matrix(w), backend.table(w)):
+        out, program = backend.buffer(4, w.shape[1]), backend.program()
+        program.embed(out, table)
+        program.run(tokens, 0)
+        np.testing.assert_allclose(out, w.floats()[tokens], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 133, 265])
+def test_stacked_types_share_a_normed_input_and_add_to_the_output(open_cpu, rows):
+    def compute(backend):
+        rng = np.random.default_rng(3)
+        kinds = (Type.Q4_K, Type.F16, Type.Q8_0, Type.IQ2_XS)
+        w = backend.matrix(*(weights(rng, kind, 19, 256) for kind in kinds))
+        x, out = filled(backend, rng.normal(size=(rows, 256))), filled(backend, np.full((rows, 76), 50.0))
+        hidden, norm = backend.buffer(rows, 19), Norm(backend.constant(rng.uniform(0.5, 2, 256)), 1e-6)
+        gate, up = (backend.matrix(weights(rng, kind, 19, 256)) for kind in (Type.Q5_0, Type.Q6_K))
+        run(backend, rows, lambda p: (p.matmul(out, x, w, norm, True), p.swiglu(hidden, x, gate, up, norm)))
+        return out, hidden
+
+    for got, wanted in zip(compute(open_cpu()), compute(NumpyBackend()), strict=True):
+        assert np.linalg.norm(got - wanted) < 0.025 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q4_0, Type.F16])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_activation_that_is_not_finite_is_not_rounded_away(open_cpu, kind, bad):
+    backend, x = open_cpu(), np.ones((2, 256), np.float32)
+    x[1, 77] = bad
+    out = multiply(backend, backend.matrix(weights(np.random.default_rng(4), kind, 8, 256)), x, 8)
+    assert np.isfinite(out[0]).all() and not np.isfinite(out[1]).any()
+
+
+def delta(backend, sizes, grouped, chunks, update=True):
+    """The outputs and both final states, from nonzero states, with decays from almost none to total."""
+    key_heads, heads, key_size, value_size, taps = sizes
+    rng, channels = np.random.default_rng(5), 2 * key_heads * key_size + heads * value_size
+    layer = Delta(
+        *sizes[:4],
+        grouped,
+        conv=backend.constant(rng.normal(size=(taps, channels))),
+        a=backend.constant(-np.logspace(-6, 2.5, heads)),
+        dt_bias=backend.constant(rng.normal(size=heads)),
+        norm=Norm(backend.constant(rng.uniform(0.5, 2, value_size)), 1e-6),
+        conv_state=backend.state(taps - 1, channels),
+        state=backend.state(heads, key_size, value_size),
+    )
+    for state in (layer.conv_state, layer.state):
+        state.write(rng.normal(size=state.shape).astype(np.float32))
+    x = filled(backend, rng.normal(size=(sum(chunks), channels + heads * value_size + 2 * heads)))
+    out = backend.buffer(len(x), heads * value_size)
+    for at, rows in zip(np.cumsum([0, *chunks]), chunks, strict=False):
+        run(backend, rows, lambda p, at=at: p.delta(out[at:], x[at:], layer, update))
+    return out, layer.conv_state.read(), layer.state.read()
+
+
+@pytest.mark.parametrize("sizes", [(2, 6, 32, 64, 4), (3, 6, 20, 37, 2)])
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("update", [False, True])
+def test_delta_matches_the_reference(open_cpu, sizes, grouped, update):
+    got, wanted = (delta(b, sizes, grouped, [65], update) for b in (open_cpu(), NumpyBackend()))
+    for ours, theirs in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3)
+
+
+def test_delta_gives_the_same_bits_in_any_chunks(open_cpu):
+    whole = delta(open_cpu(threads=1), (2, 4, 32, 40, 4), False, [70])
+    pieces = delta(open_cpu(threads=3), (2, 4, 32, 40, 4), False, [1, 2, 33, 1, 33])
+    for a, b in zip(whole, pieces, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
+    rng, kv = np.random.default_rng(6), backend.kv(kv_heads, size, kv_type)
+    norms = [Norm(backend.constant(rng.uniform(0.5, 2, size)), 1e-6) if gated else None for _ in range(2)]
+    layer = Attention(
+        heads, kv_heads, size, gated, *norms, backend.constant(rng.uniform(0, 1, size // 4)), kv
+    )
+    kv.reserve(held + sum(chunks))
+    kv.write(0, rng.normal(size=(held, 2, kv_heads, size)).astype(np.float16))
+    x = filled(backend, rng.normal(size=(sum(chunks), layer.q_width + 2 * kv_heads * size)))
+    out = backend.buffer(len(x), heads * size)
+    for at, rows in zip(np.cumsum([0, *chunks]).tolist(), chunks, strict=False):
+        run(
+            backend,
+            rows,
+            lambda p, at=at: (p.append_kv(x[at:], layer), p.attend(out[at:], x[at:], layer)),
+            held + at,
+        )
+    return out, kv_floats(kv.read(0, held + sum(chunks)))
+
+
+@pytest.mark.parametrize(
+    "layer", [(6, 2, 64, True, "f16"), (3, 3, 20, False, "f16"), (4, 1, 64, True, "q8_0")], ids=str
+)
+def test_attention_matches_the_reference_and_itself_across_pages(open_cpu, layer):
+    whole = attention(open_cpu(threads=1), *layer, 230, [110])
+    pieces = attention(open_cpu(threads=3), *layer, 230, [1, 20, 7, 1, 81])
+    for a, b, wanted in zip(whole, pieces, attention(NumpyBackend(), *layer, 230, [110]), strict=True):
+        np.testing.assert_array_equal(a, b)
+        np.testing.assert_allclose(a, wanted, atol=0.06 if "q8_0" in layer else 0.005)
+
+
+def test_attention_merges_more_pages_than_one_wave_holds(open_cpu):
+    got, wanted = (attention(b, 2, 1, 16, True, "f16", 17_000, [2])[0] for b in (open_cpu(), NumpyBackend()))
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0])
+def test_experts_match_the_reference_whatever_rows_run_together(open_cpu, kind):
+    def compute(backend, rows):
+        rng = np.random.default_rng(7)
+        merged, down = weights(rng, kind, 9, 64, 96), weights(rng, kind, 9, 96, 32)
+        parts = (merged.rows(slice(0, 32)), merged.rows(slice(32, 64)), down)
+        layer = Experts(9, 3, *map(backend.matrix, parts))
+        out, x, route, shared = (filled(backend, rng.normal(size=(21, n))) for n in (96, 96, 10, 96))
+        shared *= 300
+        run(backend, rows, lambda p: p.experts(out, x, route, shared, layer))
+        return out[:rows]
+
+    got, wanted = compute(open_cpu(), 21), compute(NumpyBackend(), 21)
+    assert np.linalg.norm(got - wanted) < (1e-5 if kind == Type.F16 else 0.03) * np.linalg.norm(wanted)
+    np.testing.assert_array_equal(compute(open_cpu(threads=1, repack=False), 1), got[:1])
+
+
+def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
+    backend = open_cpu()
+    x, out, carry = filled(backend, np.arange(6.0).reshape(3, 2)), backend.buffer(3, 2), backend.state(2)
+    carry.write(np.float32([7, 8]))
+    unit = Norm(backend.constant(np.ones(2)), 0)
+    run(backend, 3, lambda p: (p.shift(out, x, carry, True), p.last_row(x), p.norm(x, x, unit)))
+    assert out.tolist() == [[7, 8], [0, 1], [2, 3]] and carry.read().tolist() == [4, 5]
+    np.testing.assert_allclose(x, [np.float32([4, 5]) / math.sqrt(20.5), [2, 3], [4, 5]], rtol=1e-6)
+
+
+def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
+    backend = open_cpu()
+    table, program = backend.matrix(weights(np.random.default_rng(8), Type.F32, 5, 8)), backend.program()
+    with pytest.raises(ValueError, match="shape"):
+        program.matmul(backend.buffer(2, 4), backend.buffer(2, 8), table)
+    program.embed(backend.buffer(2, 8), table)
+    for tokens in ([], [5], [-1], [0, 0, 0]):
+        with pytest.raises(ValueError, match="a run takes"):
+            program.run(tokens, 0)
+    with pytest.raises(ValueError, match="do not fit"):
+        backend.kv(1, 8, "f16").write(0, np.zeros((1, 2, 1, 8), np.float16))
+    with pytest.raises(BackendError, match="I8"):
+        backend.matrix(Tensor("w", Type.I8, np.zeros((2, 8), np.uint8)))
+    backend.close()
+    with pytest.raises(BackendError, match="closed"):
+        program.run([0], 0)
