@@ -200,13 +200,23 @@ $("composer").onsubmit = (event) => {
   view.fit($("input"));
   respond([...chat.messages, { role: "user", content }]);
 };
-$("stop").onclick = () => running?.abort.abort();
+$("stop").onclick = () => {
+  running?.abort.abort();
+  focusInput();
+};
 $("new").onclick = () => (location.hash = "");
 $("menu").onclick = () => showMenu(true);
 $("notice").lastChild.onclick = () => view.notify("");
-$("scroller").onscroll = ({ target }) => (following = target.scrollHeight - target.scrollTop - target.clientHeight < 40);
 document.oninput = ({ target }) => target.matches("main textarea") && view.fit(target);
 window.onhashchange = open;
+
+// The least move upwards lets go of a stream; coming back near the end takes it up again.
+let lastTop = 0;
+$("scroller").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => {
+  const below = scrollHeight - scrollTop - clientHeight;
+  following = scrollTop < lastTop ? below < 2 : following || below < 40;
+  lastTop = scrollTop;
+};
 
 // Another tab changed something.
 window.onstorage = () => {

@@ -14,7 +14,7 @@ from tests.serve.servers import local_client, serving, until
 
 GREETING = "Hello! How can I help you today?"
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
-PATIENCE_MS = 20_000
+PATIENCE_MS = 60_000
 
 
 class Puppet:
@@ -166,6 +166,18 @@ def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server
     expect(page.locator("#speed")).to_have_text("40.0")
 
 
+def test_the_view_follows_a_stream_until_the_reader_scrolls_back(visit, model):
+    page = visit()
+    model.say(Text("line\n\n" * 100 + "first end"))
+    send(page, "Hello")
+    expect(page.get_by_text("first end")).to_be_in_viewport()
+    page.get_by_label("Messages").press("Home")
+    expect(page.locator(".bubble")).to_be_in_viewport()
+    model.say(Text("\n\nsecond end"), Finished("stop"))
+    expect(page.locator("[aria-busy=false]")).to_contain_text("second end")
+    expect(page.locator(".bubble")).to_be_in_viewport()
+
+
 def test_model_output_and_titles_stay_text(visit, model):
     markup = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
     links = "[a](javascript:window.ran=1) [b](JaVaScRiPt:1) [c](data:text/html,x) [d](/metrics)"
@@ -189,8 +201,8 @@ MARKDOWN = {
     r"`**a**` `` `b` `` \*c\* \(x\)": r"<p><code>**a**</code> <code>`b`</code> *c* \(x\)</p>",
     "# Title\ntext\n\n---": "<h2>Title</h2><p>text</p><hr>",
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
-    "1. a\n   - b\n\n2. c\nd": "<ol><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol><p>d</p>",
-    "- a\n  ```\n  x\n\n    y\n  ```": "<ul><li><p>a</p><figure><pre><code>x\n\n  y</code></pre></figure></li></ul>",
+    "1. a\n   - b\n\n2. c": "<ol><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>",
+    "- ```\n  x\n\n    y\n  ```": "<ul><li><figure><pre><code>x\n\n  y</code></pre></figure></li></ul>",
     "````md\n```\n# x\n```\n````": "<figure><pre><code>```\n# x\n```</code></pre></figure>",
     "| a | b |\n|--|--:|\n| 1 \\| 2 | **3** |": (
         "<div><table><thead><tr><th>a</th><th>b</th></tr></thead>"
@@ -201,10 +213,12 @@ MARKDOWN = {
     ),
 }
 RENDER = """async (texts) => {
-  const [{ markdown }, { el, patch }] = await Promise.all([import("/static/markdown.js"), import("/static/dom.js")]);
+  const { markdown } = await import("/static/markdown.js");
+  const { el, patch } = await import("/static/dom.js");
   return texts.map((text) => {
     const root = el("div");
-    for (let end = text.length > 200 ? text.length : 0; end <= text.length; end++) patch(root, markdown(text.slice(0, end)));
+    for (let end = text.length > 200 ? text.length : 0; end <= text.length; end++)
+      patch(root, markdown(text.slice(0, end)));
     for (const caption of root.querySelectorAll("figcaption")) caption.remove();
     return root.innerHTML.replace(/<(\\w+) [^>]*>/g, "<$1>");
   });

@@ -1,0 +1,305 @@
+"""A soak: many clients send mixed requests to one server, with disconnects, bad input and overload.
+
+    python bench/soak.py [--clients 32] [--requests 5000] [--minutes 20]
+
+Each reply is compared with its solo run, made beforehand by a server with no cache and no drafting. The exit
+status is 1 if a target is missed. It reads the server's memory from /metrics, which needs Linux.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import multiprocessing
+import os
+import random
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+CASES = 240
+PATIENCE = 120  # seconds of silence that count as a deadlock
+HEALTH_MS = 50
+GROWTH = 0.05  # of the resident memory, from the run's second quarter to its last
+CHAT = "/v1/chat/completions"
+QUESTIONS = ("Hello", "What is 2 + 3?", "Count to 12.", "Tell me a story.", "What is the weather in Paris?")
+WORDS = ("one", "river", "café", "🦙", "<|im_end|>", "7", "stone", "the", "\n", "naïve")
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": SCHEMA}}
+# What a reply says, in any wire format. Ids, timings and cache counts differ from run to run.
+SUBSTANCE = {
+    *("content", "text", "delta", "reasoning_content", "thinking", "name", "arguments", "city", "logprob"),
+    *("token_ids", "token_id", "finish_reason", "stop_reason", "done_reason", "completion_tokens"),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    path: str
+    body: bytes
+    status: int = 200
+
+
+def good_case(rng: random.Random) -> Case:
+    """Conversations share system prompts and early turns, so that they meet in the cache."""
+    system = "You are a helpful assistant. " * rng.choice((1, 1, 10, 40))
+    question = rng.choice([*QUESTIONS, "Repeat: " + " ".join(rng.choices(WORDS, k=12))])
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello!"}]
+    turns = [*turns * rng.randrange(4), {"role": "user", "content": question}]
+    messages = [{"role": "system", "content": system}, *turns]
+    limit, seeded = rng.choice((4, 24, 64)), {"temperature": rng.choice((0, 1.5)), "seed": rng.randrange(99)}
+    chat = {"messages": messages, "max_tokens": limit} | seeded
+    raw = {"prompt": system + question, "max_tokens": limit, "ignore_eos": True} | seeded
+    stream = rng.random() < 0.6
+    kinds: list[tuple[str, dict[str, Any]]] = [
+        (CHAT, chat),
+        (CHAT, chat | {"n": 2, "presence_penalty": 0.5, "stop": ["5", "llama"]}),
+        (CHAT, chat | {"logprobs": True, "top_logprobs": 3}),
+        (CHAT, chat | {"tools": [TOOL], "tool_choice": rng.choice(("auto", "required"))}),
+        (CHAT, chat | {"guided_json": SCHEMA, "chat_template_kwargs": {"enable_thinking": False}}),
+        ("/v1/completions", raw),
+        ("/v1/responses", {"input": messages, "max_output_tokens": limit, "temperature": 0}),
+        ("/v1/messages", {"system": system, "messages": turns, "max_tokens": limit, "temperature": 0}),
+        ("/api/chat", {"messages": messages, "options": {"num_predict": limit} | seeded}),
+        ("/stream/generate" if stream else "/generate", raw),
+    ]
+    path, body = rng.choice(kinds)
+    return Case(path, json.dumps(body | {"model": "demo", "stream": stream}).encode())
+
+
+def bad_cases() -> list[Case]:
+    def chat(text: str = "Hello", **fields: Any) -> Case:
+        return Case(
+            CHAT, json.dumps({"messages": [{"role": "user", "content": text}]} | fields).encode(), 400
+        )
+
+    return [
+        *(Case(CHAT, body, 400) for body in (b"", b'{"messages": [', b"\xff\xfe", b"[" * 100_000, b"[]")),
+        *(chat(text) for text in ("\ud800", "word " * 40_000, "word " * 1_600_000)),
+        chat(temperature=float("nan")),
+        chat(n=10**6),
+        chat(stop=["x"] * 10_000),
+        chat(logit_bias={"99999999": 1}),
+        chat(guided_json={"type": "nonsense"}),
+        chat(guided_regex="("),
+        Case("/v1/completions", b'{"prompt": [-1, 99999999]}', 400),
+        Case("/v1/messages", b'{"messages": 7}', 400),
+        Case("/nowhere", b"{}", 404),
+    ]
+
+
+def substance(body: bytes) -> dict[str, str]:
+    """Joins each field's pieces, so that how a stream was cut makes no difference."""
+    found: dict[str, str] = {}
+
+    def walk(key: str, value: Any) -> None:
+        if key == "error" and value:
+            found["error"] = str(value)
+        elif isinstance(value, dict):
+            for item in value.items():
+                walk(*item)
+        elif isinstance(value, list):
+            for element in value:
+                walk(key, element)
+        elif key in SUBSTANCE and value not in (None, ""):
+            found[key] = found.get(key, "") + str(value)
+
+    for line in body.splitlines():
+        if (line := line.removeprefix(b"data: ")).startswith(b"{"):
+            walk("", json.loads(line))
+    return found
+
+
+def connect(port: int) -> contextlib.closing[http.client.HTTPConnection]:
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE))
+
+
+def call(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+    with connect(port) as connection:
+        connection.request("GET" if body is None else "POST", path, body)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def scrape(port: int) -> dict[str, float]:
+    """Each metric by its name, and the requests by their outcome."""
+    values: dict[str, float] = defaultdict(float)
+    for family in text_string_to_metric_families(call(port, "/metrics")[1].decode()):
+        for sample in family.samples:
+            values[sample.labels.get("outcome", sample.name)] += sample.value
+    return values
+
+
+@contextlib.contextmanager
+def server(home: Path, *flags: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "hybrid",
+        "serve",
+        "demo",
+        "--backend",
+        "cpu",
+        "--port",
+        str(port),
+        *flags,
+    ]
+    env = os.environ | {"HYBRID_HOME": str(home), "HYBRID_API_KEY": "", "APR_API_KEY": ""}
+    with (home / "log").open("w") as log, subprocess.Popen(command, env=env, stderr=log) as process:
+        try:
+            for _ in range(PATIENCE * 10):
+                with contextlib.suppress(ConnectionError):
+                    if process.poll() is not None or call(port, "/ready")[0] == 200:
+                        break
+                time.sleep(0.1)
+            if process.poll() is not None:
+                raise SystemExit((home / "log").read_text())
+            yield port, process
+        finally:
+            process.kill()
+
+
+def attempt(port: int, case: Case, solo: dict[str, str], rng: random.Random, tally: list[str]) -> str:
+    """How one request went. What is wrong is in capitals."""
+    if case.status == 200 and rng.random() < 0.15:
+        with connect(port) as connection:  # leave while sending, while queued, or some way into the reply
+            stage = rng.choice(("sending", "waiting", "reading"))
+            sent = case.body[:20] if stage == "sending" else case.body
+            connection.request("POST", case.path, sent, {"Content-Length": str(len(case.body))})
+            if stage == "waiting":
+                time.sleep(rng.random() / 5)
+            elif stage == "reading":
+                with connection.getresponse() as response:
+                    response.read(rng.randrange(1000))
+        return f"left while {stage}"
+    give_up = time.monotonic() + PATIENCE
+    while (answer := call(port, case.path, case.body))[0] == 503 and time.monotonic() < give_up:
+        tally.append("overloaded, and sent again")
+        time.sleep(rng.random() / 2)
+    status, body = answer
+    if status == case.status != 200:
+        return "refused as it should be"
+    if status == case.status and substance(body) == solo:
+        return "equal to its solo run"
+    print(
+        f"{case.path} {case.body[:2000]!r}\n  solo: {solo}\n  now: {status} {substance(body)}",
+        file=sys.stderr,
+    )
+    return "DIFFERENT FROM ITS SOLO RUN" if status == case.status else f"STATUS {status}"
+
+
+def watch(port: int, stop: Path) -> tuple[list[float], list[float]]:
+    """Samples /health's latency and the server's memory, from a process whose GIL the clients don't share."""
+    latencies, memory = [], []
+    while not stop.exists():
+        start = time.perf_counter()
+        status, body = call(port, "/health")
+        latencies.append((time.perf_counter() - start) * 1000)
+        if status != 200:
+            raise RuntimeError(f"/health answered {status}: {body!r}")
+        if len(latencies) % 10 == 1:
+            memory.append(scrape(port)["process_resident_memory_bytes"] / 2**20)
+        time.sleep(0.02)
+    return latencies, memory
+
+
+def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
+    rng, bad = random.Random(args.seed), bad_cases()
+    good = [good_case(rng) for _ in range(CASES)]
+    threads = ("--threads", str(args.threads)) if args.threads else ()
+    solos = {}
+    with server(home, *threads, "--cache-ram", "0", "--cache-disk", "0", "--draft", "off") as (port, _):
+        for case in good:
+            status, body = call(port, case.path, case.body)
+            solos[case] = substance(body)
+            if status != 200 or not solos[case] or "error" in solos[case]:
+                raise SystemExit(f"a solo run failed: {case.path} {case.body!r} gave {status} {body!r}")
+
+    # Budgets this small fill early, so that eviction runs all along and memory has no reason to grow.
+    flags = ("--cache-ram", "8M", "--cache-disk", "32M", "--max-queue", str(args.clients * 3 // 4))
+    tally: list[str] = []
+    with (
+        server(home, *threads, *flags) as (port, process),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as watcher,
+    ):
+        watching = watcher.submit(watch, port, home / "stop")
+        start = time.monotonic()
+
+        def send(index: int) -> None:
+            rng = random.Random(f"{args.seed} {index}")
+            case = rng.choice(bad if rng.random() < 0.1 else good)
+            try:
+                late = time.monotonic() - start > args.minutes * 60
+                tally.append("OUT OF TIME" if late else attempt(port, case, solos.get(case, {}), rng, tally))
+            except (OSError, http.client.HTTPException) as error:
+                tally.append(type(error).__name__.upper())
+
+        try:
+            with ThreadPoolExecutor(args.clients) as clients:
+                list(clients.map(send, range(args.requests)))
+        finally:
+            (home / "stop").touch()
+        seconds = time.monotonic() - start
+        latencies, memory = watching.result()
+        right_after = substance(call(port, good[0].path, good[0].body)[1]) == solos[good[0]]
+        metrics = scrape(port)
+        process.terminate()
+        exit_code = process.wait(PATIENCE)
+
+    counts = Counter(tally)
+    print(f"{args.requests} requests from {args.clients} clients in {seconds:.0f} s")
+    for outcome, count in counts.most_common():
+        print(f"{count:8} {outcome}")
+    print(
+        ", ".join(
+            f"{metrics[f'hybrid_tokens_{k}_total']:.0f} tokens {k}" for k in ("read", "cached", "generated")
+        )
+    )
+    tracebacks = (home / "log").read_text().count("Traceback")
+    slow = statistics.quantiles(latencies, n=100)[-1]
+    quarter = max(1, len(memory) // 4)
+    early, late = (
+        statistics.median(memory[quarter : 2 * quarter] or memory),
+        statistics.median(memory[-quarter:]),
+    )
+    return {
+        "every request ended as it should": not any(outcome.isupper() for outcome in counts),
+        "the queue overflowed": counts["overloaded, and sent again"] > 0,
+        f"no 500: {metrics['error']:.0f} errors, {tracebacks} tracebacks": not metrics["error"] + tracebacks,
+        "no deadlock: right, idle and stoppable afterwards": (
+            right_after and not metrics["hybrid_queue_depth"] and exit_code == 0
+        ),
+        f"flat memory: {early:.0f} MiB, then {late:.0f} MiB": 0 < late <= early * (1 + GROWTH),
+        f"/health under {HEALTH_MS} ms at the 99th percentile: {slow:.1f} ms": slow < HEALTH_MS,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--minutes", type=float, default=20, help="no request starts later than this")
+    parser.add_argument("--threads", type=int, help="the server's")
+    parser.add_argument("--seed", type=int, default=0)
+    with tempfile.TemporaryDirectory() as home:
+        targets = soak(parser.parse_args(), Path(home))
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED':>8} {target}")
+    sys.exit(not all(targets.values()))
+
+
+if __name__ == "__main__":
+    main()
