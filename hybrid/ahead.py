@@ -43,5 +43,4 @@ class ReadAhead:
         for _ in self._cache.read(prompt.tokens, prompt.boundaries, self._cancel, urgent=False):
             pass
         if not self._cancel.is_set():
-            self._cache.checkpoint()
             self._cache.idle()

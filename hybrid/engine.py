@@ -79,10 +79,9 @@ class Engine:
             if fork and index:
                 self.runner.restore(fork)
             writer = Writer(prepared, index, tokenizer, tool_format)
-            self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=0))
+            self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
             accepted, rejected = yield from decode(self.runner, writer, self.drafting, logits, cancel)
             decode_seconds = time.perf_counter() - start
-            self.cache.checkpoint()
             yield Finished(
                 writer.reason or "cancelled",
                 writer.parser.stop,
@@ -99,7 +98,8 @@ class Engine:
     def close(self) -> None:
         """May be called again, and from any thread; every call returns only once the cache is saved."""
         with self._closing:
-            self.mutex.close()
+            if not self.mutex.close():
+                return  # the rest is done at exit
             if self.ahead:
                 self.ahead.interrupt()
                 self.ahead.thread.join()

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hybrid.errors import UsageError
 from hybrid.events import Event, Finished, Started
@@ -15,13 +15,13 @@ POLL_SECONDS = 0.05
 @dataclass
 class Turn:
     work: Generator[Event, None, None]
-    reader: threading.Thread | None = None  # who took the last event; None while `work` runs
-    since: float = 0.0
+    thread: threading.Thread = field(default_factory=threading.current_thread)  # the last to ask for an event
+    paused: float | None = None  # when it was given one; None while `work` runs
 
     def abandoned(self) -> bool:
-        """A reader that asks for something else cannot come back for this while it waits."""
-        return self.reader is threading.current_thread() or (
-            self.reader is not None and time.monotonic() - self.since > ABANDONED_SECONDS
+        """A thread that asks for something else cannot come back for this while it waits."""
+        return self.paused is not None and (
+            self.thread is threading.current_thread() or time.monotonic() - self.paused > ABANDONED_SECONDS
         )
 
 
@@ -49,14 +49,20 @@ class Mutex:
         finally:
             self._release(turn)
 
-    def close(self) -> None:
-        """Refuses all later work, and returns once the work in hand has stopped, at its next event."""
+    def close(self) -> bool:
+        """Refuses all later work, and waits for the work in hand to stop, at its next event.
+
+        False if it cannot wait, because this is a signal handler that has interrupted that very work.
+        """
         with self._changed:
             self.closed = True
-            while self._turn and self._turn.reader is None:
+            while self._turn and self._turn.paused is None:
+                if self._turn.thread is threading.current_thread():
+                    return False
                 self._changed.wait(POLL_SECONDS)
             if self._turn:
                 self._release(self._turn)
+            return True
 
     def _take(self, turn: Turn, cancel: threading.Event) -> bool:
         with self._changed:
@@ -76,10 +82,10 @@ class Mutex:
                 raise UsageError("the session is closed")
             if self._turn is not turn:
                 raise UsageError("this stream was left unread, and a later request has taken the session")
-            turn.reader = None
+            turn.thread, turn.paused = threading.current_thread(), None
         event = next(turn.work, None)
         if event:
-            turn.since, turn.reader = time.monotonic(), threading.current_thread()
+            turn.paused = time.monotonic()
         return event
 
     def _release(self, turn: Turn) -> None:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 ROW_COST = 0.12  # a drafted row's cost as a share of a plain step, until it has been measured
+BEST_ROW_COST = 0.03  # a lower measurement is noise, and would make any guess look worth trying
 WORST_ROW_COST = 0.9  # a near-certain draft is always tried, so that a bad measurement is corrected
 MARGIN = 1.03  # a smaller expected gain is not worth the risk
 SAMPLES = 7
@@ -48,7 +49,8 @@ class Pace:
     def record(self, position: int, drafted: int, seconds: float) -> None:
         if drafted:
             if self.known(position):
-                self.row.add(min(max(seconds / self.step.value - 1, 0) / drafted, WORST_ROW_COST))
+                cost = (seconds / self.step.value - 1) / drafted
+                self.row.add(min(max(cost, BEST_ROW_COST), WORST_ROW_COST))
             return
         if not self.known(position):
             self.step = Measure()

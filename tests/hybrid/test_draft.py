@@ -1,5 +1,8 @@
+import importlib.util
 import itertools
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -123,6 +126,27 @@ def test_after_an_end_in_mid_draft_the_runner_holds_only_what_was_emitted(plain,
         after = session.generate(following, max_tokens=1, logprobs=3)
     assert after.cached_tokens == len(following) - 3
     assert outcome(after) == outcome(plain.generate(following, max_tokens=1, logprobs=3))
+
+
+ON_TRITON = """
+import hybrid
+from hybrid.draft.pace import Pace
+
+Pace.best = lambda self, odds, seconds=0: (count := min(3, len(list(odds))), 2 * count)
+with hybrid.load("demo", backend="cuda", draft="mtp", cache_disk=0) as session:
+    reply = session.chat("Hello", thinking=False, max_tokens=7)
+    print([session.backend == "triton-interpreter", reply.choices[0].finished.accepted_draft_tokens > 0])
+    print(reply.token_ids)
+"""
+
+
+def test_drafting_works_on_the_triton_kernels(plain, monkeypatch):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    done = subprocess.run([sys.executable, "-c", ON_TRITON], capture_output=True, text=True, timeout=900)
+    wanted = plain.chat("Hello", thinking=False, max_tokens=7).token_ids
+    assert done.stdout.splitlines() == ["[True, True]", str(wanted)], done.stderr
 
 
 def test_tokens_that_a_grammar_forces_take_no_step(monkeypatch):

@@ -315,6 +315,14 @@ def test_closing_stops_a_stream_and_refuses_later_calls():
             use()
 
 
+def test_closing_from_a_signal_handler_in_mid_step_does_not_deadlock(monkeypatch):
+    with load() as session:
+        runner = session._engine.runner
+        monkeypatch.setattr(runner, "extend", lambda t, real=runner.extend: session.close() or real(t))
+        with pytest.raises(UsageError, match="closed"):
+            session.chat(STORY)
+
+
 def test_a_session_that_nobody_holds_is_freed():
     session = load()
     stream, engine = session.chat("Hello", stream=True), weakref.ref(session._engine)
