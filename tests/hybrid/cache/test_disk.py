@@ -13,6 +13,7 @@ import pytest
 from hybrid.cache import disk_clear, disk_info, identity, records, writer
 from hybrid.cache.layout import snapshot_layout
 from hybrid.weights import load_weights
+from tests import models
 from tests.hybrid.cache.rig import eventually, text
 
 PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
@@ -250,3 +251,12 @@ def test_a_damaged_digest_or_a_stray_file_is_harmless(rig, folder, monkeypatch):
     ):
         (folder / name).touch()
     assert rig().ask(PROMPT) == 300
+
+
+def test_a_model_without_recurrent_state_is_cached_too(rig, tmp_path):
+    weights = load_weights(models.build(tmp_path, "llama").path)
+    one = rig(weights)
+    one.ask(PROMPT, BOUNDARIES)
+    one.close()
+    other = rig(weights)
+    assert other.ask(PROMPT, BOUNDARIES) == 300 and np.array_equal(other.logits, one.logits)
