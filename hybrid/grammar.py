@@ -43,7 +43,7 @@ class Matcher:
         self._matcher, self._tokenizer = matcher, tokenizer
 
     def enter(self, closed_by: str) -> list[int]:
-        """Starts after the reasoning, from the parser's `closed_by`. Returns tokens to write before the answer."""
+        """Starts from the parser's `closed_by`. Returns the tokens to write before the answer."""
         start = closed_by.removeprefix("</think>")
         if GAP.startswith(start):
             return self._tokenizer.encode(GAP.removeprefix(start))
@@ -143,7 +143,7 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
 
 
 def tool_grammar(request: Request, tool_format: str) -> str:
-    """Lark for a reply that must call tools, or may do so in place of a constrained answer, or amid free text."""
+    """Lark for calls that are required, or replace a constrained answer, or stand amid free text."""
     form, tools, forced = FORMATS[tool_format], callable_tools(request), must_call(request)
     check_size([tool.get("parameters") for tool in tools.values()], "tools")
     several = request.parallel_tool_calls and request.tool_name is None

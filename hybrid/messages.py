@@ -12,10 +12,10 @@ MAX_MESSAGES = 10_000
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 ROLES |= {"tool": "tool", "function": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-TOOL_NAME = re.compile(r"[^\s<>\"'=\\\ud800-\udfff]{1,128}")
+TOOL_NAME = re.compile(r"(?!\s)[^\0-\x1f<>\"'=\\\ud800-\udfff]{1,128}(?<!\s)")
 
 # Claude Code starts its system prompt with this line, and changes it with every request.
-BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:(?:(?: ?[\w-]+=[^;\n]*;)+ *|[^\n]*)\n*")
+BILLING_LINE = re.compile(r"(?m)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+ *|.*)\s*")
 
 Message = dict[str, Any]
 
@@ -125,7 +125,7 @@ def function_tools(request: Request) -> list[Json]:
         name = function.get("name") if isinstance(function, Mapping) else None
         if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
             raise RequestError(
-                f"tools[{index}] needs a name of up to 128 characters, with no space, quote or angle bracket",
+                f"tools[{index}] needs a name of up to 128 characters, with no quote, = or angle bracket",
                 "tools",
             )
         if not isinstance(function.get("parameters") or {}, Mapping):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageError
@@ -40,10 +41,7 @@ class Prompter:
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings) -> None:
         self._tokenizer = tokenizer
-        source = settings.chat_template or metadata.get("tokenizer.chat_template", "")
-        if not isinstance(source, str):
-            raise ModelError("tokenizer.chat_template is not a string")
-        self.template = source
+        self.template = source = settings.chat_template or file_template(metadata)
         try:
             self._template = Template(source)
         except ValueError as error:
@@ -259,6 +257,18 @@ class Prompter:
         return tuple(at for at, token in enumerate(tokens) if token == self._turn_start and at)
 
 
+def file_template(metadata: Mapping[str, Any]) -> str:
+    source = metadata.get("tokenizer.chat_template", "")
+    if not isinstance(source, str):
+        raise ModelError("tokenizer.chat_template is not a string")
+    if not source and str(metadata.get("general.architecture")).startswith("qwen35"):  # as Ollama stores them
+        log.warning(
+            "the file has no chat template; using a built-in one in Qwen3.5's format (see --chat-template)"
+        )
+        return Path(__file__).with_name("qwen35.jinja").read_text(encoding="utf-8")
+    return source
+
+
 def stems(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches spellings less their last character, which a template could supply (`<function=` NAME `>`)."""
     return any_of(
@@ -267,5 +277,5 @@ def stems(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def is_prefill(request: Request, last: Message) -> bool:
-    """Whether the reply continues the last message. A constrained answer has to be whole, so it starts anew."""
+    """Whether the reply continues the last message. A constrained answer must be whole, so never does."""
     return last["role"] == "assistant" and "tool_calls" not in last and request.constraint is None

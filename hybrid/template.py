@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -33,7 +33,8 @@ class Template:
             tree = sandbox.parse(source)
             self.variables = {name.name for name in tree.find_all(nodes.Name)}
             meter(tree)
-            self._compiled = sandbox.from_string(tree.set_environment(sandbox))
+            tree.set_environment(sandbox)
+            self._compiled = sandbox.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
@@ -71,7 +72,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, GenerationBlocks]
         )
-        self.filters.update(tojson=to_json, metered=metered, metered_loop=metered_loop)
+        self.filters.update(tojson=to_json, metered=metered)
         self.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
         del self.globals["lipsum"]
 
@@ -90,16 +91,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
 def meter(tree: nodes.Template) -> None:
     """Makes every loop turn, assignment and macro call check the limits."""
 
-    def through(name: str, value: nodes.Expr) -> nodes.Filter:
-        return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+    def checked(value: nodes.Expr) -> nodes.Filter:
+        return nodes.Filter(value, "metered", [], [], None, None)
 
-    for node in list(tree.find_all((nodes.For, nodes.Assign, nodes.Macro))):
-        if isinstance(node, nodes.For) and isinstance(node.iter, nodes.Expr):
-            node.iter = through("metered_loop", node.iter)
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.Assign))):
+        if isinstance(node, nodes.For | nodes.Macro):
+            node.body.insert(0, nodes.ExprStmt(checked(nodes.Const(None))))
         elif isinstance(node, nodes.Assign) and isinstance(node.node, nodes.Expr):
-            node.node = through("metered", node.node)
-        elif isinstance(node, nodes.Macro):
-            node.body.insert(0, nodes.ExprStmt(through("metered", nodes.Const(None))))
+            node.node = checked(node.node)
 
 
 @jinja2.pass_context  # which also keeps the compiler from folding it away
@@ -109,11 +108,6 @@ def metered(context: Context, value: Any) -> Any:
     if isinstance(value, str | list | tuple):
         check_size(len(value))
     return value
-
-
-@jinja2.pass_context
-def metered_loop(context: Context, items: Iterable[Any]) -> Iterator[Any]:
-    return (metered(context, item) for item in items)
 
 
 def check_size(size: int) -> None:
@@ -138,6 +132,6 @@ def to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, keeps key order and escapes no HTML. The tokenizer's GUARD passes through."""
+    """Unlike Jinja's own filter, keeps key order and escapes no HTML. Keeps the tokenizer's GUARD."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     return re.sub(r"[^\0-~\ud800]+", lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text

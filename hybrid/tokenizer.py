@@ -5,12 +5,15 @@ import os
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache, partial
-from typing import Any
+from functools import cache, lru_cache, partial
+from itertools import groupby
+from sys import intern
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
 from gguf import TokenType
+from numpy.typing import NDArray
 from tokenizers import pre_tokenizers
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError
@@ -48,7 +51,8 @@ SPLITS = {
 CUT = re.compile(r"(?s)[ \n,.\u3002\uff0c](?<=\S |[A-Za-z0-9\u3041-\u3096\u4e00-\u9fa5].)")
 PIECE = 4096  # characters encoded at a time
 CUT_SLACK = 16  # far more tokens than cutting a word in two can add
-EXACT_COUNT = 65_536  # an over-long prompt's tokens are counted exactly up to here
+SLICE = 32_768  # characters at a time, when sizing up an endless word
+EXACT_COUNT = 262_144  # characters up to which an over-long prompt's tokens are all counted
 
 # Inside a token's spelling, keeps it from being read as that token. No valid text holds a surrogate.
 GUARD = "\ud800"
@@ -69,9 +73,9 @@ class Tokenizer:
         pre = pre_tokenizer_name(metadata)
         spellings = list(strings(metadata, "tokens"))
         self.size = len(spellings)
-        types = metadata.get("tokenizer.ggml.token_type", np.full(self.size, TokenType.NORMAL))
-        if np.shape(types) != (self.size,) or np.asarray(types).dtype.kind not in "iu":
-            raise ModelError(f"tokenizer.ggml.token_type is not a list of {self.size} integers")
+        types = integers(metadata, "token_type", np.full(self.size, TokenType.NORMAL))
+        if len(types) != self.size:
+            raise ModelError(f"tokenizer.ggml.token_type has {len(types)} entries for {self.size} tokens")
 
         def of_type(*kinds: TokenType) -> dict[str, int]:
             ids = np.flatnonzero(np.isin(types, kinds)).tolist()
@@ -93,7 +97,7 @@ class Tokenizer:
             metadata.get("tokenizer.ggml.add_bos_token", pre in LLAMA3)
         )
         text_ends = [token for name, token in self.control.items() if re.search("end.?of.?text", name)]
-        listed = np.ravel(metadata.get("tokenizer.ggml.eos_token_ids", [])).tolist()
+        listed = integers(metadata, "eos_token_ids", np.zeros(0, int)).tolist()
         ends = [
             self.eos,
             eot,
@@ -112,7 +116,7 @@ class Tokenizer:
         self._remembered = lru_cache(2048)(partial(run_bpe, self._bpe))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """The ids of `text`, with no BOS. With `special`, a control or markup token's spelling is that token."""
+        """The ids of `text`, with no BOS. With `special`, control and markup tokens are read as such."""
         check_text(text)
         if special:
             return self.encode_prompt(text)
@@ -120,13 +124,13 @@ class Tokenizer:
 
     def encode_prompt(self, text: str, context_length: int | None = None) -> list[int]:
         """Like `encode`, but honours GUARD, and gives up early on a text far beyond `context_length`."""
-        limit = max(context_length, EXACT_COUNT) if context_length else None
+        limit = context_length if len(text) > EXACT_COUNT else None
 
         def check(at_least: int) -> None:
-            if context_length and limit and at_least >= limit:
-                raise ContextLengthError(at_least, context_length, at_least=True)
+            if limit and at_least >= limit:
+                raise ContextLengthError(at_least, limit, at_least=True)
 
-        if limit and len(text) > limit and self._cuts_end_tokens:
+        if limit and self._cuts_end_tokens:
             cuts = 0
             for start in range(0, len(text), PIECE):
                 cuts += len(CUT.findall(text, start, start + PIECE))
@@ -140,8 +144,9 @@ class Tokenizer:
                 ids += self._remembered(part)
             else:  # one endless word: size it up in slices before paying for the whole
                 estimate = len(ids)
-                for start in range(0, len(part) if limit else 0, PIECE):
-                    estimate += len(self._remembered(part[start : start + PIECE])) - CUT_SLACK
+                count = cache(lambda text: len(run_bpe(self._bpe, text)))
+                for start in range(0, len(part) if limit else 0, SLICE):
+                    estimate += count(part[start : start + SLICE]) - CUT_SLACK
                     check(estimate)
                 ids += run_bpe(self._bpe, part)
             check(len(ids))
@@ -196,7 +201,12 @@ def check_text(text: str, param: str | None = None) -> None:
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `spellings`; nothing, if there are none."""
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+    # Grouped by how they start, so that a text full of "<" does not try every one at each.
+    groups = (
+        f"{re.escape(head)}(?:{'|'.join(re.escape(spelling[2:]) for spelling in group)})"
+        for head, group in groupby(sorted(spellings, reverse=True), key=lambda spelling: spelling[:2])
+    )
+    return re.compile("|".join(groups) or "(?!)")
 
 
 def pieces(text: str) -> Iterator[str]:
@@ -240,7 +250,14 @@ def strings(metadata: Mapping[str, Any], name: str) -> Iterable[str]:
     listed = isinstance(value, Iterable) and not isinstance(value, str)
     if not listed or not isinstance(next(iter(value), "" if name == "merges" else None), str):
         raise ModelError(f"tokenizer.ggml.{name} is missing, or is not a list of strings")
-    return iter(value)
+    return cast(Iterable[str], value)
+
+
+def integers(metadata: Mapping[str, Any], name: str, default: NDArray[Any]) -> NDArray[Any]:
+    value = metadata.get(f"tokenizer.ggml.{name}", default)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
+        raise ModelError(f"tokenizer.ggml.{name} is not a list of integers")
+    return value
 
 
 def checked_id(token: Any, key: str, size: int) -> int | None:
@@ -252,7 +269,14 @@ def checked_id(token: Any, key: str, size: int) -> int | None:
 
 
 def build_bpe(vocabulary: dict[str, int], merges: Iterable[str], pre: str) -> tokenizers.Tokenizer:
-    pairs: list[Any] = [tuple(merge.split(" ")) for merge in merges]
+    pairs = []
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if left + right not in vocabulary:  # which can make the library panic
+            raise ModelError(
+                f"tokenizer.ggml.merges has {merge[:80]!r}, which makes no token of the vocabulary"
+            )
+        pairs.append((intern(left), intern(right)))  # one copy of each half lowers the peak memory
     try:
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=pre in LLAMA3))
     except Exception as error:  # the library raises no narrower type

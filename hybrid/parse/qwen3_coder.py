@@ -14,7 +14,7 @@ Nothing in a value is escaped, so a tag ends one only if what follows it makes s
 import json
 import logging
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from hybrid.parse import loose_json
@@ -48,7 +48,7 @@ FUNCTION = Tag("<function", *NAME)
 WRAPPED_FUNCTION = Tag("<tool_call>", SPACE, re.compile("<?"), "function", *NAME)
 PARAMETER = Tag(SPACE, "<parameter", *NAME)
 CLOSERS = (
-    Tag(SPACE, "</function>", SPACE, "</tool_call>"),
+    Tag(SPACE, "</func", re.compile(rf"[^<>\n{LAST}]{{0,200}}"), ">", SPACE, "</tool_call>"),
     Tag(SPACE, "</function>"),
     Tag(SPACE, "</tool_call>"),
 )
@@ -120,9 +120,10 @@ def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) ->
         if exact:
             yield from read_exact_value(stream, signature, name, write)
         else:
-            value = Value(signature.parameter(name), write)
-            yield from read_value(stream, unseen, value.feed)
+            value = Value(parameter := signature.parameter(name), write)
+            yield from read_value(stream, unseen, "string" in parameter.types, value.feed)
             value.close()
+            yield from stream.take(VALUE_END)  # written twice
     if not (yield from stream.take(*CLOSERS)):
         yield from stream.take(*NO_MORE)
         stream.check()
@@ -131,13 +132,14 @@ def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) ->
     write("}")
 
 
-def read_value(stream: Stream, unseen: Container[str], sink: Sink) -> Reading[None]:
+def read_value(stream: Stream, unseen: Container[str], is_text: bool, sink: Sink) -> Reading[None]:
     """Consumes a value and its closing tag, or stops at what shows that the tag was left out."""
     quoting = False  # the value holds a call of its own, as a file of documentation may
     while (mark := (yield from stream.until(MARKS, sink))) is not THE_END:
         tag = yield from stream.peek(mark)
         assert tag
-        if mark is VALUE_END and (yield from is_end(stream, tag.end(), quoting)):
+        certain = not is_text and tag[0].startswith("\n")  # JSON has no line break inside a string
+        if mark is VALUE_END and (certain or (yield from is_end(stream, tag.end(), quoting))):
             stream.consume(tag.end())
             return
         if mark is LINE_PARAMETER and not quoting and name_in(tag) in unseen:
@@ -171,11 +173,11 @@ def is_end(stream: Stream, at: int, quoting: bool) -> Reading[bool]:
 
 def read_exact_value(stream: Stream, signature: Signature, name: str, write: Sink) -> Reading[None]:
     bare = bare_text(signature.properties.get(name, [None])[0], signature.schema) is not None
-    value = Value(signature.parameter(name), write)
-    yield from stream.until((EXACT_END,), value.feed if bare else write)
+    value = Value(signature.parameter(name), write) if bare else None
+    yield from stream.until((EXACT_END,), value.feed if value else write)
     stream.check()
     yield from stream.take(EXACT_END)
-    if bare:
+    if value:
         value.close()
 
 
@@ -187,7 +189,7 @@ class Value:
         self._held: list[str] = []
         self._size = 0
         self._sink: Sink = self._held.append
-        self._finish = lambda: write(parameter.json("".join(self._held)))
+        self._finish: Callable[[], object] = lambda: write(parameter.json("".join(self._held)))
         if parameter.types == {"string"}:
             self._stream_string()
 

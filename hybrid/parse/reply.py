@@ -16,6 +16,7 @@ from hybrid.request import Request
 FORMATS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}
 LOOKAHEAD = 2000  # characters after a call's start in which it may turn out to be a quotation
 
+OPENINGS = {name: Tag(form.OPENING) for name, form in FORMATS.items()}
 THINK = Tag(SPACE, "<think>", re.compile(r"\n|(?=<)"))
 THINK_END = Tag("</think>")
 THINK_END_OF_LINE = Tag("</think>", re.compile(rf"[\n{LAST}]"))
@@ -24,6 +25,7 @@ ANSWER_FOLLOWS = Tag("\n</think>", SPACE, re.compile(rf"[^\s{LAST}]"))
 CALL = Tag("<tool_call>")
 FENCE = Tag("```")
 NEWLINE = Tag("\n")
+BLANKS = Tag(re.compile("[ \t]{0,64}"), re.compile("(?=[^ \t])"))
 VISIBLE = Tag(re.compile(r"\S"))
 GAP = "\n\n"  # between </think> and the answer
 
@@ -45,7 +47,7 @@ class ReplyParser:
         self._tools = callable_tools(request)
         self._exact = is_constrained(request)  # a grammar writes the answer, so nothing in it is a slip
         self._format = FORMATS[tool_format]
-        self._starts = (Tag(self._format.OPENING),) if self._exact else self._format.STARTS
+        self._starts = (OPENINGS[tool_format],) if self._exact else self._format.STARTS
         self._stops = Stops(request.stop)
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # white space that is dropped if markup follows it
@@ -95,7 +97,7 @@ class ReplyParser:
             elif self._exact:
                 ends = self._last == "\n" and not self._fenced
             else:
-                ends = yield from self._announce(stream)
+                ends = bool((yield from self._announce(stream)))
             if ends:
                 self.in_reasoning, self.closed_by = False, stream.text
                 self._space, self._spoken, self._line, self._last, self._fenced = [], False, "", "\n", False
@@ -107,6 +109,8 @@ class ReplyParser:
     def _gap(self, stream: Stream) -> Reading[None]:
         """Consumes </think> and the blank lines after it; under a grammar, only as many as it allows."""
         yield from stream.take(THINK_END)
+        if not self._exact:
+            yield from stream.take(BLANKS)
         for _ in range(len(GAP) if self._exact else 64):
             if not (yield from stream.take(NEWLINE)):
                 break
@@ -145,7 +149,7 @@ class ReplyParser:
         return (name, form) if name else None
 
     def _is_quotation(self, stream: Stream, name: str) -> Reading[bool]:
-        """A made-up function in passing, a call in a code block, or a draft in reasoning that goes on to close."""
+        """A made-up function in passing, a call in a code block, or a draft in reasoning that goes on."""
         if name not in self._tools and (self._line or self.in_reasoning):
             return True
         closers = (FENCE,) * self._fenced + (ANSWER_FOLLOWS,) * self.in_reasoning

@@ -45,7 +45,7 @@ class Parameter:
         return CONTAINERS.get(opener) in self.types
 
     def json(self, text: str) -> str:
-        """The JSON for a value written as bare text: the text itself, unless it plainly is of a wanted type."""
+        """The JSON for a value written as bare text: a string, unless it plainly is of a wanted type."""
         if text in self.listed:
             return quoted(text)
         if "string" in self.types:
