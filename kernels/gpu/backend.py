@@ -42,7 +42,7 @@ class Program:
                 return
             # The real step doubles as the warm-up: it compiles and allocates all that the capture needs.
             self.launch(rows)
-            if rows <= FEW_ROWS:
+            if rows <= FEW_ROWS and self.steps:
                 self.graphs[rows] = device.capture(partial(self.launch, rows))
 
     def launch(self, rows: int) -> None:

@@ -23,11 +23,11 @@ class Sizes:
 
     @property
     def key_tile(self) -> int:
-        return power_of_two(self.key_size, 16)
+        return power_of_two(self.key_size, 32)
 
     @property
     def value_tile(self) -> int:
-        return power_of_two(self.value_size, 16)
+        return power_of_two(self.value_size, 32)
 
 
 @triton.jit

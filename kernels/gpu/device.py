@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,8 @@ class Device:
             return tensor.to("cpu", copy=True).numpy()
 
     def send(self, out: torch.Tensor, values: list[int]) -> None:
-        """Writes a step's few integers, without waiting."""
-        out[: len(values)].copy_(torch.tensor(values, dtype=out.dtype))
+        """Writes a step's few integers, without waiting. CUDA stages pageable memory before it returns."""
+        out[: len(values)].copy_(torch.tensor(values, dtype=out.dtype), non_blocking=True)
 
     def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
         """Waits for a step's result."""
@@ -121,16 +122,11 @@ class Card(Device):
             stack.enter_context(torch.cuda.stream(self.stream))
             return stack.pop_all()
 
-    def send(self, out: torch.Tensor, values: list[int]) -> None:
-        # A new pinned block each time: torch reuses it only once the copy has run.
-        out[: len(values)].copy_(torch.tensor(values, dtype=out.dtype).pin_memory(), non_blocking=True)
-
     def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
+        # A blocking copy: after any other, freeing the pinned block records an event, and on a lost card
+        # that throws in a destructor and ends the process.
         with self.active():
-            host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-            host.copy_(tensor, non_blocking=True)
-            self.stream.synchronize()
-        return host.numpy()
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor).numpy()
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -159,4 +155,8 @@ def open_device(index: int) -> Device:
         return Card(index)
     if index:
         raise BackendError(f"--device is {index}, but Triton's interpreter has only device 0")
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    # It spends half its time on overflow checks whose verdict it drops unless debugging.
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
     return Device()

@@ -31,6 +31,7 @@ from hybrid.kernels.ops import Delta
 
 LEVELS = constexpr(5)
 CHUNK = constexpr(1 << LEVELS.value)
+SLICE = constexpr(32)  # columns of a head in registers at a time
 # Three TF32 products give float32's accuracy and range. The default, one, keeps 10 bits of the state.
 PRECISION = constexpr("tf32x3")
 LEAST_LOG_DECAY = constexpr(-40.0)  # as good as zero, and it keeps G's differences accurate
@@ -46,6 +47,16 @@ def invert(lower: tensor) -> tensor:
         left = tl.dot(inverse, corners, input_precision=PRECISION)
         inverse -= tl.dot(left, inverse, input_precision=PRECISION)
     return inverse
+
+
+@triton.jit
+def apply(out: tensor, matrix: tensor, x: tensor, live: tensor, SIZE: constexpr, TILE: constexpr) -> None:
+    """out = matrix · x, for a chunk's rows."""
+    for start in range(0, TILE, SLICE):
+        at = start + tl.arange(0, SLICE)[None, :]
+        tl.store(
+            out + at, tl.dot(matrix, tl.load(x + at, live & (at < SIZE), 0.0), input_precision=PRECISION)
+        )
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -99,7 +110,6 @@ def prepare(
     row, piece = tl.program_id(0) * CHUNK + t, tl.program_id(0) * heads + head
     keys, values = key_heads * S.key_size, heads * S.value_size
     channels = 2 * keys + values
-    i, j = tl.arange(0, S.key_tile)[None, :], tl.arange(0, S.value_tile)[None, :]
     live = row[:, None] < count
 
     x += tl.minimum(row, count - 1) * x_stride + channels + values
@@ -110,22 +120,26 @@ def prepare(
     fade = tl.exp(tl.where(t[:, None] >= t[None, :], g[:, None] - g[None, :], float("-inf")))
     tl.store(decays + piece, tl.exp(whole))
 
-    qkv += row[:, None] * channels
-    q_at = key_head_of(head, key_heads, heads, S) * S.key_size + i
-    q = tl.load(qkv + q_at, live & (i < S.key_size), 0.0)
-    k = tl.load(qkv + keys + q_at, live & (i < S.key_size), 0.0)
-    by_key += (piece * 3 * CHUNK + t[:, None]) * S.key_tile + i
-    tl.store(by_key + CHUNK * S.key_tile, q * tl.exp(g)[:, None])
-    tl.store(by_key + 2 * CHUNK * S.key_tile, k * tl.exp(whole - g)[:, None])
-    scores += (piece * CHUNK + t[:, None]) * CHUNK + t[None, :]
-    tl.store(scores, tl.dot(q, tl.trans(k), input_precision=PRECISION) * fade)
+    q_at = qkv + row[:, None] * channels + key_head_of(head, key_heads, heads, S) * S.key_size
+    by_key += (piece * 3 * CHUNK + t[:, None]) * S.key_tile
+    within = tl.full((CHUNK, CHUNK), 0, tl.float32)
+    overlap = within
+    for start in range(0, S.key_tile, SLICE):
+        i = start + tl.arange(0, SLICE)[None, :]
+        q = tl.load(q_at + i, live & (i < S.key_size), 0.0)
+        k = tl.load(q_at + keys + i, live & (i < S.key_size), 0.0)
+        tl.store(by_key + CHUNK * S.key_tile + i, q * tl.exp(g)[:, None])
+        tl.store(by_key + 2 * CHUNK * S.key_tile + i, k * tl.exp(whole - g)[:, None])
+        within += tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        overlap += tl.dot(k, tl.trans(k), input_precision=PRECISION)
+    tl.store(scores + (piece * CHUNK + t[:, None]) * CHUNK + t[None, :], within * fade)
 
-    overlap = tl.dot(k, tl.trans(k), input_precision=PRECISION) * fade * beta[:, None]
-    solve = invert(tl.where(t[:, None] > t[None, :], overlap, 0.0)) * beta[None, :]
-    tl.store(by_key, tl.dot(solve * tl.exp(g)[None, :], k, input_precision=PRECISION))
-    v = tl.load(qkv + 2 * keys + head * S.value_size + j, live & (j < S.value_size), 0.0)
-    by_value += (piece * CHUNK + t[:, None]) * S.value_tile + j
-    tl.store(by_value, tl.dot(solve, v, input_precision=PRECISION))
+    solve = invert(tl.where(t[:, None] > t[None, :], overlap * fade * beta[:, None], 0.0)) * beta[None, :]
+    apply(by_key, solve * tl.exp(g)[None, :], q_at + keys, live, S.key_size, S.key_tile)
+    v_at = qkv + row[:, None] * channels + 2 * keys + head * S.value_size
+    apply(
+        by_value + (piece * CHUNK + t[:, None]) * S.value_tile, solve, v_at, live, S.value_size, S.value_tile
+    )
 
 
 @triton.jit(do_not_specialize=["count", "update"])
@@ -238,8 +252,8 @@ def chunked(
     grid = (blocks(rows, tile), 2 * layer.key_heads + heads)
     device.launch(activate, grid, qkv, x, history, layer.conv, *counts, S=s, ROWS=tile)
     args: tuple[object, ...] = (*prepared, qkv, x, layer.a, layer.dt_bias, *counts)
-    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_warps=8, num_stages=1)
-    columns = device.tile(min(32, s.value_tile), s.value_tile)
+    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_stages=1)
+    columns = device.tile(32, s.value_tile)
     args = (o, on_device(layer.state), *prepared, heads, rows, int(update))
     device.launch(
         carry, (heads, s.value_tile // columns), *args, S=s, COLUMNS=columns, num_warps=8, num_stages=1

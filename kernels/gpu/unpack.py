@@ -57,7 +57,7 @@ def half(
     """Half `H` of some units, [1, units, 1], of some rows, [rows, 1, 1], as `values, scale, offset`.
 
     The weight in a unit's column `16H + 4b + i` is `values[b][row, unit, i] * scale - offset`.
-    `one` is `ONE`. Given at run time it sits in a register, and then one instruction masks a code and adds it.
+    `one` is `ONE`: as a run-time argument it sits in a register, which saves an instruction a weight.
     """
     values = ()
     if F.floats:

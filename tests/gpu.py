@@ -1,0 +1,77 @@
+"""Back end `cuda` for tests: on the card where there is one, and under Triton's interpreter elsewhere."""
+
+import contextlib
+import os
+from unittest import mock
+
+import gguf
+import numpy as np
+import pytest
+
+from hybrid.fallback import card_present
+from hybrid.kernels.reference import NumpyBackend
+from hybrid.kernels.tensor import Tensor, Type, dequantize
+
+pytest.importorskip("triton")
+
+ON_CARD = card_present() and not os.environ.get("TRITON_INTERPRET")
+NAME = "cuda" if ON_CARD else "triton-interpreter"
+ENVIRONMENT = {} if ON_CARD else {"TRITON_INTERPRET": "1"}
+
+
+def triton_mode():
+    return mock.patch.dict(os.environ, ENVIRONMENT)
+
+
+# A kernel is made for the compiler or the interpreter on import, so tests take these modules from here.
+with triton_mode():
+    from hybrid import startup as startup
+    from hybrid.kernels.gpu import backend as backend
+    from hybrid.kernels.gpu import memory as memory
+    from hybrid.kernels.gpu.device import open_device
+
+
+@contextlib.contextmanager
+def gpu_backend(card_tiles=False):
+    """With `card_tiles`, the interpreter cuts the work into the same programs as a card does."""
+    with triton_mode(), contextlib.closing(backend.GpuBackend(open_device(0))) as opened:
+        opened.device.coarse &= not card_tiles
+        yield opened
+
+
+def assert_agrees(compute, tolerance, card_tiles=False):
+    """`compute(backend)` gives arrays. Each is within `tolerance` of numpy's, relative to its largest value."""
+    expected = compute(NumpyBackend())
+    with gpu_backend(card_tiles) as opened:
+        found = compute(opened)
+    for index, (ours, right) in enumerate(zip(found, expected, strict=True)):
+        assert np.isfinite(right).all()
+        np.testing.assert_allclose(ours, right, 0, tolerance * np.abs(right).max(), err_msg=f"array {index}")
+    return expected
+
+
+def normal(seed, *shape, scale=1.0):
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(np.float32)
+
+
+def random_tensor(kind, *shape, seed=0):
+    """Any type: blocks of random bytes, of those whose values are of a usual size."""
+    if kind in (Type.F32, Type.F16, Type.BF16):
+        return Tensor("w", kind, gguf.quants.quantize(normal(seed, *shape, scale=0.1), kind).view(np.uint8))
+    random, (block, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind]
+    pool = random.integers(0, 256, (3000, size), np.uint8)
+    with np.errstate(all="ignore"):
+        peaks = np.abs(dequantize(pool, kind)).max(axis=1)
+    pool = pool[(peaks > 0.05) & (peaks < 2)]
+    picks = random.integers(0, len(pool), (*shape[:-1], shape[-1] // block))
+    return Tensor("w", kind, pool[picks].reshape(*shape[:-1], -1))
+
+
+def tiny_hybrid(folder):
+    """One layer of each kind, one head of each kind, and a draft head: the interpreter is slow."""
+    from tests.models import build
+
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    heads |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return build(folder, "dense", mtp=True, **heads, **layers)
