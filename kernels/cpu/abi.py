@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 ISAS = ("avx512", "avx2", "neon", "portable")  # the fastest first
-LINE, STRIP, PAGE = 64, 32, 256
+LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
 
 Kind = enum.IntEnum(
     "Kind", "EMBED NORM MATMUL SWIGLU DELTA APPEND_KV ATTEND EXPERTS SHIFT COPY_LAST ONE_ROW", start=0

@@ -67,6 +67,7 @@ class Program:
 
     def delta(self, out: Floats | None, x: Floats, layer: Delta, update: bool) -> None:
         heads, taps, width = layer.value_heads, len(layer.conv), layer.value_heads * layer.value_size
+        expect((taps,), (min(taps, abi.MAX_TAPS),))
         struct = abi.Delta(
             *(layer.key_heads, heads, layer.key_size, layer.value_size, taps, layer.grouped),
             self._address(layer.conv, taps, layer.channels),

@@ -162,11 +162,9 @@ static void gate_task(const void *job, int begin, int end, int thread) {
     for (int row = begin; row < end; row++) {
         for (int head = 0; head < j->layer->heads; head++) {
             const float *merged = j->merged + head_at(j, row, head);
-            for (int i = 0; i < size; i += LANES) {
-                vf o = load(merged + i) / merged[j->padded + 1];
-                if (j->layer->gated) o *= sigmoid(load_first(row_of(j->op->x, row) + (2 * head + 1) * size + i, size - i));
-                store_first(row_of(j->op->out, row) + head * size + i, o, size - i);
-            }
+            float *out = row_of(j->op->out, row) + head * size;
+            scale_row(out, merged, size, 1 / merged[j->padded + 1], NULL);
+            if (j->layer->gated) gate_row(out, out, row_of(j->op->x, row) + (2 * head + 1) * size, size);
         }
     }
 }

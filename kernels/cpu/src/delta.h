@@ -4,25 +4,29 @@
 // plain recurrence, with no algebra across rows: that is what makes its bits independent of the chunking.
 #pragma once
 
-enum { CHUNK = 32, STRIP_VECTORS = STRIP / LANES };
+enum { CHUNK = 32, USUAL_TAPS = 4, MAX_TAPS = 16, STRIP_VECTORS = STRIP / LANES };
 #define L2_EPS 1e-6f
 
 typedef struct { const Op *op; int rows; float *scratch; size_t per_thread; } Scan;
 
 INLINE int channels_of(const Delta *d) { return 2 * d->key_heads * d->key_size + d->value_heads * d->value_size; }
 
-// out = silu(conv(x)) at one row, for `n` channels from `first`.
-INLINE void convolve(const Delta *d, View x, int row, int first, int n, float *out) {
+// out = conv(x) at one row, for `count` channels from `first`.
+INLINE void convolve_taps(const Delta *d, int taps, View x, int row, int first, int count, float *out) {
     const int channels = channels_of(d);
-    const float *inputs[d->taps];
-    for (int tap = 0, from = row - d->taps + 1; tap < d->taps; tap++, from++)
-        inputs[tap] = (from < 0 ? d->conv_state + (from + d->taps - 1) * channels : row_of(x, from)) + first;
-    for (int i = 0; i < n; i += LANES) {
+    const float *inputs[MAX_TAPS], *weights = d->conv + first;
+    for (int tap = 0, from = row - taps + 1; tap < taps; tap++, from++)
+        inputs[tap] = (from < 0 ? d->conv_state + (from + taps - 1) * channels : row_of(x, from)) + first;
+    EACH_VECTOR(count, {
         vf sum = {0};
-        for (int tap = 0; tap < d->taps; tap++)
-            sum = fmadd(load_first(inputs[tap] + i, n - i), load_first(d->conv + tap * channels + first + i, n - i), sum);
-        store_first(out + i, silu(sum), n - i);
-    }
+        for (int tap = 0; tap < taps; tap++) sum = fmadd(load_first(inputs[tap] + i, n), load_first(weights + tap * channels + i, n), sum);
+        store_first(out + i, sum, n);
+    });
+}
+
+static void convolve(const Delta *d, View x, int row, int first, int count, float *out) {
+    if (d->taps == USUAL_TAPS) convolve_taps(d, USUAL_TAPS, x, row, first, count, out);
+    else convolve_taps(d, d->taps, x, row, first, count, out);
 }
 
 INLINE void l2norm(float *x, int n, float factor) { scale_row(x, x, n, factor / sqrtf(sum_squares(x, n) + L2_EPS), NULL); }
@@ -37,18 +41,18 @@ INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const
     EACH_COLUMN read[c] = recall[c] = (vf){0};
     for (int i = 0; i < size; i++, from += STRIP_VECTORS, to += STRIP_VECTORS) {
         if (!next_k) prefetch((const uint8_t *)(from + size * STRIP_VECTORS), STRIP * sizeof(float));
-        const float k_i = k[i], q_i = q[i], next_i = next_k ? next_k[i] : 0;
+        const vf k_i = splat(k[i]), q_i = splat(q[i]), next_i = splat(next_k ? next_k[i] : 0);
         EACH_COLUMN {
-            vf s = to[c] = fmadd(splat(k_i), change[c], from[c] * decay);
-            read[c] = fmadd(s, splat(q_i), read[c]);
-            if (next_k) recall[c] = fmadd(s, splat(next_i), recall[c]);
+            vf s = to[c] = fmadd(k_i, change[c], from[c] * decay);
+            read[c] = fmadd(s, q_i, read[c]);
+            if (next_k) recall[c] = fmadd(s, next_i, recall[c]);
         }
     }
     EACH_COLUMN store(o + c * LANES, read[c]), recalled[c] = recall[c];
 }
 
 // q and k are [rows][size]. `v` is [rows][stride], and is replaced by the output.
-static void scan_strip(const vf *from, vf *to, int size, int rows, const float *q, const float *k, float *v, int stride,
+NOINLINE void scan_strip(const vf *from, vf *to, int size, int rows, const float *q, const float *k, float *v, int stride,
                        const float *decay, const float *beta) {
     vf recalled[STRIP_VECTORS], change[STRIP_VECTORS];
     EACH_COLUMN recalled[c] = (vf){0};
@@ -80,19 +84,20 @@ static void scan_head(const Scan *j, int head, float *scratch) {
             convolve(d, op->x, first + t, q_at, ks, q + t * ks);
             convolve(d, op->x, first + t, k_at, ks, k + t * ks);
             convolve(d, op->x, first + t, v_at, vs, v + t * padded);
-            l2norm(q + t * ks, ks, 1 / sqrtf(ks));
-            l2norm(k + t * ks, ks, 1);
             const float alpha = x[beta_at + d->value_heads] + d->dt_bias[head];
             decay[t] = expf(d->a[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
             beta[t] = 1 / (1 + expf(-x[beta_at]));
         }
+        gate_row(q, q, q, rows * ks), gate_row(k, k, k, rows * ks), gate_row(v, v, v, rows * padded); // SiLU
+        for (int t = 0; t < rows; t++) l2norm(q + t * ks, ks, 1 / sqrtf(ks)), l2norm(k + t * ks, ks, 1);
         for (int c = 0; c < padded; c += STRIP)
             scan_strip((vf *)(from + c * ks), (vf *)(to + c * ks), ks, rows, q, k, v + c, padded, decay, beta);
         for (int t = 0; op->out.data && t < rows; t++) {
             float *o = v + t * padded, *out = row_of(op->out, first + t) + head * vs;
             const float *gate = row_of(op->x, first + t) + gate_at;
             rms_row(o, o, vs, d->norm);
-            for (int i = 0; i < vs; i += LANES) store_first(out + i, load(o + i) * silu(load_first(gate + i, vs - i)), vs - i);
+            scale_row(o, o, vs, 1, gate);
+            gate_row(out, o, gate, vs);
         }
     }
 }

@@ -33,7 +33,7 @@ static void combine_task(const void *job, int begin, int end, int thread) {
     const Experts *layer = j->op->layer;
     for (int row = begin; row < end; row++) {
         float *out = row_of(j->op->out, row), gate = row_of(layer->route, row)[layer->gate.parts->experts];
-        blend_row(out, 1, row_of(layer->shared, row), sigmoid(splat(gate))[0], j->results.width);
+        blend_row(out, 1, row_of(layer->shared, row), 1 / (1 + expf(-gate)), j->results.width);
         for (int i = row * layer->top_k; i < (row + 1) * layer->top_k; i++)
             blend_row(out, 1, row_of(j->results, j->slot[i]), j->weight[i], j->results.width);
     }

@@ -102,11 +102,14 @@ typedef struct { const Part *w, *up; int expert, first_row, rows; View out; } Pr
 
 typedef struct { const Input *in; const Product *products; bool add; } Products;
 
-static void tile_product(const Input *in, const Part *part, int expert, int tile, int first_row, int rows, Sums *sums) {
+// `out`, where the sums will go, is fetched a few rows with each slab.
+static void tile_product(const Input *in, const Part *part, int expert, int tile, int first_row, int rows, Sums *sums, View out) {
     const uint8_t *data = tile_of(part, expert, tile);
     const int height = MIN(TILE, part->rows - tile * TILE);
     memset(sums, 0, (rows + 1) * sizeof *sums);
-    for (int first = 0; first < part->columns; first += SLAB) {
+    const int share = out.data ? CEIL_DIV(rows * SLAB, part->columns) : 0;
+    for (int first = 0, t = 0; first < part->columns; first += SLAB) {
+        for (int stop = MIN(t + share, rows); t < stop; t++) prefetch((const uint8_t *)row_of(out, t), TILE * sizeof(float));
         const int columns = MIN(SLAB, part->columns - first);
         const void *x = encoded_at(in, input_form(part->type), first, first_row);
         union { Spare spare; Panel panel; } room;
@@ -121,15 +124,17 @@ static void tile_product(const Input *in, const Part *part, int expert, int tile
 
 static void finish_tile(const Products *j, const Product *p, int tile, int first_row, int rows) {
     Sums sums[ROW_BLOCK + 1], up[ROW_BLOCK + 1];
-    for (int t = 0; t < rows; t++) prefetch((const uint8_t *)(row_of(p->out, first_row + t) + tile * TILE), TILE * sizeof(float));
-    tile_product(j->in, p->w, p->expert, tile, first_row, rows, sums);
-    if (p->up) tile_product(j->in, p->up, p->expert, tile, first_row, rows, up);
+    const int count = MIN(TILE, p->w->rows - tile * TILE);
+    const View out = {row_of(p->out, first_row) + tile * TILE, p->out.stride, count};
+    tile_product(j->in, p->w, p->expert, tile, first_row, rows, sums, out);
+    if (p->up) {
+        tile_product(j->in, p->up, p->expert, tile, first_row, rows, up, (View){0});
+        gate_row((float *)sums, (float *)sums, (float *)sums, rows * TILE); // SiLU
+        for (int t = 0; t < rows; t++) sums[t][0] *= up[t][0], sums[t][1] *= up[t][1];
+    }
     for (int t = 0; t < rows; t++) {
-        for (int v = 0, column = tile * TILE; v < 2 && column < p->w->rows; v++, column += LANES) {
-            float *out = row_of(p->out, first_row + t) + column;
-            vf y = p->up ? silu(sums[t][v]) * up[t][v] : sums[t][v];
-            store_first(out, j->add ? y + load_first(out, p->w->rows - column) : y, p->w->rows - column);
-        }
+        float *y = row_of(out, t);
+        EACH_VECTOR(count, store_first(y + i, j->add ? sums[t][i / LANES] + load_first(y + i, n) : sums[t][i / LANES], n));
     }
 }
 

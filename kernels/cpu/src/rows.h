@@ -1,35 +1,34 @@
 // Arithmetic on one row of floats, of any length.
 #pragma once
 
-INLINE float sum_squares(const float *x, int n) {
+INLINE float sum_squares(const float *x, int count) {
     vf sum = {0};
-    for (int i = 0; i < n; i += LANES) {
-        vf v = load_first(x + i, n - i);
-        sum = fmadd(v, v, sum);
-    }
+    EACH_VECTOR(count, vf v = load_first(x + i, n); sum = fmadd(v, v, sum));
     return sum_lanes(sum);
 }
 
-INLINE float rms_factor(const float *x, int n, Norm norm) {
-    return norm.weight ? 1 / sqrtf(sum_squares(x, n) / n + norm.eps) : 1;
+INLINE float rms_factor(const float *x, int count, Norm norm) {
+    return norm.weight ? 1 / sqrtf(sum_squares(x, count) / count + norm.eps) : 1;
 }
 
 // out = x * factor * weight, where there is a weight.
-INLINE void scale_row(float *out, const float *x, int n, float factor, const float *weight) {
-    for (int i = 0; i < n; i += LANES) {
-        vf v = load_first(x + i, n - i) * factor;
-        store_first(out + i, weight ? v * load_first(weight + i, n - i) : v, n - i);
-    }
+static void scale_row(float *out, const float *x, int count, float factor, const float *weight) {
+    if (weight) EACH_VECTOR(count, store_first(out + i, load_first(x + i, n) * factor * load_first(weight + i, n), n));
+    else EACH_VECTOR(count, store_first(out + i, load_first(x + i, n) * factor, n));
 }
 
-static void rms_row(float *out, const float *x, int n, Norm norm) {
-    scale_row(out, x, n, rms_factor(x, n, norm), norm.weight);
+static void rms_row(float *out, const float *x, int count, Norm norm) {
+    scale_row(out, x, count, rms_factor(x, count, norm), norm.weight);
 }
 
 // out = out * keep + x * factor
-static void blend_row(float *out, float keep, const float *x, float factor, int n) {
-    for (int i = 0; i < n; i += LANES)
-        store_first(out + i, fmadd(load_first(x + i, n - i), splat(factor), load_first(out + i, n - i) * keep), n - i);
+static void blend_row(float *out, float keep, const float *x, float factor, int count) {
+    EACH_VECTOR(count, store_first(out + i, fmadd(load_first(x + i, n), splat(factor), load_first(out + i, n) * keep), n));
+}
+
+// out = x * sigmoid(gate), in a loop of its own: the exponential's long chain overlaps best when little else waits.
+static void gate_row(float *out, const float *x, const float *gate, int count) {
+    EACH_VECTOR(count, store_first(out + i, load_first(x + i, n) / (1.0f + exponential(-load_first(gate + i, n))), n));
 }
 
 // Rounds to -127..127 and returns the scale, which is not finite if any value is not.

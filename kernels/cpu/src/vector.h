@@ -57,8 +57,18 @@ INLINE vf load_first(const float *p, int n) {
 
 INLINE void store_first(float *p, vf x, int n) {
     if (n >= LANES) store(p, x);
-    else for (int i = 0; i < n; i++) p[i] = x[i];
+    else memcpy(p, (vf[]){x}, n * sizeof(float));
 }
+
+// Runs the statements for each vector of `count` floats, with `i` as its start and `n` as its length. They are
+// compiled twice, so that whole vectors pay nothing for the last one's sake.
+#define EACH_VECTOR(count, ...) \
+    do { \
+        int i = 0; \
+        for (const int n = LANES, whole = (count) - LANES; i <= whole; i += n) { __VA_ARGS__; } \
+        const int n = (count) - i; \
+        if (__builtin_expect(n > 0, 0)) { __VA_ARGS__; } \
+    } while (0)
 
 INLINE float sum_lanes(vf x) {
     float lanes[LANES];
@@ -79,6 +89,3 @@ INLINE vf exponential(vf x) {
     UNROLL for (int i = 0; i < 6; i++) p = fmadd(p, r, splat(taylor[i]));
     return choose(x < -87.0f, splat(0), p * (vf)(((vu)shifted + 127) << 23));
 }
-
-INLINE vf sigmoid(vf x) { return 1.0f / (1.0f + exponential(-x)); }
-INLINE vf silu(vf x) { return x / (1.0f + exponential(-x)); }
