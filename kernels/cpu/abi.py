@@ -76,7 +76,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "close": (None, c_void_p),
     "reads": (c_bool, c_void_p, c_int),
     "packs": (c_bool, c_void_p, c_int),
-    "pack": (None, c_void_p, POINTER(Part), c_void_p),
+    "pack": (None, c_void_p, POINTER(Part), POINTER(Part)),
     "run": (c_bool, c_void_p, POINTER(Op), c_int, c_void_p, c_int, c_int, c_void_p),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),
     "peak": (c_double, c_void_p),

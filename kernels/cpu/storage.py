@@ -82,7 +82,9 @@ def make_matrix(engine: Engine, tensors: tuple[Tensor, ...], arena: Arena | None
     return Matrix(abi.Matrix((abi.Part * len(parts))(*parts), len(parts)), tuple(memory))
 
 
-def describe(tensor: Tensor, data: Bytes, rows: int, packed: bool, grid: NDArray[np.int8] | None) -> abi.Part:
+def describe(
+    tensor: Tensor, data: Bytes, rows: int, packed: bool, grid: NDArray[np.int8] | None = None
+) -> abi.Part:
     grid_address = None if grid is None else grid.ctypes.data
     sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), rows, tensor.shape[-1])
     return abi.Part(data.ctypes.data, grid_address, *sizes)
@@ -97,8 +99,8 @@ def pack(engine: Engine, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes:
     for expert in range(0, experts, expert_step):
         for row in range(0, rows, row_step):
             piece = data[expert : expert + expert_step, row : row + row_step]
-            source = describe(tensor, piece, piece.shape[1], False, None)
-            engine.call("pack", source, packed[expert, row:].ctypes.data)
+            target = packed[expert:, row // 2 :]  # each of the two streams takes half of the rows
+            engine.call("pack", *(describe(tensor, a, piece.shape[1], a is target) for a in (piece, target)))
             tensor.release()
     return packed
 

@@ -68,7 +68,7 @@ EXPORT bool hybrid_reads(Engine *e, unsigned type) { return type < TYPES && (e->
 
 EXPORT bool hybrid_packs(Engine *e, int type) { return e->isa->packs(type); }
 
-EXPORT void hybrid_pack(Engine *e, const Part *from, uint8_t *to) { e->isa->pack(e, from, to); }
+EXPORT void hybrid_pack(Engine *e, const Part *from, const Part *to) { e->isa->pack(e, from, to); }
 
 // Adds each operation's time to `seconds`, if given. False when memory has run out.
 EXPORT bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,

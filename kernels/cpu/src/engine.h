@@ -112,7 +112,7 @@ typedef struct Isa {
     int tile;
     bool (*run)(Engine *e, const Op *op); // false when memory has run out
     bool (*packs)(int type);
-    void (*pack)(Engine *e, const Part *from, uint8_t *to);
+    void (*pack)(Engine *e, const Part *from, const Part *to);
     void (*copy_kv)(const Kv *kv, int position, uint8_t *row, bool store);
     int64_t (*burn)(int rounds);
 } Isa;

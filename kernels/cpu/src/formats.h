@@ -1,13 +1,16 @@
 // Weight types: how a tile of them is packed, and how the packed form is read.
 //
-// Packing transposes. It takes the same block of TILE rows and interleaves their 32-bit words (and
-// their 16-bit scales), so the field at offset `o` of the file's block becomes a plane at `o * TILE`:
+// Packing transposes. It takes the same block of LANES rows and interleaves their 32-bit words (and their
+// 16-bit scales), so the field at offset `o` of the file's block becomes a plane at `o * LANES`:
 //
-//   file     row 0: | d | w0 | w1 | ...      packed   | d of rows 0..TILE | w0 of rows 0..TILE | w1 ...
-//            row 1: | d | w0 | w1 | ...                                     one row in each lane
+//   file     row 0: | d | w0 | w1 | ...      packed   | d of each row | w0 of each row | w1 of each row | ...
+//            row 1: | d | w0 | w1 | ...                                 one vector
 //
 // A lane then holds a *quad*, four neighbouring weights of one row. One `dot` against a broadcast of four
 // activations serves LANES rows, and no sum ever crosses lanes. The size is the file's, and nothing is lost.
+//
+// A tile is two such groups of rows. All the first groups fill one half of a packed tensor and the second
+// groups the other, because a core reads two streams from memory faster than one.
 #pragma once
 
 // A weight is  d * scale[group] * (q - offset) - dmin * min[group]   in a block of 256, with integer scales,
@@ -51,9 +54,11 @@ static const uint8_t IQ4_VALUES[16] = {
 
 #define EACH_BYTE(x) (0x01010101u * (x))
 
-// Half `v` of the plane for the field at `offset`.
-INLINE vu words(const uint8_t *block, size_t offset, int v) { return load_u32(block + offset * TILE + v * 4 * LANES); }
-INLINE const uint8_t *halves(const uint8_t *block, int offset, int v) { return block + offset * TILE + v * 2 * LANES; }
+// Where a slab of a tile lies, in each of the two streams.
+typedef struct { const uint8_t *stream[2]; } Slab;
+
+INLINE vu words(const uint8_t *block, size_t offset) { return load_u32(block + offset * LANES); }
+INLINE const uint8_t *halves(const uint8_t *block, size_t offset) { return block + offset * LANES; }
 
 // In each byte, `count` bits from bit `from`, moved to bit `to`.
 INLINE vu field(vu x, int from, int count, int to) {
@@ -64,19 +69,19 @@ INLINE vu field(vu x, int from, int count, int to) {
 INLINE int step_size(int type) { return FORMATS[type].block == SLAB ? 64 : 32; }
 
 // Quad `i` of a step of a slab.
-INLINE vi quad(int type, const uint8_t *b, unsigned step, int i, int v) {
+INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
     const int j = i % 8, half = i / 8;
-    if (FORMATS[type].block < SLAB) b += step * FORMATS[type].bytes * TILE;
-#define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4), v), j / 4 * 4, 4, 0)
-#define K_NIBBLES(offset) field(words(b, (offset) + step * 32 + 4 * j, v), half * 4, 4, 0)
-#define K_PAIRS(offset, to) field(words(b, (offset) + step / 2 * 32 + 4 * j, v) >> (step % 2 * 4 + half * 2), 0, 2, to)
-#define K_BITS(offset, to) field(words(b, (offset) + 4 * j, v) >> (2 * step + half), 0, 1, to)
+    if (FORMATS[type].block < SLAB) b += step * FORMATS[type].bytes * LANES;
+#define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4)), j / 4 * 4, 4, 0)
+#define K_NIBBLES(offset) field(words(b, (offset) + step * 32 + 4 * j), half * 4, 4, 0)
+#define K_PAIRS(offset, to) field(words(b, (offset) + step / 2 * 32 + 4 * j) >> (step % 2 * 4 + half * 2), 0, 2, to)
+#define K_BITS(offset, to) field(words(b, (offset) + 4 * j) >> (2 * step + half), 0, 1, to)
     switch (type) {
     case Q4_0: return (vi)NIBBLES(2);
     case Q4_1: return (vi)NIBBLES(4);
-    case Q5_0: return (vi)(NIBBLES(6) | field(words(b, 2, v), j, 1, 4));
-    case Q5_1: return (vi)(NIBBLES(8) | field(words(b, 4, v), j, 1, 4));
-    case Q8_0: return (vi)(words(b, 2 + 4 * j, v) ^ EACH_BYTE(SIGNED_BIAS));
+    case Q5_0: return (vi)(NIBBLES(6) | field(words(b, 2), j, 1, 4));
+    case Q5_1: return (vi)(NIBBLES(8) | field(words(b, 4), j, 1, 4));
+    case Q8_0: return (vi)(words(b, 2 + 4 * j) ^ EACH_BYTE(SIGNED_BIAS));
     case IQ4_NL: return (vi)lookup(IQ4_VALUES, NIBBLES(2));
     case IQ4_XS: return (vi)lookup(IQ4_VALUES, NIBBLES(8 + 32 * step + 16 * half));
     case Q2_K: return (vi)K_PAIRS(16, 0);
@@ -84,35 +89,35 @@ INLINE vi quad(int type, const uint8_t *b, unsigned step, int i, int v) {
     case Q4_K: return (vi)K_NIBBLES(16);
     case Q5_K: return (vi)(K_NIBBLES(48) | K_BITS(16, 4));
     }
-    b += (step * 48 + i / 4 * 12) * TILE; // Q6_K, after `regroup_six_bits`
-    if (i % 4 < 3) return (vi)field(words(b, i % 4 * 4, v), 0, 6, 0);
-    return (vi)(field(words(b, 0, v), 6, 2, 0) | field(words(b, 4, v), 6, 2, 2) | field(words(b, 8, v), 6, 2, 4));
+    b += (step * 48 + i / 4 * 12) * LANES; // Q6_K, after `regroup_six_bits`
+    if (i % 4 < 3) return (vi)field(words(b, i % 4 * 4), 0, 6, 0);
+    return (vi)(field(words(b, 0), 6, 2, 0) | field(words(b, 4), 6, 2, 2) | field(words(b, 8), 6, 2, 4));
 }
 
 // The scales of groups 4n to 4n + 3 in a block of 256, a signed byte each.
-INLINE vu four_scales(int type, const uint8_t *b, int n, int v) {
+INLINE vu four_scales(int type, const uint8_t *b, int n) {
     vu less_32;
     switch (type) {
-    case Q2_K: return field(words(b, 4 * n, v), 0, 4, 0);
-    case Q6_K: return words(b, 192 + 4 * n, v);
+    case Q2_K: return field(words(b, 4 * n), 0, 4, 0);
+    case Q6_K: return words(b, 192 + 4 * n);
     case Q3_K:
-        less_32 = field(words(b, 96 + n % 2 * 4, v), n / 2 * 4, 4, 0) | field(words(b, 104, v), 2 * n, 2, 4);
+        less_32 = field(words(b, 96 + n % 2 * 4), n / 2 * 4, 4, 0) | field(words(b, 104), 2 * n, 2, 4);
         break;
     case IQ4_XS: {
-        vu low = words(b, 4, v) >> 16 * n, high = load_u16(halves(b, 2, v)) >> 8 * n;
+        vu low = words(b, 4) >> 16 * n, high = load_u16(halves(b, 2)) >> 8 * n;
         less_32 = (vu){0};
         UNROLL for (int i = 0; i < 4; i++) less_32 |= ((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) << 8 * i;
         break;
     }
     default:
-        return n ? field(words(b, 12, v), 0, 4, 0) | field(words(b, 4, v), 6, 2, 4) : field(words(b, 4, v), 0, 6, 0);
+        return n ? field(words(b, 12), 0, 4, 0) | field(words(b, 4), 6, 2, 4) : field(words(b, 4), 0, 6, 0);
     }
     return (less_32 + EACH_BYTE(128 - 32)) ^ EACH_BYTE(128); // subtracts with no borrow between bytes
 }
 
-INLINE vu four_mins(int type, const uint8_t *b, int n, int v) {
-    if (type == Q2_K) return field(words(b, 4 * n, v), 4, 4, 0);
-    return n ? field(words(b, 12, v), 4, 4, 0) | field(words(b, 8, v), 6, 2, 4) : field(words(b, 8, v), 0, 6, 0);
+INLINE vu four_mins(int type, const uint8_t *b, int n) {
+    if (type == Q2_K) return field(words(b, 4 * n), 4, 4, 0);
+    return n ? field(words(b, 12), 4, 4, 0) | field(words(b, 8), 6, 2, 4) : field(words(b, 8), 0, 6, 0);
 }
 
 // One slab of one tile, unpacked. It is small enough to stay in the L1 cache while rows of activations pass.
@@ -123,71 +128,67 @@ typedef struct {
     vf d[16][2], min[8][2]; // for each block, or each group of a decoded type
 } Panel;
 
-INLINE void unpack_scales(int type, const uint8_t *slab, int index, Panel *p) {
+INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
     const Format f = FORMATS[type];
-    const uint8_t *b = slab + index * f.bytes * TILE;
     UNROLL for (int v = 0; v < 2; v++) {
-        p->d[index][v] = load_f16(halves(b, f.halves_at, v));
-        if (f.has_min) p->min[index][v] = load_f16(halves(b, f.halves_at + 2, v));
+        const uint8_t *b = slab.stream[v] + index * f.bytes * LANES;
+        p->d[index][v] = load_f16(halves(b, f.halves_at));
+        if (f.has_min) p->min[index][v] = load_f16(halves(b, f.halves_at + 2));
         if (f.block < SLAB) continue;
         UNROLL for (int n = 0; n < SLAB / f.group / 4; n++) {
-            const vu scales = four_scales(type, b, n, v);
+            const vu scales = four_scales(type, b, n);
             UNROLL for (int i = 0; i < 4; i++) p->scale[4 * n + i][v] = fold_scale((vi)(scales << (24 - 8 * i)) >> 24);
             UNROLL for (int i = 0; i < 2 * f.has_min; i++) // groups 0 and 2 of the four, then 1 and 3
-                p->mins[2 * n + i][v] = (vi)(four_mins(type, b, n, v) >> 8 * i & 0x00ff00ff);
+                p->mins[2 * n + i][v] = (vi)(four_mins(type, b, n) >> 8 * i & 0x00ff00ff);
         }
     }
 }
 
-INLINE void unpack(int type, const uint8_t *slab, int columns, Panel *p) {
+INLINE void unpack(int type, Slab slab, int columns, Panel *p) {
     const int quads = step_size(type) / 4;
     ROLLED for (int index = 0; index < columns / FORMATS[type].block; index++) unpack_scales(type, slab, index, p);
     ROLLED for (int step = 0; step < columns / step_size(type); step++)
         UNROLL for (int i = 0; i < quads; i++)
-            UNROLL for (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab, step, i, v);
+            UNROLL for (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab.stream[v], step, i);
 }
 
 // Q5_0 and Q5_1 keep value 4j + k's fifth bit at bit 4j + k. `quad` wants it in byte k, at bit j.
 static void spread_fifth_bits(uint8_t *plane) {
-    for (int v = 0; v < 2; v++) {
-        vu bits = load_u32(plane + v * sizeof bits), spread = {0};
-        for (int k = 0; k < 4; k++) {
-            vu x = bits >> k & 0x11111111;
-            x = (x | x >> 3) & 0x03030303;
-            x = (x | x >> 6) & 0x000f000f;
-            spread |= ((x | x >> 12) & 0xff) << 8 * k;
-        }
-        memcpy(plane + v * sizeof bits, &spread, sizeof bits);
+    vu bits = load_u32(plane), spread = {0};
+    for (int k = 0; k < 4; k++) {
+        vu x = bits >> k & 0x11111111;
+        x = (x | x >> 3) & 0x03030303;
+        x = (x | x >> 6) & 0x000f000f;
+        spread |= ((x | x >> 12) & 0xff) << 8 * k;
     }
+    memcpy(plane, &spread, sizeof spread);
 }
 
 // Q6_K keeps low nibbles and high pairs apart. Whole values take fewer instructions to read: three quads
 // go in the low six bits of three words, and a fourth in their top two.
 static void regroup_six_bits(uint8_t *b) {
-    vu regrouped[SLAB / 16][3][2];
+    vu regrouped[SLAB / 16][3];
     for (int first = 0; first < SLAB / 4; first += 4) {
-        UNROLL for (int v = 0; v < 2; v++) {
-            vu q[4];
-            UNROLL for (int k = 0, step = first / 16, half = first / 8 % 2, j = first % 8; k < 4; k++, j++)
-                q[k] = field(words(b, step / 2 * 64 + half * 32 + 4 * j, v) >> step % 2 * 4, 0, 4, 0) | K_PAIRS(128, 4);
-            UNROLL for (int k = 0; k < 3; k++) regrouped[first / 4][k][v] = q[k] | field(q[3], 2 * k, 2, 6);
-        }
+        vu q[4];
+        UNROLL for (int k = 0, step = first / 16, half = first / 8 % 2, j = first % 8; k < 4; k++, j++)
+            q[k] = field(words(b, step / 2 * 64 + half * 32 + 4 * j) >> step % 2 * 4, 0, 4, 0) | K_PAIRS(128, 4);
+        UNROLL for (int k = 0; k < 3; k++) regrouped[first / 4][k] = q[k] | field(q[3], 2 * k, 2, 6);
     }
     memcpy(b, regrouped, sizeof regrouped);
 }
 
-// Packs `blocks` blocks of `rows` rows; the tile's other rows are zero.
+// Packs `blocks` blocks of the first `rows` rows, up to LANES of them; any other lanes are zero.
 INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to) {
     const Format f = FORMATS[type];
-    if (rows < TILE) memset(to, 0, (size_t)blocks * f.bytes * TILE);
-    for (int block = 0; block < blocks; block++, from += f.bytes, to += f.bytes * TILE) {
+    if (rows < LANES) memset(to, 0, (size_t)blocks * f.bytes * LANES);
+    for (int block = 0; block < blocks; block++, from += f.bytes, to += f.bytes * LANES) {
         const int words_at = f.halves_at ? 0 : 2 * f.halves;
-        for (int r = 0; r < rows; r++) {
+        for (int r = 0; r < MIN(rows, LANES); r++) {
             const uint8_t *row = from + r * row_bytes;
-            UNROLL for (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2) memcpy(to + o * TILE + 2 * r, row + o, 2);
-            UNROLL for (int o = words_at; o < words_at + f.bytes - 2 * f.halves; o += 4) memcpy(to + o * TILE + 4 * r, row + o, 4);
+            UNROLL for (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2) memcpy(to + o * LANES + 2 * r, row + o, 2);
+            UNROLL for (int o = words_at; o < words_at + f.bytes - 2 * f.halves; o += 4) memcpy(to + o * LANES + 4 * r, row + o, 4);
         }
-        if (type == Q5_0 || type == Q5_1) spread_fifth_bits(to + words_at * TILE);
+        if (type == Q5_0 || type == Q5_1) spread_fifth_bits(to + words_at * LANES);
         if (type == Q6_K) regroup_six_bits(to);
     }
 }

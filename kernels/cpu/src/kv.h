@@ -1,8 +1,8 @@
 // Keys and values, in pages. Both are laid out as the weights of `float_product`. For each head, a page has
 //
-//   keys     [PAGE / TILE][padded][TILE]     a lane for each position
-//   values   [padded / TILE][PAGE][TILE]     a lane for each element
-//   scales   [2][padded / 32][PAGE]          only in Q8_0, where the others are int8 instead of float16
+//   keys     [2][PAGE / TILE][padded][LANES]    a lane for each position
+//   values   [2][padded / TILE][PAGE][LANES]    a lane for each element
+//   scales   [2][padded / 32][PAGE]             only in Q8_0, where the others are int8 instead of float16
 //
 // where `padded` is the head size rounded up to 32.
 #pragma once
@@ -15,8 +15,8 @@ INLINE uint8_t *head_page(const Kv *kv, int page, int head) {
 }
 
 INLINE int element_at(int padded, bool value, int position, int i) {
-    return value ? (padded + i / TILE * TILE) * PAGE + position * TILE + i % TILE
-                 : (position / TILE * padded + i) * TILE + position % TILE;
+    const unsigned lane = value ? i : position, k = value ? position : i, depth = value ? PAGE : padded;
+    return (2 * value + lane / LANES % 2) * (PAGE / 2 * padded) + (lane / TILE * depth + k) * LANES + lane % LANES;
 }
 
 INLINE int scale_at(int padded, bool value, int position, int i) {
@@ -59,17 +59,19 @@ static void encode_head(const Kv *kv, const float *restrict x, uint16_t *restric
 static void strip_product(const Kv *kv, const uint8_t *page, bool value, int first, const float *x, int stride, int rows,
                           int depth, float *out, int out_stride, float *spare) {
     const int padded = padded_size(kv), at = value ? element_at(padded, true, 0, first) : element_at(padded, false, first, 0);
+    const int apart = PAGE / 2 * padded;
     if (!kv->quantised) {
-        float_product(F16, page + 2 * at, x, stride, rows, depth, out, out_stride, false);
+        float_product(F16, (Slab){{page + 2 * at, page + 2 * (at + apart)}}, x, stride, rows, depth, out, out_stride, false);
         return;
     }
     for (int k = 0; k < depth; k++) {
         const uint8_t *scale = page + (value ? scale_at(padded, true, k, first) : scale_at(padded, false, first, k));
-        __builtin_prefetch(page + at + k * TILE + AHEAD);
         UNROLL for (int v = 0; v < 2; v++) {
             vf d = value ? splat(from_half(read_u16(scale))) : load_f16(scale + 2 * v * LANES);
-            store(spare + k * TILE + v * LANES, to_float(load_i8(page + at + k * TILE + v * LANES)) * d);
+            const uint8_t *q = page + at + v * apart + k * LANES;
+            __builtin_prefetch(q + AHEAD);
+            store(spare + (v * depth + k) * LANES, to_float(load_i8(q)) * d);
         }
     }
-    float_product(F32, (const uint8_t *)spare, x, stride, rows, depth, out, out_stride, false);
+    float_product(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth, out, out_stride, false);
 }

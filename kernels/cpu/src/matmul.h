@@ -7,35 +7,39 @@ static bool packs(int type) { return KERNELS[type].pack; }
 
 INLINE int tiles_of(const Part *part) { return CEIL_DIV(part->rows, TILE); }
 
+// In a packed tensor, where the tile starts in the first stream.
 INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
-    return part->data + expert * part->expert_bytes + tile * TILE * part->row_bytes;
+    return part->data + expert * part->expert_bytes + tile * (part->packed ? LANES : TILE) * part->row_bytes;
 }
 
-typedef struct { const Part *from; uint8_t *to; } Packing;
+INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to, int64_t apart) {
+    for (int v = 0; v < 2; v++)
+        KERNELS[part->type].pack(from + v * LANES * part->row_bytes, part->row_bytes, rows - v * LANES,
+                                 columns / FORMATS[part->type].block, to + v * apart);
+}
 
 static void pack_task(const void *job, int begin, int end, int thread) {
-    const Packing *j = job;
-    const Part *part = j->from;
+    const Part *from = job, *to = from + 1;
     for (int i = begin; i < end; i++) {
-        int tile = i % tiles_of(part), rows = MIN(TILE, part->rows - tile * TILE);
-        KERNELS[part->type].pack(tile_of(part, i / tiles_of(part), tile), part->row_bytes, rows,
-                                 part->columns / FORMATS[part->type].block, j->to + i * TILE * part->row_bytes);
+        const int expert = i / tiles_of(from), tile = i % tiles_of(from);
+        pack_tile(from, tile_of(from, expert, tile), from->rows - tile * TILE, from->columns,
+                  (uint8_t *)tile_of(to, expert, tile), to->expert_bytes / 2);
     }
 }
 
-static void pack(Engine *e, const Part *from, uint8_t *to) {
-    parallel(e->pool, from->experts * tiles_of(from), pack_task, &(Packing){from, to});
+static void pack(Engine *e, const Part *from, const Part *to) {
+    parallel(e->pool, from->experts * tiles_of(from), pack_task, (Part[]){*from, *to});
 }
 
-typedef struct { _Alignas(LINE) uint8_t bytes[SLAB * TILE * sizeof(float)]; } Spare;
+typedef struct { _Alignas(LINE) uint8_t bytes[2][SLAB * sizeof(vf)]; } Spare;
 
-// A packed slab. Weights that stayed in the file's layout are packed into `spare` as they are needed.
-INLINE const uint8_t *slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
+// Weights that stayed in the file's layout are packed into `spare` as they are needed.
+INLINE Slab slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
     const Format *f = &FORMATS[part->type];
-    const int64_t offset = f->block == 1 ? first * f->bytes : f->block == 32 ? first / 32 * f->bytes : first / SLAB * f->bytes;
-    if (part->packed) return tile + offset * TILE;
-    KERNELS[part->type].pack(tile + offset, part->row_bytes, rows, columns / f->block, spare->bytes);
-    return spare->bytes;
+    const int64_t offset = f->bytes * (f->block == 1 ? first : f->block == 32 ? first / 32 : first / SLAB);
+    if (part->packed) return (Slab){{tile + offset * LANES, tile + offset * LANES + part->expert_bytes / 2}};
+    pack_tile(part, tile + offset, rows, columns, (uint8_t *)spare, sizeof spare->bytes[0]);
+    return (Slab){{spare->bytes[0], spare->bytes[1]}};
 }
 
 static void decode_panel(const Part *part, const uint8_t *tile, int rows, int first, int columns, Panel *p) {
@@ -117,7 +121,7 @@ static void tile_product(const Input *in, const Part *part, int expert, int tile
             KERNELS[part->type].product(slab_of(part, data, height, first, columns, &room.spare), x, rows, columns, sums);
         } else {
             decode_panel(part, data, height, first, columns, &room.panel);
-            sweep(DECODED, NULL, &room.panel, x, rows, columns, sums);
+            sweep(DECODED, (Slab){0}, &room.panel, x, rows, columns, sums);
         }
     }
 }
@@ -194,7 +198,7 @@ static void embed_task(const void *job, int begin, int end, int thread) {
     for (int row = begin; row < end; row++) {
         // A table in the file's layout is read as a tile of one row, to leave its other pages alone.
         const int token = s->e->tokens[row], r = part->packed ? token % TILE : 0;
-        const uint8_t *tile = part->data + (token - r) * part->row_bytes;
+        const uint8_t *tile = part->packed ? tile_of(part, 0, token / TILE) : part->data + token * part->row_bytes;
         for (int first = 0; first < part->columns; first += SLAB) {
             const int columns = MIN(SLAB, part->columns - first);
             float *out = row_of(s->op->out, row) + first;
@@ -205,12 +209,12 @@ static void embed_task(const void *job, int begin, int end, int thread) {
                 panel_row(&FORMATS[DECODED], &panel, 0, columns, out);
                 continue;
             }
-            const uint8_t *slab = slab_of(part, tile, 1, first, columns, &spare);
+            const Slab slab = slab_of(part, tile, 1, first, columns, &spare);
             if (KERNELS[part->type].unpack) {
                 KERNELS[part->type].unpack(slab, columns, &panel);
                 panel_row(&FORMATS[part->type], &panel, r, columns, out);
             } else {
-                for (int i = 0; i < columns; i++) out[i] = load_weights(part->type, slab, 2 * i + r / LANES)[r % LANES];
+                for (int i = 0; i < columns; i++) out[i] = load_weights(part->type, slab.stream[r / LANES], i)[r % LANES];
             }
         }
     }

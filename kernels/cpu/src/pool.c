@@ -9,12 +9,15 @@
 #include <time.h>
 
 enum {
+    CLAIMS = 3,         // a claim takes a third of what is left of a share
     SPINS = 256,        // before a waiting thread starts to offer its core
     AWAKE_NS = 2000000, // before it sleeps: longer than the gap between two decoding steps
 };
 
+// The unclaimed tasks at the end of one thread's share.
+typedef struct { _Alignas(LINE) atomic_int left; pthread_t worker; } Share;
+
 struct Pool {
-    _Alignas(LINE) atomic_int unclaimed;
     _Alignas(LINE) atomic_int unfinished;
     _Alignas(LINE) Task *task;
     const void *job;
@@ -23,7 +26,7 @@ struct Pool {
     atomic_bool closing;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
-    pthread_t *workers;
+    Share shares[];
 };
 
 #if defined(__x86_64__)
@@ -56,28 +59,36 @@ static int64_t now_ns(void) {
     return t.tv_sec * 1000000000LL + t.tv_nsec;
 }
 
-// Ranges start long, for unbroken streams of weights, and shrink, so that threads finish together.
+static int share_end(const Pool *p, int owner) { return (int)((int64_t)p->count * (owner + 1) / p->threads); }
+
+// A thread goes through its own share, for one unbroken stream of weights, and then helps with the others'.
 // The job is read only after a claim succeeds, and cannot change until that claim is finished.
 static void work(Pool *p, int thread) {
-    for (int left = atomic_load(&p->unclaimed); left > 0;) {
-        int take = CEIL_DIV(left, 2 * p->threads);
-        if (!atomic_compare_exchange_weak(&p->unclaimed, &left, left - take)) continue;
-        p->task(p->job, p->count - left, p->count - left + take, thread);
-        atomic_fetch_sub(&p->unfinished, take);
-        left = atomic_load(&p->unclaimed);
+    for (int i = 0; i < p->threads; i++) {
+        const int owner = (thread + i) % p->threads;
+        atomic_int *unclaimed = &p->shares[owner].left;
+        int done = 0;
+        for (int left; (left = atomic_load(unclaimed)) > 0;) {
+            const int take = CEIL_DIV(left, CLAIMS);
+            if (!atomic_compare_exchange_weak(unclaimed, &left, left - take)) continue;
+            const int begin = share_end(p, owner) - left;
+            p->task(p->job, begin, begin + take, thread);
+            done += take;
+        }
+        if (done) atomic_fetch_sub(&p->unfinished, done);
     }
 }
 
-static bool wanted(Pool *p) { return atomic_load(&p->unclaimed) > 0 || atomic_load(&p->closing); }
+static bool wanted(Pool *p, int thread) { return atomic_load(&p->shares[thread].left) > 0 || atomic_load(&p->closing); }
 
-static void await_job(Pool *p) {
+static void await_job(Pool *p, int thread) {
     for (int spin = 0; spin < SPINS; spin++, relax())
-        if (wanted(p)) return;
+        if (wanted(p, thread)) return;
     for (int64_t until = now_ns() + AWAKE_NS; now_ns() < until; sched_yield())
-        if (wanted(p)) return;
+        if (wanted(p, thread)) return;
     pthread_mutex_lock(&p->mutex);
     atomic_fetch_add(&p->sleepers, 1);
-    if (!wanted(p)) pthread_cond_wait(&p->wake, &p->mutex);
+    if (!wanted(p, thread)) pthread_cond_wait(&p->wake, &p->mutex);
     atomic_fetch_sub(&p->sleepers, 1);
     pthread_mutex_unlock(&p->mutex);
 }
@@ -87,7 +98,7 @@ static void *worker(void *pool) {
     int thread = atomic_fetch_add(&p->next_thread, 1) + 1;
     flush_denormals();
     while (!atomic_load(&p->closing)) {
-        await_job(p);
+        await_job(p, thread);
         work(p, thread);
     }
     return NULL;
@@ -106,7 +117,9 @@ void parallel(Pool *p, int count, Task *task, const void *job) {
     }
     p->task = task, p->job = job, p->count = count;
     atomic_store(&p->unfinished, count);
-    atomic_store(&p->unclaimed, count);
+    for (int i = p->threads - 1; i >= 0; i--)
+        atomic_store_explicit(&p->shares[i].left, share_end(p, i) - share_end(p, i - 1), memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst); // a worker either sees its share, or is seen to be asleep
     if (atomic_load(&p->sleepers)) wake_all(p);
     work(p, 0);
     for (int spin = 0; atomic_load(&p->unfinished);) {
@@ -116,12 +129,13 @@ void parallel(Pool *p, int count, Task *task, const void *job) {
 }
 
 Pool *pool_open(int threads) {
-    Pool *p = aligned_alloc(LINE, sizeof *p);
+    Pool *p = aligned_alloc(LINE, sizeof *p + threads * sizeof(Share));
     if (!p) return NULL;
-    *p = (Pool){.threads = threads, .workers = calloc(threads, sizeof(pthread_t))};
+    memset(p, 0, sizeof *p + threads * sizeof(Share));
+    p->threads = threads;
     pthread_mutex_init(&p->mutex, NULL);
     pthread_cond_init(&p->wake, NULL);
-    while (p->workers && p->started < threads - 1 && !pthread_create(&p->workers[p->started], NULL, worker, p))
+    while (p->started < threads - 1 && !pthread_create(&p->shares[p->started].worker, NULL, worker, p))
         p->started++;
     if (p->started == threads - 1) return p;
     pool_close(p);
@@ -131,9 +145,8 @@ Pool *pool_open(int threads) {
 void pool_close(Pool *p) {
     atomic_store(&p->closing, true);
     wake_all(p);
-    for (int i = 0; i < p->started; i++) pthread_join(p->workers[i], NULL);
+    for (int i = 0; i < p->started; i++) pthread_join(p->shares[i].worker, NULL);
     pthread_cond_destroy(&p->wake);
     pthread_mutex_destroy(&p->mutex);
-    free(p->workers);
     free(p);
 }

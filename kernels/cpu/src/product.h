@@ -6,7 +6,7 @@
 
 enum {
     FLOAT_ROWS = 6, // 12 sums, 2 weights and a broadcast fit in 16 registers
-    AHEAD = 3072,   // bytes between a weight being asked for and being used
+    AHEAD = 1536,   // bytes of a stream between a weight being asked for and being used
 };
 
 // One slab of one row of activations, in the form that the weights' type takes.
@@ -51,7 +51,7 @@ INLINE void prefetch(const uint8_t *p, int bytes) {
 INLINE vp negated_sum(const Bytes *a, int size, int g) { return (vp)splat_i((int32_t)read_u32(a->negated[first_group(size) + g])); }
 
 // Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
-INLINE void group_product(int type, int rows, bool direct, const uint8_t *slab, const Panel *p, const Bytes *a,
+INLINE void group_product(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a,
                           int step, int n, vi total[][2]) {
     const Format f = FORMATS[type];
     const int quads = f.group / 4, g = step * (step_size(type) / f.group) + n;
@@ -64,7 +64,7 @@ INLINE void group_product(int type, int rows, bool direct, const uint8_t *slab, 
         EACH_OUTPUT(rows) partial[t][v] = f.offset ? (vi)(negated_sum(&a[t], f.group, g) * (Partial)f.offset) : (vi){0};
         UNROLL for (int j = first; j < first + run; j++) {
             vi w[2];
-            UNROLL for (int v = 0; v < 2; v++) w[v] = direct ? quad(type, slab, step, n * quads + j, v) : (p->q + g * quads)[j][v];
+            UNROLL for (int v = 0; v < 2; v++) w[v] = direct ? quad(type, slab.stream[v], step, n * quads + j) : (p->q + g * quads)[j][v];
             EACH_OUTPUT(rows) {
                 const vi x = splat_i((int32_t)read_u32(a[t].q + g * f.group + 4 * j));
                 partial[t][v] = f.bits == 8 ? dot_signed(partial[t][v], w[v], x) : dot(partial[t][v], w[v], x);
@@ -78,13 +78,14 @@ INLINE void group_product(int type, int rows, bool direct, const uint8_t *slab, 
 }
 
 // Prefetches are spread over the steps: in a burst they would queue for the memory while nothing multiplies.
-INLINE void prefetch_step(int type, bool direct, const uint8_t *slab, int step) {
-    const int share = FORMATS[type].bytes * TILE * step_size(type) / MAX(FORMATS[type].block, 1);
-    if (direct || slab) prefetch(slab + AHEAD + (direct ? step : step + SLAB / step_size(type)) * share, share);
+INLINE void prefetch_step(int type, bool direct, Slab slab, int step) {
+    const int share = FORMATS[type].bytes * LANES * step_size(type) / MAX(FORMATS[type].block, 1);
+    const int ahead = AHEAD + (direct ? step : step + SLAB / step_size(type)) * share;
+    if (direct || slab.stream[0]) prefetch(slab.stream[0] + ahead, share), prefetch(slab.stream[1] + ahead, share);
 }
 
 // A block of 256: everything stays in integers until the end.
-INLINE void block_product(int type, int rows, bool direct, const uint8_t *slab, Panel *p, const Bytes *a, Sums *sums) {
+INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = FORMATS[type];
     if (direct) unpack_scales(type, slab, 0, p);
     vi total[TOKENS][2];
@@ -104,7 +105,7 @@ INLINE void block_product(int type, int rows, bool direct, const uint8_t *slab, 
 }
 
 // Smaller blocks: each group has a float scale on both sides.
-INLINE void groups_product(int type, int rows, bool direct, const uint8_t *slab, Panel *p, const Bytes *a, int columns, Sums *sums) {
+INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns, Sums *sums) {
     const Format f = FORMATS[type];
     const int groups = step_size(type) / f.group;
     ROLLED for (int step = 0; step < columns / step_size(type); step++) {
@@ -124,36 +125,36 @@ INLINE void groups_product(int type, int rows, bool direct, const uint8_t *slab,
     }
 }
 
-INLINE void int_product(int type, int rows, bool direct, const uint8_t *slab, Panel *p, const Bytes *a, int columns, Sums *sums) {
+INLINE void int_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns, Sums *sums) {
     if (FORMATS[type].block == SLAB) block_product(type, rows, direct, slab, p, a, sums);
     else groups_product(type, rows, direct, slab, p, a, columns, sums);
 }
 
 // Passes every row of activations by an unpacked slab. Rows go in pairs: an odd count reads and writes one more.
-INLINE void sweep(int type, const uint8_t *slab, Panel *p, const Bytes *a, int rows, int columns, Sums *sums) {
+INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int columns, Sums *sums) {
     int t = 0;
-    for (; t + TOKENS - 1 <= rows; t += TOKENS, slab = NULL) int_product(type, TOKENS, false, slab, p, a + t, columns, sums + t);
-    for (; TOKENS > 2 && t < rows; t += 2, slab = NULL) int_product(type, 2, false, slab, p, a + t, columns, sums + t);
+    for (; t + TOKENS - 1 <= rows; t += TOKENS, slab = (Slab){0}) int_product(type, TOKENS, false, slab, p, a + t, columns, sums + t);
+    for (; TOKENS > 2 && t < rows; t += 2, slab = (Slab){0}) int_product(type, 2, false, slab, p, a + t, columns, sums + t);
 }
 
-INLINE vf load_weights(int type, const uint8_t *w, int index) {
+INLINE vf load_weights(int type, const uint8_t *w, size_t index) {
     if (type == F32) return load(w + index * sizeof(vf));
     return type == F16 ? load_f16(w + index * 2 * LANES) : (vf)(load_u16(w + index * 2 * LANES) << 16);
 }
 
-INLINE void float_rows(int type, int rows, const uint8_t *w, const float *x, int stride, int depth, float *out, int out_stride, bool add) {
+INLINE void float_rows(int type, int rows, Slab w, const float *x, int stride, int depth, float *out, int out_stride, bool add) {
     Sums held[FLOAT_ROWS];
     EACH_OUTPUT(rows) held[t][v] = add ? load(out + t * out_stride + v * LANES) : (vf){0};
-    _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++, w += FORMATS[type].bytes * TILE) {
-        prefetch(w + AHEAD, FORMATS[type].bytes * TILE);
-        vf weights[2] = {load_weights(type, w, 0), load_weights(type, w, 1)};
+    _Pragma("GCC unroll 2") for (size_t k = 0; k < (size_t)depth; k++) {
+        UNROLL for (int v = 0; v < 2; v++) __builtin_prefetch(w.stream[v] + k * FORMATS[type].bytes * LANES + AHEAD);
+        const vf weights[2] = {load_weights(type, w.stream[0], k), load_weights(type, w.stream[1], k)};
         EACH_OUTPUT(rows) held[t][v] = fmadd(weights[v], splat(x[t * stride + k]), held[t][v]);
     }
     EACH_OUTPUT(rows) store(out + t * out_stride + v * LANES, held[t][v]);
 }
 
 // out[row][TILE] (+)= x[row][depth] · w[depth][TILE]. Attention is made of this too.
-INLINE void float_product(int type, const uint8_t *w, const float *x, int stride, int rows, int depth, float *out, int out_stride, bool add) {
+INLINE void float_product(int type, Slab w, const float *x, int stride, int rows, int depth, float *out, int out_stride, bool add) {
     for (; rows > 0; rows -= FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
         switch (MIN(rows, FLOAT_ROWS)) {
 #define CASE(n) case n: float_rows(type, n, w, x, stride, depth, out, out_stride, add); break;
@@ -166,8 +167,8 @@ INLINE void float_product(int type, const uint8_t *w, const float *x, int stride
 // Each type's functions, specialised by the compiler.
 typedef struct {
     void (*pack)(const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to);
-    void (*unpack)(const uint8_t *slab, int columns, Panel *p);
-    void (*product)(const uint8_t *slab, const void *activations, int rows, int columns, Sums *sums);
+    void (*unpack)(Slab slab, int columns, Panel *p);
+    void (*product)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
 } Kernels;
 
 #define DEFINE_PACK(T) \
@@ -177,12 +178,12 @@ typedef struct {
 
 #define DEFINE_FLOAT(T) \
     DEFINE_PACK(T) \
-    static void product_##T(const uint8_t *slab, const void *x, int rows, int columns, Sums *sums) { \
+    static void product_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
         float_product(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, true); \
     }
 
 #define DEFINE_DIRECT(T, n) \
-    NOINLINE void direct_##n##_##T(const uint8_t *slab, const Bytes *a, int columns, Sums *sums) { \
+    NOINLINE void direct_##n##_##T(Slab slab, const Bytes *a, int columns, Sums *sums) { \
         Panel p; \
         int_product(T, n, true, slab, &p, a, columns, sums); \
     }
@@ -190,8 +191,8 @@ typedef struct {
 // A few rows read the packed weights as they stream past. More rows share one unpacking.
 #define DEFINE_TUNED(T) \
     DEFINE_PACK(T) DEFINE_DIRECT(T, 1) DEFINE_DIRECT(T, 2) DEFINE_DIRECT(T, 4) \
-    NOINLINE void unpack_##T(const uint8_t *slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
-    static void product_##T(const uint8_t *slab, const void *a, int rows, int columns, Sums *sums) { \
+    NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
+    static void product_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
         Panel p; \
         if (rows == 1) direct_1_##T(slab, a, columns, sums); \
         else if (TOKENS >= 4 && rows == 2) direct_2_##T(slab, a, columns, sums); \

@@ -28,7 +28,8 @@ static float *product(Engine *e, int type, int block, int bytes, int rows) {
     for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++) data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
     for (int i = 0; i < 2048 * 8; i++) grid[i] = 1 + rand() % 15;
     Part part = {data, grid, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
-    if (e->isa->packs(type)) e->isa->pack(e, &part, packed), part.data = packed, part.packed = true;
+    Part target = {packed, NULL, ROOM, part.row_bytes, type, true, 1, OUTPUTS, WIDTH};
+    if (e->isa->packs(type)) e->isa->pack(e, &part, &target), part = target;
     Op op = {MATMUL, .out = {zeros(), WIDTH, OUTPUTS}, .x = input(), .w = {&part, 1}};
     hybrid_run(e, &op, 1, NULL, rows, 0, NULL);
     return op.out.data;
