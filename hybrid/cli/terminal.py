@@ -15,12 +15,12 @@ VISIBLE |= {ord("\r"): "", 0x7F: "␡"} | dict.fromkeys(range(0x80, 0xA0), "�"
 
 
 def set_up() -> None:
-    """Stands in for closed streams, and keeps a narrow locale from failing on a character."""
+    """Stands in for closed streams. A file or a pipe gets UTF-8, and a terminal what its locale can show."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def drop_unwritten() -> None:

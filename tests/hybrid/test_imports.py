@@ -57,7 +57,7 @@ def test_each_framework_has_one_owner(imports):
         ("--help", "argparse", HEAVY | {"numpy", "jinja2", "tokenizers"}),
         ("inspect demo", "numpy", HEAVY | {"jinja2", "tokenizers"}),
         ("run demo Hello --no-gpu --threads 1", "tokenizers", HEAVY),
-        ("serve absent.gguf --no-gpu --port 0", "fastapi", HEAVY - {"fastapi"}),
+        ("serve absent.gguf --no-gpu --port 0", "uvicorn", HEAVY - {"fastapi"}),
     ],
 )
 def test_a_verb_loads_only_what_it_needs(argv, needed, unneeded):

@@ -146,3 +146,21 @@ def test_the_disk_cache_is_shown_and_cleared(hybrid):
     assert hybrid("cache", "clear").code == 0
     assert json.loads(hybrid("cache", "info", "--json").out)["bytes"] == 0
     assert "checkpoints  0" in hybrid("cache", "info").out
+
+
+def test_a_pipe_gets_utf_8_in_any_locale():
+    command = [*COMMAND, "run", "demo", "Tell me a story.", "--threads", "1", "--no-gpu"]
+    env = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=env)
+    assert "🦙 lived above a café" in done.stdout.decode()
+
+
+def test_bench_takes_its_sizes_from_the_flags(hybrid, monkeypatch):
+    from hybrid import bench
+
+    calls, measure = [], bench.measure
+    monkeypatch.setattr(bench, "measure", lambda *args: calls.append(args[2:]) or measure(*args))
+    result = hybrid(
+        "bench", "demo", "--prompt-tokens", 8, "--decode-tokens", 2, "--depth", 4, "--profile", "--json"
+    )
+    assert calls == [(8, 2, 4, True)] and "decode" in bench.report(json.loads(result.out)).lower()
