@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hybrid.cache import disk_info
+from hybrid.cache.disk import STATE_NAME
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import SAVE_SECONDS
 from tests.serve.programs import program
@@ -92,12 +92,13 @@ def test_conversations_spread_over_the_replicas_and_each_keeps_to_one(fleet):
     assert large.json()["error"]["code"] == "context_length_exceeded"
 
 
-def test_a_conversation_goes_on_from_the_shared_cache_when_its_replica_is_killed(fleet):
+def test_a_conversation_goes_on_from_the_shared_cache_when_its_replica_is_killed(fleet, tmp_path):
     headers = {"X-Conversation-Id": "long"}
     messages = [{"role": "system", "content": "You are a helpful assistant. " * 150}, *HELLO]
     home, first = fleet.ask(messages, headers)
     messages += [first["choices"][0]["message"], {"role": "user", "content": "What is 2 + 3?"}]
-    until(lambda: disk_info()["checkpoints"])
+    enough = first["usage"]["prompt_tokens"] - 64
+    until(lambda: any(int(STATE_NAME.match(file.name)[2]) >= enough for file in tmp_path.rglob("*.state")))
     same, undisturbed = fleet.ask(messages, headers)
     assert same == home
 
@@ -106,7 +107,7 @@ def test_a_conversation_goes_on_from_the_shared_cache_when_its_replica_is_killed
     other, resumed = fleet.ask(messages, headers)
     assert other != home
     assert resumed["choices"] == undisturbed["choices"]
-    assert resumed["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"] - 64
+    assert resumed["usage"]["prompt_tokens_details"]["cached_tokens"] >= enough
 
 
 def test_the_image_with_the_manifests_arguments_answers_the_three_probes_without_the_key():

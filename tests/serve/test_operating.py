@@ -1,0 +1,51 @@
+"""docs/operating.md states what the code does."""
+
+import re
+from pathlib import Path
+
+from hybrid import grammar, messages, template, validate
+from hybrid.serve import body
+from hybrid.serve.formats import completions, shared
+from hybrid.serve.metrics import Metrics
+from hybrid.serve.options import ServeOptions
+
+MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "operating.md").read_text(encoding="utf-8")
+
+
+def test_the_stated_limits_are_the_codes():
+    stated = [
+        float(figure.replace(",", ""))
+        for figure in re.findall(r"^\|[^|]+\| ([\d,.]+) \|(?! \d)", MANUAL, re.M)
+    ]
+    assert stated == [
+        ServeOptions.max_queue,
+        ServeOptions.max_body,
+        body.MAX_NESTING,
+        body.MAX_VALUES,
+        body.MAX_CONTAINERS,
+        body.MAX_DIGITS,
+        messages.MAX_MESSAGES,
+        completions.MAX_PROMPTS,
+        validate.MAX_CHOICES,
+        validate.MAX_STOPS,
+        validate.MAX_STOP_LENGTH,
+        validate.MAX_LOGPROBS,
+        shared.MAX_BIASES,
+        grammar.MAX_SCHEMA_CHARACTERS,
+        template.MAX_SECONDS,
+        template.MAX_CHARACTERS,
+        shared.MAX_COUNTED,
+    ]
+
+
+def test_the_stated_time_outs_are_the_defaults():
+    stated = {flag: float(seconds) for flag, seconds in re.findall(r"`--([\w-]+)` \((\d+) s\)", MANUAL)}
+    flags = ("stall-timeout", "drain-timeout", "send-timeout", "keep-alive")
+    assert stated == {flag: getattr(ServeOptions, flag.replace("-", "_")) for flag in flags}
+
+
+def test_every_metric_is_explained_and_can_be_scraped_while_the_model_loads():
+    text = Metrics(session=lambda: None, queue_depth=lambda: 0).response().body.decode()
+    names = {name for name in re.findall(r"# TYPE hybrid_(\w+)", text) if not name.endswith("_created")}
+    assert "hybrid_model_loaded 0.0" in text
+    assert {name for name in names if f"`{name}" not in MANUAL} == set()
