@@ -5,7 +5,7 @@ import os
 
 from hybrid import memory
 from hybrid.errors import BackendError
-from hybrid.kernels.cpu import CpuBackend, abi
+from hybrid.kernels.cpu import CpuBackend, Mapped, abi
 from hybrid.kernels.cpu.cores import default_threads
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
@@ -33,19 +33,24 @@ def open_host_backend(weights: Weights, settings: Settings) -> Backend:
                 log.warning(
                     "this CPU has neither AVX2 nor NEON's dot product: using the slow portable kernels"
                 )
-            return CpuBackend(library, isa, settings.threads or default_threads(), fits_packed(weights))
+            return CpuBackend(library, isa, settings.threads or default_threads(), what_to_map(weights))
     if settings.threads:
         log.warning("back end numpy leaves threads to its BLAS library: --threads has no effect")
     return NumpyBackend()
 
 
-def fits_packed(weights: Weights) -> bool:
-    size, room = sum(tensor.data.nbytes for tensor in weights.tensors.values()), memory.available()
+def what_to_map(weights: Weights) -> Mapped:
+    """Experts go first: they are most of such a model's bytes, and the least of what a token reads."""
+    tensors, room = weights.tensors.values(), memory.available()
+    size = sum(tensor.data.nbytes for tensor in tensors)
     if size <= PACKED_SHARE * room:
-        return True
+        return None
+    dense = sum(tensor.data.nbytes for tensor in tensors if tensor.data.ndim < 3)
+    mapped: Mapped = "experts" if dense <= room / 2 else "weights"
     log.warning(
-        "%s of weights cannot be repacked in the %s available: running, more slowly, from the file's mapping",
+        "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, more slowly",
         memory.show(size),
         memory.show(room),
+        mapped,
     )
-    return False
+    return mapped

@@ -1,6 +1,7 @@
 """Back end `cpu`: the C kernels in `src/`, on a pool of threads."""
 
 import ctypes
+from typing import Literal
 
 import numpy as np
 
@@ -10,23 +11,26 @@ from hybrid.kernels.cpu.program import Program
 from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, allocate, make_matrix, round_up
 from hybrid.kernels.tensor import Floats, Tensor
 
+Mapped = Literal["experts", "weights"] | None
+
 
 class CpuBackend:
-    """Without `repack`, weights are read from the file's mapping: slower, but they need not fit in memory."""
+    """`mapped` weights are read from the file's mapping: that is slower, but they need not fit in memory."""
 
     name = "cpu"
     on_gpu = False
     max_rows = 256
 
-    def __init__(self, library: ctypes.CDLL, isa: str, threads: int, repack: bool = True) -> None:
+    def __init__(self, library: ctypes.CDLL, isa: str, threads: int, mapped: Mapped = None) -> None:
         self.engine = Engine(library, isa, threads)
-        self.isa, self.threads, self.repack = isa, threads, repack
-        self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}{'' if repack else ', mapped weights'}"
+        self.mapped = mapped
+        self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}{f', {mapped} mapped' if mapped else ''}"
         self.arena = Arena()
         self.programs: list[Program] = []  # for profiling
 
     def matrix(self, *tensors: Tensor) -> Matrix:
-        return make_matrix(self.engine, tensors, self.arena if self.repack else None)
+        mapped = self.mapped == "weights" or (self.mapped == "experts" and tensors[0].data.ndim == 3)
+        return make_matrix(self.engine, tensors, None if mapped else self.arena)
 
     def table(self, tensor: Tensor) -> Matrix:
         return make_matrix(self.engine, (tensor,), None)

@@ -126,6 +126,7 @@ typedef struct {
     vi scale[16][2];        // blocks of 256: each group's scale, ready for `fold`
     vi mins[8][2];          // and two groups' mins in each lane
     vf d[16][2], min[8][2]; // for each block, or each group of a decoded type
+    vi negative[SLAB / 4][2], start[16][2]; // see `flips`
 } Panel;
 
 INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
@@ -150,45 +151,4 @@ INLINE void unpack(int type, Slab slab, int columns, Panel *p) {
     ROLLED for (int step = 0; step < columns / step_size(type); step++)
         UNROLL for (int i = 0; i < quads; i++)
             UNROLL for (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab.stream[v], step, i);
-}
-
-// Q5_0 and Q5_1 keep value 4j + k's fifth bit at bit 4j + k. `quad` wants it in byte k, at bit j.
-static void spread_fifth_bits(uint8_t *plane) {
-    vu bits = load_u32(plane), spread = {0};
-    for (int k = 0; k < 4; k++) {
-        vu x = bits >> k & 0x11111111;
-        x = (x | x >> 3) & 0x03030303;
-        x = (x | x >> 6) & 0x000f000f;
-        spread |= ((x | x >> 12) & 0xff) << 8 * k;
-    }
-    memcpy(plane, &spread, sizeof spread);
-}
-
-// Q6_K keeps low nibbles and high pairs apart. Whole values take fewer instructions to read: three quads
-// go in the low six bits of three words, and a fourth in their top two.
-static void regroup_six_bits(uint8_t *b) {
-    vu regrouped[SLAB / 16][3];
-    for (int first = 0; first < SLAB / 4; first += 4) {
-        vu q[4];
-        UNROLL for (int k = 0, step = first / 16, half = first / 8 % 2, j = first % 8; k < 4; k++, j++)
-            q[k] = field(words(b, step / 2 * 64 + half * 32 + 4 * j) >> step % 2 * 4, 0, 4, 0) | K_PAIRS(128, 4);
-        UNROLL for (int k = 0; k < 3; k++) regrouped[first / 4][k] = q[k] | field(q[3], 2 * k, 2, 6);
-    }
-    memcpy(b, regrouped, sizeof regrouped);
-}
-
-// Packs `blocks` blocks of the first `rows` rows, up to LANES of them; any other lanes are zero.
-INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to) {
-    const Format f = FORMATS[type];
-    if (rows < LANES) memset(to, 0, (size_t)blocks * f.bytes * LANES);
-    for (int block = 0; block < blocks; block++, from += f.bytes, to += f.bytes * LANES) {
-        const int words_at = f.halves_at ? 0 : 2 * f.halves;
-        for (int r = 0; r < MIN(rows, LANES); r++) {
-            const uint8_t *row = from + r * row_bytes;
-            UNROLL for (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2) memcpy(to + o * LANES + 2 * r, row + o, 2);
-            UNROLL for (int o = words_at; o < words_at + f.bytes - 2 * f.halves; o += 4) memcpy(to + o * LANES + 4 * r, row + o, 4);
-        }
-        if (type == Q5_0 || type == Q5_1) spread_fifth_bits(to + words_at * LANES);
-        if (type == Q6_K) regroup_six_bits(to);
-    }
 }

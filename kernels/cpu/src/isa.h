@@ -1,6 +1,7 @@
 // Every operation, over the primitives of the isa_*.c file that includes this.
 #include "rows.h"
 #include "formats.h"
+#include "pack.h"
 #include "product.h"
 #include "matmul.h"
 #include "experts.h"

@@ -28,10 +28,13 @@ INLINE vh odd_bytes(vi x) { return (vh)x >> 8; }
 INLINE vi low_halves(vi x) { return (vi)((vu)x << 16) >> 16; }
 
 INLINE vi dot(vi partial, vi w, vi a) {
+    return (vi)((vp)partial + ((vp)w & 255) * (vp)even_bytes(a) + ((vp)w >> 8) * (vp)odd_bytes(a));
+}
+
+INLINE vi dot_signed(vi partial, vi w, vi a) {
     return (vi)((vp)partial + (vp)(even_bytes(w) * even_bytes(a) + odd_bytes(w) * odd_bytes(a)));
 }
 
-INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }
 INLINE vi dot_halves(vi total, vi a, vi b) { return total + low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16); }
 INLINE vi fold_unscaled(vi total, vi partial) { return total + low_halves(partial) + (partial >> 16); }
 INLINE vi fold(vi total, vi partial, vi scale) { return total + fold_unscaled((vi){0}, partial) * scale; }

@@ -14,8 +14,7 @@ INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
 
 INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to, int64_t apart) {
     for (int v = 0; v < 2; v++)
-        KERNELS[part->type].pack(from + v * LANES * part->row_bytes, part->row_bytes, rows - v * LANES,
-                                 columns / FORMATS[part->type].block, to + v * apart);
+        KERNELS[part->type].pack(from, part->row_bytes, v * LANES, rows, columns / FORMATS[part->type].block, to + v * apart);
 }
 
 static void pack_task(const void *job, int begin, int end, int thread) {

@@ -44,17 +44,48 @@ typedef vf Sums[2]; // one row of activations' results for the tile
 
 #define EACH_OUTPUT(rows) UNROLL for (int t = 0; t < (rows); t++) UNROLL for (int v = 0; v < 2; v++)
 
-INLINE void prefetch(const uint8_t *p, int bytes) {
-    UNROLL for (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
-}
-
 INLINE vp negated_sum(const Bytes *a, int size, int g) { return (vp)splat_i((int32_t)read_u32(a->negated[first_group(size) + g])); }
+
+// Where `dot_signed` costs a multiplier's turn, a panel holds magnitudes, and activations have their bits flipped
+// beside negative weights. That gives -a - 1 for -a, so each total starts from what it will lack.
+INLINE bool flips(int type) { return PARTIAL_BITS == 16 && FORMATS[type].bits == 8; }
+
+INLINE void split_signs(int type, Panel *p, int columns) {
+    typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
+    const Format f = FORMATS[type];
+    for (int v = 0; v < 2; v++) {
+        vi lack = {0};
+        ROLLED for (int g = 0; g < columns / f.group; g++) {
+            vi partial = {0};
+            UNROLL for (int i = g * f.group / 4; i < (g + 1) * f.group / 4; i++) {
+                const vi negative = p->negative[i][v] = (vi)((bytes)p->q[i][v] < 0), ones = negative & EACH_BYTE(1);
+                p->q[i][v] = (p->q[i][v] ^ negative) + ones;
+                partial = dot(partial, p->q[i][v], ones);
+            }
+            if (f.block == SLAB) p->start[0][v] = lack = fold(lack, partial, p->scale[g][v]);
+            else p->start[g][v] = fold_unscaled(lack, partial);
+        }
+    }
+}
 
 // Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
 INLINE void group_product(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a,
                           int step, int n, vi total[][2]) {
     const Format f = FORMATS[type];
     const int quads = f.group / 4, g = step * (step_size(type) / f.group) + n;
+    if (!direct && flips(type)) { // one vector at a time, for want of registers
+        UNROLL for (int v = 0; v < 2; v++) {
+            UNROLL for (int j = 0; j < quads; j++) {
+                UNROLL for (int t = 0; t < rows; t++) {
+                    const vi x = splat_i((int32_t)read_u32(a[t].q + g * f.group + 4 * j)) ^ (p->negative + g * quads)[j][v];
+                    const vi partial = dot((vi){0}, (p->q + g * quads)[j][v], x);
+                    total[t][v] = f.block == SLAB ? fold(total[t][v], partial, p->scale[g][v]) : fold_unscaled(total[t][v], partial);
+                }
+            }
+            __asm__ volatile("" : : : "memory");
+        }
+        return;
+    }
     // A 16-bit partial sum holds 2 * run products of up to largest * 127. Starting from the offset's share
     // centres it: it may wrap on the way, but ends in range.
     const int largest = f.bits == 8 ? 128 : f.offset ? f.offset : 1 << f.bits;
@@ -89,7 +120,7 @@ INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, 
     const Format f = FORMATS[type];
     if (direct) unpack_scales(type, slab, 0, p);
     vi total[TOKENS][2];
-    EACH_OUTPUT(rows) total[t][v] = (vi){0};
+    EACH_OUTPUT(rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
     ROLLED for (int step = 0; step < SLAB / step_size(type); step++) {
         prefetch_step(type, direct, slab, step);
         UNROLL for (int n = 0; n < step_size(type) / f.group; n++) group_product(type, rows, direct, slab, p, a, step, n, total);
@@ -113,7 +144,7 @@ INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p,
         if (direct) unpack_scales(type, slab, step, p);
         UNROLL for (int n = 0; n < groups; n++) {
             vi total[TOKENS][2];
-            EACH_OUTPUT(rows) total[t][v] = (vi){0};
+            EACH_OUTPUT(rows) total[t][v] = !direct && flips(type) ? p->start[step * groups + n][v] : (vi){0};
             group_product(type, rows, direct, slab, p, a, step, n, total);
             EACH_OUTPUT(rows) {
                 const vf scale = splat(a[t].scale[step]);
@@ -132,6 +163,7 @@ INLINE void int_product(int type, int rows, bool direct, Slab slab, Panel *p, co
 
 // Passes every row of activations by an unpacked slab. Rows go in pairs: an odd count reads and writes one more.
 INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int columns, Sums *sums) {
+    if (flips(type)) split_signs(type, p, columns);
     int t = 0;
     for (; t + TOKENS - 1 <= rows; t += TOKENS, slab = (Slab){0}) int_product(type, TOKENS, false, slab, p, a + t, columns, sums + t);
     for (; TOKENS > 2 && t < rows; t += 2, slab = (Slab){0}) int_product(type, 2, false, slab, p, a + t, columns, sums + t);
@@ -166,14 +198,14 @@ INLINE void float_product(int type, Slab w, const float *x, int stride, int rows
 
 // Each type's functions, specialised by the compiler.
 typedef struct {
-    void (*pack)(const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to);
+    void (*pack)(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to);
     void (*unpack)(Slab slab, int columns, Panel *p);
     void (*product)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
 } Kernels;
 
 #define DEFINE_PACK(T) \
-    static void pack_##T(const uint8_t *from, int64_t row_bytes, int rows, int blocks, uint8_t *to) { \
-        pack_blocks(T, from, row_bytes, rows, blocks, to); \
+    static void pack_##T(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to) { \
+        pack_blocks(T, from, row_bytes, first, rows, blocks, to); \
     }
 
 #define DEFINE_FLOAT(T) \

@@ -39,6 +39,10 @@ INLINE vi dot_halves(vi total, vi a, vi b);
 // table[byte] for each byte, all below 16.
 INLINE vu lookup(const uint8_t table[16], vu bytes);
 
+INLINE void prefetch(const uint8_t *p, int bytes) {
+    UNROLL for (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
+}
+
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_i(int32_t x) { return x + (vi){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }

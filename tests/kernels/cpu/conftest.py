@@ -38,4 +38,4 @@ def open_cpu(request, monkeypatch):
     if CHECKED_LIBRARY:
         monkeypatch.setattr(cpu, "allocate", from_malloc)
         monkeypatch.setattr(storage.Arena, "take", lambda self, size: from_malloc(size))
-    return lambda threads=2, repack=True: CpuBackend(LIBRARY, request.param, threads, repack)
+    return lambda threads=2, mapped=None: CpuBackend(LIBRARY, request.param, threads, mapped)

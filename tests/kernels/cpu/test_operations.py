@@ -74,7 +74,7 @@ def test_a_product_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu
     rng = np.random.default_rng(1)
     w = weights(rng, kind, 37, columns_for(kind))
     x = whole_bytes(rng, 15, w.shape[1])
-    backend, mapped = open_cpu(), open_cpu(threads=1, repack=False)
+    backend, mapped = open_cpu(), open_cpu(threads=1, mapped="weights")
     matrix = backend.matrix(w)
     got = multiply(backend, matrix, x, 37)
     dense = w.floats().astype(np.float64)
@@ -209,7 +209,7 @@ def test_experts_match_the_reference_whatever_rows_run_together(open_cpu, kind):
 
     got, wanted = compute(open_cpu(), 21), compute(NumpyBackend(), 21)
     assert np.linalg.norm(got - wanted) < (1e-5 if kind == Type.F16 else 0.03) * np.linalg.norm(wanted)
-    np.testing.assert_array_equal(compute(open_cpu(threads=1, repack=False), 1), got[:1])
+    np.testing.assert_array_equal(compute(open_cpu(threads=1, mapped="weights"), 1), got[:1])
 
 
 def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
