@@ -49,7 +49,7 @@ class Sampler:
         if s.top_k and s.top_k < len(logits):
             ids = np.sort(likeliest(logits, s.top_k))
         elif min_p and top_p == 1:  # without top-p, the mass of the others is not needed
-            ids = np.flatnonzero(logits >= logits.max() + s.temperature * math.log(min_p))
+            ids = (logits >= logits.max() + s.temperature * math.log(min_p)).nonzero()[0]
         else:
             return draw_unlimited(logits, s.temperature, top_p, min_p, uniforms)
         return int(ids[draw_nucleus(exponentials(logits[ids], s.temperature), top_p, min_p, uniforms)])
@@ -84,14 +84,17 @@ class Sampler:
 def likeliest(logits: Floats, count: int) -> Ids:
     """The `count` greatest logits' ids, greatest first, the lower id first among equals; none that is -inf.
 
-    The `count`-th greatest of the columns' maxima is a floor that few others reach, and is far cheaper to
-    find than a partition of the vocabulary.
+    Laid out as a table, they can only be in the `count` columns with the greatest maxima, or in the ragged
+    end. That takes one pass, where a partition of the vocabulary takes many.
     """
-    columns, floor = max(BLOCK, 4 * count), LOWEST
-    if rows := len(logits) // columns:
-        maxima = logits[: rows * columns].reshape(rows, columns).max(axis=0)
+    width, floor = max(BLOCK, 4 * count), LOWEST
+    whole = len(logits) // width * width
+    ids = np.arange(whole, len(logits))
+    if whole:
+        maxima = logits[:whole].reshape(-1, width).max(axis=0)
         floor = max(floor, np.partition(maxima, -count)[-count])
-    ids = np.flatnonzero(logits >= floor)
+        ids = np.append(np.arange(0, whole, width)[:, None] + (maxima >= floor).nonzero()[0], ids)
+    ids = ids[logits[ids] >= floor]
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
@@ -106,16 +109,19 @@ def exponentials(logits: Floats, temperature: float) -> Floats:
 def rough_exponentials(logits: Floats, best: float, temperature: float) -> Floats:
     """From 1 to ROUGH times `exponentials`, and never below 2⁻⁶⁴, in a fraction of the time.
 
-    Writing a number into a float's bits, with its whole part in the exponent, raises 2 to it.
+    Writing a number into a float's bits, with its whole part in the exponent, raises 2 to it. Zeros
+    fill the last block.
     """
-    bits = logits - np.float32(best)
+    padded = np.empty(-(-len(logits) // BLOCK) * BLOCK, np.float32)
+    padded[len(logits) :] = 0
+    bits = np.subtract(logits, np.float32(best), out=padded[: len(logits)])
     bits *= np.float32(2**23 / math.log(2) / temperature)
     if bits.min() < -(64 << 23):
         bits.clip(-(64 << 23), 0, out=bits)
     whole = bits.view(np.int32)
     np.copyto(whole, bits, casting="unsafe")
     whole += 127 << 23
-    return bits
+    return padded
 
 
 def draw_unlimited(
@@ -136,11 +142,12 @@ def draw_unlimited(
             continue
         if weight == 1 or weight > (1 - top_p) * sums.sum():
             return index
-        better = logits > logits[index]
-        share = np.einsum("i,i", rough, better) / sums.sum()
+        # Only a block that outweighs the token can hold a better one.
+        blocks = rough.reshape(-1, BLOCK)[(sums > rough[index]).nonzero()].ravel()
+        share = np.einsum("i,i", blocks, blocks > rough[index]) / sums.sum()
         if top_p / ROUGH < share < top_p * ROUGH and (1 - top_p) / ROUGH < 1 - share < (1 - top_p) * ROUGH:
             exact = exponentials(logits, temperature)
-            share = (exact * better).sum() / exact.sum()
+            share = (exact * (logits > logits[index])).sum() / exact.sum()
         if share < top_p:
             return index
     return draw_nucleus(exponentials(logits, temperature), top_p, min_p, uniforms)
@@ -155,7 +162,11 @@ def draw_nucleus(weights: Floats, top_p: float, min_p: float, uniforms: Iterator
     if min_p:
         weights *= weights >= min_p
     while True:
-        index = draw(weights, block_sums(weights), next(uniforms))
+        uniform = next(uniforms)
+        if len(weights) > BLOCK:
+            index = draw(weights, block_sums(weights), uniform)
+        else:
+            index, _ = locate(weights, uniform)
         if weights[index] == 1 or weights[index] > (1 - top_p) * total:
             return index
         weights *= weights > weights[index]

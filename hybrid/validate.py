@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 from hybrid.errors import RequestError, UsageError
 from hybrid.model import VERIFY_ROWS
-from hybrid.request import Constraint, Request, Sampling
+from hybrid.request import Request, Sampling
 from hybrid.settings import DRAFT_MODES, Settings
 
 MAX_CHOICES = 128
@@ -16,6 +16,7 @@ MAX_LOGPROBS = 100
 MAX_THREADS = 1024
 
 BACKENDS = ("auto", "cuda", "cpu", "numpy")
+CONSTRAINTS = ("json", "regex", "choice", "grammar")
 HOST_BACKENDS = ("cpu", "numpy")
 SETTING_CHOICES = {
     "backend": BACKENDS,
@@ -109,8 +110,17 @@ def check_request(request: Request, vocab: int) -> None:
         raise RequestError(
             f"tool_choice is {request.tool_choice!a:.40}; it must be auto, none or required", "tool_choice"
         )
-    if not isinstance(request.constraint, Constraint | None):
-        raise RequestError("constraint must be a Constraint", "constraint")
+    if not isinstance(request.tools, Sequence):
+        raise RequestError("tools must be a list", "tools")
+    if not isinstance(request.template_kwargs, Mapping):
+        raise RequestError("template_kwargs must map names to values", "template_kwargs")
+    if request.constraint is not None and getattr(request.constraint, "kind", None) not in CONSTRAINTS:
+        raise RequestError(
+            f"constraint must be a Constraint of one kind: {', '.join(CONSTRAINTS)}", "constraint"
+        )
+    for name in ("thinking_budget", "tool_name"):
+        if request.messages is None and getattr(request, name) is not None:
+            raise RequestError(f"{name} needs messages: a raw prompt's reply is not parsed", name)
     check_stops(request.stop)
     check_sampling(request.sampling, vocab)
 

@@ -57,7 +57,7 @@ def test_tokens_follow_the_distribution(s):
 
 
 def test_the_error_of_rough_weights_does_not_reach_the_draw(monkeypatch):
-    monkeypatch.setattr(sampling, "rough_exponentials", lambda *_: np.array([1, 1], np.float32))
+    monkeypatch.setattr(sampling, "rough_exponentials", lambda *_: (np.arange(BLOCK) < 2).astype(np.float32))
     drawn = picks(np.log(np.array([1, 0.25], np.float32)), Sampling(temperature=1), 1500)
     assert np.mean(drawn) == pytest.approx(0.2, abs=0.035)
 
@@ -72,7 +72,7 @@ def test_the_edge_of_the_nucleus_is_exact_where_rough_weights_are_furthest_off(t
 def test_rough_weights_bound_the_true_ones(temperature):
     logits = np.append(np.linspace(-30, 10, 5000), -np.inf).astype(np.float32)
     true = np.exp((logits.astype(float) - 10) / temperature)
-    rough = rough_exponentials(logits, 10.0, temperature)
+    rough = rough_exponentials(logits, 10.0, temperature)[: len(logits)]
     assert (rough >= true * (1 - 1e-5)).all()
     assert (rough <= np.maximum(true, 2.0**-64) * ROUGH).all()
 
