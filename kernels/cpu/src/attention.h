@@ -4,8 +4,8 @@
 #pragma once
 
 enum {
-    QUERY_BLOCK = 96,                         // queries that share a pass over a page
-    WAVE = 64,                                // pages whose results are held at once, when they are shared out
+    QUERY_BLOCK = 96, // queries that share a pass over a page
+    WAVE = 64,        // pages whose results are held at once, when they are shared out
     SCORE_STRIDE = PAGE + LINE / sizeof(float),
 };
 
@@ -14,11 +14,11 @@ typedef struct {
     const Op *op;
     const Attention *layer;
     int position, rows;
-    int group, queries;       // query heads, and query heads times rows, for each KV head
+    int group, queries; // query heads, and query heads times rows, for each KV head
     int padded, stride;
-    float *q, *merged;        // [kv_heads][queries][stride], a row's heads side by side
-    float *paged;             // [WAVE][kv_heads][queries][stride]
-    int first_page, pages;    // the current wave
+    float *q, *merged;     // [kv_heads][queries][stride], a row's heads side by side
+    float *paged;          // [WAVE][kv_heads][queries][stride]
+    int first_page, pages; // the current wave
     float *scratch;
     size_t per_thread;
 } Attend;
@@ -59,11 +59,17 @@ static void append_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-INLINE size_t query_at(const Attend *j, int kv_head, int query) { return ((size_t)kv_head * j->queries + query) * j->stride; }
-INLINE size_t head_at(const Attend *j, int row, int head) { return query_at(j, head / j->group, row * j->group + head % j->group); }
+INLINE size_t query_at(const Attend *j, int kv_head, int query) {
+    return ((size_t)kv_head * j->queries + query) * j->stride;
+}
+INLINE size_t head_at(const Attend *j, int row, int head) {
+    return query_at(j, head / j->group, row * j->group + head % j->group);
+}
 
 // How many positions of the page a query may see; not positive for a page in its future.
-INLINE int visible(const Attend *j, int query, int page) { return MIN(PAGE, j->position + query / j->group + 1 - page * PAGE); }
+INLINE int visible(const Attend *j, int query, int page) {
+    return MIN(PAGE, j->position + query / j->group + 1 - page * PAGE);
+}
 
 static void prepare_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
@@ -99,7 +105,8 @@ static void soften(float *scores, int count, int width, float *maximum, float *s
 }
 
 // One page's results for queries `first` to `end` of a KV head. Those that cannot see it get none.
-static void attend_page(const Attend *j, int kv_head, int page, int first, int end, float *results, int thread) {
+static void attend_page(const Attend *j, int kv_head, int page, int first, int end, float *results,
+                        int thread) {
     const Kv *kv = j->layer->kv;
     for (; first < end && visible(j, first, page) <= 0; first++) results += j->stride;
     if (first == end) return;
@@ -107,7 +114,8 @@ static void attend_page(const Attend *j, int kv_head, int page, int first, int e
     const uint8_t *data = head_page(kv, page, kv_head);
     const int width = visible(j, end - 1, page), count = end - first;
     for (int at = 0; at < width; at += TILE)
-        strip_product(kv, data, false, at, j->q + query_at(j, kv_head, first), j->stride, count, kv->size, scores + at, SCORE_STRIDE, spare);
+        strip_product(kv, data, false, at, j->q + query_at(j, kv_head, first), j->stride, count, kv->size,
+                      scores + at, SCORE_STRIDE, spare);
     for (int i = 0; i < count; i++) {
         float *softmax = results + i * j->stride + j->padded;
         soften(scores + i * SCORE_STRIDE, visible(j, first + i, page), width, softmax, softmax + 1);
@@ -131,10 +139,12 @@ static void walk_task(const void *job, int begin, int end, int thread) {
     const int kv_heads = j->layer->kv->heads;
     float *results = j->scratch + (thread + 1) * j->per_thread - QUERY_BLOCK * j->stride;
     for (int task = begin; task < end; task++) {
-        const int kv_head = task % kv_heads, last = j->queries - task / kv_heads * QUERY_BLOCK, first = MAX(0, last - QUERY_BLOCK);
+        const int kv_head = task % kv_heads, last = j->queries - task / kv_heads * QUERY_BLOCK,
+                  first = MAX(0, last - QUERY_BLOCK);
         for (int page = 0; visible(j, last - 1, page) > 0; page++) {
             attend_page(j, kv_head, page, first, last, results, thread);
-            for (int query = first; query < last; query++) merge(j, kv_head, query, page, results + (query - first) * j->stride);
+            for (int query = first; query < last; query++)
+                merge(j, kv_head, query, page, results + (query - first) * j->stride);
         }
     }
 }
@@ -144,7 +154,8 @@ static void page_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const int kv_heads = j->layer->kv->heads;
     for (int task = begin; task < end; task++)
-        attend_page(j, task % kv_heads, j->first_page + task / kv_heads, 0, j->queries, j->paged + query_at(j, task, 0), thread);
+        attend_page(j, task % kv_heads, j->first_page + task / kv_heads, 0, j->queries,
+                    j->paged + query_at(j, task, 0), thread);
 }
 
 static void merge_task(const void *job, int begin, int end, int thread) {
@@ -152,7 +163,8 @@ static void merge_task(const void *job, int begin, int end, int thread) {
     for (int task = begin; task < end; task++) {
         const int kv_head = task / j->queries, query = task % j->queries;
         for (int i = 0; i < j->pages; i++)
-            merge(j, kv_head, query, j->first_page + i, j->paged + query_at(j, i * j->layer->kv->heads + kv_head, query));
+            merge(j, kv_head, query, j->first_page + i,
+                  j->paged + query_at(j, i * j->layer->kv->heads + kv_head, query));
     }
 }
 
@@ -172,7 +184,8 @@ static void gate_task(const void *job, int begin, int end, int thread) {
 static bool attend(Engine *e, const Op *op) {
     const Attention *layer = op->layer;
     const int kv_heads = layer->kv->heads, pages = CEIL_DIV(e->position + e->rows, PAGE);
-    Attend j = {op, layer, e->position, e->rows, .group = layer->heads / kv_heads, .padded = padded_size(layer->kv)};
+    Attend j = {
+        op, layer, e->position, e->rows, .group = layer->heads / kv_heads, .padded = padded_size(layer->kv)};
     j.queries = j.group * e->rows, j.stride = j.padded + LINE / sizeof(float);
     j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + MAX(PAGE, j.padded) * TILE;
     const bool few = j.queries <= QUERY_BLOCK;

@@ -31,18 +31,21 @@ static void iq2_xxs(const uint8_t *b, const int8_t *grid, int8_t *q, float *scal
     for (int g = 0; g < 8; g++) {
         const uint32_t extra = read_u32(b + 6 + 8 * g);
         scale[2 * g] = scale[2 * g + 1] = half_at(b) * (2 * (extra >> 28) + 1) / 8;
-        for (int i = 0; i < 4; i++) put_eight(q + 32 * g + 8 * i, grid, b[2 + 8 * g + i], with_parity(extra >> 7 * i));
+        for (int i = 0; i < 4; i++)
+            put_eight(q + 32 * g + 8 * i, grid, b[2 + 8 * g + i], with_parity(extra >> 7 * i));
     }
 }
 
 static void iq2_xs(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale) {
     for (int g = 0; g < 16; g++) scale[g] = half_at(b) * (2 * nibble(b + 66, g) + 1) / 8;
-    for (int i = 0; i < 32; i++) put_eight(q + 8 * i, grid, read_u16(b + 2 + 2 * i) & 511, with_parity(b[3 + 2 * i] >> 1));
+    for (int i = 0; i < 32; i++)
+        put_eight(q + 8 * i, grid, read_u16(b + 2 + 2 * i) & 511, with_parity(b[3 + 2 * i] >> 1));
 }
 
 static void iq2_s(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale) {
     for (int g = 0; g < 16; g++) scale[g] = half_at(b) * (2 * nibble(b + 74, g) + 1) / 8;
-    for (int i = 0; i < 32; i++) put_eight(q + 8 * i, grid, b[2 + i] | (b[66 + i / 4] >> i % 4 * 2 & 3) << 8, b[34 + i]);
+    for (int i = 0; i < 32; i++)
+        put_eight(q + 8 * i, grid, b[2 + i] | (b[66 + i / 4] >> i % 4 * 2 & 3) << 8, b[34 + i]);
 }
 
 static void iq3_xxs(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale) {
@@ -50,7 +53,8 @@ static void iq3_xxs(const uint8_t *b, const int8_t *grid, int8_t *q, float *scal
         const uint32_t extra = read_u32(b + 66 + 4 * g);
         scale[2 * g] = scale[2 * g + 1] = half_at(b) * (2 * (extra >> 28) + 1) / 4;
         for (int i = 4 * g; i < 4 * g + 4; i++)
-            put_signed(q + 8 * i, grid + 4 * b[2 + 2 * i], grid + 4 * b[3 + 2 * i], with_parity(extra >> i % 4 * 7));
+            put_signed(q + 8 * i, grid + 4 * b[2 + 2 * i], grid + 4 * b[3 + 2 * i],
+                       with_parity(extra >> i % 4 * 7));
     }
 }
 
@@ -58,7 +62,8 @@ static void iq3_s(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale)
     for (int g = 0; g < 16; g++) scale[g] = half_at(b) * (2 * nibble(b + 106, g / 2) + 1);
     for (int i = 0; i < 32; i++) {
         const int high = b[66 + i / 4] >> i % 4 * 2;
-        put_signed(q + 8 * i, grid + 4 * (b[2 + 2 * i] | (high & 1) << 8), grid + 4 * (b[3 + 2 * i] | (high & 2) << 7), b[74 + i]);
+        put_signed(q + 8 * i, grid + 4 * (b[2 + 2 * i] | (high & 1) << 8),
+                   grid + 4 * (b[3 + 2 * i] | (high & 2) << 7), b[74 + i]);
     }
 }
 
@@ -66,15 +71,18 @@ static void iq1_s(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale)
     for (int g = 0; g < 8; g++) {
         const int extra = read_u16(b + 34 + 2 * g);
         scale[2 * g] = scale[2 * g + 1] = half_at(b) * (2 * (extra >> 12 & 7) + 1) / 8;
-        for (int i = 4 * g; i < 4 * g + 4; i++) put_eighths(q + 8 * i, grid, b[2 + i] | (extra >> i % 4 * 3 & 7) << 8, extra >> 15);
+        for (int i = 4 * g; i < 4 * g + 4; i++)
+            put_eighths(q + 8 * i, grid, b[2 + i] | (extra >> i % 4 * 3 & 7) << 8, extra >> 15);
     }
 }
 
 static void iq1_m(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale) {
     uint16_t d = 0; // its nibbles top the four words of scales
     for (int i = 0; i < 4; i++) d |= read_u16(b + 48 + 2 * i) >> 12 << 4 * i;
-    for (int g = 0; g < 16; g++) scale[g] = from_half(d) * (2 * (read_u16(b + 48 + g / 4 * 2) >> g % 4 * 3 & 7) + 1) / 8;
-    for (int i = 0; i < 32; i++) put_eighths(q + 8 * i, grid, b[i] | (nibble(b + 32, i) & 7) << 8, nibble(b + 32, i) >> 3);
+    for (int g = 0; g < 16; g++)
+        scale[g] = from_half(d) * (2 * (read_u16(b + 48 + g / 4 * 2) >> g % 4 * 3 & 7) + 1) / 8;
+    for (int i = 0; i < 32; i++)
+        put_eighths(q + 8 * i, grid, b[i] | (nibble(b + 32, i) & 7) << 8, nibble(b + 32, i) >> 3);
 }
 
 // A byte is a base-3 fraction; digit n of `width` bytes makes `width` neighbouring values.
@@ -114,7 +122,10 @@ static void nvfp4(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale)
     }
 }
 
-static const struct { Decoder *decode; int block, bytes; } DECODERS[TYPES] = {
+static const struct {
+    Decoder *decode;
+    int block, bytes;
+} DECODERS[TYPES] = {
     [IQ2_XXS] = {iq2_xxs, 256, 66}, [IQ2_XS] = {iq2_xs, 256, 74}, [IQ2_S] = {iq2_s, 256, 82},
     [IQ3_XXS] = {iq3_xxs, 256, 98}, [IQ3_S] = {iq3_s, 256, 110},  [IQ1_S] = {iq1_s, 256, 50},
     [IQ1_M] = {iq1_m, 256, 56},     [TQ1_0] = {tq1_0, 256, 54},   [TQ2_0] = {tq2_0, 256, 66},
@@ -126,5 +137,6 @@ bool decodes(int type) { return DECODERS[type].decode; }
 void decode_blocks(const Part *part, const uint8_t *row, int first, int columns, int8_t *q, float *scale) {
     const int block = DECODERS[part->type].block, bytes = DECODERS[part->type].bytes;
     row += first / block * bytes;
-    for (int i = 0; i < columns; i += block, row += bytes) DECODERS[part->type].decode(row, part->grid, q + i, scale + i / 16);
+    for (int i = 0; i < columns; i += block, row += bytes)
+        DECODERS[part->type].decode(row, part->grid, q + i, scale + i / 16);
 }

@@ -7,9 +7,16 @@
 enum { CHUNK = 32, USUAL_TAPS = 4, MAX_TAPS = 16, STRIP_VECTORS = STRIP / LANES };
 #define L2_EPS 1e-6f
 
-typedef struct { const Op *op; int rows; float *scratch; size_t per_thread; } Scan;
+typedef struct {
+    const Op *op;
+    int rows;
+    float *scratch;
+    size_t per_thread;
+} Scan;
 
-INLINE int channels_of(const Delta *d) { return 2 * d->key_heads * d->key_size + d->value_heads * d->value_size; }
+INLINE int channels_of(const Delta *d) {
+    return 2 * d->key_heads * d->key_size + d->value_heads * d->value_size;
+}
 
 // out = conv(x) at one row, for `count` channels from `first`.
 INLINE void convolve_taps(const Delta *d, int taps, View x, int row, int first, int count, float *out) {
@@ -19,7 +26,8 @@ INLINE void convolve_taps(const Delta *d, int taps, View x, int row, int first, 
         inputs[tap] = (from < 0 ? d->conv_state + (from + taps - 1) * channels : row_of(x, from)) + first;
     EACH_VECTOR(count, {
         vf sum = {0};
-        for (int tap = 0; tap < taps; tap++) sum = fmadd(load_first(inputs[tap] + i, n), load_first(weights + tap * channels + i, n), sum);
+        for (int tap = 0; tap < taps; tap++)
+            sum = fmadd(load_first(inputs[tap] + i, n), load_first(weights + tap * channels + i, n), sum);
         store_first(out + i, sum, n);
     });
 }
@@ -29,36 +37,39 @@ static void convolve(const Delta *d, View x, int row, int first, int count, floa
     else convolve_taps(d, d->taps, x, row, first, count, out);
 }
 
-INLINE void l2norm(float *x, int n, float factor) { scale_row(x, x, n, factor / sqrtf(sum_squares(x, n) + L2_EPS), NULL); }
+INLINE void l2norm(float *x, int n, float factor) {
+    scale_row(x, x, n, factor / sqrtf(sum_squares(x, n) + L2_EPS), NULL);
+}
 
-#define EACH_COLUMN UNROLL for (int c = 0; c < STRIP_VECTORS; c++)
+#define EACH_COLUMN(c) UNROLLED_FOR (int c = 0; c < STRIP_VECTORS; c++)
 
 // to = decay * from + k ⊗ change, and o = toᵀq. On the way it finds toᵀnext_k, which the next row starts
 // from; the last row of a chunk fetches the next strip instead.
-INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const float *k, const float *next_k,
-                         float decay, const vf *change, vf *recalled, float *o) {
+INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const float *k,
+                         const float *next_k, float decay, const vf *change, vf *recalled, float *o) {
     vf read[STRIP_VECTORS], recall[STRIP_VECTORS];
-    EACH_COLUMN read[c] = recall[c] = (vf){0};
+    EACH_COLUMN (c) read[c] = recall[c] = (vf){0};
     for (int i = 0; i < size; i++, from += STRIP_VECTORS, to += STRIP_VECTORS) {
         if (!next_k) prefetch((const uint8_t *)(from + size * STRIP_VECTORS), STRIP * sizeof(float));
         const vf k_i = splat(k[i]), q_i = splat(q[i]), next_i = splat(next_k ? next_k[i] : 0);
-        EACH_COLUMN {
+        EACH_COLUMN (c) {
             vf s = to[c] = fmadd(k_i, change[c], from[c] * decay);
             read[c] = fmadd(s, q_i, read[c]);
             if (next_k) recall[c] = fmadd(s, next_i, recall[c]);
         }
     }
-    EACH_COLUMN store(o + c * LANES, read[c]), recalled[c] = recall[c];
+    EACH_COLUMN (c) store(o + c * LANES, read[c]), recalled[c] = recall[c];
 }
 
 // q and k are [rows][size]. `v` is [rows][stride], and is replaced by the output.
-NOINLINE void scan_strip(const vf *from, vf *to, int size, int rows, const float *q, const float *k, float *v, int stride,
-                       const float *decay, const float *beta) {
+NOINLINE void scan_strip(const vf *from, vf *to, int size, int rows, const float *q, const float *k, float *v,
+                         int stride, const float *decay, const float *beta) {
     vf recalled[STRIP_VECTORS], change[STRIP_VECTORS];
-    EACH_COLUMN recalled[c] = (vf){0};
-    for (int i = 0; i < size; i++) EACH_COLUMN recalled[c] = fmadd(from[i * STRIP_VECTORS + c], splat(k[i]), recalled[c]);
+    EACH_COLUMN (c) recalled[c] = (vf){0};
+    for (int i = 0; i < size; i++)
+        EACH_COLUMN (c) recalled[c] = fmadd(from[i * STRIP_VECTORS + c], splat(k[i]), recalled[c]);
     for (int t = 0; t < rows; t++, from = to, q += size, k += size, v += stride) {
-        EACH_COLUMN change[c] = (load(v + c * LANES) - recalled[c] * decay[t]) * beta[t];
+        EACH_COLUMN (c) change[c] = (load(v + c * LANES) - recalled[c] * decay[t]) * beta[t];
         if (t + 1 < rows) update_strip(from, to, size, q, k, k + size, decay[t], change, recalled, v);
         else update_strip(from, to, size, q, k, NULL, decay[t], change, recalled, v);
     }
@@ -78,9 +89,12 @@ static void scan_head(const Scan *j, int head, float *scratch) {
         const int rows = MIN(CHUNK, j->rows - first);
         memset(v, 0, rows * padded * sizeof(float));
         for (int t = 0; t < rows; t++) {
-            const float *x = row_of(op->x, first + t), *later = row_of(op->x, MIN(first + t + 2, j->rows - 1));
-            for (int i = 0; i < ks; i += LINE / sizeof(float)) __builtin_prefetch(later + q_at + i), __builtin_prefetch(later + k_at + i);
-            for (int i = 0; i < vs; i += LINE / sizeof(float)) __builtin_prefetch(later + v_at + i), __builtin_prefetch(x + gate_at + i);
+            const float *x = row_of(op->x, first + t),
+                        *later = row_of(op->x, MIN(first + t + 2, j->rows - 1));
+            for (int i = 0; i < ks; i += LINE / sizeof(float))
+                __builtin_prefetch(later + q_at + i), __builtin_prefetch(later + k_at + i);
+            for (int i = 0; i < vs; i += LINE / sizeof(float))
+                __builtin_prefetch(later + v_at + i), __builtin_prefetch(x + gate_at + i);
             convolve(d, op->x, first + t, q_at, ks, q + t * ks);
             convolve(d, op->x, first + t, k_at, ks, k + t * ks);
             convolve(d, op->x, first + t, v_at, vs, v + t * padded);
@@ -91,7 +105,8 @@ static void scan_head(const Scan *j, int head, float *scratch) {
         gate_row(q, q, q, rows * ks), gate_row(k, k, k, rows * ks), gate_row(v, v, v, rows * padded); // SiLU
         for (int t = 0; t < rows; t++) l2norm(q + t * ks, ks, 1 / sqrtf(ks)), l2norm(k + t * ks, ks, 1);
         for (int c = 0; c < padded; c += STRIP)
-            scan_strip((vf *)(from + c * ks), (vf *)(to + c * ks), ks, rows, q, k, v + c, padded, decay, beta);
+            scan_strip((vf *)(from + c * ks), (vf *)(to + c * ks), ks, rows, q, k, v + c, padded, decay,
+                       beta);
         for (int t = 0; op->out.data && t < rows; t++) {
             float *o = v + t * padded, *out = row_of(op->out, first + t) + head * vs;
             const float *gate = row_of(op->x, first + t) + gate_at;
@@ -110,12 +125,14 @@ static void scan_task(const void *job, int begin, int end, int thread) {
 // Slides the rows of x through `held`, which keeps the last `count` rows seen.
 static void keep_last_rows(float *held, int count, int width, View x, int rows) {
     for (int i = 0; i < count; i++)
-        memcpy(held + i * width, i + rows < count ? held + (i + rows) * width : row_of(x, i + rows - count), width * sizeof(float));
+        memcpy(held + i * width, i + rows < count ? held + (i + rows) * width : row_of(x, i + rows - count),
+               width * sizeof(float));
 }
 
 static bool delta(Engine *e, const Op *op) {
     const Delta *d = op->layer;
-    const size_t padded = ROUND_UP(d->value_size, STRIP), per_thread = (d->key_size + CHUNK) * padded + 2 * CHUNK * d->key_size;
+    const size_t padded = ROUND_UP(d->value_size, STRIP),
+                 per_thread = (d->key_size + CHUNK) * padded + 2 * CHUNK * d->key_size;
     const Scan j = {op, e->rows, scratch(e, PER_THREAD, e->threads * per_thread * sizeof(float)), per_thread};
     if (!j.scratch) return false;
     parallel(e->pool, d->value_heads, scan_task, &j);

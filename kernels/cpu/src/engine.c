@@ -64,7 +64,9 @@ EXPORT void hybrid_close(Engine *e) {
     free(e);
 }
 
-EXPORT bool hybrid_reads(Engine *e, unsigned type) { return type < TYPES && (e->isa->packs(type) || decodes(type)); }
+EXPORT bool hybrid_reads(Engine *e, unsigned type) {
+    return type < TYPES && (e->isa->packs(type) || decodes(type));
+}
 
 EXPORT bool hybrid_packs(Engine *e, int type) { return e->isa->packs(type); }
 
@@ -85,11 +87,19 @@ EXPORT bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *token
     return ok;
 }
 
-typedef struct { const Isa *isa; const Kv *kv; uint8_t *rows; int64_t row_bytes; int start; bool store; } Copy;
+typedef struct {
+    const Isa *isa;
+    const Kv *kv;
+    uint8_t *rows;
+    int64_t row_bytes;
+    int start;
+    bool store;
+} Copy;
 
 static void copy_task(const void *job, int begin, int end, int thread) {
     const Copy *c = job;
-    for (int i = begin; i < end; i++) c->isa->copy_kv(c->kv, c->start + i, c->rows + i * c->row_bytes, c->store);
+    for (int i = begin; i < end; i++)
+        c->isa->copy_kv(c->kv, c->start + i, c->rows + i * c->row_bytes, c->store);
 }
 
 // Moves positions between the pages and rows in the host layout.
@@ -102,7 +112,12 @@ EXPORT void hybrid_copy_kv(Engine *e, const Kv *kv, int start, int count, uint8_
 
 enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, STREAMS = 4, READ_AHEAD = 1024 };
 
-typedef struct { const Isa *isa; const uint8_t *data; int64_t share; int64_t *results; } Limit;
+typedef struct {
+    const Isa *isa;
+    const uint8_t *data;
+    int64_t share;
+    int64_t *results;
+} Limit;
 
 static void burn_task(const void *job, int begin, int end, int thread) {
     const Limit *l = job;
@@ -114,7 +129,8 @@ static void read_task(const void *job, int begin, int end, int thread) {
     int64_t sum = 0;
     const int64_t length = (end - begin) * l->share / STREAMS;
     for (const uint8_t *p = l->data + begin * l->share, *stop = p + length; p < stop; p += LINE)
-        for (int s = 0; s < STREAMS; s++) __builtin_prefetch(p + s * length + READ_AHEAD), sum += p[s * length];
+        for (int s = 0; s < STREAMS; s++)
+            __builtin_prefetch(p + s * length + READ_AHEAD), sum += p[s * length];
     l->results[begin] = sum;
 }
 

@@ -23,14 +23,22 @@ enum {
 };
 
 // GGUF's own numbers.
+// clang-format off
 typedef enum {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12,
     Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21,
     IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, TQ1_0 = 34, TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, TYPES
 } Type;
+// clang-format on
 
-typedef struct { float *data; int32_t stride, width; } View;
-typedef struct { const float *weight; float eps; } Norm; // no weight: no norm
+typedef struct {
+    float *data;
+    int32_t stride, width;
+} View;
+typedef struct {
+    const float *weight;
+    float eps;
+} Norm; // no weight: no norm
 
 // One tensor of a matrix, in the file's layout or packed into tiles (see formats.h).
 typedef struct {
@@ -40,7 +48,10 @@ typedef struct {
     int32_t type, packed, experts, rows, columns;
 } Part;
 
-typedef struct { const Part *parts; int32_t count; } Matrix;
+typedef struct {
+    const Part *parts;
+    int32_t count;
+} Matrix;
 
 typedef struct {
     int32_t key_heads, value_heads, key_size, value_size, taps, grouped;
@@ -50,7 +61,10 @@ typedef struct {
     float *state;      // [value_heads][strips][key_size][STRIP]
 } Delta;
 
-typedef struct { uint8_t **pages; int32_t heads, size, quantised; } Kv;
+typedef struct {
+    uint8_t **pages;
+    int32_t heads, size, quantised;
+} Kv;
 
 typedef struct {
     int32_t heads, gated, rotated;
@@ -59,9 +73,25 @@ typedef struct {
     const Kv *kv;
 } Attention;
 
-typedef struct { int32_t top_k; Matrix gate, up, down; View route, shared; } Experts;
+typedef struct {
+    int32_t top_k;
+    Matrix gate, up, down;
+    View route, shared;
+} Experts;
 
-typedef enum { EMBED, NORM, MATMUL, SWIGLU, DELTA, APPEND_KV, ATTEND, EXPERTS, SHIFT, COPY_LAST, ONE_ROW } Kind;
+typedef enum {
+    EMBED,
+    NORM,
+    MATMUL,
+    SWIGLU,
+    DELTA,
+    APPEND_KV,
+    ATTEND,
+    EXPERTS,
+    SHIFT,
+    COPY_LAST,
+    ONE_ROW
+} Kind;
 
 typedef struct {
     int32_t kind;
@@ -88,7 +118,8 @@ void restore_denormals(uint64_t saved);
 // codebooks.c
 
 bool decodes(int type);
-// Decodes `columns` values (up to a slab) of a type that has no tuned kernel: value i is q[i] * scale[i / 16].
+// Decodes `columns` values (up to a slab) of a type that has no tuned kernel: value i is q[i] * scale[i /
+// 16].
 void decode_blocks(const Part *part, const uint8_t *row, int first, int columns, int8_t *q, float *scale);
 
 // engine.c
@@ -100,7 +131,10 @@ typedef struct {
     Pool *pool;
     int threads;
     const struct Isa *isa;
-    struct { void *data; size_t size; } scratch[SLOTS];
+    struct {
+        void *data;
+        size_t size;
+    } scratch[SLOTS];
     const int32_t *tokens;
     int position, rows;
 } Engine;
@@ -121,10 +155,22 @@ extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
 
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
 
-INLINE uint32_t read_u32(const void *p) { uint32_t x; memcpy(&x, p, 4); return x; }
-INLINE uint16_t read_u16(const void *p) { uint16_t x; memcpy(&x, p, 2); return x; }
+INLINE uint32_t read_u32(const void *p) {
+    uint32_t x;
+    memcpy(&x, p, 4);
+    return x;
+}
+INLINE uint16_t read_u16(const void *p) {
+    uint16_t x;
+    memcpy(&x, p, 2);
+    return x;
+}
 INLINE uint32_t bits_of(float x) { return read_u32(&x); }
-INLINE float float_of(uint32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
 
 INLINE float from_half(uint16_t h) {
     uint32_t sign = (uint32_t)(h & 0x8000) << 16, rest = h & 0x7fff;

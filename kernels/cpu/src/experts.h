@@ -39,7 +39,8 @@ static void combine_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-// Gives out the slots. Returns the number of experts in use, with a product for each at the front of `products`.
+// Gives out the slots. Returns the number of experts in use, with a product for each at the front of
+// `products`.
 static int sort_by_expert(const Routing *j, int slots, Product *products, int32_t *gather) {
     const Experts *layer = j->op->layer;
     const int count = layer->gate.parts->experts;
@@ -57,12 +58,14 @@ static bool experts(Engine *e, const Op *op) {
     const Experts *layer = op->layer;
     const int count = layer->gate.parts->experts, inner = layer->gate.parts->rows, width = op->out.width;
     const size_t slots = (size_t)e->rows * layer->top_k;
-    Product *products = scratch(e, SHARED, count * sizeof(Product) + slots * (4 + inner + width) * sizeof(float));
+    Product *products =
+        scratch(e, SHARED, count * sizeof(Product) + slots * (4 + inner + width) * sizeof(float));
     if (!products) return false;
     int32_t *gather = (int32_t *)(products + count);
     float *floats = (float *)(gather + 3 * slots);
     const View hidden = {floats + slots, inner, inner};
-    const Routing j = {op, gather + slots, gather + 2 * slots, floats, {hidden.data + slots * inner, width, width}};
+    const Routing j = {
+        op, gather + slots, gather + 2 * slots, floats, {hidden.data + slots * inner, width, width}};
 
     parallel(e->pool, e->rows, route_task, &j);
     const int used = sort_by_expert(&j, slots, products, gather);
@@ -74,7 +77,8 @@ static bool experts(Engine *e, const Op *op) {
 
     in = (Input){.x = hidden, .rows = slots};
     if (!encode(e, &in, layer->down, (Matrix){0})) return false;
-    for (int i = 0; i < used; i++) products[i].w = layer->down.parts, products[i].up = NULL, products[i].out = j.results;
+    for (int i = 0; i < used; i++)
+        products[i].w = layer->down.parts, products[i].up = NULL, products[i].out = j.results;
     run_products(e, &in, products, used, false);
 
     parallel(e->pool, e->rows, combine_task, &j);

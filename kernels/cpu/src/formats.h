@@ -23,7 +23,10 @@ typedef struct {
     bool has_min;
 } Format;
 
-#define TUNED_TYPES(X) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+// clang-format off
+#define TUNED_TYPES(X) \
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+// clang-format on
 
 enum { DECODED = TYPES }; // any type from codebooks.c, once it is in a panel
 
@@ -55,7 +58,9 @@ static const uint8_t IQ4_VALUES[16] = {
 #define EACH_BYTE(x) (0x01010101u * (x))
 
 // Where a slab of a tile lies, in each of the two streams.
-typedef struct { const uint8_t *stream[2]; } Slab;
+typedef struct {
+    const uint8_t *stream[2];
+} Slab;
 
 INLINE vu words(const uint8_t *block, size_t offset) { return load_u32(block + offset * LANES); }
 INLINE const uint8_t *halves(const uint8_t *block, size_t offset) { return block + offset * LANES; }
@@ -74,7 +79,8 @@ INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
     if (FORMATS[type].block < SLAB) b += step * FORMATS[type].bytes * LANES;
 #define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4)), j / 4 * 4, 4, 0)
 #define K_NIBBLES(offset) field(words(b, (offset) + step * 32 + 4 * j), half * 4, 4, 0)
-#define K_PAIRS(offset, to) field(words(b, (offset) + step / 2 * 32 + 4 * j) >> (step % 2 * 4 + half * 2), 0, 2, to)
+#define K_PAIRS(offset, to) \
+    field(words(b, (offset) + step / 2 * 32 + 4 * j) >> (step % 2 * 4 + half * 2), 0, 2, to)
 #define K_BITS(offset, to) field(words(b, (offset) + 4 * j) >> (2 * step + half), 0, 1, to)
     switch (type) {
     case Q4_0: return (vi)NIBBLES(2);
@@ -106,7 +112,8 @@ INLINE vu four_scales(int type, const uint8_t *b, int n) {
     case IQ4_XS: {
         vu low = words(b, 4) >> 16 * n, high = load_u16(halves(b, 2)) >> 8 * n;
         less_32 = (vu){0};
-        UNROLL for (int i = 0; i < 4; i++) less_32 |= ((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) << 8 * i;
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            less_32 |= ((low >> 4 * i & 15) | (high >> 2 * i & 3) << 4) << 8 * i;
         break;
     }
     default:
@@ -123,23 +130,24 @@ INLINE vu four_mins(int type, const uint8_t *b, int n) {
 // One slab of one tile, unpacked. It is small enough to stay in the L1 cache while rows of activations pass.
 typedef struct {
     vi q[SLAB / 4][2];
-    vi scale[16][2];        // blocks of 256: each group's scale, ready for `fold`
-    vi mins[8][2];          // and two groups' mins in each lane
-    vf d[16][2], min[8][2]; // for each block, or each group of a decoded type
+    vi scale[16][2];                        // blocks of 256: each group's scale, ready for `fold`
+    vi mins[8][2];                          // and two groups' mins in each lane
+    vf d[16][2], min[8][2];                 // for each block, or each group of a decoded type
     vi negative[SLAB / 4][2], start[16][2]; // see `flips`
 } Panel;
 
 INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
     const Format f = FORMATS[type];
-    UNROLL for (int v = 0; v < 2; v++) {
+    UNROLLED_FOR (int v = 0; v < 2; v++) {
         const uint8_t *b = slab.stream[v] + index * f.bytes * LANES;
         p->d[index][v] = load_f16(halves(b, f.halves_at));
         if (f.has_min) p->min[index][v] = load_f16(halves(b, f.halves_at + 2));
         if (f.block < SLAB) continue;
-        UNROLL for (int n = 0; n < SLAB / f.group / 4; n++) {
+        UNROLLED_FOR (int n = 0; n < SLAB / f.group / 4; n++) {
             const vu scales = four_scales(type, b, n);
-            UNROLL for (int i = 0; i < 4; i++) p->scale[4 * n + i][v] = fold_scale((vi)(scales << (24 - 8 * i)) >> 24);
-            UNROLL for (int i = 0; i < 2 * f.has_min; i++) // groups 0 and 2 of the four, then 1 and 3
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                p->scale[4 * n + i][v] = fold_scale((vi)(scales << (24 - 8 * i)) >> 24);
+            UNROLLED_FOR (int i = 0; i < 2 * f.has_min; i++) // groups 0 and 2 of the four, then 1 and 3
                 p->mins[2 * n + i][v] = (vi)(four_mins(type, b, n) >> 8 * i & 0x00ff00ff);
         }
     }
@@ -147,8 +155,10 @@ INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
 
 INLINE void unpack(int type, Slab slab, int columns, Panel *p) {
     const int quads = step_size(type) / 4;
-    ROLLED for (int index = 0; index < columns / FORMATS[type].block; index++) unpack_scales(type, slab, index, p);
-    ROLLED for (int step = 0; step < columns / step_size(type); step++)
-        UNROLL for (int i = 0; i < quads; i++)
-            UNROLL for (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab.stream[v], step, i);
+    ROLLED_FOR (int index = 0; index < columns / FORMATS[type].block; index++)
+        unpack_scales(type, slab, index, p);
+    ROLLED_FOR (int step = 0; step < columns / step_size(type); step++)
+        UNROLLED_FOR (int i = 0; i < quads; i++)
+            UNROLLED_FOR (int v = 0; v < 2; v++)
+                p->q[step * quads + i][v] = quad(type, slab.stream[v], step, i);
 }

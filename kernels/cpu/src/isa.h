@@ -2,7 +2,10 @@
 #include "rows.h"
 #include "formats.h"
 #include "pack.h"
-#include "product.h"
+#include "activations.h"
+#include "float_product.h"
+#include "int_product.h"
+#include "by_type.h"
 #include "matmul.h"
 #include "experts.h"
 #include "delta.h"
@@ -11,7 +14,8 @@
 
 static void norm_task(const void *job, int begin, int end, int thread) {
     const Op *op = ((const Step *)job)->op;
-    for (int row = begin; row < end; row++) rms_row(row_of(op->out, row), row_of(op->x, row), op->x.width, op->norm);
+    for (int row = begin; row < end; row++)
+        rms_row(row_of(op->out, row), row_of(op->x, row), op->x.width, op->norm);
 }
 
 static void shift(const Engine *e, const Op *op) {
@@ -23,7 +27,8 @@ static void shift(const Engine *e, const Op *op) {
 static bool run(Engine *e, const Op *op) {
     const Step step = {e, op};
     switch ((Kind)op->kind) {
-    case MATMUL: case SWIGLU: return matmul(e, op);
+    case MATMUL:
+    case SWIGLU: return matmul(e, op);
     case DELTA: return delta(e, op);
     case ATTEND: return attend(e, op);
     case EXPERTS: return experts(e, op);

@@ -30,7 +30,8 @@ INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi
     return sum
 
 INLINE vi dot(vi partial, vi w, vi a) {
-    if (__builtin_constant_p(partial[0]) && !partial[0]) return (vi)_mm256_maddubs_epi16((__m256i)w, (__m256i)a);
+    if (__builtin_constant_p(partial[0]) && !partial[0])
+        return (vi)_mm256_maddubs_epi16((__m256i)w, (__m256i)a);
     MULTIPLY_ADD("vpmaddubsw", "vpaddw", partial, w, a);
 }
 
@@ -48,7 +49,8 @@ INLINE vi fold_scale(vi scale) {
 }
 
 INLINE vu lookup(const uint8_t table[16], vu bytes) {
-    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)bytes);
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                   (__m256i)bytes);
 }
 
 #include "isa.h"

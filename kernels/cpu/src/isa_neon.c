@@ -38,7 +38,9 @@ INLINE vi dot_halves(vi total, vi a, vi b) {
 INLINE vi fold(vi total, vi partial, vi scale) { return total + partial * scale; }
 INLINE vi fold_unscaled(vi total, vi partial) { return total + partial; }
 INLINE vi fold_scale(vi scale) { return scale; }
-INLINE vu lookup(const uint8_t table[16], vu bytes) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes); }
+INLINE vu lookup(const uint8_t table[16], vu bytes) {
+    return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)bytes);
+}
 
 #include "isa.h"
 #endif

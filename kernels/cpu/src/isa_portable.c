@@ -10,11 +10,16 @@
 
 typedef int16_t vh __attribute__((vector_size(4 * LANES)));
 
-#define EACH_LANE(value) { int i = 0; x[i] = value; i++; x[i] = value; i++; x[i] = value; i++; x[i] = value; }
-
 INLINE vf fmadd(vf a, vf b, vf c) { return a * b + c; }
-INLINE vu load_u16(const void *p) { vu x; EACH_LANE(read_u16((const uint8_t *)p + 2 * i)); return x; }
-INLINE vi load_i8(const void *p) { vi x; EACH_LANE(((const int8_t *)p)[i]); return x; }
+INLINE vu load_u16(const void *p) {
+    uint16_t h[LANES];
+    memcpy(h, p, sizeof h);
+    return (vu){h[0], h[1], h[2], h[3]};
+}
+INLINE vi load_i8(const void *p) {
+    const int8_t *b = p;
+    return (vi){b[0], b[1], b[2], b[3]};
+}
 
 INLINE vf load_f16(const void *p) {
     vu h = load_u16(p), rest = h & 0x7fff;
@@ -35,18 +40,18 @@ INLINE vi dot_signed(vi partial, vi w, vi a) {
     return (vi)((vp)partial + (vp)(even_bytes(w) * even_bytes(a) + odd_bytes(w) * odd_bytes(a)));
 }
 
-INLINE vi dot_halves(vi total, vi a, vi b) { return total + low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16); }
+INLINE vi dot_halves(vi total, vi a, vi b) {
+    return total + low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16);
+}
 INLINE vi fold_unscaled(vi total, vi partial) { return total + low_halves(partial) + (partial >> 16); }
 INLINE vi fold(vi total, vi partial, vi scale) { return total + fold_unscaled((vi){0}, partial) * scale; }
 INLINE vi fold_scale(vi scale) { return scale; }
 
-static vu lookup_bytes(const uint8_t table[16], vu bytes) {
+INLINE vu lookup(const uint8_t table[16], vu bytes) {
     uint8_t each[sizeof bytes];
     memcpy(each, &bytes, sizeof each);
-    for (size_t i = 0; i < sizeof each; i++) each[i] = table[each[i]];
+    ROLLED_FOR (size_t i = 0; i < sizeof each; i++) each[i] = table[each[i]];
     return load_u32(each);
 }
-
-INLINE vu lookup(const uint8_t table[16], vu bytes) { return lookup_bytes(table, bytes); }
 
 #include "isa.h"

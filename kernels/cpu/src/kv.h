@@ -16,26 +16,31 @@ INLINE uint8_t *head_page(const Kv *kv, int page, int head) {
 
 INLINE int element_at(int padded, bool value, int position, int i) {
     const unsigned lane = value ? i : position, k = value ? position : i, depth = value ? PAGE : padded;
-    return (2 * value + lane / LANES % 2) * (PAGE / 2 * padded) + (lane / TILE * depth + k) * LANES + lane % LANES;
+    return (2 * value + lane / LANES % 2) * (PAGE / 2 * padded) + (lane / TILE * depth + k) * LANES +
+           lane % LANES;
 }
 
 INLINE int scale_at(int padded, bool value, int position, int i) {
     return 2 * PAGE * padded + 2 * ((value * padded + i) / 32 * PAGE + position);
 }
 
-INLINE void move(uint8_t *paged, uint8_t *row, int bytes, bool store) { memcpy(store ? paged : row, store ? row : paged, bytes); }
+INLINE void move(uint8_t *paged, uint8_t *row, int bytes, bool store) {
+    memcpy(store ? paged : row, store ? row : paged, bytes);
+}
 
 // Moves one head's key or value between its page and the host layout.
 INLINE void copy_head(const Kv *kv, int position, int head, bool value, uint8_t *row, bool store) {
     uint8_t *page = head_page(kv, position / PAGE, head);
     const int padded = padded_size(kv), size = kv->size, at = position % PAGE;
     if (!kv->quantised) {
-        for (int i = 0; i < size; i++) move(page + 2 * element_at(padded, value, at, i), row + 2 * i, 2, store);
+        for (int i = 0; i < size; i++)
+            move(page + 2 * element_at(padded, value, at, i), row + 2 * i, 2, store);
         return;
     }
     for (int first = 0; first < size; first += 32, row += 34) {
         move(page + scale_at(padded, value, at, first), row, 2, store);
-        for (int i = 0; i < 32; i++) move(page + element_at(padded, value, at, first + i), row + 2 + i, 1, store);
+        for (int i = 0; i < 32; i++)
+            move(page + element_at(padded, value, at, first + i), row + 2 + i, 1, store);
     }
 }
 
@@ -43,35 +48,45 @@ static void copy_kv(const Kv *kv, int position, uint8_t *row, bool store) {
     const int bytes = head_row_bytes(kv, kv->size);
     for (int head = 0; head < kv->heads; head++) {
         uint8_t *key = row + head * bytes, *value = key + kv->heads * bytes;
-        if (store) copy_head(kv, position, head, false, key, true), copy_head(kv, position, head, true, value, true);
-        else copy_head(kv, position, head, false, key, false), copy_head(kv, position, head, true, value, false);
+        if (store)
+            copy_head(kv, position, head, false, key, true), copy_head(kv, position, head, true, value, true);
+        else
+            copy_head(kv, position, head, false, key, false),
+                copy_head(kv, position, head, true, value, false);
     }
 }
 
 static void encode_head(const Kv *kv, const float *restrict x, uint16_t *restrict row) {
     const int size = kv->size;
-    if (kv->quantised) for (int i = 0; i < size; i += 32, row += 17) row[0] = to_half(quantise((int8_t *)(row + 1), x + i, 32));
-    else for (int i = 0; i < size; i++) row[i] = to_half(x[i]);
+    if (kv->quantised)
+        for (int i = 0; i < size; i += 32, row += 17)
+            row[0] = to_half(quantise((int8_t *)(row + 1), x + i, 32));
+    else
+        for (int i = 0; i < size; i++) row[i] = to_half(x[i]);
 }
 
 // out[row][TILE] = x[row][depth] · one strip of a page: the keys of the positions from `first`, or the
 // elements from `first` of the values. `spare` holds a strip in float32.
-static void strip_product(const Kv *kv, const uint8_t *page, bool value, int first, const float *x, int stride, int rows,
-                          int depth, float *out, int out_stride, float *spare) {
-    const int padded = padded_size(kv), at = value ? element_at(padded, true, 0, first) : element_at(padded, false, first, 0);
+static void strip_product(const Kv *kv, const uint8_t *page, bool value, int first, const float *x,
+                          int stride, int rows, int depth, float *out, int out_stride, float *spare) {
+    const int padded = padded_size(kv),
+              at = value ? element_at(padded, true, 0, first) : element_at(padded, false, first, 0);
     const int apart = PAGE / 2 * padded;
     if (!kv->quantised) {
-        float_product(F16, (Slab){{page + 2 * at, page + 2 * (at + apart)}}, x, stride, rows, depth, out, out_stride, false);
+        float_product(F16, (Slab){{page + 2 * at, page + 2 * (at + apart)}}, x, stride, rows, depth, out,
+                      out_stride, false);
         return;
     }
     for (int k = 0; k < depth; k++) {
-        const uint8_t *scale = page + (value ? scale_at(padded, true, k, first) : scale_at(padded, false, first, k));
-        UNROLL for (int v = 0; v < 2; v++) {
+        const uint8_t *scale =
+            page + (value ? scale_at(padded, true, k, first) : scale_at(padded, false, first, k));
+        UNROLLED_FOR (int v = 0; v < 2; v++) {
             vf d = value ? splat(from_half(read_u16(scale))) : load_f16(scale + 2 * v * LANES);
             const uint8_t *q = page + at + v * apart + k * LANES;
             __builtin_prefetch(q + AHEAD);
             store(spare + (v * depth + k) * LANES, to_float(load_i8(q)) * d);
         }
     }
-    float_product(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth, out, out_stride, false);
+    float_product(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth,
+                  out, out_stride, false);
 }

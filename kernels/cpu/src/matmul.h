@@ -12,9 +12,11 @@ INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
     return part->data + expert * part->expert_bytes + tile * (part->packed ? LANES : TILE) * part->row_bytes;
 }
 
-INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to, int64_t apart) {
+INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to,
+                      int64_t apart) {
     for (int v = 0; v < 2; v++)
-        KERNELS[part->type].pack(from, part->row_bytes, v * LANES, rows, columns / FORMATS[part->type].block, to + v * apart);
+        KERNELS[part->type].pack(from, part->row_bytes, v * LANES, rows, columns / FORMATS[part->type].block,
+                                 to + v * apart);
 }
 
 static void pack_task(const void *job, int begin, int end, int thread) {
@@ -30,7 +32,9 @@ static void pack(Engine *e, const Part *from, const Part *to) {
     parallel(e->pool, from->experts * tiles_of(from), pack_task, (Part[]){*from, *to});
 }
 
-typedef struct { _Alignas(LINE) uint8_t bytes[2][SLAB * sizeof(vf)]; } Spare;
+typedef struct {
+    _Alignas(LINE) uint8_t bytes[2][SLAB * sizeof(vf)];
+} Spare;
 
 // Weights that stayed in the file's layout are packed into `spare` as they are needed.
 INLINE Slab slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
@@ -81,10 +85,12 @@ static void encode_task(const void *job, int begin, int end, int thread) {
         const float factor = rms_factor(x, in->x.width, in->norm);
         for (int first = 0; first < in->x.width; first += SLAB) {
             const int n = MIN(SLAB, in->x.width - first);
-            float spare[SLAB], *u = in->encoded[INPUT_FLOAT] ? encoded_at(in, INPUT_FLOAT, first, row) : spare;
+            float spare[SLAB],
+                *u = in->encoded[INPUT_FLOAT] ? encoded_at(in, INPUT_FLOAT, first, row) : spare;
             scale_row(u, x + first, n, factor, in->norm.weight ? in->norm.weight + first : NULL);
             if (in->encoded[INPUT_BY_32]) encode_bytes(encoded_at(in, INPUT_BY_32, first, row), u, n, 32);
-            if (in->encoded[INPUT_BY_256]) encode_bytes(encoded_at(in, INPUT_BY_256, first, row), u, SLAB, SLAB);
+            if (in->encoded[INPUT_BY_256])
+                encode_bytes(encoded_at(in, INPUT_BY_256, first, row), u, SLAB, SLAB);
         }
     }
 }
@@ -94,30 +100,45 @@ static bool encode(Engine *e, Input *in, Matrix w, Matrix up) {
         Slot form = input_form(i < w.count ? w.parts[i].type : up.parts[i - w.count].type);
         size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
         if (!(in->encoded[form] = scratch(e, form, (slabs + 1) * form_size(form)))) return false;
-        memset(in->encoded[form] + slabs * form_size(form), 0, form_size(form)); // the row that `sweep` reads too many
+        memset(in->encoded[form] + slabs * form_size(form), 0,
+               form_size(form)); // the row that `sweep` reads too many
     }
     parallel(e->pool, in->rows, encode_task, in);
     return true;
 }
 
 // One tensor (or with `up`, one SwiGLU pair) against some rows of the input. `out` is indexed by input row.
-typedef struct { const Part *w, *up; int expert, first_row, rows; View out; } Product;
+typedef struct {
+    const Part *w, *up;
+    int expert, first_row, rows;
+    View out;
+} Product;
 
-typedef struct { const Input *in; const Product *products; bool add; } Products;
+typedef struct {
+    const Input *in;
+    const Product *products;
+    bool add;
+} Products;
 
 // `out`, where the sums will go, is fetched a few rows with each slab.
-static void tile_product(const Input *in, const Part *part, int expert, int tile, int first_row, int rows, Sums *sums, View out) {
+static void tile_product(const Input *in, const Part *part, int expert, int tile, int first_row, int rows,
+                         Sums *sums, View out) {
     const uint8_t *data = tile_of(part, expert, tile);
     const int height = MIN(TILE, part->rows - tile * TILE);
     memset(sums, 0, (rows + 1) * sizeof *sums);
     const int share = out.data ? CEIL_DIV(rows * SLAB, part->columns) : 0;
     for (int first = 0, t = 0; first < part->columns; first += SLAB) {
-        for (int stop = MIN(t + share, rows); t < stop; t++) prefetch((const uint8_t *)row_of(out, t), TILE * sizeof(float));
+        for (int stop = MIN(t + share, rows); t < stop; t++)
+            prefetch((const uint8_t *)row_of(out, t), TILE * sizeof(float));
         const int columns = MIN(SLAB, part->columns - first);
         const void *x = encoded_at(in, input_form(part->type), first, first_row);
-        union { Spare spare; Panel panel; } room;
+        union {
+            Spare spare;
+            Panel panel;
+        } room;
         if (packs(part->type)) {
-            KERNELS[part->type].product(slab_of(part, data, height, first, columns, &room.spare), x, rows, columns, sums);
+            KERNELS[part->type].product(slab_of(part, data, height, first, columns, &room.spare), x, rows,
+                                        columns, sums);
         } else {
             decode_panel(part, data, height, first, columns, &room.panel);
             sweep(DECODED, (Slab){0}, &room.panel, x, rows, columns, sums);
@@ -137,7 +158,9 @@ static void finish_tile(const Products *j, const Product *p, int tile, int first
     }
     for (int t = 0; t < rows; t++) {
         float *y = row_of(out, t);
-        EACH_VECTOR(count, store_first(y + i, j->add ? sums[t][i / LANES] + load_first(y + i, n) : sums[t][i / LANES], n));
+        EACH_VECTOR(
+            count,
+            store_first(y + i, j->add ? sums[t][i / LANES] + load_first(y + i, n) : sums[t][i / LANES], n));
     }
 }
 
@@ -165,7 +188,8 @@ static bool matmul(Engine *e, const Op *op) {
     Product products[op->w.count];
     View out = op->out;
     for (int i = 0; i < op->w.count; out.data += op->w.parts[i++].rows)
-        products[i] = (Product){&op->w.parts[i], op->up.count ? &op->up.parts[i] : NULL, .rows = e->rows, .out = out};
+        products[i] =
+            (Product){&op->w.parts[i], op->up.count ? &op->up.parts[i] : NULL, .rows = e->rows, .out = out};
     run_products(e, &in, products, op->w.count, op->flag);
     return true;
 }
@@ -177,7 +201,9 @@ static void panel_row(const Format *f, const Panel *p, int r, int columns, float
         float d, min;
         if (f->block == SLAB) {
             d = p->d[0][v][lane] * (int16_t)p->scale[g][v][lane];
-            min = f->has_min ? -p->min[0][v][lane] * (int16_t)(p->mins[g / 4 * 2 + g % 2][v][lane] >> 8 * (g & 2)) : 0;
+            min = f->has_min
+                      ? -p->min[0][v][lane] * (int16_t)(p->mins[g / 4 * 2 + g % 2][v][lane] >> 8 * (g & 2))
+                      : 0;
         } else {
             d = p->d[g][v][lane];
             min = f->has_min ? p->min[g][v][lane] : 0;
@@ -189,7 +215,10 @@ static void panel_row(const Format *f, const Panel *p, int r, int columns, float
     }
 }
 
-typedef struct { const Engine *e; const Op *op; } Step;
+typedef struct {
+    const Engine *e;
+    const Op *op;
+} Step;
 
 static void embed_task(const void *job, int begin, int end, int thread) {
     const Step *s = job;
@@ -197,7 +226,8 @@ static void embed_task(const void *job, int begin, int end, int thread) {
     for (int row = begin; row < end; row++) {
         // A table in the file's layout is read as a tile of one row, to leave its other pages alone.
         const int token = s->e->tokens[row], r = part->packed ? token % TILE : 0;
-        const uint8_t *tile = part->packed ? tile_of(part, 0, token / TILE) : part->data + token * part->row_bytes;
+        const uint8_t *tile =
+            part->packed ? tile_of(part, 0, token / TILE) : part->data + token * part->row_bytes;
         for (int first = 0; first < part->columns; first += SLAB) {
             const int columns = MIN(SLAB, part->columns - first);
             float *out = row_of(s->op->out, row) + first;
@@ -213,7 +243,8 @@ static void embed_task(const void *job, int begin, int end, int thread) {
                 KERNELS[part->type].unpack(slab, columns, &panel);
                 panel_row(&FORMATS[part->type], &panel, r, columns, out);
             } else {
-                for (int i = 0; i < columns; i++) out[i] = load_weights(part->type, slab.stream[r / LANES], i)[r % LANES];
+                for (int i = 0; i < columns; i++)
+                    out[i] = load_weights(part->type, slab.stream[r / LANES], i)[r % LANES];
             }
         }
     }

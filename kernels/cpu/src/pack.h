@@ -17,11 +17,12 @@ static void spread_fifth_bits(uint8_t *plane) {
 // go in the low six bits of three words, and a fourth in their top two.
 static void regroup_six_bits(uint8_t *b) {
     vu regrouped[SLAB / 16][3];
-    UNROLL for (int first = 0; first < SLAB / 4; first += 4) {
+    UNROLLED_FOR (int first = 0; first < SLAB / 4; first += 4) {
         vu q[4];
-        UNROLL for (int k = 0, step = first / 16, half = first / 8 % 2, j = first % 8; k < 4; k++, j++)
-            q[k] = field(words(b, step / 2 * 64 + half * 32 + 4 * j) >> step % 2 * 4, 0, 4, 0) | K_PAIRS(128, 4);
-        UNROLL for (int k = 0; k < 3; k++) regrouped[first / 4][k] = q[k] | field(q[3], 2 * k, 2, 6);
+        UNROLLED_FOR (int k = 0, step = first / 16, half = first / 8 % 2, j = first % 8; k < 4; k++, j++)
+            q[k] =
+                field(words(b, step / 2 * 64 + half * 32 + 4 * j) >> step % 2 * 4, 0, 4, 0) | K_PAIRS(128, 4);
+        UNROLLED_FOR (int k = 0; k < 3; k++) regrouped[first / 4][k] = q[k] | field(q[3], 2 * k, 2, 6);
     }
     memcpy(b, regrouped, sizeof regrouped);
 }
@@ -37,27 +38,32 @@ typedef uint32_t Four __attribute__((vector_size(16)));
 // Four words of four rows go to four planes.
 INLINE void transpose(const uint8_t *const rows[4], int offset, uint8_t *to) {
     Four in[4];
-    UNROLL for (int r = 0; r < 4; r++) memcpy(&in[r], rows[r] + offset, sizeof(Four));
+    UNROLLED_FOR (int r = 0; r < 4; r++) memcpy(&in[r], rows[r] + offset, sizeof(Four));
     const Four a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
     const Four c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-    const Four out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5), SHUFFLE(c, d, 2, 3, 6, 7)};
-    UNROLL for (int i = 0; i < 4; i++) memcpy(to + (offset + 4 * i) * LANES, &out[i], sizeof(Four));
+    const Four out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
+                         SHUFFLE(c, d, 2, 3, 6, 7)};
+    UNROLLED_FOR (int i = 0; i < 4; i++) memcpy(to + (offset + 4 * i) * LANES, &out[i], sizeof(Four));
 }
 
 // Packs `blocks` blocks of LANES rows from row `first`. Lanes past the last of `rows` repeat it.
-INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to) {
+INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks,
+                        uint8_t *to) {
     const Format f = FORMATS[type];
     const int words_at = f.halves_at ? 0 : 2 * f.halves, words_end = words_at + f.bytes - 2 * f.halves;
     for (int block = 0; block < blocks; block++, from += f.bytes, to += f.bytes * LANES) {
-        ROLLED for (int lane = 0; lane < LANES; lane += 4) {
+        ROLLED_FOR (int lane = 0; lane < LANES; lane += 4) {
             const uint8_t *four[4];
-            UNROLL for (int r = 0; r < 4; r++) {
+            UNROLLED_FOR (int r = 0; r < 4; r++) {
                 four[r] = from + MIN(first + lane + r, rows - 1) * row_bytes;
                 if (f.block > 1) prefetch(four[r] + TILE * row_bytes, f.bytes);
-                UNROLL for (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2) memcpy(to + o * LANES + 2 * (lane + r), four[r] + o, 2);
+                UNROLLED_FOR (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2)
+                    memcpy(to + o * LANES + 2 * (lane + r), four[r] + o, 2);
                 if (type == F32) memcpy(to + 4 * (lane + r), four[r], 4);
             }
-            if (f.block > 1) UNROLL for (int o = words_at; o < words_end; o += 16) transpose(four, MIN(o, words_end - 16), to + 4 * lane);
+            if (f.block > 1)
+                UNROLLED_FOR (int o = words_at; o < words_end; o += 16)
+                    transpose(four, MIN(o, words_end - 16), to + 4 * lane);
         }
         if (type == Q5_0 || type == Q5_1) spread_fifth_bits(to + words_at * LANES);
         if (type == Q6_K) regroup_six_bits(to);

@@ -15,7 +15,10 @@ enum {
 };
 
 // The unclaimed tasks at the end of one thread's share.
-typedef struct { _Alignas(LINE) atomic_int left; pthread_t worker; } Share;
+typedef struct {
+    _Alignas(LINE) atomic_int left;
+    pthread_t worker;
+} Share;
 
 struct Pool {
     _Alignas(LINE) atomic_int unfinished;
@@ -79,7 +82,9 @@ static void work(Pool *p, int thread) {
     }
 }
 
-static bool wanted(Pool *p, int thread) { return atomic_load(&p->shares[thread].left) > 0 || atomic_load(&p->closing); }
+static bool wanted(Pool *p, int thread) {
+    return atomic_load(&p->shares[thread].left) > 0 || atomic_load(&p->closing);
+}
 
 static void await_job(Pool *p, int thread) {
     for (int spin = 0; spin < SPINS; spin++, relax())
@@ -118,7 +123,8 @@ void parallel(Pool *p, int count, Task *task, const void *job) {
     p->task = task, p->job = job, p->count = count;
     atomic_store(&p->unfinished, count);
     for (int i = p->threads - 1; i >= 0; i--)
-        atomic_store_explicit(&p->shares[i].left, share_end(p, i) - share_end(p, i - 1), memory_order_release);
+        atomic_store_explicit(&p->shares[i].left, share_end(p, i) - share_end(p, i - 1),
+                              memory_order_release);
     atomic_thread_fence(memory_order_seq_cst); // a worker either sees its share, or is seen to be asleep
     if (atomic_load(&p->sleepers)) wake_all(p);
     work(p, 0);

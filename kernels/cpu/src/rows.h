@@ -13,7 +13,9 @@ INLINE float rms_factor(const float *x, int count, Norm norm) {
 
 // out = x * factor * weight, where there is a weight.
 static void scale_row(float *out, const float *x, int count, float factor, const float *weight) {
-    if (weight) EACH_VECTOR(count, store_first(out + i, load_first(x + i, n) * factor * load_first(weight + i, n), n));
+    if (weight)
+        EACH_VECTOR(count,
+                    store_first(out + i, load_first(x + i, n) * factor * load_first(weight + i, n), n));
     else EACH_VECTOR(count, store_first(out + i, load_first(x + i, n) * factor, n));
 }
 
@@ -23,12 +25,16 @@ static void rms_row(float *out, const float *x, int count, Norm norm) {
 
 // out = out * keep + x * factor
 static void blend_row(float *out, float keep, const float *x, float factor, int count) {
-    EACH_VECTOR(count, store_first(out + i, fmadd(load_first(x + i, n), splat(factor), load_first(out + i, n) * keep), n));
+    EACH_VECTOR(
+        count,
+        store_first(out + i, fmadd(load_first(x + i, n), splat(factor), load_first(out + i, n) * keep), n));
 }
 
-// out = x * sigmoid(gate), in a loop of its own: the exponential's long chain overlaps best when little else waits.
+// out = x * sigmoid(gate), in a loop of its own: the exponential's long chain overlaps best when little else
+// waits.
 static void gate_row(float *out, const float *x, const float *gate, int count) {
-    EACH_VECTOR(count, store_first(out + i, load_first(x + i, n) / (1.0f + exponential(-load_first(gate + i, n))), n));
+    EACH_VECTOR(count, store_first(out + i,
+                                   load_first(x + i, n) / (1.0f + exponential(-load_first(gate + i, n))), n));
 }
 
 // Rounds to -127..127 and returns the scale, which is not finite if any value is not.

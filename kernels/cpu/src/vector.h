@@ -20,8 +20,10 @@ typedef Partial vp __attribute__((vector_size(4 * LANES)));
 
 enum { TILE = 2 * LANES }; // the weight rows that a product takes at a time
 
-#define UNROLL _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+// Unrolling turns small arrays into registers. Outer loops stay rolled, to keep the code in the CPU's caches.
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
+#define PAIRED_FOR _Pragma("GCC unroll 2") for
 
 INLINE vf fmadd(vf a, vf b, vf c);
 INLINE vf load_f16(const void *p);
@@ -40,14 +42,22 @@ INLINE vi dot_halves(vi total, vi a, vi b);
 INLINE vu lookup(const uint8_t table[16], vu bytes);
 
 INLINE void prefetch(const uint8_t *p, int bytes) {
-    UNROLL for (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
+    UNROLLED_FOR (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
 }
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_i(int32_t x) { return x + (vi){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
-INLINE vf load(const void *p) { vf x; memcpy(&x, p, sizeof x); return x; }
-INLINE vu load_u32(const void *p) { vu x; memcpy(&x, p, sizeof x); return x; }
+INLINE vf load(const void *p) {
+    vf x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+INLINE vu load_u32(const void *p) {
+    vu x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
 INLINE void store(float *p, vf x) { memcpy(p, &x, sizeof x); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 
@@ -64,20 +74,24 @@ INLINE void store_first(float *p, vf x, int n) {
     else memcpy(p, (vf[]){x}, n * sizeof(float));
 }
 
-// Runs the statements for each vector of `count` floats, with `i` as its start and `n` as its length. They are
-// compiled twice, so that whole vectors pay nothing for the last one's sake.
+// Runs the statements for each vector of `count` floats, with `i` as its start and `n` as its length. They
+// are compiled twice, so that whole vectors pay nothing for the last one's sake.
 #define EACH_VECTOR(count, ...) \
     do { \
         int i = 0; \
-        for (const int n = LANES, whole = (count) - LANES; i <= whole; i += n) { __VA_ARGS__; } \
+        for (const int n = LANES, whole = (count) - LANES; i <= whole; i += n) { \
+            __VA_ARGS__; \
+        } \
         const int n = (count) - i; \
-        if (__builtin_expect(n > 0, 0)) { __VA_ARGS__; } \
+        if (__builtin_expect(n > 0, 0)) { \
+            __VA_ARGS__; \
+        } \
     } while (0)
 
 INLINE float sum_lanes(vf x) {
     float lanes[LANES];
     store(lanes, x);
-    UNROLL for (int half = LANES / 2; half; half /= 2)
+    UNROLLED_FOR (int half = LANES / 2; half; half /= 2)
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
     return lanes[0];
 }
@@ -90,6 +104,6 @@ INLINE vf exponential(vf x) {
     vf r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x)); // x - n ln 2, in two steps
     vf p = splat(1.0f / 720);
     const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    UNROLL for (int i = 0; i < 6; i++) p = fmadd(p, r, splat(taylor[i]));
+    UNROLLED_FOR (int i = 0; i < 6; i++) p = fmadd(p, r, splat(taylor[i]));
     return choose(x < -87.0f, splat(0), p * (vf)(((vu)shifted + 127) << 23));
 }

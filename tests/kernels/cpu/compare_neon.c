@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 Engine *hybrid_open(const char *isa, int threads);
-bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *tokens, int rows, int position, double *seconds);
+bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
+                double *seconds);
 
 enum { ROWS = 15, WIDTH = 512, OUTPUTS = 37, ROOM = 1 << 19 };
 
@@ -25,7 +26,8 @@ static View input(void) { return (View){randoms(ROWS * WIDTH), WIDTH, WIDTH}; }
 static float *product(Engine *e, int type, int block, int bytes, int rows) {
     uint8_t *data = zeros(), *packed = zeros();
     int8_t *grid = zeros();
-    for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++) data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
+    for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++)
+        data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
     for (int i = 0; i < 2048 * 8; i++) grid[i] = 1 + rand() % 15;
     Part part = {data, grid, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
     Part target = {packed, NULL, ROOM, part.row_bytes, type, true, 1, OUTPUTS, WIDTH};
@@ -37,7 +39,18 @@ static float *product(Engine *e, int type, int block, int bytes, int rows) {
 
 static float *delta(Engine *e, int type, int block, int bytes, int rows) {
     float a[] = {-0.01f, -3};
-    Delta layer = {1, 2, 32, 40, 4, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f}, randoms(3 * 144), randoms(4096)};
+    Delta layer = {1,
+                   2,
+                   32,
+                   40,
+                   4,
+                   false,
+                   randoms(4 * 144),
+                   a,
+                   randoms(2),
+                   {randoms(40), 1e-6f},
+                   randoms(3 * 144),
+                   randoms(4096)};
     Op op = {DELTA, true, {zeros(), WIDTH, 80}, input(), .layer = &layer};
     hybrid_run(e, &op, 1, NULL, rows, 0, NULL);
     return op.out.data;
@@ -47,12 +60,14 @@ static float *attention(Engine *e, int type, int block, int bytes, int rows) {
     Kv kv = {(uint8_t *[]){zeros(), zeros()}, 1, 64, type == Q8_0};
     Attention layer = {3, true, 8, .frequencies = randoms(8), .kv = &kv};
     View x = input();
-    Op ops[] = {{APPEND_KV, .x = x, .layer = &layer}, {ATTEND, .out = {zeros(), WIDTH, 192}, .x = x, .layer = &layer}};
+    Op ops[] = {{APPEND_KV, .x = x, .layer = &layer},
+                {ATTEND, .out = {zeros(), WIDTH, 192}, .x = x, .layer = &layer}};
     hybrid_run(e, ops, 2, NULL, rows, PAGE - 3, NULL);
     return ops[1].out.data;
 }
 
-static void compare(const char *name, float *compute(Engine *, int, int, int, int), int type, int block, int bytes) {
+static void compare(const char *name, float *compute(Engine *, int, int, int, int), int type, int block,
+                    int bytes) {
     static Engine *engines[2];
     if (!engines[0]) engines[0] = hybrid_open("neon", 2), engines[1] = hybrid_open("portable", 1);
     double worst = 0;
@@ -60,14 +75,16 @@ static void compare(const char *name, float *compute(Engine *, int, int, int, in
         float *out[2];
         for (int i = 0; i < 2; i++) srand(rows), out[i] = compute(engines[i], type, block, bytes, rows);
         double difference = 0, size = 0;
-        for (int i = 0; i < rows * WIDTH; i++) difference += fabs(out[0][i] - out[1][i]), size += fabs(out[1][i]);
+        for (int i = 0; i < rows * WIDTH; i++)
+            difference += fabs(out[0][i] - out[1][i]), size += fabs(out[1][i]);
         if (!isnan(worst) && !(difference / size <= worst)) worst = difference / size;
     }
     printf("%s %g\n", name, worst);
 }
 
 int main(int count, char **arguments) {
-    for (int i = 1, type, block, bytes; i < count && sscanf(arguments[i], "%d:%d:%d", &type, &block, &bytes) == 3; i++)
+    for (int i = 1, type, block, bytes;
+         i < count && sscanf(arguments[i], "%d:%d:%d", &type, &block, &bytes) == 3; i++)
         compare(arguments[i], product, type, block, bytes);
     compare("delta", delta, 0, 0, 0);
     compare("attention", attention, F16, 0, 0);

@@ -1,0 +1,49 @@
+// Each weight type's functions, which the compiler specialises from the general ones.
+#pragma once
+
+typedef struct {
+    void (*pack)(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to);
+    void (*unpack)(Slab slab, int columns, Panel *p);
+    void (*product)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
+} Kernels;
+
+#define DEFINE_PACK(T) \
+    static void pack_##T(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, \
+                         uint8_t *to) { \
+        pack_blocks(T, from, row_bytes, first, rows, blocks, to); \
+    }
+
+#define DEFINE_FLOAT(T) \
+    DEFINE_PACK(T) \
+    static void product_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
+        float_product(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, true); \
+    }
+
+#define DEFINE_DIRECT(T, n) \
+    NOINLINE void direct_##n##_##T(Slab slab, const Bytes *a, int columns, Sums *sums) { \
+        Panel p; \
+        int_product(T, n, true, slab, &p, a, columns, sums); \
+    }
+
+// A few rows read the packed weights as they stream past. More rows share one unpacking.
+#define DEFINE_TUNED(T) \
+    DEFINE_PACK(T) \
+    DEFINE_DIRECT(T, 1) \
+    DEFINE_DIRECT(T, 2) \
+    DEFINE_DIRECT(T, 4) \
+    NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
+    static void product_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
+        Panel p; \
+        if (rows == 1) direct_1_##T(slab, a, columns, sums); \
+        else if (TOKENS >= 4 && rows == 2) direct_2_##T(slab, a, columns, sums); \
+        else if (TOKENS >= 4 && rows <= 4) direct_4_##T(slab, a, columns, sums); \
+        else unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
+    }
+
+#define FLOAT_TYPES(X) X(F32) X(F16) X(BF16)
+FLOAT_TYPES(DEFINE_FLOAT)
+TUNED_TYPES(DEFINE_TUNED)
+
+#define FLOAT_ENTRY(T) [T] = {pack_##T, NULL, product_##T},
+#define TUNED_ENTRY(T) [T] = {pack_##T, unpack_##T, product_##T},
+static const Kernels KERNELS[TYPES] = {FLOAT_TYPES(FLOAT_ENTRY) TUNED_TYPES(TUNED_ENTRY)};
