@@ -142,8 +142,8 @@ def draw_unlimited(
             continue
         if weight == 1 or weight > (1 - top_p) * sums.sum():
             return index
-        # Only a block that outweighs the token can hold a better one.
-        blocks = rough.reshape(-1, BLOCK)[(sums > rough[index]).nonzero()].ravel()
+        (heavy,) = (sums > rough[index]).nonzero()  # no other block can hold a better token
+        blocks = rough.reshape(-1, BLOCK)[heavy].ravel() if 2 * len(heavy) < len(sums) else rough
         share = np.einsum("i,i", blocks, blocks > rough[index]) / sums.sum()
         if top_p / ROUGH < share < top_p * ROUGH and (1 - top_p) / ROUGH < 1 - share < (1 - top_p) * ROUGH:
             exact = exponentials(logits, temperature)
