@@ -1,5 +1,6 @@
 """Reads a GGUF file's header with every count and offset checked, and maps its tensors."""
 
+import errno
 import math
 import mmap
 import re
@@ -12,7 +13,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from hybrid.errors import ModelError, NotFoundError
+from hybrid.errors import BackendError, ModelError, NotFoundError
 from hybrid.kernels.tensor import Tensor, Type
 
 Value = gguf.GGUFValueType
@@ -184,6 +185,9 @@ def read_gguf(path: Path) -> ModelFile:
     except FileNotFoundError:
         raise NotFoundError(f"no such file: {path}") from None
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            size, limit = path.stat().st_size >> 20, "the memory that this process may address (`ulimit -v`)"
+            raise BackendError(f"{path} does not fit: its {size} MiB exceed {limit}") from None
         raise ModelError(f"{path}: {error.strerror}") from None
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None

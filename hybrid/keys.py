@@ -18,6 +18,7 @@ FLOAT32 = np.finfo(np.float32)
 # Keys that change nothing for text, or only qualify one that is read or refused.
 HARMLESS = re.compile(
     r"vision[._].*|.*_token_id|vocab_size|feed_forward_length|full_attention_interval"
+    r"|attention\.layer_norm_epsilon"
     r"|(rope\.)?mrope_\w+|rope\.(dimension_sections|section_order)"
     r"|rope\.scaling\.(original_context_length|finetuned|yarn_beta_\w+)"
 )
@@ -32,12 +33,13 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "expert_weights_norm": (True,),
     "norm_top_k_prob": (True,),
     "expert_weights_scale": (0, 1),
-    "expert_shared_count": (1,),
+    "expert_shared_count": (0, 1),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
     "logit_scale": (0, 1),
+    "tensor_data_layout": ("reference", "Meta AI original pth"),
     "hidden_activation": ("silu", "swiglu"),
 }
 MATHEMATICS = re.compile(

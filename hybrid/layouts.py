@@ -1,6 +1,6 @@
 """The orders in which files hold rows, and the names under which they hold tensors."""
 
-import re
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ MERGED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 # Ollama's files bundle the vision tower, and keep a draft head under its names in the checkpoint.
-VISION = ("v.", "mm.")
+BUNDLED = ("v.", "mm.", "mtp.")
 MTP = {
     "mtp.fc": "nextn.eh_proj",
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
@@ -48,14 +48,16 @@ def rotary_rows(heads: int, head_size: int, rope_size: int) -> Order:
     return np.arange(heads * head_size).reshape(heads, -1)[:, order].ravel()
 
 
-def common_name(name: str, layers: int) -> str:
+def common_name(name: str) -> str:
     """A file's name for a tensor as llama.cpp's converter gives it, without `.weight`."""
     name = name.removesuffix(".weight")
-    if name in MTP:
-        return f"blk.{layers}.{MTP[name]}"
-    if match := re.fullmatch(r"mtp\.layers\.(\d)\.(.+)", name):
-        return f"blk.{layers + int(match[1])}.{match[2]}"
     return f"{name}.bias" if name.endswith(".ssm_dt") else name
+
+
+def bundled_draft_head(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Ollama's `mtp.*` tensors, named as the block at `prefix`."""
+    bundled = {common_name(name): tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+    return {prefix + MTP.get(name, name.removeprefix("mtp.layers.0.")): t for name, t in bundled.items()}
 
 
 def with_one_added(tensor: Tensor) -> Tensor:

@@ -92,10 +92,12 @@ def swiglu_shapes(suffix: str, count: tuple[int, ...], hidden: int, width: int) 
 def gather(file: ModelFile, c: Config) -> Weights:
     """Every tensor of the text model must find its place: one left over might change the mathematics."""
     found: Tensors = {}
-    for tensor in file.tensors.values():
-        if found.setdefault(layouts.common_name(tensor.name, c.layers), tensor) is not tensor:
-            raise ModelError(f"the tensor {printable(tensor.name)} appears twice, under two names")
-    found = {name: tensor for name, tensor in found.items() if not name.startswith(layouts.VISION)}
+    for name, tensor in file.tensors.items():
+        if (
+            not name.startswith(layouts.BUNDLED)
+            and found.setdefault(layouts.common_name(name), tensor) is not tensor
+        ):
+            raise ModelError(f"the tensor {printable(name)} appears twice, under two names")
 
     shapes: Shapes = {"token_embd": (c.vocab, c.hidden), "output_norm": (c.hidden,)}
     optional: Shapes = {"output": (c.vocab, c.hidden), "rope_freqs": (c.rope_size // 2,)}
@@ -103,7 +105,7 @@ def gather(file: ModelFile, c: Config) -> Weights:
     tensors = {name: take(found, name, shape) for name, shape in shapes.items()}
     for layer, recurrent in enumerate(c.recurrent):
         tensors |= take_block(found, f"blk.{layer}.", block_shapes(c, recurrent), c)
-    head = take_draft_head(found, c, tensors["output_norm"]) if c.mtp else {}
+    head = take_draft_head(found, file, c, tensors["output_norm"]) if c.mtp else {}
     if found:
         names = sorted(printable(tensor.name) for tensor in found.values())
         more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
@@ -113,17 +115,18 @@ def gather(file: ModelFile, c: Config) -> Weights:
     return Weights(file, replace(c, mtp=bool(head)), tensors | head)
 
 
-def take_draft_head(found: Tensors, c: Config, output_norm: Tensor) -> Tensors:
-    """Takes every MTP block out of `found`, and returns the first if it is whole. Drafts change no output."""
+def take_draft_head(found: Tensors, file: ModelFile, c: Config, output_norm: Tensor) -> Tensors:
+    """Takes every MTP block out of `found`, and returns the first if usable. Drafts change no output."""
     prefix = f"blk.{c.layers}."
     later = [name for name in found if (m := re.match(r"blk\.(\d{1,9})\.", name)) and int(m[1]) >= c.layers]
-    own = {name: found.pop(name) for name in later}
-    if not own:
-        return {}
-    if c.recurrent[-1] and prefix + "attn_norm" in own and not any(".nextn." in name for name in own):
+    native = {name: found.pop(name) for name in later}
+    if c.recurrent[-1] and prefix + "attn_norm" in native and not any(".nextn." in name for name in native):
         raise ModelError(
             f"{prefix[:-1]} is an ordinary layer, but nextn_predict_layers makes it a draft head"
         )
+    own = dict(native) or layouts.bundled_draft_head(file.tensors, prefix)
+    if not own:
+        return {}
 
     shapes = block_shapes(c, False) | {"nextn.eh_proj": (c.hidden, 2 * c.hidden)}
     shapes |= {f"nextn.{name}": (c.hidden,) for name in ("enorm", "hnorm", "shared_head_norm")}
@@ -132,10 +135,12 @@ def take_draft_head(found: Tensors, c: Config, output_norm: Tensor) -> Tensors:
     own.setdefault(prefix + "nextn.shared_head_norm", output_norm)
     try:
         head = take_block(own, prefix, shapes, c)
-    except MissingTensorError as error:
+    except ModelError as error:
+        if native and not isinstance(error, MissingTensorError):
+            raise
         log.warning("the file's MTP draft head is not used: %s", error)
         return {}
-    found |= {name: tensor for name, tensor in own.items() if name.startswith(prefix)}
+    found |= {name: tensor for name, tensor in own.items() if name.startswith(prefix) and name in native}
     return {name: layouts.with_one_added(tensor) for name, tensor in head.items()}
 
 

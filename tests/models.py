@@ -181,7 +181,9 @@ def all_logprobs(path, tokens, backend="numpy"):
 def open_runner(path, backend="numpy"):
     weights = load_weights(path)
     try:
-        opened = open_host_backend(weights, Settings(backend=backend, threads=1))
+        opened = open_host_backend(
+            weights, Settings(backend=backend, threads=1 if backend == "cpu" else None)
+        )
     except BackendError as error:
         pytest.skip(str(error))
     assert opened.name == backend

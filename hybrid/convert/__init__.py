@@ -13,9 +13,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from hybrid.config import read_config
+from hybrid.config import Config, read_config
 from hybrid.convert.checkpoint import read_json, read_tensors
-from hybrid.convert.metadata import model_keys, read_options, rope_divisors, sampling_keys
+from hybrid.convert.metadata import Options, model_keys, read_options, rope_divisors, sampling_keys
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, whole
 from hybrid.convert.vocabulary import tokenizer_keys
 from hybrid.errors import HybridError, ModelError, NotFoundError, UsageError
@@ -34,7 +34,7 @@ Plan = dict[str, tuple[Recipe, Type]]
 
 def convert(folder: Path, out: Path, kind: str | None = None, name: str | None = None) -> None:
     """`kind` is one of `TYPES`; without it every weight keeps its bits. `out` appears whole or not at all."""
-    if kind is not None and kind.lower() not in TYPES:
+    if kind is not None and kind not in TYPES:
         raise UsageError(f"the type {kind!r} is not one of {', '.join(TYPES)}")
     if out.is_dir():
         raise UsageError(f"{out} is a folder; name the file to write")
@@ -43,10 +43,14 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
     partial = out.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with reading(folder):
-            plan = write_header(folder, partial, TYPES[kind.lower()] if kind else None, name)
-            gather(file := read_gguf(partial), read_config(file))  # before the long part
+            plan = write_header(folder, partial, TYPES[kind] if kind else None, name)
             write_weights(plan, partial, out.name)
         partial.replace(out)
+        narrow = [each for each, (_, stored) in plan.items() if stored == Type.F16]
+        if narrow and kind in ("q8_0", "q4_0"):
+            log.warning(
+                "%d tensors, such as %s, stay F16: rows must be a multiple of 32", len(narrow), narrow[0]
+            )
     except OSError as error:
         failure = NotFoundError if isinstance(error, FileNotFoundError) else HybridError
         raise failure(f"cannot convert {folder} to {out}: {error.strerror}") from None
@@ -85,48 +89,64 @@ def reading(folder: Path | str) -> Iterator[None]:
 
 
 def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) -> Plan:
-    """Leaves the file at its full size, with holes where the weights go."""
+    """Leaves the file at its full size with holes for weights, and checked as it will be at load."""
     options = read_options(read_json(folder / "config.json", required=True))
     tensors, generation = read_tensors(folder), read_json(folder / "generation_config.json")
-    mtp_layers = len({name.split(".")[2] for name in tensors if name.startswith("mtp.layers.")})
-    keys = model_keys(options, mtp_layers)
-    if options.hybrid and keys[f"{options.architecture}.ssm.time_step_rank"] % options.size(
-        "linear_num_key_heads"
-    ):
-        raise ModelError("linear_num_value_heads in config.json is no multiple of linear_num_key_heads")
+    trunk = {each: tensor for each, tensor in tensors.items() if not each.startswith("mtp.")}
+    keys, plan = model_keys(options, 0), make_plan(trunk, options, kind)
+    embeddings = plan["token_embd"][0]
+    main = embeddings.parts[0].type if kind is None else kind
+    common = {
+        "general.name": name or folder.resolve().name,
+        "general.file_type": int(
+            gguf.LlamaFileType[f"{'ALL' if main == Type.F32 else 'MOSTLY'}_{main.name}"]
+        ),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **sampling_keys(generation),
+        **tokenizer_keys(folder, embeddings.shape[0], [generation, options.values]),
+    }
+    lay_out(path, options.architecture, keys | common, plan)
+    if len(trunk) < len(tensors):  # a draft head changes no output, so a faulty one is only left out
+        try:
+            layers = len({each.split(".")[2] for each in tensors if each.startswith("mtp.layers.")})
+            with_head = make_plan(tensors, options, kind)
+            if lay_out(path, options.architecture, model_keys(options, layers) | common, with_head).mtp:
+                return with_head
+        except ModelError as error:
+            log.warning("the checkpoint's MTP draft head is left out: %s", error)
+        lay_out(path, options.architecture, keys | common, plan)
+    return plan
+
+
+def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -> Plan:
     made = recipes(tensors, options)
     if options.values["rope_type"] == "llama3":
         made["rope_freqs"] = whole(Tensor("rope_freqs", Type.F32, rope_divisors(options).view(np.uint8)))
-    plan = {name: (recipe, weight_type(name, recipe, kind)) for name, recipe in made.items()}
-    kind = kind or made["token_embd"].parts[0].type
-    if narrow := [name for name, (_, each) in plan.items() if each == Type.F16 and kind.name.startswith("Q")]:
-        log.warning(
-            "%d tensors, such as %s, stay F16: %s needs rows of a multiple of 32",
-            len(narrow),
-            narrow[0],
-            kind.name,
-        )
+    # Four bits are too few for the head, and for the few rows whose error the recurrence compounds.
+    delicate = ("output" if "output" in made else "token_embd", "ssm_alpha", "ssm_beta", "ssm_ba")
+    plan = {}
+    for name, recipe in made.items():
+        stored = recipe.parts[0].type if kind is None else kind
+        if name.endswith(KEPT_IN_F32):
+            stored = Type.F32
+        elif stored == Type.Q4_0 and name.rpartition(".")[2] in delicate:
+            stored = Type.Q8_0
+        plan[name] = recipe, Type.F16 if recipe.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0] else stored
+    return plan
 
-    keys |= {
-        "general.name": name or folder.resolve().name,
-        "general.file_type": int(
-            gguf.LlamaFileType[f"{'ALL' if kind == Type.F32 else 'MOSTLY'}_{kind.name}"]
-        ),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-    }
-    keys |= sampling_keys(generation)
-    keys |= tokenizer_keys(folder, made["token_embd"].shape[0], [generation, options.values])
-    with closing(gguf.GGUFWriter(path, options.architecture)) as writer:
+
+def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> Config:
+    with closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in keys.items():
             add_key(writer, key, value)
-        for each, (recipe, stored) in plan.items():
-            size = size_of(recipe, stored)
-            writer.add_tensor_info(file_name(each), recipe.shape, np.dtype(np.float32), size, stored)
+        for name, (recipe, kind) in plan.items():
+            writer.add_tensor_info(file_name(name), recipe.shape, np.dtype("f4"), size_of(recipe, kind), kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     os.truncate(path, padded(path.stat().st_size) + data_size(plan))
-    return plan
+    file = read_gguf(path)
+    return gather(file, read_config(file)).config
 
 
 def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
@@ -137,16 +157,6 @@ def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
     writer.add_key_value(
         key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
     )
-
-
-def weight_type(name: str, recipe: Recipe, kind: Type | None) -> Type:
-    if name.endswith(KEPT_IN_F32):
-        return Type.F32
-    if kind is None:
-        return recipe.parts[0].type
-    if kind == Type.Q4_0 and name.endswith(("ssm_alpha", "ssm_beta", "ssm_ba")):
-        kind = Type.Q8_0  # a few rows, whose error the recurrence compounds
-    return Type.F16 if recipe.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] else kind
 
 
 def size_of(recipe: Recipe, kind: Type) -> int:

@@ -91,6 +91,8 @@ def read_options(config: dict[str, Any]) -> Options:
     values["rope_type"] = next(
         (rope[k] for k in ("type", "rope_type") if rope.get(k) not in (None, "default")), "default"
     )
+    if config.get("tie_word_embeddings"):  # a multimodal model may say so only at the top
+        values["tie_word_embeddings"] = True
     kind = str(values.get("model_type")).removesuffix("_text")
     if kind not in ARCHITECTURES:
         raise ModelError(f"the model_type {kind!r:.40} is not one of {', '.join(ARCHITECTURES)}")

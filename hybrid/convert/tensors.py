@@ -175,6 +175,8 @@ def adapt(name: str, recipe: Recipe, o: Options) -> dict[str, Recipe]:
 
 def delta_sizes(o: Options) -> tuple[int, int, int, int]:
     key_heads, value_heads = o.size("linear_num_key_heads"), o.size("linear_num_value_heads")
+    if value_heads % key_heads:
+        raise ModelError("linear_num_value_heads in config.json is no multiple of linear_num_key_heads")
     return key_heads, value_heads, o.size("linear_key_head_dim"), o.size("linear_value_head_dim")
 
 

@@ -13,7 +13,7 @@ from hybrid.errors import ModelError, UsageError
 from hybrid.header import Strings, read_gguf
 from hybrid.kernels.tensor import Type
 from hybrid.weights import load_weights
-from tests.models import TEMPLATE, all_logprobs, build
+from tests.models import KINDS, TEMPLATE, all_logprobs, build, write_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -100,8 +100,34 @@ def test_each_type_stays_within_its_rounding(moe, tmp_path, kind, error, caplog)
             name
         )
     assert ours["blk.0.ffn_up_exps"].type.name == kind.upper()
+    assert ours["token_embd"].type.name == kind.upper().replace("Q4", "Q8")
     assert ours["blk.0.ffn_gate_inp"].type == Type.F32
     assert ("ffn_down_shexp, stay F16" in caplog.text) == kind.startswith("q")
+
+
+def test_a_multimodal_model_saved_by_transformers_gives_its_text_model(tmp_path):
+    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
+
+    built = build(tmp_path, dtype="bfloat16")
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    text = built.model.config.to_dict() | {"tie_word_embeddings": False}
+    model = Qwen3_5ForConditionalGeneration(
+        Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True)
+    )
+    model.model.language_model.load_state_dict(built.model.model.state_dict())
+    model.bfloat16().save_pretrained(tmp_path / "published", max_shard_size="100KB")
+    write_tokenizer(tmp_path / "published")
+    convert(tmp_path / "published", tmp_path / "out.gguf")
+    assert stored(tmp_path / "out.gguf") == stored(built.path)
+
+
+@pytest.mark.parametrize("fault", [None, torch.ones(3, 3)])
+def test_a_faulty_draft_head_is_left_out_with_a_warning(moe, folder, tmp_path, fault, caplog):
+    edit_tensors(folder, {"mtp.fc.weight": fault})
+    convert(folder, tmp_path / "out.gguf")
+    assert "eh_proj" in caplog.text
+    assert stored(tmp_path / "out.gguf") == {n: t for n, t in stored(moe.path).items() if "blk.4." not in n}
+    assert read_gguf(tmp_path / "out.gguf").metadata["qwen35moe.block_count"] == 4
 
 
 def test_end_tokens_sampling_and_template_are_carried_over(folder, tmp_path):
@@ -169,13 +195,22 @@ def test_converting_needs_no_torch(moe, tmp_path):
 @pytest.mark.skipif(
     not shutil.which("llama-perplexity"), reason="llama.cpp's llama-perplexity is not on PATH"
 )
-@pytest.mark.parametrize("kind", ["dense", "moe", "next", "llama", "qwen3"])
-def test_llama_cpp_loads_the_result_and_agrees(tmp_path, kind):
-    from bench.divergence import llama_logprobs
+@pytest.mark.parametrize(
+    ("kind", "stored_as"),
+    [*((kind, "f32") for kind in KINDS), *(("dense", each) for each in ("f16", "bf16", "q8_0", "q4_0"))],
+)
+def test_llama_cpp_loads_the_result_and_agrees(tmp_path, kind, stored_as):
+    from bench.divergence import call, llama_logprobs
 
     built = build(tmp_path, kind, mtp=kind in ("dense", "moe", "next"), dtype="float32")
-    (tmp_path / "text").write_text("Pack my box with five dozen liquor jugs in the morning. " * 12)
-    windows, theirs = llama_logprobs("llama-perplexity", built.path, tmp_path / "text", 256, 1, threads=1)
+    convert(built.folder, built.path, stored_as)
+    text, widened = tmp_path / "text", tmp_path / "f32.gguf"
+    text.write_text("Pack my box with five dozen liquor jugs in the morning. " * 12)
+    windows, direct = llama_logprobs("llama-perplexity", built.path, text, 256, 1, threads=1)
     ours = all_logprobs(built.path, windows[0])[128:-1]
-    likely = ours > -8
-    assert np.abs(ours - theirs)[likely].mean() < 0.005
+    assert (ours.argmax(1) == direct.argmax(1)).mean() > 0.7
+
+    # It rounds its activations to suit the weights, so the close comparison is on its own F32 copy.
+    call("llama-quantize", "--allow-requantize", built.path, widened, "F32", 1)
+    _, theirs = llama_logprobs("llama-perplexity", widened, text, 256, 1, threads=1)
+    assert np.abs(ours - theirs)[ours > -8].mean() < 0.005

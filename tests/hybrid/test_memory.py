@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -59,6 +60,16 @@ def test_the_tightest_limit_counts_and_cached_files_are_room(tmp_path, monkeypat
 def test_a_limit_on_the_process_counts():
     script = "from resource import *; from hybrid.memory import *; setrlimit(RLIMIT_DATA, (2**30, 2**30)); "
     assert 0 < int(subprocess.check_output([sys.executable, "-c", script + "print(available())"])) < 2**30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_a_file_too_large_to_map_is_refused_with_its_size(tmp_path):
+    (tmp_path / "huge").write_bytes(b"GGUF")
+    os.truncate(tmp_path / "huge", 64 << 30)
+    command = ["sh", "-c", 'ulimit -v 16000000; exec "$@"', "sh", sys.executable, "-m", "hybrid", "run"]
+    done = subprocess.run([*command, tmp_path / "huge", "hi"], capture_output=True, text=True, input="")
+    assert done.returncode == BackendError.exit_code
+    assert "65536 MiB" in done.stderr
 
 
 @pytest.mark.parametrize("backend", ["numpy", "cpu"])

@@ -1,5 +1,6 @@
 """The whole network against transformers, and against the oracles' recorded answers."""
 
+import shutil
 from contextlib import closing
 from itertools import pairwise
 
@@ -95,3 +96,21 @@ def test_the_oracles_are_reproduced(oracle, name, backend):
         greedy = expected["greedy"].tolist()
         chosen = [runner.extend(tokens[:37]).argmax(), *runner.verify(greedy[:31]).argmax(axis=1)]
         assert chosen == greedy[:32]
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp's llama-quantize is not on PATH")
+@pytest.mark.parametrize(
+    "kind",
+    ["Q2_K", "Q3_K_M", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_M", "IQ3_S", "IQ4_NL", "IQ4_XS", "TQ2_0"],
+)
+def test_cpu_runs_llama_quantizes_files_about_as_exactly_as_llama_cpp(oracle, tmp_path, kind):
+    from bench.divergence import call, floored, llama_logprobs
+
+    path, text = tmp_path / "quantised.gguf", tmp_path / "text"
+    call("llama-quantize", oracle / "dense.gguf", path, kind, 1)
+    text.write_text(" ".join(map(str, TOKENS * 4)))
+    (tokens,), theirs = llama_logprobs("llama-perplexity", path, text, 256, 1, threads=1)
+    exact, ours = (all_logprobs(path, tokens, backend)[128:-1] for backend in ("numpy", "cpu"))
+    exact, ours, theirs = (np.array([floored(row) for row in rows]) for rows in (exact, ours, theirs))
+    ratio = (np.exp(exact) * (exact - ours)).sum() / (np.exp(exact) * (exact - theirs)).sum()
+    assert ratio < 1.2  # of the KL divergences from float arithmetic

@@ -115,6 +115,14 @@ def test_ollamas_layout_gives_the_same_model_and_draft_head(dense, tmp_path, cap
     assert not caplog.records
 
 
+def test_bundled_tensors_that_make_no_draft_head_do_not_stop_the_model(next_, caplog):
+    bundled = dict.fromkeys(
+        ["mtp.fc.weight", "mtp.layers.0.attn_norm.weight", "mtp.other"], tensor(np.ones(5))
+    )
+    assert_same(read_weights(changed(next_, tensors=bundled)), load_weights(next_.path))
+    assert "draft head is not used" in caplog.text
+
+
 def test_value_heads_that_were_not_reordered_are_read_in_their_own_order(dense, tmp_path, monkeypatch):
     monkeypatch.setattr(converter, "tiled", lambda name, recipe, options: recipe)
     convert(dense.folder, tmp_path / "grouped")
