@@ -172,13 +172,14 @@ def is_end(stream: Stream, at: int, quoting: bool) -> Reading[bool]:
 
 
 def read_exact_value(stream: Stream, signature: Signature, name: str, write: Sink) -> Reading[None]:
-    bare = bare_text(signature.properties.get(name, [None])[0], signature.schema) is not None
-    value = Value(signature.parameter(name), write) if bare else None
-    yield from stream.until((EXACT_END,), value.feed if value else write)
-    stream.check()
-    yield from stream.take(EXACT_END)
-    if value:
+    if bare_text(signature.properties.get(name, [None])[0], signature.schema) is None:
+        yield from loose_json.read_value(stream, write)
+    else:
+        value = Value(signature.parameter(name), write)
+        yield from stream.until((EXACT_END,), value.feed)
+        stream.check()
         value.close()
+    yield from stream.take(EXACT_END, *NO_MORE)
 
 
 class Value:
