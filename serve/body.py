@@ -15,6 +15,7 @@ from hybrid.serve.failure import Failure
 
 MAX_NESTING = 100
 MAX_VALUES = 1_000_000
+MAX_CONTAINERS = 50_000  # objects and lists, which cost far more to check than token ids do
 MAX_DIGITS = 40
 DISCARD_SECONDS = 0.5
 
@@ -69,10 +70,12 @@ def check_shape(body: bytes | bytearray) -> None:
     if plain.count(b'"') > 2 * MAX_VALUES:
         raise too_many
     structure = b"".join(plain.split(b'"')[::2])
-    steps = np.frombuffer(structure.translate(BRACKETS, NOT_BRACKETS), np.int8)[: 2 * MAX_VALUES + 2]
+    steps = np.frombuffer(structure.translate(BRACKETS, NOT_BRACKETS), np.int8)[: 2 * MAX_CONTAINERS + 1]
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise RequestError(f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")
-    if structure.count(b",") + len(steps) // 2 > MAX_VALUES:
+    if len(steps) > 2 * MAX_CONTAINERS:
+        raise RequestError(f"the body holds more than the limit of {MAX_CONTAINERS} JSON objects and lists")
+    if structure.count(b",") > MAX_VALUES:
         raise too_many
 
 

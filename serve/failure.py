@@ -19,7 +19,7 @@ class Failure(Exception):
         self.overflow: ContextLengthError | None = None
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: BaseException) -> Failure:
     """Logs whatever is not the client's doing."""
     match error:
         case Failure():

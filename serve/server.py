@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
+import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
 import uvicorn
 
-from hybrid.errors import UsageError
+from hybrid.errors import InferenceError, UsageError
 from hybrid.serve import logs
 from hybrid.serve.app import create_app, refuse
 from hybrid.serve.guard import Guard
@@ -25,14 +28,19 @@ SEND_BUFFER = 64 << 10  # the kernel's default grows to megabytes, and hides a c
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep one, so that they close first
 SAVE_SECONDS = 60  # for the step in progress to end and the cache to be written
 LAST_BYTES_SECONDS = 2
+SWITCH_SECONDS = 0.001  # how long a decode step or a probe waits for the GIL while a large request is parsed
 
 
 def run(open_session: Callable[[], Session], options: ServeOptions) -> None:
     """Serves until a signal. Raises what `open_session` raises."""
     logs.configure(options.log_format)
     server = Server(open_session, options)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # a full collection holds the GIL, and need not visit every imported module
     with listen(options.host, options.port) as listener:
         server.run([listener])
+    if server.stuck:  # an ordinary exit would wait for the session to close
+        os._exit(InferenceError.exit_code)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -72,6 +80,7 @@ class Server(uvicorn.Server):
         self.drained = asyncio.Event()  # the worker has finished, or is not to be waited for
         self.finished = asyncio.Event()
         self.error: BaseException | None = None
+        self.stuck = False
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         super().run(sockets)
@@ -101,14 +110,13 @@ class Server(uvicorn.Server):
         log.info("shutting down")
         await within(self.options.drain_timeout, self.drained)
         self.worker.abandon_all()
-        if self.worker.status == "stalled" or not await within(SAVE_SECONDS, self.finished):
-            log.warning("the worker did not stop, so the cache may lack the latest conversation")
+        self.stuck = self.worker.status == "stalled" or not await within(SAVE_SECONDS, self.finished)
+        if self.stuck:
+            log.error("the worker did not stop, so the cache may lack the latest conversation")
 
     def work(self) -> None:
         try:
-            self.worker.run(
-                lambda session: log.info("%s is ready on %s", session.name, session.backend_detail)
-            )
+            self.worker.run()
         except BaseException as error:
             self.error = error
         with contextlib.suppress(RuntimeError):  # the loop has closed without waiting

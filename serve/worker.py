@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 import threading
 import time
 from collections import deque
@@ -14,6 +15,8 @@ from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.options import ServeOptions
 from hybrid.session import Session
 from hybrid.writer import Prepared
+
+log = logging.getLogger("hybrid.serve")
 
 
 class Job:
@@ -37,6 +40,8 @@ class Job:
         self.failure: Failure | None = None
 
     def put(self, event: Event) -> None:
+        if self.done:  # abandoned: the client must not take the cancellation for an ending
+            return
         self.events.append(event)
         if self.streamed and not self.waking and not isinstance(event, Token):  # a token's text follows it
             self.wake()
@@ -120,10 +125,10 @@ class Worker:
             for job in filter(None, [*self.waiting, self.running]):
                 self.abandon(job, shutting_down())
 
-    def run(self, on_ready: Callable[[Session], None]) -> None:
+    def run(self) -> None:
         with contextlib.closing(self.open_session()) as session:
             self.session = session
-            on_ready(session)
+            log.info("%s is ready on %s (%s)", session.name, session.backend, session.backend_detail)
             while self.serve_next(session):
                 pass
 
@@ -150,7 +155,7 @@ class Worker:
                         self.progressed = time.monotonic()
                         job.record.see(event)
                         job.put(event)
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             return failure_of(error)
         return None
 

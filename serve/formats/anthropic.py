@@ -72,9 +72,11 @@ def conversation(body: Fields) -> Request:
     kind = choice.option("type", *TOOL_CHOICES) or "auto"
     system = [{"role": "system", "content": system}] if (system := text(body, "system")) else []
     body.need("messages", list)
+    tools = [function for tool in body.each("tools") for function in functions(tool)]
+    history = [message for turn in body.each("messages") for message in messages(turn, tools)]
     return Request(
-        messages=system + [message for turn in body.each("messages") for message in messages(turn)],
-        tools=list(tools(body)),
+        messages=system + history,
+        tools=tools,
         tool_choice=TOOL_CHOICES[kind],
         tool_name=choice.need("name", str) if kind == "tool" else None,
         parallel_tool_calls=not choice.get("disable_parallel_tool_use", bool),
@@ -84,15 +86,25 @@ def conversation(body: Fields) -> Request:
     )
 
 
-def tools(body: Fields) -> Iterator[Json]:
-    for tool in body.each("tools"):
-        if (kind := tool.get("type", str)) in (None, "custom"):
-            yield shared.function_tool(tool, "input_schema")
-        else:
-            tool.drop(f"a tool of type {kind}")
+def functions(tool: Fields) -> list[Json]:
+    """The tool as a function, unless it is one that Anthropic defines."""
+    if (kind := tool.get("type", str)) in (None, "custom"):
+        return [shared.function_tool(tool, "input_schema")]
+    tool.drop(f"a tool of type {kind}")
+    return []
 
 
-def messages(turn: Fields) -> Iterator[dict[str, Any]]:
+def tool_change(tool: Fields, added: bool, tools: list[Json]) -> str:
+    """A change of tools in mid-conversation, as words for the model. A new definition joins `tools`."""
+    if tool.option("type", "tool_reference", "tool_definition") == "tool_definition":
+        tool = tool.child("definition")
+        tools[:] = [known for known in tools if known["function"]["name"] != tool.raw("name")] + functions(
+            tool
+        )
+    return f"The tool {tool.need('name', str)} is {'now' if added else 'no longer'} available."
+
+
+def messages(turn: Fields, tools: list[Json]) -> Iterator[dict[str, Any]]:
     """One turn, as the messages of OpenAI's chat: each tool result is one of its own."""
     role = turn.need("role", str)
     if not isinstance(turn.raw("content"), list):
@@ -117,6 +129,8 @@ def messages(turn: Fields) -> Iterator[dict[str, Any]]:
                 results.append(
                     {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": content}
                 )
+            case "tool_addition" | "tool_removal" as change:
+                texts.append(tool_change(block.child("tool"), change == "tool_addition", tools))
             case _:
                 texts.append(block_text(block))
     yield from results

@@ -22,12 +22,15 @@ def complete(body: Fields, session: Session) -> "Completions":
     openai.merge_extra_body(body)
     body.raw("model")
     body.refuse(suffix=None)
-    echo, given = bool(body.get("echo", bool)), body.raw("logprobs")
-    logprobs = (0 if given else None) if isinstance(given, bool) else body.get("logprobs", int)
+    echo, scored = bool(body.get("echo", bool)), body.raw("logprobs")
+    logprobs = (0 if scored else None) if isinstance(scored, bool) else body.get("logprobs", int)
     request = replace(
         openai.generation(body), logprobs=logprobs, prompt_logprobs=echo and logprobs is not None
     )
-    return Completions(session, [replace(request, prompt=prompt) for prompt in prompts(body)], body, echo)
+    given = prompts(body)
+    if len(given) > 1:  # the likeliest refusal need not wait for all the others to be tokenised
+        session.prepare(replace(request, prompt=max(given, key=len)))
+    return Completions(session, [replace(request, prompt=prompt) for prompt in given], body, echo)
 
 
 def prompts(body: Fields) -> Sequence[str | list[int]]:

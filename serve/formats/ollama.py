@@ -44,6 +44,7 @@ def generate(body: Fields, session: Session) -> "Ollama | Json":
         return loaded(session, {"response": ""})
     if body.get("raw", bool):
         body.refuse(system=None)
+        body.read.discard("think")  # there is no template for it to act on
         return Ollama(session, replace(request, prompt=prompt, thinking=None), body, chat=False)
     turns = (("system", body.get("system", str)), ("user", prompt))
     messages = [{"role": role, "content": content} for role, content in turns if content]

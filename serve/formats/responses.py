@@ -75,7 +75,7 @@ def messages(body: Fields) -> list[Json]:
         return found[-1]
 
     for item in body.each("input"):
-        item.read.update(("id", "status"))
+        item.read.update(("id", "status", "summary"))
         match item.get("type", str) or "message":
             case "message" if item.need("role", str) == "assistant":
                 turn("content")["content"] = text(item, "content")

@@ -12,6 +12,7 @@ from hybrid.session import Session
 # Tokens of reasoning at each effort. None: as many as the model takes.
 EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}
 
+MAX_BIASES = 100_000
 MAX_COUNTED = 1 << 20  # tokens that a route which only counts will go to
 
 # Other servers' samplers, and the values that switch them off.
@@ -57,8 +58,10 @@ def sampling(body: Fields) -> Sampling:
 
 
 def logit_bias(body: Fields) -> dict[int, float]:
-    name, biases = body.name("logit_bias"), {}
-    for token, bias in (body.get("logit_bias", dict) or {}).items():
+    name, given, biases = body.name("logit_bias"), body.get("logit_bias", dict) or {}, {}
+    if len(given) > MAX_BIASES:
+        raise body.error("logit_bias", f"has {len(given)} entries, over the limit of {MAX_BIASES}")
+    for token, bias in given.items():
         if not re.fullmatch(r"-?[0-9]{1,18}", token):
             raise body.error("logit_bias", f"must have token ids as its keys, not {shown(token)}")
         biases[int(token)] = checked(bias, float, name, "map each id to ")

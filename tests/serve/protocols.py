@@ -15,7 +15,7 @@ WEATHER = {
     "function": {
         "name": "get_weather",
         "description": "The weather in a city.",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+        "parameters": {"type": "object", "required": ["city"], "properties": {"city": {"type": "string"}}},
     },
 }
 
@@ -177,15 +177,10 @@ class Ollama:
     stop, called, cut_off = "stop", "stop", "length"
 
     def ask(self, url, history, tools=(), thinking=False, stream=False, limit=400):
-        # The client's own model of a tool drops `anyOf`, so the schemas go round it.
-        body = {"model": "any", "think": thinking, "options": {"temperature": 0, "num_predict": limit}}
-        if any("anyOf" in json.dumps(tool) for tool in tools):
-            body |= {"messages": history, "tools": tools, "stream": stream}
-            reply = ollama_client(url)._request(
-                ollama.ChatResponse, "POST", "/api/chat", json=body, stream=stream
-            )
-        else:
-            reply = ollama_client(url).chat(**body, messages=history, tools=tools, stream=stream)
+        options = {"temperature": 0, "num_predict": limit}
+        reply = ollama_client(url).chat(
+            "any", history, tools=tools, think=thinking, stream=stream, options=options
+        )
         parts = list(reply) if stream else [reply]
         assert [part.done for part in parts] == [False] * (len(parts) - 1) + [True]
         message = ollama.Message(

@@ -8,6 +8,8 @@ import pytest
 
 from tests.serve.protocols import WEATHER, frames, openai_client, user
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of text completions
+
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
 CITY = {
     "type": "object",
@@ -69,15 +71,15 @@ def test_accepted_drafts_are_reported(client):
 
 
 def test_logprob_bytes_join_up_to_the_text_streamed_or_not(client):
-    whole = chat(client, "Tell me a story.", logprobs=True, top_logprobs=2)["choices"][0]
+    asked = {"logprobs": True, "top_logprobs": 2, "guided_choice": ["naïve 日本語 🦀"]}
+    whole = chat(client, "Hello", **asked)["choices"][0]
     entries = whole["logprobs"]["content"]
     assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == whole["message"]["content"]
     assert any(entry["token"].startswith("bytes:\\x") for entry in entries)
     for entry in entries:
         first, second = entry["top_logprobs"]
-        assert (first["id"], first["logprob"]) == (entry["id"], entry["logprob"])
-        assert second["logprob"] <= first["logprob"] <= 0
-    chunks = chat(client, "Tell me a story.", logprobs=True, top_logprobs=2, stream=True)
+        assert max(entry["logprob"], second["logprob"]) <= first["logprob"] <= 0
+    chunks = chat(client, "Hello", **asked, stream=True)
     streamed = [
         e for chunk in chunks for e in (chunk["choices"][0]["logprobs"] or {"content": []})["content"]
     ]

@@ -66,8 +66,8 @@ def test_the_token_limit_is_reported_as_such(demo_url, protocol, stream):
 @pytest.mark.parametrize(
     ("name", "error", "words"),
     [
-        ("chat", openai.BadRequestError, r"maximum context length is 16384 tokens.*context_length_exceeded"),
-        ("responses", openai.BadRequestError, r"exceeds the context window.*context_length_exceeded"),
+        ("chat", openai.BadRequestError, r"maximum context length is 16384 tokens.*has \d+ tokens"),
+        ("responses", openai.BadRequestError, r"exceeds the context window.*16384"),
         ("anthropic", anthropic.BadRequestError, r"prompt is too long: \d+ tokens > 16383 maximum"),
         ("ollama", ollama.ResponseError, r"the input length exceeds the context length.*16384"),
     ],

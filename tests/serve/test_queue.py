@@ -71,7 +71,7 @@ class Rig:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.settimeout(PATIENCE)
         connection.connect(("127.0.0.1", self.client.base_url.port))
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         connection.sendall(head.encode() + data)
         return connection
 
@@ -185,7 +185,9 @@ def test_a_client_that_stops_reading_loses_the_session_and_is_told_why():
         until(lambda: rig.gate.served)
         assert content(rig.ask("Hello")) == HELLO
         assert rig.gate.served[0][1][-1].reason == "cancelled"
-        assert b"client_not_reading" in connection.makefile("rb").read()
+        *chunks, last = frames(connection.makefile("rb").read().decode())
+        assert last["error"]["code"] == "client_not_reading"
+        assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
 
 
 @pytest.mark.parametrize("path", streamed_bodies(""))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hybrid
 from hybrid.errors import RequestError
-from hybrid.serve.body import MAX_NESTING, MAX_VALUES, parse_json
+from hybrid.serve.body import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES, parse_json
 from tests.serve.protocols import WEATHER, bodies, frames, user
 from tests.serve.servers import local_client, serving
 
@@ -49,6 +49,7 @@ def message(path, response):
         (CHAT, {"stop": ["a"] * 999}, "limit"),
         (CHAT, {"logit_bias": {"99999": 1}}, "vocabulary"),
         (CHAT, {"logit_bias": {"word": 1}}, "token ids"),
+        (CHAT, {"logit_bias": dict.fromkeys(range(100_001), 1)}, "limit of 100000"),
         (CHAT, {"mirostat": 2}, "mirostat is not supported; leave it out or send 0"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
@@ -143,7 +144,8 @@ def test_a_field_without_effect_is_logged_once(small, caplog):
         (b'"\xed\xa0\x80"', "UTF-8"),
         (b"[" * 5_000_000, f"limit of {MAX_NESTING} levels"),
         (b'{"a":' * 101 + b"1" + b"}" * 101, f"limit of {MAX_NESTING} levels"),
-        (b"[" + b"[]," * MAX_VALUES + b"0]", f"limit of {MAX_VALUES} JSON values"),
+        (b"[" + b"[]," * MAX_CONTAINERS + b"0]", f"limit of {MAX_CONTAINERS} JSON objects and lists"),
+        (b"[" + b"0," * (MAX_VALUES + 1) + b"0]", f"limit of {MAX_VALUES} JSON values"),
         (b"[" + b'"",' * (MAX_VALUES + 1) + b"0]", f"limit of {MAX_VALUES} JSON values"),
     ],
     ids=lambda value: repr(value[:12]),

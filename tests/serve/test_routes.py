@@ -41,6 +41,15 @@ def test_claude_codes_request_works_and_its_billing_line_spares_the_cache(client
     assert usage(222)["input_tokens"] <= 64
 
 
+def test_a_tool_added_in_mid_conversation_can_be_called(client):
+    schema = {"type": "object", "properties": {}, "additionalProperties": False}
+    tool = {"type": "tool_definition", "definition": {"name": "clock", "input_schema": schema}}
+    history = [*user("Hello"), {"role": "system", "content": [{"type": "tool_addition", "tool": tool}]}]
+    choice = {"type": "any", "disable_parallel_tool_use": True}
+    reply = client.post("/v1/messages", json={"messages": history, "tool_choice": choice}).json()
+    assert [(block["name"], block["input"]) for block in reply["content"]] == [("clock", {})]
+
+
 def test_anthropic_names_the_stop_sequence_and_honours_a_budget(demo_url):
     create, asked = anthropic_client(demo_url).messages.create, {"model": "m", "messages": user("Hello")}
     reply = create(**asked, max_tokens=99, stop_sequences=["How"])
@@ -129,9 +138,7 @@ def test_ollama_streams_unless_told_not_to(client):
 
 
 def test_apr_streams_the_tokens_that_it_generates(client):
-    body = {
-        "prompt": "<|im_start|>user\nTell me a story.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-    }
+    body = {"prompt": "<|im_start|>user\nTell me a story.<|im_end|>\n<|im_start|>assistant\n<think>\n"}
     assert client.post("/generate", json=body).json()["num_generated"] == 50
     whole = client.post("/generate", json=body | {"max_tokens": 200}).json()
     *tokens, done = frames(client.post("/stream/generate", json=body | {"max_tokens": 200}).text)

@@ -3,6 +3,7 @@
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -103,6 +104,33 @@ def test_a_reply_that_outlasts_the_drain_ends_in_an_error(stop, drain):
         assert frames(response.read().decode())[-1]["error"]["code"] == "shutting_down"
         assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
         assert process.returncode == 0
+
+
+HUNG = """
+import threading, hybrid
+from hybrid.serve.options import ServeOptions
+from hybrid.serve.server import run
+session = hybrid.load("demo", gpu=False, threads=1, cache_disk=0)
+session._engine.runner.extend = session._engine.runner.verify = lambda tokens: threading.Event().wait()
+run(lambda: session, ServeOptions(port=0, stall_timeout=0.1, drain_timeout=0))
+"""
+
+
+def test_a_hung_forward_pass_cannot_keep_the_process_alive():
+    with subprocess.Popen([sys.executable, "-c", HUNG], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stderr if "listening on" in line).split()[-1]
+            next(line for line in process.stderr if "is ready" in line)
+            with (
+                local_client(base_url=url) as client,
+                client.stream("POST", "/v1/completions", json=ENDLESS) as reply,
+            ):
+                until(lambda: client.get("/health/live").status_code == 503)
+                process.send_signal(signal.SIGTERM)
+                assert frames(reply.read().decode())[-1]["error"]["code"] == "shutting_down"
+            assert process.wait(PATIENCE) == 8
+        finally:
+            process.kill()
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's count of context switches")
