@@ -22,6 +22,9 @@ INLINE vi load_i8(const void *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vcreat
 INLINE vi dot(vi partial, vi w, vi a) {
 #ifdef __ARM_FEATURE_DOTPROD
     return vdotq_s32(partial, (int8x16_t)w, (int8x16_t)a);
+#elif defined(__clang__)
+    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
+    return partial;
 #else
     __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
     return partial;
