@@ -65,9 +65,6 @@ class FallbackRunner:
 
         insists = settings.gpu or settings.backend == "cuda"
         refuses = settings.gpu is False or settings.backend not in ("auto", "cuda")
-        if insists and refuses:
-            flag = "--gpu" if settings.gpu else "--no-gpu"
-            raise UsageError(f"{flag} contradicts --backend {settings.backend}")
         if insists or (not refuses and card_present()):
             try:
                 self._use_gpu(open_gpu(weights, settings, mtp))

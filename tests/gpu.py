@@ -40,7 +40,7 @@ def gpu_backend(card_tiles=False):
 
 
 def assert_agrees(compute, tolerance, card_tiles=False):
-    """`compute(backend)` gives arrays. Each is within `tolerance` of numpy's, relative to its largest value."""
+    """`compute(backend)` gives arrays. Each is within `tolerance` times its largest value of numpy's."""
     expected = compute(NumpyBackend())
     with gpu_backend(card_tiles) as opened:
         found = compute(opened)

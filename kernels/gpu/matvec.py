@@ -9,7 +9,7 @@ from hybrid.kernels.gpu.unpack import half
 
 @triton.jit
 def half_product(row: tensor, inputs: tensor, UNITS: constexpr, H: constexpr, F: constexpr) -> tensor:
-    """[rows, units]. The scale multiplies a sum of 16 products, and the offset the inputs' `total`."""
+    """One sum for each unit. The scale multiplies 16 products at once, and the offset the inputs' total."""
     unit, xs, total, one = inputs
     values, scale, offset = half(row, unit, UNITS, one, H, F)
     products = values[0] * xs[0] + values[1] * xs[1] + values[2] * xs[2] + values[3] * xs[3]
@@ -53,35 +53,38 @@ def matvec(
     first = start.to(tl.int64)
     if experts is not None:
         first += tl.load(experts + slot).to(tl.int64) * outputs
-    rows = tl.arange(0, ROWS)[:, None, None]
     x += slot // SHARE * x_stride
+    # Rows and lanes share one axis. Given two, Triton's versions disagree on which to spread over a warp.
+    pair = tl.arange(0, ROWS * LANES)[None, :, None]
+    row = pair // LANES
 
-    sums = tl.full((ROWS, LANES, 1), 0, tl.float32)
+    sums = tl.full((1, ROWS * LANES, 1), 0, tl.float32)
     up_sums = sums
     squares = tl.full((1, LANES, 4), 0, tl.float32)
     for at in range(0, UNITS, LANES):
-        lane = at + tl.arange(0, LANES)[None, :, None]
-        unit = tl.minimum(lane, UNITS - 1)  # spare lanes multiply the last unit by zero
+        unit = tl.minimum(at + pair % LANES, UNITS - 1)  # spare lanes multiply the last unit by zero
+        columns = (at + tl.arange(0, LANES)[None, :, None]) * 32 + tl.arange(0, 4)[None, None, :]
         for H in tl.static_range(2):
             xs = ()
             for b in tl.static_range(4):
-                columns = lane * 32 + (16 * H + 4 * b) + tl.arange(0, 4)[None, None, :]
-                values = tl.load(x + columns, columns < COLUMNS, 0.0)
+                column = columns + (16 * H + 4 * b)
+                values = tl.load(x + column, column < COLUMNS, 0.0)
                 if norm is not None:
                     squares += values * values
-                    values *= tl.load(norm + columns, columns < COLUMNS, 0.0)
-                xs += (values,)
+                    values *= tl.load(norm + column, column < COLUMNS, 0.0)
+                xs += (tl.reshape(tl.broadcast_to(values, (ROWS, LANES, 4)), (1, ROWS * LANES, 4)),)
             inputs = (unit, xs, tl.sum(xs[0] + xs[1] + xs[2] + xs[3], 2, keep_dims=True), one)
-            sums += half_product(w + first * STRIDE + rows * STRIDE, inputs, UNITS, H, F)
+            sums += half_product(w + first * STRIDE + row * STRIDE, inputs, UNITS, H, F)
             if up is not None:
-                up_sums += half_product(up + first * UP_STRIDE + rows * UP_STRIDE, inputs, UNITS, H, UP)
+                up_sums += half_product(up + first * UP_STRIDE + row * UP_STRIDE, inputs, UNITS, H, UP)
 
     factor = 1.0
     if norm is not None:
-        factor = tl.rsqrt(tl.sum(tl.sum(squares, 2, keep_dims=True), 1, keep_dims=True) / COLUMNS + eps)
-    y = tl.sum(sums, 1, keep_dims=True) * factor
+        factor = tl.rsqrt(tl.sum(squares) / COLUMNS + eps)
+    y = tl.sum(tl.reshape(sums, (ROWS, LANES)), 1) * factor
     if up is not None:
-        y = y / (1 + tl.exp(-y)) * (tl.sum(up_sums, 1, keep_dims=True) * factor)
+        y = y / (1 + tl.exp(-y)) * (tl.sum(tl.reshape(up_sums, (ROWS, LANES)), 1) * factor)
+    rows = tl.arange(0, ROWS)
     out += slot * out_stride + start + rows
     if ADD:
         y += tl.load(out, start + rows < outputs)

@@ -156,25 +156,37 @@ def carry(
     S: constexpr,
     COLUMNS: constexpr,
 ) -> None:
-    """Some columns of one head's state, through every chunk."""
-    head, t = tl.program_id(0), tl.arange(0, CHUNK)
-    i, j = tl.arange(0, S.key_tile), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    """Some columns of one head's state, through every chunk. It is held in slices, to fit in registers."""
+    SLICES: constexpr = S.key_tile // SLICE
+    head, t, i = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, SLICE)
+    j = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     state += (head * S.key_size + i[:, None]) * S.value_size + j
-    in_state = (i[:, None] < S.key_size) & (j < S.value_size)
-    s = tl.load(state, in_state, 0.0)
+    s = ()
+    for n in tl.static_range(SLICES):
+        inside = (n * SLICE + i[:, None] < S.key_size) & (j < S.value_size)
+        s += (tl.load(state + n * SLICE * S.value_size, inside, 0.0),)
+
     for chunk in range((count + CHUNK - 1) // CHUNK):
         piece, row = chunk * heads + head, chunk * CHUNK + t[:, None]
         keyed = by_key + (piece * 3 * CHUNK + t[:, None]) * S.key_tile + i[None, :]
         errors = tl.load(by_value + (piece * CHUNK + t[:, None]) * S.value_tile + j)
-        errors -= tl.dot(tl.load(keyed), s, input_precision=PRECISION)
-        o = tl.dot(tl.load(keyed + CHUNK * S.key_tile), s, input_precision=PRECISION)
+        o = tl.full((CHUNK, COLUMNS), 0, tl.float32)
+        for n in tl.static_range(SLICES):
+            errors -= tl.dot(tl.load(keyed + n * SLICE), s[n], input_precision=PRECISION)
+            o += tl.dot(tl.load(keyed + n * SLICE + CHUNK * S.key_tile), s[n], input_precision=PRECISION)
         within = tl.load(scores + (piece * CHUNK + t[:, None]) * CHUNK + t[None, :])
         o += tl.dot(within, errors, input_precision=PRECISION)
         tl.store(out + (row * heads + head) * S.value_size + j, o, (row < count) & (j < S.value_size))
-        k = tl.load(keyed + 2 * CHUNK * S.key_tile)
-        s = s * tl.load(decays + piece) + tl.dot(tl.trans(k), errors, input_precision=PRECISION)
+        decay, advanced = tl.load(decays + piece), ()
+        for n in tl.static_range(SLICES):
+            k = tl.load(keyed + n * SLICE + 2 * CHUNK * S.key_tile)
+            advanced += (s[n] * decay + tl.dot(tl.trans(k), errors, input_precision=PRECISION),)
+        s = advanced
+
     if update != 0:
-        tl.store(state, s, in_state)
+        for n in tl.static_range(SLICES):
+            inside = (n * SLICE + i[:, None] < S.key_size) & (j < S.value_size)
+            tl.store(state + n * SLICE * S.value_size, s[n], inside)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,0 +1,140 @@
+"""The one command for a real card: the GPU tests, then the benchmark. It needs no network.
+
+    python -m bench.gpu [--model FILE] [--skip-tests]
+
+Without a model it writes the 4B Q4_K_M shape to a temporary folder. It exits 1 if a test fails.
+"""
+
+import argparse
+import importlib
+import inspect
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench import shape_model
+from hybrid.bench import measure, report
+from hybrid.errors import HybridError
+from hybrid.kernels.gpu import scan
+from hybrid.kernels.gpu.backend import GpuBackend
+from hybrid.kernels.gpu.device import MAX_ROWS, Device, open_device
+from hybrid.kernels.ops import Delta, Norm
+from hybrid.settings import Settings
+from hybrid.weights import load_weights
+
+ROOT = Path(__file__).resolve().parents[1]
+KEY_HEADS, HEADS, SIZE, TAPS = 16, 32, 128, 4  # the 4B's DeltaNet
+BANDWIDTH_TARGET = 0.7
+PEERS = {
+    "flash-linear-attention": ("fla.ops.gated_delta_rule", "chunk_gated_delta_rule"),
+    "transformers": ("transformers.models.qwen3_5.modeling_qwen3_5", "torch_chunk_gated_delta_rule"),
+}
+
+
+def seconds(work: Callable[[], object], rounds: int = 5, repeats: int = 10) -> float:
+    """On the current stream, launches included."""
+    work()
+    times = []
+    for _ in range(rounds):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(repeats):
+            work()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) / 1000 / repeats)
+    return median(times)
+
+
+def read_bandwidth(device: Device) -> float:
+    """Bytes a second, in a sum over far more than any cache holds."""
+    data = torch.ones(1 << 28, device=device.where)
+    return data.nbytes / seconds(data.sum)
+
+
+def our_scan(device: Device) -> Callable[[], None]:
+    """All of the layer but its projections: the peers leave out the conv, the gates and the norm."""
+    backend, channels = GpuBackend(device), (2 * KEY_HEADS + HEADS) * SIZE
+
+    def random(*shape: int) -> torch.Tensor:
+        return backend.constant(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+    constants = (random(TAPS, channels), -random(HEADS).abs(), random(HEADS), Norm(random(SIZE), 1e-6))
+    states = (backend.state(TAPS - 1, channels), backend.state(HEADS, SIZE, SIZE))
+    layer = Delta(KEY_HEADS, HEADS, SIZE, SIZE, False, *constants, *states)
+    out, x = backend.buffer(MAX_ROWS, HEADS * SIZE), random(MAX_ROWS, channels + HEADS * (SIZE + 2))
+    return partial(scan.delta, device, MAX_ROWS, out, x, layer, update=True)
+
+
+def peer_scan(device: Device, module: str, name: str) -> Callable[[], object]:
+    """In bfloat16, as the peers are used."""
+    function = getattr(importlib.import_module(module), name)
+    if module.startswith("transformers"):
+        function = inspect.unwrap(function)  # its own code, not a kernel that it found elsewhere
+    q, k, v = torch.randn(3, 1, MAX_ROWS, HEADS, SIZE, device=device.where, dtype=torch.bfloat16)
+    g, beta = torch.rand(2, 1, MAX_ROWS, HEADS, device=device.where)
+    options: dict[str, Any] = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    options["initial_state"] = torch.zeros(1, HEADS, SIZE, SIZE, device=device.where)
+    return partial(function, q, k, v, g=-g, beta=beta.bfloat16(), **options)
+
+
+def compare_scans(device: Device) -> None:
+    ours = seconds(our_scan(device))
+    print(f"\nscan of {MAX_ROWS} tokens, one 4B layer\n{'hybrid':24}{ours * 1e6:9.0f} us")
+    for peer, source in PEERS.items():
+        try:
+            theirs = seconds(peer_scan(device, *source))
+        except Exception as error:  # not installed, or not working on this card
+            print(f"{peer:24}not run: {error!r:.200}")
+        else:
+            print(f"{peer:24}{theirs * 1e6:9.0f} us  {theirs / ours:.2f} times ours")
+
+
+def benchmark(device: Device, model: Path) -> None:
+    result = measure(load_weights(model), Settings(gpu=True), decode_tokens=128)
+    if result["backend"] != device.name:
+        raise SystemExit("the GPU failed during the benchmark, so there is no figure")
+    with device.active(), torch.inference_mode():
+        bandwidth = read_bandwidth(device)
+        print(report(result))
+        print(
+            f"decoding uses {result['decode_gb_per_sec'] * 1e9 / bandwidth:.0%} of the measured read "
+            f"bandwidth, {bandwidth / 1e9:.0f} GB/s; the target is {BANDWIDTH_TARGET:.0%}"
+        )
+        compare_scans(device)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--skip-tests", action="store_true")
+    args = parser.parse_args()
+    try:
+        device = open_device(0)
+    except (HybridError, RuntimeError) as error:
+        parser.exit(14, f"this needs a GPU: {error}\n")
+    if not device.on_gpu:
+        parser.exit(14, "this needs a GPU: unset TRITON_INTERPRET\n")
+
+    tests = [] if args.skip_tests else sorted(ROOT.glob("tests/*/test_gpu*.py"))
+    failed = (
+        bool(tests) and subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=ROOT).returncode != 0
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        model = args.model or Path(folder) / "4b-Q4_K_M.gguf"
+        if not args.model:
+            shape_model.write("4b", "Q4_K_M", str(model))
+        benchmark(device, model)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

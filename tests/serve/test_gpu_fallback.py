@@ -1,0 +1,178 @@
+"""A card that dies under a real server."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import hybrid
+from hybrid import fallback
+from hybrid.fallback import FallbackRunner
+from hybrid.kernels.gpu.device import Card, Device
+from hybrid.runner import Runner
+from hybrid.settings import Settings
+from hybrid.weights import load_weights
+from tests.gpu import NAME, ON_CARD, backend, memory, startup, tiny_hybrid, triton_mode
+from tests.serve.servers import PATIENCE, local_client, serving
+
+PROMPT = list(range(40, 52))
+REQUEST = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny_hybrid(tmp_path_factory.mktemp("tiny")).path
+
+
+def load(model, **settings):
+    return hybrid.load(str(model), threads=1, cache_disk=0, **{"draft": "off"} | settings)
+
+
+def stream(client, url):
+    """The text, and each token's log-probability."""
+    with client.stream("POST", url + "/v1/completions", json=REQUEST | {"stream": True}) as response:
+        *chunks, end = (line[6:] for line in response.iter_lines() if line.startswith("data: "))
+    choices = [json.loads(chunk)["choices"][0] for chunk in chunks]
+    assert (end, choices[-1]["finish_reason"]) == ("[DONE]", "length")
+    scores = [score for c in choices if c.get("logprobs") for score in c["logprobs"]["token_logprobs"]]
+    return "".join(choice["text"] for choice in choices), pytest.approx(scores, abs=0.02)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(model):
+    with serving(lambda: load(model, gpu=False)) as url, local_client() as client:
+        text, scores = stream(client, url)
+    assert len(scores.expected) == 8
+    return text, scores.expected
+
+
+class Faults:
+    """Once `when` fires, every use of the card fails until `lost` is cleared."""
+
+    def __init__(self, patch):
+        self.patch, self.lost, self.memory = patch, False, []
+        kind = Card if ON_CARD else Device
+        self.when(kind, "active", lambda *args: False)
+        zeros = kind.zeros
+        patch.setattr(kind, "zeros", lambda *a, **k: self.memory.append(zeros(*a, **k)) or self.memory[-1])
+
+    def when(self, owner, name, condition, late=False):
+        """With `late` it fails after the call has done its work, as an asynchronous error does."""
+        real = getattr(owner, name)
+
+        def call(*args, **kwargs):
+            fires = condition(*args)
+            result = real(*args, **kwargs) if late or not (fires or self.lost) else None
+            if fires or self.lost:
+                self.lost = True
+                raise RuntimeError("CUDA error: unspecified launch failure\nand a page of advice")
+            return result
+
+        self.patch.setattr(owner, name, call)
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """`auto` finds a GPU. The start-up checks have their own tests, and take seconds here."""
+    monkeypatch.setattr(fallback, "card_present", lambda: True)
+    monkeypatch.setattr(Device, "on_gpu", True)
+    monkeypatch.setattr(startup, "check_against_cpu", lambda *args: None)
+    monkeypatch.setattr(startup, "check_replay", lambda *args: None)
+    monkeypatch.setattr(memory, "FIRST_POSITIONS", 1)
+    monkeypatch.setattr(memory, "LARGEST_GROWTH", 1)
+    monkeypatch.setattr(fallback, "FIRST_RETRY", 1e6)
+    with triton_mode():
+        yield Faults(monkeypatch)
+
+
+STAGES = {
+    "prefill": (backend.Program, "run", lambda program, tokens, position: PROMPT[-1] in tokens, True),
+    "decoding": (backend.Program, "run", lambda program, tokens, position: position >= 14, True),
+    "growing": (memory.DeviceKV, "_grown", lambda kv, old, positions: positions > 15),
+    "checkpoint": (memory.DeviceState, "read", lambda state: True),
+}
+
+
+@pytest.mark.parametrize(("stage", "draft"), [*((stage, "off") for stage in STAGES), ("decoding", "mtp")])
+def test_the_reply_goes_on_and_health_flips_in_mid_stream(model, undisturbed, faults, caplog, stage, draft):
+    moving, go_on = threading.Event(), threading.Event()
+
+    def held_runner(*args):
+        moving.set()
+        assert go_on.wait(PATIENCE)
+        return Runner(*args)
+
+    faults.patch.setattr(fallback, "Runner", held_runner)
+    with (
+        serving(lambda: load(model, draft=draft)) as url,
+        local_client() as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        before = client.get(url + "/health").json()
+        faults.when(*STAGES[stage])
+        reply = pool.submit(stream, client, url)
+        assert moving.wait(PATIENCE)
+        during = client.get(url + "/health").json()
+        go_on.set()
+        assert reply.result() == undisturbed
+        assert stream(client, url) == undisturbed
+        assert "hybrid_fallbacks_total 1.0" in client.get(url + "/metrics").text
+
+    shown = ("on_gpu", "compute_mode", "backend", "busy")
+    assert [before[key] for key in shown] == [True, "gpu", NAME, False] and not before["fallback_reason"]
+    assert [during[key] for key in shown] == [False, "cpu", "cpu", True]
+    assert during["fallback_reason"].endswith("CUDA error: unspecified launch failure")
+    assert caplog.text.count("continuing on the CPU") == 1
+    assert faults.memory and not any(tensor.untyped_storage().size() for tensor in faults.memory)
+
+
+def test_a_failure_at_load_starts_on_the_cpu_and_the_gpu_is_tried_again(model, undisturbed, faults):
+    faults.patch.setattr(fallback, "FIRST_RETRY", 0)
+    failures = iter([False, False, True])
+    faults.when(backend.GpuBackend, "matrix", lambda *args: next(failures, False))
+    with serving(lambda: load(model)) as url, local_client() as client:
+        assert "at load" in client.get(url + "/health").json()["fallback_reason"]
+        assert not any(tensor.untyped_storage().size() for tensor in faults.memory)
+        assert stream(client, url) == undisturbed
+        assert not client.get(url + "/health").json()["on_gpu"]
+        faults.lost = False
+        assert stream(client, url) == undisturbed
+        health = client.get(url + "/health").json()
+    assert (health["on_gpu"], health["backend"], health["fallback_reason"]) == (True, NAME, None)
+
+
+def test_a_failed_commit_resumes_from_the_nearest_snapshot(model, faults):
+    weights = load_weights(model)
+    runner, host = (FallbackRunner(weights, Settings(gpu=gpu, threads=1)) for gpu in (True, False))
+    host.advance(PROMPT[:9])
+    snapshot = host.snapshot()
+    runner.restore(snapshot)
+    runner.nearest = mock.Mock(return_value=snapshot)
+    runner.advance(PROMPT[9:10])
+    runner.verify([PROMPT[10], 7])
+    faults.lost = True
+    runner.commit(1)
+    runner.nearest.assert_called_once_with(PROMPT[:10])
+    np.testing.assert_array_equal(runner.extend(PROMPT[11:]), host.extend(PROMPT[9:]))
+
+
+def test_a_bad_argument_is_not_the_gpus_fault(model, faults):
+    runner = FallbackRunner(load_weights(model), Settings())
+    with pytest.raises(ValueError, match="each from 0"):
+        runner.extend([10**6])
+    assert (runner.fallbacks, runner.backend.name) == (0, NAME)
+
+
+def test_the_wait_between_tries_doubles(model, faults):
+    faults.lost, tries = True, []
+    faults.patch.setattr(fallback, "FIRST_RETRY", 10)
+    with mock.patch.object(fallback, "time") as clock:
+        clock.monotonic.return_value = 0
+        runner = FallbackRunner(load_weights(model), Settings(threads=1))
+        faults.when(fallback, "open_gpu", lambda *args: tries.append(clock.monotonic()))
+        for clock.monotonic.return_value in range(100):
+            runner.retry_gpu()
+    assert (tries, runner.fallbacks) == ([10, 30, 70], 1)
