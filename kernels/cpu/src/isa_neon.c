@@ -4,6 +4,10 @@
 
 #include <arm_neon.h>
 
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
+#endif
+
 #define ISA isa_neon
 #define LANES 4
 #define TOKENS 6 // 12 partial sums and 12 totals leave 8 registers for operands
@@ -23,7 +27,7 @@ INLINE vi dot(vi partial, vi w, vi a) {
 #ifdef __ARM_FEATURE_DOTPROD
     return vdotq_s32(partial, (int8x16_t)w, (int8x16_t)a);
 #elif defined(__clang__)
-    __asm__(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
+    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
     return partial;
 #else
     __asm__(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
@@ -46,4 +50,8 @@ INLINE vu lookup(const uint8_t table[16], vu bytes) {
 }
 
 #include "isa.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
 #endif
