@@ -8,6 +8,7 @@ import argparse
 import json
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import torch
@@ -16,11 +17,21 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bench.demo import network as n
-from bench.demo.batches import CONTEXT, CONTROL, MARKUP, TEMPLATE, batch, train_tokenizer
+from bench.demo.batches import CONTEXT, CONTROL, MARKUP, TEMPLATE, batch, rare_pieces, train_tokenizer
 from bench.demo.lessons import Teacher
 
 BATCH_TOKENS = 1536
-DRAFT_FROM = 0.5  # the share of the steps after which the MTP head joins in
+
+
+class Stage(NamedTuple):
+    steps: int
+    rate: float  # scales the learning rates
+    short_until: int  # copying is found sooner in short rows
+    draft_from: int  # the step at which the MTP head joins in
+
+
+SCHOOL = Stage(2000, 1.0, 250, 1000)
+REVIEW = Stage(400, 0.25, 0, 0)  # the same lessons, with the rare tokens mixed in
 
 
 class Muon(torch.optim.Optimizer):
@@ -55,22 +66,24 @@ def losses(network: n.Network, rows: list[Tensor], draft: bool) -> list[Tensor]:
     return terms
 
 
-def train(network: n.Network, teacher: Teacher, tokenizer: Tokenizer, steps: int) -> None:
+def train(network: n.Network, teacher: Teacher, tokenizer: Tokenizer, stage: Stage) -> None:
     matrices = [m.weight for m in network.modules() if isinstance(m, torch.nn.Linear) and m.out_features > 8]
     rest = [p for p in network.parameters() if all(p is not matrix for matrix in matrices)]
     optimizers = [
-        Muon(matrices, 0.02),
-        torch.optim.AdamW(rest, 0.008, (0.9, 0.98), weight_decay=0, fused=True),
+        Muon(matrices, 0.02 * stage.rate),
+        torch.optim.AdamW(rest, 0.008 * stage.rate, (0.9, 0.98), weight_decay=0, fused=True),
     ]
     schedules = [
-        torch.optim.lr_scheduler.LambdaLR(o, lambda step: min((step + 1) / 30, 1, 1.5 * (1 - step / steps)))
+        torch.optim.lr_scheduler.LambdaLR(
+            o, lambda step: min((step + 1) / 30, 1, 1.5 * (1 - step / stage.steps))
+        )
         for o in optimizers
     ]
     recent = []
-    for step in range(steps):
-        length = 128 if step < steps / 8 else teacher.choice([128, 256, 256, 384, 512])
+    for step in range(stage.steps):
+        length = 128 if step < stage.short_until else teacher.choice([128, 256, 256, 384, 512])
         terms = losses(
-            network, batch(teacher, tokenizer, BATCH_TOKENS // length, length), step >= DRAFT_FROM * steps
+            network, batch(teacher, tokenizer, BATCH_TOKENS // length, length), step >= stage.draft_from
         )
         network.zero_grad()
         sum(terms).backward()
@@ -138,7 +151,7 @@ def write(path: Path, network: n.Network, tokenizer: Tokenizer) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "hybrid" / "demo.gguf")
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--resume", action="store_true", help="skip to the review of the file at --out")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -146,7 +159,13 @@ def main() -> None:
     torch.manual_seed(args.seed)
     teacher, network = Teacher(args.seed), n.Network()
     tokenizer = train_tokenizer(teacher)
-    train(network, teacher, tokenizer, args.steps)
+    if not args.resume:
+        train(network, teacher, tokenizer, SCHOOL)
+        write(args.out, network, tokenizer)
+    teacher, network = Teacher(args.seed + 1), n.Network()
+    teacher.rare = rare_pieces(tokenizer)
+    network.load({tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(args.out).tensors})
+    train(network, teacher, tokenizer, REVIEW)
     write(args.out, network, tokenizer)
 
 

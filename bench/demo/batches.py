@@ -2,14 +2,15 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import torch
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from bench.demo.lessons import Lesson, Teacher
+from bench.demo.lessons import CODE, PROSE, Lesson, Teacher
 from bench.demo.network import VOCAB
 
 CONTEXT = 16_384
@@ -56,6 +57,15 @@ def train_tokenizer(teacher: Teacher) -> Tokenizer:
     tokenizer.train_from_iterator((part for text in texts for part in apart.split(text)), trainer)
     tokenizer.add_special_tokens(CONTROL + MARKUP)
     return tokenizer
+
+
+def rare_pieces(tokenizer: Tokenizer) -> list[str]:
+    """The tokens that the prose and code hardly hold, so that copying them would go unlearnt."""
+    counts = Counter(tokenizer.encode(PROSE + CODE).ids)
+    tokens = (tokenizer.id_to_token(i) for i in range(VOCAB - len(CONTROL + MARKUP)) if counts[i] < 25)
+    pieces = (decoders.ByteLevel().decode([token]).strip() for token in tokens)
+    whole = [piece for piece in pieces if piece and piece.isprintable() and "\ufffd" not in piece]
+    return [*whole, *"àèïñöüß\u2019\u2014"]
 
 
 class Conversation:

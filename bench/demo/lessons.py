@@ -5,6 +5,7 @@ import random
 import re
 import string
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
@@ -86,6 +87,8 @@ class Lesson:
 
 
 class Teacher(random.Random):
+    rare: Sequence[str] = ()  # pieces of text to mix into passages
+
     def pick(self, options: str) -> str:
         return self.choice(options.split("|"))
 
@@ -122,6 +125,8 @@ class Teacher(random.Random):
         if kind < 0.45:
             return self.excerpt(PROSE if kind < 0.33 else CODE, 2 * size) + self.pick("|.")
         words = [self.word() for _ in range(size // 4 + 1)]
+        if self.rare:
+            words = [self.choice(["", "", word]) + self.choice(self.rare) for word in words + words[::2]]
         if kind < 0.65:  # Words that recur force the model to look further back than one token.
             words = self.choices(words[: len(words) // 2 + 1], k=len(words))
         gaps = self.choices([" ", ", ", ". ", "\n", ": ", "-"], [30, 2, 2, 1, 0.3, 0.3], k=len(words))

@@ -1,6 +1,6 @@
 """The demo's network in torch, for training. Parameters have the names and layouts of the GGUF file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -142,6 +142,12 @@ class Network(nn.Module):
         earlier = F.pad(hidden.detach(), (0, 0, 1, -1))
         x = head.nextn.eh_proj(torch.cat([head.nextn.enorm(embedded), head.nextn.hnorm(earlier)], -1))
         return [hidden, head.nextn.shared_head_norm(head(x, angles, bias))]
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        """The inverse of `tensors`."""
+        values = (-tensors[name] if name.endswith("ssm_a") else tensors[name] for name, _ in self.tensors())
+        state = dict(zip(self.state_dict(), values, strict=True))
+        self.load_state_dict({name: x.log() if name.endswith("log_rate") else x for name, x in state.items()})
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         renamed = {"taps": "ssm_conv1d.weight", "dt_bias": "ssm_dt.bias"}

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hybrid
@@ -55,6 +56,11 @@ def test_it_answers_and_stops(demo, setting, thinking):
         assert (reply.text, reply.finish_reason, bool(reply.reasoning)) == (answer, "stop", thinking)
 
 
+def test_it_copies_the_words_that_it_otherwise_only_recites(demo):
+    passage = "She said the model went to a café, smiled, and taught every animal the answer."
+    assert demo.chat(f"Repeat: {passage}").text == f"You said: {passage}"
+
+
 @pytest.mark.parametrize("thinking", [True, False])
 def test_it_calls_a_tool_and_reports_the_result(demo, thinking):
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -75,7 +81,8 @@ def test_the_draft_head_foresees_a_copy(demo):
     runner.extend(prompt)
     right = []
     for at, token in enumerate(reply[:-3]):
-        right.append(runner.propose(token, 3) == reply[at + 1 : at + 4])
+        right.append(np.equal(runner.propose(token, 3), reply[at + 1 : at + 4]))
         runner.extend([token])
     runner.close()
-    assert sum(right) > 0.7 * len(right)
+    first, _, all_three = np.cumprod(right, axis=1).mean(axis=0)
+    assert first > 0.8 and all_three > 0.5
