@@ -38,6 +38,10 @@ class Matrix(ctypes.Structure):
     _fields_ = fields((POINTER(Part), "parts"), (c_int32, "count"))
 
 
+class Packing(ctypes.Structure):
+    _fields_ = fields((Part, "source target"), (c_void_p, "file"), (c_int64, "file_bytes"))
+
+
 class Delta(ctypes.Structure):
     _fields_ = fields(
         (c_int32, "key_heads value_heads key_size value_size taps grouped"),
@@ -76,7 +80,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "close": (None, c_void_p),
     "reads": (c_bool, c_void_p, c_int),
     "packs": (c_bool, c_void_p, c_int),
-    "pack": (None, c_void_p, POINTER(Part), POINTER(Part)),
+    "pack": (None, c_void_p, POINTER(Packing), c_int),
     "run": (c_bool, c_void_p, POINTER(Op), c_int, c_void_p, c_int, c_int, c_void_p),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),
     "peak": (c_double, c_void_p),

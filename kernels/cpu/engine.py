@@ -14,6 +14,7 @@ class Engine:
         if isa not in (runnable := abi.runnable_isas(library)):
             raise BackendError(f"this CPU cannot run the instruction set {isa!r}, only {', '.join(runnable)}")
         self.tile: int = library.hybrid_tile(isa.encode())
+        self.to_pack: list[tuple[abi.Packing, object, object]] = []  # with the arrays that it points into
         self._library, self._lock = library, threading.Lock()
         self._handle = library.hybrid_open(isa.encode(), threads)
         if not self._handle:
@@ -27,6 +28,12 @@ class Engine:
             if not self._close.alive:
                 raise BackendError("back end cpu has been closed")
             return getattr(self._library, f"hybrid_{name}")(self._handle, *arguments)
+
+    def finish_packing(self) -> None:
+        """One call for all that is queued, so that it goes on while another thread keeps the GIL."""
+        queued, self.to_pack = self.to_pack, []
+        if queued:
+            self.call("pack", (abi.Packing * len(queued))(*(each[0] for each in queued)), len(queued))
 
     def close(self) -> None:
         with self._lock:

@@ -91,17 +91,19 @@ def describe(
 
 
 def pack(engine: Engine, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes:
+    """Queues the work with the engine, and returns where its result will be."""
     experts, rows, row_bytes = data.shape
     shape = (experts, round_up(rows, engine.tile), row_bytes)
     packed = arena.take(math.prod(shape)).reshape(shape)
+    file = np.frombuffer(tensor.mapping or b"", np.uint8)
     row_step = rows if experts > 1 else round_up(PACK_BYTES // row_bytes + 1, engine.tile)
     expert_step = PACK_BYTES // (rows * row_bytes) + 1
     for expert in range(0, experts, expert_step):
         for row in range(0, rows, row_step):
             piece = data[expert : expert + expert_step, row : row + row_step]
             target = packed[expert:, row // 2 :]  # each of the two streams takes half of the rows
-            engine.call("pack", *(describe(tensor, a, piece.shape[1], a is target) for a in (piece, target)))
-            tensor.release()
+            ends = (describe(tensor, a, piece.shape[1], a is target) for a in (piece, target))
+            engine.to_pack.append((abi.Packing(*ends, file.ctypes.data, len(file)), piece, target))
     return packed
 
 

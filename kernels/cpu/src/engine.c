@@ -2,6 +2,7 @@
 #include "engine.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -70,7 +71,12 @@ EXPORT bool hybrid_reads(Engine *e, unsigned type) {
 
 EXPORT bool hybrid_packs(Engine *e, int type) { return e->isa->packs(type); }
 
-EXPORT void hybrid_pack(Engine *e, const Part *from, const Part *to) { e->isa->pack(e, from, to); }
+EXPORT void hybrid_pack(Engine *e, const Packing *each, int count) {
+    for (int i = 0; i < count; i++) {
+        e->isa->pack(e, &each[i].source, &each[i].target);
+        if (each[i].file_bytes) madvise(each[i].file, each[i].file_bytes, MADV_DONTNEED);
+    }
+}
 
 // Adds each operation's time to `seconds`, if given. False when memory has run out.
 EXPORT bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,

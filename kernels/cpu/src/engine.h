@@ -53,6 +53,13 @@ typedef struct {
     int32_t count;
 } Matrix;
 
+// `file` is the mapping that the source lies in, if any. Its pages are dropped once they are copied.
+typedef struct {
+    Part source, target;
+    void *file;
+    int64_t file_bytes;
+} Packing;
+
 typedef struct {
     int32_t key_heads, value_heads, key_size, value_size, taps, grouped;
     const float *conv, *a, *dt_bias;
