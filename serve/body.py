@@ -75,7 +75,7 @@ def check_shape(body: bytes | bytearray) -> None:
         raise RequestError(f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")
     if len(steps) > 2 * MAX_CONTAINERS:
         raise RequestError(f"the body holds more than the limit of {MAX_CONTAINERS} JSON objects and lists")
-    if structure.count(b",") > MAX_VALUES:
+    if structure.count(b",") + structure.count(b":") > MAX_VALUES:  # a key is a value too
         raise too_many
 
 
