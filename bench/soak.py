@@ -40,7 +40,8 @@ TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": SC
 # What a reply says, in any wire format. Ids, timings and cache counts differ from run to run.
 SUBSTANCE = {
     *("content", "text", "delta", "reasoning_content", "thinking", "name", "arguments", "city", "logprob"),
-    *("token_ids", "token_id", "finish_reason", "stop_reason", "done_reason", "completion_tokens"),
+    *("token_ids", "token_id", "num_generated", "completion_tokens"),
+    *("finish_reason", "stop_reason", "done_reason"),
 }
 
 
