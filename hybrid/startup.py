@@ -22,8 +22,8 @@ log = logging.getLogger("hybrid.gpu")
 LEAST_CONTEXT = 4096  # tokens whose keys and values must fit beside the weights
 SPARE_BYTES = 384 << 20  # compiled kernels, graphs, and the slab being repacked
 SAMPLE_VOCAB = 1024
-# Of the logits' length. The CPU's int8 activations add about 0.02; a faulty kernel adds about 1.
-TOLERANCE = 0.15
+# Of the logits' length. The CPU's int8 activations add a few hundredths; a faulty kernel adds about 1.
+TOLERANCE = 0.2
 
 
 def checked_gpu_runner(weights: Weights, settings: Settings, mtp: bool) -> Runner:

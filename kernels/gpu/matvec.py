@@ -65,7 +65,7 @@ def matvec(
         unit = tl.minimum(at + pair % LANES, UNITS - 1)  # spare lanes multiply the last unit by zero
         columns = (at + tl.arange(0, LANES)[None, :, None]) * 32 + tl.arange(0, 4)[None, None, :]
         for H in tl.static_range(2):
-            xs = ()
+            xs = ()  # type: tuple[tensor, ...]
             for b in tl.static_range(4):
                 column = columns + (16 * H + 4 * b)
                 values = tl.load(x + column, column < COLUMNS, 0.0)

@@ -161,7 +161,7 @@ def carry(
     head, t, i = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, SLICE)
     j = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     state += (head * S.key_size + i[:, None]) * S.value_size + j
-    s = ()
+    s = ()  # type: tuple[tensor, ...]
     for n in tl.static_range(SLICES):
         inside = (n * SLICE + i[:, None] < S.key_size) & (j < S.value_size)
         s += (tl.load(state + n * SLICE * S.value_size, inside, 0.0),)
@@ -177,7 +177,8 @@ def carry(
         within = tl.load(scores + (piece * CHUNK + t[:, None]) * CHUNK + t[None, :])
         o += tl.dot(within, errors, input_precision=PRECISION)
         tl.store(out + (row * heads + head) * S.value_size + j, o, (row < count) & (j < S.value_size))
-        decay, advanced = tl.load(decays + piece), ()
+        decay = tl.load(decays + piece)
+        advanced = ()  # type: tuple[tensor, ...]
         for n in tl.static_range(SLICES):
             k = tl.load(keyed + n * SLICE + 2 * CHUNK * S.key_tile)
             advanced += (s[n] * decay + tl.dot(tl.trans(k), errors, input_precision=PRECISION),)

@@ -59,7 +59,7 @@ def half(
     The weight in a unit's column `16H + 4b + i` is `values[b][row, unit, i] * scale - offset`.
     `one` is `ONE`: as a run-time argument it sits in a register, which saves an instruction a weight.
     """
-    values = ()
+    values = ()  # type: tuple[tensor, ...]
     if F.floats:
         for b in tl.static_range(4):
             value = tl.load(row + (((4 * H + b) * units + unit) * 4 + tl.arange(0, 4)[None, None, :]))
