@@ -2,9 +2,9 @@
 
 Each is measured as the mean KL divergence from float32 arithmetic on the same quantised file. Ours may be
 at most 1.2 times llama.cpp's. The model's rows are 576 wide, which K-quants cannot hold, so a copy
-padded with zeros to 768 is measured too.
+padded with zeros to 768 is measured too. Another column is ours with `--kv-type q8_0`.
 
-    python -m bench.divergence --llama-bin path/to/llama.cpp/build/bin
+    python -m bench.divergence --llama path/to/llama.cpp/build/bin
 """
 
 import argparse
@@ -66,7 +66,7 @@ def widen(source: Path, out: Path) -> None:
         shutil.copyfile(source / name, out / name)
 
 
-def quantised(name: str, kind: str, folder: Path, llama_bin: Path) -> Path:
+def quantised(name: str, kind: str, folder: Path, llama: Path) -> Path:
     path = folder / f"{name}-{kind}.gguf"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
@@ -74,7 +74,7 @@ def quantised(name: str, kind: str, folder: Path, llama_bin: Path) -> Path:
             if name.endswith("wide"):
                 widen(source, scratch)
             convert(scratch if name.endswith("wide") else source, scratch / "f16.gguf", "f16", name)
-            call(llama_bin / "llama-quantize", scratch / "f16.gguf", scratch / "out.gguf", kind)
+            call(llama / "llama-quantize", scratch / "f16.gguf", scratch / "out.gguf", kind)
             (scratch / "out.gguf").replace(path)
     return path
 
@@ -101,7 +101,7 @@ def llama_logprobs(
 
 
 def our_logprobs(weights: Weights, settings: Settings, windows: list[list[int]]) -> Iterator[Floats]:
-    with closing(Runner(weights, open_host_backend(weights, settings))) as runner:
+    with closing(Runner(weights, open_host_backend(weights, settings), settings.kv_type)) as runner:
         for tokens in windows:
             runner.reset()
             runner.extend(tokens[: len(tokens) // 2])
@@ -121,12 +121,13 @@ def floored(row: Floats) -> NDArray[np.float64]:
 
 
 def divergences(path: Path, text: Path, args: argparse.Namespace) -> NDArray[np.float64]:
-    """Ours and llama.cpp's at each position, [2, positions]."""
-    program, weights = args.llama_bin / "llama-perplexity", load_weights(path)
+    """Ours, llama.cpp's, and ours with a Q8_0 KV cache, at each position: [3, positions]."""
+    program, weights = args.llama / "llama-perplexity", load_weights(path)
     windows, theirs = llama_logprobs(program, path, text, WINDOW, args.windows, args.threads)
     exact = our_logprobs(in_float(weights), Settings(backend="numpy"), windows)
-    ours = our_logprobs(weights, Settings(backend="cpu", threads=args.threads), windows)
-    rows = (map(floored, each) for each in zip(exact, ours, theirs, strict=True))
+    cpu = Settings(backend="cpu", threads=args.threads)
+    ours, small = (our_logprobs(weights, replace(cpu, kv_type=kind), windows) for kind in ("f16", "q8_0"))
+    rows = (map(floored, each) for each in zip(exact, ours, theirs, small, strict=True))
     return np.array([[np.exp(p) @ (p - q) for q in others] for p, *others in rows]).T
 
 
@@ -134,7 +135,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama.cpp's programs")
+    parser.add_argument("--llama", type=Path, required=True, help="the folder of llama.cpp's programs")
     parser.add_argument(
         "--folder", type=Path, default=home() / "bench", help="where the quantised files stay"
     )
@@ -144,20 +145,21 @@ def main() -> int:
     args.folder.mkdir(parents=True, exist_ok=True)
 
     ratios = []
-    print(f"{'file':<22}{'ours':>10}{'llama.cpp':>11}{'ratio':>14}  weight types, by bytes")
+    print(f"{'file':<22}{'ours':>10}{'llama.cpp':>11}{'ratio':>14}{'q8_0 KV':>10}  weight types, by bytes")
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "text")  # prose that every Python has: its language reference
         text.write_text("".join(pydoc_data.topics.topics[name] for name in ("objects", "execmodel", "types")))
         for name, kind in CASES:
-            path = quantised(name, kind, args.folder, args.llama_bin)
-            ours, theirs = divergences(path, text, args)
+            path = quantised(name, kind, args.folder, args.llama)
+            ours, theirs, small = divergences(path, text, args)
             ratios.append(ratio := ours.mean() / theirs.mean())
             error = (ours - ratio * theirs).std() / theirs.mean() / len(ours) ** 0.5
             facts = describe(load_weights(path).file)
             shares = {each: size["bytes"] / facts["size_bytes"] for each, size in facts["types"].items()}
             types = ", ".join(f"{each} {share:.0%}" for each, share in shares.items() if share > 0.005)
             print(
-                f"{path.stem:<22}{ours.mean():10.6f}{theirs.mean():11.6f}{ratio:7.2f} ± {error:.2f}  {types}",
+                f"{path.stem:<22}{ours.mean():10.6f}{theirs.mean():11.6f}{ratio:7.2f} ± {error:.2f}"
+                f"{small.mean():10.6f}  {types}",
                 flush=True,
             )
     print(f"The target, a ratio of at most {TARGET}, is {'met' if max(ratios) <= TARGET else 'MISSED'}.")

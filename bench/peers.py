@@ -25,9 +25,12 @@ class Server:
     ready_seconds: float
 
     def memory(self, field: str = "VmHWM") -> int:
-        """Bytes resident at the peak, or with "VmRSS", now. Linux only."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(status.split(f"{field}:")[1].split()[0])
+        return resident(self.process.pid, field)
+
+
+def resident(pid: int, field: str = "VmRSS") -> int:
+    """A process's bytes in memory now, or with "VmHWM", at their peak. Linux only."""
+    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 @contextlib.contextmanager

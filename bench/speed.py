@@ -102,7 +102,8 @@ def show(result: dict[str, Any]) -> str:
     ours, theirs, lines = result["hybrid"], result["llama"], [result["case"]]
     for phase in ("prefill", "decode"):
         lines.append(
-            f"  {phase:8}{ours[phase]:7.1f} against {theirs[phase]:6.1f} tokens/s: {result[f'{phase}_ratio']:.2f}x,"
+            f"  {phase:8}{ours[phase]:7.1f} against {theirs[phase]:6.1f} tokens/s: "
+            f"{result[f'{phase}_ratio']:.2f}x,"
             f" {ours[phase] / result['limit'][phase]:.0%} of the limit"
         )
     lines[-1] += f", {result['gb_per_s']:.1f} GB/s"

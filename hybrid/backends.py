@@ -48,7 +48,7 @@ def what_to_map(weights: Weights) -> Mapped:
     dense = sum(tensor.data.nbytes for tensor in tensors if tensor.data.ndim < 3)
     mapped: Mapped = "experts" if dense <= room / 2 else "weights"
     log.warning(
-        "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, more slowly",
+        "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, slowly",
         memory.show(size),
         memory.show(room),
         mapped,

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import median
@@ -127,9 +127,9 @@ def measure(
     return result
 
 
-def timed(work: Callable[[], None]) -> float:
+def timed(work: Callable[..., object], *arguments: object) -> float:
     start = time.perf_counter()
-    work()
+    work(*arguments)
     return time.perf_counter() - start
 
 
@@ -139,11 +139,11 @@ def milliseconds(programs: list[Program], work: Callable[[], None], tokens: int)
     for program, clock in zip(programs, clocks, strict=True):
         program.seconds = clock
     work()
-    spent = Counter[str]()
+    spent = defaultdict[str, float](float)
     for program, clock in zip(programs, clocks, strict=True):
         for label, seconds in zip(program.labels(), clock.tolist(), strict=True):
             spent[label] += 1000 * seconds / tokens
-    return {label: time for label, time in spent.most_common() if time}
+    return {label: ms for label, ms in sorted(spent.items(), key=lambda item: -item[1]) if ms}
 
 
 def report(r: dict[str, Any]) -> str:
