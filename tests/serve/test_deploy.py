@@ -14,7 +14,7 @@ import yaml
 from hybrid.cache.disk import STATE_NAME
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import SAVE_SECONDS
-from tests.serve.programs import program
+from tests.programs import program
 from tests.serve.servers import answers, launched, local_client, until
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"

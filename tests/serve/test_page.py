@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 import hybrid
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Progress, Reasoning, Started, Text, Token
-from tests.serve.programs import program
+from tests.programs import program
 from tests.serve.servers import local_client, serving, until
 
 GREETING = "Hello! How can I help you today?"

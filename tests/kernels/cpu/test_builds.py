@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,17 +10,11 @@ import gguf
 import pytest
 
 from tests.kernels.cpu.test_operations import FLOATS, QUANTISED
+from tests.programs import need, program
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[2] / "kernels" / "cpu" / "src"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread"]
-
-
-def need(present, what):
-    if not present and os.environ.get("CI"):
-        pytest.fail(f"{what} is missing")
-    if not present:
-        pytest.skip(f"needs {what}")
 
 
 def output(*command, **options):
@@ -32,7 +25,7 @@ def output(*command, **options):
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 def test_the_operations_pass_under_the_sanitisers_and_on_emulated_avx512(tmp_path):
-    need(shutil.which("gcc") and Path("/usr/include/simde").is_dir(), "gcc with SIMDe (libsimde-dev)")
+    need(program("gcc") and Path("/usr/include/simde").is_dir(), "SIMDe (libsimde-dev)")
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     for source in SOURCE.glob("*.c"):
         emulate = ["-include", HERE / "emulate_avx512.h", "-mavx2", "-mfma", "-mf16c"]
@@ -51,13 +44,12 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_avx512(tmp_pat
 
 
 def test_neon_agrees_with_the_portable_path_under_qemu(tmp_path):
-    compiler, qemu = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
-    need(compiler and qemu, "gcc-aarch64-linux-gnu with qemu-user")
-    program, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*.c")]
-    output(compiler, *FLAGS, "-O2", "-static", f"-I{SOURCE}", *sources, "-lm", "-o", program)
+    compiler, qemu = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
+    binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*.c")]
+    output(compiler, *FLAGS, "-O2", "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
     types = ["{}:{}:{}".format(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in FLOATS + QUANTISED]
     differences = dict(
-        line.split() for line in output(qemu, "-cpu", "neoverse-n1", program, *types).splitlines()
+        line.split() for line in output(qemu, "-cpu", "neoverse-n1", binary, *types).splitlines()
     )
     assert list(differences) == [*types, "delta", "attention", "q8_0-attention"]
     assert {name: value for name, value in differences.items() if not float(value) < 1e-5} == {}
