@@ -93,7 +93,8 @@ def load_library(path: Path | None = None) -> ctypes.CDLL:
     path = path or next(Path(__file__).parent.glob("_native*.so"), None)
     if path is None:
         raise OSError(
-            "the C kernels were not built; install a C compiler (gcc or clang) and reinstall hybrid"
+            "the C kernels were not built; install a C compiler (gcc 9 or later, or clang), "
+            "then reinstall hybrid with pip's --force-reinstall --no-cache-dir"
         )
     library = ctypes.CDLL(str(path))
     for name, (result, *arguments) in SIGNATURES.items():

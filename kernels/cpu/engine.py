@@ -1,6 +1,7 @@
 """One instance of the C library: an instruction set, a thread pool and its working memory."""
 
 import ctypes
+import os
 import threading
 import weakref
 from typing import Any
@@ -9,17 +10,26 @@ from hybrid.errors import BackendError
 from hybrid.kernels.cpu import abi
 
 
+def close_own(library: ctypes.CDLL, handle: int, pid: int) -> None:
+    """A forked child has its parent's pool but none of its threads, so it can neither use nor close it."""
+    if pid == os.getpid():
+        library.hybrid_close(handle)
+
+
 class Engine:
     def __init__(self, library: ctypes.CDLL, isa: str, threads: int) -> None:
         if isa not in (runnable := abi.runnable_isas(library)):
             raise BackendError(f"this CPU cannot run the instruction set {isa!r}, only {', '.join(runnable)}")
         self.tile: int = library.hybrid_tile(isa.encode())
         self.to_pack: list[tuple[abi.Packing, object, object]] = []  # with the arrays that it points into
-        self._library, self._lock = library, threading.Lock()
-        self._handle = library.hybrid_open(isa.encode(), threads)
+        self._library, self._isa, self._threads, self._lock = library, isa, threads, threading.Lock()
+        self._open()
+
+    def _open(self) -> None:
+        self._pid, self._handle = os.getpid(), self._library.hybrid_open(self._isa.encode(), self._threads)
         if not self._handle:
-            raise BackendError(f"could not start {threads} threads; lower --threads")
-        self._close = weakref.finalize(self, library.hybrid_close, self._handle)
+            raise BackendError(f"could not start {self._threads} threads; lower --threads")
+        self._close = weakref.finalize(self, close_own, self._library, self._handle, self._pid)
         self._close.atexit = False  # a daemon thread may still be inside a call
 
     def call(self, name: str, *arguments: Any) -> Any:
@@ -27,6 +37,8 @@ class Engine:
         with self._lock:
             if not self._close.alive:
                 raise BackendError("back end cpu has been closed")
+            if self._pid != os.getpid():
+                self._open()
             return getattr(self._library, f"hybrid_{name}")(self._handle, *arguments)
 
     def finish_packing(self) -> None:

@@ -1,3 +1,5 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 
@@ -54,3 +56,19 @@ def test_logits_that_are_not_finite_are_an_error_and_the_next_sequence_is_right(
         runner.extend(TOKENS[:40])
     assert runner.tokens == []
     np.testing.assert_array_equal(runner.extend(TOKENS[:9]), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_use_and_close_its_parents_runner():
+    runner = open_demo(threads=4)
+    runner.advance(TOKENS[:30])
+    wanted = runner.verify(TOKENS[30:40])[-1].copy()
+
+    def child():
+        np.testing.assert_array_equal(runner.extend(TOKENS[30:40]), wanted)
+        runner.close()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0

@@ -44,13 +44,14 @@ INLINE void l2norm(float *x, int n, float factor) {
 #define EACH_COLUMN(c) UNROLLED_FOR (int c = 0; c < STRIP_VECTORS; c++)
 
 // to = decay * from + k ⊗ change, and o = toᵀq. On the way it finds toᵀnext_k, which the next row starts
-// from; the last row of a chunk fetches the next strip instead.
+// from; the last row of a chunk fetches the `later` strip instead.
 INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const float *k,
-                         const float *next_k, float decay, const vf *change, vf *recalled, float *o) {
+                         const float *next_k, const vf *later, float decay, const vf *change, vf *recalled,
+                         float *o) {
     vf read[STRIP_VECTORS], recall[STRIP_VECTORS];
     EACH_COLUMN (c) read[c] = recall[c] = (vf){0};
     for (int i = 0; i < size; i++, from += STRIP_VECTORS, to += STRIP_VECTORS) {
-        if (!next_k) prefetch((const uint8_t *)(from + size * STRIP_VECTORS), STRIP * sizeof(float));
+        if (!next_k) prefetch((const uint8_t *)(later + i * STRIP_VECTORS), STRIP * sizeof(float));
         const vf k_i = splat(k[i]), q_i = splat(q[i]), next_i = splat(next_k ? next_k[i] : 0);
         EACH_COLUMN (c) {
             vf s = to[c] = fmadd(k_i, change[c], from[c] * decay);
@@ -64,14 +65,15 @@ INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const
 // q and k are [rows][size]. `v` is [rows][stride], and is replaced by the output.
 NOINLINE void scan_strip(const vf *from, vf *to, int size, int rows, const float *q, const float *k, float *v,
                          int stride, const float *decay, const float *beta) {
+    const vf *later = from + size * STRIP_VECTORS;
     vf recalled[STRIP_VECTORS], change[STRIP_VECTORS];
     EACH_COLUMN (c) recalled[c] = (vf){0};
     for (int i = 0; i < size; i++)
         EACH_COLUMN (c) recalled[c] = fmadd(from[i * STRIP_VECTORS + c], splat(k[i]), recalled[c]);
     for (int t = 0; t < rows; t++, from = to, q += size, k += size, v += stride) {
         EACH_COLUMN (c) change[c] = (load(v + c * LANES) - recalled[c] * decay[t]) * beta[t];
-        if (t + 1 < rows) update_strip(from, to, size, q, k, k + size, decay[t], change, recalled, v);
-        else update_strip(from, to, size, q, k, NULL, decay[t], change, recalled, v);
+        if (t + 1 < rows) update_strip(from, to, size, q, k, k + size, NULL, decay[t], change, recalled, v);
+        else update_strip(from, to, size, q, k, NULL, later, decay[t], change, recalled, v);
     }
 }
 

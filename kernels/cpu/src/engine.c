@@ -1,7 +1,6 @@
 // The library's entry points. abi.py declares them for ctypes.
 #include "engine.h"
 
-#include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
 #if defined(__x86_64__)
@@ -37,7 +36,7 @@ static const Isa *find_isa(const char *name) {
 void *scratch(Engine *e, Slot slot, size_t size) {
     if (size > e->scratch[slot].size) {
         free(e->scratch[slot].data);
-        e->scratch[slot].data = aligned_alloc(LINE, ROUND_UP(size, LINE));
+        e->scratch[slot].data = allocate(size);
         e->scratch[slot].size = e->scratch[slot].data ? size : 0;
     }
     return e->scratch[slot].data;

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #ifndef INLINE
@@ -159,6 +160,11 @@ typedef struct Isa {
 } Isa;
 
 extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
+
+INLINE void *allocate(size_t size) {
+    void *data;
+    return posix_memalign(&data, LINE, size) ? NULL : data;
+}
 
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
 

@@ -82,7 +82,10 @@ INLINE void group_product(int type, int rows, bool direct, Slab slab, const Pane
 // Prefetches are spread over the steps: in a burst they would queue for the memory while nothing multiplies.
 INLINE void prefetch_step(int type, bool direct, Slab slab, int step) {
     const int share = FORMATS[type].bytes * LANES * step_size(type) / MAX(FORMATS[type].block, 1);
-    const int ahead = AHEAD + (direct ? step : step + SLAB / step_size(type)) * share;
+    // A block's scales are read first, even where they lie at its end. An unpacking reads a whole slab at
+    // once.
+    const int lead = direct ? FORMATS[type].halves_at * LANES : SLAB / step_size(type) * share;
+    const int ahead = AHEAD + lead + step * share;
     if (direct || slab.stream[0])
         prefetch(slab.stream[0] + ahead, share), prefetch(slab.stream[1] + ahead, share);
 }

@@ -5,13 +5,13 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <time.h>
 
 enum {
-    CLAIMS = 3,         // a claim takes a third of what is left of a share
-    SPINS = 256,        // before a waiting thread starts to offer its core
-    AWAKE_NS = 2000000, // before it sleeps: longer than the gap between two decoding steps
+    STACK_BYTES = 1 << 20, // a product keeps over 100 KB there, which is all that musl would give
+    CLAIMS = 3,            // a claim takes a third of what is left of a share
+    SPINS = 256,           // before a waiting thread starts to offer its core
+    AWAKE_NS = 2000000,    // before it sleeps: longer than the gap between two decoding steps
 };
 
 // The unclaimed tasks at the end of one thread's share.
@@ -135,14 +135,18 @@ void parallel(Pool *p, int count, Task *task, const void *job) {
 }
 
 Pool *pool_open(int threads) {
-    Pool *p = aligned_alloc(LINE, sizeof *p + threads * sizeof(Share));
+    Pool *p = allocate(sizeof *p + threads * sizeof(Share));
     if (!p) return NULL;
     memset(p, 0, sizeof *p + threads * sizeof(Share));
     p->threads = threads;
     pthread_mutex_init(&p->mutex, NULL);
     pthread_cond_init(&p->wake, NULL);
-    while (p->started < threads - 1 && !pthread_create(&p->shares[p->started].worker, NULL, worker, p))
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    while (p->started < threads - 1 && !pthread_create(&p->shares[p->started].worker, &attributes, worker, p))
         p->started++;
+    pthread_attr_destroy(&attributes);
     if (p->started == threads - 1) return p;
     pool_close(p);
     return NULL;
