@@ -116,7 +116,7 @@ def matvec_tile(part: Part, up: Part | None, copies: int) -> tuple[int, int]:
     """Rows and lanes. More rows reuse the input; more lanes keep a matrix with few rows busy."""
     words = sum(each.format.low + each.format.high + 4 * each.format.lookup for each in (part, up) if each)
     rows = power_of_two(THREAD_WORDS // words + 1) // 2
-    rows = max(1, min(rows, 16 if part.rows >= max(4096, part.columns) else 8))
+    rows = max(1, min(rows, 16 if part.rows >= max(4096, part.columns // 2) else 8))
     units = blocks(part.columns, UNIT)
     lanes = min(WARP, power_of_two(units))
     while lanes < min(units, 4 * WARP) and copies * part.rows * lanes * words * 4 < BUSY_BYTES:
