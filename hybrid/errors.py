@@ -42,13 +42,12 @@ class RequestError(HybridError):
 
 
 class ContextLengthError(RequestError):
-    """A prompt leaves no room for one token. With `at_least`, `prompt_tokens` is a lower bound."""
+    """A prompt leaves no room for one token. `size` words a count that is not exact."""
 
-    def __init__(self, prompt_tokens: int, context_length: int, at_least: bool = False) -> None:
+    def __init__(self, prompt_tokens: int, context_length: int, size: str = "has {} tokens") -> None:
         super().__init__(
-            f"the prompt has {'at least ' if at_least else ''}{prompt_tokens} tokens, which leaves no room "
-            f"for a reply in the context length of {context_length} tokens; shorten it or raise "
-            "--context-length"
+            f"the prompt {size.format(prompt_tokens)}, which leaves no room for a reply in the context "
+            f"length of {context_length} tokens; shorten it or raise --context-length"
         )
         self.prompt_tokens = prompt_tokens
         self.context_length = context_length

@@ -9,6 +9,7 @@ from hybrid.errors import RequestError
 from hybrid.request import Json, Request
 
 MAX_MESSAGES = 10_000
+MAX_ARGUMENT_MARKS = 200_000  # commas and opening brackets in all the arguments that come as JSON text
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 ROLES |= {"tool": "tool", "function": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -27,6 +28,7 @@ def normalise(messages: Sequence[Json]) -> list[Message]:
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"{len(messages)} messages pass the limit of {MAX_MESSAGES}", "messages")
     result = [normalise_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    parse_arguments([call["function"] for message in result for call in message.get("tool_calls", ())])
     leading = next(
         (index for index, message in enumerate(result) if message["role"] != "system"), len(result)
     )
@@ -44,7 +46,7 @@ def normalise_message(message: Json, where: str) -> Message:
         raise RequestError(f"{where} has the role {role!a:.80}; use one of {', '.join(ROLES)}", "messages")
     if message.get("images"):
         raise RequestError(f"{where} holds images, which are not supported: send text only", "messages")
-    result = {key: value for key, value in message.items() if value is not None}
+    result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     result["role"] = role = ROLES[role]
     texts = content_texts(message.get("content"), where)
     if role == "system":
@@ -58,7 +60,7 @@ def normalise_message(message: Json, where: str) -> Message:
         reasoning = ""  # or the template would take everything before a mere mention for reasoning
     if reasoning is not None:
         result["reasoning_content"] = "".join(content_texts(reasoning, f"the reasoning of {where}"))
-    calls = result.pop("tool_calls", None) or ([result["function_call"]] if "function_call" in result else [])
+    calls = message.get("tool_calls") or ([result["function_call"]] if "function_call" in result else [])
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{where}.tool_calls must be a list", "messages")
     if calls:
@@ -92,17 +94,29 @@ def normalise_call(call: Any, where: str) -> Message:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"each of {where} must name a function", "messages")
     arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_arguments(arguments)
-    if not isinstance(arguments, Mapping):
-        raise RequestError(
-            f"the arguments in {where} must be a JSON object, or a string holding one", "messages"
-        )
     outer = call if "function" in call else {}
     return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
 
 
-def parse_arguments(text: str) -> Any:
+def parse_arguments(functions: Sequence[Message]) -> None:
+    """In place. The texts are measured first, since the parser holds the GIL for as long as it takes."""
+    texts = [function["arguments"] for function in functions if isinstance(function["arguments"], str)]
+    if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_ARGUMENT_MARKS:
+        raise RequestError(
+            f"the tool calls' arguments pass the limit of {MAX_ARGUMENT_MARKS} commas and opening brackets",
+            "messages",
+        )
+    for function in functions:
+        if isinstance(function["arguments"], str):
+            function["arguments"] = closed_json(function["arguments"])
+        if not isinstance(function["arguments"], Mapping):
+            raise RequestError(
+                f"the arguments of {function['name']!a:.80} must be a JSON object, or a string holding one",
+                "messages",
+            )
+
+
+def closed_json(text: str) -> Any:
     """A call that was cut off comes back with its JSON unfinished; refusing it would end the conversation."""
     for ending in ("", '"}', "}", "null}"):
         try:

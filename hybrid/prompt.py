@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageError
-from hybrid.messages import Message, function_tools, is_constrained, normalise
+from hybrid.messages import Message, callable_tools, function_tools, is_constrained, must_call, normalise
 from hybrid.parse import FORMATS
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
@@ -53,7 +53,8 @@ class Prompter:
         if settings.tool_format not in ("auto", *FORMATS):
             raise UsageError(f"the tool format is auto, {' or '.join(FORMATS)}, not {settings.tool_format!r}")
         detected = "qwen3_coder" if "<function=" in source else "hermes"
-        self.tool_format = detected if settings.tool_format == "auto" else settings.tool_format
+        self._format_given = settings.tool_format != "auto"
+        self.tool_format = settings.tool_format if self._format_given else detected
 
         tags = [spelling for spelling in tokenizer.markup if spelling.startswith(("<", "["))]
         self._control, self._control_and_tags = stems(tokenizer.control), stems([*tokenizer.control, *tags])
@@ -126,7 +127,7 @@ class Prompter:
         thinking = (
             request.template_kwargs.get("enable_thinking") if request.thinking is None else request.thinking
         )
-        self._warn_of_unused(request, bool(thinking))
+        self._check_unused(request, bool(thinking))
 
         tail = re.search(rf"{THINK}\s*({THINK_END}\s*)?\Z", text[-64:])
         is_open = tail is not None and tail[1] is None
@@ -186,11 +187,18 @@ class Prompter:
         except RequestError:
             return ""
 
-    def _warn_of_unused(self, request: Request, thinking: bool) -> None:
+    def _check_unused(self, request: Request, thinking: bool) -> None:
+        """Refuses tools that could have no effect. What agents send to every model only gets a warning."""
         variables = self._template.variables
         if other := {str(tool.get("type", "function")) for tool in request.tools} - {"function"}:
             log.warning("only function tools can be called; left out the types %.200a", sorted(other))
-        if function_tools(request) and "tools" not in variables:
+        if "tools" not in variables and callable_tools(request):
+            if not must_call(request) and not self._format_given:
+                raise RequestError(
+                    "this model does not support tools: its chat template never shows them; leave them out, "
+                    "require a call with tool_choice, or give another template with --chat-template",
+                    "tools",
+                )
             log.warning("the chat template does not show tools to the model; see --chat-template")
         if thinking and "enable_thinking" not in variables and THINK not in self.template:
             log.warning("thinking was asked for, but the chat template has no reasoning")

@@ -43,15 +43,18 @@ class Template:
     def render(self, variables: Mapping[str, Any]) -> str:
         """The text, or RequestError with the template's own reason or the limit that it passed."""
         deadline.set(time.thread_time() + MAX_SECONDS)
-        parts, size = [], 0
+        context, parts, size = self._compiled.new_context(dict(variables)), [], 0
         try:
-            for part in self._compiled.generate(variables):
+            for part in self._compiled.root_render_func(context):
                 parts.append(part)
                 check_size(size := size + len(part))
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template failed: {one_line(error)}", "messages") from None
+        finally:  # a macro and its context hold each other, which would keep the messages in memory
+            context.vars.clear()
+            context.parent.clear()
         return "".join(parts)
 
 

@@ -53,6 +53,7 @@ PIECE = 4096  # characters encoded at a time
 CUT_SLACK = 16  # far more tokens than cutting a word in two can add
 SLICE = 32_768  # characters at a time, when sizing up an endless word
 EXACT_COUNT = 262_144  # characters up to which an over-long prompt's tokens are all counted
+MAX_BYTES_PER_TOKEN = 16  # over a whole prompt; real text has about 4, and only padding comes near
 
 # Inside a token's spelling, keeps it from being read as that token. No valid text holds a surrogate.
 GUARD = "\ud800"
@@ -128,8 +129,11 @@ class Tokenizer:
 
         def check(at_least: int) -> None:
             if limit and at_least >= limit:
-                raise ContextLengthError(at_least, limit, at_least=True)
+                raise ContextLengthError(at_least, limit, "has at least {} tokens")
 
+        if limit and (size := len(text.encode(errors="ignore")) // MAX_BYTES_PER_TOKEN) >= limit:
+            words = f"counts as at least {{}} tokens at the limit of {MAX_BYTES_PER_TOKEN} bytes a token"
+            raise ContextLengthError(size, limit, words)
         if limit and self._cuts_end_tokens:
             cuts = 0
             for start in range(0, len(text), PIECE):

@@ -15,7 +15,9 @@ from hybrid.serve.failure import Failure
 
 MAX_NESTING = 100
 MAX_VALUES = 1_000_000
-MAX_CONTAINERS = 50_000  # objects and lists, which cost far more to check than token ids do
+# Strings, objects and lists cost far more to check than token ids do.
+MAX_STRINGS = 200_000
+MAX_CONTAINERS = 50_000
 MAX_DIGITS = 40
 DISCARD_SECONDS = 0.5
 
@@ -66,9 +68,8 @@ def check_shape(body: bytes | bytearray) -> None:
         raise RequestError(
             f"the body holds a lone surrogate, {spelling} at byte {lone.start()}, which is not text"
         )
-    too_many = RequestError(f"the body holds more than the limit of {MAX_VALUES} JSON values")
-    if plain.count(b'"') > 2 * MAX_VALUES:
-        raise too_many
+    if plain.count(b'"') > 2 * MAX_STRINGS:
+        raise RequestError(f"the body holds more than the limit of {MAX_STRINGS} JSON strings and keys")
     structure = b"".join(plain.split(b'"')[::2])
     steps = np.frombuffer(structure.translate(BRACKETS, NOT_BRACKETS), np.int8)[: 2 * MAX_CONTAINERS + 1]
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
@@ -76,7 +77,7 @@ def check_shape(body: bytes | bytearray) -> None:
     if len(steps) > 2 * MAX_CONTAINERS:
         raise RequestError(f"the body holds more than the limit of {MAX_CONTAINERS} JSON objects and lists")
     if structure.count(b",") + structure.count(b":") > MAX_VALUES:  # a key is a value too
-        raise too_many
+        raise RequestError(f"the body holds more than the limit of {MAX_VALUES} JSON values")
 
 
 def whole(text: str) -> int:

@@ -233,7 +233,7 @@ def test_a_model_that_opens_its_own_reasoning_still_may_under_a_constraint():
         ({"thinking": True}, "has no reasoning"),
         ({"template_kwargs": {"enable_thinking": True}}, "has no reasoning"),
         ({"template_kwargs": {"colour": 1}}, "colour"),
-        ({"tools": TOOLS}, "does not show tools"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "does not show tools"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
     ],
 )
@@ -243,6 +243,18 @@ def test_what_cannot_take_effect_is_warned_of(fields, warning, caplog):
     assert not caplog.text
     model.build([HI], **fields)
     assert warning in caplog.text
+
+
+def test_tools_that_could_have_no_effect_are_refused():
+    model = Model(metadata(CHATML))
+    with pytest.raises(RequestError, match="does not support tools"):
+        model.build([HI], tools=TOOLS)
+    assert model.build([HI], tools=TOOLS, tool_choice="none") == model.build([HI])
+
+
+def test_arguments_as_text_are_measured_together_before_they_are_parsed(model):
+    with pytest.raises(RequestError, match="limit of 200000 commas"):
+        model.build([HI, *[call(json.dumps({"a": [[]] * 1000}))] * 100])
 
 
 def nested(depth):

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import pytest
 
 from hybrid import template
@@ -16,6 +19,18 @@ def test_it_is_set_up_as_in_transformers():
         render("  {% for i in range(9) %}\n{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}") == "01"
     )
     assert render("{% generation %}a{% endgeneration %}{{ strftime_now('%Y') | length }}") == "a4"
+
+
+def test_rendering_keeps_nothing_alive():
+    compiled, value = Template("{% macro f() %}{{ x | length }}{% endmacro %}{{ f() }}"), {1}
+    alive = weakref.ref(value)
+    gc.disable()
+    try:
+        assert compiled.render({"x": value}) == "1"
+        del value
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_refusal_carries_the_templates_reason():

@@ -129,14 +129,21 @@ def test_a_malformed_vocabulary_is_refused_by_name(changes, cause):
         Tokenizer(metadata(**changes))
 
 
+@pytest.mark.parametrize("size", [3 << 20, 8 << 20])
 @pytest.mark.parametrize("unit", ["the ", "a", "ab", "1", "日本", "<|im_end|>", " "])
-def test_a_huge_prompt_is_refused_after_little_work(unit, monkeypatch):
+def test_a_huge_prompt_is_refused_after_little_work(unit, size, monkeypatch):
     tokenizer, encoded, run_bpe = Tokenizer(metadata()), [], module.run_bpe
     monkeypatch.setattr(module, "run_bpe", lambda bpe, text: encoded.append(len(text)) or run_bpe(bpe, text))
     with pytest.raises(ContextLengthError, match="at least") as caught:
-        tokenizer.encode_prompt(unit * ((8 << 20) // len(unit)), 262_144)
+        tokenizer.encode_prompt(unit * (size // len(unit)), 262_144)
     assert caught.value.prompt_tokens >= 262_144
     assert sum(encoded) < 200_000
+
+
+@pytest.mark.parametrize("unit", [" ", ".", "internationalization"])
+def test_8_mb_of_long_tokens_is_refused_by_its_size(qwen, unit):
+    with pytest.raises(ContextLengthError, match="limit of 16 bytes a token"):
+        qwen.encode_prompt(unit * ((8 << 20) // len(unit)), 262_144)
 
 
 @pytest.mark.parametrize("unit", ["the the ", "a", " ", "a, ", "<|im_end|>"])

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hybrid import grammar, messages, template, validate
+from hybrid import grammar, messages, template, tokenizer, validate
 from hybrid.serve import body
 from hybrid.serve.formats import completions, shared
 from hybrid.serve.metrics import Metrics
@@ -22,8 +22,11 @@ def test_the_stated_limits_are_the_codes():
         ServeOptions.max_body,
         body.MAX_NESTING,
         body.MAX_VALUES,
+        body.MAX_STRINGS,
         body.MAX_CONTAINERS,
+        messages.MAX_ARGUMENT_MARKS,
         body.MAX_DIGITS,
+        tokenizer.MAX_BYTES_PER_TOKEN,
         messages.MAX_MESSAGES,
         completions.MAX_PROMPTS,
         validate.MAX_CHOICES,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import hybrid
 from hybrid.errors import RequestError
-from hybrid.serve.body import MAX_CONTAINERS, MAX_NESTING, MAX_VALUES, parse_json
+from hybrid.serve.body import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES, parse_json
 from tests.serve.protocols import WEATHER, bodies, frames, user
 from tests.serve.servers import local_client, serving
 
@@ -146,7 +146,7 @@ def test_a_field_without_effect_is_logged_once(small, caplog):
         (b'{"a":' * 101 + b"1" + b"}" * 101, f"limit of {MAX_NESTING} levels"),
         (b"[" + b"[]," * MAX_CONTAINERS + b"0]", f"limit of {MAX_CONTAINERS} JSON objects and lists"),
         (b"[" + b"0," * (MAX_VALUES + 1) + b"0]", f"limit of {MAX_VALUES} JSON values"),
-        (b"[" + b'"",' * (MAX_VALUES + 1) + b"0]", f"limit of {MAX_VALUES} JSON values"),
+        (b"[" + b'"",' * (MAX_STRINGS + 1) + b"0]", f"limit of {MAX_STRINGS} JSON strings"),
     ],
     ids=lambda value: repr(value[:12]),
 )
