@@ -1,7 +1,6 @@
 """Constrains an answer to a schema, a pattern or a tool call, with llguidance."""
 
 import json
-import logging
 import threading
 import weakref
 from collections.abc import Mapping
@@ -9,28 +8,27 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hybrid.errors import InferenceError, RequestError
+from hybrid.errors import RequestError
 from hybrid.kernels.tensor import Floats
 from hybrid.messages import callable_tools, is_constrained, must_call
 from hybrid.parse import FORMATS
 from hybrid.parse.loose_json import quoted
 from hybrid.parse.reply import GAP
-from hybrid.request import Constraint, Request
+from hybrid.parse.values import as_list, resolve
+from hybrid.request import Constraint, Json, Request
 from hybrid.tokenizer import Tokenizer, check_text
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-log = logging.getLogger("hybrid")
-
 MAX_SCHEMA_CHARACTERS = 262_144  # of a constraint, or of the schemas of all constrained tools
+TRIAL_STEPS = 4
 # One layout: free white space lets a weak model pad for ever, and fixed punctuation can be drafted.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-CALL_TAGS = (
-    "<tool_call>",
-    "</tool_call>",
-)  # text to a grammar, even in a file that calls them control tokens
+# Text to a grammar, even in a file that calls them control tokens.
+CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 vocabularies: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
 vocabularies_lock = threading.Lock()
@@ -53,10 +51,9 @@ class Matcher:
 
     def mask(self, logits: Floats) -> None:
         """Sets the logit of every token that cannot come next to minus infinity."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = allowed_tokens(self._matcher)
         self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
-        np.putmask(logits, allowed == 0, -np.inf)
+        np.putmask(logits, allowed[: len(logits)] == 0, -np.inf)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -68,9 +65,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InferenceError(
-                f"the constraint could not be followed: {summary(self._matcher.get_error())}"
-            )
+            raise RequestError(f"the constraint could not be followed: {summary(self._matcher.get_error())}")
 
 
 class Grammar:
@@ -98,13 +93,28 @@ def compile_grammar(request: Request, tokenizer: Tokenizer, tool_format: str) ->
     source, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
     try:
         start = LLMatcher(vocabulary(tokenizer), source, log_level=0, limits=limits)
-        start.compute_bitmask()
-        error = start.get_error()
+        error = try_out(start.deep_copy())
     except ValueError as refusal:
         error = str(refusal)
     if error:
         raise RequestError(f"{what} cannot be enforced: {summary(error)}", param)
     return Grammar(start, tokenizer)
+
+
+def try_out(matcher: "LLMatcher") -> str:
+    """The error that the first few tokens lead to, if any: llguidance finds some faults only as it goes."""
+    for _ in range(TRIAL_STEPS):
+        allowed = allowed_tokens(matcher)
+        if matcher.is_error() or matcher.is_accepting():
+            break
+        matcher.compute_ff_tokens()
+        matcher.consume_token(int(allowed.argmax()))
+    return matcher.get_error()
+
+
+def allowed_tokens(matcher: "LLMatcher") -> NDArray[np.uint8]:
+    """1 for each token that may come next, padded with zeros."""
+    return np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
 
 
 def answer_grammar(constraint: Constraint) -> dict[str, Any]:
@@ -119,6 +129,7 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
             raise RequestError(f"the schema is not valid JSON: {error}", "response_format") from None
         if not isinstance(schema, Mapping):
             raise RequestError("a JSON schema must be an object", "response_format")
+        check_finite(schema, "the schema", "response_format")
         return {"json_schema": {**schema, "x-guidance": LAYOUT}}
     if kind == "choice":
         if (
@@ -131,7 +142,7 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
     if not isinstance(value, str):
         raise RequestError(f"a {kind} constraint must be a string", f"guided_{kind}")
     if kind == "regex":
-        return {"lark_grammar": f"start: /{regex_to_lark(value) or '()'}/"}
+        return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='dw') or '()'}/"}
     if "::=" not in value or gbnf_to_lark.is_lark_syntax(value):
         return {"lark_grammar": value}
     try:
@@ -162,6 +173,7 @@ def tool_grammar(request: Request, tool_format: str) -> str:
         }
         if schema["type"] != "object":
             raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
+        check_finite(schema, f"the schema of the tool {name!r}", "tools")
         # A tool that only shares the request with a strict one is not refused for a keyword we lack.
         options = {"x-guidance": {**LAYOUT, "lenient": not (forced or tool.get("strict"))}}
         rules += form.lark(f"tool{index}", name, schema, options)
@@ -181,8 +193,41 @@ def check_size(value: Any, param: str) -> None:
     check_text(text, param)
 
 
+def check_finite(root: Json, what: str, param: str) -> None:
+    """llguidance finds other contradictions, but follows a value that must contain itself for ever."""
+    finite: set[int] = set()
+
+    def ends(schema: Any, tried: set[int]) -> bool:
+        if not isinstance(schema, Mapping) or id(schema) in finite:
+            return True
+        if id(schema) in tried:
+            return False
+        tried.add(id(schema))
+        inside = {"object": [], "array": [schema.get("items")] if schema.get("minItems") else []}
+        if isinstance(properties := schema.get("properties"), Mapping):
+            inside["object"] = [properties.get(str(key)) for key in as_list(schema.get("required"))]
+        choices = [  # of each choice, one way must end in all its parts
+            [[resolve(schema.get("$ref"), root), *as_list(schema.get("allOf"))]],
+            [inside.get(str(kind), []) for kind in as_list(schema.get("type"))],
+            *([[part] for part in as_list(schema.get(key))] for key in ("anyOf", "oneOf")),
+        ]
+        if all(any(all(ends(part, tried) for part in way) for way in ways) for ways in choices if ways):
+            finite.add(id(schema))
+        return id(schema) in finite
+
+    try:
+        known = -1
+        while known < (known := len(finite)):  # what failed inside a cycle may succeed with what was learnt
+            if ends(root, set()):
+                return
+    except RecursionError:
+        raise RequestError(f"the references in {what} are nested too deeply", param) from None
+    raise RequestError(f"no value fits {what}: through $ref, it requires itself without end", param)
+
+
 def summary(error: str) -> str:
-    return " ".join(error[:2000].split())[:400]
+    error = error[:2000].replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
+    return " ".join(error.split())[:400]
 
 
 def vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":

@@ -198,6 +198,15 @@ def nested(depth):
         ("json", {"const": "\ud800"}, "surrogate"),
         ("json", {"description": "a" * 300_000}, "schema size limit"),
         ("json", nested(300), "recursion"),
+        ("json", record(a={"$ref": "#"}), "no value fits"),
+        (
+            "json",
+            record(a=SHORT, b={"type": "array", "items": {"$ref": "#"}, "minItems": 1}),
+            "no value fits",
+        ),
+        ("json", record([], **{f"k{index}": DIGIT for index in range(1000)}), "cannot be enforced"),
+        ("grammar", 'start: "a" start', "cannot be enforced"),
+        ("regex", r"[^\s\S]", "no text matches"),
         ("json", "{", "not valid JSON"),
         ("json", [], "must be an object"),
         ("regex", "(", "cannot be enforced"),
@@ -224,6 +233,7 @@ def test_a_bad_constraint_is_refused_with_its_cause(kind, value, cause):
         record(a={"type": "string", "minLength": 3, "maxLength": 2}),
         record(a={"type": "string", "maxLength": "many"}),
         record(a={"enum": []}),
+        record(a={"$ref": "#"}),
         {"properties": 5},
         {"type": "string"},
     ],
@@ -232,6 +242,22 @@ def test_a_bad_constraint_is_refused_with_its_cause(kind, value, cause):
 def test_a_bad_schema_of_a_strict_tool_is_refused(form, schema):
     with pytest.raises(RequestError, match="tool"):
         compiled(form, tools=tools_of(schema, strict=True))
+
+
+def test_a_recursive_schema_with_a_way_out_is_followed():
+    tree = {"$ref": "#"}
+    for child, last in (
+        ({"anyOf": [tree, {"type": "null"}]}, "null"),
+        ({"type": "array", "items": tree}, "[]"),
+        ({**record(a={"$ref": "#/properties/a"}), "type": ["object", "null"]}, "null"),
+    ):
+        assert accepts(compiled(constraint=Constraint("json", record(a=child))), f'{{"a": {last}}}')
+    assert accepts(compiled(constraint=Constraint("json", record([], a=tree))), '{"a": {}}')
+
+
+def test_digits_and_word_characters_in_a_regex_are_ascii():
+    grammar = compiled(constraint=Constraint("regex", r"\d\w"))
+    assert [accepts(grammar, text) for text in ("3e", "\u0663e", "3é")] == [True, False, False]
 
 
 @pytest.fixture(scope="module")
