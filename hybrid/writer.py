@@ -52,8 +52,10 @@ class Writer:
         self.context.append(token)
         self.room -= 1
 
-        ended = token in self.tokenizer.end_tokens
-        text = "" if ended else self._decoder.feed(token)
+        silent = token in self.tokenizer.end_tokens
+        # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
+        ended = silent and (self.matcher is not None or not self.request.ignore_eos)
+        text = "" if silent else self._decoder.feed(token)
         self._unfinished = 0 if text else self._unfinished + 1
         pieces = self.parser.feed(text) if text else []
         if thinking and not self.parser.in_reasoning:
@@ -70,8 +72,7 @@ class Writer:
             *pieces,
         )
 
-        # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
-        if self.parser.done or (ended and (self.matcher or not self.request.ignore_eos)):
+        if self.parser.done or ended:
             self.finish("stop")
         elif not self.room:
             self.finish("length")
@@ -127,7 +128,7 @@ class Writer:
             return
         mid_character = 0 < self._unfinished <= CHARACTER_GRACE
         if self.parser.in_reasoning and not self.parser.in_tool_call and not mid_character:
-            self._closing = self._ending()
+            self._closing, self.parser.interrupted = self._ending(), True
 
     def _ending(self) -> list[int]:
         at_line_start = self.tokenizer.piece(int(self.context.tokens[-1])).endswith(b"\n")

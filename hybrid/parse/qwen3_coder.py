@@ -60,13 +60,14 @@ NO_MORE = (Tag(SPACE, AT_LAST), Tag(SPACE, "<", re.compile(rf"[^<>\s{LAST}]{{0,2
 FRAME = Tag("\n")
 EXACT_END = Tag("\n</parameter>\n")
 VALUE_END = Tag(NEWLINE, "</parameter>")
+MISSPELT_END = Tag("\n</param", re.compile("[a-z ]{0,8}"), re.compile(">|(?=\n)"))
 LINE_PARAMETER = Tag("\n<parameter", *NAME)
 QUOTED_CALL = Tag("<function=", *NAME[1:], "\n<parameter=")
 FUNCTION_END = Tag(NEWLINE, "</function>")
 CALL_END = Tag(NEWLINE, "</tool_call>", SPACE, AT_END)
 BROKEN_END = Tag("\n</", re.compile("[a-z]{0,9}"), re.compile(f"(?={CUT_OFF})"))
 LATER_END, LATER_CALL = Tag("\n</parameter>"), Tag("<function=")
-MARKS = (VALUE_END, LINE_PARAMETER, QUOTED_CALL, FUNCTION_END, CALL_END, BROKEN_END)
+MARKS = (VALUE_END, MISSPELT_END, LINE_PARAMETER, QUOTED_CALL, FUNCTION_END, CALL_END, BROKEN_END)
 
 MAX_PARAMETERS = 64  # bits in a grammar rule's argument
 ANNOTATIONS = {
@@ -139,7 +140,9 @@ def read_value(stream: Stream, unseen: Container[str], is_text: bool, sink: Sink
         tag = yield from stream.peek(mark)
         assert tag
         certain = not is_text and tag[0].startswith("\n")  # JSON has no line break inside a string
-        if mark is VALUE_END and (certain or (yield from is_end(stream, tag.end(), quoting))):
+        if mark in (VALUE_END, MISSPELT_END) and (
+            certain or (yield from is_end(stream, tag.end(), unseen, quoting))
+        ):
             stream.consume(tag.end())
             return
         if mark is LINE_PARAMETER and not quoting and name_in(tag) in unseen:
@@ -147,7 +150,7 @@ def read_value(stream: Stream, unseen: Container[str], is_text: bool, sink: Sink
         if mark is FUNCTION_END and not quoting:
             last = yield from stream.peek(CLOSERS[0])
             if (last or (yield from stream.peek(NO_MORE[0], at=tag.end()))) and (
-                yield from is_end(stream, 0, False)
+                yield from is_end(stream, 0, unseen, False)
             ):
                 return
         if mark is CALL_END and not quoting:
@@ -158,17 +161,24 @@ def read_value(stream: Stream, unseen: Container[str], is_text: bool, sink: Sink
     stream.check()
 
 
-def is_end(stream: Stream, at: int, quoting: bool) -> Reading[bool]:
+def is_end(stream: Stream, at: int, unseen: Container[str], quoting: bool) -> Reading[bool]:
     """Whether what stands at this offset may follow a value."""
     closer = yield from stream.peek(*CLOSERS, at=at)
     if (yield from stream.peek(*NO_MORE, at=closer.end() if closer else at)):
         return True
     if quoting:
         return False
-    if not closer:
-        return bool((yield from stream.peek(PARAMETER, NEXT_CALL, at=at)))
-    _, tag = yield from stream.find((LATER_END, LATER_CALL), LOOKAHEAD, at)
-    return tag is not LATER_END
+    if closer:
+        return not (yield from goes_on(stream, at))
+    if following := (yield from stream.peek(PARAMETER, at=at)):  # <parameter name="x"> is also common XML
+        return "<parameter=" in following[0] or name_in(following) in unseen
+    return bool((yield from stream.peek(NEXT_CALL, at=at)))
+
+
+def goes_on(stream: Stream, at: int) -> Reading[bool]:
+    """Whether this offset lies in a value that is yet to be closed."""
+    _, tag = yield from stream.find((LATER_END, LATER_CALL), at + LOOKAHEAD, at)
+    return tag is LATER_END
 
 
 def read_exact_value(stream: Stream, signature: Signature, name: str, write: Sink) -> Reading[None]:

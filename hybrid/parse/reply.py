@@ -8,7 +8,7 @@ from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolSt
 from hybrid.messages import callable_tools, is_constrained
 from hybrid.parse import hermes, qwen3_coder
 from hybrid.parse.stops import Stops
-from hybrid.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Stream, Tag
+from hybrid.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Sink, Stream, Tag
 from hybrid.parse.values import Signature
 from hybrid.request import Request
 
@@ -36,6 +36,7 @@ class ReplyParser:
     `in_reasoning` and `in_tool_call` say where the text fed so far ends. `stop` is the stop string that
     matched and `calls` the number of finished calls. Once `done`, further text is ignored. `closed_by` is
     the text from the tag that ended the reasoning onwards, which a grammar's matcher starts from.
+    Whoever ends the reasoning for the model sets `interrupted`, so that the model's own ending is dropped.
     """
 
     def __init__(self, request: Request, tool_format: str, in_reasoning: bool) -> None:
@@ -43,6 +44,7 @@ class ReplyParser:
         self.in_tool_call = False
         self.calls = 0
         self.closed_by = ""
+        self.interrupted = False
         self._request = request
         self._tools = callable_tools(request)
         self._exact = is_constrained(request)  # a grammar writes the answer, so nothing in it is a slip
@@ -79,7 +81,7 @@ class ReplyParser:
             if self.in_reasoning:
                 yield from self._reasoning(stream)
         if not self._tools:
-            yield from stream.until((), self._text)
+            yield from self._until(stream, (), self._text)
         else:
             try:
                 yield from self._answer(stream)
@@ -115,11 +117,18 @@ class ReplyParser:
             if not (yield from stream.take(NEWLINE)):
                 break
 
+    def _until(self, stream: Stream, tags: tuple[Tag, ...], sink: Sink) -> Reading[Tag]:
+        """Answer text up to one of `tags`, less any end of reasoning that comes too late."""
+        late = (THINK_END_OF_LINE,) if self.interrupted and self._request.constraint is None else ()
+        while (tag := (yield from stream.until((*tags, *late), sink))) in late:
+            yield from self._gap(stream)
+        return tag
+
     def _answer(self, stream: Stream) -> Reading[None]:
-        verbatim = self._request.constraint is not None
-        while (yield from stream.until(self._starts, self._text if verbatim else self._prose)) is not THE_END:
+        sink = self._prose if self._request.constraint is None else self._text
+        while (yield from self._until(stream, self._starts, sink)) is not THE_END:
             if not (call := (yield from self._announce(stream))):
-                (self._text if verbatim else self._prose)(stream.consume(1))
+                sink(stream.consume(1))
                 continue
             yield from self._call(stream, *call)
             if self.done:
@@ -153,7 +162,11 @@ class ReplyParser:
         if name not in self._tools and (self._line or self.in_reasoning):
             return True
         closers = (FENCE,) * self._fenced + (ANSWER_FOLLOWS,) * self.in_reasoning
-        return bool(closers) and (yield from stream.find(closers, LOOKAHEAD))[1] in closers
+        at, tag = (yield from stream.find(closers, LOOKAHEAD)) if closers else (0, None)
+        if tag not in closers:
+            return False
+        in_value = stream.text.rfind("<parameter=", 0, at) > stream.text.rfind("</parameter>", 0, at)
+        return not (in_value and (yield from qwen3_coder.goes_on(stream, at)))
 
     def _call(self, stream: Stream, name: str, form: Any) -> Reading[None]:
         if self.done:

@@ -152,6 +152,8 @@ def test_text_around_calls():
         ("</tool_call>", "</tool_"),
         ("\n", ""),
         ("</function>", "</functon>"),
+        ("</parameter>", "</parameters>"),
+        ("</parameter>", "</parameter"),
         ("3\n</parameter>", "3\n</parameter>\n</parameter>"),
         (">\n<", ">\n\n  <"),
         ("<function=", "function="),
@@ -183,6 +185,19 @@ def test_slips_in_the_markup_are_mended(old, new):
 )
 def test_slips_in_json_calls_are_mended(body):
     assert parse(f"<tool_call>\n{body}", form="hermes") == Parsed("", [PARIS])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<parameter name="a">1</parameter>\n<parameter name="b">\n2\n</parameter>\n<parameter name="c"/>',
+        "<parameters>\n</parameters>",
+        "a\n</think>\n\nb",
+    ],
+)
+def test_markup_in_a_string_survives_after_unclosed_reasoning(text):
+    expected = Parsed("", [("write", {"text": text, "path": "a"})], "Hm.")
+    assert parse("Hm.\n" + xml("write", text=text, path="a"), thinking=True) == expected
 
 
 def test_json_strings_are_mended():

@@ -63,6 +63,21 @@ def test_a_budget_never_falls_inside_a_call_that_left_the_reasoning_open(session
         assert [json.loads(call.arguments) for call in choice.tool_calls] == [{"city": "Oslo"}]
 
 
+@pytest.mark.parametrize("tools", [(), TOOLS])
+def test_the_models_own_end_of_reasoning_is_dropped_after_a_budget(session, tools):
+    for after, answer in (
+        ("</think>\n\nDone.", "Done."),
+        ("So.\n</think>\n\nA `</think>`.", "So.\nA `</think>`."),
+    ):
+        choice = written(session, "Hm, well.", after="</think>\n\n" + after, thinking_budget=1, tools=tools)
+        assert choice.text == answer
+
+
+def test_an_ignored_end_token_is_part_of_the_reply(session):
+    choice = written(session, "Hi.", thinking=False, ignore_eos=True)
+    assert [token.part for token in choice.tokens] == ["answer"] * 200
+
+
 def test_without_parallel_calls_the_first_ends_the_reply(session):
     for parallel in (True, False):
         choice = written(
