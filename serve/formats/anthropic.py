@@ -98,9 +98,8 @@ def tool_change(tool: Fields, added: bool, tools: list[Json]) -> str:
     """A change of tools in mid-conversation, as words for the model. A new definition joins `tools`."""
     if tool.option("type", "tool_reference", "tool_definition") == "tool_definition":
         tool = tool.child("definition")
-        tools[:] = [known for known in tools if known["function"]["name"] != tool.raw("name")] + functions(
-            tool
-        )
+        others = [known for known in tools if known["function"]["name"] != tool.raw("name")]
+        tools[:] = others + functions(tool)
     return f"The tool {tool.need('name', str)} is {'now' if added else 'no longer'} available."
 
 
@@ -108,7 +107,7 @@ def messages(turn: Fields, tools: list[Json]) -> Iterator[dict[str, Any]]:
     """One turn, as the messages of OpenAI's chat: each tool result is one of its own."""
     role = turn.need("role", str)
     if not isinstance(turn.raw("content"), list):
-        yield {"role": role, "content": turn.need("content", str)}
+        yield {"role": role, "content": turn.get("content", str)}
         return
     texts, thoughts, calls, results = [], [], [], []
     for block in turn.each("content"):
@@ -116,8 +115,8 @@ def messages(turn: Fields, tools: list[Json]) -> Iterator[dict[str, Any]]:
             case "thinking":
                 block.raw("signature")
                 thoughts.append(block.need("thinking", str))
-            case "redacted_thinking":
-                block.drop("redacted thinking")
+            case "redacted_thinking" | "server_tool_use" | "web_search_tool_result" as kind:
+                block.drop(kind)
             case "tool_use":
                 calls.append(
                     shared.tool_call(block.need("id", str), block.need("name", str), block.raw("input"))
@@ -187,7 +186,6 @@ class Messages(Encoder):
                 yield from self.open(type="text", text="")
                 yield self.delta("text_delta", "text", event.text)
             case ToolStart():
-                yield from self.close()
                 yield from self.open(type="tool_use", id=new_id("toolu_"), name=event.name, input={})
             case ToolArguments():
                 yield self.delta("input_json_delta", "partial_json", event.text)
@@ -235,9 +233,8 @@ class Messages(Encoder):
         return {**self.head, "content": self.content, **self.ending, "usage": self.counts()}
 
     def end(self) -> str:
-        return self.event("message_delta", delta=self.ending, usage=self.counts()) + self.event(
-            "message_stop"
-        )
+        delta = self.event("message_delta", delta=self.ending, usage=self.counts())
+        return delta + self.event("message_stop")
 
     def fail(self, failure: Failure) -> str:
         return sse(error(failure), "error")

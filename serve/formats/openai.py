@@ -94,18 +94,29 @@ def constraint(body: Fields, formatted: Constraint | None) -> Constraint | None:
 
 def with_thinking(request: Request, body: Fields) -> Request:
     """An explicit switch or budget overrides what the effort implies."""
+    reasoning, thinking = body.child("reasoning"), body.child("thinking")  # OpenRouter's and DeepSeek's
     flat = body.raw("reasoning_effort") is not None
-    implied, budget = (
-        shared.effort(body, "reasoning_effort") if flat else shared.effort(body.child("reasoning"), "effort")
-    )
+    implied, budget = shared.effort(body, "reasoning_effort") if flat else shared.effort(reasoning, "effort")
+    mode = thinking.option("type", "enabled", "adaptive", "disabled")
     kwargs = dict(body.get("chat_template_kwargs", dict) or {})
     inner = Fields({"enable_thinking": kwargs.pop("enable_thinking", None)}, "chat_template_kwargs")
-    switches = (inner.get("enable_thinking", bool), body.get("enable_thinking", bool), implied)
-    explicit = body.get("thinking_budget", int, "thinking_token_budget", "reasoning_budget")
+    switches = (
+        inner.get("enable_thinking", bool),
+        body.get("enable_thinking", bool, "think"),
+        reasoning.get("enabled", bool),
+        mode != "disabled" if mode else implied,
+    )
+    budgets = (
+        body.get("thinking_budget", int, "thinking_token_budget", "reasoning_budget"),
+        reasoning.get("max_tokens", int),
+        thinking.get("budget_tokens", int),
+        budget,
+    )
+    budget = next((each for each in budgets if each is not None), None)
     return replace(
         request,
         thinking=next((switch for switch in switches if switch is not None), None),
-        thinking_budget=budget if explicit is None else None if explicit == -1 else explicit,
+        thinking_budget=None if budget == -1 else budget,
         template_kwargs=kwargs,
     )
 

@@ -32,7 +32,7 @@ def respond(body: Fields, session: Session) -> "Responses":
         constraint=openai.constraint(
             body, openai.output_format(body.child("text").child("format"), nested=False)
         ),
-        max_tokens=body.get("max_output_tokens", int),
+        max_tokens=body.get("max_output_tokens", int, "max_tokens"),
         stop=body.values("stop", str),
         ignore_eos=bool(body.get("ignore_eos", bool)),
         logprobs=shared.top_logprobs(body, scored),
@@ -92,6 +92,8 @@ def messages(body: Fields) -> list[Json]:
             case "function_call_output" | "custom_tool_call_output":
                 result = {"tool_call_id": item.need("call_id", str), "content": text(item, "output")}
                 found.append({"role": "tool", **result})
+            case "web_search_call":
+                item.drop("a web search")
             case "item_reference":
                 raise item.error("type", f"is item_reference, which {STATELESS}")
             case other:
@@ -179,7 +181,6 @@ class Responses(Encoder):
                 self.pieces.append(event.text)
                 yield self.item_event("output_text.delta", delta=event.text, logprobs=scores)
             case ToolStart():
-                yield from self.close("incomplete" if self.calling else "completed")
                 address = self.names.get(event.name, {"name": event.name})
                 yield from self.open("function_call", "fc_", call_id=new_id("call_"), arguments="", **address)
             case ToolArguments():
@@ -190,7 +191,7 @@ class Responses(Encoder):
                 yield from self.close("completed")
             case Finished():
                 status = "incomplete" if event.reason == "length" else "completed"
-                yield from self.close("incomplete" if self.calling else status)
+                yield from self.close(status)
                 details = {"reason": "max_output_tokens"} if event.reason == "length" else None
                 self.response |= {"status": status, "incomplete_details": details, "usage": self.counts()}
 
@@ -201,7 +202,7 @@ class Responses(Encoder):
     def open(self, kind: str, id_prefix: str, **fields: Any) -> Iterator[str]:
         if self.item and self.item["type"] == kind:
             return
-        yield from self.close("incomplete" if self.calling else "completed")
+        yield from self.close("completed")
         self.item = {"id": new_id(id_prefix), "type": kind, "status": "in_progress", **fields}
         yield self.event("response.output_item.added", output_index=len(self.output), item=self.item)
         if not self.calling:

@@ -164,3 +164,46 @@ def test_props_gives_the_defaults_in_force(client):
         "qwen3_coder",
         0,
     )
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"reasoning": {"enabled": False}}, False),
+        ({"think": False}, False),
+        ({"thinking": {"type": "enabled", "budget_tokens": 2}}, True),
+        ({"reasoning": {"max_tokens": 2}}, True),
+    ],
+)
+def test_chat_takes_other_vendors_spellings_of_thinking(client, fields, thinks):
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12} | fields
+    reasoning = (
+        client.post("/v1/chat/completions", json=body)
+        .json()["choices"][0]["message"]
+        .get("reasoning_content")
+    )
+    assert bool(reasoning) == thinks and len(reasoning or "") < len("The user greets me")
+
+
+def test_a_vendors_web_search_in_the_history_is_left_out(client):
+    hello, said = {"role": "user", "content": "Hello"}, {"type": "text", "text": "Hi"}
+    search = [{"type": "server_tool_use", "name": "web_search"}, {"type": "web_search_tool_result"}]
+
+    def count(content):
+        body = {"messages": [hello, {"role": "assistant", "content": content}, hello]}
+        return client.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+
+    assert count([*search, said]) == count("Hi") > count(None)
+    body = {"input": [{"type": "web_search_call"}, hello], "max_tokens": 2}
+    assert client.post("/v1/responses", json=body).json()["usage"]["output_tokens"] == 2
+
+
+def test_generate_counts_the_end_tokens_that_it_ignores(client):
+    (end,) = client.post("/tokenize", json={"text": "<|im_end|>"}).json()["token_ids"]
+    body = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True, "logit_bias": {end: 100}}
+    assert client.post("/generate", json=body).json() == {
+        "token_ids": [end] * 3,
+        "text": "",
+        "num_generated": 3,
+    }
