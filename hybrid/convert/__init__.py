@@ -38,14 +38,15 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
         raise UsageError(f"the type {kind!r} is not one of {', '.join(TYPES)}")
     if out.is_dir():
         raise UsageError(f"{out} is a folder; name the file to write")
-    if out.is_file() and out.stat().st_size and not is_gguf(out):
+    if out.exists() and not replaceable(out):
         raise UsageError(f"{out} exists and is not a GGUF file; it is left as it is")
-    partial = out.with_name(f".{uuid.uuid4().hex}.partial")
+    target = Path(os.path.realpath(out))  # a link stays a link
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with reading(folder):
             plan = write_header(folder, partial, TYPES[kind] if kind else None, name)
             write_weights(plan, partial, out.name)
-        partial.replace(out)
+        partial.replace(target)
         narrow = [each for each, (_, stored) in plan.items() if stored == Type.F16]
         if narrow and kind in ("q8_0", "q4_0"):
             log.warning(
@@ -72,9 +73,12 @@ def check_config(folder: Path, label: str) -> None:
         read_options(read_json(folder / "config.json", required=True))
 
 
-def is_gguf(path: Path) -> bool:
+def replaceable(path: Path) -> bool:
+    """Only an empty file or a GGUF file: renaming over a device or a pipe would destroy it."""
+    if not path.is_file():
+        return False
     with path.open("rb") as stream:
-        return stream.read(4) == b"GGUF"
+        return stream.read(4) in (b"", b"GGUF")
 
 
 @contextmanager
