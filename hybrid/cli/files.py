@@ -2,9 +2,9 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, cast
 
 from hybrid.errors import InputError, NotFoundError
@@ -16,7 +16,7 @@ def read_lines(name: str) -> Iterator[str]:
         yield from decode(cast(io.BufferedReader, sys.stdin.buffer), "standard input")
         return
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with open(os.path.expanduser(name), "rb") as file:
             yield from decode(file, name)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"there is no file {name}") from None

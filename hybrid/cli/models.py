@@ -6,6 +6,7 @@ from dataclasses import asdict
 from hybrid import hub, memory
 from hybrid.cli import flags, terminal
 from hybrid.inspect import describe, report
+from hybrid.settings import DRAFT_MODES
 from hybrid.weights import read_weights
 
 
@@ -22,6 +23,8 @@ def list_models(args: Namespace) -> None:
     width = max(len(name) for name, _, _ in rows)
     for name, size, source in rows:
         terminal.say(f"{name:<{width}}  {size:>10}  {source}")
+    for name, kept in hub.unfinished().items():
+        terminal.note(f"{name} is unfinished, at {memory.show(kept)}: pull goes on with it, rm deletes it.")
 
 
 def remove(args: Namespace) -> None:
@@ -39,6 +42,10 @@ def inspect(args: Namespace) -> None:
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
     needs = memory.plan(read_weights(hub.peek(args.model, args.offline)), settings)
+    if settings.gpu or settings.backend == "cuda":
+        terminal.complain("the plan is for this machine's main memory, not its GPU's", "warning")
+    if settings.draft not in DRAFT_MODES:
+        terminal.complain(f"the plan leaves out the draft model; add that of {settings.draft}", "warning")
     if args.json:
         terminal.say_json(asdict(needs))
     else:

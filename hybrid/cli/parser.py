@@ -113,13 +113,19 @@ class Parser(ArgumentParser):
 
 def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
     """The verb's code and its arguments. `--help` and `--version` exit from here."""
+    if argv and argv[0] == "help":
+        argv = [*argv[1:], "--help"]
     for words in (2, 1):
         name = " ".join(argv[:words])
         if verb := VERBS.get(SYNONYMS.get(name, name)):
             parser = Parser(f"hybrid {name}", None, verb.summary[0].upper() + verb.summary[1:] + ".")
             for declare in verb.flags:
                 declare(parser)
-            return verb.code, parser.parse_intermixed_args(argv[words:])
+            args, extra = parser.parse_known_intermixed_args(argv[words:])
+            if extra:
+                unquoted = name == "run" and not extra[0].startswith("-")
+                parser.error(f"unexpected {' '.join(extra)!r}" + "; put the prompt in quotes" * unquoted)
+            return verb.code, args
     raise UsageError(f"{without_verb(argv)} (see `hybrid --help`)")
 
 
@@ -133,10 +139,9 @@ def without_verb(argv: Sequence[str]) -> str:
         "Try `hybrid run demo Hello`, then `hybrid chat qwen3.5:4b`. Each command has its own --help.",
     )
     parser.add_argument("-V", "--version", action="version", version=f"hybrid {__version__}")
-    parser.parse_known_args(["--help"] if argv and argv[0] == "help" else argv)
+    parser.parse_known_args(argv)
     if not argv or argv[0].startswith("-"):
         return "a command must come first, as in `hybrid run demo Hello`"
-    near = [name for name in VERBS if name.startswith(argv[0] + " ")] or difflib.get_close_matches(
-        argv[0], VERBS
-    )
+    longer = [name for name in VERBS if name.startswith(argv[0] + " ")]
+    near = longer or difflib.get_close_matches(argv[0], [*VERBS, "--version"])
     return f"{argv[0]!r} is not a command" + (f"; try {' or '.join(near)}" if near else "")

@@ -49,6 +49,8 @@ def gather_prompt(args: Namespace) -> str:
     if len(questions) > 1:
         raise UsageError("give the prompt once, either as PROMPT or with --prompt")
     names = args.input or []
+    if args.question == "-":
+        names, questions = [*names, "-"], []
     parts = [read_text(name) for name in names]
     if "-" not in names and not sys.stdin.isatty() and (not (names or questions) or pipe_speaks()):
         parts.append(read_text("-"))
@@ -73,6 +75,7 @@ def pipe_speaks() -> bool:
 def summary(model: str, session: Session, reply: Reply) -> dict[str, Any]:
     choice, settings = reply.choices[0], session.settings
     done = choice.finished
+    unbuilt = session.backend == "numpy" and settings.backend != "numpy"
     return {
         "model": model,
         "text": choice.text,
@@ -88,9 +91,9 @@ def summary(model: str, session: Session, reply: Reply) -> dict[str, Any]:
         "backend": {
             "requested": "cuda" if settings.gpu else settings.backend,
             "ran": session.backend,
-            "fell_back": session.fallbacks > 0,
+            "fell_back": session.fallbacks > 0 or unbuilt,
         },
-        "fallback_reason": session.fallback_reason,
+        "fallback_reason": session.fallback_reason or ("back end cpu is unavailable" if unbuilt else None),
         "draft": session.drafting
         | {"accepted": done.accepted_draft_tokens, "rejected": done.rejected_draft_tokens},
     }

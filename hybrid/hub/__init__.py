@@ -10,11 +10,11 @@ from pathlib import Path
 from hybrid.errors import ModelError, NetworkError, NotFoundError, UsageError
 from hybrid.header import ModelFile, read_gguf, read_model
 from hybrid.hub import names, ollama, store
-from hybrid.hub.catalog import DEMO, LocalModel, available_locally, local_models, remove
-from hybrid.hub.names import ALIASES, Name
+from hybrid.hub.catalog import DEMO, available_locally, local_models, remove, unfinished
+from hybrid.hub.names import Name
 from hybrid.weights import load_weights
 
-__all__ = ["ALIASES", "DEMO", "LocalModel", "checkpoint", "local_models", "peek", "pull", "remove", "resolve"]
+__all__ = ["DEMO", "checkpoint", "local_models", "peek", "pull", "remove", "resolve", "unfinished"]
 
 
 def resolve(model: str, offline: bool = False) -> Path:
@@ -28,7 +28,7 @@ def resolve(model: str, offline: bool = False) -> Path:
 
 def pull(model: str, offline: bool = False) -> Path:
     """`resolve`, and a check that the file can be run."""
-    return load_weights(resolve(model, offline)).file.paths[0]
+    return load_weights(resolve(names.on_hub(model), offline)).file.paths[0]
 
 
 def checkpoint(model: str, offline: bool = False) -> Path:
@@ -69,18 +69,11 @@ def where(model: str) -> Path | Name:
     if model and os.path.isdir(path):
         return in_folder(path)
     if model and os.path.exists(path):
-        return (
-            path.parent if path.suffix == ".safetensors" and path.with_name("config.json").exists() else path
-        )
+        is_shard = path.suffix == ".safetensors" and path.with_name("config.json").exists()
+        return path.parent if is_shard else path
     if name := names.parse(model):
         return name
-    hint = f"; for the hub's repository write hf://{model}" if names.looks_like_repo(model) else ""
-    hint = (
-        f"; the aliases are {', '.join(ALIASES)}"
-        if model.lower().startswith("qwen") and ":" in model
-        else hint
-    )
-    raise NotFoundError(f"no such file: {model}{hint}")
+    raise names.not_found(model)
 
 
 def in_folder(folder: Path) -> Path:
@@ -128,12 +121,10 @@ def wanted(name: Name, gguf: bool) -> list[str]:
     chosen = names.choose(name, files) if gguf else []
     if not chosen and not name.quant:
         chosen = names.checkpoint_files(files)
+    if not chosen and not gguf:
+        raise NotFoundError(f"{name.repo} has no safetensors checkpoint")
     if not chosen:
-        raise (
-            names.no_match(name, files)
-            if gguf
-            else NotFoundError(f"{name.repo} has no safetensors checkpoint")
-        )
+        raise names.no_match(name, files)
     return chosen
 
 

@@ -1,7 +1,9 @@
 """Lists the models on this machine, and removes those in our own folder."""
 
 import json
+import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,9 +37,8 @@ def local_models() -> list[LocalModel]:
             found += repository_models(repo, folder, "hybrid" if ours else "huggingface")
     for source, path in store.conversions():
         if not source.startswith("hf://"):
-            found.append(
-                LocalModel(source if Path(source).is_dir() else str(path), path, size_of(path), "hybrid")
-            )
+            name = source if Path(source).is_dir() else str(path)
+            found.append(LocalModel(name, path, size_of(path), "hybrid"))
     found += (LocalModel(name, path, size_of(path), "ollama") for name, path in ollama.models())
     first: dict[str, LocalModel] = {}
     for model in found:
@@ -64,11 +65,19 @@ def is_language_model(folder: Path) -> bool:
     from hybrid.convert.metadata import ARCHITECTURES
 
     with suppress(ValueError, LookupError, TypeError, AttributeError):
-        return (
-            json.loads((folder / "config.json").read_bytes())["model_type"].removesuffix("_text")
-            in ARCHITECTURES
-        )
+        kind = json.loads((folder / "config.json").read_bytes())["model_type"]
+        return kind.removesuffix("_text") in ARCHITECTURES
     return False
+
+
+def unfinished() -> dict[str, int]:
+    """The bytes of each download that was interrupted or is still going on, by a spelling of MODEL."""
+    sizes: Counter[str] = Counter()
+    for repo, folder, ours in store.repositories():
+        for partial in folder.rglob("*.partial") if ours else ():
+            file = split_names(store.final_name(partial.relative_to(folder).as_posix()))[0]
+            sizes[str(Name(repo, file if file.lower().endswith(".gguf") else None))] += size_of(partial)
+    return dict(sizes)
 
 
 def available_locally(most: int = 8) -> str:
@@ -79,12 +88,12 @@ def available_locally(most: int = 8) -> str:
 
 def remove(model: str) -> int:
     """Deletes what we downloaded or converted for `model`, finished or not. Returns the bytes freed."""
-    root = store.root().resolve()
+    model, root = names.on_hub(model), store.root().resolve()
     targets = [
         path for path in own_files(model) if path.exists() and path.parent.resolve().is_relative_to(root)
     ]
     if not targets:
-        if model == "demo" or Path(model).expanduser().exists() or is_foreign(model):
+        if model == "demo" or os.path.exists(os.path.expanduser(model)) or is_foreign(model):
             raise UsageError(f"{model} is left alone: only what hybrid keeps under {store.root()} is removed")
         raise NotFoundError(f"{model} has not been downloaded or converted; {available_locally()}")
     freed = size_of(*(path for path in targets if not path.is_symlink()))
@@ -105,7 +114,7 @@ def is_foreign(model: str) -> bool:
 
 
 def own_files(model: str) -> list[Path]:
-    path = Path(model).expanduser().absolute()
+    path = Path(os.path.expanduser(model)).absolute()
     name = None if path.exists() else names.parse(model)
     if name is None:
         if path.is_file():
@@ -114,6 +123,6 @@ def own_files(model: str) -> list[Path]:
     folder = store.own_folder(name.repo)
     if not name.file and not name.quant:
         return [folder, store.conversion_folder(str(name))]
-    begun = {file.rsplit(".", 2)[0] if file.endswith(".partial") else file for file in store.files_in(folder)}
+    begun = {store.final_name(file) for file in store.files_in(folder)}
     paths = [folder / file for file in names.choose(name, begun)]
     return [each for path in paths for each in (path, *store.partial_files(path))]

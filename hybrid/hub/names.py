@@ -1,5 +1,6 @@
 """What a model's name on the Hugging Face hub means, and which of a repository's files it picks."""
 
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -49,16 +50,28 @@ def parse(model: str) -> Name | None:
         return Name(**match.groupdict()) if match and match["quant"] else None
     if not match or not is_plain(match["file"] or "file"):
         raise UsageError(f"{model!r} is not of the form hf://org/repo, hf://org/repo/file or org/repo:QUANT")
-    file = match["file"] and re.sub(r"^(blob|resolve)/main/", "", match["file"])
+    file = match["file"] and re.sub(
+        r"^(blob|resolve)/main/|^tree/main/?$|\?download=true$", "", match["file"]
+    )
     if file and file.endswith(".safetensors"):
         return Name(match["repo"])
     if file and not file.lower().endswith(".gguf"):
         raise UsageError(f"{model} names no .gguf file; for a quantisation write {match['repo']}:QUANT")
-    return Name(match["repo"], file, match["quant"])
+    return Name(match["repo"], file or None, match["quant"])
 
 
-def looks_like_repo(path: str) -> bool:
-    return bool(re.fullmatch(f"{PART}/{PART}", path)) and not path.lower().endswith(".gguf")
+def on_hub(model: str) -> str:
+    """Reads a bare `org/repo` that is no path as a repository. Anything else stays as it is."""
+    bare = re.fullmatch(f"{PART}/{PART}", model, re.ASCII) and not model.lower().endswith(".gguf")
+    return f"hf://{model}" if bare and not os.path.exists(model) else model
+
+
+def not_found(model: str) -> NotFoundError:
+    if on_hub(model) != model:
+        return NotFoundError(f"no such file: {model}; for the hub's repository write {on_hub(model)}")
+    if model.lower().startswith("qwen") and not model.lower().endswith(".gguf"):
+        return NotFoundError(f"no such file: {model}; the aliases are {', '.join(ALIASES)}")
+    return NotFoundError(f"no such file: {model}")
 
 
 def is_plain(file: str) -> bool:

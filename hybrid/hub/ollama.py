@@ -16,7 +16,7 @@ MODEL_LAYER = "application/vnd.ollama.image.model"
 
 def stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
-        return [Path(chosen).expanduser()]
+        return [Path(os.path.expanduser(chosen))]
     return [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models"), Path("/var/lib/ollama")]
 
 

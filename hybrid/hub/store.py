@@ -64,6 +64,11 @@ def partial_files(path: Path) -> list[Path]:
     return list(path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
 
 
+def final_name(file: str) -> str:
+    """FILE is FILE.VERSION.partial until it is whole."""
+    return file.rsplit(".", 2)[0] if file.endswith(".partial") else file
+
+
 def whole_gguf(name: Name, folder: Path) -> Path | None:
     chosen = [folder / file for file in choose(name, files_in(folder))]
     return chosen[0] if chosen and all(path.is_file() for path in chosen) else None

@@ -80,6 +80,8 @@ def files_of(folder):
         ("o/r:Q6_K", ["m.q6_k.gguf"]),
         ("o/r:BF16", sorted(PUBLISHED[-2:])),
         ("https://huggingface.co/o/r/blob/main/M-IQ4_XS.gguf", ["M-IQ4_XS.gguf"]),
+        ("https://huggingface.co/o/r/resolve/main/M-IQ4_XS.gguf?download=true", ["M-IQ4_XS.gguf"]),
+        ("https://huggingface.co/o/r/tree/main", ["M-Q4_K_M.gguf"]),
         ("hf://o/r/BF16/M-BF16-00002-of-00002.gguf", sorted(PUBLISHED[-2:])),
         ("o/r:F16", []),
         ("o/r:Q8_0", []),
@@ -137,6 +139,22 @@ def test_an_alias_is_pulled_listed_used_without_the_network_and_removed(mock, bu
     assert not listed()
     with pytest.raises(NotFoundError):
         hub.remove("qwen3.5:35b-a3b")
+
+
+def test_pull_and_rm_take_a_bare_repository(mock, built):
+    mock.repos["org/tiny"] = {"tiny-F16.gguf": built.path.read_bytes()}
+    path = hub.pull("org/tiny")
+    assert path == hub.resolve("hf://org/tiny", offline=True)
+    assert hub.remove("org/tiny") == built.path.stat().st_size and not path.exists()
+
+
+def test_an_unfinished_download_is_shown_by_a_name_that_removes_it():
+    folder = store.own_folder("org/big")
+    folder.mkdir(parents=True)
+    (folder / "big-00002-of-00002.gguf.0123.partial").write_bytes(b"12345")
+    name = "hf://org/big/big-00001-of-00002.gguf"
+    assert hub.unfinished() == {name: 5} and not listed()
+    assert hub.remove(name) == 5 and not hub.unfinished()
 
 
 def test_a_split_model_comes_whole_from_the_hub(mock, built, tmp_path):

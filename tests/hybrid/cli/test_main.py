@@ -25,7 +25,9 @@ COMMAND = [sys.executable, "-m", "hybrid"]
         ("", 2, "a command must come first"),
         ("chta demo", 2, "try chat"),
         ("cache", 2, "cache info or cache clear"),
+        ("version", 2, "try --version"),
         ("run", 2, "MODEL"),
+        ("run demo two words", 2, "in quotes"),
         ("run demo", 2, "no prompt"),
         ("run demo a -p b", 2, "once"),
         ("run demo a --bogus", 2, "--bogus"),
@@ -37,6 +39,9 @@ COMMAND = [sys.executable, "-m", "hybrid"]
         ("bench demo --depth -1", 2, "at least 0"),
         ("run absent.gguf a", 3, "absent.gguf"),
         ("run demo -i absent.txt", 3, "absent.txt"),
+        ("run demo -i ~nobody-at-all/a.txt", 3, "a.txt"),
+        ("rm ~nobody-at-all/a.gguf", 3, "a.gguf"),
+        ("run qwen3.5 a", 3, "qwen3.5:4b"),
         ("run page.html a", 4, "page.html"),
         ("run demo -i .", 4, "directory"),
         ("run demo a --json-schema page.html", 4, "not JSON"),
@@ -84,6 +89,26 @@ def test_each_verb_has_help_that_the_manual_covers(verb, capsys):
         word.strip("[],`.") for word in capsys.readouterr().out.split() if word.startswith(("--", "[--"))
     }
     assert f"hybrid {verb}" in manual and [flag for flag in named if flag not in manual] == []
+
+
+def test_help_takes_a_verb(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse(["help", "serve", "plan"])
+    assert "usage: hybrid serve plan" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("flag", "word"), [("--gpu", "GPU"), ("--draft=demo", "draft model")])
+def test_a_plan_says_what_it_leaves_out(hybrid, flag, word):
+    assert word in hybrid("serve", "plan", "demo", flag).err and not hybrid("serve", "plan", "demo").err
+
+
+def test_convert_destroys_no_pipe_and_no_link(hybrid, tmp_path):
+    folder = models.build(tmp_path / "tiny").folder
+    os.mkfifo("pipe")
+    assert hybrid("convert", folder, "pipe").code == 2 and Path("pipe").is_fifo()
+    Path("link.gguf").symlink_to("real.gguf")
+    assert hybrid("convert", folder, "link.gguf").code == 0
+    assert Path("link.gguf").is_symlink() and Path("real.gguf").read_bytes().startswith(b"GGUF")
 
 
 def test_version(capsys):

@@ -42,12 +42,25 @@ def test_json_describes_the_run(hybrid, asked):
         (["why?", "-i", "notes.txt"], "piped\n", "notes\n\npiped\n\nwhy?"),
         (["-i", "-", "-i", "notes.txt"], "piped", "piped\n\nnotes"),
         (["--", "--json"], "", "--json"),
+        (["-", "-i", "notes.txt"], "piped", "notes\n\npiped"),
     ],
 )
 def test_files_and_pipes_come_before_the_question(hybrid, asked, argv, stdin, prompt):
     Path("notes.txt").write_text("notes\n")
     assert hybrid("run", "demo", "-n", 1, *argv, stdin=stdin).code == 0
     assert asked[0].request.messages == [{"role": "user", "content": prompt}]
+
+
+def test_without_the_c_kernels_the_run_says_that_it_fell_back(hybrid, monkeypatch):
+    def unbuilt():
+        raise OSError("the C kernels were not built")
+
+    monkeypatch.setattr("hybrid.kernels.cpu.abi.load_library", unbuilt)
+    slow = hybrid("run", "demo", "Hello", "-n", 1, "--json", "--no-gpu")
+    assert "slow path" in slow.err and json.loads(slow.out)["fallback_reason"]
+    assert json.loads(slow.out)["backend"] == {"requested": "auto", "ran": "numpy", "fell_back": True}
+    chosen = hybrid("run", "demo", "Hello", "-n", 1, "--json", "--backend", "numpy")
+    assert not json.loads(chosen.out)["backend"]["fell_back"]
 
 
 def test_a_raw_prompt_is_read_as_it_is(hybrid, asked):
