@@ -90,10 +90,8 @@ class Keys:
             )
 
     def is_idle(self, key: str, value: Any) -> bool:
-        if (
-            key == "rope.scaling.factor"
-            and str(self.metadata.get(f"{self.architecture}.rope.scaling.type")) == "none"
-        ):
+        scaling = self.metadata.get(f"{self.architecture}.rope.scaling.type")
+        if key == "rope.scaling.factor" and str(scaling) == "none":
             return True
         is_neutral = isinstance(value, int | float | str) and value in NEUTRAL.get(key, (0,))
         return is_neutral or bool(HARMLESS.fullmatch(key))

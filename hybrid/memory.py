@@ -35,6 +35,7 @@ class Plan:
     total: int
     available: int
     fits: bool  # whether `total` does
+    runs: bool  # at all, if only from the file's mapping
     tokens_that_fit: int  # beside the weights and a full prompt cache, up to the context length
 
 
@@ -134,6 +135,12 @@ def buffer_bytes(c: Config) -> int:
     return 4 * (CHUNK_ROWS * (6 * c.hidden + mixers + c.ffn + c.top_k * c.expert_ffn) + 32 * c.vocab)
 
 
+def can_run(weights: Weights) -> bool:
+    """The file is mapped already, so no `ulimit` counts it again. KV grows with use, and is left out."""
+    private = state_bytes(weights.config) + buffer_bytes(weights.config)
+    return weights_per_token(weights) + private <= physical() and private <= available()
+
+
 def plan(weights: Weights, settings: Settings) -> Plan:
     """Arithmetic on the header: nothing is loaded, and nothing refused."""
     from hybrid.cache import default_ram_budget  # the cache sizes itself by this module
@@ -155,6 +162,7 @@ def plan(weights: Weights, settings: Settings) -> Plan:
         total=fixed + context * per_token,
         available=room,
         fits=fixed + context * per_token <= room,
+        runs=can_run(weights),
         tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
     )
 
@@ -175,20 +183,20 @@ def report(p: Plan) -> str:
         verdict = f"It fits up to about {p.tokens_that_fit} tokens of context."
     elif p.weights + p.state + p.buffers <= p.available:
         verdict = "The model fits, but a full cache does not: lower --cache-ram."
-    elif p.weights_per_token + p.state + p.buffers <= p.available:
-        verdict = "It does not fit whole: it runs from the file's mapping, and waits for the disk."
+    elif p.runs:
+        verdict = "It does not fit whole: it runs from the file's mapping, more slowly."
     else:
         verdict = "It does not fit."
     return "\n".join([*(f"{name:<10}{show(n):>11}  {note}".rstrip() for name, n, note in rows), verdict])
 
 
 def check_fit(weights: Weights, settings: Settings) -> None:
-    """Refuses a model that cannot run even from its file's mapping. KV grows with use, so it is left out."""
+    """Refuses a model that cannot run even from its file's mapping."""
     if settings.gpu or settings.backend == "cuda":
         return
     c, room = weights.config, physical()
     read, private = weights_per_token(weights), state_bytes(c) + buffer_bytes(c)
-    if read + private > room or private > available():
+    if not can_run(weights):
         raise BackendError(
             f"{weights.file.paths[0].name} does not fit in memory: it needs {show(read + private)} "
             f"({show(read)} of weights for each token, {show(private)} of state and buffers), and "

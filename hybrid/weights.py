@@ -93,10 +93,9 @@ def gather(file: ModelFile, c: Config) -> Weights:
     """Every tensor of the text model must find its place: one left over might change the mathematics."""
     found: Tensors = {}
     for name, tensor in file.tensors.items():
-        if (
-            not name.startswith(layouts.BUNDLED)
-            and found.setdefault(layouts.common_name(name), tensor) is not tensor
-        ):
+        if name.startswith(layouts.BUNDLED):
+            continue
+        if found.setdefault(layouts.common_name(name), tensor) is not tensor:
             raise ModelError(f"the tensor {printable(name)} appears twice, under two names")
 
     shapes: Shapes = {"token_embd": (c.vocab, c.hidden), "output_norm": (c.hidden,)}
@@ -183,9 +182,8 @@ def separate(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> None:
     """Replaces one block's merged or renamed tensors in `found` with those that `shapes` names."""
 
     def holds(merged: str, *parts: str) -> bool:
-        return prefix + merged in found and all(
-            part in shapes and prefix + part not in found for part in parts
-        )
+        wanted = all(part in shapes and prefix + part not in found for part in parts)
+        return wanted and prefix + merged in found
 
     for merged, parts in layouts.MERGED.items():
         if holds(merged, *parts):
@@ -198,10 +196,8 @@ def separate(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> None:
         qkv, gate = layouts.qkvz_rows(c.key_heads, c.value_heads, c.key_size, c.value_size)
         found |= {prefix + "attn_qkv": whole.rows(qkv), prefix + "attn_gate": whole.rows(gate)}
     if holds("ssm_ba", "ssm_beta", "ssm_alpha"):
-        whole, ratio = (
-            take(found, prefix + "ssm_ba", (2 * c.value_heads, c.hidden)),
-            c.value_heads // c.key_heads,
-        )
+        whole = take(found, prefix + "ssm_ba", (2 * c.value_heads, c.hidden))
+        ratio = c.value_heads // c.key_heads
         beta, alpha = layouts.by_key_head(c.key_heads, ratio, ratio)
         found |= {prefix + "ssm_beta": whole.rows(beta), prefix + "ssm_alpha": whole.rows(alpha)}
     if not c.gated and prefix + "post_attention_norm" not in found:

@@ -92,6 +92,17 @@ def test_a_plan_that_does_not_fit_says_how_much_context_does(moe, monkeypatch):
     assert "up to about 1234 tokens" in memory.report(memory.plan(moe, Settings(cache_ram=0)))
 
 
+def test_the_plan_agrees_with_the_check_under_a_ulimit(moe, monkeypatch):
+    private = memory.state_bytes(moe.config) + memory.buffer_bytes(moe.config)
+    monkeypatch.setattr(memory, "available", lambda: private)
+    memory.check_fit(moe, Settings())
+    assert "runs from the file's mapping" in memory.report(memory.plan(moe, Settings()))
+    monkeypatch.setattr(memory, "available", lambda: private - 1)
+    assert memory.report(memory.plan(moe, Settings())).endswith("It does not fit.")
+    with pytest.raises(BackendError):
+        memory.check_fit(moe, Settings())
+
+
 def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch, caplog):
     need = memory.weights_per_token(moe) + memory.state_bytes(moe.config) + memory.buffer_bytes(moe.config)
     monkeypatch.setattr(memory, "physical", lambda: need)
