@@ -16,7 +16,7 @@ from hybrid.messages import callable_tools, is_constrained, must_call
 from hybrid.parse import FORMATS
 from hybrid.parse.loose_json import quoted
 from hybrid.parse.reply import GAP
-from hybrid.parse.values import as_list, resolve
+from hybrid.parse.values import as_list, declared_properties, resolve
 from hybrid.request import Constraint, Json, Request
 from hybrid.tokenizer import Tokenizer, check_text
 
@@ -167,10 +167,9 @@ def tool_grammar(request: Request, tool_format: str) -> str:
         rules += f"lead[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/\n"
     rules += f"call: ({' | '.join(f'tool{index}' for index in range(len(tools)))}) {closing}\n"
     for index, (name, tool) in enumerate(tools.items()):
-        schema = {
-            "type": "object",
-            **(tool.get("parameters") or {"properties": {}, "additionalProperties": False}),
-        }
+        schema = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
+        if declared_properties(schema) is not None:  # or a weak model makes up parameters
+            schema.setdefault("additionalProperties", False)
         if schema["type"] != "object":
             raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
         check_finite(schema, f"the schema of the tool {name!r}", "tools")

@@ -32,7 +32,7 @@ from hybrid.parse.stream import (
     Stream,
     Tag,
 )
-from hybrid.parse.values import Parameter, Signature, as_list, resolve
+from hybrid.parse.values import Parameter, Signature, as_list, declared_properties, resolve
 from hybrid.request import Json
 
 log = logging.getLogger("hybrid")
@@ -79,10 +79,6 @@ ANNOTATIONS = {
     "readOnly",
     "writeOnly",
     "$comment",
-}
-JOINT_KEYWORDS = {
-    *("$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "propertyNames", "patternProperties"),
-    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
 }
 
 
@@ -235,24 +231,20 @@ class Value:
 
 def lark(rule: str, name: str, schema: Json, options: Json) -> str:
     """Grammar rules for what lies between OPENING and CLOSING in a call with these arguments."""
-    head, properties, required = quoted(f"{name}>\n"), schema.get("properties"), schema.get("required", [])
-    separable = (
-        isinstance(properties, Mapping)
-        and isinstance(required, list)
-        and len(properties) <= MAX_PARAMETERS
-        and all(isinstance(key, str) and key in properties for key in required)
-        and all(
-            re.fullmatch(NAME[1], key) and isinstance(value, Mapping) for key, value in properties.items()
+    head, properties = quoted(f"{name}>\n"), declared_properties(schema)
+    if (  # only as one JSON object can these arguments be held to the schema
+        properties is None
+        or len(properties) > MAX_PARAMETERS
+        or not all(
+            re.fullmatch(NAME[1], key) and isinstance(each, Mapping) for key, each in properties.items()
         )
-        and not schema.keys() & JOINT_KEYWORDS
-    )
-    if not separable or properties is None:  # only as one JSON object can the arguments be held to the schema
+    ):
         return f'{rule}: {head} %json {json.dumps({**schema, **options})} "\\n"\n'
     if not properties:
         return f"{rule}: {head}\n"
 
     # The rule's argument has a bit for each parameter written, so that they come once each, in any order.
-    bits = [f"bit_set({index})" for index, key in enumerate(properties) if key in required]
+    bits = [f"bit_set({index})" for index, key in enumerate(properties) if key in schema.get("required", ())]
     rules = f'{rule}: {head} {rule}_rest::0x0\n{rule}_rest::_ : "" %if {all_of(bits)}\n'
     for index in range(len(properties)):
         rules += f"  | {rule}_{index} {rule}_rest::set_bit({index}) %if bit_clear({index})\n"

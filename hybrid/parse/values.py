@@ -20,6 +20,10 @@ SPELLINGS = {
 }
 TYPES = {spelling: name for name, spellings in SPELLINGS.items() for spelling in spellings}
 IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array", "pattern": "string"}
+JOINT_KEYWORDS = {
+    *("$ref", "anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "propertyNames", "patternProperties"),
+    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
+}
 CONTAINERS = {"[": "array", "(": "array", "{": "object"}
 EXACT_WORDS = {
     "true": "true",
@@ -113,6 +117,18 @@ class Signature:
             nullable |= {"null"} if branch.get("nullable") is True else set()
             types |= ANYTHING.types if not branch else set()
         return Parameter(frozenset(types | nullable), frozenset(listed)) if types else ANYTHING
+
+
+def declared_properties(schema: Json) -> Json | None:
+    """An object's properties, if each stands alone and the object needs no others."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if (
+        not isinstance(properties, Mapping)
+        or not isinstance(required, list)
+        or schema.keys() & JOINT_KEYWORDS
+    ):
+        return None
+    return properties if all(isinstance(key, str) and key in properties for key in required) else None
 
 
 def branches(schema: Any, root: Json) -> Iterator[Json]:

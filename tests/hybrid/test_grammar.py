@@ -255,6 +255,12 @@ def test_a_recursive_schema_with_a_way_out_is_followed():
     assert accepts(compiled(constraint=Constraint("json", record([], a=tree))), '{"a": {}}')
 
 
+@WRITERS
+def test_a_forced_call_has_only_declared_parameters(form, call):
+    grammar = compiled(form, tools=tools_of({"properties": {"a": DIGIT}}), tool_choice="required")
+    assert accepts(grammar, call("f0", a=1)) and not accepts(grammar, call("f0", a=1, b=2))
+
+
 def test_digits_and_word_characters_in_a_regex_are_ascii():
     grammar = compiled(constraint=Constraint("regex", r"\d\w"))
     assert [accepts(grammar, text) for text in ("3e", "\u0663e", "3é")] == [True, False, False]
