@@ -14,7 +14,7 @@ from hybrid.parse import FORMATS
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
 from hybrid.template import Template
-from hybrid.tokenizer import GUARD, Tokenizer, any_of, check_text
+from hybrid.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
 
 log = logging.getLogger("hybrid")
 
@@ -78,7 +78,11 @@ class Prompter:
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
-            text, in_reasoning = self._chat_text(request, normalise(request.messages))
+            messages = normalise(request.messages)
+            # Before the cost of rendering. A template may drop much of what the assistant wrote.
+            shown = (message["content"] for message in messages if message["role"] != "assistant")
+            check_length("".join(shown), context_length)
+            text, in_reasoning = self._chat_text(request, messages)
             tokens = self._encode(text, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(

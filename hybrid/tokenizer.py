@@ -131,9 +131,7 @@ class Tokenizer:
             if limit and at_least >= limit:
                 raise ContextLengthError(at_least, limit, "has at least {} tokens")
 
-        if limit and (size := len(text.encode(errors="ignore")) // MAX_BYTES_PER_TOKEN) >= limit:
-            words = f"counts as at least {{}} tokens at the limit of {MAX_BYTES_PER_TOKEN} bytes a token"
-            raise ContextLengthError(size, limit, words)
+        check_length(text, context_length)
         if limit and self._cuts_end_tokens:
             cuts = 0
             for start in range(0, len(text), PIECE):
@@ -201,6 +199,14 @@ def check_text(text: str, param: str | None = None) -> None:
             f"the text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not valid Unicode",
             param,
         ) from None
+
+
+def check_length(text: str, context_length: int | None) -> None:
+    """Refuses by size alone: megabytes of very long tokens would take seconds to count."""
+    size = len(text.encode(errors="ignore")) // MAX_BYTES_PER_TOKEN if len(text) > EXACT_COUNT else 0
+    if context_length and size >= context_length:
+        words = f"counts as at least {{}} tokens at the limit of {MAX_BYTES_PER_TOKEN} bytes a token"
+        raise ContextLengthError(size, context_length, words)
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
