@@ -57,9 +57,6 @@ class Guard:
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self.app(scope, receive, send)
-            return
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         reply: ASGIApp = self.cors

@@ -144,9 +144,6 @@ class Recorder:
         self.audit = AuditLog(options.audit_log, options.audit_prompts) if options.audit_log else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self.app(scope, receive, send)
-            return
         offered = Headers(scope=scope).get("x-request-id", "")
         record = Record(offered if REQUEST_ID.fullmatch(offered) else uuid.uuid4().hex, self.metrics)
         _current.set(record)  # each request runs in a task of its own, so there is nothing to undo

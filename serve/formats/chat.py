@@ -124,6 +124,8 @@ def card(session: Session) -> Json:
         "owned_by": "hybrid",
         "max_model_len": session.context_length,
         "type": "model",
+        "lifecycle": "active",
+        "max_input_tokens": session.context_length,
         "display_name": session.name,
         "created_at": modified.isoformat(),
     }

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from anthropic.types import ModelInfo
 
 from tests.serve.protocols import WEATHER, anthropic_client, frames, ollama_client, streamed_bodies, user
 
@@ -207,3 +208,8 @@ def test_generate_counts_the_end_tokens_that_it_ignores(client):
         "text": "",
         "num_generated": 3,
     }
+
+
+def test_a_model_card_has_every_field_that_anthropics_client_requires(client):
+    (card,) = client.get("/v1/models").json()["data"]
+    assert ModelInfo.model_validate(card).max_input_tokens == client.get("/health").json()["context_length"]
