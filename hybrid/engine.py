@@ -51,7 +51,11 @@ class Engine:
                     yield event
         finally:
             self.cache.idle()
-            choices = fold(pieces).choices if request.messages and prepared.max_tokens else ()
+            # With the cache off, reading ahead would mean reading the whole history again.
+            wanted = (
+                request.messages and prepared.max_tokens and self.cache.holds(len(prepared.prompt.tokens))
+            )
+            choices = fold(pieces).choices if wanted else ()
             if choices and choices[0].finished.reason != "cancelled" and not self.mutex.closed:
                 self.ahead = ReadAhead(self.cache, lambda: prompter.ahead(request, choices[0].message()))
 
@@ -80,7 +84,9 @@ class Engine:
                 self.runner.restore(fork)
             writer = Writer(prepared, index, tokenizer, tool_format)
             self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
-            accepted, rejected = yield from decode(self.runner, writer, self.drafting, logits, cancel)
+            accepted, rejected = yield from decode(
+                self.runner, self.cache, self.drafting, writer, logits, cancel
+            )
             decode_seconds = time.perf_counter() - start
             yield Finished(
                 writer.reason or "cancelled",

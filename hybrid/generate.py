@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Sequence
 
+from hybrid.cache import PromptCache
 from hybrid.draft import Drafting
 from hybrid.events import Event, Progress, PromptScored, Score
 from hybrid.fallback import FallbackRunner
@@ -14,7 +15,12 @@ from hybrid.writer import Writer
 
 
 def decode(
-    runner: FallbackRunner, writer: Writer, drafting: Drafting, logits: Floats, cancel: threading.Event
+    runner: FallbackRunner,
+    cache: PromptCache,
+    drafting: Drafting,
+    writer: Writer,
+    logits: Floats,
+    cancel: threading.Event,
 ) -> Generator[Event, None, tuple[int, int]]:
     """Writes a choice, from the logits after its prompt. Returns the drafted tokens accepted and rejected.
 
@@ -45,6 +51,7 @@ def decode(
             runner.commit(len(emitted))
             seconds += time.perf_counter() - start
 
+        cache.decoded(len(emitted))
         drafting.learn(position, draft, emitted, seconds)
         agreed = sum(drafted == token for drafted, token in zip(draft, emitted, strict=False))
         accepted, rejected = accepted + agreed, rejected + len(draft) - agreed

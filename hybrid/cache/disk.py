@@ -22,14 +22,13 @@ from hybrid.cache import records
 from hybrid.cache.folder import KV, STATE, Folder
 from hybrid.cache.identity import Identity
 from hybrid.cache.layout import Layout
-from hybrid.cache.plan import NEAR
+from hybrid.cache.plan import NEAR, SHORT
 from hybrid.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
 
 log = logging.getLogger(__name__)
 
 STATE_NAME = re.compile(r"(\w+)-([0-9]{1,9})-([0-9a-f]{32})\.state")
-FAR = 128  # the tokens that an unlikely checkpoint must save to be worth its bytes
-UNLIKELY_NS = 3600 * 10**9  # it also ranks as if it were this much older
+UNLIKELY_NS = 3600 * 10**9  # an unlikely checkpoint ranks as if it were this much older
 NOTE_BYTES = 64
 WARN_SECONDS = 600
 
@@ -118,8 +117,7 @@ class Disk:
 
         `take(position)` gives the states, and the keys and values from that position on, if they still exist.
         """
-        least = NEAR if likely else FAR
-        if len(tokens) <= least:
+        if len(tokens) <= SHORT:
             return
         self._identity.digest(pause)
         self._identity.check()
@@ -129,7 +127,7 @@ class Disk:
         rank = time.time_ns() - (0 if likely else UNLIKELY_NS)
         for edge in edges:
             self._folder.promote(edge.name, edge_rank(rank, edge.start))
-        if len(tokens) - before <= least:
+        if len(tokens) - before <= NEAR:
             self._folder.promote(self._name(Prefixes(tokens), before, STATE), rank)
         else:
             starts = range(covered, len(tokens), records.MAX_TOKENS)

@@ -76,9 +76,8 @@ class Folder:
         try:
             with open(descriptor, "wb") as stream:
                 stream.writelines(parts)
-            if not (
-                self.path / name
-            ).exists():  # another process was quicker, and may be building on its file
+            # Another process may have been quicker, and be building on its file.
+            if not (self.path / name).exists():
                 os.replace(partial, self.path / name)
                 os.utime(self.path / name, ns=(rank, rank))
         finally:

@@ -52,15 +52,23 @@ class PromptCache:
         """The memory in use, of the budget."""
         return self._tree.nbytes
 
+    def holds(self, length: int) -> bool:
+        """Whether a checkpoint after this many tokens has anywhere to go."""
+        return self._disk is not None or self._tree.fits(length)
+
     def resume(self, tokens: Sequence[int], urgent: bool = True) -> int:
-        """Puts the runner at the longest prefix to be had, short of the last token. Returns its length."""
+        """Puts the runner at the longest prefix to be had, and returns its length.
+
+        What is `urgent` needs the last token's logits, so that token is always left to read.
+        """
         prompt, held = np.array(tokens, np.int32), self._held()
-        prefix = prompt[:-1]
+        prefix = prompt[:-1] if urgent else prompt
         continued = len(held) if common_prefix(held, prefix) == len(held) else 0
-        if not continued:
-            self._keep_held()
+        self._keep_held()
         if urgent:
             self._tree.visit(prompt)
+        elif not continued:  # the next turn will not hold the reply as it was written
+            self._tree.dismiss(held)
         if not self._load(prefix, max(continued, self._tree.match(prefix)[0])):
             if (snapshot := self._tree.nearest(prefix)) and len(snapshot.tokens) > continued:
                 self._runner.restore(snapshot)
@@ -97,6 +105,11 @@ class PromptCache:
                     self._keep(stops[stop])
                 yield Progress(at + rows, len(tokens))
         return logits
+
+    def decoded(self, count: int) -> None:
+        """The runner has read `count` more tokens of a reply. A long one gets checkpoints at intervals."""
+        if len(self._runner.tokens) % plan.INTERVAL < count:
+            self._keep_held(plan.UNLIKELY)
 
     def checkpoint(self) -> Snapshot:
         """The runner as it stands, whether or not the budget has room for it."""
@@ -135,7 +148,8 @@ class PromptCache:
 
     def _stops(self, prompt: Tokens, boundaries: Sequence[int], urgent: bool) -> dict[int, float]:
         """Those at which a checkpoint would have somewhere to go."""
-        start = len(self._runner.tokens)
+        held = len(self._runner.tokens)
+        start = max(self._tree.match(prompt[:held])[0], held - plan.NEAR)  # the last checkpoint: see `resume`
         if urgent:
             known = self._tree.match(prompt)[1]
             if self._disk and len(prompt) - known > plan.NEAR:
@@ -145,16 +159,16 @@ class PromptCache:
             system = min((at for at in boundaries if at > 0), default=start + 1)
             if system <= start:
                 self._tree.favour(prompt[:system], plan.POSSIBLE)
-            if plan.LIKELY not in stops.values():
+            if not any(at > held and odds == plan.LIKELY for at, odds in stops.items()):
                 self._tree.favour(prompt[:start], plan.LIKELY)
         else:
             stops = plan.message_stops(start, len(prompt), boundaries)
-        return {at: odds for at, odds in stops.items() if self._tree.fits(at) or (odds and self._disk)}
+        return {at: odds for at, odds in stops.items() if at > held and self.holds(at)}
 
-    def _keep_held(self) -> None:
+    def _keep_held(self, odds: float = plan.LIKELY) -> None:
         held = self._held()
         if len(held) - self._tree.match(held)[0] > plan.NEAR:
-            self._keep(plan.LIKELY)
+            self._keep(odds)
 
     def _keep(self, odds: float) -> None:
         """A checkpoint too large for the whole budget goes straight to disk, or nowhere."""

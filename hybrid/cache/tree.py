@@ -85,6 +85,13 @@ class Tree:
             if kept := [node for node in self._descend(tokens)[0] if node.states is not None]:
                 self._mark(kept[-1], odds)
 
+    def dismiss(self, tokens: Tokens) -> None:
+        """Nothing is expected to continue the tokens, so a checkpoint that ends them is not for the disk."""
+        with self._lock:
+            node = self._descend(tokens)[0][-1]
+            if node.stop == len(tokens) and not node.children:
+                node.odds, node.unsaved = 0.0, None
+
     def add(self, tokens: Tokens, odds: float, source: Source) -> Snapshot | None:
         """Keeps a checkpoint after the tokens. None, without a call of `source`, if it is not worth the room.
 

@@ -24,9 +24,7 @@ class Writer:
         with self._changed:
             self._quiet = math.inf
 
-    def idle(
-        self,
-    ) -> None:
+    def idle(self) -> None:
         with self._changed:
             now = time.monotonic()
             self._quiet, self._overdue = now + QUIET_SECONDS, min(self._overdue, now + OVERDUE_SECONDS)

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import hybrid
-from hybrid.cache import disk_info
+from hybrid.cache import disk_info, writer
 from hybrid.events import Progress
 from hybrid.request import Request
 from tests.hybrid.cache.rig import eventually
@@ -78,8 +78,8 @@ def test_a_cold_chat_can_be_regenerated_edited_anywhere_and_begun_anew(client):
     assert client.again(chat[:8], 0)[1] <= SLACK
 
 
-def test_a_new_chat_shares_the_system_prompt_and_tools(client):
-    client.options["tools"] = TOOLS
+def test_a_new_chat_shares_the_system_prompt_and_tools(client, model):
+    client.options["tools"] = TOOLS if model == "demo" else ()
     chat = conversation(turns=2)
     client.ask(chat)
     assert client.again([chat[0], user("Something else")], 1)[1] <= SLACK
@@ -145,6 +145,30 @@ def test_a_reply_that_tokenises_differently_costs_only_itself(model_path):
         cached, extra = client.again(chat, 2)
     with hybrid.load(model_path, threads=1, cache_disk=0) as client.session:
         assert extra <= 0 and cached.choices[0].tokens == client.ask(chat).choices[0].tokens
+
+
+def test_a_long_reply_has_checkpoints_inside_it(model_path):
+    with hybrid.load(model_path, threads=1, cache_disk=0) as session:
+        prompt = [5] * 1000
+        reply = session.generate(prompt, max_tokens=100, ignore_eos=True, temperature=0).token_ids
+        assert 1024 <= session.generate([*prompt, *reply[:80]], max_tokens=1).cached_tokens < 1024 + 16
+
+
+def test_a_reply_that_the_template_rewrites_is_saved_only_as_rewritten(folder, monkeypatch):
+    monkeypatch.setattr(writer, "QUIET_SECONDS", 1000)
+    with hybrid.load("demo", threads=1) as session:
+        client, chat = Client(session), [*conversation(turns=1)[:-1], user("Tell me a story.")]
+        reply = client.ask(chat, max_tokens=100, ignore_eos=True)
+        client.settle()
+        *_, header, following, _ = client.prompt([*chat, reply.message(), user("Hello")]).boundaries
+    saved = {int(path.name.split("-")[1]) for path in folder.glob("*.state")}
+    assert {at for at in saved if at > header} == {following}
+
+
+def test_with_the_cache_off_nothing_is_read_ahead():
+    with hybrid.load("demo", threads=1, cache_ram=0, cache_disk=0) as session:
+        session.chat("Hello")
+        assert session._engine.ahead is None
 
 
 def test_several_choices_read_the_prompt_once(client, monkeypatch):

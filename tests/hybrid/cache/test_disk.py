@@ -38,18 +38,30 @@ def test_another_process_resumes_to_the_bit(rig, saved):
     assert np.array_equal(other.logits, saved)
 
 
+@pytest.mark.parametrize("cold", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_after_a_restart_every_message_starts_within_56_tokens_of_a_checkpoint(rig, seed, cold):
+    boundaries = np.cumsum(np.random.default_rng(seed).integers(5, 70, 20)).tolist()
+    one, tokens = rig(), text(seed, boundaries[-1] + 4)
+    for count in [20] if cold else range(1, 21):
+        one.ask(tokens[: boundaries[count - 1] + 4], boundaries[:count])
+    one.close()
+    other = rig()
+    assert max(at - other.cache.resume([*tokens[:at], 256]) for at in boundaries) <= 56
+
+
 def test_a_running_process_sees_what_another_writes_when_idle(rig):
     one, other = rig(), rig()
     other.ask(text(1, 20))
     one.ask(PROMPT, BOUNDARIES)
-    eventually(lambda: disk_info()["checkpoints"] == 2)
+    eventually(lambda: disk_info()["checkpoints"] == 3)
     assert other.ask(PROMPT, BOUNDARIES) == 300
 
 
 def test_nothing_is_written_during_a_request_until_it_is_overdue(rig, folder, monkeypatch):
     monkeypatch.setattr(writer, "QUIET_SECONDS", 0.01)
     patient, overdue = rig(), rig()
-    for each, seconds, expected in ((patient, 1000, 0), (overdue, 0.05, 2)):
+    for each, seconds, expected in ((patient, 1000, 0), (overdue, 0.05, 3)):
         monkeypatch.setattr(writer, "OVERDUE_SECONDS", seconds)
         list(each.cache.read(PROMPT, BOUNDARIES, None))
         with each.cache._writer._changed:  # the next request arrives before the writer can look
@@ -61,7 +73,7 @@ def test_nothing_is_written_during_a_request_until_it_is_overdue(rig, folder, mo
 
 def test_a_short_exchange_is_not_worth_a_file(rig, folder):
     one = rig()
-    one.ask(text(0, 20), [15], reply=[1, 2, 3])
+    one.ask(text(0, 45), [40], reply=text(1, 10))
     one.close()
     assert not folder.exists()
 
@@ -96,7 +108,7 @@ def test_files_are_private_and_counted_and_cleared(folder, saved):
     assert folder.stat().st_mode & 0o777 == 0o700
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
     total = sum(sizes(folder).values())
-    assert disk_info() == {"path": str(folder), "bytes": total, "checkpoints": 2, "segments": 2, "models": 1}
+    assert disk_info() == {"path": str(folder), "bytes": total, "checkpoints": 3, "segments": 2, "models": 1}
     (folder / "notes.txt").write_text("not ours")
     assert disk_clear() == total
     assert list(sizes(folder)) == ["notes.txt"]
@@ -229,7 +241,7 @@ def test_any_damage_costs_a_warning_and_a_miss_and_is_repaired(rig, folder, save
             path.write_bytes(damage(chance, data, others) if path == victim else data)
         caplog.clear()
         one = rig()
-        assert one.ask(PROMPT, BOUNDARIES) in (0, 150)
+        assert one.ask(PROMPT, BOUNDARIES) in (0, 150, 200)
         assert np.array_equal(one.logits, saved) and f"{victim.name} is damaged" in caplog.text
         one.close()
         assert rig().cache.resume(PROMPT) == 300

@@ -147,6 +147,35 @@ def test_a_prefill_that_was_left_is_resumed_even_after_another_request(rig):
     assert reached - plan.NEAR <= one.ask(prompt) <= reached
 
 
+@pytest.mark.parametrize("left", [0, 10])
+def test_a_message_that_follows_an_interrupted_read_ahead_can_be_edited(rig, left):
+    one, history = rig(disk=0), text(0, 400)
+    one.runner.advance(history[: 400 - left])
+    assert one.ask(history + text(1, 100), [400, 495]) == 400 - left
+    assert one.ask(history + text(2, 100), [400, 495]) >= 400 - left
+
+
+def test_a_history_that_has_been_read_ahead_is_not_read_ahead_again(rig):
+    one, history = rig(disk=0), text(0, 200)
+    one.ask(history, urgent=False)
+    one.ask(text(1, 50))
+    assert one.ask(history, urgent=False) == 200
+
+
+@pytest.mark.parametrize("shared", range(200, 300, 10))
+def test_a_raw_prompt_is_regenerated_from_near_its_end_wherever_it_left_another(rig, shared):
+    one, prompt = rig(disk=0), text(0, 300)
+    one.ask([*prompt[:shared], 256, *text(1, 300)])
+    one.ask(prompt, reply=[1])
+    assert one.ask(prompt) >= 300 - 64
+
+
+def test_a_long_system_prompt_may_change_at_its_end(rig):
+    one, system = rig(disk=0), text(0, 900)
+    one.ask(system + text(1, 20), [900, 915])
+    assert one.ask([*system[:880], 256, *text(2, 39)], [900, 915]) >= 880 - 64
+
+
 @pytest.mark.parametrize(("length", "question"), [(200, 5), (200, 60), (1000, 30), (1000, 120), (4000, 250)])
 def test_another_question_about_a_raw_text_reads_little_of_the_text(rig, length, question):
     one, document = rig(disk=0), text(0, length)
