@@ -1,8 +1,8 @@
 """What drafting gains and costs. Each figure is the median of rounds that alternate the two sides.
 
-python bench/draft.py copy               copy and edit, on trained weights; target: 2x
-python bench/draft.py overhead MODEL     a reply that no drafter can guess; target: at most 3% slower
-python bench/draft.py verify MODEL       verifying 4 tokens against one step; target: 1.4 on the 4B shape
+python -m bench.draft copy               copy and edit, on trained weights; target: 2x
+python -m bench.draft overhead MODEL     a reply that no drafter can guess; target: at most 3% slower
+python -m bench.draft verify MODEL       verifying 4 tokens against one step; target: 1.4 on the 4B shape
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The cost of sampling one token from a 248,320-entry vocabulary. The target is under 0.3 ms.
 
-python bench/sampling.py
+python -m bench.sampling
 """
 
 import argparse

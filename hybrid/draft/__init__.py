@@ -17,6 +17,7 @@ from hybrid.weights import Weights
 log = logging.getLogger(__name__)
 
 DRAFT_MAX = 15
+TRITON_DRAFT_MAX = 7  # a longer step leaves the CUDA graph, and rounds differently
 PROBE_SHARE = 0.012  # of the decoding time, spent on seeing whether an unprofitable network has improved
 
 
@@ -26,22 +27,31 @@ class Drafting:
     def __init__(self, weights: Weights, settings: Settings) -> None:
         """Makes every refusal, before any weights are loaded."""
         self.settings = settings
-        self.most = DRAFT_MAX if settings.draft_max is None else settings.draft_max
+        self._most = DRAFT_MAX if settings.draft_max is None else settings.draft_max
         if settings.draft == "off":
             if settings.draft_max:
                 log.warning("--draft-max has no effect with --draft off")
-            self.most = 0
+            self._most = 0
         if settings.draft == "mtp" and not weights.config.mtp:
             raise UsageError("--draft mtp needs a file with an MTP block, and this one has none; try ngram")
         self._found = None if settings.draft in DRAFT_MODES else find_draft_model(weights, settings)
-        self.mtp = self.most > 0 and weights.config.mtp and settings.draft in ("auto", "mtp")
-        self.ngram = Ngram() if self.most and settings.draft in ("auto", "ngram") else None
+        self.mtp = self._most > 0 and weights.config.mtp and settings.draft in ("auto", "mtp")
+        self.ngram = Ngram() if self._most and settings.draft in ("auto", "ngram") else None
         self.network: Network | None = None
+        self._runner: FallbackRunner | None = None
         self.pace, self._odds = Pace(), Odds(0.7, memory=12)
         self._unused_seconds = 0.0  # decoded since the network last proposed
         self._retry = self._from_network = False
 
+    @property
+    def most(self) -> int:
+        """The longest draft. Its default follows the back end, which can change at any step."""
+        if self.settings.draft_max is None and self._runner and self._runner.on_triton:
+            return min(self._most, TRITON_DRAFT_MAX)
+        return self._most
+
     def open(self, runner: FallbackRunner) -> None:
+        self._runner = runner
         if self.mtp:
             self.network = Head(runner)
         elif self._found and self.most:
@@ -81,7 +91,7 @@ class Drafting:
         if forced or not limit or not self.pace.known(len(tokens)):
             return list(forced[:limit])
         guess = self.ngram.guess(tokens, limit) if self.ngram else []
-        count, speed = self.pace.best(self.ngram.odds(len(guess)) if self.ngram else ())
+        count, speed = self.pace.best(self.ngram.odds(len(guess)) if self.ngram and guess else ())
         if self.network:
             own, own_speed = self.pace.best(repeat(self._odds.value, limit), self.network.token.value)
             if own_speed > speed or (not count and self._probe_due(self.network, tokens)):

@@ -2,22 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from hybrid.context import Ids
 from hybrid.draft.pace import Odds
 
 SHORTEST, LONGEST = 2, 12  # matches longer than LONGEST count as equally good
-CANDIDATES = 4096
+CHARACTERS = 0x110000
 MEMORY = 24
 
 
-def pair_keys(tokens: Ids) -> Ids:
-    return tokens[:-1] << 32 | tokens[1:]
-
-
 class Ngram:
-    """The index is one key for each pair of neighbours. It grows with the reply and is scanned as a vector.
+    """The context is kept as a string, one character a token, because `rfind` needs no index.
 
     A match is followed without a search for as long as it holds. A guess is scored against the reply even
     when it was not worth verifying, so the odds stay current at no cost.
@@ -29,7 +23,7 @@ class Ngram:
 
     def begin(self) -> None:
         """Forgets the context, and keeps the odds."""
-        self._keys, self._indexed = np.empty(0, np.intp), 0
+        self._text = ""
         self._source = self._matched = 0  # where the guess starts, and how many tokens before there match
         self._guess: list[int] = []
 
@@ -58,18 +52,9 @@ class Ngram:
 
     def _search(self, tokens: Ids) -> None:
         """Finds the longest earlier match of the context's end; among equals, the latest."""
-        pairs = len(tokens) - 1
-        if pairs < SHORTEST:
-            return
-        if pairs > len(self._keys):
-            self._keys = np.resize(self._keys, 2 * pairs)
-        self._keys[self._indexed : pairs] = pair_keys(tokens[self._indexed :])
-        self._indexed = pairs
-        starts = (self._keys[: pairs - 1] == self._keys[pairs - 1]).nonzero()[0][-CANDIDATES:]
-        while len(starts):
-            self._matched = max(self._matched + 1, SHORTEST)
-            self._source = int(starts[-1]) + self._matched
-            if self._matched == LONGEST:
+        self._text += "".join(chr(token % CHARACTERS) for token in tokens[len(self._text) :].tolist())
+        end = len(self._text) - 1
+        for length in range(SHORTEST, LONGEST + 1):
+            if (start := self._text.rfind(self._text[-length:], 0, end)) < 0:
                 return
-            starts = starts[starts > 0] - 1
-            starts = starts[tokens[starts] == tokens[-self._matched - 1]]
+            self._matched, self._source = length, (end := start + length)
