@@ -144,6 +144,19 @@ def test_a_failure_at_load_starts_on_the_cpu_and_the_gpu_is_tried_again(model, u
     assert (health["on_gpu"], health["backend"], health["fallback_reason"]) == (True, NAME, None)
 
 
+def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(model, faults):
+    prompt, options = list(range(30, 100)), {"max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    with load(model, gpu=False) as session:
+        expected = session.generate(prompt, **options).token_ids
+    with load(model) as session:
+        faults.when(backend.Program, "run", lambda program, tokens, position: position == 71, True)
+        with mock.patch.object(Runner, "extend", autospec=True, side_effect=Runner.extend) as extend:
+            assert session.generate(prompt, **options).token_ids == expected
+        on_cpu = [tokens for (runner, tokens), _ in extend.call_args_list if runner.backend.name == "cpu"]
+        assert on_cpu == [[prompt[-1], expected[0]], expected[1:2], expected[2:3]]
+        assert session.generate(prompt, **options).cached_tokens == 69
+
+
 def test_a_failed_commit_resumes_from_the_nearest_snapshot(model, faults):
     weights = load_weights(model)
     runner, host = (FallbackRunner(weights, Settings(gpu=gpu, threads=1)) for gpu in (True, False))
