@@ -59,7 +59,7 @@ class FallbackRunner:
         self.nearest: Callable[[Sequence[int]], Snapshot | None] = lambda tokens: None
         self._weights, self._settings = weights, settings
         self._runner: Runner | None = None
-        self._on_triton = False
+        self.on_triton = False
         self._verified: list[int] = []
         self._wait, self._retry_at = FIRST_RETRY, 0.0
 
@@ -137,7 +137,7 @@ class FallbackRunner:
         log.info("back on the GPU, %s", gpu.backend.detail)
 
     def close(self) -> None:
-        self._runner, self._on_triton = None, False
+        self._runner, self.on_triton = None, False
         self.backend.close()
 
     def _current(self) -> Runner:
@@ -155,7 +155,7 @@ class FallbackRunner:
     ) -> T:
         """Runs `step`. If the GPU fails, rebuilds the state on the CPU and runs `again`, or `step`, there."""
         runner = self._current()
-        if not self._on_triton:
+        if not self.on_triton:
             return step(runner)
         held, count = runner.tokens, len(runner.tokens)
         try:
@@ -174,12 +174,12 @@ class FallbackRunner:
         return (again or step)(runner)
 
     def _use_gpu(self, runner: Runner) -> None:
-        self._runner, self._on_triton = runner, True
+        self._runner, self.on_triton = runner, True
         self.backend, self.fallback_reason = runner.backend, None
 
     def _leave_gpu(self, reason: str) -> None:
         """The change shows first: freeing the card and loading the CPU's weights take a while."""
-        failed, self._runner, self._on_triton = self._runner, None, False
+        failed, self._runner, self.on_triton = self._runner, None, False
         self.fallback_reason = f"the GPU failed {reason}"
         self.fallbacks += 1
         self.backend = open_host_backend(self._weights, self._settings)

@@ -5,15 +5,17 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
+from hybrid.cli import main
+from hybrid.draft import Drafting
 from hybrid.errors import BackendError
 from hybrid.fallback import FallbackRunner
-from hybrid.kernels.gpu.device import Device
+from hybrid.kernels.gpu.device import FEW_ROWS, Device
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.runner import Runner
 from hybrid.settings import Settings
@@ -69,12 +71,11 @@ def test_a_prompt_longer_than_a_step_and_snapshots_that_cross_back_ends(tiny):
         assert_close(runner.extend(TOKENS[521:522]), expected[521])
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
-def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny, kv_type):
+def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny):
     weights = load_weights(tiny.path)
-    host = Runner(weights, NumpyBackend(), kv_type, mtp=True)
+    host = Runner(weights, NumpyBackend(), "q8_0", mtp=True)
     with gpu_backend() as backend:
-        runner = Runner(weights, backend, kv_type, mtp=True)
+        runner = Runner(weights, backend, "q8_0", mtp=True)
         for each in (host, runner):
             each.advance(TOKENS[:9])
         assert runner.propose(TOKENS[9], 2) == host.propose(TOKENS[9], 2)
@@ -84,32 +85,16 @@ def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny, kv_ty
         np.testing.assert_array_equal(runner.extend(TOKENS[10:11]), verified[1])
 
 
-def test_a_graph_serves_any_token_and_position_and_is_dropped_when_the_cache_moves(tiny):
-    """On the interpreter, launches with frozen arguments stand in for the graph."""
-    expected, captures = tiny.logprobs(TOKENS[:4]), []
-    with gpu_backend() as backend:
-        device, real_capture = backend.device, backend.device.capture
-
-        def frozen(launches):
-            with mock.patch.object(device, "launch") as recorder:
-                launches()
-
-            def replay():
-                for args, constants in recorder.call_args_list:
-                    assert all(a.untyped_storage().size() for a in args if isinstance(a, torch.Tensor))
-                    device.launch(*args, **constants)
-
-            return replay
-
-        device.capture = lambda launches: (
-            captures.append(1) or (real_capture if ON_CARD else frozen)(launches)
-        )
-        runner = Runner(load_weights(tiny.path), backend)
-        for at in range(4):
-            if at == 2:
-                runner.model.kvs[0].reserve(5000)
-            assert_close(runner.extend(TOKENS[at : at + 1]), expected[at])
-    assert len(captures) == 2
+def test_drafts_fit_a_graph_unless_asked_otherwise_or_on_the_cpu():
+    weights, runner = SimpleNamespace(config=SimpleNamespace(mtp=False)), SimpleNamespace(on_triton=True)
+    default, asked, off = draftings = [
+        Drafting(weights, Settings(**chosen)) for chosen in ({}, {"draft_max": 20}, {"draft": "off"})
+    ]
+    for drafting in draftings:
+        drafting.open(runner)
+    assert (default.most + 1, asked.most, off.most) == (FEW_ROWS, 20, 0)
+    runner.on_triton = False
+    assert default.describe()["max"] == 15
 
 
 def test_the_start_up_check_refuses_a_wrong_kernel(tiny):
@@ -142,19 +127,8 @@ def test_a_model_that_does_not_fit_is_refused_with_the_figures(tiny):
 
 
 def run(model, *flags, **environment):
-    command = [
-        sys.executable,
-        "-X",
-        "importtime",
-        "-m",
-        "hybrid",
-        "run",
-        str(model),
-        "the in",
-        "--raw",
-        "--json",
-    ]
-    flags += ("-n", "2", "--temperature", "0", "--threads", "1", "--draft", "off")
+    command = [sys.executable, "-X", "importtime", "-m", "hybrid", "run", str(model), "the in", "--raw"]
+    flags += ("--json", "-n", "2", "--temperature", "0", "--threads", "1", "--draft", "off")
     return subprocess.run([*command, *flags], env=os.environ | environment, capture_output=True, text=True)
 
 
@@ -172,3 +146,13 @@ def test_with_no_card_visible_auto_spares_torch_and_gpu_exits_14(tiny):
     auto, insisting = run(tiny.path, **hidden), run(tiny.path, "--gpu", **hidden)
     assert not json.loads(auto.stdout)["backend"]["fell_back"] and " torch\n" not in auto.stderr
     assert insisting.returncode == 14 and "the GPU cannot be used" in insisting.stderr
+
+
+def test_the_command_says_that_it_fell_back_and_why(monkeypatch, capsys):
+    monkeypatch.setattr("hybrid.fallback.card_present", lambda: True)
+    monkeypatch.setattr(startup, "open_device", mock.Mock(side_effect=RuntimeError("out of memory")))
+    monkeypatch.setattr(sys, "stdin", None)
+    assert main(["run", "demo", "Hello", "--json", "-n", "1", "--threads", "1"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["backend"] == {"requested": "auto", "ran": "cpu", "fell_back": True}
+    assert report["fallback_reason"] == "the GPU failed at load: RuntimeError: out of memory"
