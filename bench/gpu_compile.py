@@ -186,6 +186,7 @@ def main() -> int:
     kernels = [kernel for card in args.cards for kernel in compile_all(card, args.shapes, args.types)]
     if args.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
+        sys.stderr.writelines(f"fails: {kernel}\n" for kernel in kernels if not kernel.acceptable)
     else:
         print(f"{'card':6}{'kernel':32}{'step':9}{'registers':>10}{'spilled':>9}{'shared':>8}")
         for k in kernels:

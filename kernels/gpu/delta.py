@@ -115,24 +115,21 @@ def recur(
     ks = convolve(source, rows, keys + q_at[None, :], live & in_key[None, :], S.taps)
     ks *= tl.rsqrt(tl.sum(ks * ks, 1, keep_dims=True) + L2_EPS)
     vs = convolve(source, rows, 2 * keys + v_at[None, :], live & in_value[None, :], S.taps)
-    if out is not None:
-        qs = convolve(source, rows, q_at[None, :], live & in_key[None, :], S.taps)
-        qs *= tl.rsqrt((tl.sum(qs * qs, 1, keep_dims=True) + L2_EPS) * S.key_size)
-        os = tl.full((ROWS, S.value_tile), 0, tl.float32)
+    qs = convolve(source, rows, q_at[None, :], live & in_key[None, :], S.taps)
+    qs *= tl.rsqrt((tl.sum(qs * qs, 1, keep_dims=True) + L2_EPS) * S.key_size)
+    os = tl.full((ROWS, S.value_tile), 0, tl.float32)
 
     for row in range(count):
         k, v = tl.sum(tl.where(rows == row, ks, 0.0), 0)[:, None], tl.sum(tl.where(rows == row, vs, 0.0), 0)
         beta, log_decay = gates(x + row * x_stride + channels + values, a, dt_bias, head, heads)
         s *= tl.exp(log_decay)
         s += k * (beta * (v - tl.sum(s * k, 0)))[None, :]
-        if out is not None:
-            q = tl.sum(tl.where(rows == row, qs, 0.0), 0)[:, None]
-            os = tl.where(rows == row, tl.sum(s * q, 0, keep_dims=True), os)
+        q = tl.sum(tl.where(rows == row, qs, 0.0), 0)[:, None]
+        os = tl.where(rows == row, tl.sum(s * q, 0, keep_dims=True), os)
 
-    if out is not None:
-        inside = live & in_value[None, :]
-        y = gated(os, x + rows * x_stride + channels + v_at[None, :], inside, norm, eps, S)
-        tl.store(out + rows * out_stride + v_at[None, :], y, inside)
+    inside = live & in_value[None, :]
+    y = gated(os, x + rows * x_stride + channels + v_at[None, :], inside, norm, eps, S)
+    tl.store(out + rows * out_stride + v_at[None, :], y, inside)
     if update != 0:
         tl.debug_barrier()
         tl.store(state, s, in_key[:, None] & in_value[None, :])

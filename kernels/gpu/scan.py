@@ -232,12 +232,13 @@ def delta(
     if rows > FEW_ROWS:
         chunked(device, rows, out, x, layer, update, sizes)
         return
+    if out is None:  # a kernel compiled without an output could sum the state in another order
+        out = device.scratch("unread", FEW_ROWS, layer.value_heads * layer.value_size)
     arrivals = device.scratch("arrivals", layer.key_heads, dtype=torch.int32)
     device.launch(
         recur,
         (layer.value_heads,),
-        *(out, on_device(layer.state), arrivals, layer.norm.weight),
-        *(0 if out is None else out.stride(0), layer.norm.eps),
+        *(out, on_device(layer.state), arrivals, layer.norm.weight, out.stride(0), layer.norm.eps),
         *(x, on_device(layer.conv_state), layer.conv, layer.a, layer.dt_bias),
         *(x.stride(0), layer.key_heads, layer.value_heads, rows, int(update)),
         S=sizes,

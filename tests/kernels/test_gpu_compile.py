@@ -23,8 +23,9 @@ def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(ca
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
     assert {k["kernel"] for k in kernels if k["decoding"]} >= DECODING
     assert {k["kernel"] for k in kernels if not k["decoding"]} >= PREFILL
     assert not [k for k in kernels if k["decoding"] and k["spilled_bytes"]]
+    assert [k["kernel"] for k in kernels].count("recur") == 1  # so committing rounds as decoding does

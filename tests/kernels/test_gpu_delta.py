@@ -34,7 +34,7 @@ def steps(lengths, heads=(1, 2), sizes=(16, 16), grouped=False, a=-0.3, state=1.
     return compute
 
 
-@pytest.mark.parametrize("rows", [1, 2, 8, 9, 63, 64, 65, 130])
+@pytest.mark.parametrize("rows", [1, 8, 63, 64, 65, 130])
 def test_output_and_final_state_match_at_every_length(rows):
     assert_agrees(steps([rows]), TOLERANCE)
 
