@@ -2,11 +2,12 @@
 
     python -m bench.gpu [--model FILE] [--skip-tests]
 
-Without a model it writes the 4B Q4_K_M shape to a temporary folder. It exits 1 if a test fails.
+It builds the C kernels if the checkout lacks them, and without a model it writes the 4B Q4_K_M shape to a
+temporary folder. It exits 1 if a test fails.
 """
 
 import argparse
-import importlib
+import importlib.util
 import inspect
 import subprocess
 import sys
@@ -23,6 +24,7 @@ import torch
 from bench import shape_model
 from hybrid.bench import measure, report
 from hybrid.errors import HybridError
+from hybrid.kernels.cpu import abi
 from hybrid.kernels.gpu import scan
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, open_device
@@ -33,6 +35,7 @@ from hybrid.weights import load_weights
 ROOT = Path(__file__).resolve().parents[1]
 KEY_HEADS, HEADS, SIZE, TAPS = 16, 32, 128, 4  # the 4B's DeltaNet
 BANDWIDTH_TARGET = 0.7
+PROBE_BYTES = 1 << 30  # far more than any cache holds
 PEERS = {
     "flash-linear-attention": ("fla.ops.gated_delta_rule", "chunk_gated_delta_rule"),
     "transformers": ("transformers.models.qwen3_5.modeling_qwen3_5", "torch_chunk_gated_delta_rule"),
@@ -55,8 +58,8 @@ def seconds(work: Callable[[], object], rounds: int = 5, repeats: int = 10) -> f
 
 
 def read_bandwidth(device: Device) -> float:
-    """Bytes a second, in a sum over far more than any cache holds."""
-    data = torch.ones(1 << 28, device=device.where)
+    """Bytes a second."""
+    data = torch.ones(PROBE_BYTES // 4, device=device.where)
     return data.nbytes / seconds(data.sum)
 
 
@@ -112,6 +115,16 @@ def benchmark(device: Device, model: Path) -> None:
         compare_scans(device)
 
 
+def succeeds(*arguments: str | Path) -> bool:
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT).returncode == 0
+
+
+def tests_pass() -> bool:
+    """Side by side where possible, as most of their time goes on compiling. Each holds card memory."""
+    spread = ["--numprocesses=auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
+    return succeeds("-m", "pytest", *spread, *sorted(ROOT.glob("tests/*/test_gpu*.py")))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", type=Path)
@@ -124,16 +137,17 @@ def main() -> int:
     if not device.on_gpu:
         parser.exit(14, "this needs a GPU: unset TRITON_INTERPRET\n")
 
-    tests = [] if args.skip_tests else sorted(ROOT.glob("tests/*/test_gpu*.py"))
-    failed = (
-        bool(tests) and subprocess.run([sys.executable, "-m", "pytest", *tests], cwd=ROOT).returncode != 0
-    )
+    try:
+        abi.load_library()
+    except OSError:  # the start-up check and the tests of falling back need back end cpu
+        succeeds("setup.py", "--quiet", "build_ext", "--inplace")
+    passed = args.skip_tests or tests_pass()
     with tempfile.TemporaryDirectory() as folder:
         model = args.model or Path(folder) / "4b-Q4_K_M.gguf"
         if not args.model:
             shape_model.write("4b", "Q4_K_M", str(model))
         benchmark(device, model)
-    return int(failed)
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from unittest import mock
 
 import gguf
@@ -13,6 +14,9 @@ from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
 
 pytest.importorskip("triton")
+
+# Older transformers hands the reference model's CPU tensors to these CUDA kernels, if they are installed.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 ON_CARD = card_present() and not os.environ.get("TRITON_INTERPRET")
 NAME = "cuda" if ON_CARD else "triton-interpreter"
