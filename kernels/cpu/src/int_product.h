@@ -18,7 +18,7 @@ INLINE void split_signs(int type, Panel *p, int columns) {
             UNROLLED_FOR (int i = g * f.group / 4; i < (g + 1) * f.group / 4; i++) {
                 const vi negative = p->negative[i][v] = (vi)((bytes)p->q[i][v] < 0),
                          ones = negative & EACH_BYTE(1);
-                p->q[i][v] = (p->q[i][v] ^ negative) + ones;
+                p->q[i][v] = (vi)((vu)(p->q[i][v] ^ negative) + (vu)ones);
                 partial = dot(partial, p->q[i][v], ones);
             }
             if (f.block == SLAB) p->start[0][v] = lack = fold(lack, partial, p->scale[g][v]);

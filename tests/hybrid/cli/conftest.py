@@ -1,3 +1,4 @@
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -24,7 +25,9 @@ def hybrid(capsys, monkeypatch, tmp_path):
         out, err = capsys.readouterr()
         return SimpleNamespace(code=code, out=out, err=err)
 
-    return run
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield run
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture
