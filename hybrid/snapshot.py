@@ -19,10 +19,6 @@ class Segment:
     stop: int
     layers: tuple[NDArray[np.generic], ...]  # for each attention layer: [stop - start, 2, heads, size]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
-
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:

@@ -61,7 +61,7 @@ def spread(start: int, length: int, wanted: dict[int, float]) -> dict[int, float
     return dict(sorted(stops.items()))
 
 
-class Pace:
+class Chunking:
     """Sizes chunks by how long the last ones took, since a cancellation is noticed only between two."""
 
     def __init__(self, weight_bytes: int) -> None:

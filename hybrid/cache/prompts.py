@@ -15,16 +15,16 @@ from hybrid.cache import plan
 from hybrid.cache.disk import Disk
 from hybrid.cache.layout import snapshot_layout
 from hybrid.cache.tree import Tree
-from hybrid.cache.writer import Writer
+from hybrid.cache.writer import DiskWriter
 from hybrid.events import Progress
 from hybrid.fallback import FallbackRunner
 from hybrid.kernels.tensor import Floats, kv_as
 from hybrid.runner import Runner
 from hybrid.settings import Settings
 from hybrid.snapshot import Segment, Snapshot, Tokens, common_prefix
+from hybrid.validate import HOST_BACKENDS
 from hybrid.weights import Weights
 
-HOST = ("cpu", "numpy")
 LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as reading this many
 
 
@@ -36,16 +36,16 @@ class PromptCache:
     """One thread at a time drives this and the runner. Only `busy` may be called from any."""
 
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
-        self._runner, self._pace = runner, plan.Pace(memory.weights_per_token(weights))
+        self._runner, self._chunking = runner, plan.Chunking(memory.weights_per_token(weights))
         self._layout = layout = snapshot_layout(
             weights.config, runner.backend.name, runner.kv_type, runner.mtp
         )
         self._tree = Tree(layout, default_ram_budget() if settings.cache_ram is None else settings.cache_ram)
         self._disk: Disk | None = None
-        self._writer: Writer | None = None
+        self._writer: DiskWriter | None = None
         if settings.cache_disk != 0:
             self._disk = Disk(weights.file.paths, layout, self._flavour(), settings.cache_disk)
-            self._writer = Writer(self._tree, self._disk)
+            self._writer = DiskWriter(self._tree, self._disk)
 
     @property
     def nbytes(self) -> int:
@@ -93,14 +93,14 @@ class PromptCache:
             while (at := len(runner.tokens)) < stop:
                 if cancel and cancel.is_set():
                     return None
-                rows = min(stop - at, runner.backend.max_rows, self._pace.rows(urgent))
+                rows = min(stop - at, runner.backend.max_rows, self._chunking.rows(urgent))
                 began = time.perf_counter()
                 # A GPU's logits are cheap, and reading them shows a failure before a checkpoint can keep it.
-                if at + rows == len(tokens) or runner.backend.name not in HOST:
+                if at + rows == len(tokens) or runner.backend.name not in HOST_BACKENDS:
                     logits = runner.extend(tokens[at : at + rows])
                 else:
                     runner.advance(tokens[at : at + rows])
-                self._pace.record(rows, time.perf_counter() - began)
+                self._chunking.record(rows, time.perf_counter() - began)
                 if at + rows in stops:
                     self._keep(stops[stop])
                 yield Progress(at + rows, len(tokens))
@@ -202,7 +202,7 @@ class PromptCache:
 
     def _snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
         """The back end may have changed since the start, so this sees to the layout and the flavour."""
-        if self._disk and self._runner.backend.name not in HOST:
+        if self._disk and self._runner.backend.name not in HOST_BACKENDS:
             self._disk.flavour = self._flavour()  # for good: what builds on a GPU's work has other bits
         snapshot = self._runner.snapshot(shared)
         for new in snapshot.segments[len(shared) :]:

@@ -12,7 +12,7 @@ QUIET_SECONDS = 0.2  # of idleness before writing: requests come in bursts
 OVERDUE_SECONDS = 30.0  # after which a session that is never idle writes all the same
 
 
-class Writer:
+class DiskWriter:
     def __init__(self, tree: Tree, disk: Disk) -> None:
         self._tree, self._disk = tree, disk
         self._changed = threading.Condition()

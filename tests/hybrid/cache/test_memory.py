@@ -211,12 +211,12 @@ def test_every_message_starts_near_a_stop_and_the_header_at_one(seed):
 
 
 def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
-    pace = plan.Pace(1 << 20)
+    chunking = plan.Chunking(1 << 20)
     for _ in range(20):
-        pace.record(95, 1.0)
-    assert (pace.rows(urgent=True), pace.rows(urgent=False)) == (128, 8)
-    pace.record(95, 60.0)
-    assert pace.rows(urgent=True) == 64
+        chunking.record(95, 1.0)
+    assert (chunking.rows(urgent=True), chunking.rows(urgent=False)) == (128, 8)
+    chunking.record(95, 60.0)
+    assert chunking.rows(urgent=True) == 64
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "numpy"), ("numpy", "cpu")])
