@@ -1,6 +1,6 @@
 """A soak: many clients send mixed requests to one server, with disconnects, bad input and overload.
 
-    python bench/soak.py [--clients 32] [--requests 5000] [--minutes 20]
+    python -m bench.soak [--clients 32] [--requests 5000] [--minutes 20]
 
 Each reply is compared with its solo run, made beforehand by a server with no cache and no drafting. The exit
 status is 1 if a target is missed. It reads the server's memory from /metrics, which needs Linux.
