@@ -10,6 +10,7 @@ To hold both to AVX2, set HYBRID_ISA=avx2 and give a llama.cpp that was built wi
 import argparse
 import json
 import random
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -90,12 +91,20 @@ def run(case: str, args: argparse.Namespace) -> dict[str, Any]:
                 result[who]["peak_bytes"] = server.memory()
     weights = load_weights(model)
     limit, cost = limits(weights, Settings(threads=args.threads)), token_cost(weights, depth)
-    result["limit"] = {"prefill": limit.macs / cost.macs, "decode": limit.bandwidth / cost.bytes}
+    result["probe"] = {"prefill": limit.macs, "decode": limit.bandwidth}
+    result["cost"] = {"prefill": cost.macs, "decode": cost.bytes}
     for i, phase in enumerate(("prefill", "decode")):
         for who in servers:
             result[who][phase] = median(each[who][i] for each in rounds)
         result[f"{phase}_ratio"] = median(each["hybrid"][i] / each["llama"][i] for each in rounds)
     return result | {"gb_per_s": result["hybrid"]["decode"] * cost.bytes / 1e9}
+
+
+def set_limits(results: list[dict[str, Any]]) -> None:
+    """In tokens/s, from the run's best probes: other work on the machine can only lower one."""
+    best = {phase: max(result["probe"][phase] for result in results) for phase in ("prefill", "decode")}
+    for result in results:
+        result["limit"] = {phase: rate / result["cost"][phase] for phase, rate in best.items()}
 
 
 def show(result: dict[str, Any]) -> str:
@@ -126,9 +135,11 @@ def main() -> None:
     args.models.mkdir(parents=True, exist_ok=True)
     for case in args.cases:
         results.append(run(case, args))
-        print(show(results[-1]), flush=True)
-        if args.json:
-            args.json.write_text(json.dumps(results, indent=1))
+        print(f"measured {case}", file=sys.stderr)
+    set_limits(results)
+    print(*map(show, results), sep="\n")
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

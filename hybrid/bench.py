@@ -22,6 +22,7 @@ from hybrid.settings import Settings
 from hybrid.weights import Weights
 
 ROUNDS = 3
+PROBES = 12  # about a second of each kind, to outlast a passing disturbance
 PROBE_BYTES = 512 << 20  # well past any cache
 
 
@@ -55,8 +56,8 @@ def limits(weights: Weights, settings: Settings) -> Limits:
         probe, call = allocate(min(PROBE_BYTES, memory.available() // 2)), backend.engine.call
         probe.fill(1)
         return Limits(
-            max(call("peak") for _ in range(ROUNDS)),
-            max(call("bandwidth", probe.ctypes.data, len(probe)) for _ in range(4 * ROUNDS)),
+            max(call("peak") for _ in range(PROBES)),
+            max(call("bandwidth", probe.ctypes.data, len(probe)) for _ in range(4 * PROBES)),
         )
 
 
