@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from hybrid.errors import InferenceError
+from hybrid.errors import InferenceError, UsageError
 from hybrid.kernels.ops import Backend, Buffer, Program
 from hybrid.kernels.tensor import Floats
 from hybrid.model import VERIFY_ROWS, Model
@@ -33,6 +33,8 @@ class Runner:
 
     def __init__(self, weights: Weights, backend: Backend, kv_type: str = "f16", mtp: bool = False) -> None:
         self.config, self.backend, self.kv_type, self.mtp = weights.config, backend, kv_type, mtp
+        if kv_type == "q8_0" and self.config.head_size % 32:
+            raise UsageError(f"--kv-type q8_0 needs a head size that 32 divides, not {self.config.head_size}")
         self.model = model = Model(weights, backend, kv_type, mtp)
         self.tokens: list[int] = []  # what the state has read
         self._verified: list[int] = []

@@ -44,8 +44,6 @@ class Session:
                 self.context_length,
                 self.config.context_length,
             )
-        if settings.kv_type == "q8_0" and self.config.head_size % 32:
-            raise UsageError(f"--kv-type q8_0 needs a head size that 32 divides, not {self.config.head_size}")
         self._advice = file_sampling(weights.file.metadata)
         memory.check_fit(weights, settings)
 

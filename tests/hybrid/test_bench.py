@@ -5,6 +5,7 @@ from hybrid.bench import measure, report, token_cost
 from hybrid.errors import UsageError
 from hybrid.settings import Settings
 from hybrid.weights import load_weights
+from tests.models import build
 
 
 @pytest.fixture(scope="module")
@@ -36,3 +37,9 @@ def test_a_tokens_bytes_grow_by_its_keys_and_values(demo):
 def test_what_cannot_be_measured_is_refused(demo, settings, cause):
     with pytest.raises(UsageError, match=cause):
         measure(demo, settings, 40, 4, profile=True)
+
+
+def test_a_head_that_q8_0_cannot_hold_is_refused_without_a_session_too(tmp_path):
+    weights = load_weights(build(tmp_path, "qwen3", head_dim=24).path)
+    with pytest.raises(UsageError, match="32 divides, not 24"):
+        measure(weights, Settings(kv_type="q8_0"), 8, 2)
