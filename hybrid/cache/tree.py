@@ -6,6 +6,7 @@ lie beyond it. A node is a checkpoint, which also owns the recurrent states ther
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,6 +52,7 @@ class Tree:
         self._reserved: Node | None = None  # counts as a checkpoint while room is made for it
         self._requests = 0
         self._lock = threading.RLock()  # a GPU that fails inside `add` calls `nearest`
+        self._lent, self._lending = self._root, threading.Lock()
 
     @property
     def nbytes(self) -> int:
@@ -71,6 +73,22 @@ class Tree:
         with self._lock:
             kept = [node for node in self._descend(tokens)[0] if node.states is not None]
             return self._snapshot(kept[-1]) if kept else None
+
+    @contextmanager
+    def lend(self, tokens: Tokens) -> Iterator[Snapshot | None]:
+        """The checkpoint after the tokens, if there is one, for one borrower at a time.
+
+        Dropping it would free nothing while it is out, so making room that way waits for its return.
+        """
+        with self._lock:
+            self._lent = node = self._descend(tokens)[0][-1]
+            snapshot = self._snapshot(node) if node.stop == len(tokens) and node.states is not None else None
+            self._lending.acquire()
+        try:
+            yield snapshot
+        finally:
+            del snapshot
+            self._lending.release()
 
     def visit(self, tokens: Tokens) -> None:
         """Notes a request: the checkpoints along it are in use, and it has moved past them."""
@@ -134,6 +152,7 @@ class Tree:
         with self._lock:
             for node in list(self._nodes()):
                 node.children = {}
+            self._lent = self._root
 
     def _mark(self, node: Node, odds: float) -> None:
         node.odds, node.unsaved = max(node.odds, odds), max(node.unsaved or 0.0, odds)
@@ -201,7 +220,9 @@ class Tree:
     def _thin(self) -> None:
         while self.nbytes > self._budget or sum(map(self._is_checkpoint, self._nodes())) > MAX_CHECKPOINTS:
             worth = self._worth()
-            self._drop(min(worth, key=worth.__getitem__))
+            node = min(worth, key=worth.__getitem__)
+            with self._lending if node is self._lent else nullcontext():
+                self._drop(node)
 
     def _worth(self) -> dict[Node, float]:
         """For each checkpoint, the tokens that it can be expected to save, for each byte that it holds.

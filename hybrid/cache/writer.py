@@ -59,6 +59,8 @@ class DiskWriter:
                 self._overdue, self._thread = math.inf, None
                 return False
         tokens, odds = unsaved  # not the snapshot, which must be free to go while this thread waits
-        with self._disk.tolerant():
-            self._disk.save(tokens, odds > 0, lambda _: self._tree.nearest(tokens), self._wait)
+        with self._disk.tolerant(), contextlib.ExitStack() as loans:
+            self._disk.save(
+                tokens, odds > 0, lambda _: loans.enter_context(self._tree.lend(tokens)), self._wait
+            )
         return True

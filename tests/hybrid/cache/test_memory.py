@@ -1,6 +1,7 @@
 """The prefill loop, and checkpoints in memory."""
 
 import gc
+import threading
 import tracemalloc
 from itertools import pairwise
 
@@ -108,6 +109,28 @@ def test_a_failed_snapshot_leaves_no_trace():
     with pytest.raises(MemoryError):
         tree.add(tokens, plan.LIKELY, source)
     assert (tree.nbytes, tree.match(tokens)) == (before, (100, 100))
+
+
+def test_a_checkpoint_that_is_out_on_loan_counts_against_the_budget():
+    tree, old, new = Tree(LAYOUT, 3 * STATE // 2), text(0, 100), [256, *text(1, 999)]
+    add(tree, old)
+    adding = threading.Thread(target=add, args=(tree, new, plan.LIKELY))
+    with tree.lend(np.array(old, np.int32)) as lent:
+        assert lent.tokens.tolist() == old
+        adding.start()
+        adding.join(0.2)
+        assert adding.is_alive()
+    adding.join()
+    assert (kept(tree, old), kept(tree, new)) == ([0], [0, 1000])
+    with tree.lend(np.array(old, np.int32)) as lent:
+        assert lent is None
+
+
+def test_a_loan_does_not_hold_up_checkpoints_that_have_room():
+    tree, tokens = Tree(LAYOUT, 9 * STATE), text(0, 200)
+    add(tree, tokens[:100])
+    with tree.lend(np.array(tokens[:100], np.int32)):
+        assert add(tree, tokens)
 
 
 def test_the_budget_holds_in_real_memory_without_the_garbage_collector(rig):
