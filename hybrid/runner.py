@@ -96,7 +96,7 @@ class Runner:
         with self._guard():
             if stop > start:
                 shared += (Segment(start, stop, tuple(kv.read(start, stop) for kv in self.model.kvs)),)
-            states = tuple(state.read() for state in self.model.states)
+            states = self.backend.read_states(self.model.states)
         return Snapshot(np.array(self.tokens, np.int32), states, shared)
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -169,6 +169,9 @@ class Backend(Protocol):
 
     def state(self, *shape: int) -> State: ...
 
+    def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
+        """What each one's `read` gives. The copies may share one allocation."""
+
     def kv(self, heads: int, size: int, kv_type: str) -> KV: ...
 
     def program(self) -> Program: ...

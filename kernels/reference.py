@@ -236,6 +236,9 @@ class NumpyBackend:
     def state(self, *shape: int) -> HostState:
         return HostState(np.zeros(shape, np.float32))
 
+    def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
+        return tuple(state.read() for state in states)
+
     def kv(self, heads: int, size: int, kv_type: str) -> HostKV:
         return HostKV(heads, size, kv_type)
 

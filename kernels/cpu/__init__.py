@@ -1,14 +1,16 @@
 """Back end `cpu`: the C kernels in `src/`, on a pool of threads."""
 
 import ctypes
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, cast
 
 import numpy as np
 
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.engine import Engine
 from hybrid.kernels.cpu.program import Program
-from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, allocate, make_matrix, round_up
+from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, allocate, make_matrix, read_states, round_up
+from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.tensor import Floats, Tensor
 
 Mapped = Literal["experts", "weights"] | None
@@ -47,7 +49,10 @@ class CpuBackend:
         return buffer
 
     def state(self, *shape: int) -> State:
-        return State(shape, self.arena)
+        return State(self.engine, self.arena, shape)
+
+    def read_states(self, states: Sequence[AnyState]) -> tuple[Floats, ...]:
+        return read_states(self.engine, cast(Sequence[State], states))
 
     def kv(self, heads: int, size: int, kv_type: str) -> KV:
         return KV(self.engine, self.arena, heads, size, kv_type)

@@ -51,6 +51,10 @@ class Delta(ctypes.Structure):
     )
 
 
+class StateCopy(ctypes.Structure):
+    _fields_ = fields((c_void_p, "strips host"), (c_int32, "heads rows columns store"))
+
+
 class Kv(ctypes.Structure):
     _fields_ = fields((POINTER(c_void_p), "pages"), (c_int32, "heads size quantised"))
 
@@ -83,6 +87,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "pack": (None, c_void_p, POINTER(Packing), c_int),
     "run": (c_bool, c_void_p, POINTER(Op), c_int, c_void_p, c_int, c_int, c_void_p),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),
+    "copy_states": (None, c_void_p, POINTER(StateCopy), c_int),
     "peak": (c_double, c_void_p),
     "bandwidth": (c_double, c_void_p, c_void_p, c_int64),
 }

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import math
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import gguf
 import numpy as np
@@ -116,26 +118,33 @@ def codebook(tensor: Tensor) -> NDArray[np.int8] | None:
 
 
 class State:
-    """A state of three axes is a DeltaNet's, and is kept as strips: [heads, strips, key size, STRIP]."""
+    """Kept as strips, [heads, strips, rows, STRIP]. Only a DeltaNet's has three axes; others are one row."""
 
-    def __init__(self, shape: tuple[int, ...], arena: Arena) -> None:
-        self.shape = stored = shape
-        if len(shape) == 3:
-            stored = (shape[0], round_up(shape[2], abi.STRIP) // abi.STRIP, shape[1], abi.STRIP)
-        self.values: Floats = arena.take(4 * math.prod(stored)).view(np.float32).reshape(stored)
+    def __init__(self, engine: Engine, arena: Arena, shape: tuple[int, ...]) -> None:
+        self.engine, self.shape = engine, shape
+        self.axes = heads, rows, columns = shape if len(shape) == 3 else (1, 1, math.prod(shape))
+        self.values = arena.take(4 * heads * rows * round_up(columns, abi.STRIP))
 
     def read(self) -> Floats:
-        if len(self.shape) != 3:
-            return self.values.copy()
-        padded = self.values.swapaxes(1, 2).copy().reshape(*self.shape[:2], -1)
-        return np.ascontiguousarray(padded[..., : self.shape[2]])
+        return read_states(self.engine, [self])[0]
 
     def write(self, values: Floats) -> None:
-        if len(self.shape) == 3:
-            if padding := -self.shape[2] % abi.STRIP:
-                values = np.pad(values, [(0, 0), (0, 0), (0, padding)])
-            values = values.reshape(*self.shape[:2], -1, abi.STRIP).swapaxes(1, 2)
-        self.values[...] = values
+        host = np.ascontiguousarray(np.broadcast_to(values, self.shape), np.float32)
+        self.engine.call("copy_states", self.copy(host, store=True), 1)
+
+    def copy(self, host: Floats, store: bool) -> abi.StateCopy:
+        return abi.StateCopy(self.values.ctypes.data, host.ctypes.data, *self.axes, store)
+
+
+def read_states(engine: Engine, states: Sequence[State]) -> tuple[Floats, ...]:
+    """Page faults are most of the cost. So the copies share huge pages, and all the threads write them."""
+    ends = list(accumulate((math.prod(state.shape) for state in states), initial=0))
+    size = 4 * ends[-1]
+    block = (allocate(size) if size >= HUGE_PAGE else np.empty(size, np.uint8)).view(np.float32)
+    hosts = tuple(block[a:b].reshape(s.shape) for s, (a, b) in zip(states, pairwise(ends), strict=True))
+    copies = (state.copy(host, store=False) for state, host in zip(states, hosts, strict=True))
+    engine.call("copy_states", (abi.StateCopy * len(states))(*copies), len(states))
+    return hosts
 
 
 class KV:

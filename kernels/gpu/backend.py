@@ -145,6 +145,9 @@ class GpuBackend:
     def state(self, *shape: int) -> DeviceState:
         return DeviceState(self.device, shape)
 
+    def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
+        return tuple(state.read() for state in states)
+
     def kv(self, heads: int, size: int, kv_type: str) -> DeviceKV:
         return DeviceKV(self.device, heads, size, kv_type)
 

@@ -113,6 +113,24 @@ EXPORT void hybrid_copy_kv(Engine *e, const Kv *kv, int start, int count, uint8_
     parallel(e->pool, count, copy_task, &(Copy){e->isa, kv, rows, row_bytes, start, store});
 }
 
+static void state_task(const void *job, int begin, int end, int thread) {
+    for (const StateCopy *c = (const StateCopy *)job + begin; begin < end; begin++, c++) {
+        float *strip = c->strips, *host = c->host;
+        for (int head = 0; head < c->heads; head++, host += (size_t)c->rows * c->columns) {
+            for (int first = 0; first < c->columns; first += STRIP) {
+                const size_t bytes = MIN(STRIP, c->columns - first) * sizeof(float);
+                for (int row = 0; row < c->rows; row++, strip += STRIP)
+                    move(strip, host + (size_t)row * c->columns + first, bytes, c->store);
+            }
+        }
+    }
+}
+
+// Threads take whole states, so that they fault in different pages of a fresh copy.
+EXPORT void hybrid_copy_states(Engine *e, const StateCopy *each, int count) {
+    parallel(e->pool, count, state_task, each);
+}
+
 // The machine's limits, for `hybrid bench`.
 
 enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, STREAMS = 4, READ_AHEAD = 1024 };

@@ -69,6 +69,12 @@ typedef struct {
     float *state;      // [value_heads][strips][key_size][STRIP]
 } Delta;
 
+// A state, kept as [heads][strips][rows][STRIP], and its twin in the host layout, [heads][rows][columns].
+typedef struct {
+    float *strips, *host;
+    int32_t heads, rows, columns, store;
+} StateCopy;
+
 typedef struct {
     uint8_t **pages;
     int32_t heads, size, quantised;
@@ -167,6 +173,11 @@ INLINE void *allocate(size_t size) {
 }
 
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
+
+// Copies between the kernels' own layout and the host's, into the first if `store`.
+INLINE void move(void *own, void *host, size_t bytes, bool store) {
+    memcpy(store ? own : host, store ? host : own, bytes);
+}
 
 INLINE uint32_t read_u32(const void *p) {
     uint32_t x;

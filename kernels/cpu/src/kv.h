@@ -24,10 +24,6 @@ INLINE int scale_at(int padded, bool value, int position, int i) {
     return 2 * PAGE * padded + 2 * ((value * padded + i) / 32 * PAGE + position);
 }
 
-INLINE void move(uint8_t *paged, uint8_t *row, int bytes, bool store) {
-    memcpy(store ? paged : row, store ? row : paged, bytes);
-}
-
 // Moves one head's key or value between its page and the host layout.
 INLINE void copy_head(const Kv *kv, int position, int head, bool value, uint8_t *row, bool store) {
     uint8_t *page = head_page(kv, position / PAGE, head);

@@ -159,6 +159,19 @@ def test_delta_gives_the_same_bits_in_any_chunks(open_cpu):
         np.testing.assert_array_equal(a, b)
 
 
+@pytest.mark.parametrize("shapes", [[], [(5,), (3, 70), (2, 3, 37)], [(3, 6144), (16, 128, 128)] * 3])
+def test_states_are_read_together_as_they_were_written(open_cpu, shapes):
+    backend, rng = open_cpu(), np.random.default_rng(0)
+    states, values = [backend.state(*shape) for shape in shapes], [rng.normal(size=shape) for shape in shapes]
+    for state, value in zip(states, values, strict=True):
+        state.write(np.asfortranarray(value))
+    copies = backend.read_states(states)
+    for state, value, copy in zip(states, values, copies, strict=True):
+        state.write(np.zeros(state.shape, np.float32))
+        np.testing.assert_array_equal(copy, value.astype(np.float32), strict=True)
+        assert not state.read().any()
+
+
 def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
     rng, kv = np.random.default_rng(6), backend.kv(kv_heads, size, kv_type)
     norms = [Norm(backend.constant(rng.uniform(0.5, 2, size)), 1e-6) if gated else None for _ in range(2)]
