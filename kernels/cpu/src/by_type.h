@@ -16,8 +16,11 @@ typedef struct {
 #define DEFINE_FLOAT(T) \
     DEFINE_PACK(T) \
     static void product_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
-        float_product(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, true); \
+        float_product(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
+                      ADD | FETCH); \
     }
+
+enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
 
 #define DEFINE_DIRECT(T, n) \
     NOINLINE void direct_##n##_##T(Slab slab, const Bytes *a, int columns, Sums *sums) { \
@@ -25,19 +28,23 @@ typedef struct {
         int_product(T, n, true, slab, &p, a, columns, sums); \
     }
 
-// A few rows read the packed weights as they stream past. More rows share one unpacking.
+// A few rows read the packed weights as they stream past, in one or two passes. More share one unpacking.
 #define DEFINE_TUNED(T) \
     DEFINE_PACK(T) \
     DEFINE_DIRECT(T, 1) \
     DEFINE_DIRECT(T, 2) \
-    DEFINE_DIRECT(T, 4) \
+    DEFINE_DIRECT(T, FEW) \
     NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
     static void product_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
         Panel p; \
-        if (rows == 1) direct_1_##T(slab, a, columns, sums); \
-        else if (TOKENS >= 4 && rows == 2) direct_2_##T(slab, a, columns, sums); \
-        else if (TOKENS >= 4 && rows <= 4) direct_4_##T(slab, a, columns, sums); \
-        else unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
+        if (rows > 2 * FEW) { \
+            unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
+            return; \
+        } \
+        for (const Bytes *row = a; rows > 0; rows -= FEW, row += FEW, sums += FEW) \
+            (rows == 1   ? direct_1_##T \
+             : rows == 2 ? direct_2_##T \
+                         : direct_FEW_##T)(slab, row, columns, sums); \
     }
 
 #define FLOAT_TYPES(X) X(F32) X(F16) X(BF16)

@@ -6,6 +6,8 @@ enum {
     AHEAD = 1536,   // bytes of a stream between a weight being asked for and being used
 };
 
+enum { ADD = 1, FETCH = 2 }; // modes: add to the output; the weights come from memory, not from a cache
+
 typedef vf Sums[2]; // one row of activations' results for the tile
 
 #define EACH_OUTPUT(rows) \
@@ -18,12 +20,12 @@ INLINE vf load_weights(int type, const uint8_t *w, size_t index) {
 }
 
 INLINE void float_rows(int type, int rows, Slab w, const float *x, int stride, int depth, float *out,
-                       int out_stride, bool add) {
+                       int out_stride, int mode) {
     Sums held[FLOAT_ROWS];
-    EACH_OUTPUT (rows) held[t][v] = add ? load(out + t * out_stride + v * LANES) : (vf){0};
+    EACH_OUTPUT (rows) held[t][v] = mode & ADD ? load(out + t * out_stride + v * LANES) : (vf){0};
     PAIRED_FOR (size_t k = 0; k < (size_t)depth; k++) {
         UNROLLED_FOR (int v = 0; v < 2; v++)
-            __builtin_prefetch(w.stream[v] + k * FORMATS[type].bytes * LANES + AHEAD);
+            if (mode & FETCH) __builtin_prefetch(w.stream[v] + k * FORMATS[type].bytes * LANES + AHEAD);
         const vf weights[2] = {load_weights(type, w.stream[0], k), load_weights(type, w.stream[1], k)};
         EACH_OUTPUT (rows) held[t][v] = fmadd(weights[v], splat(x[t * stride + k]), held[t][v]);
     }
@@ -32,15 +34,15 @@ INLINE void float_rows(int type, int rows, Slab w, const float *x, int stride, i
 
 // out[row][TILE] (+)= x[row][depth] · w[depth][TILE]. Attention is made of this too.
 INLINE void float_product(int type, Slab w, const float *x, int stride, int rows, int depth, float *out,
-                          int out_stride, bool add) {
+                          int out_stride, int mode) {
     for (; rows > 0; rows -= FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
         switch (MIN(rows, FLOAT_ROWS)) {
-        case 1: float_rows(type, 1, w, x, stride, depth, out, out_stride, add); break;
-        case 2: float_rows(type, 2, w, x, stride, depth, out, out_stride, add); break;
-        case 3: float_rows(type, 3, w, x, stride, depth, out, out_stride, add); break;
-        case 4: float_rows(type, 4, w, x, stride, depth, out, out_stride, add); break;
-        case 5: float_rows(type, 5, w, x, stride, depth, out, out_stride, add); break;
-        case 6: float_rows(type, 6, w, x, stride, depth, out, out_stride, add); break;
+        case 1: float_rows(type, 1, w, x, stride, depth, out, out_stride, mode); break;
+        case 2: float_rows(type, 2, w, x, stride, depth, out, out_stride, mode); break;
+        case 3: float_rows(type, 3, w, x, stride, depth, out, out_stride, mode); break;
+        case 4: float_rows(type, 4, w, x, stride, depth, out, out_stride, mode); break;
+        case 5: float_rows(type, 5, w, x, stride, depth, out, out_stride, mode); break;
+        case 6: float_rows(type, 6, w, x, stride, depth, out, out_stride, mode); break;
         }
     }
 }

@@ -9,6 +9,9 @@
 // A lane then holds a *quad*, four neighbouring weights of one row. One `dot` against a broadcast of four
 // activations serves LANES rows, and no sum ever crosses lanes. The size is the file's, and nothing is lost.
 //
+// Where a type keeps scales at the end of its block, they move to the front, so that a block is read in
+// order.
+//
 // A tile is two such groups of rows. All the first groups fill one half of a packed tensor and the second
 // groups the other, because a core reads two streams from memory faster than one.
 #pragma once
@@ -21,6 +24,7 @@ typedef struct {
     int group, bits;       // values that share a scale; the width of q, signed if it is 8
     int offset;
     bool has_min;
+    int tail_at; // where the scales at a block's end begin, or 0
 } Format;
 
 // clang-format off
@@ -40,11 +44,11 @@ static const Format FORMATS[TYPES + 1] = {
     [Q5_1] = {32, 24, 0, 2, 32, 5, 0, true},
     [Q8_0] = {32, 34, 0, 1, 32, 8, SIGNED_BIAS},
     [IQ4_NL] = {32, 18, 0, 1, 32, 8, SIGNED_BIAS},
-    [Q2_K] = {256, 84, 80, 2, 16, 2, 0, true},
-    [Q3_K] = {256, 110, 108, 1, 16, 3, 4},
+    [Q2_K] = {256, 84, 80, 2, 16, 2, 0, true, 80},
+    [Q3_K] = {256, 110, 108, 1, 16, 3, 4, false, 96},
     [Q4_K] = {256, 144, 0, 2, 32, 4, 0, true},
     [Q5_K] = {256, 176, 0, 2, 32, 5, 0, true},
-    [Q6_K] = {256, 210, 208, 1, 16, 6, 32},
+    [Q6_K] = {256, 210, 208, 1, 16, 6, 32, false, 192},
     [IQ4_XS] = {256, 136, 0, 2, 32, 8, SIGNED_BIAS},
     [DECODED] = {0, 0, 0, 0, 16, 8, SIGNED_BIAS},
 };
@@ -65,6 +69,11 @@ typedef struct {
 INLINE vu words(const uint8_t *block, size_t offset) { return load_u32(block + offset * LANES); }
 INLINE const uint8_t *halves(const uint8_t *block, size_t offset) { return block + offset * LANES; }
 
+// A packed block's field that the file has at `offset`.
+INLINE size_t moved(int type, int offset) {
+    return (offset + FORMATS[type].bytes - FORMATS[type].tail_at) % FORMATS[type].bytes;
+}
+
 // In each byte, `count` bits from bit `from`, moved to bit `to`.
 INLINE vu field(vu x, int from, int count, int to) {
     return (from >= to ? x >> (from - to) : x << (to - from)) & EACH_BYTE(((1 << count) - 1) << to);
@@ -76,7 +85,7 @@ INLINE int step_size(int type) { return FORMATS[type].block == SLAB ? 64 : 32; }
 // Quad `i` of a step of a slab.
 INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
     const int j = i % 8, half = i / 8;
-    if (FORMATS[type].block < SLAB) b += step * FORMATS[type].bytes * LANES;
+    b += (FORMATS[type].block < SLAB ? step * FORMATS[type].bytes : moved(type, 0)) * LANES;
 #define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4)), j / 4 * 4, 4, 0)
 #define K_NIBBLES(offset) field(words(b, (offset) + step * 32 + 4 * j), half * 4, 4, 0)
 #define K_PAIRS(offset, to) \
@@ -104,10 +113,11 @@ INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
 INLINE vu four_scales(int type, const uint8_t *b, int n) {
     vu less_32;
     switch (type) {
-    case Q2_K: return field(words(b, 4 * n), 0, 4, 0);
-    case Q6_K: return words(b, 192 + 4 * n);
+    case Q2_K: return field(words(b, moved(type, 4 * n)), 0, 4, 0);
+    case Q6_K: return words(b, moved(type, 192 + 4 * n));
     case Q3_K:
-        less_32 = field(words(b, 96 + n % 2 * 4), n / 2 * 4, 4, 0) | field(words(b, 104), 2 * n, 2, 4);
+        less_32 = field(words(b, moved(type, 96 + n % 2 * 4)), n / 2 * 4, 4, 0) |
+                  field(words(b, moved(type, 104)), 2 * n, 2, 4);
         break;
     case IQ4_XS: {
         vu low = words(b, 4) >> 16 * n, high = load_u16(halves(b, 2)) >> 8 * n;
@@ -123,7 +133,7 @@ INLINE vu four_scales(int type, const uint8_t *b, int n) {
 }
 
 INLINE vu four_mins(int type, const uint8_t *b, int n) {
-    if (type == Q2_K) return field(words(b, 4 * n), 4, 4, 0);
+    if (type == Q2_K) return field(words(b, moved(type, 4 * n)), 4, 4, 0);
     return n ? field(words(b, 12), 4, 4, 0) | field(words(b, 8), 6, 2, 4) : field(words(b, 8), 0, 6, 0);
 }
 
@@ -140,8 +150,8 @@ INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
     const Format f = FORMATS[type];
     UNROLLED_FOR (int v = 0; v < 2; v++) {
         const uint8_t *b = slab.stream[v] + index * f.bytes * LANES;
-        p->d[index][v] = load_f16(halves(b, f.halves_at));
-        if (f.has_min) p->min[index][v] = load_f16(halves(b, f.halves_at + 2));
+        p->d[index][v] = load_f16(halves(b, moved(type, f.halves_at)));
+        if (f.has_min) p->min[index][v] = load_f16(halves(b, moved(type, f.halves_at + 2)));
         if (f.block < SLAB) continue;
         UNROLLED_FOR (int n = 0; n < SLAB / f.group / 4; n++) {
             const vu scales = four_scales(type, b, n);

@@ -45,6 +45,26 @@ INLINE void flipped_product(int type, int rows, const Panel *p, const Bytes *a, 
     }
 }
 
+INLINE int step_bytes(int type) {
+    return FORMATS[type].bytes * LANES * step_size(type) / MAX(FORMATS[type].block, 1);
+}
+
+// Prefetches go out one by one, between the quads: a burst fills the miss queue, and then nothing multiplies.
+INLINE void prefetch_quad(int type, Slab slab, int step, int i) {
+    const int lines = 2 * CEIL_DIV(step_bytes(type), LINE), quads = step_size(type) / 4;
+    UNROLLED_FOR (int line = i * lines / quads; line < (i + 1) * lines / quads; line++)
+        __builtin_prefetch(slab.stream[line % 2] + AHEAD + step * step_bytes(type) + line / 2 * LINE);
+}
+
+// A sweep fetches the next rows of activations, and the next slab, which an unpacking reads all at once.
+INLINE void prefetch_step(int type, int rows, Slab slab, const Bytes *a, int step) {
+    const int steps = SLAB / step_size(type), share = rows * sizeof *a / steps;
+    const int ahead = AHEAD + (steps + step) * step_bytes(type);
+    prefetch((const uint8_t *)(a + rows) + step * share, share);
+    if (slab.stream[0])
+        UNROLLED_FOR (int v = 0; v < 2; v++) prefetch(slab.stream[v] + ahead, step_bytes(type));
+}
+
 // Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
 INLINE void group_product(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a,
                           int step, int n, vi total[][2]) {
@@ -63,6 +83,7 @@ INLINE void group_product(int type, int rows, bool direct, Slab slab, const Pane
         EACH_OUTPUT (rows)
             partial[t][v] = f.offset ? (vi)(negated_sum(&a[t], f.group, g) * (Partial)f.offset) : (vi){0};
         UNROLLED_FOR (int j = first; j < first + run; j++) {
+            if (direct) prefetch_quad(type, slab, step, n * quads + j);
             vi w[2];
             UNROLLED_FOR (int v = 0; v < 2; v++)
                 w[v] = direct ? quad(type, slab.stream[v], step, n * quads + j) : (p->q + g * quads)[j][v];
@@ -79,17 +100,6 @@ INLINE void group_product(int type, int rows, bool direct, Slab slab, const Pane
         __asm__ volatile("" : : "r"(total) : "memory");
 }
 
-// Prefetches are spread over the steps: in a burst they would queue for the memory while nothing multiplies.
-INLINE void prefetch_step(int type, bool direct, Slab slab, int step) {
-    const int share = FORMATS[type].bytes * LANES * step_size(type) / MAX(FORMATS[type].block, 1);
-    // A block's scales are read first, even where they lie at its end. An unpacking reads a whole slab at
-    // once.
-    const int lead = direct ? FORMATS[type].halves_at * LANES : SLAB / step_size(type) * share;
-    const int ahead = AHEAD + lead + step * share;
-    if (direct || slab.stream[0])
-        prefetch(slab.stream[0] + ahead, share), prefetch(slab.stream[1] + ahead, share);
-}
-
 // A block of 256: everything stays in integers until the end.
 INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = FORMATS[type];
@@ -97,7 +107,7 @@ INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, 
     vi total[TOKENS][2];
     EACH_OUTPUT (rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
     ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
-        prefetch_step(type, direct, slab, step);
+        if (!direct) prefetch_step(type, rows, slab, a, step);
         UNROLLED_FOR (int n = 0; n < step_size(type) / f.group; n++)
             group_product(type, rows, direct, slab, p, a, step, n, total);
     }
@@ -118,7 +128,7 @@ INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p,
     const Format f = FORMATS[type];
     const int groups = step_size(type) / f.group;
     ROLLED_FOR (int step = 0; step < columns / step_size(type); step++) {
-        prefetch_step(type, direct, slab, step);
+        if (!direct) prefetch_step(type, rows, slab, a, step);
         if (direct) unpack_scales(type, slab, step, p);
         UNROLLED_FOR (int n = 0; n < groups; n++) {
             vi total[TOKENS][2];

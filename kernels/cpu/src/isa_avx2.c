@@ -25,15 +25,13 @@ INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi
 
 // Written out because compilers regroup chains of integer additions, and then run out of registers.
 #define MULTIPLY_ADD(multiply, add, sum, a, b) \
-    vi term; \
-    __asm__ volatile(multiply " %3, %2, %1\n\t" add " %1, %0, %0" : "+x"(sum), "=x"(term) : "x"(a), "x"(b)); \
-    return sum
+    vi term, result; \
+    __asm__ volatile(multiply " %2, %1, %0" : "=x"(term) : "x"(a), "x"(b)); \
+    if (__builtin_constant_p(sum[0]) && !sum[0]) return term; \
+    __asm__ volatile(add " %2, %1, %0" : "=x"(result) : "x"(term), "xm"(sum)); \
+    return result
 
-INLINE vi dot(vi partial, vi w, vi a) {
-    if (__builtin_constant_p(partial[0]) && !partial[0])
-        return (vi)_mm256_maddubs_epi16((__m256i)w, (__m256i)a);
-    MULTIPLY_ADD("vpmaddubsw", "vpaddw", partial, w, a);
-}
+INLINE vi dot(vi partial, vi w, vi a) { MULTIPLY_ADD("vpmaddubsw", "vpaddw", partial, w, a); }
 
 INLINE vi dot_signed(vi partial, vi w, vi a) {
     return dot(partial, (vi)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)a, (__m256i)w));

@@ -61,19 +61,32 @@ static void encode_head(const Kv *kv, const float *restrict x, uint16_t *restric
         for (int i = 0; i < size; i++) row[i] = to_half(x[i]);
 }
 
+INLINE void widen_halves(Slab strip, int depth, float *out) {
+    for (int k = 0; k < depth; k++) {
+        UNROLLED_FOR (int v = 0; v < 2; v++) {
+            __builtin_prefetch(strip.stream[v] + k * 2 * LANES + AHEAD);
+            store(out + (v * depth + k) * LANES, load_weights(F16, strip.stream[v], k));
+        }
+    }
+}
+
 // out[row][TILE] = x[row][depth] · one strip of a page: the keys of the positions from `first`, or the
-// elements from `first` of the values. `spare` holds a strip in float32.
+// elements from `first` of the values. `spare` holds a strip in float32, unless there are too few rows to
+// repay converting it first.
 static void strip_product(const Kv *kv, const uint8_t *page, bool value, int first, const float *x,
                           int stride, int rows, int depth, float *out, int out_stride, float *spare) {
     const int padded = padded_size(kv),
               at = value ? element_at(padded, true, 0, first) : element_at(padded, false, first, 0);
     const int apart = PAGE / 2 * padded;
     if (!kv->quantised) {
-        float_product(F16, (Slab){{page + 2 * at, page + 2 * (at + apart)}}, x, stride, rows, depth, out,
-                      out_stride, false);
-        return;
+        const Slab strip = {{page + 2 * at, page + 2 * (at + apart)}};
+        if (rows <= 3 * FLOAT_ROWS) {
+            float_product(F16, strip, x, stride, rows, depth, out, out_stride, FETCH);
+            return;
+        }
+        widen_halves(strip, depth, spare);
     }
-    for (int k = 0; k < depth; k++) {
+    for (int k = 0; kv->quantised && k < depth; k++) {
         const uint8_t *scale =
             page + (value ? scale_at(padded, true, k, first) : scale_at(padded, false, first, k));
         UNROLLED_FOR (int v = 0; v < 2; v++) {
@@ -84,5 +97,5 @@ static void strip_product(const Kv *kv, const uint8_t *page, bool value, int fir
         }
     }
     float_product(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth,
-                  out, out_stride, false);
+                  out, out_stride, 0);
 }

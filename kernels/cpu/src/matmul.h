@@ -1,7 +1,8 @@
 // Whole matrices: encoding the input, sharing tiles among threads, and looking rows up.
 #pragma once
 
-enum { ROW_BLOCK = 132 }; // rows whose sums and activations stay in cache from one tile to the next
+// Rows that share an unpacking. Wider vectors go through activations faster, and need them in a nearer cache.
+enum { ROW_BLOCK = LANES > 8 ? 132 : 264 };
 
 static bool packs(int type) { return KERNELS[type].pack; }
 

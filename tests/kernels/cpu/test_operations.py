@@ -79,7 +79,7 @@ def test_a_product_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu
     got = multiply(backend, matrix, x, 37)
     dense = w.floats().astype(np.float64)
     assert (abs(got - x @ dense.T) <= 3e-6 * (abs(x) @ abs(dense).T)).all()
-    for rows in (1, 2, 3, 4, 5, 8):
+    for rows in range(1, 12):
         np.testing.assert_array_equal(multiply(backend, matrix, x[:rows], 37), got[:rows])
     np.testing.assert_array_equal(multiply(mapped, mapped.matrix(w), x, 37), got)
 
