@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import ModelError
-from hybrid.header import ModelFile, Strings
+from hybrid.header import ModelFile
 from hybrid.keys import Keys
+from hybrid.strings import Strings
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 ARCHITECTURES = (*HYBRIDS, "qwen3", "llama")

@@ -28,15 +28,16 @@ class Engine:
         self.drafting = Drafting(weights, settings)
         with ExitStack() as opened:
             self.runner = opened.enter_context(closing(FallbackRunner(weights, settings, self.drafting.mtp)))
+            self.tokenizer = Tokenizer(weights.file.metadata)  # while other threads repack the weights
+            self.prompter = Prompter(weights.file.metadata, self.tokenizer, settings)
+            self.runner.backend.wait()  # what follows is sized by the memory that is left
             self.drafting.open(self.runner)
             opened.callback(self.drafting.close)
             self.cache = opened.enter_context(closing(PromptCache(self.runner, weights, settings)))
             self.runner.nearest = self.cache.nearest
             self._opened = opened.pop_all()
 
-    def serve(
-        self, prepared: Prepared, tokenizer: Tokenizer, prompter: Prompter, cancel: threading.Event
-    ) -> Generator[Event, None, None]:
+    def serve(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
         """Run it under the mutex. The history is read ahead if the reader got as far as a finished choice."""
         if self.ahead:
             self.ahead.interrupt()
@@ -44,7 +45,7 @@ class Engine:
         request, pieces = prepared.request, list[Event]()
         try:
             self.runner.retry_gpu()
-            with closing(self._respond(prepared, tokenizer, prompter.tool_format, cancel)) as events:
+            with closing(self._respond(prepared, cancel)) as events:
                 for event in events:
                     if isinstance(event, Piece | Finished):
                         pieces.append(event)
@@ -57,16 +58,14 @@ class Engine:
             )
             choices = fold(pieces).choices if wanted else ()
             if choices and choices[0].finished.reason != "cancelled" and not self.mutex.closed:
-                self.ahead = ReadAhead(self.cache, lambda: prompter.ahead(request, choices[0].message()))
+                self.ahead = ReadAhead(self.cache, lambda: self.prompter.ahead(request, choices[0].message()))
 
-    def _respond(
-        self, prepared: Prepared, tokenizer: Tokenizer, tool_format: str, cancel: threading.Event
-    ) -> Generator[Event, None, None]:
+    def _respond(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
         request, prompt, start = prepared.request, prepared.prompt, time.perf_counter()
         if request.prompt_logprobs:
             yield Started(len(prompt.tokens), 0)
             logits = yield from score_prompt(
-                self.runner, prompt.tokens, request.logprobs or 0, tokenizer.size, cancel
+                self.runner, prompt.tokens, request.logprobs or 0, self.tokenizer.size, cancel
             )
         else:
             yield Started(len(prompt.tokens), self.cache.resume(prompt.tokens))
@@ -82,7 +81,7 @@ class Engine:
             start = time.perf_counter()
             if fork and index:
                 self.runner.restore(fork)
-            writer = Writer(prepared, index, tokenizer, tool_format)
+            writer = Writer(prepared, index, self.tokenizer, self.prompter.tool_format)
             self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
             accepted, rejected = yield from decode(
                 self.runner, self.cache, self.drafting, writer, logits, cancel

@@ -5,7 +5,7 @@ import math
 import mmap
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 
 from hybrid.errors import BackendError, ModelError, NotFoundError
 from hybrid.kernels.tensor import Tensor, Type
+from hybrid.strings import Strings, find_strings
 
 Value = gguf.GGUFValueType
 SCALARS = {
@@ -30,31 +31,11 @@ SCALARS = {
     Value.FLOAT64: "<d",
     Value.BOOL: "<?",
 }
-LENGTH = struct.Struct("<Q")
 MAX_DIMENSIONS = 4
 MAX_NESTING = 4
 MAX_ENTRIES = 1 << 20  # keys, tensors, or arrays in an array
 MAX_STRINGS = 1 << 24
 SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
-
-
-@dataclass(frozen=True)
-class Strings:
-    """An array of strings, left in the file: a vocabulary is read once and takes 30 MB as objects."""
-
-    data: mmap.mmap
-    start: int
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[str]:
-        data, end, length = self.data, self.start, LENGTH.unpack_from
-        for _ in range(self.count):
-            start = end + 8
-            end = start + length(data, end)[0]
-            yield data[start:end].decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -77,10 +58,13 @@ class Cursor:
 
     def need(self, size: int, what: str) -> None:
         if size > len(self.data) - self.at:
-            raise ModelError(
-                f"{what} needs {size} bytes at offset {self.at}, but the file has {len(self.data)}: "
-                "it is cut short or damaged"
-            )
+            raise self.shortage(size, what)
+
+    def shortage(self, size: int, what: str) -> ModelError:
+        return ModelError(
+            f"{what} needs {size} bytes at offset {self.at}, but the file has {len(self.data)}: "
+            "it is cut short or damaged"
+        )
 
     def count(self, count: int, limit: int, size: int, what: str) -> None:
         """Checks that `count` things of at least `size` bytes can follow."""
@@ -101,15 +85,11 @@ class Cursor:
 
     def strings(self, count: int, what: str) -> Strings:
         self.count(count, MAX_STRINGS, 8, f"the length of {what}")
-        data, start, end, length = self.data, self.at, self.at, LENGTH.unpack_from
-        try:
-            for _ in range(count):
-                end += 8 + length(data, end)[0]
-        except (struct.error, OverflowError):
-            end += 8
-        self.need(end - start, what)
-        self.at = end
-        return Strings(data, start, count)
+        strings = find_strings(self.data, self.at, count)
+        if isinstance(strings, int):
+            raise self.shortage(strings, what)
+        self.at = int(strings.offsets[-1])
+        return strings
 
     def value(self, kind: int, what: str, depth: int = 0) -> Any:
         if kind in SCALARS:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import ModelError
-from hybrid.header import ModelFile, Strings, printable
+from hybrid.header import ModelFile, printable
 from hybrid.memory import show
+from hybrid.strings import Strings
 from hybrid.weights import read_weights
 
 MAX_LISTED = 128

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from hybrid.errors import ModelError
-from hybrid.header import Strings, printable
+from hybrid.header import printable
+from hybrid.strings import Strings
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import cached_property
 from typing import Any, Literal, Self, overload
@@ -17,11 +16,9 @@ from hybrid.engine import Engine
 from hybrid.errors import RequestError, UsageError
 from hybrid.events import Event
 from hybrid.grammar import compile_grammar
-from hybrid.prompt import Prompter
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
 from hybrid.settings import Settings
-from hybrid.tokenizer import Tokenizer
 from hybrid.validate import check_request, check_settings
 from hybrid.weights import Weights, load_weights
 from hybrid.writer import Prepared
@@ -47,16 +44,8 @@ class Session:
         self._advice = file_sampling(weights.file.metadata)
         memory.check_fit(weights, settings)
 
-        # The tokenizer is built while the weights are repacked, which releases the GIL.
-        with ThreadPoolExecutor(1, "hybrid-load") as pool:
-            tokenizer = pool.submit(Tokenizer, weights.file.metadata)
-            self._engine = engine = Engine(weights, settings)
-        try:
-            self.tokenizer = tokenizer.result()
-            self.prompter = Prompter(weights.file.metadata, self.tokenizer, settings)
-        except BaseException:
-            engine.close()
-            raise
+        self._engine = engine = Engine(weights, settings)
+        self.tokenizer, self.prompter = engine.tokenizer, engine.prompter
         atexit.register(engine.close)
         # The collector may run on one of the threads that closing waits for, so another does the closing.
         self._dropped = weakref.finalize(self, threading.Thread(target=engine.close, daemon=False).start)
@@ -128,7 +117,7 @@ class Session:
         Once `cancel` is set, the stream ends within one step, with a `Finished("cancelled")`.
         """
         cancel = cancel or threading.Event()
-        work = self._engine.serve(prepared, self.tokenizer, self.prompter, cancel)
+        work = self._engine.serve(prepared, cancel)
         yield from self._engine.mutex.hold(work, cancel, len(prepared.prompt.tokens))
 
     @overload

@@ -6,9 +6,9 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, lru_cache, partial
-from itertools import groupby
-from sys import intern
-from typing import Any, cast
+from itertools import groupby, repeat
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -72,7 +72,7 @@ class Tokenizer:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         pre = pre_tokenizer_name(metadata)
-        spellings = list(strings(metadata, "tokens"))
+        spellings = strings(metadata, "tokens")
         self.size = len(spellings)
         types = integers(metadata, "token_type", np.full(self.size, TokenType.NORMAL))
         if len(types) != self.size:
@@ -255,12 +255,12 @@ def pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
     return pre
 
 
-def strings(metadata: Mapping[str, Any], name: str) -> Iterable[str]:
+def strings(metadata: Mapping[str, Any], name: str) -> list[str]:
     value: Any = metadata.get(f"tokenizer.ggml.{name}")
-    listed = isinstance(value, Iterable) and not isinstance(value, str)
-    if not listed or not isinstance(next(iter(value), "" if name == "merges" else None), str):
+    listed: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [None]
+    if not isinstance(next(iter(listed), "" if name == "merges" else None), str):
         raise ModelError(f"tokenizer.ggml.{name} is missing, or is not a list of strings")
-    return cast(Iterable[str], value)
+    return listed
 
 
 def integers(metadata: Mapping[str, Any], name: str, default: NDArray[Any]) -> NDArray[Any]:
@@ -278,19 +278,20 @@ def checked_id(token: Any, key: str, size: int) -> int | None:
     return token
 
 
-def build_bpe(vocabulary: dict[str, int], merges: Iterable[str], pre: str) -> tokenizers.Tokenizer:
-    pairs = []
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        if left + right not in vocabulary:  # which can make the library panic
-            raise ModelError(
-                f"tokenizer.ggml.merges has {merge[:80]!r}, which makes no token of the vocabulary"
-            )
-        pairs.append((intern(left), intern(right)))  # one copy of each half lowers the peak memory
+def build_bpe(vocabulary: dict[str, int], merges: list[str], pre: str) -> tokenizers.Tokenizer:
+    """Most of the time that a small model takes to load. So merges are gone through only after a failure."""
     try:
+        if max(map(len, map(str.encode, merges)), default=0) > max(map(len, map(str.encode, vocabulary))) + 1:
+            raise ValueError("a merge is longer than any token")  # which would make the library panic
+        pairs = list(map(itemgetter(0, 2), map(str.partition, merges, repeat(" "))))
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=pre in LLAMA3))
     except Exception as error:  # the library raises no narrower type
-        raise ModelError(f"tokenizer.ggml.merges does not fit the vocabulary: {error!s:.200}") from None
+        fault = f"does not fit the vocabulary: {error!s:.200}"
+        for merge in merges:
+            if merge.replace(" ", "", 1) not in vocabulary:
+                fault = f"has {merge[:80]!r}, which makes no token of the vocabulary"
+                break
+        raise ModelError(f"tokenizer.ggml.merges {fault}") from None
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in SPLITS[pre]]
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]

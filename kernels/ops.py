@@ -176,5 +176,8 @@ class Backend(Protocol):
 
     def program(self) -> Program: ...
 
+    def wait(self) -> None:
+        """Returns once the recorded programs' weights are in place. A run sees to that by itself."""
+
     def close(self) -> None:
         """Give back threads and device memory. Nothing made by this back end may be used again."""

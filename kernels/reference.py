@@ -245,5 +245,8 @@ class NumpyBackend:
     def program(self) -> Program:
         return Program()
 
+    def wait(self) -> None:
+        """The weights stay in their file."""
+
     def close(self) -> None:
         """NumPy's memory goes with its last reference."""

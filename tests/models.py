@@ -13,11 +13,12 @@ from hybrid.backends import open_host_backend
 from hybrid.convert import convert
 from hybrid.convert.vocabulary import PRE_TOKENIZERS
 from hybrid.errors import BackendError
-from hybrid.header import Strings, read_gguf
+from hybrid.header import read_gguf
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.perplexity import logprobs
 from hybrid.runner import Runner
 from hybrid.settings import Settings
+from hybrid.strings import Strings
 from hybrid.weights import load_weights
 
 TEMPLATE = (

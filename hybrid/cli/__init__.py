@@ -1,10 +1,12 @@
 """The `hybrid` command: runs one verb, and turns any failure into one line and an exit code."""
 
+import gc
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from hybrid.cli import terminal
 from hybrid.cli.parser import parse
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         verb, args = parse(sys.argv[1:] if argv is None else argv)
         module, function = verb.split(".")
-        code: int | None = getattr(import_module(f"hybrid.cli.{module}"), function)(args)
+        code: int | None = getattr(load(module), function)(args)
         return code or 0
     except KeyboardInterrupt:
         terminal.note("hybrid: interrupted")
@@ -36,6 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
         terminal.drop_unwritten()
+
+
+def load(module: str) -> ModuleType:
+    """Imports leave hardly any garbage, and looking for it would take a sixth of their time."""
+    gc.disable()
+    try:
+        return import_module(f"hybrid.cli.{module}")
+    finally:
+        gc.enable()
 
 
 def explain(error: Exception) -> HybridError:

@@ -6,7 +6,7 @@ text could not change the answer, so every chunking of an output parses alike.
 
 import re
 from collections.abc import Callable, Generator
-from functools import cache
+from functools import cache, cached_property
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -33,11 +33,18 @@ class Tag:
     """
 
     def __init__(self, *parts: str | re.Pattern[str]) -> None:
-        atoms: list[str] = []
+        self._atoms: list[str] = []
         for part in parts:
-            atoms += map(re.escape, part) if isinstance(part, str) else [f"(?:{part.pattern})"]
-        self.whole = re.compile("".join(atoms))
-        self.beginning = re.compile("".join(rf"(?:{atom}|\Z)" for atom in atoms) + r"\Z")
+            self._atoms += map(re.escape, part) if isinstance(part, str) else [f"(?:{part.pattern})"]
+
+    # Compiled on first use: all the tags together would hold up every start.
+    @cached_property
+    def whole(self) -> re.Pattern[str]:
+        return re.compile("".join(self._atoms))
+
+    @cached_property
+    def beginning(self) -> re.Pattern[str]:
+        return re.compile("".join(rf"(?:{atom}|\Z)" for atom in self._atoms) + r"\Z")
 
 
 THE_END = Tag(AT_LAST)

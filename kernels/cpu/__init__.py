@@ -61,6 +61,9 @@ class CpuBackend:
         self.programs.append(Program(self.engine))
         return self.programs[-1]
 
+    def wait(self) -> None:
+        self.engine.wait()
+
     def close(self) -> None:
         self.engine.close()
         self.programs.clear()

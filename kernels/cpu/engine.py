@@ -23,6 +23,7 @@ class Engine:
         self.tile: int = library.hybrid_tile(isa.encode())
         self.to_pack: list[tuple[abi.Packing, object, object]] = []  # with the arrays that it points into
         self._library, self._isa, self._threads, self._lock = library, isa, threads, threading.Lock()
+        self._packer: threading.Thread | None = None
         self._open()
 
     def _open(self) -> None:
@@ -33,7 +34,11 @@ class Engine:
         self._close.atexit = False  # a daemon thread may still be inside a call
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """Runs `hybrid_<name>` without the GIL."""
+        """Runs `hybrid_<name>` without the GIL, after any packing that has been started."""
+        self.wait()
+        return self._call(name, *arguments)
+
+    def _call(self, name: str, *arguments: Any) -> Any:
         with self._lock:
             if not self._close.alive:
                 raise BackendError("back end cpu has been closed")
@@ -41,12 +46,24 @@ class Engine:
                 self._open()
             return getattr(self._library, f"hybrid_{name}")(self._handle, *arguments)
 
-    def finish_packing(self) -> None:
+    def start_packing(self) -> None:
         """One call for all that is queued, so that it goes on while another thread keeps the GIL."""
         queued, self.to_pack = self.to_pack, []
+
+        def pack() -> None:
+            self._call("pack", (abi.Packing * len(queued))(*(each[0] for each in queued)), len(queued))
+
         if queued:
-            self.call("pack", (abi.Packing * len(queued))(*(each[0] for each in queued)), len(queued))
+            self.wait()
+            (packer := threading.Thread(target=pack, name="hybrid-pack")).start()
+            self._packer = packer
+
+    def wait(self) -> None:
+        if packer := self._packer:
+            packer.join()
+            self._packer = None
 
     def close(self) -> None:
+        self.wait()
         with self._lock:
             self._close()

@@ -155,7 +155,7 @@ class Program:
 
     def _matrix(self, matrix: Matrix, shape: tuple[int, int] | None = None) -> abi.Matrix:
         expect(matrix.shape, shape or matrix.shape)
-        self.engine.finish_packing()
+        self.engine.start_packing()
         self._alive.append(matrix)
         return matrix.struct
 

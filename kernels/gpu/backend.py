@@ -155,6 +155,9 @@ class GpuBackend:
         self.programs.append(Program(self.device))
         return self.programs[-1]
 
+    def wait(self) -> None:
+        """Each matrix was uploaded as it was made."""
+
     def close(self) -> None:
         for program in self.programs:
             program.steps.clear()

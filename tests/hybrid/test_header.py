@@ -9,8 +9,9 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from hybrid.errors import ModelError, NotFoundError
-from hybrid.header import Strings, read_gguf, read_model
+from hybrid.header import read_gguf, read_model
 from hybrid.kernels.tensor import Type
+from hybrid.strings import Strings
 from tests.models import tensor, write
 
 Value = gguf.GGUFValueType

@@ -114,6 +114,7 @@ def test_bad_text_and_ids_are_refused():
         ({"tokens": np.arange(9)}, "tokenizer.ggml.tokens"),
         ({"merges": "a b"}, "tokenizer.ggml.merges"),
         ({"merges": ["x y"]}, "tokenizer.ggml.merges"),
+        ({"merges": ["界界界界界界 界界界界界界"]}, "tokenizer.ggml.merges"),
         ({"merges": ["aa"]}, "tokenizer.ggml.merges"),
         ({"merges": ["</tool_response> </tool_response>"]}, "tokenizer.ggml.merges"),
         ({"token_type": np.ones(3, int)}, "token_type"),

@@ -1,0 +1,59 @@
+"""A GGUF array of strings, each an 8-byte length and its UTF-8. A vocabulary has half a million of them."""
+
+import mmap
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+LENGTH = struct.Struct("<Q")
+USUAL_BYTES = 32  # above the mean for a vocabulary's entries, with their lengths
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """Left in the file: a vocabulary is read once and takes 30 MB as objects."""
+
+    data: mmap.mmap
+    offsets: NDArray[np.int64]  # of each string's length, then of the array's end
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        raw = np.frombuffer(self.data[self.offsets[0] : self.offsets[-1]], np.uint8).copy()
+        lengths(raw)[self.offsets[:-1] - self.offsets[0]] = 0
+        if len(raw) - np.count_nonzero(raw) == LENGTH.size * len(self):  # no text holds a zero byte
+            return iter(raw.tobytes().decode(errors="replace").split("\0" * LENGTH.size)[1:])
+        spans = zip(self.offsets[:-1] + LENGTH.size, self.offsets[1:], strict=True)
+        return (self.data[start:end].decode(errors="replace") for start, end in spans)
+
+
+def lengths(raw: NDArray[np.uint8]) -> NDArray[np.uint64]:
+    """A view of the eight bytes at every offset."""
+    return np.ndarray(max(0, len(raw) - LENGTH.size + 1), LENGTH.format, raw.data, strides=(1,))
+
+
+def find_strings(data: mmap.mmap, start: int, count: int) -> Strings | int:
+    """The array; or if the file ends inside it, the least number of bytes that it needs."""
+    if (offsets := guess_offsets(data, start, count)) is None:
+        offsets, end = np.empty(count + 1, np.int64), start
+        for index in range(count):
+            offsets[index], end = end, end + LENGTH.size
+            if end > len(data) or (end := end + LENGTH.unpack_from(data, end - LENGTH.size)[0]) > len(data):
+                return end - start
+        offsets[-1] = end
+    return Strings(data, offsets)
+
+
+def guess_offsets(data: mmap.mmap, start: int, count: int) -> NDArray[np.int64] | None:
+    """All at once: text begins where a length's zero bytes end. None unless the lengths bear that out."""
+    raw = np.frombuffer(data, np.uint8)[start : start + USUAL_BYTES * count]
+    zero = raw == 0
+    found = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[:count]
+    if not 0 < count == len(found) or (sizes := lengths(raw)[found]).max() > len(raw):
+        return None
+    offsets = np.append(0, found + LENGTH.size + sizes.astype(np.int64))
+    return start + offsets if np.array_equal(offsets[:-1], found) and offsets[-1] <= len(raw) else None
