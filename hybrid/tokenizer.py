@@ -278,10 +278,16 @@ def checked_id(token: Any, key: str, size: int) -> int | None:
     return token
 
 
+def most_bytes(texts: Iterable[str]) -> int:
+    """The longest text's length in UTF-8, where the byte 0xFF never occurs and so can part them."""
+    joined = np.frombuffer("\udcff".join(texts).encode(errors="surrogateescape"), np.uint8)
+    return int(np.diff(np.flatnonzero(joined == 0xFF), prepend=-1, append=len(joined)).max()) - 1
+
+
 def build_bpe(vocabulary: dict[str, int], merges: list[str], pre: str) -> tokenizers.Tokenizer:
     """Most of the time that a small model takes to load. So merges are gone through only after a failure."""
     try:
-        if max(map(len, map(str.encode, merges)), default=0) > max(map(len, map(str.encode, vocabulary))) + 1:
+        if most_bytes(merges) > most_bytes(vocabulary) + 1:
             raise ValueError("a merge is longer than any token")  # which would make the library panic
         pairs = list(map(itemgetter(0, 2), map(str.partition, merges, repeat(" "))))
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=pre in LLAMA3))
