@@ -3,7 +3,7 @@
     python -m bench.speed --llama LLAMA_CPP/build/bin --models FOLDER [--json OUT] [CASE ...]
 
 A case is SIZE-MIX, or SIZE-MIX@DEPTH to start after that many tokens. Missing files are written to FOLDER.
-The two servers take turns on the same prompts, and a ratio is the median of the rounds' ratios.
+The two servers take turns to start, then on the same prompts. A ratio is the median of the rounds' ratios.
 To hold both to AVX2, set HYBRID_ISA=avx2 and give a llama.cpp that was built without AVX-512.
 """
 
@@ -12,6 +12,9 @@ import json
 import random
 import sys
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -60,8 +63,9 @@ def rates(server: Server, prompt: list[int]) -> tuple[float, float]:
     return read / (first - start), (REPLY - 1) / (last - first)
 
 
-def launch(server: Server, rng: random.Random) -> dict[str, float]:
-    first = complete(server, words(rng, 8), 1)[0]
+def launch(start: Callable[[], AbstractContextManager[Server]], rng: random.Random) -> dict[str, float]:
+    with start() as server:
+        first = complete(server, words(rng, 8), 1)[0]
     return {"ready_seconds": server.ready_seconds, "first_token_seconds": first - server.launched}
 
 
@@ -78,17 +82,22 @@ def run(case: str, args: argparse.Namespace) -> dict[str, Any]:
     ours = ("--context-length", context, "--no-gpu", "--draft", "off", "--cache-disk", "0")
     ours += () if depth else ("--cache-ram", "0")
     theirs = ("--ctx-size", context, "--cache-ram", "0", *(() if depth else ("--ctx-checkpoints", "0")))
-    with hybrid_server(model, *threads, *ours) as hybrid:
-        result: dict[str, Any] = {"case": case, "hybrid": launch(hybrid, rng)}
-        with llama_server(args.llama, model, *threads, *theirs) as llama:
-            result["llama"] = launch(llama, rng)
-            servers, prefix = {"hybrid": hybrid, "llama": llama}, words(rng, depth)
-            for server in servers.values() if depth else ():
-                complete(server, prefix, 1)
-            prompts = [prefix + words(rng, PROMPT) for _ in range(args.rounds)]
-            rounds = [{who: rates(server, prompt) for who, server in servers.items()} for prompt in prompts]
-            for who, server in servers.items():
-                result[who]["peak_bytes"] = server.memory()
+    starts = {
+        "hybrid": partial(hybrid_server, model, *threads, *ours),
+        "llama": partial(llama_server, args.llama, model, *threads, *theirs),
+    }
+    launches = [{who: launch(start, rng) for who, start in starts.items()} for _ in range(args.rounds)]
+    result: dict[str, Any] = {"case": case}
+    for who, keys in launches[0].items():
+        result[who] = {key: median(each[who][key] for each in launches) for key in keys}
+    with starts["hybrid"]() as hybrid, starts["llama"]() as llama:
+        servers, prefix = {"hybrid": hybrid, "llama": llama}, words(rng, depth)
+        for server in servers.values():
+            complete(server, prefix or words(rng, 8), 1)
+        prompts = [prefix + words(rng, PROMPT) for _ in range(args.rounds)]
+        rounds = [{who: rates(server, prompt) for who, server in servers.items()} for prompt in prompts]
+        for who, server in servers.items():
+            result[who]["peak_bytes"] = server.memory()
     weights = load_weights(model)
     limit, cost = limits(weights, Settings(threads=args.threads)), token_cost(weights, depth)
     result["probe"] = {"prefill": limit.macs, "decode": limit.bandwidth}
