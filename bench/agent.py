@@ -10,11 +10,12 @@ memory   the server's resident memory over 1,000 requests, beside its budget (Li
 import argparse
 import json
 import random
+import signal
 import string
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -22,6 +23,7 @@ from typing import Any
 
 import hybrid
 from bench.peers import Server, hybrid_server, llama_server
+from hybrid.events import Progress
 from hybrid.kernels.cpu.cores import default_threads
 from hybrid.tokenizer import Tokenizer
 from hybrid.weights import load_weights
@@ -71,10 +73,12 @@ def ask(server: Server, chat: Chat, reply: int) -> tuple[dict[str, str], dict[st
     return {"role": "assistant", "content": text}, figures
 
 
-def play(start: Callable[[], AbstractContextManager[Server]], author: Author) -> list[dict[str, float]]:
-    """Each server gets its own replies back, as it would from a client."""
+def play(start: Callable[[], AbstractContextManager[Server]], author: Author) -> Iterator[dict[str, float]]:
+    """Yields each request's figures. The server is frozen meanwhile, so it gains no idle time from that.
+
+    Each server gets its own replies back, as it would from a client.
+    """
     main, sub = [author.message("system", SYSTEM)], [author.message("system", SUB_SYSTEM)]
-    rows = []
     with ExitStack() as servers:
         server = servers.enter_context(start())
         for step in TRACE:
@@ -94,17 +98,25 @@ def play(start: Callable[[], AbstractContextManager[Server]], author: Author) ->
                 chat.append(author.message("user", author.rng.randint(*MESSAGE)))
             reply, figures = ask(server, chat, REPLY)
             chat.append(reply)
-            rows.append(figures)
-    return rows
+            server.process.send_signal(signal.SIGSTOP)
+            try:
+                yield figures
+            finally:
+                server.process.send_signal(signal.SIGCONT)
 
 
 def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as home:
+    """The servers take turns request by request, so that both meet the machine in the same mood."""
+    with tempfile.TemporaryDirectory() as home, ExitStack() as plays:
         flags = ("--threads", str(args.threads))
         servers = {"hybrid": partial(hybrid_server, args.model, *flags, env={"HYBRID_HOME": home})}
         if args.llama:
             servers["llama-server"] = partial(llama_server, args.llama, args.model, *flags, "-c", "16384")
-        runs = {name: play(start, Author(tokenizer, 0)) for name, start in servers.items()}
+        players = [
+            plays.enter_context(closing(play(start, Author(tokenizer, 0)))) for start in servers.values()
+        ]
+        steps = [[next(player) for player in players] for _ in TRACE]
+    runs = dict(zip(servers, zip(*steps, strict=True), strict=True))
     totals = {
         name: {key: sum(row[key] for row in rows) for key in ("prompt", "read", "seconds")}
         for name, rows in runs.items()
@@ -116,6 +128,21 @@ def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
         share = totals["hybrid"]["seconds"] / totals["llama-server"]["seconds"]
         print(f"time to first token: {share:.3f} of llama-server's (target: at most 0.2)")
     return {"steps": TRACE, "requests": runs, "totals": totals}
+
+
+def race(sessions: Sequence[hybrid.Session], chat: Chat) -> list[float]:
+    """Each one's seconds to read the chat. Whichever is behind reads the next chunk."""
+    streams = [session.chat(chat, max_tokens=0, stream=True) for session in sessions]
+    seconds, read = [0.0] * len(sessions), dict.fromkeys(range(len(sessions)), 0)
+    while read:
+        index, start = min(read, key=read.__getitem__), time.perf_counter()
+        event = next(streams[index], None)
+        seconds[index] += time.perf_counter() - start
+        if event is None:
+            del read[index]
+        elif isinstance(event, Progress):
+            read[index] = event.read
+    return seconds
 
 
 def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -133,13 +160,9 @@ def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
             session.chat([author.message("user", 3000)], max_tokens=0)  # grows the runner's own KV
         for name, sizes in cases.items():
             ratios = []
-            for turn in range(args.rounds):
-                chat = [author.message(role, tokens) for role, tokens in sizes]
-                seconds = {
-                    session: session.chat(chat, max_tokens=0).choices[0].finished.prefill_seconds
-                    for session in ((plain, caching) if turn % 2 else (caching, plain))
-                }
-                ratios.append(seconds[caching] / seconds[plain] - 1)
+            for _ in range(args.rounds):
+                without, with_ = race((plain, caching), [author.message(role, n) for role, n in sizes])
+                ratios.append(with_ / without - 1)
             results[name] = ratios
             spread = f"{min(ratios):+.1%} to {max(ratios):+.1%}"
             print(
@@ -184,7 +207,7 @@ def main() -> None:
     parser.add_argument("--llama", type=Path, help="the folder of llama-server")
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--rounds", type=int, default=3, help="of each cold prefill")
+    parser.add_argument("--rounds", type=int, default=5, help="of each cold prefill")
     parser.add_argument("--requests", type=int, default=1000, help="for memory")
     parser.add_argument("--budget", type=int, default=512, help="for memory, in MiB")
     parser.add_argument("--json", type=Path)
