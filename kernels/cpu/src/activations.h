@@ -32,9 +32,11 @@ INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int b
             by_16[g][h] = quads[4 * g][h] + quads[4 * g + 1][h] + quads[4 * g + 2][h] + quads[4 * g + 3][h];
         for (int g = 0; g < 8; g++) out->negated[g][h] = by_16[2 * g][h] + by_16[2 * g + 1][h];
     }
-    for (int g = 0; g < GROUPS; g++)
-        out->pairs[(g & ~3) | (g & 1) << 1 | (g & 2) >> 1] =
-            (int16_t)-(out->negated[g][0] + (HALVES - 1) * out->negated[g][HALVES - 1]);
+    for (int first = 0; first < GROUPS; first += 4)
+        UNROLLED_FOR (int i = 0; i < 4; i++) { // groups 0 and 2 of the four, then 1 and 3
+            const Partial *negated = out->negated[first + i / 2 + i % 2 * 2];
+            out->pairs[first + i] = (int16_t)-(negated[0] + (HALVES - 1) * negated[HALVES - 1]);
+        }
 }
 
 INLINE vp negated_sum(const Bytes *a, int size, int g) {

@@ -91,9 +91,12 @@ INLINE void group_product(int type, int rows, bool direct, Slab slab, const Pane
                 const vi x = four_activations(a + t, g * f.group + 4 * j);
                 partial[t][v] =
                     f.bits == 8 ? dot_signed(partial[t][v], w[v], x) : dot(partial[t][v], w[v], x);
-                if (j == first + run - 1) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
+                if (run == 1) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
             }
         }
+        // Folds wait until the dots are under way, unless that would keep a register for just one of each.
+        if (run > 1)
+            EACH_OUTPUT (rows) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
     }
     // With 16 registers, long-lived totals would push the busier partial sums out. This keeps them in memory.
     if (PARTIAL_BITS == 16 && rows > 2 && f.block == SLAB && run > 1)

@@ -147,6 +147,16 @@ static void tile_product(const Input *in, const Part *part, int expert, int tile
     }
 }
 
+INLINE void store_sums(View out, int count, Sums *sums, int rows, bool add) {
+    for (int t = 0; t < rows; t++) {
+        UNROLLED_FOR (int v = 0; v < 2; v++) {
+            float *y = row_of(out, t) + v * LANES;
+            const int n = count - v * LANES;
+            if (n > 0) store_first(y, add ? sums[t][v] + load_first(y, n) : sums[t][v], n);
+        }
+    }
+}
+
 static void finish_tile(const Products *j, const Product *p, int tile, int first_row, int rows) {
     Sums sums[ROW_BLOCK + 1], up[ROW_BLOCK + 1];
     const int count = MIN(TILE, p->w->rows - tile * TILE);
@@ -157,12 +167,8 @@ static void finish_tile(const Products *j, const Product *p, int tile, int first
         gate_row((float *)sums, (float *)sums, (float *)sums, rows * TILE); // SiLU
         for (int t = 0; t < rows; t++) sums[t][0] *= up[t][0], sums[t][1] *= up[t][1];
     }
-    for (int t = 0; t < rows; t++) {
-        float *y = row_of(out, t);
-        EACH_VECTOR(
-            count,
-            store_first(y + i, j->add ? sums[t][i / LANES] + load_first(y + i, n) : sums[t][i / LANES], n));
-    }
+    if (count == TILE) store_sums(out, TILE, sums, rows, j->add);
+    else store_sums(out, count, sums, rows, j->add);
 }
 
 // Tasks are the products' tiles, end to end.
