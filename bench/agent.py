@@ -14,7 +14,7 @@ import signal
 import string
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from typing import Any
 
 import hybrid
 from bench.peers import Server, hybrid_server, llama_server
-from hybrid.events import Progress
+from bench.turns import race
 from hybrid.kernels.cpu.cores import default_threads
 from hybrid.tokenizer import Tokenizer
 from hybrid.weights import load_weights
@@ -130,23 +130,8 @@ def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
     return {"steps": TRACE, "requests": runs, "totals": totals}
 
 
-def race(sessions: Sequence[hybrid.Session], chat: Chat) -> list[float]:
-    """Each one's seconds to read the chat. Whichever is behind reads the next chunk."""
-    streams = [session.chat(chat, max_tokens=0, stream=True) for session in sessions]
-    seconds, read = [0.0] * len(sessions), dict.fromkeys(range(len(sessions)), 0)
-    while read:
-        index, start = min(read, key=read.__getitem__), time.perf_counter()
-        event = next(streams[index], None)
-        seconds[index] += time.perf_counter() - start
-        if event is None:
-            del read[index]
-        elif isinstance(event, Progress):
-            read[index] = event.read
-    return seconds
-
-
 def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Two sessions take turns on new prompts. The disk is left out: it is written between requests."""
+    """Two sessions take turns, chunk by chunk. The disk is left out: it is written between requests."""
     author, results = Author(tokenizer, 1), {}
     turns = [("user", 160), ("assistant", 160)] * 8
     cases = {
@@ -161,8 +146,11 @@ def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
         for name, sizes in cases.items():
             ratios = []
             for _ in range(args.rounds):
-                without, with_ = race((plain, caching), [author.message(role, n) for role, n in sizes])
-                ratios.append(with_ / without - 1)
+                chat = [author.message(role, tokens) for role, tokens in sizes]
+                without, with_ = race(
+                    [each.chat(chat, max_tokens=0, stream=True) for each in (plain, caching)]
+                )
+                ratios.append(with_.prefill_seconds / without.prefill_seconds - 1)
             results[name] = ratios
             spread = f"{min(ratios):+.1%} to {max(ratios):+.1%}"
             print(

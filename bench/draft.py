@@ -1,4 +1,4 @@
-"""What drafting gains and costs. Each figure is the median of rounds that alternate the two sides.
+"""What drafting gains and costs. Each figure is the median of rounds in which the two sides take turns.
 
 python -m bench.draft copy               copy and edit, on trained weights; target: 2x
 python -m bench.draft overhead MODEL     a reply that no drafter can guess; target: at most 3% slower
@@ -18,10 +18,13 @@ from typing import Any
 import numpy as np
 
 import hybrid
+from bench.turns import race
 from hybrid import hub
 from hybrid.convert import convert
 from hybrid.fallback import FallbackRunner
+from hybrid.reply import fold
 from hybrid.request import Request
+from hybrid.session import Events
 from hybrid.settings import Settings
 from hybrid.weights import load_weights
 
@@ -54,7 +57,7 @@ EDIT = [
 
 
 def compare(
-    model: str | Path, args: argparse.Namespace, ask: Callable[[hybrid.Session, int], hybrid.Reply]
+    model: str | Path, args: argparse.Namespace, ask: Callable[[hybrid.Session, int], Events]
 ) -> None:
     settings: dict[str, Any] = {"threads": args.threads, "backend": args.backend, "cache_disk": 0}
     ratios = []
@@ -64,26 +67,29 @@ def compare(
     ):
         print(f"{on.name} on {on.backend} ({on.backend_detail}), drafting {on.drafting}")
         for turn in range(args.rounds):
-            replies = {session: ask(session, turn) for session in ((off, on), (on, off))[turn % 2]}
-            if on.backend == "cpu" and replies[on].token_ids != replies[off].token_ids:
+            laps = race([ask(off, turn), ask(on, turn)])
+            plain, reply = (fold(lap.events) for lap in laps)
+            if on.backend == "cpu" and reply.token_ids != plain.token_ids:
                 raise SystemExit("drafting changed the reply")
-            plain, drafted = (replies[session].choices[0].finished for session in (off, on))
-            rates = [side.completion_tokens / side.decode_seconds for side in (plain, drafted)]
+            drafted, rates = (
+                reply.choices[0].finished,
+                [(lap.written - 1) / lap.decode_seconds for lap in laps],
+            )
             ratios.append(rates[1] / rates[0])
             print(
                 f"{drafted.completion_tokens} tokens: {rates[0]:.1f} tokens/s off, {rates[1]:.1f} on; "
                 f"{drafted.accepted_draft_tokens} accepted, {drafted.rejected_draft_tokens} rejected"
             )
         if args.show:
-            print(replies[on].text)
+            print(reply.text)
     print(f"speed with drafting: {statistics.median(ratios):.3f}x")
 
 
 def copy(args: argparse.Namespace) -> None:
-    def ask(session: hybrid.Session, turn: int) -> hybrid.Reply:
+    def ask(session: hybrid.Session, turn: int) -> Events:
         # As raw ids, so that one session is not reading ahead while the other is timed.
         prompt = session.prepare(Request(messages=EDIT, thinking=False)).prompt.tokens
-        return session.generate(prompt, temperature=0, max_tokens=args.tokens, stop="```")
+        return session.generate(prompt, temperature=0, max_tokens=args.tokens, stop="```", stream=True)
 
     with tempfile.TemporaryDirectory() as folder:
         model = args.model or Path(folder) / f"SmolLM2-135M-Instruct-{args.type}.gguf"
@@ -95,11 +101,13 @@ def copy(args: argparse.Namespace) -> None:
 def overhead(args: argparse.Namespace) -> None:
     """Prompt and reply are drawn almost evenly from 64 tokens, so matches abound, and mislead."""
 
-    def ask(session: hybrid.Session, turn: int) -> hybrid.Reply:
+    def ask(session: hybrid.Session, turn: int) -> Events:
         alphabet = range(100, 164)
         prompt = np.random.default_rng(turn).choice(alphabet, 1024).tolist()
         even = {"temperature": 50, "top_k": 64, "top_p": 1, "logit_bias": dict.fromkeys(alphabet, 1000)}
-        return session.generate(prompt, seed=turn, max_tokens=args.tokens, ignore_eos=True, **even)
+        return session.generate(
+            prompt, seed=turn, max_tokens=args.tokens, ignore_eos=True, stream=True, **even
+        )
 
     compare(args.model, args, ask)
 
