@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -81,8 +82,7 @@ def play(start: Callable[[], AbstractContextManager[Server]], author: Author) ->
     main, sub = [author.message("system", SYSTEM)], [author.message("system", SUB_SYSTEM)]
     with ExitStack() as servers:
         server = servers.enter_context(start())
-        for step in TRACE:
-            time.sleep(RESTART_SECONDS if step == "restart" else TOOL_SECONDS)
+        for step, following in zip_longest(TRACE, TRACE[1:]):
             chat = [] if step == "title" else sub if step.endswith("sub-agent") else main
             if step == "restart":
                 server.process.kill()
@@ -98,6 +98,7 @@ def play(start: Callable[[], AbstractContextManager[Server]], author: Author) ->
                 chat.append(author.message("user", author.rng.randint(*MESSAGE)))
             reply, figures = ask(server, chat, REPLY)
             chat.append(reply)
+            time.sleep(RESTART_SECONDS if following == "restart" else TOOL_SECONDS)
             server.process.send_signal(signal.SIGSTOP)
             try:
                 yield figures

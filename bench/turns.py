@@ -15,7 +15,8 @@ class Lap:
     read: int = 0
     written: int = 0
     prefill_seconds: float = 0.0  # up to the first token
-    decode_seconds: float = 0.0
+    decode_seconds: float = 0.0  # from there to the last
+    seconds: float = 0.0
 
 
 def race(streams: Sequence[Iterator[Event]]) -> list[Lap]:
@@ -25,10 +26,11 @@ def race(streams: Sequence[Iterator[Event]]) -> list[Lap]:
     while running:
         stream, lap = min(running.items(), key=lambda each: (each[1].read, each[1].written // TURN_TOKENS))
         start, event = time.perf_counter(), next(stream, None)
-        if lap.written:
-            lap.decode_seconds += time.perf_counter() - start
-        else:
-            lap.prefill_seconds += time.perf_counter() - start
+        lap.seconds += time.perf_counter() - start
+        if not lap.written:
+            lap.prefill_seconds = lap.seconds
+        elif isinstance(event, Token):
+            lap.decode_seconds = lap.seconds - lap.prefill_seconds
         if event is None:
             del running[stream]
             continue
