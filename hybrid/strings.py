@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 LENGTH = struct.Struct("<Q")
+BULK = range(64, 1 << 20)  # counts worth finding at once, which takes about 100 bytes of memory for each
 USUAL_BYTES = 32  # above the mean for a vocabulary's entries, with their lengths
 
 
@@ -38,7 +39,7 @@ def lengths(raw: NDArray[np.uint8]) -> NDArray[np.uint64]:
 
 def find_strings(data: mmap.mmap, start: int, count: int) -> Strings | int:
     """The array; or if the file ends inside it, the least number of bytes that it needs."""
-    if (offsets := guess_offsets(data, start, count)) is None:
+    if count not in BULK or (offsets := guess_offsets(data, start, count)) is None:
         offsets, end = np.empty(count + 1, np.int64), start
         for index in range(count):
             offsets[index], end = end, end + LENGTH.size
@@ -53,7 +54,7 @@ def guess_offsets(data: mmap.mmap, start: int, count: int) -> NDArray[np.int64] 
     raw = np.frombuffer(data, np.uint8)[start : start + USUAL_BYTES * count]
     zero = raw == 0
     found = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[:count]
-    if not 0 < count == len(found) or (sizes := lengths(raw)[found]).max() > len(raw):
+    if len(found) < count or (sizes := lengths(raw)[found]).max() > len(raw):
         return None
     offsets = np.append(0, found + LENGTH.size + sizes.astype(np.int64))
     return start + offsets if np.array_equal(offsets[:-1], found) and offsets[-1] <= len(raw) else None

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from tokenizers import pre_tokenizers
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError
+from hybrid.strings import Strings
 
 # A pool of tokenising threads would take cores from the forward pass.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -257,10 +258,12 @@ def pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
 
 def strings(metadata: Mapping[str, Any], name: str) -> list[str]:
     value: Any = metadata.get(f"tokenizer.ggml.{name}")
-    listed: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [None]
-    if not isinstance(next(iter(listed), "" if name == "merges" else None), str):
+    if isinstance(value, Strings):
+        value = list(value)
+    listed = isinstance(value, Iterable) and not isinstance(value, str)
+    if not listed or not isinstance(next(iter(value), "" if name == "merges" else None), str):
         raise ModelError(f"tokenizer.ggml.{name} is missing, or is not a list of strings")
-    return listed
+    return list(value)
 
 
 def integers(metadata: Mapping[str, Any], name: str, default: NDArray[Any]) -> NDArray[Any]:

@@ -5,8 +5,9 @@ lie beyond it. A node is a checkpoint, which also owns the recurrent states ther
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,7 @@ Source = Callable[[tuple[Segment, ...]], Snapshot]  # makes a snapshot that begi
 
 MAX_CHECKPOINTS = 512  # bounds the time that thinning takes, where states are tiny
 ARRAY_BYTES = 256  # what Python and NumPy spend on keeping one array
+LOAN_SECONDS = 0.002  # between looks at whether a checkpoint has come back
 EDIT_ODDS = 1 / 8  # that a conversation's next prompt differs somewhere in its history
 FADING = 1 / 4  # what is left of a checkpoint's odds when its conversation moves past it
 
@@ -52,7 +54,7 @@ class Tree:
         self._reserved: Node | None = None  # counts as a checkpoint while room is made for it
         self._requests = 0
         self._lock = threading.RLock()  # a GPU that fails inside `add` calls `nearest`
-        self._lent, self._lending = self._root, threading.Lock()
+        self._loan: tuple[Node, threading.Thread] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -81,14 +83,14 @@ class Tree:
         Dropping it would free nothing while it is out, so making room that way waits for its return.
         """
         with self._lock:
-            self._lent = node = self._descend(tokens)[0][-1]
+            node = self._descend(tokens)[0][-1]
             snapshot = self._snapshot(node) if node.stop == len(tokens) and node.states is not None else None
-            self._lending.acquire()
+            self._loan = node, threading.current_thread()
         try:
             yield snapshot
         finally:
             del snapshot
-            self._lending.release()
+            self._loan = None
 
     def visit(self, tokens: Tokens) -> None:
         """Notes a request: the checkpoints along it are in use, and it has moved past them."""
@@ -152,7 +154,6 @@ class Tree:
         with self._lock:
             for node in list(self._nodes()):
                 node.children = {}
-            self._lent = self._root
 
     def _mark(self, node: Node, odds: float) -> None:
         node.odds, node.unsaved = max(node.odds, odds), max(node.unsaved or 0.0, odds)
@@ -221,8 +222,14 @@ class Tree:
         while self.nbytes > self._budget or sum(map(self._is_checkpoint, self._nodes())) > MAX_CHECKPOINTS:
             worth = self._worth()
             node = min(worth, key=worth.__getitem__)
-            with self._lending if node is self._lent else nullcontext():
-                self._drop(node)
+            while self._lent_elsewhere(node):
+                time.sleep(LOAN_SECONDS)
+            self._drop(node)
+
+    def _lent_elsewhere(self, node: Node) -> bool:
+        """Not a lock, which would stay held in a forked child: the borrower's thread is gone there."""
+        lent, borrower = self._loan or (None, threading.current_thread())
+        return lent is node and borrower is not threading.current_thread() and borrower.is_alive()
 
     def _worth(self) -> dict[Node, float]:
         """For each checkpoint, the tokens that it can be expected to save, for each byte that it holds.

@@ -55,7 +55,8 @@ class Drafting:
         if self.mtp:
             self.network = Head(runner)
         elif self._found and self.most:
-            self.network = DraftModel(*self._found)
+            self.network = model = DraftModel(*self._found)
+            model.runner.backend.wait()
 
     def close(self) -> None:
         if isinstance(self.network, DraftModel):

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 import weakref
+from concurrent import futures
 from typing import Any
 
 from hybrid.errors import BackendError
@@ -23,7 +24,7 @@ class Engine:
         self.tile: int = library.hybrid_tile(isa.encode())
         self.to_pack: list[tuple[abi.Packing, object, object]] = []  # with the arrays that it points into
         self._library, self._isa, self._threads, self._lock = library, isa, threads, threading.Lock()
-        self._packer: threading.Thread | None = None
+        self._packing: futures.Future[None] | None = None
         self._open()
 
     def _open(self) -> None:
@@ -55,15 +56,18 @@ class Engine:
 
         if queued:
             self.wait()
-            (packer := threading.Thread(target=pack, name="hybrid-pack")).start()
-            self._packer = packer
+            packer = futures.ThreadPoolExecutor(1, "hybrid-pack")
+            self._packing = packer.submit(pack)
+            packer.shutdown(wait=False)
 
     def wait(self) -> None:
-        if packer := self._packer:
-            packer.join()
-            self._packer = None
+        """If the packing failed, this raises its error every time: the weights would be zeros."""
+        if packing := self._packing:
+            packing.result()
+            self._packing = None
 
     def close(self) -> None:
-        self.wait()
+        if packing := self._packing:
+            futures.wait([packing])
         with self._lock:
             self._close()

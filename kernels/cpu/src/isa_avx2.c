@@ -23,12 +23,19 @@ INLINE vf load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); 
 INLINE vu load_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
 INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 
+// GCC takes a sum from where it lies. Given the same choice, clang would always put it in memory first.
+#ifdef __clang__
+#define SUM_IN "x"
+#else
+#define SUM_IN "xm"
+#endif
+
 // Written out because compilers regroup chains of integer additions, and then run out of registers.
 #define MULTIPLY_ADD(multiply, add, sum, a, b) \
     vi term, result; \
     __asm__ volatile(multiply " %2, %1, %0" : "=x"(term) : "x"(a), "x"(b)); \
     if (__builtin_constant_p(sum[0]) && !sum[0]) return term; \
-    __asm__ volatile(add " %2, %1, %0" : "=x"(result) : "x"(term), "xm"(sum)); \
+    __asm__ volatile(add " %2, %1, %0" : "=x"(result) : "x"(term), SUM_IN(sum)); \
     return result
 
 INLINE vi dot(vi partial, vi w, vi a) { MULTIPLY_ADD("vpmaddubsw", "vpaddw", partial, w, a); }

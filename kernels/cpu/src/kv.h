@@ -70,6 +70,19 @@ INLINE void widen_halves(Slab strip, int depth, float *out) {
     }
 }
 
+INLINE void widen_bytes(Slab strip, const uint8_t *page, int padded, bool value, int first, int depth,
+                        float *out) {
+    for (int k = 0; k < depth; k++) {
+        const uint8_t *scale =
+            page + (value ? scale_at(padded, true, k, first) : scale_at(padded, false, first, k));
+        UNROLLED_FOR (int v = 0; v < 2; v++) {
+            vf d = value ? splat(from_half(read_u16(scale))) : load_f16(scale + 2 * v * LANES);
+            __builtin_prefetch(strip.stream[v] + k * LANES + AHEAD);
+            store(out + (v * depth + k) * LANES, to_float(load_i8(strip.stream[v] + k * LANES)) * d);
+        }
+    }
+}
+
 // out[row][TILE] = x[row][depth] · one strip of a page: the keys of the positions from `first`, or the
 // elements from `first` of the values. `spare` holds a strip in float32, unless there are too few rows to
 // repay converting it first.
@@ -77,25 +90,14 @@ static void strip_product(const Kv *kv, const uint8_t *page, bool value, int fir
                           int stride, int rows, int depth, float *out, int out_stride, float *spare) {
     const int padded = padded_size(kv),
               at = value ? element_at(padded, true, 0, first) : element_at(padded, false, first, 0);
-    const int apart = PAGE / 2 * padded;
-    if (!kv->quantised) {
-        const Slab strip = {{page + 2 * at, page + 2 * (at + apart)}};
-        if (rows <= 3 * FLOAT_ROWS) {
-            float_product(F16, strip, x, stride, rows, depth, out, out_stride, FETCH);
-            return;
-        }
-        widen_halves(strip, depth, spare);
+    const int bytes = kv->quantised ? 1 : 2;
+    const Slab strip = {{page + bytes * at, page + bytes * (at + PAGE / 2 * padded)}};
+    if (!kv->quantised && rows <= 3 * FLOAT_ROWS) {
+        float_product(F16, strip, x, stride, rows, depth, out, out_stride, FETCH);
+        return;
     }
-    for (int k = 0; kv->quantised && k < depth; k++) {
-        const uint8_t *scale =
-            page + (value ? scale_at(padded, true, k, first) : scale_at(padded, false, first, k));
-        UNROLLED_FOR (int v = 0; v < 2; v++) {
-            vf d = value ? splat(from_half(read_u16(scale))) : load_f16(scale + 2 * v * LANES);
-            const uint8_t *q = page + at + v * apart + k * LANES;
-            __builtin_prefetch(q + AHEAD);
-            store(spare + (v * depth + k) * LANES, to_float(load_i8(q)) * d);
-        }
-    }
+    if (kv->quantised) widen_bytes(strip, page, padded, value, first, depth, spare);
+    else widen_halves(strip, depth, spare);
     float_product(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth,
                   out, out_stride, 0);
 }

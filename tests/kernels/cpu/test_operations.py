@@ -235,6 +235,16 @@ def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
     np.testing.assert_allclose(x, [np.float32([4, 5]) / math.sqrt(20.5), [2, 3], [4, 5]], rtol=1e-6)
 
 
+def test_weights_that_could_not_be_packed_are_never_run(open_cpu, monkeypatch):
+    backend = open_cpu()
+    matrix = backend.matrix(weights(np.random.default_rng(0), Type.Q4_K, 19, 256))
+    monkeypatch.setitem(vars(backend.engine), "to_pack", [("not a packing",)])
+    for _ in range(2):
+        with pytest.raises(TypeError):
+            multiply(backend, matrix, np.ones((1, 256)), 19)
+    backend.close()
+
+
 def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
     backend = open_cpu()
     table, program = backend.matrix(weights(np.random.default_rng(8), Type.F32, 5, 8)), backend.program()
