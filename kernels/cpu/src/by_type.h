@@ -28,7 +28,8 @@ enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
         int_product(T, n, true, slab, &p, a, columns, sums); \
     }
 
-// A few rows read the packed weights as they stream past, in one or two passes. More share one unpacking.
+// A few rows read the packed weights as they stream past. More share one unpacking, which takes the most rows
+// to repay where it `flips`.
 #define DEFINE_TUNED(T) \
     DEFINE_PACK(T) \
     DEFINE_DIRECT(T, 1) \
@@ -37,7 +38,7 @@ enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
     NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
     static void product_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
         Panel p; \
-        if (rows > 2 * FEW) { \
+        if (rows > (flips(T) ? 8 : 2) * FEW) { \
             unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
             return; \
         } \

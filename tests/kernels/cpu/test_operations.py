@@ -73,13 +73,13 @@ def multiply(backend, matrix, x, width):
 def test_a_product_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, kind):
     rng = np.random.default_rng(1)
     w = weights(rng, kind, 37, columns_for(kind))
-    x = whole_bytes(rng, 15, w.shape[1])
+    x = whole_bytes(rng, 39, w.shape[1])
     backend, mapped = open_cpu(), open_cpu(threads=1, mapped="weights")
     matrix = backend.matrix(w)
     got = multiply(backend, matrix, x, 37)
     dense = w.floats().astype(np.float64)
     assert (abs(got - x @ dense.T) <= 3e-6 * (abs(x) @ abs(dense).T)).all()
-    for rows in range(1, 12):
+    for rows in (*range(1, 12), 31, 33):
         np.testing.assert_array_equal(multiply(backend, matrix, x[:rows], 37), got[:rows])
     np.testing.assert_array_equal(multiply(mapped, mapped.matrix(w), x, 37), got)
 
