@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hybrid.events import Event, Progress, Token
 
-TURN_TOKENS = 8  # of a reply; with fewer, one session's threads would still be awake in the other's turn
+TURN_TOKENS = 32  # of a reply; with fewer, one session's threads would still be awake in the other's turn
 
 
 @dataclass
