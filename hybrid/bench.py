@@ -17,7 +17,7 @@ from hybrid.errors import UsageError
 from hybrid.fallback import FallbackRunner
 from hybrid.kernels.cpu import CpuBackend
 from hybrid.kernels.cpu.program import Program
-from hybrid.kernels.cpu.storage import allocate
+from hybrid.kernels.pages import allocate
 from hybrid.settings import Settings
 from hybrid.weights import Weights
 

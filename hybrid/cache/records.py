@@ -8,7 +8,7 @@ from the file, so a file cannot make the reader allocate or pass on anything une
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from hybrid.cache.layout import Shape
+from hybrid.kernels.pages import allocate_together
 from hybrid.snapshot import Tokens
 
 VERSION = 1
@@ -53,21 +54,20 @@ class Reader:
 
     def __init__(self, path: Path, stream: BinaryIO) -> None:
         self._path, self._stream, self._checksum = path, stream, xxhash.xxh3_64(path.name.encode())
-        magic, count = HEAD.unpack(self._array((HEAD.size,), np.uint8).tobytes())
+        magic, count = HEAD.unpack(self._fill(np.empty(HEAD.size, np.uint8)).tobytes())
         if magic != MAGIC or count > MAX_TOKENS:
             raise DamageError(path, f"it is not a cache file of version {VERSION}")
-        self.tokens: Tokens = self._array((count,), np.int32).view(np.int32)
+        self.tokens: Tokens = self._fill(np.empty(count, np.int32)).view(np.int32)
         self._check()
 
-    def arrays(self, shapes: Iterable[Shape], dtype: type[np.generic]) -> tuple[Array, ...]:
-        arrays = tuple(self._array(shape, dtype) for shape in shapes)
+    def arrays(self, shapes: Sequence[Shape], dtype: type[np.generic]) -> tuple[Array, ...]:
+        arrays = tuple(map(self._fill, allocate_together(shapes, dtype)))
         self._check()
         if self._stream.tell() != os.fstat(self._stream.fileno()).st_size:
             raise DamageError(self._path, "it is too long")
         return arrays
 
-    def _array(self, shape: Shape, dtype: type[np.generic]) -> Array:
-        array = np.empty(shape, dtype)
+    def _fill(self, array: Array) -> Array:
         if self._stream.readinto(raw(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise DamageError(self._path, "it is cut short")
         self._checksum.update(raw(array))

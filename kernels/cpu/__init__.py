@@ -9,8 +9,9 @@ import numpy as np
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.engine import Engine
 from hybrid.kernels.cpu.program import Program
-from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, allocate, make_matrix, read_states, round_up
+from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, make_matrix, read_states, round_up
 from hybrid.kernels.ops import State as AnyState
+from hybrid.kernels.pages import allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
 Mapped = Literal["experts", "weights"] | None

@@ -1,12 +1,9 @@
 """Memory in the layouts that the C code reads: weights, recurrent state, and pages of keys and values."""
 
-import contextlib
 import ctypes
 import math
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import gguf
 import numpy as np
@@ -15,32 +12,15 @@ from numpy.typing import NDArray
 from hybrid.errors import BackendError
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.pages import HUGE_PAGE, Bytes, allocate, allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, kv_as
 
-Bytes = NDArray[np.uint8]
-
-HUGE_PAGE = 2 << 20
 ARENA = 64 * HUGE_PAGE
 PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
 
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
-
-
-def allocate(size: int) -> Bytes:
-    """Zeros that cost nothing until they are touched; on huge pages, if there are enough to fill one."""
-    huge = size >= HUGE_PAGE
-    try:
-        mapping = mmap.mmap(-1, size + (HUGE_PAGE if huge else 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise MemoryError(f"could not allocate {size} bytes: {error.strerror}") from None
-    data = np.frombuffer(mapping, np.uint8)
-    start = -data.ctypes.data % HUGE_PAGE if huge else 0
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
-    return data[start : start + size]
 
 
 class Arena:
@@ -138,10 +118,7 @@ class State:
 
 def read_states(engine: Engine, states: Sequence[State]) -> tuple[Floats, ...]:
     """Page faults are most of the cost. So the copies share huge pages, and all the threads write them."""
-    ends = list(accumulate((math.prod(state.shape) for state in states), initial=0))
-    size = 4 * ends[-1]
-    block = (allocate(size) if size >= HUGE_PAGE else np.empty(size, np.uint8)).view(np.float32)
-    hosts = tuple(block[a:b].reshape(s.shape) for s, (a, b) in zip(states, pairwise(ends), strict=True))
+    hosts = allocate_together([state.shape for state in states], np.float32)
     copies = (state.copy(host, store=False) for state, host in zip(states, hosts, strict=True))
     engine.call("copy_states", (abi.StateCopy * len(states))(*copies), len(states))
     return hosts

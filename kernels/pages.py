@@ -1,0 +1,41 @@
+"""Host memory straight from the system, to which it goes back the moment it is dropped."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Element = TypeVar("Element", bound=np.generic)
+
+HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> Bytes:
+    """Zeros that cost nothing until they are touched; on huge pages, if there are enough to fill one."""
+    huge = size >= HUGE_PAGE
+    try:
+        mapping = mmap.mmap(-1, size + (HUGE_PAGE if huge else 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"could not allocate {size} bytes: {error.strerror}") from None
+    data = np.frombuffer(mapping, np.uint8)
+    start = -data.ctypes.data % HUGE_PAGE if huge else 0
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    return data[start : start + size]
+
+
+def allocate_together(
+    shapes: Sequence[tuple[int, ...]], dtype: type[Element]
+) -> tuple[NDArray[Element], ...]:
+    """Unset arrays in one allocation, which lasts as long as any of them."""
+    ends = list(accumulate(map(math.prod, shapes), initial=0))
+    size = ends[-1] * np.dtype(dtype).itemsize
+    block = (allocate(size) if size >= HUGE_PAGE else np.empty(size, np.uint8)).view(dtype)
+    return tuple(block[a:b].reshape(shape) for shape, (a, b) in zip(shapes, pairwise(ends), strict=True))
