@@ -57,17 +57,19 @@ NEXT_CALL = Tag(SPACE, "<tool_call>", SPACE, "<function=")
 # The output ends here, perhaps part of the way through a tag.
 NO_MORE = (Tag(SPACE, AT_LAST), Tag(SPACE, "<", re.compile(rf"[^<>\s{LAST}]{{0,200}}"), AT_LAST))
 
-FRAME = Tag("\n")
+FRAME, CRLF = Tag("\n"), Tag("\r\n")
 EXACT_END = Tag("\n</parameter>\n")
 VALUE_END = Tag(NEWLINE, "</parameter>")
 MISSPELT_END = Tag("\n</param", re.compile("[a-z ]{0,8}"), re.compile(">|(?=\n)"))
 LINE_PARAMETER = Tag("\n<parameter", *NAME)
 QUOTED_CALL = Tag("<function=", *NAME[1:], "\n<parameter=")
+QUOTED_EMPTY_CALL = Tag("<function=", *NAME[1:], "\n</function>")
 FUNCTION_END = Tag(NEWLINE, "</function>")
 CALL_END = Tag(NEWLINE, "</tool_call>", SPACE, AT_END)
 BROKEN_END = Tag("\n</", re.compile("[a-z]{0,9}"), re.compile(f"(?={CUT_OFF})"))
 LATER_END, LATER_CALL = Tag("\n</parameter>"), Tag("<function=")
-MARKS = (VALUE_END, MISSPELT_END, LINE_PARAMETER, QUOTED_CALL, FUNCTION_END, CALL_END, BROKEN_END)
+ENDS = (VALUE_END, MISSPELT_END, LINE_PARAMETER, FUNCTION_END, CALL_END, BROKEN_END)
+MARKS = (*ENDS, QUOTED_CALL, QUOTED_EMPTY_CALL)
 
 MAX_PARAMETERS = 64  # bits in a grammar rule's argument
 ANNOTATIONS = {
@@ -112,13 +114,13 @@ def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) ->
         unseen.discard(name)
         write(f"{separator}{quoted(name)}: ")
         separator = ", "
-        if tag[0].endswith(">"):
-            yield from stream.take(FRAME)
+        frame = (yield from stream.take(FRAME, CRLF)) if tag[0].endswith(">") else None
         if exact:
             yield from read_exact_value(stream, signature, name, write)
         else:
             value = Value(parameter := signature.parameter(name), write)
-            yield from read_value(stream, unseen, "string" in parameter.types, value.feed)
+            sink = without_last_return(value.feed) if frame and frame.re is CRLF.whole else value.feed
+            yield from read_value(stream, unseen, "string" in parameter.types, sink)
             value.close()
             yield from stream.take(VALUE_END)  # written twice
     if not (yield from stream.take(*CLOSERS)):
@@ -127,6 +129,19 @@ def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) ->
     elif (yield from stream.peek(NO_MORE[1])):
         yield from stream.take(NO_MORE[1])
     write("}")
+
+
+def without_last_return(sink: Sink) -> Sink:
+    """For a value that CRLF frames. A carriage return is passed on once something follows it."""
+    held = ""
+
+    def feed(text: str) -> None:
+        nonlocal held
+        text = held + text
+        held = "\r" * text.endswith("\r")
+        sink(text.removesuffix("\r"))
+
+    return feed
 
 
 def read_value(stream: Stream, unseen: Container[str], is_text: bool, sink: Sink) -> Reading[None]:

@@ -151,6 +151,7 @@ def test_text_around_calls():
         ("\n</parameter>", ""),
         ("</tool_call>", "</tool_"),
         ("\n", ""),
+        ("\n", "\r\n"),
         ("</function>", "</functon>"),
         ("</parameter>", "</parameters>"),
         ("</parameter>", "</parameter"),
@@ -198,6 +199,12 @@ def test_slips_in_json_calls_are_mended(body):
 def test_markup_in_a_string_survives_after_unclosed_reasoning(text):
     expected = Parsed("", [("write", {"text": text, "path": "a"})], "Hm.")
     assert parse("Hm.\n" + xml("write", text=text, path="a"), thinking=True) == expected
+
+
+@pytest.mark.parametrize("text", ["", "a", "a\r\nb\r\n", "\r\na\r\r"])
+def test_markup_with_crlf_loses_only_its_framing(text):
+    raw = xml("write", text="@", path="p").replace("\n", "\r\n").replace("@", text)
+    assert parse(f"{raw}\r\n{raw}") == Parsed("", [("write", {"text": text, "path": "p"})] * 2)
 
 
 def test_json_strings_are_mended():
@@ -262,6 +269,8 @@ def test_a_value_takes_its_type_from_the_schema(schema, text, value):
             "a\n</parameter>\n</function>\n</tool_call>\nb",
         ),
         f"Call it so:\n{CALL}\n{CALL}",
+        f"Or so:\n{xml('clock')}\n{CALL}\n{xml('clock')}",
+        *("\r\na\r\n", "a\r"),
     ],
 )
 def test_a_string_stays_exactly_itself(text):
