@@ -4,7 +4,8 @@
 #pragma once
 
 enum {
-    QUERY_BLOCK = 96, // queries that share a pass over a page
+    QUERY_BLOCK = 96, // the most queries that share a pass over a page
+    LEAST_BLOCK = 24, // the fewest that repay converting it
     WAVE = 64,        // pages whose results are held at once, when they are shared out
     SCORE_STRIDE = PAGE + LINE / sizeof(float),
 };
@@ -15,6 +16,7 @@ typedef struct {
     const Attention *layer;
     int position, rows;
     int group, queries; // query heads, and query heads times rows, for each KV head
+    int blocks;         // that those queries are split into
     int padded, stride;
     float *q, *merged;     // [kv_heads][queries][stride], a row's heads side by side
     float *paged;          // [WAVE][kv_heads][queries][stride]
@@ -133,14 +135,25 @@ static void merge(const Attend *j, int kv_head, int query, int page, const float
     softmax[0] = most, softmax[1] = softmax[1] * keep + result[j->padded + 1] * add;
 }
 
+// As few blocks as give each thread the same number: a task is long, so an odd one out leaves threads idle.
+static int count_blocks(int queries, int kv_heads, int threads) {
+    int blocks = CEIL_DIV(queries, QUERY_BLOCK);
+    while (blocks * kv_heads % threads && (blocks + 1) * LEAST_BLOCK <= queries) blocks++;
+    return blocks;
+}
+
+INLINE int block_start(const Attend *j, int block) {
+    return MIN(CEIL_DIV(j->queries, FLOAT_ROWS) * block / j->blocks * FLOAT_ROWS, j->queries);
+}
+
 // A task is a block of queries. Later blocks see more pages, so they go first.
 static void walk_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const int kv_heads = j->layer->kv->heads;
     float *results = j->scratch + (thread + 1) * j->per_thread - QUERY_BLOCK * j->stride;
     for (int task = begin; task < end; task++) {
-        const int kv_head = task % kv_heads, last = j->queries - task / kv_heads * QUERY_BLOCK,
-                  first = MAX(0, last - QUERY_BLOCK);
+        const int kv_head = task % kv_heads, block = j->blocks - 1 - task / kv_heads;
+        const int first = block_start(j, block), last = block_start(j, block + 1);
         for (int page = 0; visible(j, last - 1, page) > 0; page++) {
             attend_page(j, kv_head, page, first, last, results, thread);
             for (int query = first; query < last; query++)
@@ -188,6 +201,7 @@ static bool attend(Engine *e, const Op *op) {
         op, layer, e->position, e->rows, .group = layer->heads / kv_heads, .padded = padded_size(layer->kv)};
     j.queries = j.group * e->rows, j.stride = j.padded + LINE / sizeof(float);
     j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + MAX(PAGE, j.padded) * TILE;
+    j.blocks = count_blocks(j.queries, kv_heads, e->threads);
     const bool few = j.queries <= QUERY_BLOCK;
     const size_t all = query_at(&j, kv_heads, 0);
     j.scratch = scratch(e, PER_THREAD, e->threads * j.per_thread * sizeof(float));
@@ -196,7 +210,7 @@ static bool attend(Engine *e, const Op *op) {
     j.merged = j.q + all, j.paged = j.merged + all;
 
     parallel(e->pool, e->rows, prepare_task, &j);
-    if (!few) parallel(e->pool, CEIL_DIV(j.queries, QUERY_BLOCK) * kv_heads, walk_task, &j);
+    if (!few) parallel(e->pool, j.blocks * kv_heads, walk_task, &j);
     for (; few && j.first_page < pages; j.first_page += WAVE) {
         j.pages = MIN(WAVE, pages - j.first_page);
         parallel(e->pool, j.pages * kv_heads, page_task, &j);

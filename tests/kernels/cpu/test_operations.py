@@ -203,6 +203,14 @@ def test_attention_matches_the_reference_and_itself_across_pages(open_cpu, layer
         np.testing.assert_allclose(a, wanted, atol=0.06 if "q8_0" in layer else 0.005)
 
 
+@pytest.mark.parametrize("rows", [25, 49, 97, 145])
+def test_attention_gives_the_same_bits_however_its_queries_are_shared_out(open_cpu, rows):
+    layer = (4, 1, 32, True, "f16", 200)
+    wanted = attention(open_cpu(threads=1), *layer, [1] * rows)[0]
+    for threads in (1, 2, 5, 16):
+        np.testing.assert_array_equal(attention(open_cpu(threads=threads), *layer, [rows])[0], wanted)
+
+
 def test_attention_merges_more_pages_than_one_wave_holds(open_cpu):
     got, wanted = (attention(b, 2, 1, 16, True, "f16", 17_000, [2])[0] for b in (open_cpu(), NumpyBackend()))
     np.testing.assert_allclose(got, wanted, atol=1e-4)
