@@ -8,6 +8,7 @@ To hold both to AVX2, set HYBRID_ISA=avx2 and give a llama.cpp that was built wi
 """
 
 import argparse
+import compileall
 import json
 import random
 import sys
@@ -19,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import hybrid
 from bench import shape_model
 from bench.peers import Server, hybrid_server, llama_server
 from hybrid.bench import limits, token_cost
@@ -90,8 +92,8 @@ def run(case: str, args: argparse.Namespace) -> dict[str, Any]:
     result: dict[str, Any] = {"case": case}
     for who, keys in launches[0].items():
         result[who] = {key: median(each[who][key] for each in launches) for key in keys}
-    with starts["hybrid"]() as hybrid, starts["llama"]() as llama:
-        servers, prefix = {"hybrid": hybrid, "llama": llama}, words(rng, depth)
+    with starts["hybrid"]() as own, starts["llama"]() as peer:
+        servers, prefix = {"hybrid": own, "llama": peer}, words(rng, depth)
         for server in servers.values():
             complete(server, prefix or words(rng, 8), 1)
         prompts = [prefix + words(rng, PROMPT) for _ in range(args.rounds)]
@@ -142,6 +144,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the figures here, for bench.chart")
     args, results = parser.parse_args(), []
     args.models.mkdir(parents=True, exist_ok=True)
+    # As an install does. Under PYTHONDONTWRITEBYTECODE, a checkout would be compiled at every launch.
+    for source in Path(hybrid.__file__).parent.iterdir():  # one by one, since two of the folders are links
+        (compileall.compile_dir if source.is_dir() else compileall.compile_file)(source, quiet=1)
     for case in args.cases:
         results.append(run(case, args))
         print(f"measured {case}", file=sys.stderr)
