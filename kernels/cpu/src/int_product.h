@@ -4,6 +4,14 @@
 // result has the same bits whichever of these loops computes it, and whatever rows run beside it.
 #pragma once
 
+// Left to itself, the compiler gives registers to what lives longest, and spills the busy partial sums.
+INLINE void keep_in_memory(const void *values) { __asm__ volatile("" : : "r"(values) : "memory"); }
+
+// Whether totals and partial sums are too many for AVX2's 16 registers.
+INLINE bool crowded(int type, int rows) {
+    return PARTIAL_BITS == 16 && rows > 2 && FORMATS[type].block == SLAB && FORMATS[type].bits < 8;
+}
+
 // Where `dot_signed` costs a multiplier's turn, a panel holds magnitudes, and activations have their bits
 // flipped beside negative weights. That gives -a - 1 for -a, so each total starts from what it will lack.
 INLINE bool flips(int type) { return PARTIAL_BITS == 16 && FORMATS[type].bits == 8; }
@@ -98,17 +106,16 @@ INLINE void group_product(int type, int rows, bool direct, Slab slab, const Pane
         if (run > 1)
             EACH_OUTPUT (rows) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
     }
-    // With 16 registers, long-lived totals would push the busier partial sums out. This keeps them in memory.
-    if (PARTIAL_BITS == 16 && rows > 2 && f.block == SLAB && run > 1)
-        __asm__ volatile("" : : "r"(total) : "memory");
+    if (crowded(type, rows)) keep_in_memory(total);
 }
 
 // A block of 256: everything stays in integers until the end.
 INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = FORMATS[type];
-    if (direct) unpack_scales(type, slab, 0, p);
+    if (direct) unpack_scales(type, slab, 0, p), keep_in_memory(p);
     vi total[TOKENS][2];
     EACH_OUTPUT (rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
+    if (crowded(type, rows)) keep_in_memory(total);
     ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
         if (!direct) prefetch_step(type, rows, slab, a, step);
         UNROLLED_FOR (int n = 0; n < step_size(type) / f.group; n++)
