@@ -26,8 +26,8 @@ import hybrid
 from bench.peers import Server, hybrid_server, llama_server
 from bench.turns import race
 from hybrid.kernels.cpu.cores import default_threads
-from hybrid.tokenizer import Tokenizer
-from hybrid.weights import load_weights
+from hybrid.modelfile.weights import load_weights
+from hybrid.text.tokenizer import Tokenizer
 
 Chat = list[dict[str, str]]
 

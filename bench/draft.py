@@ -21,12 +21,12 @@ import hybrid
 from bench.turns import race
 from hybrid import hub
 from hybrid.convert import convert
-from hybrid.fallback import FallbackRunner
+from hybrid.modelfile.weights import load_weights
 from hybrid.reply import fold
 from hybrid.request import Request
+from hybrid.runtime.fallback import FallbackRunner
 from hybrid.session import Events
 from hybrid.settings import Settings
-from hybrid.weights import load_weights
 
 TRAINED = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 CODE = '''\

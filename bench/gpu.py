@@ -22,15 +22,15 @@ import numpy as np
 import torch
 
 from bench import shape_model
-from hybrid.bench import measure, report
 from hybrid.errors import HybridError
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.gpu import scan
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, open_device
 from hybrid.kernels.ops import Delta, Norm
+from hybrid.measure.speed import measure, report
+from hybrid.modelfile.weights import load_weights
 from hybrid.settings import Settings
-from hybrid.weights import load_weights
 
 ROOT = Path(__file__).resolve().parents[1]
 KEY_HEADS, HEADS, SIZE, TAPS = 16, 32, 128, 4  # the 4B's DeltaNet
@@ -122,7 +122,7 @@ def succeeds(*arguments: str | Path) -> bool:
 def tests_pass() -> bool:
     """Side by side where possible, as most of their time goes on compiling. Each holds card memory."""
     spread = ["--numprocesses=auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
-    return succeeds("-m", "pytest", *spread, *sorted(ROOT.glob("tests/*/test_gpu*.py")))
+    return succeeds("-m", "pytest", *spread, *sorted(ROOT.glob("tests/**/test_gpu*.py")))
 
 
 def main() -> int:

@@ -21,15 +21,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hybrid.config import Config
-from hybrid.header import ModelFile
 from hybrid.kernels.gpu import formats
 from hybrid.kernels.gpu.backend import GpuBackend, Matrix
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
 from hybrid.kernels.ops import Norm
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.model import Model
-from hybrid.weights import Weights, block_shapes
+from hybrid.modelfile.config import Config
+from hybrid.modelfile.header import ModelFile
+from hybrid.modelfile.weights import Weights, block_shapes
+from hybrid.runtime.model import Model
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may have
 SHAPES = {  # hidden, FFN, query heads, KV heads, value heads, experts

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hybrid.engine.sampling import Sampler, score
 from hybrid.kernels.tensor import Floats
 from hybrid.request import Sampling
-from hybrid.sampling import Sampler, score
 
 VOCAB, CONTEXT, PROMPT, ROWS = 248_320, 4096, 3072, 8
 TARGET_MS = 0.3

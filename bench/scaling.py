@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from bench.peers import hybrid_server, resident
-from hybrid.bench import measure, timed
-from hybrid.fallback import FallbackRunner
 from hybrid.kernels.cpu.cores import default_threads
-from hybrid.memory import kv_bytes_per_token
+from hybrid.measure.speed import measure, timed
+from hybrid.modelfile.weights import Weights, load_weights
+from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.footprint import kv_bytes_per_token
 from hybrid.settings import Settings
-from hybrid.weights import Weights, load_weights
 
 STAGES, STEPS, IDLE_SECONDS = 10, 16, 10
 

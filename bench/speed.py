@@ -23,10 +23,10 @@ from typing import Any
 import hybrid
 from bench import shape_model
 from bench.peers import Server, hybrid_server, llama_server
-from hybrid.bench import limits, token_cost
 from hybrid.kernels.cpu.cores import default_threads
+from hybrid.measure.speed import limits, token_cost
+from hybrid.modelfile.weights import load_weights
 from hybrid.settings import Settings
-from hybrid.weights import load_weights
 
 CASES = (
     *("0.8b-Q4_K_M", "0.8b-Q4_0", "0.8b-Q8_0", "0.8b-IQ4_XS"),

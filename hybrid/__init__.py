@@ -12,11 +12,11 @@ from hybrid.events import Finished, Reasoning, Text, Token, ToolArguments, ToolE
 from hybrid.reply import Reply
 from hybrid.request import Constraint
 from hybrid.settings import Settings
+from hybrid.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hybrid.session import Session
 
-__version__ = "0.1.0"
 __all__ = [
     "Constraint",
     "ContextLengthError",

@@ -10,18 +10,19 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
-from hybrid import hub, memory
-from hybrid.defaults import file_sampling, in_force
-from hybrid.engine import Engine
+from hybrid import hub
+from hybrid.engine.choice import Prepared
+from hybrid.engine.engine import Engine
 from hybrid.errors import RequestError, UsageError
 from hybrid.events import Event
-from hybrid.grammar import compile_grammar
+from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
+from hybrid.runtime import footprint
 from hybrid.settings import Settings
+from hybrid.text.defaults import file_sampling, in_force
+from hybrid.text.grammar import compile_grammar
 from hybrid.validate import check_request, check_settings
-from hybrid.weights import Weights, load_weights
-from hybrid.writer import Prepared
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Session:
                 self.config.context_length,
             )
         self._advice = file_sampling(weights.file.metadata)
-        memory.check_fit(weights, settings)
+        footprint.check_fit(weights, settings)
 
         self._engine = engine = Engine(weights, settings)
         self.tokenizer, self.prompter = engine.tokenizer, engine.prompter

@@ -5,6 +5,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+HOST_BACKENDS = ("cpu", "numpy")
+BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
+KV_TYPES = ("f16", "q8_0")
+TOOL_FORMATS = ("qwen3_coder", "hermes")  # each names a module of `text/parse`
+MAX_DRAFT = 31  # tokens in one draft
 DRAFT_MODES = ("auto", "off", "ngram", "mtp")  # any other `draft` names a model
 
 

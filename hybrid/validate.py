@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 
 from hybrid.errors import RequestError, UsageError
-from hybrid.model import VERIFY_ROWS
 from hybrid.request import Request, Sampling
-from hybrid.settings import DRAFT_MODES, Settings
+from hybrid.settings import BACKENDS, DRAFT_MODES, HOST_BACKENDS, KV_TYPES, MAX_DRAFT, TOOL_FORMATS, Settings
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -15,14 +14,12 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 100
 MAX_THREADS = 1024
 
-BACKENDS = ("auto", "cuda", "cpu", "numpy")
 CONSTRAINTS = ("json", "regex", "choice", "grammar")
-HOST_BACKENDS = ("cpu", "numpy")
 SETTING_CHOICES = {
     "backend": BACKENDS,
     "gpu": (None, True, False),
-    "kv_type": ("f16", "q8_0"),
-    "tool_format": ("auto", "qwen3_coder", "hermes"),
+    "kv_type": KV_TYPES,
+    "tool_format": ("auto", *TOOL_FORMATS),
     "draft_backend": (None, *BACKENDS),
 }
 
@@ -36,7 +33,7 @@ SETTING_RANGES: dict[str, Range] = {
     "context_length": (Integral, 2, 2**31 - 1),
     "cache_ram": COUNT,
     "cache_disk": COUNT,
-    "draft_max": (Integral, 0, VERIFY_ROWS - 1),
+    "draft_max": (Integral, 0, MAX_DRAFT),
     "draft_device": COUNT,
 }
 REQUEST_RANGES: dict[str, Range] = {

@@ -9,14 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from hybrid import __version__
 from hybrid.serve import page
 from hybrid.serve.exchange import RETRY_SECONDS, Endpoint, error_response, json_response
 from hybrid.serve.failure import Failure
-from hybrid.serve.formats import FORMATS
+from hybrid.serve.formats import WIRE_FORMATS
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.worker import Worker
+from hybrid.version import __version__
 
 
 def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> Starlette:
@@ -37,7 +37,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> Starl
         *page.routes,
         *(
             Route(path, Endpoint(handler, worker, options), methods=[method])
-            for wire in FORMATS
+            for wire in WIRE_FORMATS
             for method, path, handler in wire.routes
         ),
     ]

@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from hybrid.fallback import card_present
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
+from hybrid.runtime.fallback import card_present
 
 pytest.importorskip("triton")
 
@@ -29,10 +29,10 @@ def triton_mode():
 
 # A kernel is made for the compiler or the interpreter on import, so tests take these modules from here.
 with triton_mode():
-    from hybrid import startup as startup
     from hybrid.kernels.gpu import backend as backend
     from hybrid.kernels.gpu import memory as memory
     from hybrid.kernels.gpu.device import open_device
+    from hybrid.runtime import gpu_check as gpu_check
 
 
 @contextlib.contextmanager

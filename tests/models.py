@@ -9,17 +9,17 @@ import gguf
 import numpy as np
 import pytest
 
-from hybrid.backends import open_host_backend
 from hybrid.convert import convert
 from hybrid.convert.vocabulary import PRE_TOKENIZERS
 from hybrid.errors import BackendError
-from hybrid.header import read_gguf
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.perplexity import logprobs
-from hybrid.runner import Runner
+from hybrid.measure.perplexity import logprobs
+from hybrid.modelfile.header import read_gguf
+from hybrid.modelfile.strings import Strings
+from hybrid.modelfile.weights import load_weights
+from hybrid.runtime.devices import open_host_backend
+from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from hybrid.strings import Strings
-from hybrid.weights import load_weights
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -21,9 +21,9 @@ import numpy as np
 from hybrid.cache import records
 from hybrid.cache.folder import KV, STATE, Folder
 from hybrid.cache.identity import Identity
-from hybrid.cache.layout import Layout
 from hybrid.cache.plan import NEAR, SHORT
-from hybrid.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
+from hybrid.runtime.layout import Layout
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
 
 log = logging.getLogger(__name__)
 

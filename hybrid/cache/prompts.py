@@ -9,38 +9,35 @@ from functools import partial
 
 import numpy as np
 
-import hybrid
-from hybrid import memory
 from hybrid.cache import plan
 from hybrid.cache.disk import Disk
-from hybrid.cache.layout import snapshot_layout
 from hybrid.cache.tree import Tree
 from hybrid.cache.writer import DiskWriter
 from hybrid.events import Progress
-from hybrid.fallback import FallbackRunner
 from hybrid.kernels.tensor import Floats, kv_as
-from hybrid.runner import Runner
-from hybrid.settings import Settings
-from hybrid.snapshot import Segment, Snapshot, Tokens, common_prefix
-from hybrid.validate import HOST_BACKENDS
-from hybrid.weights import Weights
+from hybrid.modelfile.weights import Weights
+from hybrid.runtime import footprint
+from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.runner import Runner
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
+from hybrid.settings import HOST_BACKENDS, Settings
+from hybrid.version import __version__
 
 LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as reading this many
-
-
-def default_ram_budget() -> int:
-    return min(memory.available() // 8, 4 << 30)
 
 
 class PromptCache:
     """One thread at a time drives this and the runner. Only `busy` may be called from any."""
 
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
-        self._runner, self._chunking = runner, plan.Chunking(memory.weights_per_token(weights))
+        self._runner, self._chunking = runner, plan.Chunking(footprint.weights_per_token(weights))
         self._layout = layout = snapshot_layout(
             weights.config, runner.backend.name, runner.kv_type, runner.mtp
         )
-        self._tree = Tree(layout, default_ram_budget() if settings.cache_ram is None else settings.cache_ram)
+        self._tree = Tree(
+            layout, footprint.default_ram_budget() if settings.cache_ram is None else settings.cache_ram
+        )
         self._disk: Disk | None = None
         self._writer: DiskWriter | None = None
         if settings.cache_disk != 0:
@@ -198,7 +195,7 @@ class PromptCache:
 
     def _flavour(self) -> str:
         backend = self._runner.backend
-        return f"{hybrid.__version__} {backend.name} {backend.detail.split(',')[0]}"
+        return f"{__version__} {backend.name} {backend.detail.split(',')[0]}"
 
     def _snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
         """The back end may have changed since the start, so this sees to the layout and the flavour."""

@@ -16,9 +16,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from hybrid.cache.layout import Shape
 from hybrid.kernels.pages import allocate_together
-from hybrid.snapshot import Tokens
+from hybrid.runtime.layout import Shape
+from hybrid.runtime.snapshot import Tokens
 
 VERSION = 1
 MAGIC = b"HYBRID" + VERSION.to_bytes(2, "little")

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from hybrid.cache.layout import Layout
 from hybrid.kernels.tensor import Floats
-from hybrid.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
+from hybrid.runtime.layout import Layout
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
 
 Source = Callable[[tuple[Segment, ...]], Snapshot]  # makes a snapshot that begins with these segments
 

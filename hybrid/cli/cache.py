@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from hybrid import memory
 from hybrid.cache import disk_clear, disk_info
 from hybrid.cli import terminal
+from hybrid.display import format_bytes
 
 
 def info(args: Namespace) -> None:
@@ -13,8 +13,8 @@ def info(args: Namespace) -> None:
         terminal.say_json(facts)
         return
     for name, value in facts.items():
-        terminal.say(f"{'size':<13}{memory.show(value)}" if name == "bytes" else f"{name:<13}{value}")
+        terminal.say(f"{'size':<13}{format_bytes(value)}" if name == "bytes" else f"{name:<13}{value}")
 
 
 def clear(args: Namespace) -> None:
-    terminal.say(f"Cleared the disk cache, which frees {memory.show(disk_clear())}.")
+    terminal.say(f"Cleared the disk cache, which frees {format_bytes(disk_clear())}.")

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.cli.files import read_text
 from hybrid.request import Request, Sampling
-from hybrid.settings import Settings
+from hybrid.settings import BACKENDS, KV_TYPES, TOOL_FORMATS, Settings
+from hybrid.validate import check_request, check_settings
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
-
-BACKENDS = ("auto", "cuda", "cpu", "numpy")
 
 
 def size(text: str) -> int:
@@ -64,7 +63,7 @@ def backend(parser: ArgumentParser) -> None:
     either("--no-gpu", dest="gpu", action="store_const", const=False, help="never touch a GPU")
     add("--device", type=int, metavar="N", help="the GPU to use (default: 0)")
     add("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
-    add("--kv-type", choices=("f16", "q8_0"), help="q8_0 halves the KV cache (default: f16)")
+    add("--kv-type", choices=KV_TYPES, help="q8_0 halves the KV cache (default: f16)")
 
 
 def session(parser: ArgumentParser) -> None:
@@ -72,7 +71,7 @@ def session(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("context and cache").add_argument
     add("--context-length", type=int, metavar="N", help="tokens of prompt and reply (default: the file's)")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the file's")
-    add("--tool-format", choices=("auto", "qwen3_coder", "hermes"), help="how the model writes tool calls")
+    add("--tool-format", choices=("auto", *TOOL_FORMATS), help="how the model writes tool calls")
     add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
     add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
     add = parser.add_argument_group("drafting").add_argument
@@ -108,8 +107,6 @@ def given(args: Namespace, kind: "type[DataclassInstance]") -> dict[str, Any]:
 
 
 def settings_of(args: Namespace) -> Settings:
-    from hybrid.validate import check_settings  # imports NumPy, which --help does without
-
     values = given(args, Settings)
     if "chat_template" in values:
         values["chat_template"] = read_text(values["chat_template"])
@@ -120,8 +117,6 @@ def settings_of(args: Namespace) -> Settings:
 
 def request_of(args: Namespace) -> Request:
     """A request that lacks only its prompt. Its numbers are checked now, before a model loads."""
-    from hybrid.validate import check_request
-
     request = Request(**given(args, Request), sampling=Sampling(**given(args, Sampling)), messages=())
     check_request(request, vocab=0)
     return request

@@ -2,14 +2,15 @@
 
 from argparse import Namespace
 
-from hybrid import hub, memory
+from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.cli.files import read_text
-from hybrid.weights import load_weights
+from hybrid.modelfile.weights import load_weights
+from hybrid.runtime import footprint
 
 
 def perplexity(args: Namespace) -> None:
-    from hybrid.perplexity import perplexity
+    from hybrid.measure.perplexity import perplexity
 
     result = perplexity(args.model, read_text(args.file), flags.settings_of(args), args.window)
     if args.json:
@@ -20,11 +21,11 @@ def perplexity(args: Namespace) -> None:
 
 
 def bench(args: Namespace) -> None:
-    from hybrid.bench import measure, report
+    from hybrid.measure.speed import measure, report
 
     settings = flags.settings_of(args)
     weights = load_weights(hub.resolve(args.model, args.offline))
-    memory.check_fit(weights, settings)
+    footprint.check_fit(weights, settings)
     result = measure(weights, settings, args.prompt_tokens, args.decode_tokens, args.depth, args.profile)
     if args.json:
         terminal.say_json({"model": args.model} | result)

@@ -3,11 +3,13 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from hybrid import hub, memory
+from hybrid import hub
 from hybrid.cli import flags, terminal
-from hybrid.inspect import describe, report
+from hybrid.display import format_bytes
+from hybrid.modelfile.describe import describe, report
+from hybrid.modelfile.weights import read_weights
+from hybrid.runtime import footprint
 from hybrid.settings import DRAFT_MODES
-from hybrid.weights import read_weights
 
 
 def pull(args: Namespace) -> None:
@@ -19,16 +21,16 @@ def list_models(args: Namespace) -> None:
     if args.json:
         terminal.say_json([asdict(model) | {"path": str(model.path)} for model in models])
         return
-    rows = [("NAME", "SIZE", "SOURCE"), *((m.name, memory.show(m.size), m.source) for m in models)]
+    rows = [("NAME", "SIZE", "SOURCE"), *((m.name, format_bytes(m.size), m.source) for m in models)]
     width = max(len(name) for name, _, _ in rows)
     for name, size, source in rows:
         terminal.say(f"{name:<{width}}  {size:>10}  {source}")
     for name, kept in hub.unfinished().items():
-        terminal.note(f"{name} is unfinished, at {memory.show(kept)}: pull goes on with it, rm deletes it.")
+        terminal.note(f"{name} is unfinished, at {format_bytes(kept)}: pull goes on with it, rm deletes it.")
 
 
 def remove(args: Namespace) -> None:
-    terminal.say(f"Removed {args.model}, which frees {memory.show(hub.remove(args.model))}.")
+    terminal.say(f"Removed {args.model}, which frees {format_bytes(hub.remove(args.model))}.")
 
 
 def inspect(args: Namespace) -> None:
@@ -41,7 +43,7 @@ def inspect(args: Namespace) -> None:
 
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
-    needs = memory.plan(read_weights(hub.peek(args.model, args.offline)), settings)
+    needs = footprint.plan(read_weights(hub.peek(args.model, args.offline)), settings)
     if settings.gpu or settings.backend == "cuda":
         terminal.complain("the plan is for this machine's main memory, not its GPU's", "warning")
     if settings.draft not in DRAFT_MODES:
@@ -49,11 +51,11 @@ def plan(args: Namespace) -> None:
     if args.json:
         terminal.say_json(asdict(needs))
     else:
-        terminal.say(memory.report(needs))
+        terminal.say(footprint.report(needs))
 
 
 def convert(args: Namespace) -> None:
     from hybrid.convert import convert  # the other verbs do without its libraries
 
     convert(hub.checkpoint(args.source, args.offline), args.out, args.type)
-    terminal.say(f"Wrote {args.out}, {memory.show(args.out.stat().st_size)}.")
+    terminal.say(f"Wrote {args.out}, {format_bytes(args.out.stat().st_size)}.")

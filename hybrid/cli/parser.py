@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from hybrid import __version__
 from hybrid.cli import flags
 from hybrid.cli.flags import as_json, backend, model, offline, reply, session
 from hybrid.errors import UsageError
 from hybrid.serve.options import ServeOptions
+from hybrid.version import __version__
 
 
 def run(parser: ArgumentParser) -> None:

@@ -13,17 +13,16 @@ from typing import Any
 import gguf
 import numpy as np
 
-from hybrid.config import Config, read_config
 from hybrid.convert.checkpoint import read_json, read_tensors
 from hybrid.convert.metadata import Options, model_keys, read_options, rope_divisors, sampling_keys
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, whole
 from hybrid.convert.vocabulary import tokenizer_keys
+from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, ModelError, NotFoundError, UsageError
-from hybrid.header import ModelFile, read_gguf
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.memory import show
-from hybrid.progress import progress
-from hybrid.weights import file_name, gather
+from hybrid.modelfile.config import Config, read_config
+from hybrid.modelfile.header import ModelFile, read_gguf
+from hybrid.modelfile.weights import file_name, gather
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +177,9 @@ def data_size(plan: Plan) -> int:
 def write_weights(plan: Plan, path: Path, label: str) -> None:
     total, free = data_size(plan), shutil.disk_usage(path).free
     if total > free:
-        raise HybridError(f"{label} needs {show(total)}, but {path.parent} has {show(free)} free")
+        raise HybridError(
+            f"{label} needs {format_bytes(total)}, but {path.parent} has {format_bytes(free)} free"
+        )
     with path.open("r+b") as stream, progress(f"converting {label}", total) as advance:
         stream.seek(-total, os.SEEK_END)
         for recipe, kind in plan.values():

@@ -10,8 +10,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from hybrid.errors import ModelError
-from hybrid.header import check_is_data, printable
 from hybrid.kernels.tensor import Tensor, Type
+from hybrid.modelfile.header import check_is_data, printable
 
 FLOATS = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
 NOT_TEXT = ("model.visual.", "visual.")

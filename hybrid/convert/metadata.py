@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.config import HYBRIDS
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Floats
+from hybrid.modelfile.config import HYBRIDS
 
 ARCHITECTURES = {
     "qwen3_5": "qwen35",

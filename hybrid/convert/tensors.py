@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from hybrid.convert.metadata import Options
 from hybrid.errors import ModelError
-from hybrid.header import printable
 from hybrid.kernels.tensor import Floats, Tensor, Type
-from hybrid.layouts import MTP, Order, qkvz_rows, rotary_rows
+from hybrid.modelfile.header import printable
+from hybrid.modelfile.tensor_layouts import MTP, Order, qkvz_rows, rotary_rows
 
 SLAB = 1 << 20  # weights that are in float at a time
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from hybrid.errors import ModelError, NetworkError, NotFoundError, UsageError
-from hybrid.header import ModelFile, read_gguf, read_model
 from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, available_locally, local_models, remove, unfinished
 from hybrid.hub.names import Name
-from hybrid.weights import load_weights
+from hybrid.modelfile.header import ModelFile, read_gguf, read_model
+from hybrid.modelfile.weights import load_weights
 
 __all__ = ["DEMO", "checkpoint", "local_models", "peek", "pull", "remove", "resolve", "unfinished"]
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.errors import HybridError, NotFoundError, UsageError
-from hybrid.header import split_names
 from hybrid.hub import names, ollama, store
 from hybrid.hub.names import Name
+from hybrid.modelfile.header import split_names
 
 DEMO = Path(__file__).parents[1] / "demo.gguf"
 

@@ -17,11 +17,10 @@ from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
+from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, NetworkError, NotFoundError
 from hybrid.hub.names import is_plain
 from hybrid.hub.store import locked, partial_files
-from hybrid.memory import show
-from hybrid.progress import progress
 
 TIMEOUT = 20  # seconds for an answer about a repository
 ATTEMPTS = 3  # in a row, without one new byte
@@ -118,7 +117,8 @@ def append(remote: Remote, partial: Path) -> None:
         needed, free = remote.size - out.tell(), shutil.disk_usage(partial).free
         if needed > free:
             raise HybridError(
-                f"{remote.label} needs {show(needed)}, but {partial.parent} has {show(free)} free"
+                f"{remote.label} needs {format_bytes(needed)}, but {partial.parent} "
+                f"has {format_bytes(free)} free"
             )
         failures = 0
         while (start := out.tell()) < remote.size:
@@ -130,7 +130,11 @@ def append(remote: Remote, partial: Path) -> None:
                 cause = str(error)
             failures = 0 if out.tell() > start else failures + 1
             if failures == ATTEMPTS:
-                kept = f"; {show(start)} of {show(remote.size)} is kept for the next attempt" if start else ""
+                kept = (
+                    f"; {format_bytes(start)} of {format_bytes(remote.size)} is kept for the next attempt"
+                    if start
+                    else ""
+                )
                 raise NetworkError(cause + kept)
         out.flush()
         os.fsync(out.fileno())

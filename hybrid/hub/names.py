@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from hybrid.errors import NotFoundError, UsageError
-from hybrid.header import split_names
+from hybrid.modelfile.header import split_names
 
 ALIASES = {
     f"qwen3.5:{size.lower()}": f"unsloth/Qwen3.5-{size}-GGUF:Q4_K_M"

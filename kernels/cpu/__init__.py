@@ -7,7 +7,7 @@ from typing import Literal, cast
 import numpy as np
 
 from hybrid.kernels.cpu import abi
-from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import Program
 from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, make_matrix, read_states, round_up
 from hybrid.kernels.ops import State as AnyState
@@ -25,7 +25,7 @@ class CpuBackend:
     max_rows = 256
 
     def __init__(self, library: ctypes.CDLL, isa: str, threads: int, mapped: Mapped = None) -> None:
-        self.engine = Engine(library, isa, threads)
+        self.executor = Executor(library, isa, threads)
         self.mapped = mapped
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}{f', {mapped} mapped' if mapped else ''}"
         self.arena = Arena()
@@ -33,10 +33,10 @@ class CpuBackend:
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         mapped = self.mapped == "weights" or (self.mapped == "experts" and tensors[0].data.ndim == 3)
-        return make_matrix(self.engine, tensors, None if mapped else self.arena)
+        return make_matrix(self.executor, tensors, None if mapped else self.arena)
 
     def table(self, tensor: Tensor) -> Matrix:
-        return make_matrix(self.engine, (tensor,), None)
+        return make_matrix(self.executor, (tensor,), None)
 
     def constant(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
@@ -50,21 +50,21 @@ class CpuBackend:
         return buffer
 
     def state(self, *shape: int) -> State:
-        return State(self.engine, self.arena, shape)
+        return State(self.executor, self.arena, shape)
 
     def read_states(self, states: Sequence[AnyState]) -> tuple[Floats, ...]:
-        return read_states(self.engine, cast(Sequence[State], states))
+        return read_states(self.executor, cast(Sequence[State], states))
 
     def kv(self, heads: int, size: int, kv_type: str) -> KV:
-        return KV(self.engine, self.arena, heads, size, kv_type)
+        return KV(self.executor, self.arena, heads, size, kv_type)
 
     def program(self) -> Program:
-        self.programs.append(Program(self.engine))
+        self.programs.append(Program(self.executor))
         return self.programs[-1]
 
     def wait(self) -> None:
-        self.engine.wait()
+        self.executor.wait()
 
     def close(self) -> None:
-        self.engine.close()
+        self.executor.close()
         self.programs.clear()

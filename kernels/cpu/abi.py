@@ -1,4 +1,4 @@
-"""The C library's structures and entry points, as `src/engine.h` and `src/engine.c` declare them."""
+"""The C library's structures and entry points, as `src/abi.h` and `src/executor.c` declare them."""
 
 import ctypes
 import enum

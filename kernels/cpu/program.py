@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.abi import Kind
-from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.storage import KV, Matrix, State
 from hybrid.kernels.ops import Attention, Delta, Experts, Norm
 from hybrid.kernels.ops import State as AnyState
@@ -22,8 +22,8 @@ from hybrid.kernels.tensor import Floats, Type
 
 
 class Program:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
         self.ops: list[abi.Op] = []
         self.seconds: NDArray[np.float64] | None = None  # set to zeros, one for each op, to profile
         self._array = (abi.Op * 0)()
@@ -41,7 +41,7 @@ class Program:
             self._array = (abi.Op * len(self.ops))(*self.ops)
         ids = (ctypes.c_int32 * len(tokens))(*tokens)
         seconds = None if self.seconds is None else self.seconds.ctypes.data
-        if not self.engine.call("run", self._array, len(self._array), ids, len(ids), position, seconds):
+        if not self.executor.call("run", self._array, len(self._array), ids, len(ids), position, seconds):
             raise MemoryError(f"no working memory is left for a step of {len(tokens)} tokens")
 
     def labels(self) -> list[str]:
@@ -155,7 +155,7 @@ class Program:
 
     def _matrix(self, matrix: Matrix, shape: tuple[int, int] | None = None) -> abi.Matrix:
         expect(matrix.shape, shape or matrix.shape)
-        self.engine.start_packing()
+        self.executor.start_packing()
         self._alive.append(matrix)
         return matrix.struct
 

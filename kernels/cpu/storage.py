@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from hybrid.errors import BackendError
 from hybrid.kernels.cpu import abi
-from hybrid.kernels.cpu.engine import Engine
+from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.pages import HUGE_PAGE, Bytes, allocate, allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, kv_as
 
@@ -47,18 +47,18 @@ class Matrix:
         return sum(part.rows for part in parts), parts[0].columns
 
 
-def make_matrix(engine: Engine, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
+def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
     """Packs the tensors into the arena. Without one, or without a tuned kernel, they stay where they are."""
     parts, memory = [], list[NDArray[np.generic] | None]()
     for tensor in tensors:
-        if not engine.call("reads", tensor.type):
+        if not executor.call("reads", tensor.type):
             raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
         data, grid = tensor.data if tensor.data.ndim == 3 else tensor.data[None], codebook(tensor)
         if not data[0].flags.c_contiguous:
             data = np.ascontiguousarray(data)
-        packed = arena is not None and engine.call("packs", tensor.type)
+        packed = arena is not None and executor.call("packs", tensor.type)
         if arena is not None and packed:
-            data = pack(engine, tensor, data, arena)
+            data = pack(executor, tensor, data, arena)
         parts.append(describe(tensor, data, tensor.shape[-2], packed, grid))
         memory += [data, grid]
     return Matrix(abi.Matrix((abi.Part * len(parts))(*parts), len(parts)), tuple(memory))
@@ -72,20 +72,20 @@ def describe(
     return abi.Part(data.ctypes.data, grid_address, *sizes)
 
 
-def pack(engine: Engine, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes:
-    """Queues the work with the engine, and returns where its result will be."""
+def pack(executor: Executor, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes:
+    """Queues the work with the executor, and returns where its result will be."""
     experts, rows, row_bytes = data.shape
-    shape = (experts, round_up(rows, engine.tile), row_bytes)
+    shape = (experts, round_up(rows, executor.tile), row_bytes)
     packed = arena.take(math.prod(shape)).reshape(shape)
     file = np.frombuffer(tensor.mapping or b"", np.uint8)
-    row_step = rows if experts > 1 else round_up(PACK_BYTES // row_bytes + 1, engine.tile)
+    row_step = rows if experts > 1 else round_up(PACK_BYTES // row_bytes + 1, executor.tile)
     expert_step = PACK_BYTES // (rows * row_bytes) + 1
     for expert in range(0, experts, expert_step):
         for row in range(0, rows, row_step):
             piece = data[expert : expert + expert_step, row : row + row_step]
             target = packed[expert:, row // 2 :]  # each of the two streams takes half of the rows
             ends = (describe(tensor, a, piece.shape[1], a is target) for a in (piece, target))
-            engine.to_pack.append((abi.Packing(*ends, file.ctypes.data, len(file)), piece, target))
+            executor.to_pack.append((abi.Packing(*ends, file.ctypes.data, len(file)), piece, target))
     return packed
 
 
@@ -100,36 +100,36 @@ def codebook(tensor: Tensor) -> NDArray[np.int8] | None:
 class State:
     """Kept as strips, [heads, strips, rows, STRIP]. Only a DeltaNet's has three axes; others are one row."""
 
-    def __init__(self, engine: Engine, arena: Arena, shape: tuple[int, ...]) -> None:
-        self.engine, self.shape = engine, shape
+    def __init__(self, executor: Executor, arena: Arena, shape: tuple[int, ...]) -> None:
+        self.executor, self.shape = executor, shape
         self.axes = heads, rows, columns = shape if len(shape) == 3 else (1, 1, math.prod(shape))
         self.values = arena.take(4 * heads * rows * round_up(columns, abi.STRIP))
 
     def read(self) -> Floats:
-        return read_states(self.engine, [self])[0]
+        return read_states(self.executor, [self])[0]
 
     def write(self, values: Floats) -> None:
         host = np.ascontiguousarray(np.broadcast_to(values, self.shape), np.float32)
-        self.engine.call("copy_states", self.copy(host, store=True), 1)
+        self.executor.call("copy_states", self.copy(host, store=True), 1)
 
     def copy(self, host: Floats, store: bool) -> abi.StateCopy:
         return abi.StateCopy(self.values.ctypes.data, host.ctypes.data, *self.axes, store)
 
 
-def read_states(engine: Engine, states: Sequence[State]) -> tuple[Floats, ...]:
+def read_states(executor: Executor, states: Sequence[State]) -> tuple[Floats, ...]:
     """Page faults are most of the cost. So the copies share huge pages, and all the threads write them."""
     hosts = allocate_together([state.shape for state in states], np.float32)
     copies = (state.copy(host, store=False) for state, host in zip(states, hosts, strict=True))
-    engine.call("copy_states", (abi.StateCopy * len(states))(*copies), len(states))
+    executor.call("copy_states", (abi.StateCopy * len(states))(*copies), len(states))
     return hosts
 
 
 class KV:
     """Pages that never move, in the layout that `src/kv.h` draws."""
 
-    def __init__(self, engine: Engine, arena: Arena, heads: int, size: int, kv_type: str) -> None:
+    def __init__(self, executor: Executor, arena: Arena, heads: int, size: int, kv_type: str) -> None:
         quantised = kv_type == "q8_0"
-        self.engine, self.arena = engine, arena
+        self.executor, self.arena = executor, arena
         self.dtype: type[np.generic] = np.uint8 if quantised else np.float16
         self.row_shape = (2, heads, size // 32 * 34 if quantised else size)
         self.page_bytes = abi.PAGE * 2 * heads * round_up(size, 32) // 32 * (34 if quantised else 64)
@@ -161,4 +161,4 @@ class KV:
         if rows.shape[1:] != self.row_shape or not 0 <= start <= self.capacity - len(rows):
             raise ValueError(f"KV rows {rows.shape} at {start} do not fit {(self.capacity, *self.row_shape)}")
         row_bytes = math.prod(self.row_shape) * rows.itemsize
-        self.engine.call("copy_kv", self.struct, start, len(rows), rows.ctypes.data, row_bytes, store)
+        self.executor.call("copy_kv", self.struct, start, len(rows), rows.ctypes.data, row_bytes, store)

@@ -4,9 +4,11 @@ from hybrid.request import Json
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import anthropic, apr, chat, completions, ollama, openai, responses
 
-FORMATS = (chat.WIRE, completions.WIRE, responses.WIRE, anthropic.WIRE, ollama.WIRE, apr.WIRE)
+WIRE_FORMATS = (chat.WIRE, completions.WIRE, responses.WIRE, anthropic.WIRE, ollama.WIRE, apr.WIRE)
 
 
 def error_body(path: str, failure: Failure) -> Json:
     """In the shape of the format that the path belongs to, even if there is no such route."""
-    return next((wire.error for wire in FORMATS if path.startswith(wire.prefixes)), openai.error)(failure)
+    return next((wire.error for wire in WIRE_FORMATS if path.startswith(wire.prefixes)), openai.error)(
+        failure
+    )

@@ -10,7 +10,6 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from hybrid import __version__
 from hybrid.events import Event, Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
 from hybrid.request import Json, Request
@@ -19,6 +18,7 @@ from hybrid.serve.fields import Fields
 from hybrid.serve.formats import shared
 from hybrid.serve.formats.encoder import Encoder, Wire, dumps, new_id
 from hybrid.session import Session
+from hybrid.version import __version__
 
 API_VERSION = "0.12.11"  # clients compare it with Ollama's releases to learn which fields they may send
 NEVER = "2999-01-01T00:00:00Z"

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from hybrid.convert import convert
 from hybrid.errors import ModelError, UsageError
-from hybrid.header import read_gguf
 from hybrid.kernels.tensor import Type
-from hybrid.strings import Strings
-from hybrid.weights import load_weights
+from hybrid.modelfile.header import read_gguf
+from hybrid.modelfile.strings import Strings
+from hybrid.modelfile.weights import load_weights
 from tests.models import KINDS, TEMPLATE, all_logprobs, build, write_tokenizer
 
 

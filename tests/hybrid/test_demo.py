@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid.backends import open_host_backend
 from hybrid.request import Request
-from hybrid.runner import Runner
+from hybrid.runtime.devices import open_host_backend
+from hybrid.runtime.runner import Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 PASSAGE = "Seven purple walruses juggled 42 lanterns near Trondheim, and nobody minded."

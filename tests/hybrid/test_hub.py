@@ -13,10 +13,10 @@ from huggingface_hub import constants
 
 from hybrid import hub
 from hybrid.errors import ModelError, NetworkError, NotFoundError, UsageError
-from hybrid.header import read_gguf
 from hybrid.hub import names, store
-from hybrid.inspect import describe
-from hybrid.weights import load_weights
+from hybrid.modelfile.describe import describe
+from hybrid.modelfile.header import read_gguf
+from hybrid.modelfile.weights import load_weights
 from tests.mock_hub import MockHub
 from tests.models import build, rewrite, tensor, write
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-LAYERS = ["cli", "serve", "session", "generate", "runner", "model", "kernels"]
+LAYERS = ["cli", "serve", "session", "engine", "runtime", "modelfile", "kernels"]
 OWNERS = {"torch": "kernels.gpu", "triton": "kernels.gpu", "fastapi": "serve", "starlette": "serve"}
 HEAVY = {"torch", "triton", "fastapi", "huggingface_hub", "llguidance", "prompt_toolkit", "safetensors"}
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid import mutex
+from hybrid.engine import mutex
 from hybrid.errors import ContextLengthError, InferenceError, RequestError, UsageError
 from hybrid.events import Finished, Progress, Started, Token
-from hybrid.prompt import Prompt
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
+from hybrid.text.prompt import Prompt
 
 GREETING = "Hello! How can I help you today?"
 STORY = "Tell me a story."

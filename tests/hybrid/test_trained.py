@@ -12,9 +12,9 @@ import hybrid
 from hybrid import hub
 from hybrid.convert import convert
 from hybrid.errors import NetworkError
-from hybrid.header import read_gguf
+from hybrid.modelfile.header import read_gguf
 from hybrid.request import Constraint
-from hybrid.tokenizer import Tokenizer
+from hybrid.text.tokenizer import Tokenizer
 from tests.models import all_logprobs, open_runner
 
 SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid import fallback
-from hybrid.fallback import FallbackRunner
 from hybrid.kernels.gpu.device import Card, Device
-from hybrid.runner import Runner
+from hybrid.modelfile.weights import load_weights
+from hybrid.runtime import fallback
+from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from hybrid.weights import load_weights
-from tests.gpu import NAME, ON_CARD, backend, memory, startup, tiny_hybrid, triton_mode
+from tests.gpu import NAME, ON_CARD, backend, gpu_check, memory, tiny_hybrid, triton_mode
 from tests.serve.servers import PATIENCE, local_client, serving
 
 PROMPT = list(range(40, 52))
@@ -79,8 +79,8 @@ def faults(monkeypatch):
     """`auto` finds a GPU. The start-up checks have their own tests, and take seconds here."""
     monkeypatch.setattr(fallback, "card_present", lambda: True)
     monkeypatch.setattr(Device, "on_gpu", True)
-    monkeypatch.setattr(startup, "check_against_cpu", lambda *args: None)
-    monkeypatch.setattr(startup, "check_replay", lambda *args: None)
+    monkeypatch.setattr(gpu_check, "check_against_cpu", lambda *args: None)
+    monkeypatch.setattr(gpu_check, "check_replay", lambda *args: None)
     monkeypatch.setattr(memory, "FIRST_POSITIONS", 1)
     monkeypatch.setattr(memory, "LARGEST_GROWTH", 1)
     monkeypatch.setattr(fallback, "FIRST_RETRY", 1e6)

@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
-from hybrid import grammar, messages, template, tokenizer, validate
+from hybrid import validate
 from hybrid.serve import body
 from hybrid.serve.formats import completions, shared
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
+from hybrid.text import grammar, messages, template, tokenizer
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "operating.md").read_text(encoding="utf-8")
 

@@ -194,7 +194,7 @@ static void gate_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static bool attend(Engine *e, const Op *op) {
+static bool attend(Executor *e, const Op *op) {
     const Attention *layer = op->layer;
     const int kv_heads = layer->kv->heads, pages = CEIL_DIV(e->position + e->rows, PAGE);
     Attend j = {

@@ -131,7 +131,7 @@ static void keep_last_rows(float *held, int count, int width, View x, int rows) 
                width * sizeof(float));
 }
 
-static bool delta(Engine *e, const Op *op) {
+static bool delta(Executor *e, const Op *op) {
     const Delta *d = op->layer;
     const size_t padded = ROUND_UP(d->value_size, STRIP),
                  per_thread = (d->key_size + CHUNK) * padded + 2 * CHUNK * d->key_size;

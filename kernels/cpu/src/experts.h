@@ -54,7 +54,7 @@ static int sort_by_expert(const Routing *j, int slots, Product *products, int32_
     return used;
 }
 
-static bool experts(Engine *e, const Op *op) {
+static bool experts(Executor *e, const Op *op) {
     const Experts *layer = op->layer;
     const int count = layer->gate.parts->experts, inner = layer->gate.parts->rows, width = op->out.width;
     const size_t slots = (size_t)e->rows * layer->top_k;

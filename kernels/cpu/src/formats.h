@@ -34,7 +34,7 @@ typedef struct {
 
 enum { DECODED = TYPES }; // any type from codebooks.c, once it is in a panel
 
-static const Format FORMATS[TYPES + 1] = {
+static const Format BLOCKS[TYPES + 1] = {
     [F32] = {1, 4, 0, 0},
     [F16] = {1, 2, 0, 1},
     [BF16] = {1, 2, 0, 1},
@@ -71,7 +71,7 @@ INLINE const uint8_t *halves(const uint8_t *block, size_t offset) { return block
 
 // A packed block's field that the file has at `offset`.
 INLINE size_t moved(int type, int offset) {
-    return (offset + FORMATS[type].bytes - FORMATS[type].tail_at) % FORMATS[type].bytes;
+    return (offset + BLOCKS[type].bytes - BLOCKS[type].tail_at) % BLOCKS[type].bytes;
 }
 
 // In each byte, `count` bits from bit `from`, moved to bit `to`.
@@ -80,12 +80,12 @@ INLINE vu field(vu x, int from, int count, int to) {
 }
 
 // Loops take a *step* at a time: a block of 32, or a quarter of a block of 256.
-INLINE int step_size(int type) { return FORMATS[type].block == SLAB ? 64 : 32; }
+INLINE int step_size(int type) { return BLOCKS[type].block == SLAB ? 64 : 32; }
 
 // Quad `i` of a step of a slab.
 INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
     const int j = i % 8, half = i / 8;
-    b += (FORMATS[type].block < SLAB ? step * FORMATS[type].bytes : moved(type, 0)) * LANES;
+    b += (BLOCKS[type].block < SLAB ? step * BLOCKS[type].bytes : moved(type, 0)) * LANES;
 #define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4)), j / 4 * 4, 4, 0)
 #define K_NIBBLES(offset) field(words(b, (offset) + step * 32 + 4 * j), half * 4, 4, 0)
 #define K_PAIRS(offset, to) \
@@ -147,7 +147,7 @@ typedef struct {
 } Panel;
 
 INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
-    const Format f = FORMATS[type];
+    const Format f = BLOCKS[type];
     UNROLLED_FOR (int v = 0; v < 2; v++) {
         const uint8_t *b = slab.stream[v] + index * f.bytes * LANES;
         p->d[index][v] = load_f16(halves(b, moved(type, f.halves_at)));
@@ -165,7 +165,7 @@ INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
 
 INLINE void unpack(int type, Slab slab, int columns, Panel *p) {
     const int quads = step_size(type) / 4;
-    ROLLED_FOR (int index = 0; index < columns / FORMATS[type].block; index++)
+    ROLLED_FOR (int index = 0; index < columns / BLOCKS[type].block; index++)
         unpack_scales(type, slab, index, p);
     ROLLED_FOR (int step = 0; step < columns / step_size(type); step++)
         UNROLLED_FOR (int i = 0; i < quads; i++)

@@ -3,8 +3,8 @@
 #include "formats.h"
 #include "pack.h"
 #include "activations.h"
-#include "float_product.h"
-#include "int_product.h"
+#include "float_matmul.h"
+#include "int_matmul.h"
 #include "by_type.h"
 #include "matmul.h"
 #include "experts.h"
@@ -18,13 +18,13 @@ static void norm_task(const void *job, int begin, int end, int thread) {
         rms_row(row_of(op->out, row), row_of(op->x, row), op->x.width, op->norm);
 }
 
-static void shift(const Engine *e, const Op *op) {
+static void shift(const Executor *e, const Op *op) {
     for (int row = 0; op->out.data && row < e->rows; row++)
         memcpy(row_of(op->out, row), row ? row_of(op->x, row - 1) : op->layer, op->x.width * sizeof(float));
     if (op->flag) keep_last_rows(op->layer, 1, op->x.width, op->x, e->rows);
 }
 
-static bool run(Engine *e, const Op *op) {
+static bool run(Executor *e, const Op *op) {
     const Step step = {e, op};
     switch ((Kind)op->kind) {
     case MATMUL:

@@ -1,7 +1,7 @@
 // AVX2 has no four-way dot product. Partial sums are pairs of 16-bit halves, which take several `dot`s of
 // narrow weights before they could overflow; the fold widens them and applies the scale in one instruction.
 #if defined(__x86_64__)
-#include "engine.h"
+#include "abi.h"
 
 #include <immintrin.h>
 

@@ -1,6 +1,6 @@
 // AVX-512 with VNNI. The tests define EMULATE_AVX512 and supply the intrinsics, to check it on any x86 CPU.
 #if defined(__x86_64__)
-#include "engine.h"
+#include "abi.h"
 
 #ifndef EMULATE_AVX512
 #include <immintrin.h>

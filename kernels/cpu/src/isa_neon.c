@@ -1,6 +1,6 @@
 // NEON with the dot product of Armv8.2: Apple silicon, and Graviton from its second generation.
 #if defined(__aarch64__)
-#include "engine.h"
+#include "abi.h"
 
 #include <arm_neon.h>
 

@@ -1,5 +1,5 @@
 // Any little-endian CPU: the compiler's own 16-byte vectors, and no intrinsics.
-#include "engine.h"
+#include "abi.h"
 
 #define ISA isa_portable
 #define LANES 4

@@ -16,7 +16,7 @@ INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
 INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to,
                       int64_t apart) {
     for (int v = 0; v < 2; v++)
-        KERNELS[part->type].pack(from, part->row_bytes, v * LANES, rows, columns / FORMATS[part->type].block,
+        KERNELS[part->type].pack(from, part->row_bytes, v * LANES, rows, columns / BLOCKS[part->type].block,
                                  to + v * apart);
 }
 
@@ -29,7 +29,7 @@ static void pack_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static void pack(Engine *e, const Part *from, const Part *to) {
+static void pack(Executor *e, const Part *from, const Part *to) {
     parallel(e->pool, from->experts * tiles_of(from), pack_task, (Part[]){*from, *to});
 }
 
@@ -39,7 +39,7 @@ typedef struct {
 
 // Weights that stayed in the file's layout are packed into `spare` as they are needed.
 INLINE Slab slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
-    const Format *f = &FORMATS[part->type];
+    const Format *f = &BLOCKS[part->type];
     const int64_t offset = f->bytes * (f->block == 1 ? first : f->block == 32 ? first / 32 : first / SLAB);
     if (part->packed) return (Slab){{tile + offset * LANES, tile + offset * LANES + part->expert_bytes / 2}};
     pack_tile(part, tile + offset, rows, columns, (uint8_t *)spare, sizeof spare->bytes[0]);
@@ -70,7 +70,7 @@ typedef struct {
 } Input;
 
 INLINE Slot input_form(int type) {
-    return FORMATS[type].block == 1 ? INPUT_FLOAT : FORMATS[type].block == SLAB ? INPUT_BY_256 : INPUT_BY_32;
+    return BLOCKS[type].block == 1 ? INPUT_FLOAT : BLOCKS[type].block == SLAB ? INPUT_BY_256 : INPUT_BY_32;
 }
 
 INLINE size_t form_size(Slot form) { return form == INPUT_FLOAT ? sizeof(Floats) : sizeof(Bytes); }
@@ -96,7 +96,7 @@ static void encode_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static bool encode(Engine *e, Input *in, Matrix w, Matrix up) {
+static bool encode(Executor *e, Input *in, Matrix w, Matrix up) {
     for (int i = 0; i < w.count + up.count; i++) {
         Slot form = input_form(i < w.count ? w.parts[i].type : up.parts[i - w.count].type);
         size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
@@ -182,14 +182,14 @@ static void products_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static void run_products(Engine *e, const Input *in, const Product *products, int count, bool add) {
+static void run_products(Executor *e, const Input *in, const Product *products, int count, bool add) {
     int tiles = 0;
     for (int i = 0; i < count; i++) tiles += tiles_of(products[i].w);
     parallel(e->pool, tiles, products_task, &(Products){in, products, add});
 }
 
 // Also SwiGLU, where the op has an `up`.
-static bool matmul(Engine *e, const Op *op) {
+static bool matmul(Executor *e, const Op *op) {
     Input in = {.x = op->x, .norm = op->norm, .rows = e->rows};
     if (!encode(e, &in, op->w, op->up)) return false;
     Product products[op->w.count];
@@ -223,7 +223,7 @@ static void panel_row(const Format *f, const Panel *p, int r, int columns, float
 }
 
 typedef struct {
-    const Engine *e;
+    const Executor *e;
     const Op *op;
 } Step;
 
@@ -242,13 +242,13 @@ static void embed_task(const void *job, int begin, int end, int thread) {
             Panel panel;
             if (!packs(part->type)) {
                 decode_panel(part, tile, 1, first, columns, &panel);
-                panel_row(&FORMATS[DECODED], &panel, 0, columns, out);
+                panel_row(&BLOCKS[DECODED], &panel, 0, columns, out);
                 continue;
             }
             const Slab slab = slab_of(part, tile, 1, first, columns, &spare);
             if (KERNELS[part->type].unpack) {
                 KERNELS[part->type].unpack(slab, columns, &panel);
-                panel_row(&FORMATS[part->type], &panel, r, columns, out);
+                panel_row(&BLOCKS[part->type], &panel, r, columns, out);
             } else {
                 for (int i = 0; i < columns; i++)
                     out[i] = load_weights(part->type, slab.stream[r / LANES], i)[r % LANES];

@@ -48,7 +48,7 @@ INLINE void transpose(const uint8_t *const rows[4], int offset, uint8_t *to) {
 // Packs `blocks` blocks of LANES rows from row `first`. Lanes past the last of `rows` repeat it.
 INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks,
                         uint8_t *to) {
-    const Format f = FORMATS[type];
+    const Format f = BLOCKS[type];
     const int words_at = f.halves_at ? 0 : 2 * f.halves, words_end = words_at + f.bytes - 2 * f.halves;
     for (int block = 0; block < blocks; block++, from += f.bytes, to += f.bytes * LANES) {
         _Alignas(LINE) uint8_t unmoved[SLAB * LANES];

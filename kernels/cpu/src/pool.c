@@ -1,6 +1,6 @@
 // A fork-join pool with no barrier: a job ends when its tasks are done, whoever did them. So a worker that is
 // asleep, slow or without a core holds nobody up unless it has already claimed a task.
-#include "engine.h"
+#include "abi.h"
 
 #include <pthread.h>
 #include <sched.h>

@@ -1,6 +1,6 @@
 import pytest
 
-from hybrid.weights import load_weights
+from hybrid.modelfile.weights import load_weights
 from tests import models
 from tests.hybrid.cache.rig import Rig
 

@@ -5,9 +5,9 @@ import time
 
 import numpy as np
 
-from hybrid.backends import open_host_backend
 from hybrid.cache import PromptCache
-from hybrid.runner import Runner
+from hybrid.runtime.devices import open_host_backend
+from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from hybrid.cache import disk_clear, disk_info, identity, records, writer
-from hybrid.cache.layout import snapshot_layout
-from hybrid.weights import load_weights
+from hybrid.modelfile.weights import load_weights
+from hybrid.runtime.layout import snapshot_layout
 from tests import models
 from tests.hybrid.cache.rig import eventually, text
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from hybrid.cache import plan
-from hybrid.cache.layout import Layout, snapshot_layout
 from hybrid.cache.tree import MAX_CHECKPOINTS, Tree
-from hybrid.snapshot import Segment, Snapshot
+from hybrid.runtime.layout import Layout, snapshot_layout
+from hybrid.runtime.snapshot import Segment, Snapshot
 from tests.hybrid.cache.rig import text
 
 STATE = 1 << 20

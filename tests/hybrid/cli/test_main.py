@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from hybrid import __version__
 from hybrid.cli import flags, terminal
 from hybrid.cli.parser import VERBS, parse
 from hybrid.serve.options import ServeOptions
 from hybrid.settings import Settings
+from hybrid.version import __version__
 from tests import models
 
 COMMAND = [sys.executable, "-m", "hybrid"]
@@ -181,11 +181,11 @@ def test_a_pipe_gets_utf_8_in_any_locale():
 
 
 def test_bench_takes_its_sizes_from_the_flags(hybrid, monkeypatch):
-    from hybrid import bench
+    from hybrid.measure import speed
 
-    calls, measure = [], bench.measure
-    monkeypatch.setattr(bench, "measure", lambda *args: calls.append(args[2:]) or measure(*args))
+    calls, measure = [], speed.measure
+    monkeypatch.setattr(speed, "measure", lambda *args: calls.append(args[2:]) or measure(*args))
     result = hybrid(
         "bench", "demo", "--prompt-tokens", 8, "--decode-tokens", 2, "--depth", 4, "--profile", "--json"
     )
-    assert calls == [(8, 2, 4, True)] and "decode" in bench.report(json.loads(result.out)).lower()
+    assert calls == [(8, 2, 4, True)] and "decode" in speed.report(json.loads(result.out)).lower()

@@ -1,12 +1,12 @@
 // Runs the operations on NEON and on the portable path, which test_operations.py checks against NumPy.
 // Prints each one's name and largest relative difference. Arguments: TYPE:BLOCK:BYTES for each weight type.
-#include "engine.h"
+#include "abi.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-Engine *hybrid_open(const char *isa, int threads);
-bool hybrid_run(Engine *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
+Executor *hybrid_open(const char *isa, int threads);
+bool hybrid_run(Executor *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
                 double *seconds);
 
 enum { ROWS = 15, WIDTH = 512, OUTPUTS = 37, ROOM = 1 << 19 };
@@ -23,7 +23,7 @@ static float *randoms(int count) {
 static View input(void) { return (View){randoms(ROWS * WIDTH), WIDTH, WIDTH}; }
 
 // Random bytes, less the bits that would let a scale be huge.
-static float *product(Engine *e, int type, int block, int bytes, int rows) {
+static float *product(Executor *e, int type, int block, int bytes, int rows) {
     uint8_t *data = zeros(), *packed = zeros();
     int8_t *grid = zeros();
     for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++)
@@ -37,7 +37,7 @@ static float *product(Engine *e, int type, int block, int bytes, int rows) {
     return op.out.data;
 }
 
-static float *delta(Engine *e, int type, int block, int bytes, int rows) {
+static float *delta(Executor *e, int type, int block, int bytes, int rows) {
     float a[] = {-0.01f, -3};
     Delta layer = {1,
                    2,
@@ -56,7 +56,7 @@ static float *delta(Engine *e, int type, int block, int bytes, int rows) {
     return op.out.data;
 }
 
-static float *attention(Engine *e, int type, int block, int bytes, int rows) {
+static float *attention(Executor *e, int type, int block, int bytes, int rows) {
     Kv kv = {(uint8_t *[]){zeros(), zeros()}, 1, 64, type == Q8_0};
     Attention layer = {3, true, 8, .frequencies = randoms(8), .kv = &kv};
     View x = input();
@@ -66,14 +66,14 @@ static float *attention(Engine *e, int type, int block, int bytes, int rows) {
     return ops[1].out.data;
 }
 
-static void compare(const char *name, float *compute(Engine *, int, int, int, int), int type, int block,
+static void compare(const char *name, float *compute(Executor *, int, int, int, int), int type, int block,
                     int bytes) {
-    static Engine *engines[2];
-    if (!engines[0]) engines[0] = hybrid_open("neon", 2), engines[1] = hybrid_open("portable", 1);
+    static Executor *executors[2];
+    if (!executors[0]) executors[0] = hybrid_open("neon", 2), executors[1] = hybrid_open("portable", 1);
     double worst = 0;
     for (int rows = 1; rows <= ROWS; rows += rows < 5 ? 1 : 10) {
         float *out[2];
-        for (int i = 0; i < 2; i++) srand(rows), out[i] = compute(engines[i], type, block, bytes, rows);
+        for (int i = 0; i < 2; i++) srand(rows), out[i] = compute(executors[i], type, block, bytes, rows);
         double difference = 0, size = 0;
         for (int i = 0; i < rows * WIDTH; i++)
             difference += fabs(out[0][i] - out[1][i]), size += fabs(out[1][i]);

@@ -246,7 +246,7 @@ def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
 def test_weights_that_could_not_be_packed_are_never_run(open_cpu, monkeypatch):
     backend = open_cpu()
     matrix = backend.matrix(weights(np.random.default_rng(0), Type.Q4_K, 19, 256))
-    monkeypatch.setitem(vars(backend.engine), "to_pack", [("not a packing",)])
+    monkeypatch.setitem(vars(backend.executor), "to_pack", [("not a packing",)])
     for _ in range(2):
         with pytest.raises(TypeError):
             multiply(backend, matrix, np.ones((1, 256)), 19)

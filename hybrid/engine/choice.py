@@ -1,0 +1,135 @@
+"""One choice being written: each row of logits becomes a token, and the token becomes events."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hybrid.engine.context import Context
+from hybrid.engine.sampling import Sampler, score
+from hybrid.events import Event, FinishReason, Token
+from hybrid.kernels.tensor import Floats
+from hybrid.request import Request, Sampling
+from hybrid.text.grammar import Grammar
+from hybrid.text.parse import ReplyParser
+from hybrid.text.prompt import Prompt
+from hybrid.text.tokenizer import Tokenizer
+
+END_OF_REASONING = "</think>\n\n"
+CHARACTER_GRACE = 3  # tokens by which a budget may be passed, to finish a character
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that will not be refused. `max_tokens` is clamped, and `sampling` has its defaults."""
+
+    request: Request
+    prompt: Prompt
+    max_tokens: int
+    sampling: Sampling
+    grammar: Grammar | None
+
+
+class Writer:
+    """Knows nothing of steps or drafts, so the same logits give the same reply however they were made."""
+
+    def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer, tool_format: str) -> None:
+        self.request, self.tokenizer, self.room = prepared.request, tokenizer, prepared.max_tokens
+        self.context = Context(prepared.prompt.tokens)
+        self.sampler = Sampler(prepared.sampling, index, len(prepared.prompt.tokens))
+        self.parser = ReplyParser(prepared.request, tool_format, prepared.prompt.in_reasoning)
+        self.matcher = prepared.grammar.matcher() if prepared.grammar else None
+        self.reason: FinishReason | None = None if self.room else "length"
+        self.reasoning_tokens = 0
+        self._decoder, self._unfinished = tokenizer.decoder(), 0
+        self._closing: list[int] = []  # the rest of an end of reasoning that we are writing
+        self._events: list[Event] = []
+        self._part: Literal["reasoning", "answer", "end"] = "answer"
+        self._watch_budget()
+
+    def write(self, logits: Floats) -> int:
+        """Picks the next token, and sets `reason` if it is the last."""
+        logits, thinking = logits[: self.tokenizer.size], self.parser.in_reasoning
+        token = self._pick(logits)
+        self.context.append(token)
+        self.room -= 1
+
+        silent = token in self.tokenizer.end_tokens
+        # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
+        ended = silent and (self.matcher is not None or not self.request.ignore_eos)
+        text = "" if silent else self._decoder.feed(token)
+        self._unfinished = 0 if text else self._unfinished + 1
+        pieces = self.parser.feed(text) if text else []
+        if thinking and not self.parser.in_reasoning:
+            self._leave_reasoning()
+        # The blank line after the reasoning belongs to it, so that the answer's tokens spell the answer.
+        gap = self._part == "reasoning" and not pieces and set(text) == {"\n"}
+        self._part = (
+            "end" if ended else "reasoning" if thinking or gap or self.parser.in_reasoning else "answer"
+        )
+        self.reasoning_tokens += self._part == "reasoning"
+        wanted = self.request.logprobs
+        self._events += (
+            Token(token, None if wanted is None else score(logits, token, wanted), self._part),
+            *pieces,
+        )
+
+        if self.parser.done or ended:
+            self.finish("stop")
+        elif not self.room:
+            self.finish("length")
+        else:
+            self._watch_budget()
+        return token
+
+    def forced(self) -> list[int]:
+        """Tokens that are known to come next."""
+        if self._closing or self.matcher is None or self.parser.in_reasoning:
+            return list(self._closing)
+        return self.matcher.forced()
+
+    def finish(self, reason: FinishReason) -> None:
+        """Releases whatever was held back."""
+        if self.parser.stop is None and (text := self._decoder.flush()):
+            self._events += self.parser.feed(text)
+        self._events += self.parser.finish(reason != "stop")
+        if self.parser.stop is not None:
+            reason = "stop"
+        self.reason = "tool_calls" if reason == "stop" and self.parser.calls else reason
+
+    def take(self) -> list[Event]:
+        """The events since the last call."""
+        events, self._events = self._events, []
+        return events
+
+    def _pick(self, logits: Floats) -> int:
+        if self._closing:
+            return self._closing.pop(0)
+        if self.matcher and not self.parser.in_reasoning:
+            token = self.sampler.pick(logits, self.context.tokens, self.matcher.mask)
+            if token not in self.tokenizer.end_tokens:
+                self.matcher.accept(token)
+            return token
+        token = self.sampler.pick(logits, self.context.tokens)
+        if self.matcher and token in self.tokenizer.end_tokens:  # the constrained answer is still owed
+            token, *self._closing = self._ending()
+        return token
+
+    def _leave_reasoning(self) -> None:
+        """If the model got there first, the rest of our own ending would be a second one."""
+        closed_by = self.parser.closed_by
+        if self.matcher:
+            self._closing = self.matcher.enter(closed_by)
+        elif self._closing:
+            rest = END_OF_REASONING[len(closed_by) :] if END_OF_REASONING.startswith(closed_by) else ""
+            self._closing = self.tokenizer.encode(rest)
+
+    def _watch_budget(self) -> None:
+        budget = self.request.thinking_budget
+        if budget is None or self.reasoning_tokens < budget or self._closing:
+            return
+        mid_character = 0 < self._unfinished <= CHARACTER_GRACE
+        if self.parser.in_reasoning and not self.parser.in_tool_call and not mid_character:
+            self._closing, self.parser.interrupted = self._ending(), True
+
+    def _ending(self) -> list[int]:
+        at_line_start = self.tokenizer.piece(int(self.context.tokens[-1])).endswith(b"\n")
+        return self.tokenizer.encode(END_OF_REASONING if at_line_start else "\n" + END_OF_REASONING)

@@ -1,0 +1,117 @@
+"""Chooses each step's draft. Drafters only propose, so nothing here can change a reply, only its speed."""
+
+import logging
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
+
+from hybrid.engine.context import Ids
+from hybrid.engine.draft.networks import CATCH_UP, DraftModel, Head, Network, find_draft_model
+from hybrid.engine.draft.ngram import Ngram
+from hybrid.engine.draft.pace import Odds, Pace
+from hybrid.errors import UsageError
+from hybrid.modelfile.weights import Weights
+from hybrid.runtime.fallback import FallbackRunner
+from hybrid.settings import DRAFT_MODES, Settings
+
+log = logging.getLogger(__name__)
+
+DRAFT_MAX = 15
+TRITON_DRAFT_MAX = 7  # a longer step leaves the CUDA graph, and rounds differently
+PROBE_SHARE = 0.012  # of the decoding time, spent on seeing whether an unprofitable network has improved
+
+
+class Drafting:
+    """Call `begin` for each reply, then `propose` and `learn` around each step."""
+
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        """Makes every refusal, before any weights are loaded."""
+        self.settings = settings
+        self._most = DRAFT_MAX if settings.draft_max is None else settings.draft_max
+        if settings.draft == "off":
+            if settings.draft_max:
+                log.warning("--draft-max has no effect with --draft off")
+            self._most = 0
+        if settings.draft == "mtp" and not weights.config.mtp:
+            raise UsageError("--draft mtp needs a file with an MTP block, and this one has none; try ngram")
+        self._found = None if settings.draft in DRAFT_MODES else find_draft_model(weights, settings)
+        self.mtp = self._most > 0 and weights.config.mtp and settings.draft in ("auto", "mtp")
+        self.ngram = Ngram() if self._most and settings.draft in ("auto", "ngram") else None
+        self.network: Network | None = None
+        self._runner: FallbackRunner | None = None
+        self.pace, self._odds = Pace(), Odds(0.7, memory=12)
+        self._unused_seconds = 0.0  # decoded since the network last proposed
+        self._retry = self._from_network = False
+
+    @property
+    def most(self) -> int:
+        """The longest draft. Its default follows the back end, which can change at any step."""
+        if self.settings.draft_max is None and self._runner and self._runner.on_triton:
+            return min(self._most, TRITON_DRAFT_MAX)
+        return self._most
+
+    def open(self, runner: FallbackRunner) -> None:
+        self._runner = runner
+        if self.mtp:
+            self.network = Head(runner)
+        elif self._found and self.most:
+            self.network = model = DraftModel(*self._found)
+            model.runner.backend.wait()
+
+    def close(self) -> None:
+        if isinstance(self.network, DraftModel):
+            self.network.runner.close()
+
+    def describe(self) -> dict[str, Any]:
+        drafters = ["mtp"] * self.mtp + ["ngram"] * bool(self.ngram)
+        description = {"mode": self.settings.draft, "drafters": drafters, "max": self.most}
+        if not isinstance(self.network, DraftModel) or not self._found:
+            return description
+        runner = self.network.runner
+        return description | {
+            "mode": "model",
+            "drafters": ["model"],
+            "model": self.settings.draft,
+            "backend": runner.backend.name,
+            "device": self._found[1].device if runner.backend.on_gpu else None,
+            "on_gpu": runner.backend.on_gpu,
+            "fallback_reason": runner.fallback_reason,
+        }
+
+    def begin(self, tokens: Ids, header: int) -> None:
+        if self.ngram:
+            self.ngram.begin()
+        if self.network:
+            self.network.begin(tokens, header)
+            # One that is mostly right but was too dear has its cost measured again.
+            self._retry = self._odds.value > 0.5 and self.network.backlog(tokens)[0] <= CATCH_UP
+
+    def propose(self, tokens: Ids, forced: Sequence[int], room: int) -> list[int]:
+        """At most `room` tokens to follow the context. `forced` are those already known to come."""
+        limit, self._from_network = min(room, self.most), False
+        if forced or not limit or not self.pace.known(len(tokens)):
+            return list(forced[:limit])
+        guess = self.ngram.guess(tokens, limit) if self.ngram else []
+        count, speed = self.pace.best(self.ngram.odds(len(guess)) if self.ngram and guess else ())
+        if self.network:
+            own, own_speed = self.pace.best(repeat(self._odds.value, limit), self.network.token.value)
+            if own_speed > speed or (not count and self._probe_due(self.network, tokens)):
+                if draft := self.network.propose(tokens, max(own, 1)):
+                    self._from_network, self._retry, self._unused_seconds = True, False, 0.0
+                return draft
+        return guess[:count]
+
+    def learn(self, position: int, draft: Sequence[int], emitted: Sequence[int], seconds: float) -> None:
+        """The step at `position` took `seconds` in the runner, and gave `emitted`."""
+        self.pace.record(position, len(draft), seconds)
+        if self.ngram:
+            self.ngram.learn(emitted)
+        if self._from_network:
+            for drafted, token in zip(draft, emitted, strict=False):
+                self._odds.add(drafted == token)
+        else:
+            self._unused_seconds += seconds
+
+    def _probe_due(self, network: Network, tokens: Ids) -> bool:
+        cost = network.backlog(tokens)[1] + network.token.value + self.pace.row.value * self.pace.step.value
+        return self._retry or cost <= PROBE_SHARE * self._unused_seconds

@@ -1,0 +1,144 @@
+"""Drafters that run a network: the file's own MTP head, or a second model."""
+
+import logging
+import time
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Protocol
+
+import numpy as np
+
+from hybrid import hub
+from hybrid.engine.context import Ids
+from hybrid.engine.draft.pace import Measure
+from hybrid.errors import InferenceError, ModelError
+from hybrid.modelfile.weights import Weights, load_weights
+from hybrid.runtime import footprint
+from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.model import VERIFY_ROWS
+from hybrid.runtime.snapshot import Snapshot
+from hybrid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+CATCH_UP = 256  # the most that a draft model reads between two steps, so that the reply keeps flowing
+
+
+class Network(Protocol):
+    token: Measure  # the seconds that proposing one token takes
+
+    def begin(self, tokens: Ids, header: int) -> None:
+        """A reply starts. The next turn's prompt will probably share the first `header` tokens."""
+
+    def backlog(self, tokens: Ids) -> tuple[int, float]:
+        """How many tokens must be read before the next proposal, and the seconds that will take."""
+
+    def propose(self, tokens: Ids, count: int) -> list[int]:
+        """At most `count` tokens to follow the context."""
+
+
+class Head:
+    """The runner keeps the head abreast of the model, so it never has a backlog."""
+
+    def __init__(self, runner: FallbackRunner) -> None:
+        self.runner, self.token = runner, Measure(0.0)
+
+    def begin(self, tokens: Ids, header: int) -> None:
+        pass
+
+    def backlog(self, tokens: Ids) -> tuple[int, float]:
+        return 0, 0.0
+
+    def propose(self, tokens: Ids, count: int) -> list[int]:
+        start = time.perf_counter()
+        draft = self.runner.propose(int(tokens[-1]), count)
+        self.token.add((time.perf_counter() - start) / count)
+        return draft
+
+
+class DraftModel:
+    """Its state cannot be rewound either, so it reads only accepted tokens, and only verifies its own drafts.
+
+    One snapshot, from before the generation header, takes it from one turn to the next.
+    """
+
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.runner = FallbackRunner(weights, settings)
+        self.token, self._read = Measure(0.0), Measure()
+        self._header, self._failed = 0, False
+        self._snapshot: Snapshot | None = None
+        self._restore: Snapshot | None = None  # put off until a draft is wanted
+
+    def begin(self, tokens: Ids, header: int) -> None:
+        self.runner.retry_gpu()
+        self._header, self._failed, self._restore = header, False, None
+        if not extends(tokens, np.array(self.runner.tokens, np.intp)):
+            self.runner.reset()
+            if self._snapshot and extends(tokens, self._snapshot.tokens.astype(np.intp)):
+                self._restore = self._snapshot
+
+    def backlog(self, tokens: Ids) -> tuple[int, float]:
+        unread = len(tokens) - 1 - len(self._restore.tokens if self._restore else self.runner.tokens)
+        return unread, unread * self._read.value
+
+    def propose(self, tokens: Ids, count: int) -> list[int]:
+        if self._failed or len(tokens) + count > self.runner.config.context_length:
+            return []
+        try:
+            if not self._catch_up(tokens):
+                return []
+            start = time.perf_counter()
+            draft = [int(self.runner.extend(tokens[len(self.runner.tokens) :].tolist()).argmax())]
+            while len(draft) < count:
+                draft.append(int(self.runner.verify(draft)[-1].argmax()))
+            self.token.add((time.perf_counter() - start) / count)
+            return draft
+        except InferenceError as error:
+            log.warning("the draft model failed, and the reply goes on without it: %s", error)
+            self._failed = True
+            return []
+
+    def _catch_up(self, tokens: Ids) -> bool:
+        """Reads what lies before the header, or a long way back. Whether the rest is now within one step."""
+        if self._restore:
+            self.runner.restore(self._restore)
+            self._restore = None
+        held = len(self.runner.tokens)
+        if held < self._header:
+            self._read_to(tokens, min(held + CATCH_UP, self._header))
+            if len(self.runner.tokens) < self._header:
+                return False
+            self._snapshot = self.runner.snapshot()
+        if len(tokens) - len(self.runner.tokens) > VERIFY_ROWS:
+            self._read_to(tokens, min(len(self.runner.tokens) + CATCH_UP, len(tokens) - 1))
+            return len(self.runner.tokens) == len(tokens) - 1
+        return True
+
+    def _read_to(self, tokens: Ids, stop: int) -> None:
+        start, unread = time.perf_counter(), tokens[len(self.runner.tokens) : stop].tolist()
+        self.runner.extend(unread)
+        self._read.add((time.perf_counter() - start) / len(unread))
+
+
+def extends(tokens: Ids, prefix: Ids) -> bool:
+    return len(prefix) < len(tokens) and np.array_equal(tokens[: len(prefix)], prefix)
+
+
+def find_draft_model(target: Weights, settings: Settings) -> tuple[Weights, Settings]:
+    """The model that `settings.draft` names, checked against the target, and the settings to run it with."""
+    weights = load_weights(hub.resolve(settings.draft, settings.offline))
+    refusal = f"the vocabulary of the draft model {settings.draft} does not match the model's"
+    if weights.config.vocab != target.config.vocab:
+        raise ModelError(f"{refusal}: it has {weights.config.vocab} tokens, not {target.config.vocab}")
+    vocabularies = (w.file.metadata.get("tokenizer.ggml.tokens", ()) for w in (weights, target))
+    for token, (own, wanted) in enumerate(zip_longest(*vocabularies)):
+        if own != wanted:
+            raise ModelError(f"{refusal}: its token {token} is {own!r:.40}, not {wanted!r:.40}")
+
+    own = replace(settings, draft="off", draft_max=None, draft_backend=None, draft_device=None)
+    if settings.draft_backend is not None:
+        own = replace(own, backend=settings.draft_backend, gpu=False if settings.gpu is False else None)
+    if settings.draft_device is not None:
+        own = replace(own, device=settings.draft_device, gpu=True)
+    footprint.check_fit(weights, own)
+    return weights, own

@@ -1,0 +1,200 @@
+"""From a row of logits to a token: bias and penalties, then temperature, top-k, top-p and min-p."""
+
+import hashlib
+import itertools
+import math
+import secrets
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from hybrid.engine.context import Ids
+from hybrid.events import Score
+from hybrid.kernels.tensor import Floats
+from hybrid.request import Sampling
+
+REPEAT_RANGE = 64  # how far back the repetition penalty looks, unless told
+COLDEST = 1e-5  # a lower temperature is greedy
+BLOCK = 2048  # the vocabulary is searched and summed in pieces of about this size
+ROUGH = 1.0616  # the most by which a chord between two powers of two lies above the curve
+ROUGH_ATTEMPTS = 4
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Sampler:
+    """Picks the tokens of one choice. A pick depends only on the logits, the context and the seed."""
+
+    def __init__(self, sampling: Sampling, choice: int, prompt_length: int) -> None:
+        self.sampling, self.prompt_length = sampling, prompt_length
+        seed = secrets.randbits(64) if sampling.seed in (None, -1) else sampling.seed
+        self.key = f"{seed} {choice}"
+        self.biased = np.array(list(sampling.logit_bias), np.intp)
+        self.biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self.repeats = sampling.repeat_penalty not in (None, 1)
+        self.counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+
+    def pick(self, logits: Floats, context: Ids, mask: Callable[[Floats], None] | None = None) -> int:
+        """The token after `context`. `mask` sets what is forbidden to -inf. `logits` is left as it was."""
+        s = self.sampling
+        if mask or self.repeats or self.counts or len(self.biased):
+            logits = logits.copy()
+            self._penalise(logits, context)
+            logits[self.biased] += self.biases
+            if mask:
+                mask(logits)
+        if s.temperature is None or s.temperature < COLDEST or s.top_k == 1 or s.top_p == 0:
+            return int(logits.argmax())
+
+        top_p, min_p, uniforms = s.top_p or 1.0, s.min_p or 0.0, self._uniforms(len(context))
+        if s.top_k and s.top_k < len(logits):
+            ids = np.sort(likeliest(logits, s.top_k))
+        elif min_p and top_p == 1:  # without top-p, the mass of the others is not needed
+            ids = (logits >= logits.max() + s.temperature * math.log(min_p)).nonzero()[0]
+        else:
+            return draw_unlimited(logits, s.temperature, top_p, min_p, uniforms)
+        return int(ids[draw_nucleus(exponentials(logits[ids], s.temperature), top_p, min_p, uniforms)])
+
+    def _uniforms(self, position: int) -> Iterator[float]:
+        """Keyed, not drawn from a stream, so that drafts and other choices cannot shift them."""
+        for attempt in itertools.count():
+            digest = hashlib.blake2b(f"{self.key} {position} {attempt}".encode(), digest_size=6).digest()
+            yield int.from_bytes(digest) / 2**48
+
+    def _penalise(self, logits: Floats, context: Ids) -> None:
+        """Where an id occurs twice in an assignment the last wins: its newest occurrence."""
+        s = self.sampling
+        if self.repeats:
+            ids, weights = self._window(context, REPEAT_RANGE if s.repeat_last_n is None else s.repeat_last_n)
+            factors, values = 1 + ((s.repeat_penalty or 1) - 1) * weights, logits[ids]
+            logits[ids] = np.where(values > 0, values / factors, values * factors)
+        if self.counts:
+            reply = context[self.prompt_length :]
+            ids, weights = self._window(reply, -1 if s.repeat_last_n is None else s.repeat_last_n)
+            logits[ids] -= (s.presence_penalty or 0) * weights
+            np.subtract.at(logits, ids, (s.frequency_penalty or 0) * weights)
+
+    def _window(self, tokens: Ids, size: int) -> tuple[Ids, Floats]:
+        """The last `size` tokens (-1: all), and their weights, which fall with age by the slope."""
+        size = len(tokens) if size < 0 else size
+        tokens = tokens[max(0, len(tokens) - size) :]
+        ages = np.arange(len(tokens) - 1, -1, -1, dtype=np.float32)
+        return tokens, np.maximum(0, 1 - ages * np.float32((self.sampling.repeat_slope or 0) / max(size, 1)))
+
+
+def likeliest(logits: Floats, count: int) -> Ids:
+    """The `count` greatest logits' ids, greatest first, the lower id first among equals; none that is -inf.
+
+    Laid out as a table, they can only be in the `count` columns with the greatest maxima, or in the ragged
+    end. That takes one pass, where a partition of the vocabulary takes many.
+    """
+    width, floor = max(BLOCK, 4 * count), LOWEST
+    whole = len(logits) // width * width
+    ids = np.arange(whole, len(logits))
+    if whole:
+        maxima = logits[:whole].reshape(-1, width).max(axis=0)
+        floor = max(floor, np.partition(maxima, -count)[-count])
+        ids = np.append(np.arange(0, whole, width)[:, None] + (maxima >= floor).nonzero()[0], ids)
+    ids = ids[logits[ids] >= floor]
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def exponentials(logits: Floats, temperature: float) -> Floats:
+    """Softmax before its division: the likeliest token weighs 1."""
+    weights: Floats = logits - logits.max()
+    if temperature != 1:
+        weights *= np.float32(1 / temperature)
+    return np.exp(weights, out=weights)
+
+
+def rough_exponentials(logits: Floats, best: float, temperature: float) -> Floats:
+    """From 1 to ROUGH times `exponentials`, and never below 2⁻⁶⁴, in a fraction of the time.
+
+    Writing a number into a float's bits, with its whole part in the exponent, raises 2 to it. Zeros
+    fill the last block.
+    """
+    padded = np.empty(-(-len(logits) // BLOCK) * BLOCK, np.float32)
+    padded[len(logits) :] = 0
+    bits = np.subtract(logits, np.float32(best), out=padded[: len(logits)])
+    bits *= np.float32(2**23 / math.log(2) / temperature)
+    if bits.min() < -(64 << 23):
+        bits.clip(-(64 << 23), 0, out=bits)
+    whole = bits.view(np.int32)
+    np.copyto(whole, bits, casting="unsafe")
+    whole += 127 << 23
+    return padded
+
+
+def draw_unlimited(
+    logits: Floats, temperature: float, top_p: float, min_p: float, uniforms: Iterator[float]
+) -> int:
+    """The distribution of `draw_nucleus`, mostly without the exponentials of a whole vocabulary.
+
+    Rough weights propose a token, and rejection by its true weight makes the draw exact. They also settle
+    whether it is in the nucleus, unless it lies near the edge.
+    """
+    best = float(logits.max())
+    rough = rough_exponentials(logits, best, temperature)
+    sums = block_sums(rough)
+    for _ in range(ROUGH_ATTEMPTS):
+        index = draw(rough, sums, next(uniforms))
+        weight = math.exp((float(logits[index]) - best) / temperature)
+        if weight < min_p or weight <= next(uniforms) * rough[index]:
+            continue
+        if weight == 1 or weight > (1 - top_p) * sums.sum():
+            return index
+        (heavy,) = (sums > rough[index]).nonzero()  # no other block can hold a better token
+        blocks = rough.reshape(-1, BLOCK)[heavy].ravel() if 2 * len(heavy) < len(sums) else rough
+        share = np.einsum("i,i", blocks, blocks > rough[index]) / sums.sum()
+        if top_p / ROUGH < share < top_p * ROUGH and (1 - top_p) / ROUGH < 1 - share < (1 - top_p) * ROUGH:
+            exact = exponentials(logits, temperature)
+            share = (exact * (logits > logits[index])).sum() / exact.sum()
+        if share < top_p:
+            return index
+    return draw_nucleus(exponentials(logits, temperature), top_p, min_p, uniforms)
+
+
+def draw_nucleus(weights: Floats, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
+    """Draws among those that weigh at least `min_p` and whose betters hold less than `top_p` of the mass.
+
+    Nothing is sorted. A draw from outside the nucleus rules out all that weigh no more, and is repeated.
+    """
+    total = float(weights.sum())
+    if min_p:
+        weights *= weights >= min_p
+    while True:
+        uniform = next(uniforms)
+        if len(weights) > BLOCK:
+            index = draw(weights, block_sums(weights), uniform)
+        else:
+            index, _ = locate(weights, uniform)
+        if weights[index] == 1 or weights[index] > (1 - top_p) * total:
+            return index
+        weights *= weights > weights[index]
+        if weights.sum() < top_p * total:
+            return index
+
+
+def block_sums(weights: Floats) -> Floats:
+    whole = len(weights) // BLOCK * BLOCK
+    return np.append(np.einsum("ij->i", weights[:whole].reshape(-1, BLOCK)), weights[whole:].sum())
+
+
+def draw(weights: Floats, sums: Floats, uniform: float) -> int:
+    """Inverts the cumulative weight: first over the blocks, then within the one that was hit."""
+    block, uniform = locate(sums, uniform)
+    return block * BLOCK + locate(weights[block * BLOCK : (block + 1) * BLOCK], uniform)[0]
+
+
+def locate(weights: Floats, uniform: float) -> tuple[int, float]:
+    """The index whose share of [0, 1) holds `uniform`, and how far into that share it lies."""
+    edges = weights.cumsum(dtype=np.float64)
+    target = min(uniform, 1 - 2**-48) * edges[-1]
+    index = int(edges.searchsorted(target, side="right"))
+    return index, float((target - (edges[index - 1] if index else 0)) / weights[index])
+
+
+def score(logits: Floats, token: int, alternatives: int) -> Score:
+    """The model's own log-probabilities, before any penalty, temperature or grammar."""
+    shift = float(logits.max()) + math.log(exponentials(logits, 1).sum())
+    top = likeliest(logits, alternatives).tolist() if alternatives else []
+    return Score(token, float(logits[token]) - shift, tuple((i, float(logits[i]) - shift) for i in top))

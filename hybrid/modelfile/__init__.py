@@ -1,0 +1,1 @@
+"""Reads a GGUF file into a checked configuration and checked tensors."""

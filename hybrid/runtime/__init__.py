@@ -1,0 +1,1 @@
+"""Runs sequences through the network on a back end."""

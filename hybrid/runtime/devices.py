@@ -1,0 +1,57 @@
+"""Chooses and opens a back end that runs on the host."""
+
+import logging
+import os
+
+from hybrid import host
+from hybrid.display import format_bytes
+from hybrid.errors import BackendError
+from hybrid.kernels.cpu import CpuBackend, Mapped, abi
+from hybrid.kernels.cpu.cores import default_threads
+from hybrid.kernels.ops import Backend
+from hybrid.kernels.reference import NumpyBackend
+from hybrid.modelfile.weights import Weights
+from hybrid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# Packed weights cannot be paged out to their file, so they may take only this share of the free memory.
+PACKED_SHARE = 0.85
+
+
+def open_host_backend(weights: Weights, settings: Settings) -> Backend:
+    """`cpu`, or `numpy` if it was asked for or, with a warning, if `cpu` was not built."""
+    if settings.backend != "numpy":
+        try:
+            library = abi.load_library()
+        except OSError as error:
+            if settings.backend == "cpu":
+                raise BackendError(f"back end cpu is unavailable: {error}") from None
+            log.warning("running on the slow path, back end numpy: %s", error)
+        else:
+            isa = os.environ.get("HYBRID_ISA") or abi.runnable_isas(library)[0]
+            if isa == "portable" and "HYBRID_ISA" not in os.environ:
+                log.warning(
+                    "this CPU has neither AVX2 nor NEON's dot product: using the slow portable kernels"
+                )
+            return CpuBackend(library, isa, settings.threads or default_threads(), what_to_map(weights))
+    if settings.threads:
+        log.warning("back end numpy leaves threads to its BLAS library: --threads has no effect")
+    return NumpyBackend()
+
+
+def what_to_map(weights: Weights) -> Mapped:
+    """Experts go first: they are most of such a model's bytes, and the least of what a token reads."""
+    tensors, room = weights.tensors.values(), host.available()
+    size = sum(tensor.data.nbytes for tensor in tensors)
+    if size <= PACKED_SHARE * room:
+        return None
+    dense = sum(tensor.data.nbytes for tensor in tensors if tensor.data.ndim < 3)
+    mapped: Mapped = "experts" if dense <= room / 2 else "weights"
+    log.warning(
+        "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, slowly",
+        format_bytes(size),
+        format_bytes(room),
+        mapped,
+    )
+    return mapped

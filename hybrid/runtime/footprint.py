@@ -1,0 +1,144 @@
+"""Works out how much memory a model needs, and whether it fits."""
+
+import logging
+from dataclasses import dataclass
+
+from hybrid import host
+from hybrid.display import format_bytes
+from hybrid.errors import BackendError
+from hybrid.modelfile.config import Config
+from hybrid.modelfile.weights import Weights
+from hybrid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+PROGRAM = 128 << 20  # the interpreter, its libraries and a tokenizer
+CHUNK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes in bytes, on the host."""
+
+    context_length: int
+    weights: int
+    weights_per_token: int  # what decoding one token reads
+    state: int
+    kv: int  # with the context full
+    cache: int  # the prompt cache's budget
+    buffers: int
+    total: int
+    available: int
+    fits: bool  # whether `total` does
+    runs: bool  # at all, if only from the file's mapping
+    tokens_that_fit: int  # beside the weights and a full prompt cache, up to the context length
+
+
+def weights_per_token(weights: Weights) -> int:
+    """Leaves out the experts that are not chosen, an untied embedding table, and the draft head."""
+    c, total = weights.config, 0
+    for name, tensor in weights.tensors.items():
+        if name.startswith(f"blk.{c.layers}.") or (name == "token_embd" and "output" in weights.tensors):
+            continue
+        total += tensor.data.nbytes * c.top_k // c.experts if name.endswith("_exps") else tensor.data.nbytes
+    return total
+
+
+def state_bytes(c: Config) -> int:
+    return 4 * sum(c.recurrent) * (c.delta_width * c.key_size + (c.conv_taps - 1) * c.conv_channels)
+
+
+def kv_bytes_per_token(c: Config, settings: Settings) -> int:
+    layers = c.recurrent.count(False) + (c.mtp and settings.draft in ("auto", "mtp"))
+    values = 2 * layers * c.kv_width
+    if settings.kv_type == "q8_0":
+        return values * 34 // 32
+    return values * (4 if settings.backend == "numpy" else 2)
+
+
+def buffer_bytes(c: Config) -> int:
+    """An estimate of one chunk's activations and of the logits."""
+    mixers = c.conv_channels + 2 * c.delta_width + 2 * c.q_width + 2 * c.kv_width
+    return 4 * (CHUNK_ROWS * (6 * c.hidden + mixers + c.ffn + c.top_k * c.expert_ffn) + 32 * c.vocab)
+
+
+def default_ram_budget() -> int:
+    """The prompt cache's budget where `--cache-ram` is not given."""
+    return min(host.available() // 8, 4 << 30)
+
+
+def can_run(weights: Weights) -> bool:
+    """The file is mapped already, so no `ulimit` counts it again. KV grows with use, and is left out."""
+    private = state_bytes(weights.config) + buffer_bytes(weights.config)
+    return weights_per_token(weights) + private <= host.physical() and private <= host.available()
+
+
+def plan(weights: Weights, settings: Settings) -> Plan:
+    """Arithmetic on the header: nothing is loaded, and nothing refused."""
+    c, room = weights.config, host.available()
+    context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
+    size = sum(tensor.data.nbytes for tensor in weights.tensors.values())
+    cache = default_ram_budget() if settings.cache_ram is None else settings.cache_ram
+    buffers = buffer_bytes(c) + PROGRAM
+    fixed = size + state_bytes(c) + cache + buffers
+    return Plan(
+        context_length=context,
+        weights=size,
+        weights_per_token=weights_per_token(weights),
+        state=state_bytes(c),
+        kv=context * per_token,
+        cache=cache,
+        buffers=buffers,
+        total=fixed + context * per_token,
+        available=room,
+        fits=fixed + context * per_token <= room,
+        runs=can_run(weights),
+        tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
+    )
+
+
+def report(p: Plan) -> str:
+    rows = [
+        ("weights", p.weights, f"{format_bytes(p.weights_per_token)} read for each token"),
+        ("state", p.state, "recurrent, whatever the length"),
+        ("KV", p.kv, f"at a context of {p.context_length} tokens; grows with use"),
+        ("cache", p.cache, "checkpoints, at most (--cache-ram)"),
+        ("buffers", p.buffers, "activations and the program, estimated"),
+        ("total", p.total, ""),
+        ("available", p.available, ""),
+    ]
+    if p.fits:
+        verdict = "It fits."
+    elif p.tokens_that_fit:
+        verdict = f"It fits up to about {p.tokens_that_fit} tokens of context."
+    elif p.weights + p.state + p.buffers <= p.available:
+        verdict = "The model fits, but a full cache does not: lower --cache-ram."
+    elif p.runs:
+        verdict = "It does not fit whole: it runs from the file's mapping, more slowly."
+    else:
+        verdict = "It does not fit."
+    return "\n".join(
+        [*(f"{name:<10}{format_bytes(n):>11}  {note}".rstrip() for name, n, note in rows), verdict]
+    )
+
+
+def check_fit(weights: Weights, settings: Settings) -> None:
+    """Refuses a model that cannot run even from its file's mapping."""
+    if settings.gpu or settings.backend == "cuda":
+        return
+    c, room = weights.config, host.physical()
+    read, private = weights_per_token(weights), state_bytes(c) + buffer_bytes(c)
+    if not can_run(weights):
+        raise BackendError(
+            f"{weights.file.paths[0].name} does not fit in memory: it needs {format_bytes(read + private)} "
+            f"({format_bytes(read)} of weights for each token, {format_bytes(private)} of state and "
+            f"buffers), and {format_bytes(host.available())} is available; choose a smaller model or "
+            "quantisation, or free some memory"
+        )
+    size = sum(tensor.data.nbytes for name, tensor in weights.tensors.items() if name != "token_embd")
+    if size + private > room:
+        log.warning(
+            "%s of weights exceed the %s available: expect waits for the disk",
+            format_bytes(size),
+            format_bytes(room),
+        )

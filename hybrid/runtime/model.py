@@ -1,0 +1,251 @@
+"""The network, described once. Each method records operations; a back end runs them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hybrid.kernels.ops import KV, Attention, Backend, Buffer, Delta, Experts, Matrix, Norm, Program, State
+from hybrid.modelfile.config import Config
+from hybrid.modelfile.weights import Weights
+from hybrid.settings import MAX_DRAFT
+
+VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
+
+# The head is up to 40% of a model's bytes, so drafts are picked from the start of the vocabulary, where
+# BPE puts the commonest tokens, and from its end, where the control tokens are.
+DRAFT_FIRST, DRAFT_LAST = 32_768, 512
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Hands the tensors under `prefix` to a back end."""
+
+    weights: Weights
+    backend: Backend
+    kv_type: str
+    prefix: str = ""
+
+    def block(self, index: int) -> "Loader":
+        return Loader(self.weights, self.backend, self.kv_type, f"blk.{index}.")
+
+    def matrix(self, *names: str) -> Matrix:
+        return self.backend.matrix(*(self.weights.tensors[self.prefix + name] for name in names))
+
+    def constant(self, name: str) -> Buffer:
+        return self.backend.constant(self.weights.tensors[self.prefix + name].floats().T)
+
+    def norm(self, name: str) -> Norm:
+        return Norm(self.constant(name), self.weights.config.eps)
+
+    def frequencies(self) -> Buffer:
+        c, divisors = self.weights.config, self.weights.tensors.get("rope_freqs")
+        frequencies = c.rope_theta ** -(np.arange(0, c.rope_size, 2) / c.rope_size)
+        return self.backend.constant(
+            (frequencies / (divisors.floats() if divisors else 1)).astype(np.float32)
+        )
+
+
+class Buffers:
+    """Activations, [rows, width], shared by all layers."""
+
+    def __init__(self, c: Config, backend: Backend, rows: int) -> None:
+        self.x = backend.buffer(rows, c.hidden)  # the residual stream
+        self.u = backend.buffer(rows, c.hidden)
+        self.delta_in = backend.buffer(rows, delta_in_width(c))
+        self.delta_out = backend.buffer(rows, c.delta_width)
+        self.qkv = backend.buffer(rows, c.q_width + 2 * c.kv_width)
+        self.attended = backend.buffer(rows, c.heads * c.head_size)
+        self.ffn = backend.buffer(rows, c.ffn)
+        self.route = backend.buffer(rows, c.experts + 1)
+        self.shared = backend.buffer(rows, c.hidden)
+        self.joined = backend.buffer(rows, 2 * c.hidden)
+
+
+def delta_in_width(c: Config) -> int:
+    return c.conv_channels + c.delta_width + 2 * c.value_heads
+
+
+class DeltaMixer:
+    def __init__(self, c: Config, load: Loader) -> None:
+        self.norm = load.norm("attn_norm")
+        self.project = load.matrix("attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha")
+        self.out = load.matrix("ssm_out")
+        self.log = load.backend.buffer(VERIFY_ROWS, delta_in_width(c))  # what a commit replays
+        self.layer = Delta(
+            c.key_heads,
+            c.value_heads,
+            c.key_size,
+            c.value_size,
+            c.grouped,
+            conv=load.constant("ssm_conv1d"),
+            a=load.constant("ssm_a"),
+            dt_bias=load.constant("ssm_dt.bias"),
+            norm=load.norm("ssm_norm"),
+            conv_state=load.backend.state(c.conv_taps - 1, c.conv_channels),
+            state=load.backend.state(c.value_heads, c.key_size, c.value_size),
+        )
+
+    def record(self, p: Program, b: Buffers, update: bool, last_row: bool) -> None:
+        projected = b.delta_in if update else self.log
+        p.matmul(projected, b.x, self.project, self.norm)
+        p.delta(b.delta_out, projected, self.layer, update)
+        if last_row:
+            p.last_row(b.x, b.delta_out)
+        p.matmul(b.x, b.delta_out, self.out, add=True)
+
+
+class AttentionMixer:
+    def __init__(self, c: Config, load: Loader) -> None:
+        self.norm = load.norm("attn_norm")
+        self.project = load.matrix("attn_q", "attn_k", "attn_v")
+        self.out = load.matrix("attn_output")
+        self.layer = Attention(
+            c.heads,
+            c.kv_heads,
+            c.head_size,
+            c.gated,
+            q_norm=load.norm("attn_q_norm") if c.qk_norm else None,
+            k_norm=load.norm("attn_k_norm") if c.qk_norm else None,
+            frequencies=load.frequencies(),
+            kv=load.backend.kv(c.kv_heads, c.head_size, load.kv_type),
+        )
+
+    def record_kv(self, p: Program, b: Buffers) -> None:
+        p.matmul(b.qkv, b.x, self.project, self.norm)
+        p.append_kv(b.qkv, self.layer)
+
+    def record(self, p: Program, b: Buffers, update: bool, last_row: bool) -> None:
+        """Keys and values are stored even without `update`: later rows overwrite the rejected ones."""
+        self.record_kv(p, b)
+        if last_row:
+            p.last_row(b.x, b.qkv)
+        p.attend(b.attended, b.qkv, self.layer)
+        p.matmul(b.x, b.attended, self.out, add=True)
+
+
+class Ffn:
+    """SwiGLU. In a mixture of experts it is the shared expert, and the routed ones are added to it."""
+
+    def __init__(self, c: Config, load: Loader) -> None:
+        self.norm = load.norm("post_attention_norm")
+        suffix = "_shexp" if c.experts else ""
+        self.gate, self.up, self.down = (
+            load.matrix(f"ffn_{part}{suffix}") for part in ("gate", "up", "down")
+        )
+        self.experts = None
+        if c.experts:
+            self.router = load.matrix("ffn_gate_inp", "ffn_gate_inp_shexp")
+            routed = (load.matrix(f"ffn_{part}_exps") for part in ("gate", "up", "down"))
+            self.experts = Experts(c.experts, c.top_k, *routed)
+
+    def record(self, p: Program, b: Buffers) -> None:
+        if self.experts is None:
+            p.swiglu(b.ffn, b.x, self.gate, self.up, self.norm)
+            p.matmul(b.x, b.ffn, self.down, add=True)
+            return
+        p.norm(b.u, b.x, self.norm)
+        p.matmul(b.route, b.u, self.router)
+        p.swiglu(b.ffn, b.u, self.gate, self.up)
+        p.matmul(b.shared, b.ffn, self.down)
+        p.experts(b.x, b.u, b.route, b.shared, self.experts)
+
+
+class DraftHead:
+    """The MTP block. Position i reads token i and the hidden state of position i - 1 (zero for the first)."""
+
+    def __init__(self, c: Config, load: Loader, table: Matrix) -> None:
+        tensors, self.width = load.weights.tensors, c.hidden
+        own_table = tensors.get(f"{load.prefix}nextn.embed_tokens")
+        self.table = load.backend.table(own_table) if own_table else table
+        self.enorm, self.hnorm = load.norm("nextn.enorm"), load.norm("nextn.hnorm")
+        self.join = load.matrix("nextn.eh_proj")
+        self.mixer, self.ffn = AttentionMixer(c, load), Ffn(c, load)
+        self.norm = load.norm("nextn.shared_head_norm")
+        self.carry = load.backend.state(c.hidden)  # the last position's hidden state
+
+        head = (
+            tensors.get(f"{load.prefix}nextn.shared_head_head")
+            or tensors.get("output")
+            or tensors["token_embd"]
+        )
+        ids = np.arange(c.vocab)
+        self.ids = ids[(ids < DRAFT_FIRST) | (ids >= c.vocab - DRAFT_LAST)]
+        self.head = load.backend.matrix(head.rows(self.ids))
+        self.logits = load.backend.buffer(1, len(self.ids))
+
+    def record_input(self, p: Program, b: Buffers) -> None:
+        """From the tokens and the hidden states in `b.u` to the block's input in `b.x`."""
+        p.embed(b.x, self.table)
+        p.norm(b.joined[:, : self.width], b.x, self.enorm)
+        p.norm(b.joined[:, self.width :], b.u, self.hnorm)
+        p.matmul(b.x, b.joined, self.join)
+
+    def record_follow(self, p: Program, b: Buffers, hidden: Buffer, update: bool) -> None:
+        """Keeps the block's KV abreast of the model's. Nothing else of the block is needed for that."""
+        p.shift(b.u, hidden, self.carry, update)
+        self.record_input(p, b)
+        self.mixer.record_kv(p, b)
+
+    def record_begin(self, p: Program, b: Buffers) -> None:
+        p.shift(b.u, b.x, self.carry, update=False)
+
+    def record_step(self, p: Program, b: Buffers) -> None:
+        """One row. Leaves its own hidden state in `b.u`, where the next step looks for it."""
+        self.record_input(p, b)
+        self.mixer.record(p, b, update=True, last_row=False)
+        self.ffn.record(p, b)
+        p.norm(b.u, b.x, self.norm)
+        p.matmul(self.logits, b.u, self.head)
+
+
+class Model:
+    def __init__(self, weights: Weights, backend: Backend, kv_type: str, mtp: bool) -> None:
+        c, load = weights.config, Loader(weights, backend, kv_type)
+        self.mixers: list[DeltaMixer | AttentionMixer] = []
+        self.ffns: list[Ffn] = []
+        for index, recurrent in enumerate(c.recurrent):
+            self.mixers.append((DeltaMixer if recurrent else AttentionMixer)(c, load.block(index)))
+            self.ffns.append(Ffn(c, load.block(index)))
+        tied = "output" not in weights.tensors
+        self.norm = load.norm("output_norm")
+        self.head = load.matrix("token_embd" if tied else "output")
+        self.table = self.head if tied else backend.table(weights.tensors["token_embd"])
+        self.draft_head = DraftHead(c, load.block(c.layers), self.table) if mtp else None
+
+        rows = max(backend.max_rows, VERIFY_ROWS)
+        self.buffers = Buffers(c, backend, rows)
+        self.hidden = backend.buffer(rows, c.hidden)
+        self.logits = backend.buffer(VERIFY_ROWS, c.vocab)
+
+        self.deltas = [mixer for mixer in self.mixers if isinstance(mixer, DeltaMixer)]
+        self.states: list[State] = [s for m in self.deltas for s in (m.layer.conv_state, m.layer.state)]
+        self.kvs: list[KV] = [mixer.layer.kv for mixer in self.mixers if isinstance(mixer, AttentionMixer)]
+        if self.draft_head:
+            self.states.append(self.draft_head.carry)
+            self.kvs.append(self.draft_head.mixer.layer.kv)
+
+    def record_forward(self, p: Program, update: bool, logits: bool = True) -> None:
+        """With `update`, the states advance and only the last row gets logits, in row 0.
+
+        Without, every row gets logits and the states wait for `record_commit`.
+        """
+        b = self.buffers
+        p.embed(b.x, self.table)
+        for mixer, ffn in zip(self.mixers, self.ffns, strict=True):
+            # Past the last mixer's state, earlier rows matter only to a draft head.
+            mixer.record(p, b, update, last_row=update and mixer is self.mixers[-1] and not self.draft_head)
+            ffn.record(p, b)
+        p.norm(self.hidden, b.x, self.norm)
+        if self.draft_head:
+            self.draft_head.record_follow(p, b, self.hidden, update)
+            if update:
+                p.last_row(self.hidden)
+        if logits:
+            p.matmul(self.logits, self.hidden, self.head)
+
+    def record_commit(self, p: Program) -> None:
+        """Advances the states over the first rows of the last pass that left them alone."""
+        for mixer in self.deltas:
+            p.delta(None, mixer.log, mixer.layer, update=True)
+        if self.draft_head:
+            p.shift(None, self.hidden, self.draft_head.carry, update=True)

@@ -1,0 +1,1 @@
+"""Turns messages into token ids, and the model's text into events."""

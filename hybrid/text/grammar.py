@@ -1,0 +1,262 @@
+"""Constrains an answer to a schema, a pattern or a tool call, with llguidance."""
+
+import json
+import threading
+import weakref
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hybrid.errors import RequestError
+from hybrid.kernels.tensor import Floats
+from hybrid.request import Constraint, Json, Request
+from hybrid.text.messages import callable_tools, is_constrained, must_call
+from hybrid.text.parse import TOOL_PARSERS
+from hybrid.text.parse.loose_json import quoted
+from hybrid.text.parse.sections import GAP
+from hybrid.text.parse.values import as_list, declared_properties, resolve
+from hybrid.text.tokenizer import Tokenizer, check_text
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_SCHEMA_CHARACTERS = 262_144  # of a constraint, or of the schemas of all constrained tools
+TRIAL_STEPS = 4
+# One layout: free white space lets a weak model pad for ever, and fixed punctuation can be drafted.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Text to a grammar, even in a file that calls them control tokens.
+CALL_TAGS = ("<tool_call>", "</tool_call>")
+
+vocabularies: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
+vocabularies_lock = threading.Lock()
+
+
+class Matcher:
+    """Follows one answer through the grammar."""
+
+    def __init__(self, matcher: "LLMatcher", tokenizer: Tokenizer) -> None:
+        self._matcher, self._tokenizer = matcher, tokenizer
+
+    def enter(self, closed_by: str) -> list[int]:
+        """Starts from the parser's `closed_by`. Returns the tokens to write before the answer."""
+        start = closed_by.removeprefix("</think>")
+        if GAP.startswith(start):
+            return self._tokenizer.encode(GAP.removeprefix(start))
+        for token in self._tokenizer.encode(start.removeprefix("\n").removeprefix("\n")):
+            self.accept(token)
+        return []
+
+    def mask(self, logits: Floats) -> None:
+        """Sets the logit of every token that cannot come next to minus infinity."""
+        allowed = allowed_tokens(self._matcher)
+        self._check()
+        np.putmask(logits, allowed[: len(logits)] == 0, -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._matcher.compute_ff_tokens()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"the constraint could not be followed: {summary(self._matcher.get_error())}")
+
+
+class Grammar:
+    def __init__(self, start: "LLMatcher", tokenizer: Tokenizer) -> None:
+        self._start, self._tokenizer = start, tokenizer
+
+    def matcher(self) -> Matcher:
+        return Matcher(self._start.deep_copy(), self._tokenizer)
+
+
+def compile_grammar(request: Request, tokenizer: Tokenizer, tool_format: str) -> Grammar | None:
+    """The grammar that binds this request's answer, if one does. A bad one is a RequestError."""
+    if not is_constrained(request):
+        return None
+    from llguidance import LLMatcher, LLParserLimits
+
+    grammars = [{"name": "answer", **answer_grammar(request.constraint)}] if request.constraint else []
+    param, what = "response_format", "the constraint"
+    if callable_tools(request):
+        grammars.insert(0, {"name": "reply", "lark_grammar": tool_grammar(request, tool_format)})
+        param, what = (
+            "tools",
+            "the constraint or a tool's schema" if request.constraint else "a tool's schema",
+        )
+    source, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
+    try:
+        start = LLMatcher(vocabulary(tokenizer), source, log_level=0, limits=limits)
+        error = try_out(start.deep_copy())
+    except ValueError as refusal:
+        error = str(refusal)
+    if error:
+        raise RequestError(f"{what} cannot be enforced: {summary(error)}", param)
+    return Grammar(start, tokenizer)
+
+
+def try_out(matcher: "LLMatcher") -> str:
+    """The error that the first few tokens lead to, if any: llguidance finds some faults only as it goes."""
+    for _ in range(TRIAL_STEPS):
+        allowed = allowed_tokens(matcher)
+        if matcher.is_error() or matcher.is_accepting():
+            break
+        matcher.compute_ff_tokens()
+        matcher.consume_token(int(allowed.argmax()))
+    return matcher.get_error()
+
+
+def allowed_tokens(matcher: "LLMatcher") -> NDArray[np.uint8]:
+    """1 for each token that may come next, padded with zeros."""
+    return np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+
+
+def answer_grammar(constraint: Constraint) -> dict[str, Any]:
+    from llguidance import gbnf_to_lark, regex_to_lark
+
+    kind, value = constraint.kind, constraint.value
+    check_size(value, "response_format")
+    if kind == "json":
+        try:
+            schema = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"the schema is not valid JSON: {error}", "response_format") from None
+        if not isinstance(schema, Mapping):
+            raise RequestError("a JSON schema must be an object", "response_format")
+        check_finite(schema, "the schema", "response_format")
+        return {"json_schema": {**schema, "x-guidance": LAYOUT}}
+    if kind == "choice":
+        if (
+            not isinstance(value, list | tuple)
+            or not value
+            or not all(isinstance(each, str) for each in value)
+        ):
+            raise RequestError("the choices must be a list of at least one string", "guided_choice")
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, value))}"}
+    if not isinstance(value, str):
+        raise RequestError(f"a {kind} constraint must be a string", f"guided_{kind}")
+    if kind == "regex":
+        return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='dw') or '()'}/"}
+    if "::=" not in value or gbnf_to_lark.is_lark_syntax(value):
+        return {"lark_grammar": value}
+    try:
+        return {"lark_grammar": gbnf_to_lark.gbnf_to_lark(value)}
+    except Exception as error:  # the converter raises plain exceptions
+        raise RequestError(
+            f"the GBNF grammar is not valid: {summary(str(error))}", "guided_grammar"
+        ) from None
+
+
+def tool_grammar(request: Request, tool_format: str) -> str:
+    """Lark for calls that are required, or replace a constrained answer, or stand amid free text."""
+    form, tools, forced = TOOL_PARSERS[tool_format], callable_tools(request), must_call(request)
+    check_size([tool.get("parameters") for tool in tools.values()], "tools")
+    several = request.parallel_tool_calls and request.tool_name is None
+    opening, closing = quoted(form.OPENING), quoted(form.CLOSING)
+    if forced or request.constraint:
+        more = f" ({quoted(chr(10) + form.OPENING)} call)*" if several else ""
+        rules = f"start: {opening} call{more}{'' if forced else ' | @answer'}\n"
+    else:
+        rules = "start: (lead call)* TEXT\n" if several else "start: lead call | TEXT\n"
+        rules += f"lead[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/\n"
+    rules += f"call: ({' | '.join(f'tool{index}' for index in range(len(tools)))}) {closing}\n"
+    for index, (name, tool) in enumerate(tools.items()):
+        schema = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
+        if declared_properties(schema) is not None:  # or a weak model makes up parameters
+            schema.setdefault("additionalProperties", False)
+        if schema["type"] != "object":
+            raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
+        check_finite(schema, f"the schema of the tool {name!r}", "tools")
+        # A tool that only shares the request with a strict one is not refused for a keyword we lack.
+        options = {"x-guidance": {**LAYOUT, "lenient": not (forced or tool.get("strict"))}}
+        rules += form.lark(f"tool{index}", name, schema, options)
+    return rules
+
+
+def check_size(value: Any, param: str) -> None:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"the schema is not plain JSON: {error}", param) from None
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise RequestError(
+            f"the schema has {len(text)} characters, above the schema size limit of {MAX_SCHEMA_CHARACTERS}",
+            param,
+        )
+    check_text(text, param)
+
+
+def check_finite(root: Json, what: str, param: str) -> None:
+    """llguidance finds other contradictions, but follows a value that must contain itself for ever."""
+    finite: set[int] = set()
+
+    def ends(schema: Any, tried: set[int]) -> bool:
+        if not isinstance(schema, Mapping) or id(schema) in finite:
+            return True
+        if id(schema) in tried:
+            return False
+        tried.add(id(schema))
+        inside = {"object": [], "array": [schema.get("items")] if schema.get("minItems") else []}
+        if isinstance(properties := schema.get("properties"), Mapping):
+            inside["object"] = [properties.get(str(key)) for key in as_list(schema.get("required"))]
+        choices = [  # of each choice, one way must end in all its parts
+            [[resolve(schema.get("$ref"), root), *as_list(schema.get("allOf"))]],
+            [inside.get(str(kind), []) for kind in as_list(schema.get("type"))],
+            *([[part] for part in as_list(schema.get(key))] for key in ("anyOf", "oneOf")),
+        ]
+        if all(any(all(ends(part, tried) for part in way) for way in ways) for ways in choices if ways):
+            finite.add(id(schema))
+        return id(schema) in finite
+
+    try:
+        known = -1
+        while known < (known := len(finite)):  # what failed inside a cycle may succeed with what was learnt
+            if ends(root, set()):
+                return
+    except RecursionError:
+        raise RequestError(f"the references in {what} are nested too deeply", param) from None
+    raise RequestError(f"no value fits {what}: through $ref, it requires itself without end", param)
+
+
+def summary(error: str) -> str:
+    error = error[:2000].replace("NoExtensionBias", "no text matches it").replace("<non-verbose/>", "")
+    return " ".join(error.split())[:400]
+
+
+def vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    """The tokenizer as llguidance holds it, built for the first constrained request and then kept."""
+    from llguidance import LLTokenizer
+
+    with vocabularies_lock:
+        if tokenizer not in vocabularies:
+            if not tokenizer.end_tokens:
+                raise RequestError("this model has no end token, so a constrained answer could not finish")
+            ends = sorted(tokenizer.end_tokens)
+            special = {token for name, token in tokenizer.control.items() if name not in CALL_TAGS} | {*ends}
+            table: Any = Vocabulary(
+                is_tokenizer_wrapper=True,
+                tokens=[tokenizer.piece(token) for token in range(tokenizer.size)],
+                special_token_ids=sorted(special),
+                eos_token_id=ends[0],
+                bos_token_id=None,
+                tokenizer=weakref.proxy(tokenizer),
+            )
+            vocabularies[tokenizer] = LLTokenizer(table, eos_token=ends)
+            del table.tokens
+        return vocabularies[tokenizer]
+
+
+class Vocabulary(SimpleNamespace):
+    """What llguidance asks of a tokenizer. It calls back to spell the text that a grammar forces."""
+
+    def __call__(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text)
+        return (
+            ids if set(ids).isdisjoint(self.special_token_ids) else self.tokenizer.encode(text, special=False)
+        )

@@ -1,0 +1,295 @@
+"""Turns a request into the ids that the model reads."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageError
+from hybrid.request import Json, Request
+from hybrid.settings import Settings
+from hybrid.text.messages import Message, callable_tools, function_tools, is_constrained, must_call, normalise
+from hybrid.text.parse import TOOL_PARSERS
+from hybrid.text.template import Template
+from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
+
+log = logging.getLogger("hybrid")
+
+MAX_NESTING = 100
+RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+SLOT = "\ud801"  # stands for text that is filled in after rendering; like GUARD, no valid text holds it
+THINK, THINK_END = "<think>", "</think>"
+RESULT, RESULT_END = "<tool_response>", "</tool_response>"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    boundaries: tuple[int, ...] = ()  # offsets at which a message or the generation header starts
+    in_reasoning: bool = False  # the reply starts inside an open <think>
+
+
+class Prompter:
+    """Renders and tokenises requests for one model. Safe to share between threads.
+
+    It learns the shape of a turn by trying the template, and adds the token that ends one to the
+    tokenizer's end tokens.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings) -> None:
+        self._tokenizer = tokenizer
+        self.template = source = settings.chat_template or file_template(metadata)
+        try:
+            self._template = Template(source)
+        except ValueError as error:
+            if settings.chat_template:
+                raise UsageError(f"the chat template is not valid Jinja: {error}") from None
+            raise ModelError(
+                f"the file's chat template is not valid Jinja: {error}; give another with --chat-template"
+            ) from None
+        if settings.tool_format not in ("auto", *TOOL_PARSERS):
+            raise UsageError(
+                f"the tool format is auto, {' or '.join(TOOL_PARSERS)}, not {settings.tool_format!r}"
+            )
+        detected = "qwen3_coder" if "<function=" in source else "hermes"
+        self._format_given = settings.tool_format != "auto"
+        self.tool_format = settings.tool_format if self._format_given else detected
+
+        tags = [spelling for spelling in tokenizer.markup if spelling.startswith(("<", "["))]
+        self._control, self._control_and_tags = stems(tokenizer.control), stems([*tokenizer.control, *tags])
+        named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        self._named = {name: tokenizer.decode([token]) for name, token in named.items() if token is not None}
+
+        # Between an answer and the next question lie the end of one turn and the start of another.
+        seam = self._try("user", "assistant", "user").partition(f"{SLOT}1")[2].partition(f"{SLOT}2")[0]
+        found = list(any_of(tokenizer.control).finditer(seam))
+        if found and not seam[: found[0].start()].strip() and (len(found) > 1 or "user" not in seam):
+            tokenizer.end_tokens |= {tokenizer.control[found.pop(0)[0]]}
+        self._turn_start = tokenizer.control[found[0][0]] if found else None
+        self._user_header = seam[found[0].start() :] if found else ""
+        self._takes_late_system = (
+            f"{SLOT}2" in self._try("user", "assistant", "system", "user").partition(f"{SLOT}1")[2]
+        )
+
+    def build(self, request: Request, context_length: int) -> Prompt:
+        """The prompt, or RequestError. It leaves room in `context_length` for at least one token."""
+        in_reasoning = False
+        if (request.prompt is None) == (request.messages is None):
+            raise RequestError("give either a prompt or messages", "prompt")
+        if request.messages is not None:
+            messages = normalise(request.messages)
+            # Before the cost of rendering. A template may drop much of what the assistant wrote.
+            shown = (message["content"] for message in messages if message["role"] != "assistant")
+            check_length("".join(shown), context_length)
+            text, in_reasoning = self._chat_text(request, messages)
+            tokens = self._encode(text, context_length)
+        elif request.tools or request.template_kwargs or request.thinking:
+            raise RequestError(
+                "tools, thinking and template arguments need messages, not a raw prompt", "prompt"
+            )
+        elif isinstance(request.prompt, str):
+            check_text(request.prompt, "prompt")
+            tokens = self._encode(request.prompt, context_length)
+        else:
+            tokens = self._checked_ids(request.prompt, context_length)
+        if not tokens:
+            raise RequestError("the prompt is empty", "prompt")
+        if len(tokens) >= context_length:
+            raise ContextLengthError(len(tokens), context_length)
+        return Prompt(tokens, self._boundaries(tokens), in_reasoning)
+
+    def ahead(self, request: Request, reply_message: Json) -> Prompt | None:
+        """The history with this reply as the next turn will render it, up to the next message's start."""
+        if request.messages is None:
+            return None
+        try:
+            *history, reply = normalise([*request.messages, reply_message])
+            if is_prefill(request, history[-1]):
+                reply["content"] = history.pop()["content"] + reply["content"]
+            following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
+            messages = [*map(self._guard_message, [*history, reply]), following]
+            text, found, _ = self._render(request, messages).partition(SLOT)
+        except RequestError:  # the next request will be told why
+            return None
+        tokens = self._encode(text)
+        boundaries = self._boundaries(tokens)
+        # Without a turn's start to stop at, leave out the tokens that may merge with the unknown text.
+        tokens = tokens[: boundaries[-1] if boundaries else -2]
+        return Prompt(tokens, boundaries[:-1]) if found and tokens else None
+
+    def _chat_text(self, request: Request, messages: list[Message]) -> tuple[str, bool]:
+        """The rendered conversation, and whether it ends inside the reasoning."""
+        if not self.template:
+            raise RequestError(
+                "this model has no chat template: send a raw prompt, or give one with --chat-template",
+                "messages",
+            )
+        messages = [*map(self._guard_message, messages)]
+        prefill = messages.pop() if len(messages) > 1 and is_prefill(request, messages[-1]) else {}
+        text = self._render(request, messages)
+        thinking = (
+            request.template_kwargs.get("enable_thinking") if request.thinking is None else request.thinking
+        )
+        self._check_unused(request, bool(thinking))
+
+        tail = re.search(rf"{THINK}\s*({THINK_END}\s*)?\Z", text[-64:])
+        is_open = tail is not None and tail[1] is None
+        content, reasoning = prefill.get("content", ""), prefill.get("reasoning_content", "")
+        if content.lstrip().startswith(THINK):
+            return text.removesuffix(tail[0] if tail else "") + content.lstrip(), THINK_END not in content
+        if is_open and (content or thinking is False):
+            return f"{text}{reasoning.strip()}\n{THINK_END}\n\n{content}", False
+        if is_open:
+            return text + reasoning, True
+        # Some models open their own reasoning, which a grammar would forbid.
+        may_think = not tail and not content and thinking is not False and THINK in self.template
+        if may_think and "enable_thinking" in self._template.variables and is_constrained(request):
+            return f"{text}{THINK}\n", True
+        return text + content, False
+
+    def _render(self, request: Request, messages: Sequence[Message]) -> str:
+        variables = self._guard(request.template_kwargs, self._control_and_tags, "chat_template_kwargs")
+        if taken := [name for name in RESERVED if name in variables]:
+            raise RequestError(f"template arguments cannot set {taken[0]!r}", "chat_template_kwargs")
+        if request.thinking is not None:
+            variables["enable_thinking"] = request.thinking
+        if not isinstance(variables.get("enable_thinking", True), bool):
+            raise RequestError("enable_thinking must be true or false", "chat_template_kwargs")
+        variables["tools"] = self._guard(function_tools(request), self._control_and_tags, "tools") or None
+
+        # A late system message that the template would refuse or move goes through it as a user's turn,
+        # dressed as a tool result so that it does not make the template drop the reasoning before it.
+        stand_in = f"{RESULT}{SLOT}{RESULT_END}"
+        shown, late = list(messages), []
+        for index, message in enumerate(messages):
+            if index and message["role"] == "system" and not self._takes_late_system:
+                shown[index] = {"role": "user", "content": stand_in}
+                late.append(message["content"].strip())
+        text = self._template.render(self._variables(shown) | variables)
+        parts = text.split(stand_in)
+        if len(parts) != len(late) + 1:
+            raise RequestError(
+                "the chat template cannot show a system message in mid-conversation", "messages"
+            )
+        for index, content in enumerate(late):
+            if parts[index].endswith(self._user_header):
+                parts[index] = parts[index].removesuffix(self._user_header)
+                parts[index] += self._user_header.replace("user", "system")
+            parts[index] += content
+        return "".join(parts)
+
+    def _variables(self, messages: Sequence[Message]) -> dict[str, Any]:
+        fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
+        return {"messages": messages, **fixed, **self._named}
+
+    def _try(self, *roles: str) -> str:
+        """A conversation of numbered slots as the template renders it; empty if it refuses."""
+        messages = [{"role": role, "content": f"{SLOT}{index}"} for index, role in enumerate(roles)]
+        try:
+            return self._template.render(self._variables(messages))
+        except RequestError:
+            return ""
+
+    def _check_unused(self, request: Request, thinking: bool) -> None:
+        """Refuses tools that could have no effect. What agents send to every model only gets a warning."""
+        variables = self._template.variables
+        if other := {str(tool.get("type", "function")) for tool in request.tools} - {"function"}:
+            log.warning("only function tools can be called; left out the types %.200a", sorted(other))
+        if "tools" not in variables and callable_tools(request):
+            if not must_call(request) and not self._format_given:
+                raise RequestError(
+                    "this model does not support tools: its chat template never shows them; leave them out, "
+                    "require a call with tool_choice, or give another template with --chat-template",
+                    "tools",
+                )
+            log.warning("the chat template does not show tools to the model; see --chat-template")
+        if thinking and "enable_thinking" not in variables and THINK not in self.template:
+            log.warning("thinking was asked for, but the chat template has no reasoning")
+        if unused := set(request.template_kwargs) - variables - {"enable_thinking"}:
+            log.warning("the chat template does not use the arguments %.200a", sorted(unused))
+
+    def _guard_message(self, message: Message) -> Message:
+        """Tags such as <tool_call> stay tokens only where the model or the application wrote them."""
+        role, content = message["role"], message["content"]
+        wrapped = role == "user" and content.startswith(RESULT) and content.endswith(RESULT_END)
+        authored = role in ("system", "assistant")
+        guarded: Message = self._guard(
+            message, self._control if authored else self._control_and_tags, "messages"
+        )
+        if wrapped:  # a client that formats its own tool results
+            guarded["content"] = self._guard(content, self._control, "messages")
+        return guarded
+
+    def _guard(self, value: Any, spellings: re.Pattern[str], param: str, depth: int = 0) -> Any:
+        """A copy of plain JSON data in which `spellings` will be encoded as text."""
+        if depth > MAX_NESTING:
+            raise RequestError(f"{param} passes the nesting limit of {MAX_NESTING}", param)
+        if isinstance(value, str):
+            check_text(value, param)
+            start = 0
+            while found := spellings.search(value, start):
+                value = value.replace(found[0], found[0][0] + GUARD + found[0][1:])
+                start = found.start() + 1
+            return value
+        if isinstance(value, Mapping):
+            return {
+                self._guard(str(key), spellings, param): self._guard(item, spellings, param, depth + 1)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self._guard(item, spellings, param, depth + 1) for item in value]
+        if value is None or isinstance(value, int | float):
+            return value
+        raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data", param)
+
+    def _encode(self, text: str, context_length: int | None = None) -> list[int]:
+        tokens, bos = self._tokenizer.encode_prompt(text, context_length), self._tokenizer.bos
+        return (
+            [bos, *tokens] if self._tokenizer.add_bos and bos is not None and tokens[:1] != [bos] else tokens
+        )
+
+    def _checked_ids(self, ids: Any, context_length: int) -> list[int]:
+        if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
+            raise RequestError("a prompt is a string or a list of token ids", "prompt")
+        if len(ids := list(ids)) >= context_length:
+            raise ContextLengthError(len(ids), context_length)
+        size = self._tokenizer.size
+        for token in ids:
+            if isinstance(token, bool) or not isinstance(token, int | Integral) or not 0 <= int(token) < size:
+                raise RequestError(
+                    f"the token id {token!a:.80} is outside the vocabulary of {size} tokens", "prompt"
+                )
+        return [int(token) for token in ids]
+
+    def _boundaries(self, tokens: Sequence[int]) -> tuple[int, ...]:
+        if self._turn_start is None:
+            ends = self._tokenizer.end_tokens
+            return tuple(at + 1 for at, token in enumerate(tokens[:-1]) if token in ends)
+        return tuple(at for at, token in enumerate(tokens) if token == self._turn_start and at)
+
+
+def file_template(metadata: Mapping[str, Any]) -> str:
+    source = metadata.get("tokenizer.chat_template", "")
+    if not isinstance(source, str):
+        raise ModelError("tokenizer.chat_template is not a string")
+    if not source and str(metadata.get("general.architecture")).startswith("qwen35"):  # as Ollama stores them
+        log.warning(
+            "the file has no chat template; using a built-in one in Qwen3.5's format (see --chat-template)"
+        )
+        return Path(__file__).with_name("qwen35.jinja").read_text(encoding="utf-8")
+    return source
+
+
+def stems(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches spellings less their last character, which a template could supply (`<function=` NAME `>`)."""
+    return any_of(
+        spelling[:-1] if len(spelling) > 3 else spelling for spelling in spellings if len(spelling) > 1
+    )
+
+
+def is_prefill(request: Request, last: Message) -> bool:
+    """Whether the reply continues the last message. A constrained answer must be whole, so never does."""
+    return last["role"] == "assistant" and "tool_calls" not in last and request.constraint is None

@@ -1,0 +1,308 @@
+"""Byte-level BPE, built from the vocabulary in a model's own file."""
+
+import codecs
+import os
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, lru_cache, partial
+from itertools import groupby, repeat
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from numpy.typing import NDArray
+from tokenizers import pre_tokenizers
+
+from hybrid.errors import ContextLengthError, ModelError, RequestError
+from hybrid.modelfile.strings import Strings
+
+# A pool of tokenising threads would take cores from the forward pass.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+CONTRACTIONS = r"'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD]"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def words(letters: str, number: str) -> str:
+    """The split pattern of GPT-4 and its descendants, which differ in their letters and numbers."""
+    return (
+        rf"{CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+# These take a word that is in the vocabulary whole, and start with BOS unless the file says otherwise.
+LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
+SPLITS = {
+    name: patterns
+    for names, patterns in [
+        (("qwen35",), [words(r"\p{L}\p{M}", r"\p{N}")]),
+        (("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"), [words(r"\p{L}", r"\p{N}")]),
+        ((*LLAMA3, "dbrx", "smaug-bpe"), [words(r"\p{L}", r"\p{N}{1,3}")]),
+        (("smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"), [r"\p{N}", GPT2]),
+        (("gpt-2", "phi-2", "mpt", "olmo"), [GPT2]),
+    ]
+    for name in names
+}
+
+# Places where every pattern above starts a new word, whatever lies to either side.
+CUT = re.compile(r"(?s)[ \n,.\u3002\uff0c](?<=\S |[A-Za-z0-9\u3041-\u3096\u4e00-\u9fa5].)")
+PIECE = 4096  # characters encoded at a time
+CUT_SLACK = 16  # far more tokens than cutting a word in two can add
+SLICE = 32_768  # characters at a time, when sizing up an endless word
+EXACT_COUNT = 262_144  # characters up to which an over-long prompt's tokens are all counted
+MAX_BYTES_PER_TOKEN = 16  # over a whole prompt; real text has about 4, and only padding comes near
+
+# Inside a token's spelling, keeps it from being read as that token. No valid text holds a surrogate.
+GUARD = "\ud800"
+
+# Tokens are stored with each unprintable byte moved to U+0100 and up.
+UNPRINTABLE = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+TO_BYTES = {256 + rank: byte for rank, byte in enumerate(UNPRINTABLE)}
+
+
+class Tokenizer:
+    """Text to ids and back. Safe to share between threads; encoding releases the GIL.
+
+    `control` holds the tokens that structure a prompt (`<|im_end|>`) and `markup` the other tokens
+    that are matched whole (`<think>`), each by its spelling.
+    """
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        pre = pre_tokenizer_name(metadata)
+        spellings = strings(metadata, "tokens")
+        self.size = len(spellings)
+        types = integers(metadata, "token_type", np.full(self.size, TokenType.NORMAL))
+        if len(types) != self.size:
+            raise ModelError(f"tokenizer.ggml.token_type has {len(types)} entries for {self.size} tokens")
+
+        def of_type(*kinds: TokenType) -> dict[str, int]:
+            ids = np.flatnonzero(np.isin(types, kinds)).tolist()
+            return {spellings[token]: token for token in ids if spellings[token]}
+
+        self.control = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+        self.markup = of_type(TokenType.USER_DEFINED)
+        self._whole = self.markup | self.control
+        self._whole_pattern = any_of(self._whole)
+        self._cuts_end_tokens = not any(CUT.search(f"a{spelling}", 2) for spelling in self._whole)
+        self._pieces = {token: spelling.encode() for spelling, token in self._whole.items()}
+        self._pieces |= dict.fromkeys(np.flatnonzero(np.equal(types, TokenType.UNUSED)).tolist(), b"")
+
+        self.bos, self.eos, eot, eom = (
+            checked_id(metadata.get(f"tokenizer.ggml.{key}"), key, self.size)
+            for key in ("bos_token_id", "eos_token_id", "eot_token_id", "eom_token_id")
+        )
+        self.add_bos = self.bos is not None and bool(
+            metadata.get("tokenizer.ggml.add_bos_token", pre in LLAMA3)
+        )
+        text_ends = [token for name, token in self.control.items() if re.search("end.?of.?text", name)]
+        listed = integers(metadata, "eos_token_ids", np.zeros(0, int)).tolist()
+        ends = [
+            self.eos,
+            eot,
+            eom,
+            *text_ends,
+            *(checked_id(end, "eos_token_ids", self.size) for end in listed),
+        ]
+        self.end_tokens = frozenset(token for token in ends if token is not None)
+
+        vocabulary = dict(zip(spellings, range(self.size), strict=True))
+        if len(vocabulary) < self.size:  # of two tokens with one spelling, the BPE keeps the last
+            shadowed = (token for token, spelling in enumerate(spellings) if vocabulary[spelling] != token)
+            self._pieces = {token: to_bytes(spellings[token]) for token in shadowed} | self._pieces
+        self._bpe = build_bpe(vocabulary, strings(metadata, "merges"), pre)
+        # A conversation is sent again with every turn, so its pieces are remembered.
+        self._remembered = lru_cache(2048)(partial(run_bpe, self._bpe))
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """The ids of `text`, with no BOS. With `special`, control and markup tokens are read as such."""
+        check_text(text)
+        if special:
+            return self.encode_prompt(text)
+        return [token for part in pieces(text) for token in run_bpe(self._bpe, part)]
+
+    def encode_prompt(self, text: str, context_length: int | None = None) -> list[int]:
+        """Like `encode`, but honours GUARD, and gives up early on a text far beyond `context_length`."""
+        limit = context_length if len(text) > EXACT_COUNT else None
+
+        def check(at_least: int) -> None:
+            if limit and at_least >= limit:
+                raise ContextLengthError(at_least, limit, "has at least {} tokens")
+
+        check_length(text, context_length)
+        if limit and self._cuts_end_tokens:
+            cuts = 0
+            for start in range(0, len(text), PIECE):
+                cuts += len(CUT.findall(text, start, start + PIECE))
+                check(cuts)
+
+        ids: list[int] = []
+        for part in self._parts(text):
+            if isinstance(part, int):
+                ids.append(part)
+            elif len(part) <= PIECE:
+                ids += self._remembered(part)
+            else:  # one endless word: size it up in slices before paying for the whole
+                estimate = len(ids)
+                count = cache(lambda text: len(run_bpe(self._bpe, text)))
+                for start in range(0, len(part) if limit else 0, SLICE):
+                    estimate += count(part[start : start + SLICE]) - CUT_SLACK
+                    check(estimate)
+                ids += run_bpe(self._bpe, part)
+            check(len(ids))
+        return ids
+
+    def _parts(self, text: str) -> Iterator[int | str]:
+        """Whole tokens, and between them pieces of text that can be encoded apart."""
+        start = 0
+        for match in self._whole_pattern.finditer(text):
+            yield from pieces(text[start : match.start()].replace(GUARD, ""))
+            yield self._whole[match[0]]
+            start = match.end()
+        yield from pieces(text[start:].replace(GUARD, ""))
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. Padding has none."""
+        if not 0 <= token < self.size:
+            raise RequestError(f"the token id {token} is outside the vocabulary of {self.size} tokens")
+        known = self._pieces.get(token)
+        return to_bytes(self._bpe.id_to_token(token) or "") if known is None else known
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
+
+    def decoder(self) -> "Decoder":
+        return Decoder(self.piece)
+
+
+class Decoder:
+    """Decodes a token at a time, holding back the start of a character until it is whole."""
+
+    def __init__(self, piece: Callable[[int], bytes]) -> None:
+        self._piece = piece
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, token: int) -> str:
+        return self._utf8.decode(self._piece(token))
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def check_text(text: str, param: str | None = None) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"the text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not valid Unicode",
+            param,
+        ) from None
+
+
+def check_length(text: str, context_length: int | None) -> None:
+    """Refuses by size alone: megabytes of very long tokens would take seconds to count."""
+    size = len(text.encode(errors="ignore")) // MAX_BYTES_PER_TOKEN if len(text) > EXACT_COUNT else 0
+    if context_length and size >= context_length:
+        words = f"counts as at least {{}} tokens at the limit of {MAX_BYTES_PER_TOKEN} bytes a token"
+        raise ContextLengthError(size, context_length, words)
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `spellings`; nothing, if there are none."""
+    # Grouped by how they start, so that a text full of "<" does not try every one at each.
+    groups = (
+        f"{re.escape(head)}(?:{'|'.join(re.escape(spelling[2:]) for spelling in group)})"
+        for head, group in groupby(sorted(spellings, reverse=True), key=lambda spelling: spelling[:2])
+    )
+    return re.compile("|".join(groups) or "(?!)")
+
+
+def pieces(text: str) -> Iterator[str]:
+    """Slices that encode apart as they would together, of about PIECE characters where the text allows."""
+    start, window = 0, PIECE // 2
+    while len(text) - start > PIECE and window < len(text):
+        if cut := CUT.search(text, window, window + PIECE // 2):
+            yield text[start : cut.start()]
+            start = window = cut.start()
+        window += PIECE // 2
+    if start < len(text):
+        yield text[start:]
+
+
+def run_bpe(bpe: tokenizers.Tokenizer, text: str) -> "array[int]":
+    return array("i", bpe.encode_batch_fast([text])[0].ids)  # the batch call is the one that releases the GIL
+
+
+def to_bytes(spelling: str) -> bytes:
+    try:
+        return spelling.translate(TO_BYTES).encode("latin-1")
+    except UnicodeEncodeError:  # an added token that the converter left marked as ordinary
+        return spelling.encode()
+
+
+def pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
+    model, pre = (metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
+    if not isinstance(model, str) or not isinstance(pre, str | None):
+        raise ModelError("the file names no tokenizer in tokenizer.ggml.model and tokenizer.ggml.pre")
+    if model != "gpt2":
+        raise ModelError(f"the tokenizer {model[:80]!r} is not supported, only byte-level BPE ('gpt2')")
+    if pre is None or pre not in SPLITS:
+        raise ModelError(
+            f"the pre-tokenizer {pre!r:.80} (tokenizer.ggml.pre) is not supported, only {', '.join(SPLITS)}"
+        )
+    return pre
+
+
+def strings(metadata: Mapping[str, Any], name: str) -> list[str]:
+    value: Any = metadata.get(f"tokenizer.ggml.{name}")
+    if isinstance(value, Strings):
+        value = list(value)
+    listed = isinstance(value, Iterable) and not isinstance(value, str)
+    if not listed or not isinstance(next(iter(value), "" if name == "merges" else None), str):
+        raise ModelError(f"tokenizer.ggml.{name} is missing, or is not a list of strings")
+    return list(value)
+
+
+def integers(metadata: Mapping[str, Any], name: str, default: NDArray[Any]) -> NDArray[Any]:
+    value = metadata.get(f"tokenizer.ggml.{name}", default)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
+        raise ModelError(f"tokenizer.ggml.{name} is not a list of integers")
+    return value
+
+
+def checked_id(token: Any, key: str, size: int) -> int | None:
+    if token is not None and not (isinstance(token, int) and 0 <= token < size):
+        raise ModelError(
+            f"tokenizer.ggml.{key} is {token!r:.80}, which is not an id in the vocabulary of {size} tokens"
+        )
+    return token
+
+
+def most_bytes(texts: Iterable[str]) -> int:
+    """The longest text's length in UTF-8, where the byte 0xFF never occurs and so can part them."""
+    joined = np.frombuffer("\udcff".join(texts).encode(errors="surrogateescape"), np.uint8)
+    return int(np.diff(np.flatnonzero(joined == 0xFF), prepend=-1, append=len(joined)).max()) - 1
+
+
+def build_bpe(vocabulary: dict[str, int], merges: list[str], pre: str) -> tokenizers.Tokenizer:
+    """Most of the time that a small model takes to load. So merges are gone through only after a failure."""
+    try:
+        if most_bytes(merges) > most_bytes(vocabulary) + 1:
+            raise ValueError("a merge is longer than any token")  # which would make the library panic
+        pairs = list(map(itemgetter(0, 2), map(str.partition, merges, repeat(" "))))
+        bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, pairs, ignore_merges=pre in LLAMA3))
+    except Exception as error:  # the library raises no narrower type
+        fault = f"does not fit the vocabulary: {error!s:.200}"
+        for merge in merges:
+            if merge.replace(" ", "", 1) not in vocabulary:
+                fault = f"has {merge[:80]!r}, which makes no token of the vocabulary"
+                break
+        raise ModelError(f"tokenizer.ggml.merges {fault}") from None
+    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in SPLITS[pre]]
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    return bpe

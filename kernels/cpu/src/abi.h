@@ -1,0 +1,211 @@
+// What the C files share with each other, and (down to `Op`) with abi.py, field for field.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifndef INLINE
+#define INLINE static inline __attribute__((always_inline))
+#endif
+#define NOINLINE static __attribute__((noinline, unused))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+enum {
+    LINE = 64,  // bytes in a cache line
+    SLAB = 256, // the columns that a product takes at a time: one block of a K type
+    STRIP = 32, // the columns of a DeltaNet state that stay in the L1 cache together
+    PAGE = 256, // the positions in one allocation of keys and values
+};
+
+// GGUF's own numbers.
+// clang-format off
+typedef enum {
+    F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12,
+    Q5_K = 13, Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21,
+    IQ2_S = 22, IQ4_XS = 23, IQ1_M = 29, BF16 = 30, TQ1_0 = 34, TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, TYPES
+} Type;
+// clang-format on
+
+typedef struct {
+    float *data;
+    int32_t stride, width;
+} View;
+typedef struct {
+    const float *weight;
+    float eps;
+} Norm; // no weight: no norm
+
+// One tensor of a matrix, in the file's layout or packed into tiles (see formats.h).
+typedef struct {
+    const uint8_t *data;
+    const int8_t *grid; // the codebook of an IQ1, IQ2 or IQ3 type
+    int64_t expert_bytes, row_bytes;
+    int32_t type, packed, experts, rows, columns;
+} Part;
+
+typedef struct {
+    const Part *parts;
+    int32_t count;
+} Matrix;
+
+// `file` is the mapping that the source lies in, if any. Its pages are dropped once they are copied.
+typedef struct {
+    Part source, target;
+    void *file;
+    int64_t file_bytes;
+} Packing;
+
+typedef struct {
+    int32_t key_heads, value_heads, key_size, value_size, taps, grouped;
+    const float *conv, *a, *dt_bias;
+    Norm norm;
+    float *conv_state; // [taps - 1][channels]
+    float *state;      // [value_heads][strips][key_size][STRIP]
+} Delta;
+
+// A state, kept as [heads][strips][rows][STRIP], and its twin in the host layout, [heads][rows][columns].
+typedef struct {
+    float *strips, *host;
+    int32_t heads, rows, columns, store;
+} StateCopy;
+
+typedef struct {
+    uint8_t **pages;
+    int32_t heads, size, quantised;
+} Kv;
+
+typedef struct {
+    int32_t heads, gated, rotated;
+    Norm q_norm, k_norm;
+    const float *frequencies;
+    const Kv *kv;
+} Attention;
+
+typedef struct {
+    int32_t top_k;
+    Matrix gate, up, down;
+    View route, shared;
+} Experts;
+
+typedef enum {
+    EMBED,
+    NORM,
+    MATMUL,
+    SWIGLU,
+    DELTA,
+    APPEND_KV,
+    ATTEND,
+    EXPERTS,
+    SHIFT,
+    COPY_LAST,
+    ONE_ROW
+} Kind;
+
+typedef struct {
+    int32_t kind;
+    int32_t flag; // `add` or `update`
+    View out, x;
+    Norm norm;
+    Matrix w, up;
+    void *layer; // a Delta, an Attention, an Experts, or the carry of a shift
+} Op;
+
+// pool.c
+
+typedef struct Pool Pool;
+typedef void Task(const void *job, int begin, int end, int thread);
+
+Pool *pool_open(int threads);
+void pool_close(Pool *pool);
+// Runs tasks 0 to count - 1 in ranges, on the caller (thread 0) and on whichever workers turn up.
+void parallel(Pool *pool, int count, Task *task, const void *job);
+// Denormals flush to zero in every thread: a decayed state is full of them, and they are very slow.
+uint64_t flush_denormals(void);
+void restore_denormals(uint64_t saved);
+
+// codebooks.c
+
+bool decodes(int type);
+// Decodes `columns` values (up to a slab) of a type that has no tuned kernel: value i is q[i] * scale[i /
+// 16].
+void decode_blocks(const Part *part, const uint8_t *row, int first, int columns, int8_t *q, float *scale);
+
+// executor.c
+
+// Working memory that grows on demand. Operations that run together use different slots.
+typedef enum { INPUT_FLOAT, INPUT_BY_32, INPUT_BY_256, SHARED, PER_THREAD, SLOTS } Slot;
+
+typedef struct {
+    Pool *pool;
+    int threads;
+    const struct Isa *isa;
+    struct {
+        void *data;
+        size_t size;
+    } scratch[SLOTS];
+    const int32_t *tokens;
+    int position, rows;
+} Executor;
+
+void *scratch(Executor *e, Slot slot, size_t size); // NULL when memory has run out
+
+// The operations, compiled once for each instruction set (see isa.h).
+typedef struct Isa {
+    int tile;
+    bool (*run)(Executor *e, const Op *op); // false when memory has run out
+    bool (*packs)(int type);
+    void (*pack)(Executor *e, const Part *from, const Part *to);
+    void (*copy_kv)(const Kv *kv, int position, uint8_t *row, bool store);
+    int64_t (*burn)(int rounds);
+} Isa;
+
+extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
+
+INLINE void *allocate(size_t size) {
+    void *data;
+    return posix_memalign(&data, LINE, size) ? NULL : data;
+}
+
+INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
+
+// Copies between the kernels' own layout and the host's, into the first if `store`.
+INLINE void move(void *own, void *host, size_t bytes, bool store) {
+    memcpy(store ? own : host, store ? host : own, bytes);
+}
+
+INLINE uint32_t read_u32(const void *p) {
+    uint32_t x;
+    memcpy(&x, p, 4);
+    return x;
+}
+INLINE uint16_t read_u16(const void *p) {
+    uint16_t x;
+    memcpy(&x, p, 2);
+    return x;
+}
+INLINE uint32_t bits_of(float x) { return read_u32(&x); }
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+INLINE float from_half(uint16_t h) {
+    uint32_t sign = (uint32_t)(h & 0x8000) << 16, rest = h & 0x7fff;
+    if (rest < 0x400) return float_of(sign | bits_of((float)rest * 0x1p-24f));
+    return float_of(sign | ((rest << 13) + ((rest >= 0x7c00 ? 224u : 112u) << 23)));
+}
+
+// Rounds to nearest even. What is too large becomes the largest half; a NaN stays one.
+INLINE uint16_t to_half(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, rest = bits_of(x) & 0x7fffffff;
+    uint32_t tiny = bits_of(float_of(rest) + 0.5f) - bits_of(0.5f);
+    uint32_t normal = MIN((rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13, 0x7bffu);
+    return (uint16_t)(sign | (rest > 0x7f800000 ? 0x7e00 : rest < 113u << 23 ? tiny : normal));
+}

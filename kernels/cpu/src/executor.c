@@ -1,0 +1,174 @@
+// The library's entry points. abi.py declares them for ctypes.
+#include "abi.h"
+
+#include <sys/mman.h>
+#include <time.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define EXPORT __attribute__((visibility("default")))
+
+// The named instruction set, if this CPU can run it.
+static const Isa *find_isa(const char *name) {
+#if defined(__x86_64__)
+    unsigned a, b, c = 0, d;
+    __get_cpuid(1, &a, &b, &c, &d);
+    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && c & bit_F16C;
+#ifdef EMULATE_AVX512
+    bool avx512 = true;
+#else
+    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+#endif
+    if (avx512 && !strcmp(name, "avx512")) return &isa_avx512;
+    if (avx2 && !strcmp(name, "avx2")) return &isa_avx2;
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && !strcmp(name, "neon")) return &isa_neon;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    if (!strcmp(name, "neon")) return &isa_neon; // every Apple silicon Mac has the dot product
+#endif
+    return strcmp(name, "portable") ? NULL : &isa_portable;
+}
+
+void *scratch(Executor *e, Slot slot, size_t size) {
+    if (size > e->scratch[slot].size) {
+        free(e->scratch[slot].data);
+        e->scratch[slot].data = allocate(size);
+        e->scratch[slot].size = e->scratch[slot].data ? size : 0;
+    }
+    return e->scratch[slot].data;
+}
+
+static double now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec + t.tv_nsec * 1e-9;
+}
+
+// The rows in one of this instruction set's tiles, or 0 if it cannot run here.
+EXPORT int hybrid_tile(const char *isa) { return find_isa(isa) ? find_isa(isa)->tile : 0; }
+
+EXPORT Executor *hybrid_open(const char *isa, int threads) {
+    Executor *e = calloc(1, sizeof *e);
+    if (e && (e->isa = find_isa(isa)) && (e->pool = pool_open(e->threads = threads))) return e;
+    free(e);
+    return NULL;
+}
+
+EXPORT void hybrid_close(Executor *e) {
+    pool_close(e->pool);
+    for (int slot = 0; slot < SLOTS; slot++) free(e->scratch[slot].data);
+    free(e);
+}
+
+EXPORT bool hybrid_reads(Executor *e, unsigned type) {
+    return type < TYPES && (e->isa->packs(type) || decodes(type));
+}
+
+EXPORT bool hybrid_packs(Executor *e, int type) { return e->isa->packs(type); }
+
+EXPORT void hybrid_pack(Executor *e, const Packing *each, int count) {
+    for (int i = 0; i < count; i++) {
+        e->isa->pack(e, &each[i].source, &each[i].target);
+        if (each[i].file_bytes) madvise(each[i].file, each[i].file_bytes, MADV_DONTNEED);
+    }
+}
+
+// Adds each operation's time to `seconds`, if given. False when memory has run out.
+EXPORT bool hybrid_run(Executor *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
+                       double *seconds) {
+    uint64_t saved = flush_denormals();
+    e->tokens = tokens, e->rows = rows, e->position = position;
+    bool ok = true;
+    for (int i = 0; ok && i < count; i++) {
+        double start = seconds ? now() : 0;
+        ok = e->isa->run(e, &ops[i]);
+        if (seconds) seconds[i] += now() - start;
+    }
+    restore_denormals(saved);
+    return ok;
+}
+
+typedef struct {
+    const Isa *isa;
+    const Kv *kv;
+    uint8_t *rows;
+    int64_t row_bytes;
+    int start;
+    bool store;
+} Copy;
+
+static void copy_task(const void *job, int begin, int end, int thread) {
+    const Copy *c = job;
+    for (int i = begin; i < end; i++)
+        c->isa->copy_kv(c->kv, c->start + i, c->rows + i * c->row_bytes, c->store);
+}
+
+// Moves positions between the pages and rows in the host layout.
+EXPORT void hybrid_copy_kv(Executor *e, const Kv *kv, int start, int count, uint8_t *rows, int64_t row_bytes,
+                           bool store) {
+    parallel(e->pool, count, copy_task, &(Copy){e->isa, kv, rows, row_bytes, start, store});
+}
+
+static void state_task(const void *job, int begin, int end, int thread) {
+    for (const StateCopy *c = (const StateCopy *)job + begin; begin < end; begin++, c++) {
+        float *strip = c->strips, *host = c->host;
+        for (int head = 0; head < c->heads; head++, host += (size_t)c->rows * c->columns) {
+            for (int first = 0; first < c->columns; first += STRIP) {
+                const size_t bytes = MIN(STRIP, c->columns - first) * sizeof(float);
+                for (int row = 0; row < c->rows; row++, strip += STRIP)
+                    move(strip, host + (size_t)row * c->columns + first, bytes, c->store);
+            }
+        }
+    }
+}
+
+// Threads take whole states, so that they fault in different pages of a fresh copy.
+EXPORT void hybrid_copy_states(Executor *e, const StateCopy *each, int count) {
+    parallel(e->pool, count, state_task, each);
+}
+
+// The machine's limits, for `hybrid bench`.
+
+enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, STREAMS = 4, READ_AHEAD = 1024 };
+
+typedef struct {
+    const Isa *isa;
+    const uint8_t *data;
+    int64_t share;
+    int64_t *results;
+} Limit;
+
+static void burn_task(const void *job, int begin, int end, int thread) {
+    const Limit *l = job;
+    for (int i = begin; i < end; i++) l->results[i] = l->isa->burn(BURN_ROUNDS);
+}
+
+static void read_task(const void *job, int begin, int end, int thread) {
+    const Limit *l = job;
+    int64_t sum = 0;
+    const int64_t length = (end - begin) * l->share / STREAMS;
+    for (const uint8_t *p = l->data + begin * l->share, *stop = p + length; p < stop; p += LINE)
+        for (int s = 0; s < STREAMS; s++)
+            __builtin_prefetch(p + s * length + READ_AHEAD), sum += p[s * length];
+    l->results[begin] = sum;
+}
+
+// Int8 multiply-adds a second, with every operand in a register.
+EXPORT double hybrid_peak(Executor *e) {
+    int64_t done[LIMIT_TASKS];
+    double start = now();
+    parallel(e->pool, LIMIT_TASKS, burn_task, &(Limit){.isa = e->isa, .results = done});
+    return (double)done[0] * LIMIT_TASKS / (now() - start);
+}
+
+// Bytes a second, touching each cache line of `data` once.
+EXPORT double hybrid_bandwidth(Executor *e, const uint8_t *data, int64_t size) {
+    int64_t sums[LIMIT_TASKS], share = size / LIMIT_TASKS / LINE * LINE;
+    double start = now();
+    parallel(e->pool, LIMIT_TASKS, read_task, &(Limit){.data = data, .share = share, .results = sums});
+    return (double)share * LIMIT_TASKS / (now() - start);
+}

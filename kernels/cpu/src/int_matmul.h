@@ -1,0 +1,185 @@
+// The inner loops for quantised weights: one slab of one tile, against rows of int8 activations.
+//
+// Integer sums are exact, and each output takes its float steps in the order of its columns. So a row's
+// result has the same bits whichever of these loops computes it, and whatever rows run beside it.
+#pragma once
+
+// Left to itself, the compiler gives registers to what lives longest, and spills the busy partial sums.
+INLINE void keep_in_memory(const void *values) { __asm__ volatile("" : : "r"(values) : "memory"); }
+
+// Whether totals and partial sums are too many for AVX2's 16 registers.
+INLINE bool crowded(int type, int rows) {
+    return PARTIAL_BITS == 16 && rows > 2 && BLOCKS[type].block == SLAB && BLOCKS[type].bits < 8;
+}
+
+// Where `dot_signed` costs a multiplier's turn, a panel holds magnitudes, and activations have their bits
+// flipped beside negative weights. That gives -a - 1 for -a, so each total starts from what it will lack.
+INLINE bool flips(int type) { return PARTIAL_BITS == 16 && BLOCKS[type].bits == 8; }
+
+INLINE void split_signs(int type, Panel *p, int columns) {
+    typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
+    const Format f = BLOCKS[type];
+    for (int v = 0; v < 2; v++) {
+        vi lack = {0};
+        ROLLED_FOR (int g = 0; g < columns / f.group; g++) {
+            vi partial = {0};
+            UNROLLED_FOR (int i = g * f.group / 4; i < (g + 1) * f.group / 4; i++) {
+                const vi negative = p->negative[i][v] = (vi)((bytes)p->q[i][v] < 0),
+                         ones = negative & EACH_BYTE(1);
+                p->q[i][v] = (vi)((vu)(p->q[i][v] ^ negative) + (vu)ones);
+                partial = dot(partial, p->q[i][v], ones);
+            }
+            if (f.block == SLAB) p->start[0][v] = lack = fold(lack, partial, p->scale[g][v]);
+            else p->start[g][v] = fold_unscaled(lack, partial);
+        }
+    }
+}
+
+INLINE vi fold_group(int type, vi total, vi partial, const Panel *p, int g, int v) {
+    return BLOCKS[type].block == SLAB ? fold(total, partial, p->scale[g][v]) : fold_unscaled(total, partial);
+}
+
+// One vector at a time, for want of registers.
+INLINE void flipped_product(int type, int rows, const Panel *p, const Bytes *a, int g, vi total[][2]) {
+    const int quads = BLOCKS[type].group / 4;
+    UNROLLED_FOR (int v = 0; v < 2; v++) {
+        UNROLLED_FOR (int j = 0, i = g * quads; j < quads; j++, i++) {
+            UNROLLED_FOR (int t = 0; t < rows; t++) {
+                const vi x = four_activations(a + t, 4 * i) ^ p->negative[i][v];
+                total[t][v] = fold_group(type, total[t][v], dot((vi){0}, p->q[i][v], x), p, g, v);
+            }
+        }
+        __asm__ volatile("" : : : "memory"); // or the broadcasts would be kept for the second vector
+    }
+}
+
+INLINE int step_bytes(int type) {
+    return BLOCKS[type].bytes * LANES * step_size(type) / MAX(BLOCKS[type].block, 1);
+}
+
+// Prefetches go out one by one, between the quads: a burst fills the miss queue, and then nothing multiplies.
+INLINE void prefetch_quad(int type, Slab slab, int step, int i) {
+    const int lines = 2 * CEIL_DIV(step_bytes(type), LINE), quads = step_size(type) / 4;
+    UNROLLED_FOR (int line = i * lines / quads; line < (i + 1) * lines / quads; line++)
+        __builtin_prefetch(slab.stream[line % 2] + AHEAD + step * step_bytes(type) + line / 2 * LINE);
+}
+
+// A sweep fetches the next rows of activations, and the next slab, which an unpacking reads all at once.
+INLINE void prefetch_step(int type, int rows, Slab slab, const Bytes *a, int step) {
+    const int steps = SLAB / step_size(type), share = rows * sizeof *a / steps;
+    const int ahead = AHEAD + (steps + step) * step_bytes(type);
+    prefetch((const uint8_t *)(a + rows) + step * share, share);
+    if (slab.stream[0])
+        UNROLLED_FOR (int v = 0; v < 2; v++) prefetch(slab.stream[v] + ahead, step_bytes(type));
+}
+
+// Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
+INLINE void group_product(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a,
+                          int step, int n, vi total[][2]) {
+    const Format f = BLOCKS[type];
+    const int quads = f.group / 4, g = step * (step_size(type) / f.group) + n;
+    if (!direct && flips(type)) {
+        flipped_product(type, rows, p, a, g, total);
+        return;
+    }
+    // A 16-bit partial sum holds 2 * run products of up to largest * 127. Starting from the offset's share
+    // centres it: it may wrap on the way, but ends in range.
+    const int largest = f.bits == 8 ? 128 : f.offset ? f.offset : 1 << f.bits;
+    const int run = PARTIAL_BITS == 32 ? quads : MIN(quads, 128 / largest);
+    UNROLLED_FOR (int first = 0; first < quads; first += run) {
+        vi partial[TOKENS][2];
+        EACH_OUTPUT (rows)
+            partial[t][v] = f.offset ? (vi)(negated_sum(&a[t], f.group, g) * (Partial)f.offset) : (vi){0};
+        UNROLLED_FOR (int j = first; j < first + run; j++) {
+            if (direct) prefetch_quad(type, slab, step, n * quads + j);
+            vi w[2];
+            UNROLLED_FOR (int v = 0; v < 2; v++)
+                w[v] = direct ? quad(type, slab.stream[v], step, n * quads + j) : (p->q + g * quads)[j][v];
+            EACH_OUTPUT (rows) {
+                const vi x = four_activations(a + t, g * f.group + 4 * j);
+                partial[t][v] =
+                    f.bits == 8 ? dot_signed(partial[t][v], w[v], x) : dot(partial[t][v], w[v], x);
+                if (run == 1) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
+            }
+        }
+        // Folds wait until the dots are under way, unless that would keep a register for just one of each.
+        if (run > 1)
+            EACH_OUTPUT (rows) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
+    }
+    if (crowded(type, rows)) keep_in_memory(total);
+}
+
+// A block of 256: everything stays in integers until the end.
+INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
+    const Format f = BLOCKS[type];
+    if (direct) unpack_scales(type, slab, 0, p), keep_in_memory(p);
+    vi total[TOKENS][2];
+    EACH_OUTPUT (rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
+    if (crowded(type, rows)) keep_in_memory(total);
+    ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
+        if (!direct) prefetch_step(type, rows, slab, a, step);
+        UNROLLED_FOR (int n = 0; n < step_size(type) / f.group; n++)
+            group_product(type, rows, direct, slab, p, a, step, n, total);
+    }
+    EACH_OUTPUT (rows) {
+        vf value = to_float(total[t][v]) * p->d[0][v];
+        vi mins = {0};
+        UNROLLED_FOR (int i = 0; i < f.has_min * SLAB / f.group / 2; i++)
+            mins = dot_halves(mins, p->mins[i][v],
+                              splat_i((int32_t)read_u32(a[t].pairs + first_group(f.group) + 2 * i)));
+        if (f.has_min) value = fmadd(-to_float(mins), p->min[0][v], value);
+        sums[t][v] = fmadd(value, splat(a[t].scale[0]), sums[t][v]);
+    }
+}
+
+// Smaller blocks: each group has a float scale on both sides.
+INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns,
+                           Sums *sums) {
+    const Format f = BLOCKS[type];
+    const int groups = step_size(type) / f.group;
+    ROLLED_FOR (int step = 0; step < columns / step_size(type); step++) {
+        if (!direct) prefetch_step(type, rows, slab, a, step);
+        if (direct) unpack_scales(type, slab, step, p);
+        UNROLLED_FOR (int n = 0; n < groups; n++) {
+            vi total[TOKENS][2];
+            EACH_OUTPUT (rows)
+                total[t][v] = !direct && flips(type) ? p->start[step * groups + n][v] : (vi){0};
+            group_product(type, rows, direct, slab, p, a, step, n, total);
+            EACH_OUTPUT (rows) {
+                const vf scale = splat(a[t].scale[step]);
+                sums[t][v] = fmadd(to_float(total[t][v]), p->d[step * groups + n][v] * scale, sums[t][v]);
+                if (!f.has_min) continue;
+                const vi negated = fold_unscaled((vi){0}, (vi)negated_sum(a + t, 32, step));
+                sums[t][v] = fmadd(-to_float(negated) * scale, p->min[step][v], sums[t][v]);
+            }
+        }
+    }
+}
+
+INLINE void int_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns,
+                        Sums *sums) {
+    if (BLOCKS[type].block == SLAB) block_product(type, rows, direct, slab, p, a, sums);
+    else groups_product(type, rows, direct, slab, p, a, columns, sums);
+}
+
+// Passes every row of activations by an unpacked slab. Rows go in pairs: an odd count reads and writes one
+// more.
+INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int columns, Sums *sums) {
+    if (flips(type)) split_signs(type, p, columns);
+    int t = 0;
+    for (; t + TOKENS - 1 <= rows; t += TOKENS, slab = (Slab){0})
+        int_product(type, TOKENS, false, slab, p, a + t, columns, sums + t);
+    for (; TOKENS > 2 && t < rows; t += 2, slab = (Slab){0})
+        int_product(type, 2, false, slab, p, a + t, columns, sums + t);
+}
+
+// Multiplies bytes as fast as the CPU can, and returns how many multiply-adds that was.
+static int64_t burn(int rounds) {
+    volatile int32_t unknown = 1;
+    vi sums[FLOAT_ROWS][2], a = splat_i(unknown);
+    EACH_OUTPUT (FLOAT_ROWS) sums[t][v] = splat_i(unknown);
+    for (int i = 0; i < rounds; i++)
+        EACH_OUTPUT (FLOAT_ROWS) sums[t][v] = dot(sums[t][v], sums[t][v], a);
+    EACH_OUTPUT (FLOAT_ROWS) unknown = sums[t][v][0];
+    return (int64_t)rounds * FLOAT_ROWS * TILE * 4;
+}

@@ -1,0 +1,121 @@
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from hybrid import host
+from hybrid.display import format_bytes
+from hybrid.errors import BackendError
+from hybrid.modelfile.weights import load_weights
+from hybrid.runtime import footprint
+from hybrid.settings import Settings
+from tests.models import build, open_runner
+
+MIB = 1 << 20
+MACHINE = {"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable:   1024000 kB\n"}
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    return load_weights(build(tmp_path_factory.mktemp("moe"), "moe", tie_word_embeddings=False).path)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 1000),
+        ({"proc/self/cgroup": "0::/a", "cg/a/memory.max": "max", "cg/a/memory.current": 5}, 1000),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "cg/a/b/memory.max": 900 * MIB,
+                "cg/a/b/memory.current": 100 * MIB,
+                "cg/a/memory.max": 500 * MIB,
+                "cg/a/memory.current": 400 * MIB,
+                "cg/a/memory.stat": f"anon 7\nactive_file {20 * MIB}\ninactive_file {30 * MIB}",
+            },
+            150,
+        ),
+        (
+            {
+                "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/hidden",
+                "cg/memory/memory.limit_in_bytes": 300 * MIB,
+                "cg/memory/memory.usage_in_bytes": 100 * MIB,
+                "cg/memory/memory.stat": f"inactive_file 1\ntotal_inactive_file {50 * MIB}",
+            },
+            250,
+        ),
+    ],
+)
+def test_the_tightest_limit_counts_and_cached_files_are_room(tmp_path, monkeypatch, files, expected):
+    for name, text in (MACHINE | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(host, "PROC", tmp_path / "proc")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path / "cg")
+    assert host.available() == expected * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_a_limit_on_the_process_counts():
+    script = "from resource import *; from hybrid.host import *; setrlimit(RLIMIT_DATA, (2**30, 2**30)); "
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", script + "print(available())"])) < 2**30
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_a_file_too_large_to_map_is_refused_with_its_size(tmp_path):
+    (tmp_path / "huge").write_bytes(b"GGUF")
+    os.truncate(tmp_path / "huge", 64 << 30)
+    command = ["sh", "-c", 'ulimit -v 16000000; exec "$@"', "sh", sys.executable, "-m", "hybrid", "run"]
+    done = subprocess.run([*command, tmp_path / "huge", "hi"], capture_output=True, text=True, input="")
+    assert done.returncode == BackendError.exit_code
+    assert "65536 MiB" in done.stderr
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_the_plan_gives_the_sizes_that_a_run_has(moe, backend):
+    plan = footprint.plan(moe, Settings(backend=backend, context_length=10, cache_ram=5))
+    with closing(open_runner(moe.file.paths[0], backend)) as runner:
+        runner.extend(list(range(10)))
+        snapshot = runner.snapshot()
+    assert plan.state == sum(state.nbytes for state in snapshot.states)
+    assert plan.kv == sum(layer.nbytes for segment in snapshot.segments for layer in segment.layers)
+    assert plan.weights == sum(tensor.data.nbytes for tensor in moe.file.tensors.values())
+    assert plan.weights - plan.weights_per_token == 2 * (320 * 64 + 4 * (6 - 2) * 3 * 32 * 64)
+    assert plan.total == plan.weights + plan.state + plan.kv + plan.buffers + 5
+    assert footprint.report(plan).endswith("It fits.")
+
+
+def test_a_plan_that_does_not_fit_says_how_much_context_does(moe, monkeypatch):
+    room = footprint.plan(moe, Settings(context_length=1234, cache_ram=0)).total
+    monkeypatch.setattr(host, "physical", lambda: room)
+    assert "up to about 1234 tokens" in footprint.report(footprint.plan(moe, Settings(cache_ram=0)))
+
+
+def test_the_plan_agrees_with_the_check_under_a_ulimit(moe, monkeypatch):
+    private = footprint.state_bytes(moe.config) + footprint.buffer_bytes(moe.config)
+    monkeypatch.setattr(host, "available", lambda: private)
+    footprint.check_fit(moe, Settings())
+    assert "runs from the file's mapping" in footprint.report(footprint.plan(moe, Settings()))
+    monkeypatch.setattr(host, "available", lambda: private - 1)
+    assert footprint.report(footprint.plan(moe, Settings())).endswith("It does not fit.")
+    with pytest.raises(BackendError):
+        footprint.check_fit(moe, Settings())
+
+
+def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch, caplog):
+    need = (
+        footprint.weights_per_token(moe)
+        + footprint.state_bytes(moe.config)
+        + footprint.buffer_bytes(moe.config)
+    )
+    monkeypatch.setattr(host, "physical", lambda: need)
+    footprint.check_fit(moe, Settings(context_length=1 << 30))
+    assert "waits for the disk" in caplog.text
+    monkeypatch.setattr(host, "physical", lambda: need // 2)
+    with pytest.raises(
+        BackendError, match=f"needs {format_bytes(need)} .* {format_bytes(need // 2)} is available"
+    ):
+        footprint.check_fit(moe, Settings())

@@ -1,0 +1,74 @@
+import multiprocessing
+
+import numpy as np
+import pytest
+
+from hybrid import hub
+from hybrid.errors import InferenceError
+from hybrid.modelfile.weights import load_weights
+from hybrid.runtime.devices import open_host_backend
+from hybrid.runtime.runner import Runner
+from hybrid.settings import Settings
+
+TOKENS = np.random.default_rng(0).integers(700, size=600).tolist()
+
+
+def open_demo(backend="cpu", threads=None, kv_type="f16"):
+    weights = load_weights(hub.resolve("demo"))
+    return Runner(
+        weights, open_host_backend(weights, Settings(backend=backend, threads=threads)), kv_type, mtp=True
+    )
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_every_way_to_the_same_tokens_gives_the_same_bits(kv_type):
+    cold, first, second = (open_demo(threads=threads, kv_type=kv_type) for threads in (1, 2, 9))
+    wanted = cold.extend(TOKENS)
+    first.advance(TOKENS[:250])
+    first.verify([*TOKENS[250:259], 1, 2, 3])
+    first.commit(9)
+    first.propose(5, 4)
+    for token in TOKENS[259:270]:
+        first.extend([token])
+    second.extend([7] * 300)
+    second.restore(first.snapshot())
+    second.advance(TOKENS[270:-5])
+    np.testing.assert_array_equal(second.verify(TOKENS[-5:])[-1], wanted)
+    second.commit(5)
+    assert second.propose(5, 4) == cold.propose(5, 4)
+
+
+@pytest.mark.parametrize(("source", "target"), [("cpu", "numpy"), ("numpy", "cpu")])
+def test_a_snapshot_restores_on_another_back_end(source, target):
+    one, other = open_demo(source), open_demo(target)
+    one.advance(TOKENS[:300])
+    other.restore(one.snapshot())
+    np.testing.assert_allclose(other.extend(TOKENS[300:303]), one.extend(TOKENS[300:303]), atol=0.02)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_logits_that_are_not_finite_are_an_error_and_the_next_sequence_is_right(backend):
+    runner = open_demo(backend)
+    wanted = runner.extend(TOKENS[:9]).copy()
+    state = runner.model.states[1]
+    state.write(np.full(state.shape, np.nan, np.float32))
+    with pytest.raises(InferenceError, match="not finite"):
+        runner.extend(TOKENS[:40])
+    assert runner.tokens == []
+    np.testing.assert_array_equal(runner.extend(TOKENS[:9]), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_use_and_close_its_parents_runner():
+    runner = open_demo(threads=4)
+    runner.advance(TOKENS[:30])
+    wanted = runner.verify(TOKENS[30:40])[-1].copy()
+
+    def child():
+        np.testing.assert_array_equal(runner.extend(TOKENS[30:40]), wanted)
+        runner.close()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
