@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any, Literal, Self, overload
 
 from hybrid import hub
-from hybrid.engine.choice import Prepared
 from hybrid.engine.engine import Engine
 from hybrid.errors import RequestError, UsageError
 from hybrid.events import Event
@@ -21,6 +20,7 @@ from hybrid.request import Json, Request, Sampling
 from hybrid.runtime import footprint
 from hybrid.settings import Settings
 from hybrid.text.defaults import file_sampling, in_force
+from hybrid.text.frontend import Prepared
 from hybrid.text.grammar import compile_grammar
 from hybrid.validate import check_request, check_settings
 

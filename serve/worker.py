@@ -9,12 +9,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from hybrid.engine.choice import Prepared
 from hybrid.events import Event, Token
 from hybrid.serve import logs
 from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.options import ServeOptions
 from hybrid.session import Session
+from hybrid.text.frontend import Prepared
 
 log = logging.getLogger("hybrid.serve")
 

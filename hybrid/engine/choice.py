@@ -1,31 +1,17 @@
 """One choice being written: each row of logits becomes a token, and the token becomes events."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from hybrid.engine.context import Context
 from hybrid.engine.sampling import Sampler, score
 from hybrid.events import Event, FinishReason, Token
 from hybrid.kernels.tensor import Floats
-from hybrid.request import Request, Sampling
-from hybrid.text.grammar import Grammar
+from hybrid.text.frontend import Prepared
 from hybrid.text.parse import ReplyParser
-from hybrid.text.prompt import Prompt
 from hybrid.text.tokenizer import Tokenizer
 
 END_OF_REASONING = "</think>\n\n"
 CHARACTER_GRACE = 3  # tokens by which a budget may be passed, to finish a character
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A request that will not be refused. `max_tokens` is clamped, and `sampling` has its defaults."""
-
-    request: Request
-    prompt: Prompt
-    max_tokens: int
-    sampling: Sampling
-    grammar: Grammar | None
 
 
 class Writer:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 
 from hybrid.cache import PromptCache
 from hybrid.engine.ahead import ReadAhead
-from hybrid.engine.choice import Prepared, Writer
+from hybrid.engine.choice import Writer
 from hybrid.engine.decode import decode, score_prompt
 from hybrid.engine.draft import Drafting
 from hybrid.engine.mutex import Mutex
@@ -17,6 +17,7 @@ from hybrid.modelfile.weights import Weights
 from hybrid.reply import fold
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
+from hybrid.text.frontend import Prepared
 from hybrid.text.prompt import Prompter
 from hybrid.text.tokenizer import Tokenizer
 
