@@ -25,7 +25,7 @@ from typing import Any
 import hybrid
 from bench.peers import Server, hybrid_server, llama_server
 from bench.turns import race
-from hybrid.kernels.cpu.cores import default_threads
+from hybrid.host import default_threads
 from hybrid.modelfile.weights import load_weights
 from hybrid.text.tokenizer import Tokenizer
 

@@ -26,13 +26,14 @@ from safetensors.numpy import save_file
 from hybrid import hub
 from hybrid.convert import convert
 from hybrid.convert.checkpoint import read_tensors
+from hybrid.host import home
 from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.measure.perplexity import logprobs
 from hybrid.modelfile.describe import describe
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
-from hybrid.settings import Settings, home
+from hybrid.settings import Settings
 
 MODEL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = [("smollm2", "Q8_0"), ("smollm2", "Q4_K_M"), ("smollm2-wide", "Q4_K_M")]

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.peers import hybrid_server, resident
-from hybrid.kernels.cpu.cores import default_threads
+from hybrid.host import default_threads
 from hybrid.measure.speed import measure, timed
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner

@@ -23,7 +23,7 @@ from typing import Any
 import hybrid
 from bench import shape_model
 from bench.peers import Server, hybrid_server, llama_server
-from hybrid.kernels.cpu.cores import default_threads
+from hybrid.host import default_threads
 from hybrid.measure.speed import limits, token_cost
 from hybrid.modelfile.weights import load_weights
 from hybrid.settings import Settings

@@ -1,9 +1,6 @@
-"""How a session is set up: the arguments of `hybrid.load`, and the flags that the verbs share."""
+"""Declares a session's settings: the arguments of `hybrid.load`, and the flags that the verbs share."""
 
-import os
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 HOST_BACKENDS = ("cpu", "numpy")
 BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
@@ -30,12 +27,3 @@ class Settings:
     draft_max: int | None = None
     draft_backend: str | None = None
     draft_device: int | None = None
-
-
-def home() -> Path:
-    """The folder for this program's own files: `HYBRID_HOME`, or one in the user's cache folder."""
-    if chosen := os.environ.get("HYBRID_HOME"):
-        return Path(chosen).expanduser()
-    if sys.platform == "darwin":
-        return Path.home() / "Library" / "Caches" / "hybrid"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hybrid"

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import HybridError
-from hybrid.settings import home
+from hybrid.host import home
 
 STATE, KV, DIGEST, PARTIAL = SUFFIXES = ".state", ".kv", ".digest", ".partial"
 DEFAULT_BUDGET = 8 << 30

@@ -11,7 +11,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from hybrid.cli import terminal
-from hybrid.settings import home
+from hybrid.host import home
 
 log = logging.getLogger(__name__)
 

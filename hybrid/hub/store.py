@@ -4,7 +4,6 @@ HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
 HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, and source.json to say what it was made from
 """
 
-import fcntl
 import glob
 import hashlib
 import json
@@ -14,8 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hybrid.errors import HybridError
+from hybrid.host import home, lock
 from hybrid.hub.names import Name, checkpoint_files, choose, is_plain
-from hybrid.settings import home
 
 
 def root() -> Path:
@@ -90,8 +89,7 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other processes from writing in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with lock(folder / ".lock"):
             yield
     except OSError as error:
         raise HybridError(

@@ -6,8 +6,8 @@ import os
 from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
+from hybrid.host import default_threads
 from hybrid.kernels.cpu import CpuBackend, Mapped, abi
-from hybrid.kernels.cpu.cores import default_threads
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.modelfile.weights import Weights

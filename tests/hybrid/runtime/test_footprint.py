@@ -13,55 +13,10 @@ from hybrid.runtime import footprint
 from hybrid.settings import Settings
 from tests.models import build, open_runner
 
-MIB = 1 << 20
-MACHINE = {"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable:   1024000 kB\n"}
-
 
 @pytest.fixture(scope="module")
 def moe(tmp_path_factory):
     return load_weights(build(tmp_path_factory.mktemp("moe"), "moe", tie_word_embeddings=False).path)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 1000),
-        ({"proc/self/cgroup": "0::/a", "cg/a/memory.max": "max", "cg/a/memory.current": 5}, 1000),
-        (
-            {
-                "proc/self/cgroup": "0::/a/b",
-                "cg/a/b/memory.max": 900 * MIB,
-                "cg/a/b/memory.current": 100 * MIB,
-                "cg/a/memory.max": 500 * MIB,
-                "cg/a/memory.current": 400 * MIB,
-                "cg/a/memory.stat": f"anon 7\nactive_file {20 * MIB}\ninactive_file {30 * MIB}",
-            },
-            150,
-        ),
-        (
-            {
-                "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/hidden",
-                "cg/memory/memory.limit_in_bytes": 300 * MIB,
-                "cg/memory/memory.usage_in_bytes": 100 * MIB,
-                "cg/memory/memory.stat": f"inactive_file 1\ntotal_inactive_file {50 * MIB}",
-            },
-            250,
-        ),
-    ],
-)
-def test_the_tightest_limit_counts_and_cached_files_are_room(tmp_path, monkeypatch, files, expected):
-    for name, text in (MACHINE | files).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(host, "PROC", tmp_path / "proc")
-    monkeypatch.setattr(host, "CGROUPS", tmp_path / "cg")
-    assert host.available() == expected * MIB
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
-def test_a_limit_on_the_process_counts():
-    script = "from resource import *; from hybrid.host import *; setrlimit(RLIMIT_DATA, (2**30, 2**30)); "
-    assert 0 < int(subprocess.check_output([sys.executable, "-c", script + "print(available())"])) < 2**30
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")

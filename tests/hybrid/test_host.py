@@ -1,0 +1,129 @@
+"""Free memory, cores, locks and folders, on this system and on described ones."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from hybrid import host
+
+MIB = 1 << 20
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Puts the given files in place of the kernel's, on a machine with 1000 MiB available."""
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * MIB, active=0))
+    for name, folder in {"PROC": "proc", "CGROUPS": "cg", "CPUS": "cpus"}.items():
+        monkeypatch.setattr(host, name, tmp_path / folder)
+
+    def describe(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 1000),
+        ({"proc/self/cgroup": "0::/a", "cg/a/memory.max": "max", "cg/a/memory.current": 5}, 1000),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "cg/a/b/memory.max": 900 * MIB,
+                "cg/a/b/memory.current": 100 * MIB,
+                "cg/a/memory.max": 500 * MIB,
+                "cg/a/memory.current": 400 * MIB,
+                "cg/a/memory.stat": f"anon 7\nactive_file {20 * MIB}\ninactive_file {30 * MIB}",
+            },
+            150,
+        ),
+        (
+            {
+                "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/hidden",
+                "cg/memory/memory.limit_in_bytes": 300 * MIB,
+                "cg/memory/memory.usage_in_bytes": 100 * MIB,
+                "cg/memory/memory.stat": f"inactive_file 1\ntotal_inactive_file {50 * MIB}",
+            },
+            250,
+        ),
+    ],
+)
+def test_the_tightest_limit_counts_and_cached_files_are_free(machine, files, expected):
+    machine(files)
+    assert host.available() == expected * MIB
+
+
+@linux_only
+@pytest.mark.parametrize("limit", ["RLIMIT_DATA", "RLIMIT_AS"])
+def test_a_limit_on_the_process_counts(limit):
+    script = f"from resource import *; from hybrid.host import *; setrlimit({limit}, (2**30, 2**30)); "
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", script + "print(available())"])) < 2**30
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("allowed", "files", "threads"),
+    [
+        (range(16), {}, 8),
+        ([0, 1, 8], {}, 2),
+        (range(16), {"proc/self/cgroup": "0::/a/b", "cg/a/b/cpu.max": "max 100000"}, 8),
+        (range(16), {"proc/self/cgroup": "0::/a b/c", "cg/a b/cpu.max": "350000 100000"}, 3),
+        (range(16), {"proc/self/cgroup": "0::/", "cg/cpu.max": "20000 100000"}, 1),
+        (
+            range(16),
+            {
+                "proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/hidden",
+                "cg/cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                "cg/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            2,
+        ),
+    ],
+)
+def test_threads_follow_physical_cores_affinity_and_quota(machine, monkeypatch, allowed, files, threads):
+    machine(files | {f"cpus/cpu{i}/topology/thread_siblings_list": f"{i % 8},{i % 8 + 8}" for i in range(16)})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
+    assert host.default_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("system", "variables", "expected"),
+    [
+        ("linux", {}, "/home/u/.cache/hybrid"),
+        ("linux", {"HOME": "/"}, "/.cache/hybrid"),
+        ("linux", {"XDG_CACHE_HOME": "", "HYBRID_HOME": ""}, "/home/u/.cache/hybrid"),
+        ("linux", {"XDG_CACHE_HOME": "/fast"}, "/fast/hybrid"),
+        ("linux", {"XDG_CACHE_HOME": "relative"}, "relative/hybrid"),
+        ("linux", {"XDG_CACHE_HOME": "/spaced "}, "/spaced /hybrid"),
+        ("linux", {"XDG_CACHE_HOME": "/fast", "HYBRID_HOME": "~/mine"}, "/home/u/mine"),
+        ("darwin", {}, "/home/u/Library/Caches/hybrid"),
+        ("darwin", {"XDG_CACHE_HOME": "/fast"}, "/home/u/Library/Caches/hybrid"),
+        ("darwin", {"HYBRID_HOME": "/mine"}, "/mine"),
+    ],
+)
+def test_the_home_folder_stays_where_users_have_it(monkeypatch, system, variables, expected):
+    if system == "linux" != sys.platform:
+        pytest.skip("platformdirs follows the real system")
+    for name in ("HYBRID_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in ({"HOME": "/home/u"} | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "platform", system)
+    assert host.home() == Path(expected)
+
+
+def test_a_lock_keeps_out_the_flock_of_earlier_releases_until_it_is_released(tmp_path):
+    with (tmp_path / ".lock").open("w") as other:
+        with host.lock(tmp_path / ".lock"), pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
