@@ -17,7 +17,7 @@ thinking_or_not = pytest.mark.parametrize("thinking", [False, True], ids=["plain
 @every_protocol
 @streamed_or_not
 @thinking_or_not
-def test_every_scripted_case_parses_right(oracle, scripted_url, protocol, stream, thinking):
+def test_the_oracles_scripted_cases_parse_right(oracle, scripted_url, protocol, stream, thinking):
     script = json.loads((oracle / "scripted.json").read_text())
     for name, case in script["cases"].items():
         answer = protocol.ask(scripted_url, user(name), script["tools"], thinking, stream)
