@@ -72,9 +72,9 @@ def our_scan(device: Device) -> Callable[[], None]:
 
     constants = (random(TAPS, channels), -random(HEADS).abs(), random(HEADS), Norm(random(SIZE), 1e-6))
     states = (backend.state(TAPS - 1, channels), backend.state(HEADS, SIZE, SIZE))
-    layer = Delta(KEY_HEADS, HEADS, SIZE, SIZE, False, *constants, *states)
+    layer = Delta(KEY_HEADS, HEADS, SIZE, SIZE, False, *constants, conv_state=0, state=1)
     out, x = backend.buffer(MAX_ROWS, HEADS * SIZE), random(MAX_ROWS, channels + HEADS * (SIZE + 2))
-    return partial(scan.delta, device, MAX_ROWS, out, x, layer, update=True)
+    return partial(scan.delta, device, out, x, layer, *(state.values for state in states), update=True)
 
 
 def peer_scan(device: Device, module: str, name: str) -> Callable[[], object]:

@@ -24,12 +24,13 @@ from triton.backends.compiler import GPUTarget
 from hybrid.kernels.gpu import formats
 from hybrid.kernels.gpu.backend import GpuBackend, Matrix
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
-from hybrid.kernels.ops import Norm
+from hybrid.kernels.ops import Memory, Norm, Span, Step, text_positions
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.weights import Weights, block_shapes
 from hybrid.runtime.model import Model
+from hybrid.runtime.sequence import Sequence
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may have
 SHAPES = {  # hidden, FFN, query heads, KV heads, value heads, experts
@@ -132,14 +133,16 @@ def shape_weights(name: str) -> Weights:
     return Weights(ModelFile((), {}, {}), c, tensors)
 
 
-def record_model(backend: GpuBackend, weights: Weights, kv_type: str) -> None:
-    model = Model(weights, backend, kv_type, mtp=True)
+def record_model(backend: GpuBackend, weights: Weights, kv_type: str) -> Sequence:
+    """Records every program of a model, and returns a sequence to run them on."""
+    model = Model(weights, backend, mtp=True)
     assert model.draft_head
     model.record_forward(backend.program(), update=True, logits=False)
     model.record_forward(backend.program(), update=True)
     model.record_forward(backend.program(), update=False)
     model.record_commit(backend.program())
     model.draft_head.record_step(backend.program(), model.buffers)
+    return Sequence(weights.config, backend, kv_type, mtp=True)
 
 
 def record_types(backend: GpuBackend) -> None:
@@ -157,15 +160,19 @@ def compile_all(card: int, shapes: list[str], types: bool) -> list[Compiled]:
     triton.runtime.driver.set_active(AbsentDriver(card))
     device = Compiler(card)
     backend = EmptyBackend(device)
+    memories: list[Memory] = []  # for each of the back end's programs
     for name in shapes:
         for kv_type in ("f16", "q8_0"):
-            record_model(backend, shape_weights(name), kv_type)
+            memory = record_model(backend, shape_weights(name), kv_type).memory
+            memories += [memory] * (len(backend.programs) - len(memories))
     if types:
         record_types(backend)
+        memories.append(Memory())
     for rows in (1, FEW_ROWS, FEW_ROWS + 1, MAX_ROWS):
         device.decoding, known = rows <= FEW_ROWS, len(device.kernels)
-        for program in backend.programs:
-            program.launch(rows)
+        tokens, positions = np.zeros(rows, np.int32), text_positions(0, rows)
+        for program, memory in zip(backend.programs, memories, strict=True):
+            program.launch(Step(tokens, positions, (Span(memory, 0, range(rows)),)))
         if rows in (FEW_ROWS, MAX_ROWS) and len(device.kernels) > known:
             raise SystemExit(f"a step of {rows} rows compiled kernels of its own, which would stall a reply")
     return list(device.kernels.values())

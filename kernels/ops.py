@@ -1,4 +1,4 @@
-"""What a back end provides: memory, and the operations that `model.py` records into programs.
+"""Declares what a back end provides: memory, and the operations that `model.py` records into programs.
 
 `reference.py` is the specification of every operation.
 """
@@ -18,6 +18,8 @@ Buffer: TypeAlias = Any
 Matrix: TypeAlias = Any
 
 L2_EPS = 1e-6
+AXES = 3  # of a rotary position: time, row and column
+EMBEDDED = -1  # in place of a token id: the row is given as an embedding
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class State(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def read(self) -> Floats:
-        """A copy on the host."""
+        """Copies the values to the host."""
 
     def write(self, values: Floats) -> None: ...
 
@@ -48,11 +50,49 @@ class KV(Protocol):
     """
 
     def reserve(self, positions: int) -> None:
-        """Make room for this many positions, keeping those held."""
+        """Makes room for this many positions, keeping those held."""
 
     def read(self, start: int, stop: int) -> NDArray[np.generic]: ...
 
     def write(self, start: int, rows: NDArray[np.generic]) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """What one sequence keeps on a back end. A layer names its own part by index."""
+
+    states: tuple[State, ...] = ()
+    kvs: tuple[KV, ...] = ()
+
+
+@dataclass(frozen=True)
+class Span:
+    """The rows of a step that continue one sequence."""
+
+    memory: Memory
+    start: int  # the tokens that come before: the first row's KV slot, and its causal limit
+    rows: range
+
+
+@dataclass(frozen=True)
+class Step:
+    """The input of one run. Only the scan, the KV append, attention and the shift look at the spans."""
+
+    tokens: NDArray[np.int32]  # [rows]: ids, or EMBEDDED
+    positions: NDArray[np.int32]  # [rows, AXES], for the rotation
+    spans: tuple[Span, ...]  # in the order of their rows, each of a different sequence
+    embeddings: Floats | None = None  # [EMBEDDED rows, width], in order
+
+    def last_rows(self) -> "Step":
+        """Narrows the step to the last row of each span."""
+        last = [span.rows[-1] for span in self.spans]
+        spans = (Span(s.memory, s.start + len(s.rows) - 1, range(i, i + 1)) for i, s in enumerate(self.spans))
+        return Step(self.tokens[last], self.positions[last], tuple(spans))
+
+
+def text_positions(first: int, rows: int) -> NDArray[np.int32]:
+    """Makes the rotary positions of text, which count up alike on every axis."""
+    return np.arange(first, first + rows, dtype=np.int32).repeat(AXES).reshape(rows, AXES)
 
 
 @dataclass(frozen=True)
@@ -68,8 +108,8 @@ class Delta:
     a: Buffer  # [value_heads], -exp(A_log)
     dt_bias: Buffer  # [value_heads]
     norm: Norm  # [value_size]
-    conv_state: State  # [taps - 1, channels], the oldest row first
-    state: State  # [value_heads, key_size, value_size]
+    conv_state: int  # in `Memory.states`: [taps - 1, channels], the oldest row first
+    state: int  # in `Memory.states`: [value_heads, key_size, value_size]
 
     @property
     def channels(self) -> int:
@@ -87,8 +127,8 @@ class Attention:
     gated: bool
     q_norm: Norm | None  # [size]
     k_norm: Norm | None
-    frequencies: Buffer  # [n]: element i rotates with element i + n, by position * frequencies[i]
-    kv: KV
+    frequencies: Buffer  # [AXES, n]: element i rotates with element i + n, by (position @ frequencies)[i]
+    kv: int  # in `Memory.kvs`
 
     @property
     def q_width(self) -> int:
@@ -109,11 +149,11 @@ class Experts:
 class Program(Protocol):
     """Operations recorded once, then run any number of times over the first rows of their buffers."""
 
-    def run(self, tokens: Sequence[int], position: int) -> None:
-        """One row for each token, the first at `position`."""
+    def run(self, step: Step) -> None:
+        """Runs the operations over the step's rows. The KV slots that they write must be reserved."""
 
     def embed(self, out: Buffer, table: Matrix) -> None:
-        """out = table[tokens]"""
+        """out = table[tokens], or the step's own embedding where a row has one"""
 
     def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
         """out = norm(x); `out` may be `x`."""
@@ -125,13 +165,13 @@ class Program(Protocol):
         """out = silu(gate · u) * (up · u), where u = norm(x)"""
 
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
-        """Conv, scan and gated norm. Both states advance only with `update`; `x` is left as it was."""
+        """Runs the conv, scan and gated norm. The states advance only with `update`; `x` is not changed."""
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
-        """Store the rows' normed and rotated keys, and their values, at their positions."""
+        """Stores the rows' normed and rotated keys, and their values, in their KV slots."""
 
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
-        """Causal attention of the rows' normed and rotated queries over the stored keys, then the gate."""
+        """Attends causally with the rows' normed and rotated queries, then applies the gate."""
 
     def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
         """out += the top experts of x, weighted by a softmax over their logits, + sigmoid(gate) * shared
@@ -139,11 +179,11 @@ class Program(Protocol):
         A row of `route` holds each expert's logit, then the shared expert's gate.
         """
 
-    def shift(self, out: Buffer | None, x: Buffer, carry: State, update: bool) -> None:
-        """out = x one row later, with `carry` as its first row. With `update`, carry = x's last row."""
+    def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
+        """out = x one row later, after the state `carry`. With `update`, carry = the span's last row."""
 
     def last_row(self, *buffers: Buffer) -> None:
-        """Copy each buffer's last row over its first. Later operations see only it, at its position."""
+        """Moves the last row of span i to row i in each buffer. Later operations see only those rows."""
 
 
 class Backend(Protocol):
@@ -151,26 +191,27 @@ class Backend(Protocol):
 
     name: str  # numpy, cpu, cuda or triton-interpreter
     detail: str  # the instruction set and threads, or the card
+    arithmetic: str  # names whatever decides the bits of its results; part of the prompt cache's key
     on_gpu: bool
     max_rows: int  # the most rows worth running at once
 
     def matrix(self, *tensors: Tensor) -> Matrix:
-        """The tensors' rows, one after another. Their types may differ."""
+        """Loads the tensors' rows, one after another. Their types may differ."""
 
     def table(self, tensor: Tensor) -> Matrix:
-        """A matrix that only `embed` will read."""
+        """Loads a matrix that only `embed` will read."""
 
     def constant(self, values: Floats) -> Buffer: ...
 
     def buffer(self, rows: int, width: int) -> Buffer: ...
 
     def read(self, buffer: Buffer) -> Floats:
-        """The values on the host, valid until the next run. A GPU synchronises here and nowhere else."""
+        """Returns the values on the host, valid until the next run. A GPU synchronises only here."""
 
     def state(self, *shape: int) -> State: ...
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
-        """What each one's `read` gives. The copies may share one allocation."""
+        """Copies several states to the host. The copies may share one allocation."""
 
     def kv(self, heads: int, size: int, kv_type: str) -> KV: ...
 
@@ -180,4 +221,4 @@ class Backend(Protocol):
         """Returns once the recorded programs' weights are in place. A run sees to that by itself."""
 
     def close(self) -> None:
-        """Give back threads and device memory. Nothing made by this back end may be used again."""
+        """Gives back threads and device memory. Nothing made by this back end may be used again."""

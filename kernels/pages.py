@@ -1,4 +1,4 @@
-"""Host memory straight from the system, to which it goes back the moment it is dropped."""
+"""Allocates host memory straight from the system, to which it goes back the moment it is dropped."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ HUGE_PAGE = 2 << 20
 
 
 def allocate(size: int) -> Bytes:
-    """Zeros that cost nothing until they are touched; on huge pages, if there are enough to fill one."""
+    """Allocates zeros that cost nothing until touched; on huge pages, if there are enough to fill one."""
     huge = size >= HUGE_PAGE
     try:
         mapping = mmap.mmap(-1, size + (HUGE_PAGE if huge else 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -34,7 +34,7 @@ def allocate(size: int) -> Bytes:
 def allocate_together(
     shapes: Sequence[tuple[int, ...]], dtype: type[Element]
 ) -> tuple[NDArray[Element], ...]:
-    """Unset arrays in one allocation, which lasts as long as any of them."""
+    """Makes unset arrays in one allocation, which lasts as long as any of them."""
     ends = list(accumulate(map(math.prod, shapes), initial=0))
     size = ends[-1] * np.dtype(dtype).itemsize
     block = (allocate(size) if size >= HUGE_PAGE else np.empty(size, np.uint8)).view(dtype)

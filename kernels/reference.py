@@ -8,8 +8,8 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.kernels.ops import L2_EPS, Attention, Delta, Experts, Norm, State
-from hybrid.kernels.tensor import Floats, Tensor, kv_as, kv_floats
+from hybrid.kernels.ops import EMBEDDED, L2_EPS, Attention, Delta, Experts, Norm, State, Step
+from hybrid.kernels.tensor import Floats, Tensor, kv_as, kv_dtype, kv_floats, kv_row_shape
 
 SLAB = 1 << 20  # weights that are in float at a time
 
@@ -40,29 +40,62 @@ def l2norm(x: Floats) -> Floats:
     return np.asarray(x / np.sqrt((x * x).sum(-1, keepdims=True) + L2_EPS), np.float32)
 
 
-def product(x: Floats, w: Stack) -> Floats:
-    """[rows, columns] by the stack's [outputs, columns], dequantised a slab at a time."""
+def multiply(x: Floats, w: Stack) -> Floats:
+    """Multiplies [rows, columns] by the stack's [outputs, columns], dequantising a slab at a time."""
     step = max(1, SLAB // x.shape[1])
     slabs = (part.rows(slice(at, at + step)) for part in w for at in range(0, part.shape[0], step))
     return np.concatenate([x @ slab.floats().T for slab in slabs], axis=1)
 
 
-def rotate(x: Floats, position: int, frequencies: Floats) -> Floats:
-    """Half-split rotation of [rows, heads, size]."""
-    n = len(frequencies)
-    angles = np.arange(position, position + len(x), dtype=np.float32)[:, None, None] * frequencies
+def rotate(x: Floats, positions: NDArray[np.int32], frequencies: Floats) -> Floats:
+    """Applies RoPE to [rows, heads, size], pairing element i with element i + n."""
+    n = frequencies.shape[1]
+    angles = (positions.astype(np.float32) @ frequencies)[:, None]
     cos, sin, a, b = np.cos(angles), np.sin(angles), x[..., :n], x[..., n : 2 * n]
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, x[..., 2 * n :]], axis=-1)
 
 
 def scan(state: Floats, q: Floats, k: Floats, v: Floats, beta: Floats, decay: Floats) -> Floats:
-    """The gated delta rule over [rows, heads, ...]. Advances `state`, [heads, key size, value size]."""
+    """Runs the gated delta rule over [rows, heads, ...]. Advances `state`, [heads, key size, value size]."""
     out = np.empty_like(v)
     for t in range(len(v)):
         state *= decay[t, :, None, None]
         error = v[t, :, None] - k[t, :, None] @ state
         state += k[t, :, :, None] * (beta[t, :, None, None] * error)
         out[t] = (q[t, :, None] @ state)[:, 0]
+    return out
+
+
+def gated_delta_net(x: Floats, layer: Delta, states: Sequence[State], update: bool) -> Floats:
+    """Runs one sequence's rows through a layer: [rows, value_heads * value_size]."""
+    rows, heads, keys = len(x), layer.value_heads, layer.key_heads * layer.key_size
+    edges = np.cumsum([layer.channels, heads * layer.value_size, heads])
+    qkv, gate, beta, alpha = np.split(x, edges, axis=1)
+
+    window = np.concatenate([states[layer.conv_state].read(), qkv])
+    mixed = silu(np.sum([tap * window[i : i + rows] for i, tap in enumerate(layer.conv)], axis=0))
+    q, k, v = np.split(mixed, [keys, 2 * keys], axis=1)
+
+    h = np.arange(heads)
+    key_head = h // (heads // layer.key_heads) if layer.grouped else h % layer.key_heads
+    q, k = (l2norm(each.reshape(rows, layer.key_heads, -1))[:, key_head] for each in (q, k))
+    decay = np.exp(layer.a * np.logaddexp(0, alpha + layer.dt_bias))
+    state = states[layer.state].read()
+    o = scan(state, q * layer.key_size**-0.5, k, v.reshape(rows, heads, -1), sigmoid(beta), decay)
+
+    if update:
+        states[layer.conv_state].write(window[rows:])
+        states[layer.state].write(state)
+    return rms(o, layer.norm).reshape(rows, -1) * silu(gate)
+
+
+def causal_attention(q: Floats, kv: Floats) -> Floats:
+    """Attends with q, [rows, heads, size], over [slots, 2, kv_heads, size], whose last slots are q's own."""
+    future = np.arange(len(kv)) > np.arange(len(kv) - len(q), len(kv))[:, None]
+    out, group = np.empty_like(q), q.shape[1] // kv.shape[2]
+    for head in range(q.shape[1]):
+        keys, values = kv[:, :, head // group].swapaxes(0, 1)
+        out[:, head] = softmax(np.where(future, -np.inf, q[:, head] @ keys.T)) @ values
     return out
 
 
@@ -82,11 +115,11 @@ class HostState:
 
 
 class HostKV:
-    """Float32 where the other back ends keep float16, so that the reference adds no rounding."""
+    """Keys and values in float32 where other back ends keep 16 bits, so the reference adds no rounding."""
 
     def __init__(self, heads: int, size: int, kv_type: str) -> None:
-        self.dtype: type[np.generic] = np.uint8 if kv_type == "q8_0" else np.float32
-        self.rows = kv_as(np.zeros((1, 2, heads, size), np.float32), self.dtype)
+        self.dtype = kv_dtype(kv_type, exact=True)
+        self.rows = np.zeros((1, *kv_row_shape(heads, size, self.dtype)), self.dtype)
 
     def reserve(self, positions: int) -> None:
         if positions > len(self.rows):
@@ -102,30 +135,36 @@ class HostKV:
 
 
 def recorded(op: Callable[Concatenate["Program", P], None]) -> Callable[Concatenate["Program", P], None]:
-    """Calling the operation appends it to the program."""
+    """Makes a call of the operation append it to the program."""
 
     @wraps(op)
     def record(self: "Program", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self.steps.append(lambda program: op(program, *args, **kwargs))
+        self.ops.append(lambda program: op(program, *args, **kwargs))
 
     return record
 
 
 class Program:
-    def __init__(self) -> None:
-        self.steps: list[Callable[[Program], None]] = []
-        self.tokens = np.zeros(0, np.intp)
-        self.position = self.rows = 0
+    step: Step  # the one that is running
 
-    def run(self, tokens: Sequence[int], position: int) -> None:
-        self.tokens, self.position, self.rows = np.asarray(tokens, np.intp), position, len(tokens)
+    def __init__(self) -> None:
+        self.ops: list[Callable[[Program], None]] = []
+
+    @property
+    def rows(self) -> int:
+        return len(self.step.tokens)
+
+    def run(self, step: Step) -> None:
+        self.step = step
         with np.errstate(all="ignore"):  # the runner reports logits that are not finite
-            for step in self.steps:
-                step(self)
+            for op in self.ops:
+                op(self)
 
     @recorded
     def embed(self, out: Floats, table: Stack) -> None:
-        out[: self.rows] = table[0].rows(self.tokens).floats()
+        out[: self.rows] = table[0].rows(self.step.tokens.astype(np.intp).clip(0)).floats()
+        if self.step.embeddings is not None:
+            out[np.flatnonzero(self.step.tokens == EMBEDDED)] = self.step.embeddings
 
     @recorded
     def norm(self, out: Floats, x: Floats, norm: Norm) -> None:
@@ -133,55 +172,37 @@ class Program:
 
     @recorded
     def matmul(self, out: Floats, x: Floats, w: Stack, norm: Norm | None = None, add: bool = False) -> None:
-        y = product(rms(x[: self.rows], norm), w)
+        y = multiply(rms(x[: self.rows], norm), w)
         out[: self.rows] = out[: self.rows] + y if add else y
 
     @recorded
     def swiglu(self, out: Floats, x: Floats, gate: Stack, up: Stack, norm: Norm | None = None) -> None:
         u = rms(x[: self.rows], norm)
-        out[: self.rows] = silu(product(u, gate)) * product(u, up)
+        out[: self.rows] = silu(multiply(u, gate)) * multiply(u, up)
 
     @recorded
     def delta(self, out: Floats | None, x: Floats, layer: Delta, update: bool) -> None:
-        rows, heads, keys = self.rows, layer.value_heads, layer.key_heads * layer.key_size
-        edges = np.cumsum([layer.channels, heads * layer.value_size, heads])
-        qkv, gate, beta, alpha = np.split(x[:rows], edges, axis=1)
-
-        window = np.concatenate([layer.conv_state.read(), qkv])
-        mixed = silu(np.sum([tap * window[i : i + rows] for i, tap in enumerate(layer.conv)], axis=0))
-        q, k, v = np.split(mixed, [keys, 2 * keys], axis=1)
-
-        h = np.arange(heads)
-        key_head = h // (heads // layer.key_heads) if layer.grouped else h % layer.key_heads
-        q, k = (l2norm(each.reshape(rows, layer.key_heads, -1))[:, key_head] for each in (q, k))
-        decay = np.exp(layer.a * np.logaddexp(0, alpha + layer.dt_bias))
-        state = layer.state.read()
-        o = scan(state, q * layer.key_size**-0.5, k, v.reshape(rows, heads, -1), sigmoid(beta), decay)
-
-        if out is not None:
-            out[:rows] = rms(o, layer.norm).reshape(rows, -1) * silu(gate)
-        if update:
-            layer.conv_state.write(window[rows:])
-            layer.state.write(state)
+        for span in self.step.spans:
+            y = gated_delta_net(x[span.rows], layer, span.memory.states, update)
+            if out is not None:
+                out[span.rows] = y
 
     @recorded
     def append_kv(self, x: Floats, layer: Attention) -> None:
         kv = x[: self.rows, layer.q_width :].reshape(self.rows, 2, layer.kv_heads, layer.size)
-        keys = rotate(rms(kv[:, 0], layer.k_norm), self.position, layer.frequencies)
-        layer.kv.write(self.position, np.stack([keys, kv[:, 1]], axis=1))
+        keys = rotate(rms(kv[:, 0], layer.k_norm), self.step.positions, layer.frequencies)
+        for span in self.step.spans:
+            span.memory.kvs[layer.kv].write(span.start, np.stack([keys, kv[:, 1]], axis=1)[span.rows])
 
     @recorded
     def attend(self, out: Floats, x: Floats, layer: Attention) -> None:
-        rows, end = self.rows, self.position + self.rows
-        q, gate = np.split(x[:rows, : layer.q_width].reshape(rows, layer.heads, -1), [layer.size], axis=2)
-        q = rotate(rms(q, layer.q_norm), self.position, layer.frequencies) * layer.size**-0.5
-        kv = kv_floats(layer.kv.read(0, end))
-        future = np.arange(end) > np.arange(self.position, end)[:, None]
-        o = np.empty_like(q)
-        for head in range(layer.heads):
-            keys, values = kv[:, :, head // (layer.heads // layer.kv_heads)].swapaxes(0, 1)
-            o[:, head] = softmax(np.where(future, -np.inf, q[:, head] @ keys.T)) @ values
-        out[:rows] = (o * sigmoid(gate) if layer.gated else o).reshape(rows, -1)
+        heads = x[: self.rows, : layer.q_width].reshape(self.rows, layer.heads, -1)
+        q, gate = np.split(heads, [layer.size], axis=2)
+        q = rotate(rms(q, layer.q_norm), self.step.positions, layer.frequencies) * layer.size**-0.5
+        for span in self.step.spans:
+            kv = kv_floats(span.memory.kvs[layer.kv].read(0, span.start + len(span.rows)))
+            o = causal_attention(q[span.rows], kv)
+            out[span.rows] = (o * sigmoid(gate[span.rows]) if layer.gated else o).reshape(len(o), -1)
 
     @recorded
     def experts(self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts) -> None:
@@ -194,27 +215,30 @@ class Program:
                 (replace(w, data=w.data[expert]),) for (w,) in (layer.gate, layer.up, layer.down)
             )
             rows, slots = np.nonzero(chosen == expert)
-            hidden = silu(product(x[rows], gate)) * product(x[rows], up)
-            out[rows] += weights[rows, slots, None] * product(hidden, down)
+            hidden = silu(multiply(x[rows], gate)) * multiply(x[rows], up)
+            out[rows] += weights[rows, slots, None] * multiply(hidden, down)
 
     @recorded
-    def shift(self, out: Floats | None, x: Floats, carry: State, update: bool) -> None:
-        window = np.concatenate([carry.read()[None], x[: self.rows]])
-        if out is not None:
-            out[: self.rows] = window[:-1]
-        if update:
-            carry.write(window[-1])
+    def shift(self, out: Floats | None, x: Floats, carry: int, update: bool) -> None:
+        for span in self.step.spans:
+            window = np.concatenate([span.memory.states[carry].read()[None], x[span.rows]])
+            if out is not None:
+                out[span.rows] = window[:-1]
+            if update:
+                span.memory.states[carry].write(window[-1])
 
     @recorded
     def last_row(self, *buffers: Floats) -> None:
+        last = [span.rows[-1] for span in self.step.spans]
         for buffer in buffers:
-            buffer[0] = buffer[self.rows - 1]
-        self.position, self.rows = self.position + self.rows - 1, 1
+            buffer[: len(last)] = buffer[last]
+        self.step = self.step.last_rows()
 
 
 class NumpyBackend:
     name = "numpy"
     detail = "NumPy"
+    arithmetic = "numpy 1"
     on_gpu = False
     max_rows = 256
 

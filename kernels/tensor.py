@@ -1,4 +1,4 @@
-"""Weights as a file stores them."""
+"""Holds weights as a file stores them, and converts keys and values between their host layouts."""
 
 import contextlib
 import mmap
@@ -25,14 +25,14 @@ class Tensor:
         return (*self.data.shape[:-1], self.data.shape[-1] // block_bytes * block)
 
     def rows(self, which: slice | NDArray[np.intp]) -> "Tensor":
-        """Some of the rows (of each expert). A slice is a view."""
+        """Picks some of the rows (of each expert). A slice is a view."""
         return replace(self, data=self.data[..., which, :])
 
     def floats(self) -> Floats:
         return np.asarray(dequantize(np.ascontiguousarray(self.data), self.type)).reshape(self.shape)
 
     def release(self) -> None:
-        """Drop the file's pages from this process, once a back end has its own copy. They stay readable."""
+        """Drops the file's pages from this process, once a back end has a copy. They stay readable."""
         if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
             with contextlib.suppress(OSError):  # locked pages cannot be dropped, and need not be
                 self.mapping.madvise(mmap.MADV_DONTNEED)
@@ -42,15 +42,26 @@ def dequantize(data: NDArray[np.uint8], kind: Type) -> Floats:
     return np.asarray(gguf.quants.dequantize(data, kind), np.float32)
 
 
+def kv_dtype(kv_type: str, exact: bool = False) -> type[np.generic]:
+    """Picks the element that stands for a KV type on the host. `exact` is for the reference, `numpy`."""
+    return np.uint8 if kv_type == "q8_0" else np.float32 if exact else np.float16
+
+
+def kv_row_shape(heads: int, size: int, dtype: type[np.generic]) -> tuple[int, int, int]:
+    """Gives the shape of one slot of one layer on the host: keys, then values."""
+    block, block_bytes = gguf.GGML_QUANT_SIZES[Type.Q8_0]
+    return 2, heads, size // block * block_bytes if dtype is np.uint8 else size
+
+
 def kv_floats(rows: NDArray[np.generic]) -> Floats:
-    """Keys and values in any host layout, as float32."""
+    """Converts keys and values from any host layout to float32."""
     if rows.dtype == np.uint8:
         return dequantize(np.ascontiguousarray(rows, np.uint8), Type.Q8_0)
     return np.asarray(rows, np.float32)
 
 
 def kv_as(rows: NDArray[np.generic], dtype: type[np.generic]) -> NDArray[np.generic]:
-    """Keys and values in the host layout that `dtype` stands for."""
+    """Converts keys and values to the host layout that `dtype` stands for."""
     if rows.dtype == dtype:
         return rows
     values = kv_floats(rows)

@@ -1,4 +1,4 @@
-"""How well a model predicts a text."""
+"""Measures how well a model predicts a text."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from hybrid.validate import check_settings
 
 
 def logprobs(runner: Runner | FallbackRunner, tokens: Sequence[int]) -> Iterator[Floats]:
-    """Reads the tokens, and yields the log-probabilities after each, [vocab]."""
+    """Prefills the tokens, and yields the log-probabilities after each, [vocab]."""
     for at in range(0, len(tokens), VERIFY_ROWS):
         logits = runner.verify(tokens[at : at + VERIFY_ROWS])
         runner.commit(len(logits))

@@ -1,4 +1,4 @@
-"""`hybrid bench`: this model's speed on this machine, beside what the machine could do."""
+"""Measures a model's speed on this machine, beside the machine's limits, for `hybrid bench`."""
 
 import contextlib
 import math
@@ -51,7 +51,7 @@ def token_cost(weights: Weights, depth: int, settings: Settings | None = None) -
 
 
 def limits(weights: Weights, settings: Settings) -> Limits:
-    """The best of several tries, on back end `cpu`'s threads and instruction set."""
+    """Probes the limits: the best of several tries, on back end `cpu`'s threads and instruction set."""
     with contextlib.closing(open_host_backend(weights, replace(settings, backend="cpu"))) as backend:
         assert isinstance(backend, CpuBackend)
         probe, call = allocate(min(PROBE_BYTES, host.available() // 2)), backend.executor.call
@@ -70,7 +70,7 @@ def measure(
     depth: int = 0,
     profile: bool = False,
 ) -> dict[str, Any]:
-    """Medians over a few rounds of random tokens, after `depth` others, with no cache and no drafting."""
+    """Times random tokens after `depth` others, with no cache or drafting: medians of a few rounds."""
     total, context = (
         depth + prompt_tokens + decode_tokens,
         settings.context_length or weights.config.context_length,
@@ -136,7 +136,7 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
 
 
 def milliseconds(programs: list[Program], work: Callable[[], None], tokens: int) -> dict[str, float]:
-    """Each kind of operation's time for one token, the largest first."""
+    """Profiles the work: each kind of operation's time for one token, the largest first."""
     clocks = [np.zeros(len(program.ops)) for program in programs]
     for program, clock in zip(programs, clocks, strict=True):
         program.seconds = clock

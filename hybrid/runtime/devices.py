@@ -20,7 +20,7 @@ PACKED_SHARE = 0.85
 
 
 def open_host_backend(weights: Weights, settings: Settings) -> Backend:
-    """`cpu`, or `numpy` if it was asked for or, with a warning, if `cpu` was not built."""
+    """Opens `cpu`, or `numpy` if it was asked for or, with a warning, if `cpu` was not built."""
     if settings.backend != "numpy":
         try:
             library = abi.load_library()
@@ -41,7 +41,10 @@ def open_host_backend(weights: Weights, settings: Settings) -> Backend:
 
 
 def what_to_map(weights: Weights) -> Mapped:
-    """Experts go first: they are most of such a model's bytes, and the least of what a token reads."""
+    """Picks the weights that stay in the file's mapping when memory is short.
+
+    Experts go first: they are most of such a model's bytes, and the least of what a token reads.
+    """
     tensors, room = weights.tensors.values(), host.available()
     size = sum(tensor.data.nbytes for tensor in tensors)
     if size <= PACKED_SHARE * room:

@@ -8,6 +8,7 @@ from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
+from hybrid.runtime.layout import snapshot_layout
 from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Plan:
 
 
 def weights_per_token(weights: Weights) -> int:
-    """Leaves out the experts that are not chosen, an untied embedding table, and the draft head."""
+    """Counts the bytes that one token reads: not unchosen experts, an untied table or a draft head."""
     c, total = weights.config, 0
     for name, tensor in weights.tensors.items():
         if name.startswith(f"blk.{c.layers}.") or (name == "token_embd" and "output" in weights.tensors):
@@ -45,19 +46,16 @@ def weights_per_token(weights: Weights) -> int:
 
 
 def state_bytes(c: Config) -> int:
-    return 4 * sum(c.recurrent) * (c.delta_width * c.key_size + (c.conv_taps - 1) * c.conv_channels)
+    return snapshot_layout(c, "cpu", Settings.kv_type, mtp=False).state_bytes
 
 
 def kv_bytes_per_token(c: Config, settings: Settings) -> int:
-    layers = c.recurrent.count(False) + (c.mtp and settings.draft in ("auto", "mtp"))
-    values = 2 * layers * c.kv_width
-    if settings.kv_type == "q8_0":
-        return values * 34 // 32
-    return values * (4 if settings.backend == "numpy" else 2)
+    mtp = c.mtp and settings.draft in ("auto", "mtp")
+    return snapshot_layout(c, settings.backend, settings.kv_type, mtp).kv_bytes
 
 
 def buffer_bytes(c: Config) -> int:
-    """An estimate of one chunk's activations and of the logits."""
+    """Estimates the size of one chunk's activations and of the logits."""
     mixers = c.conv_channels + 2 * c.delta_width + 2 * c.q_width + 2 * c.kv_width
     return 4 * (CHUNK_ROWS * (6 * c.hidden + mixers + c.ffn + c.top_k * c.expert_ffn) + 32 * c.vocab)
 
@@ -68,13 +66,16 @@ def default_ram_budget() -> int:
 
 
 def can_run(weights: Weights) -> bool:
-    """The file is mapped already, so no `ulimit` counts it again. KV grows with use, and is left out."""
+    """Tells whether the model can run at all, if only from its file's mapping.
+
+    The file is mapped already, so no `ulimit` counts it again. KV grows with use, and is left out.
+    """
     private = state_bytes(weights.config) + buffer_bytes(weights.config)
     return weights_per_token(weights) + private <= host.physical() and private <= host.available()
 
 
 def plan(weights: Weights, settings: Settings) -> Plan:
-    """Arithmetic on the header: nothing is loaded, and nothing refused."""
+    """Sizes a session from the header. Nothing is loaded, and nothing refused."""
     c, room = weights.config, host.available()
     context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
     size = sum(tensor.data.nbytes for tensor in weights.tensors.values())

@@ -28,7 +28,7 @@ TOLERANCE = 0.2
 
 
 def checked_gpu_runner(weights: Weights, settings: Settings, mtp: bool) -> Runner:
-    """On failure, nothing stays on the card."""
+    """Loads the model onto the GPU and checks it. On failure, nothing stays on the card."""
     device = open_device(settings.device)
     check_fit(device, weights, settings, mtp)
     log.info("loading onto %s; a model's first start also compiles its kernels", device.detail)
@@ -57,7 +57,7 @@ def check_fit(device: Device, weights: Weights, settings: Settings, mtp: bool) -
 
 
 def sample_of(weights: Weights) -> Weights:
-    """The first layer of each kind, with few tokens and experts: the CPU loads and runs it in a moment."""
+    """Cuts out the first layer of each kind, with few tokens and experts, for the CPU to run quickly."""
     c = weights.config
     layers = sorted(c.recurrent.index(kind) for kind in set(c.recurrent))
     tensors = {name: t for name, t in weights.tensors.items() if not name.startswith("blk.")}
@@ -75,7 +75,7 @@ def sample_of(weights: Weights) -> Weights:
 
 
 def probe(runner: Runner) -> Floats:
-    """The logits of a prefill and of a decoding step."""
+    """Returns the logits of a prefill and of a decoding step."""
     tokens = [(7 + 37 * i) % runner.config.vocab for i in range(FEW_ROWS + 2)]
     logits = np.stack([runner.extend(tokens[:-1]).copy(), runner.extend(tokens[-1:])])
     runner.reset()
@@ -93,7 +93,7 @@ def check_against_cpu(sample: Weights, settings: Settings) -> None:
 
 
 def check_replay(runner: Runner) -> None:
-    """The first decoding step launches each kernel and the second replays a graph, on the same input.
+    """Checks that a graph's replay gives the logits of direct launches, on the same input.
 
     The rest compiles what drafting launches, so that no reply waits for that.
     """

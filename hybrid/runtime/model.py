@@ -1,12 +1,17 @@
-"""The network, described once. Each method records operations; a back end runs them."""
+"""Describes the network once, for every back end.
+
+Each `record` method appends operations to a program, which a back end runs. A model holds weights and
+activations; what a conversation has built up is in a `Sequence`.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from hybrid.kernels.ops import KV, Attention, Backend, Buffer, Delta, Experts, Matrix, Norm, Program, State
+from hybrid.kernels.ops import AXES, Attention, Backend, Buffer, Delta, Experts, Matrix, Norm, Program
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
+from hybrid.runtime.layout import first_state, kv_index
 from hybrid.settings import MAX_DRAFT
 
 VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
@@ -22,11 +27,11 @@ class Loader:
 
     weights: Weights
     backend: Backend
-    kv_type: str
     prefix: str = ""
+    layer: int = 0
 
-    def block(self, index: int) -> "Loader":
-        return Loader(self.weights, self.backend, self.kv_type, f"blk.{index}.")
+    def block(self, layer: int) -> "Loader":
+        return Loader(self.weights, self.backend, f"blk.{layer}.", layer)
 
     def matrix(self, *names: str) -> Matrix:
         return self.backend.matrix(*(self.weights.tensors[self.prefix + name] for name in names))
@@ -40,9 +45,9 @@ class Loader:
     def frequencies(self) -> Buffer:
         c, divisors = self.weights.config, self.weights.tensors.get("rope_freqs")
         frequencies = c.rope_theta ** -(np.arange(0, c.rope_size, 2) / c.rope_size)
-        return self.backend.constant(
-            (frequencies / (divisors.floats() if divisors else 1)).astype(np.float32)
-        )
+        by_axis = np.zeros((AXES, len(frequencies)), np.float32)
+        by_axis[0] = frequencies / (divisors.floats() if divisors else 1)  # text has one position on all axes
+        return self.backend.constant(by_axis)
 
 
 class Buffers:
@@ -50,15 +55,15 @@ class Buffers:
 
     def __init__(self, c: Config, backend: Backend, rows: int) -> None:
         self.x = backend.buffer(rows, c.hidden)  # the residual stream
-        self.u = backend.buffer(rows, c.hidden)
-        self.delta_in = backend.buffer(rows, delta_in_width(c))
-        self.delta_out = backend.buffer(rows, c.delta_width)
-        self.qkv = backend.buffer(rows, c.q_width + 2 * c.kv_width)
-        self.attended = backend.buffer(rows, c.heads * c.head_size)
-        self.ffn = backend.buffer(rows, c.ffn)
-        self.route = backend.buffer(rows, c.experts + 1)
-        self.shared = backend.buffer(rows, c.hidden)
-        self.joined = backend.buffer(rows, 2 * c.hidden)
+        self.u = backend.buffer(rows, c.hidden)  # the residual stream, normed
+        self.delta_in = backend.buffer(rows, delta_in_width(c))  # q | k | v | gate | beta | alpha
+        self.delta_out = backend.buffer(rows, c.delta_width)  # the scan's output, normed and gated
+        self.qkv = backend.buffer(rows, c.q_width + 2 * c.kv_width)  # attention's q (with its gate) | k | v
+        self.attended = backend.buffer(rows, c.heads * c.head_size)  # attention's output, gated
+        self.ffn = backend.buffer(rows, c.ffn)  # SwiGLU's output
+        self.route = backend.buffer(rows, c.experts + 1)  # each expert's logit, then the shared one's gate
+        self.shared = backend.buffer(rows, c.hidden)  # the shared expert's output
+        self.joined = backend.buffer(rows, 2 * c.hidden)  # the draft head's embedding | hidden state
 
 
 def delta_in_width(c: Config) -> int:
@@ -81,11 +86,12 @@ class DeltaMixer:
             a=load.constant("ssm_a"),
             dt_bias=load.constant("ssm_dt.bias"),
             norm=load.norm("ssm_norm"),
-            conv_state=load.backend.state(c.conv_taps - 1, c.conv_channels),
-            state=load.backend.state(c.value_heads, c.key_size, c.value_size),
+            conv_state=first_state(c, load.layer),
+            state=first_state(c, load.layer) + 1,
         )
 
     def record(self, p: Program, b: Buffers, update: bool, last_row: bool) -> None:
+        """x += out · delta(project · norm(x))"""
         projected = b.delta_in if update else self.log
         p.matmul(projected, b.x, self.project, self.norm)
         p.delta(b.delta_out, projected, self.layer, update)
@@ -107,7 +113,7 @@ class AttentionMixer:
             q_norm=load.norm("attn_q_norm") if c.qk_norm else None,
             k_norm=load.norm("attn_k_norm") if c.qk_norm else None,
             frequencies=load.frequencies(),
-            kv=load.backend.kv(c.kv_heads, c.head_size, load.kv_type),
+            kv=kv_index(c, load.layer),
         )
 
     def record_kv(self, p: Program, b: Buffers) -> None:
@@ -115,7 +121,10 @@ class AttentionMixer:
         p.append_kv(b.qkv, self.layer)
 
     def record(self, p: Program, b: Buffers, update: bool, last_row: bool) -> None:
-        """Keys and values are stored even without `update`: later rows overwrite the rejected ones."""
+        """x += out · attend(project · norm(x))
+
+        Keys and values are stored even without `update`: later rows overwrite the rejected ones.
+        """
         self.record_kv(p, b)
         if last_row:
             p.last_row(b.x, b.qkv)
@@ -139,6 +148,7 @@ class Ffn:
             self.experts = Experts(c.experts, c.top_k, *routed)
 
     def record(self, p: Program, b: Buffers) -> None:
+        """x += down · (silu(gate · u) * (up · u)), where u = norm(x)"""
         if self.experts is None:
             p.swiglu(b.ffn, b.x, self.gate, self.up, self.norm)
             p.matmul(b.x, b.ffn, self.down, add=True)
@@ -161,7 +171,7 @@ class DraftHead:
         self.join = load.matrix("nextn.eh_proj")
         self.mixer, self.ffn = AttentionMixer(c, load), Ffn(c, load)
         self.norm = load.norm("nextn.shared_head_norm")
-        self.carry = load.backend.state(c.hidden)  # the last position's hidden state
+        self.carry = first_state(c, load.layer)  # holds the last token's hidden state
 
         head = (
             tensors.get(f"{load.prefix}nextn.shared_head_head")
@@ -174,23 +184,24 @@ class DraftHead:
         self.logits = load.backend.buffer(1, len(self.ids))
 
     def record_input(self, p: Program, b: Buffers) -> None:
-        """From the tokens and the hidden states in `b.u` to the block's input in `b.x`."""
+        """x = join · [enorm(table[tokens]) | hnorm(u)], where u holds the hidden states"""
         p.embed(b.x, self.table)
         p.norm(b.joined[:, : self.width], b.x, self.enorm)
         p.norm(b.joined[:, self.width :], b.u, self.hnorm)
         p.matmul(b.x, b.joined, self.join)
 
     def record_follow(self, p: Program, b: Buffers, hidden: Buffer, update: bool) -> None:
-        """Keeps the block's KV abreast of the model's. Nothing else of the block is needed for that."""
+        """Appends the block's keys and values for the rows that the model has just run, and no more."""
         p.shift(b.u, hidden, self.carry, update)
         self.record_input(p, b)
         self.mixer.record_kv(p, b)
 
     def record_begin(self, p: Program, b: Buffers) -> None:
+        """Puts the last token's hidden state in `b.u`, for the first `record_step`."""
         p.shift(b.u, b.x, self.carry, update=False)
 
     def record_step(self, p: Program, b: Buffers) -> None:
-        """One row. Leaves its own hidden state in `b.u`, where the next step looks for it."""
+        """Drafts one token, and leaves its hidden state in `b.u` for the next step."""
         self.record_input(p, b)
         self.mixer.record(p, b, update=True, last_row=False)
         self.ffn.record(p, b)
@@ -199,8 +210,8 @@ class DraftHead:
 
 
 class Model:
-    def __init__(self, weights: Weights, backend: Backend, kv_type: str, mtp: bool) -> None:
-        c, load = weights.config, Loader(weights, backend, kv_type)
+    def __init__(self, weights: Weights, backend: Backend, mtp: bool) -> None:
+        c, load = weights.config, Loader(weights, backend)
         self.mixers: list[DeltaMixer | AttentionMixer] = []
         self.ffns: list[Ffn] = []
         for index, recurrent in enumerate(c.recurrent):
@@ -214,20 +225,16 @@ class Model:
 
         rows = max(backend.max_rows, VERIFY_ROWS)
         self.buffers = Buffers(c, backend, rows)
-        self.hidden = backend.buffer(rows, c.hidden)
+        self.hidden = backend.buffer(rows, c.hidden)  # the last layer's output, normed
         self.logits = backend.buffer(VERIFY_ROWS, c.vocab)
 
         self.deltas = [mixer for mixer in self.mixers if isinstance(mixer, DeltaMixer)]
-        self.states: list[State] = [s for m in self.deltas for s in (m.layer.conv_state, m.layer.state)]
-        self.kvs: list[KV] = [mixer.layer.kv for mixer in self.mixers if isinstance(mixer, AttentionMixer)]
-        if self.draft_head:
-            self.states.append(self.draft_head.carry)
-            self.kvs.append(self.draft_head.mixer.layer.kv)
 
     def record_forward(self, p: Program, update: bool, logits: bool = True) -> None:
-        """With `update`, the states advance and only the last row gets logits, in row 0.
+        """Records the forward pass.
 
-        Without, every row gets logits and the states wait for `record_commit`.
+        With `update`, the states advance and only the last row of span i gets logits, in row i. Without,
+        every row gets logits and the states wait for `record_commit`.
         """
         b = self.buffers
         p.embed(b.x, self.table)

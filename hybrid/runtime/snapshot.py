@@ -1,4 +1,4 @@
-"""A runner's state on the host, in one layout for every back end. Nothing here is ever changed."""
+"""Holds a sequence's state on the host, immutable and in one layout for every back end."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,17 +25,18 @@ class Snapshot:
     tokens: Tokens
     states: tuple[Floats, ...]  # each DeltaNet layer's conv and recurrent state, then a draft head's
     segments: tuple[Segment, ...]  # in order, covering every token
+    lag: int = 0  # see `Sequence.lag`
 
 
 def common_prefix(a: Tokens, b: Tokens) -> int:
-    """How many tokens the two begin with alike."""
+    """Counts the tokens that the two begin with alike."""
     size = min(len(a), len(b))
     differences = np.flatnonzero(a[:size] != b[:size])
     return int(differences[0]) if len(differences) else size
 
 
 def clip(segments: Iterable[Segment], start: int, stop: int) -> tuple[Segment, ...]:
-    """Positions `start` to `stop`. A segment that is cut is copied, as a view would keep it all alive."""
+    """Cuts out positions `start` to `stop`. A cut segment is copied, as a view would keep it all alive."""
     clipped = []
     for segment in segments:
         first, last = max(start, segment.start), min(stop, segment.stop)

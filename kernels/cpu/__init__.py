@@ -14,11 +14,13 @@ from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
+ARITHMETIC = 1  # raise it when a change to the kernels changes any result, so that cached prompts miss
+
 Mapped = Literal["experts", "weights"] | None
 
 
 class CpuBackend:
-    """`mapped` weights are read from the file's mapping: that is slower, but they need not fit in memory."""
+    """Runs a model on the C kernels. `mapped` weights stay in the file: slower, but they need not fit."""
 
     name = "cpu"
     on_gpu = False
@@ -28,6 +30,7 @@ class CpuBackend:
         self.executor = Executor(library, isa, threads)
         self.mapped = mapped
         self.detail = f"{isa}, {threads} thread{'s' * (threads > 1)}{f', {mapped} mapped' if mapped else ''}"
+        self.arithmetic = f"cpu {isa} {ARITHMETIC}"
         self.arena = Arena()
         self.programs: list[Program] = []  # for profiling
 
@@ -42,7 +45,7 @@ class CpuBackend:
         return np.array(values, np.float32, order="C")
 
     def buffer(self, rows: int, width: int) -> Floats:
-        """Rows are an odd number of cache lines apart, so that a column spreads over all the cache's sets."""
+        """Allocates rows an odd number of cache lines apart, to spread a column over the cache's sets."""
         stride = round_up(4 * width, abi.LINE) | abi.LINE
         return allocate(rows * stride).view(np.float32).reshape(rows, -1)[:, :width]
 

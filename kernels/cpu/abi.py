@@ -1,10 +1,12 @@
-"""The C library's structures and entry points, as `src/abi.h` and `src/executor.c` declare them."""
+"""Declares the C library's structures and entry points, as `src/abi.h` and `src/executor.c` declare them."""
 
 import ctypes
 import enum
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
+
+from hybrid.errors import BackendError
 
 ISAS = ("avx512", "avx2", "neon", "portable")  # the fastest first
 LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
@@ -47,7 +49,7 @@ class Delta(ctypes.Structure):
         (c_int32, "key_heads value_heads key_size value_size taps grouped"),
         (c_void_p, "conv a dt_bias"),
         (Norm, "norm"),
-        (c_void_p, "conv_state state"),
+        (c_int32, "conv_state state"),
     )
 
 
@@ -61,10 +63,9 @@ class Kv(ctypes.Structure):
 
 class Attention(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "heads gated rotated"),
+        (c_int32, "heads gated rotated kv"),
         (Norm, "q_norm k_norm"),
         (c_void_p, "frequencies"),
-        (POINTER(Kv), "kv"),
     )
 
 
@@ -74,18 +75,33 @@ class Experts(ctypes.Structure):
 
 class Op(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "kind flag"), (View, "out x"), (Norm, "norm"), (Matrix, "w up"), (c_void_p, "layer")
+        (c_int32, "kind flag carry"), (View, "out x"), (Norm, "norm"), (Matrix, "w up"), (c_void_p, "layer")
     )
 
 
+class Span(ctypes.Structure):
+    _fields_ = fields((c_void_p, "states kvs"), (c_int32, "start first_row rows"))
+
+
+class Step(ctypes.Structure):
+    _fields_ = fields(
+        (c_void_p, "tokens positions embeddings"), (POINTER(Span), "spans"), (c_int32, "rows span_count")
+    )
+
+
+STRUCTURES = (View, Norm, Part, Matrix, Packing, Delta, StateCopy, Kv, Attention, Experts, Op, Span, Step)
+CONSTANTS = {"LINE": LINE, "STRIP": STRIP, "PAGE": PAGE, "MAX_TAPS": MAX_TAPS, "KINDS": len(Kind)}
+REBUILD = "reinstall hybrid with pip's --force-reinstall --no-cache-dir"
+
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "size": (c_int, c_char_p),
     "tile": (c_int, c_char_p),
     "open": (c_void_p, c_char_p, c_int),
     "close": (None, c_void_p),
     "reads": (c_bool, c_void_p, c_int),
     "packs": (c_bool, c_void_p, c_int),
     "pack": (None, c_void_p, POINTER(Packing), c_int),
-    "run": (c_bool, c_void_p, POINTER(Op), c_int, c_void_p, c_int, c_int, c_void_p),
+    "run": (c_bool, c_void_p, POINTER(Op), c_int, POINTER(Step), c_void_p),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),
     "copy_states": (None, c_void_p, POINTER(StateCopy), c_int),
     "peak": (c_double, c_void_p),
@@ -94,18 +110,28 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 
 def load_library(path: Path | None = None) -> ctypes.CDLL:
-    """The library built with the package. Raises OSError, with the reason, if there is none."""
+    """Loads the package's library. Raises OSError if there is none, BackendError if it is stale."""
     path = path or next(Path(__file__).parent.glob("_native*.so"), None)
     if path is None:
         raise OSError(
-            "the C kernels were not built; install a C compiler (gcc 9 or later, or clang), "
-            "then reinstall hybrid with pip's --force-reinstall --no-cache-dir"
+            f"the C kernels were not built; install a C compiler (gcc 9 or later, or clang), then {REBUILD}"
         )
     library = ctypes.CDLL(str(path))
+    if difference := first_difference(library):
+        raise BackendError(f"{path} was built from other sources ({difference} differs); {REBUILD}")
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(library, f"hybrid_{name}")
         function.restype, function.argtypes = result, arguments
     return library
+
+
+def first_difference(library: ctypes.CDLL) -> str | None:
+    """Names an entry point, a structure or a constant on which the library and this module disagree."""
+    for name in SIGNATURES:
+        if not hasattr(library, f"hybrid_{name}"):
+            return f"hybrid_{name}"
+    sizes = {structure.__name__: ctypes.sizeof(structure) for structure in STRUCTURES} | CONSTANTS
+    return next((name for name, size in sizes.items() if library.hybrid_size(name.encode()) != size), None)
 
 
 def runnable_isas(library: ctypes.CDLL) -> list[str]:

@@ -1,4 +1,4 @@
-"""One instance of the C library: an instruction set, a thread pool and its working memory."""
+"""Calls one instance of the C library: an instruction set, a thread pool and its working memory."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ from hybrid.kernels.cpu import abi
 
 
 def close_own(library: ctypes.CDLL, handle: int, pid: int) -> None:
-    """A forked child has its parent's pool but none of its threads, so it can neither use nor close it."""
+    """Closes a pool that this process opened. A forked child has its parent's pool without its threads."""
     if pid == os.getpid():
         library.hybrid_close(handle)
 
@@ -48,7 +48,7 @@ class Executor:
             return getattr(self._library, f"hybrid_{name}")(self._handle, *arguments)
 
     def start_packing(self) -> None:
-        """One call for all that is queued, so that it goes on while another thread keeps the GIL."""
+        """Packs all that is queued in one background call, which goes on while a thread keeps the GIL."""
         queued, self.to_pack = self.to_pack, []
 
         def pack() -> None:
@@ -61,7 +61,7 @@ class Executor:
             packer.shutdown(wait=False)
 
     def wait(self) -> None:
-        """If the packing failed, this raises its error every time: the weights would be zeros."""
+        """Waits for the packing. If it failed, raises its error every time: the weights would be zeros."""
         if packing := self._packing:
             packing.result()
             self._packing = None

@@ -6,7 +6,7 @@ token and position as it is run.
 
 import ctypes
 import sys
-from collections.abc import Sequence
+import weakref
 from typing import Any, cast
 
 import numpy as np
@@ -16,8 +16,7 @@ from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.abi import Kind
 from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.storage import KV, Matrix, State
-from hybrid.kernels.ops import Attention, Delta, Experts, Norm
-from hybrid.kernels.ops import State as AnyState
+from hybrid.kernels.ops import AXES, EMBEDDED, Attention, Delta, Experts, Memory, Norm, Step
 from hybrid.kernels.tensor import Floats, Type
 
 
@@ -28,31 +27,69 @@ class Program:
         self.seconds: NDArray[np.float64] | None = None  # set to zeros, one for each op, to profile
         self._array = (abi.Op * 0)()
         self._alive: list[object] = []  # everything that the structures point into
-        self._kvs: list[KV] = []
-        self._max_rows = self._vocab = sys.maxsize
+        self._state_shapes: dict[int, tuple[int, ...]] = {}  # what a memory must hold, by index
+        self._kv_shapes: dict[int, tuple[int, int]] = {}
+        self._tables = weakref.WeakKeyDictionary[Memory, tuple[Any, Any]]()
+        self._max_rows = self._max_spans = self._vocab = sys.maxsize
+        self._width = 0  # of an embedding
         self._one_row = False
 
-    def run(self, tokens: Sequence[int], position: int) -> None:
-        if not 0 < len(tokens) <= self._max_rows or min(tokens) < 0 or max(tokens) >= self._vocab:
+    def run(self, step: Step) -> None:
+        # Copies, because `last_row` narrows them in place.
+        tokens, positions = np.array(step.tokens, np.int32), np.array(step.positions, np.int32, order="C")
+        ids = tokens.tolist()
+        if not 0 < len(ids) <= self._max_rows or min(ids) < EMBEDDED or max(ids) >= self._vocab:
             raise ValueError(f"a run takes 1 to {self._max_rows} tokens, each below {self._vocab}")
-        if position < 0 or any(position + len(tokens) > kv.capacity for kv in self._kvs):
-            raise ValueError(f"no KV is reserved for {len(tokens)} rows at position {position}")
+        expect(positions.shape, (len(ids), AXES))
+        embeddings = None
+        if self._width and EMBEDDED in ids:
+            embeddings = np.ascontiguousarray(step.embeddings, np.float32)
+            expect(embeddings.shape, (ids.count(EMBEDDED), self._width))
         if len(self._array) != len(self.ops):
             self._array = (abi.Op * len(self.ops))(*self.ops)
-        ids = (ctypes.c_int32 * len(tokens))(*tokens)
+        addresses = (None if each is None else each.ctypes.data for each in (tokens, positions, embeddings))
+        struct = abi.Step(*addresses, self._spans(step), len(ids), len(step.spans))
         seconds = None if self.seconds is None else self.seconds.ctypes.data
-        if not self.executor.call("run", self._array, len(self._array), ids, len(ids), position, seconds):
-            raise MemoryError(f"no working memory is left for a step of {len(tokens)} tokens")
+        if not self.executor.call("run", self._array, len(self._array), struct, seconds):
+            raise MemoryError(f"no working memory is left for a step of {len(ids)} tokens")
+
+    def _spans(self, step: Step) -> "ctypes.Array[abi.Span]":
+        if not 0 < len(step.spans) <= self._max_spans:
+            raise ValueError(f"a run takes 1 to {self._max_spans} spans")
+        structs, done = [], 0
+        for span in step.spans:
+            rows, tables = span.rows, self._tables.get(span.memory) or self._make_tables(span.memory)
+            if rows.step != 1 or not done <= rows.start < rows.stop <= len(step.tokens):
+                raise ValueError(f"the span {rows} is out of order, or outside {len(step.tokens)} rows")
+            kvs = cast(tuple[KV, ...], span.memory.kvs)
+            if span.start < 0 or any(span.start + len(rows) > kvs[i].capacity for i in self._kv_shapes):
+                raise ValueError(f"no KV is reserved for {len(rows)} rows after {span.start}")
+            structs.append(abi.Span(*map(ctypes.addressof, tables), span.start, rows.start, len(rows)))
+            done = rows.stop
+        return (abi.Span * len(structs))(*structs)
+
+    def _make_tables(self, memory: Memory) -> tuple[Any, Any]:
+        """Checks a memory's shapes, and lists the addresses of its states and of its KV caches."""
+        states, kvs = cast(tuple[State, ...], memory.states), cast(tuple[KV, ...], memory.kvs)
+        for index, shape in self._state_shapes.items():
+            expect(states[index].shape, shape)
+        for index, shape in self._kv_shapes.items():
+            expect((kvs[index].struct.heads, kvs[index].struct.size), shape)
+        tables = self._tables[memory] = (
+            (ctypes.c_void_p * len(states))(*(state.values.ctypes.data for state in states)),
+            (ctypes.c_void_p * len(kvs))(*(ctypes.addressof(kv.struct) for kv in kvs)),
+        )
+        return tables
 
     def labels(self) -> list[str]:
-        """Each op's kind, with the types of its weights."""
+        """Names each op's kind, with the types of its weights."""
         types = (sorted({Type(part.type).name for part in op.w.parts[: op.w.count]}) for op in self.ops)
         return [
             " ".join([Kind(op.kind).name.lower(), *names]) for op, names in zip(self.ops, types, strict=True)
         ]
 
     def embed(self, out: Floats, table: Matrix) -> None:
-        self._vocab = min(self._vocab, table.struct.parts[0].rows)
+        self._vocab, self._width = min(self._vocab, table.struct.parts[0].rows), table.shape[1]
         self._add(Kind.EMBED, out=self._view(out, table.shape[1]), w=self._matrix(table))
 
     def norm(self, out: Floats, x: Floats, norm: Norm) -> None:
@@ -60,10 +97,10 @@ class Program:
         self._add(Kind.NORM, out=self._view(out, width), x=self._view(x, width), norm=self._norm(norm, width))
 
     def matmul(self, out: Floats, x: Floats, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
-        self._product(Kind.MATMUL, out, x, w, norm, flag=add)
+        self._matmul(Kind.MATMUL, out, x, w, norm, flag=add)
 
     def swiglu(self, out: Floats, x: Floats, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
-        self._product(Kind.SWIGLU, out, x, gate, norm, up=self._matrix(up, gate.shape))
+        self._matmul(Kind.SWIGLU, out, x, gate, norm, up=self._matrix(up, gate.shape))
 
     def delta(self, out: Floats | None, x: Floats, layer: Delta, update: bool) -> None:
         heads, taps, width = layer.value_heads, len(layer.conv), layer.value_heads * layer.value_size
@@ -98,10 +135,10 @@ class Program:
         )
         self._add(Kind.EXPERTS, out=self._view(out, width), x=self._view(x, width), layer=self._layer(struct))
 
-    def shift(self, out: Floats | None, x: Floats, carry: AnyState, update: bool) -> None:
+    def shift(self, out: Floats | None, x: Floats, carry: int, update: bool) -> None:
         width = x.shape[1]
         views = {"out": self._view(out, width), "x": self._view(x, width)}
-        self._add(Kind.SHIFT, flag=update, layer=self._state(carry, width), **views)
+        self._add(Kind.SHIFT, flag=update, carry=self._state(carry, width), **views)
 
     def last_row(self, *buffers: Floats) -> None:
         for buffer in buffers:
@@ -109,21 +146,20 @@ class Program:
         self._add(Kind.ONE_ROW)
         self._one_row = True
 
-    def _product(self, kind: Kind, out: Floats, x: Floats, w: Matrix, norm: Norm | None, **more: Any) -> None:
+    def _matmul(self, kind: Kind, out: Floats, x: Floats, w: Matrix, norm: Norm | None, **more: Any) -> None:
         rows, columns = w.shape
         views = {"out": self._view(out, rows), "x": self._view(x, columns)}
         self._add(kind, norm=self._norm(norm, columns), w=self._matrix(w), **views, **more)
 
     def _attention(self, kind: Kind, out: Floats | None, x: Floats, layer: Attention) -> None:
-        kv, rotated = cast(KV, layer.kv), len(layer.frequencies)
-        expect((kv.struct.heads, kv.struct.size), (layer.kv_heads, max(layer.size, 2 * rotated)))
-        self._kvs.append(kv)
+        rotated = layer.frequencies.shape[1]
+        expect((layer.size,), (max(layer.size, 2 * rotated),))
+        self._kv_shapes[layer.kv] = (layer.kv_heads, layer.size)
         struct = abi.Attention(
-            *(layer.heads, layer.gated, rotated),
+            *(layer.heads, layer.gated, rotated, layer.kv),
             self._norm(layer.q_norm, layer.size),
             self._norm(layer.k_norm, layer.size),
-            self._address(layer.frequencies, rotated),
-            ctypes.pointer(kv.struct),
+            self._address(layer.frequencies, AXES, rotated),
         )
         inputs = self._view(x, layer.q_width + 2 * layer.kv_heads * layer.size)
         self._add(kind, out=self._view(out, layer.heads * layer.size), x=inputs, layer=self._layer(struct))
@@ -135,7 +171,9 @@ class Program:
         if buffer is None:
             return abi.View()
         expect(buffer.shape[1:], (width,))
-        if not self._one_row:
+        if self._one_row:
+            self._max_spans = min(self._max_spans, len(buffer))
+        else:
             self._max_rows = min(self._max_rows, len(buffer))
         self._alive.append(buffer)
         return abi.View(buffer.ctypes.data, buffer.strides[0] // buffer.itemsize, width)
@@ -148,10 +186,9 @@ class Program:
     def _norm(self, norm: Norm | None, width: int) -> abi.Norm:
         return abi.Norm(self._address(norm.weight, width), norm.eps) if norm else abi.Norm()
 
-    def _state(self, state: AnyState, *shape: int) -> int:
-        expect(state.shape, shape)
-        self._alive.append(state)
-        return cast(State, state).values.ctypes.data
+    def _state(self, index: int, *shape: int) -> int:
+        self._state_shapes[index] = shape
+        return index
 
     def _matrix(self, matrix: Matrix, shape: tuple[int, int] | None = None) -> abi.Matrix:
         expect(matrix.shape, shape or matrix.shape)

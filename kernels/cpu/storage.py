@@ -1,4 +1,4 @@
-"""Memory in the layouts that the C code reads: weights, recurrent state, and pages of keys and values."""
+"""Allocates weights, recurrent state and KV pages in the layouts that the C code reads."""
 
 import ctypes
 import math
@@ -13,7 +13,7 @@ from hybrid.errors import BackendError
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.pages import HUGE_PAGE, Bytes, allocate, allocate_together
-from hybrid.kernels.tensor import Floats, Tensor, kv_as
+from hybrid.kernels.tensor import Floats, Tensor, kv_as, kv_dtype, kv_row_shape
 
 ARENA = 64 * HUGE_PAGE
 PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
@@ -98,7 +98,7 @@ def codebook(tensor: Tensor) -> NDArray[np.int8] | None:
 
 
 class State:
-    """Kept as strips, [heads, strips, rows, STRIP]. Only a DeltaNet's has three axes; others are one row."""
+    """A state kept as [heads, strips, rows, STRIP]. Only a DeltaNet's has three axes; others are one row."""
 
     def __init__(self, executor: Executor, arena: Arena, shape: tuple[int, ...]) -> None:
         self.executor, self.shape = executor, shape
@@ -117,7 +117,7 @@ class State:
 
 
 def read_states(executor: Executor, states: Sequence[State]) -> tuple[Floats, ...]:
-    """Page faults are most of the cost. So the copies share huge pages, and all the threads write them."""
+    """Copies states to the host, on all threads and into shared huge pages: page faults cost the most."""
     hosts = allocate_together([state.shape for state in states], np.float32)
     copies = (state.copy(host, store=False) for state, host in zip(states, hosts, strict=True))
     executor.call("copy_states", (abi.StateCopy * len(states))(*copies), len(states))
@@ -125,14 +125,15 @@ def read_states(executor: Executor, states: Sequence[State]) -> tuple[Floats, ..
 
 
 class KV:
-    """Pages that never move, in the layout that `src/kv.h` draws."""
+    """Keys and values in pages that never move, in the layout that `src/kv.h` draws."""
 
     def __init__(self, executor: Executor, arena: Arena, heads: int, size: int, kv_type: str) -> None:
         quantised = kv_type == "q8_0"
         self.executor, self.arena = executor, arena
-        self.dtype: type[np.generic] = np.uint8 if quantised else np.float16
-        self.row_shape = (2, heads, size // 32 * 34 if quantised else size)
-        self.page_bytes = abi.PAGE * 2 * heads * round_up(size, 32) // 32 * (34 if quantised else 64)
+        self.dtype = kv_dtype(kv_type)
+        self.row_shape = kv_row_shape(heads, size, self.dtype)
+        padded_row = kv_row_shape(heads, round_up(size, 32), self.dtype)
+        self.page_bytes = abi.PAGE * math.prod(padded_row) * np.dtype(self.dtype).itemsize
         self.pages: list[Bytes] = []
         self.addresses: list[int] = []
         self.struct = abi.Kv(None, heads, size, quantised)

@@ -1,4 +1,4 @@
-"""Flash-style attention with grouped queries. The fewer the rows, the more programs share out the keys."""
+"""Runs flash attention with grouped queries. The fewer the rows, the more programs share out the keys."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device, blocks, power_of_two
 from hybrid.kernels.gpu.memory import DeviceKV
-from hybrid.kernels.ops import Attention, Norm
+from hybrid.kernels.ops import AXES, KV, Attention, Norm
 
 HALF_MAX = constexpr(65504.0)
 KEYS = constexpr(32)  # positions in a tile
+PLACE_SIZE, POSITION_AXES = constexpr(PLACE), constexpr(AXES)
 MOST_SPLITS = MAX_ROWS // FEW_ROWS
 
 
@@ -33,9 +34,9 @@ class Sizes:
 
 @triton.jit
 def rotated(
-    x: tensor, live: tensor, position: tensor, norm: tensor, eps: tensor, frequencies: tensor, S: constexpr
+    x: tensor, live: tensor, place: tensor, norm: tensor, eps: tensor, frequencies: tensor, S: constexpr
 ) -> tensor:
-    """The heads at `x`, [rows, 1], normed and rotated: [rows, tile]."""
+    """Norms the heads at `x`, [rows, 1], and rotates them to the positions at `place`: [rows, tile]."""
     at = tl.arange(0, S.tile)[None, :]
     first, turns = at < S.pairs, at < 2 * S.pairs
     partner = tl.where(first, at + S.pairs, at - S.pairs)
@@ -44,13 +45,16 @@ def rotated(
         factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / S.head + eps)
         own *= factor * tl.load(norm + at, at < S.head, 0.0)
         other *= factor * tl.load(norm + partner, turns, 0.0)
-    angle = position.to(tl.float32) * tl.load(frequencies + at % S.pairs, turns, 0.0)
+    angle = tl.zeros(own.shape, tl.float32)
+    for axis in tl.static_range(POSITION_AXES):
+        position = tl.load(place + 1 + axis, live, 0).to(tl.float32)
+        angle += position * tl.load(frequencies + axis * S.pairs + at % S.pairs, turns, 0.0)
     return own * tl.cos(angle) + tl.where(first, -other, other) * tl.sin(angle)
 
 
 @triton.jit
 def store_heads(kv: tensor, scales: tensor, head: tensor, y: tensor, live: tensor, S: constexpr) -> None:
-    """`head`, [rows, 1], counts heads from the start of the cache."""
+    """Writes `y` into the cache. `head`, [rows, 1], counts heads from the start of the cache."""
     at = tl.arange(0, S.tile)[None, :]
     if scales is None:
         y = tl.where(tl.abs(y) > HALF_MAX, tl.where(y < 0, -HALF_MAX, HALF_MAX), y)
@@ -76,70 +80,70 @@ def load_heads(kv: tensor, scales: tensor, head: tensor, live: tensor, S: conste
     return y
 
 
-@triton.jit(do_not_specialize=["kv_heads", "skipped", "count"])
+@triton.jit(do_not_specialize=["kv_heads", "count"])
 def append(
     kv: tensor,
     scales: tensor,
     x: tensor,
-    start: tensor,
+    places: tensor,
     norm: tensor,
     frequencies: tensor,
     eps: tensor,
     x_stride: tensor,
     kv_heads: tensor,
-    skipped: tensor,
     count: tensor,
     S: constexpr,
     ROWS: constexpr,
 ) -> None:
+    """Stores one KV head of ROWS rows of `x`, [rows, keys | values], in their slots of the cache."""
     row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, S.tile)[None, :]
-    position, live = tl.load(start) + skipped + row, row < count
+    slot, live = tl.load(places) + row, row < count
     x += row * x_stride + tl.program_id(1) * S.head
-    head = position.to(tl.int64) * 2 * kv_heads + tl.program_id(1)
-    store_heads(kv, scales, head, rotated(x, live, position, norm, eps, frequencies, S), live, S)
+    head = slot.to(tl.int64) * 2 * kv_heads + tl.program_id(1)
+    store_heads(
+        kv, scales, head, rotated(x, live, places + row * PLACE_SIZE, norm, eps, frequencies, S), live, S
+    )
     values = tl.load(x + kv_heads * S.head + at, live & (at < S.head), 0.0)
     store_heads(kv, scales, head + kv_heads, values, live, S)
 
 
-@triton.jit(do_not_specialize=["skipped", "count"])
+@triton.jit(do_not_specialize=["count"])
 def queries(
     out: tensor,
     x: tensor,
-    start: tensor,
+    places: tensor,
     norm: tensor,
     frequencies: tensor,
     eps: tensor,
     x_stride: tensor,
-    skipped: tensor,
     count: tensor,
     S: constexpr,
     ROWS: constexpr,
 ) -> None:
-    """Normed and rotated, as float16: [rows, heads, tile]."""
+    """Norms and rotates the queries, into float16: [rows, heads, tile]."""
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     x += row * x_stride + head * S.q_stride
-    q = rotated(x, row < count, tl.load(start) + skipped + row, norm, eps, frequencies, S)
+    q = rotated(x, row < count, places + row * PLACE_SIZE, norm, eps, frequencies, S)
     q = tl.where(tl.abs(q) > HALF_MAX, tl.where(q < 0, -HALF_MAX, HALF_MAX), q)
     out += (row * tl.num_programs(1) + head) * S.tile + tl.arange(0, S.tile)[None, :]
     tl.store(out, q.to(tl.float16), row < count)
 
 
-@triton.jit(do_not_specialize=["skipped", "count", "group", "together"])
+@triton.jit(do_not_specialize=["count", "group", "together"])
 def attend_split(
     means: tensor,
     masses: tensor,
     q: tensor,
     kv: tensor,
     scales: tensor,
-    start: tensor,
-    skipped: tensor,
+    places: tensor,
     count: tensor,
     group: tensor,
     together: tensor,
     S: constexpr,
     QUERIES: constexpr,
 ) -> None:
-    """`together` rows' queries for one KV head, over one split of the keys.
+    """Attends with `together` rows' queries for one KV head, over one split of the keys.
 
     Leaves each query's mean value and the log of its softmax mass. The grid does not depend on the
     position, so one graph serves them all.
@@ -150,8 +154,8 @@ def attend_split(
     row, stop = first + index // group, tl.minimum(first + together, count)
     query, live = (row * kv_heads + kv_head) * group + index % group, row < stop
     at = tl.arange(0, S.tile)[None, :]
-    position = tl.load(start) + skipped
-    end = position + stop
+    start = tl.load(places)
+    end = start + stop
     span = (end + splits * KEYS - 1) // (splits * KEYS) * KEYS
 
     tile = tl.load(q + query[:, None] * S.tile + at, live[:, None], 0.0)
@@ -162,7 +166,7 @@ def attend_split(
         key = base + tl.arange(0, KEYS)
         head, held = key.to(tl.int64)[:, None] * 2 * kv_heads + kv_head, key[:, None] < end
         scores = tl.dot(tile, tl.trans(load_heads(kv, scales, head, held, S))) * S.head**-0.5
-        scores = tl.where(key[None, :] <= position + row[:, None], scores, float("-inf"))
+        scores = tl.where(key[None, :] <= start + row[:, None], scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp(scores - higher[:, None]).to(tl.float16), tl.exp(top - higher)
         total = tl.dot(shares, load_heads(kv, scales, head + kv_heads, held, S), total * fade[:, None])
@@ -201,34 +205,27 @@ def combine(
     tl.store(out + row * out_stride + head * S.head + at, y, inside)
 
 
-def cache_and_sizes(layer: Attention) -> tuple[torch.Tensor, torch.Tensor | None, Sizes]:
-    assert isinstance(layer.kv, DeviceKV)
-    return layer.kv.rows, layer.kv.scales, Sizes(layer.size, len(layer.frequencies), layer.gated)
+def cache_and_sizes(layer: Attention, kv: KV) -> tuple[torch.Tensor, torch.Tensor | None, Sizes]:
+    assert isinstance(kv, DeviceKV)
+    return kv.rows, kv.scales, Sizes(layer.size, layer.frequencies.shape[1], layer.gated)
 
 
 def rotation(layer: Attention, norm: Norm | None) -> tuple[object, ...]:
     return norm and norm.weight, layer.frequencies, norm.eps if norm else 0.0
 
 
-def append_kv(
-    device: Device, rows: int, start: torch.Tensor, skipped: int, x: torch.Tensor, layer: Attention
-) -> None:
-    (*cache, s), tile = cache_and_sizes(layer), device.tile(1, rows)
-    args = (x[:, layer.q_width :], start, *rotation(layer, layer.k_norm), x.stride(0), layer.kv_heads)
-    device.launch(append, (blocks(rows, tile), layer.kv_heads), *cache, *args, skipped, rows, S=s, ROWS=tile)
+def append_kv(device: Device, places: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV) -> None:
+    """Stores one sequence's rows. `places`, [rows, PLACE], has their KV slots and rotary positions."""
+    (kv, scales, s), rows, tile = cache_and_sizes(layer, cache), len(x), device.tile(1, len(x))
+    args = (x[:, layer.q_width :], places, *rotation(layer, layer.k_norm), x.stride(0), layer.kv_heads, rows)
+    device.launch(append, (blocks(rows, tile), layer.kv_heads), kv, scales, *args, S=s, ROWS=tile)
 
 
 def attend(
-    device: Device,
-    rows: int,
-    start: torch.Tensor,
-    skipped: int,
-    out: torch.Tensor,
-    x: torch.Tensor,
-    layer: Attention,
+    device: Device, places: torch.Tensor, out: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV
 ) -> None:
-    """The first row is at position `start[0] + skipped`."""
-    kv, scales, s = cache_and_sizes(layer)
+    """Attends with one sequence's rows, placed as for `append_kv`."""
+    (kv, scales, s), rows = cache_and_sizes(layer, cache), len(x)
     group, few, tile = layer.heads // layer.kv_heads, rows <= FEW_ROWS, device.tile(1, rows)
     q = device.scratch("queries", MAX_ROWS, layer.heads, s.tile, dtype=torch.float16)
     means = device.scratch("means", MAX_ROWS, layer.heads, s.tile)
@@ -240,12 +237,12 @@ def attend(
     together = 1 if few else width // group
 
     by_head = (blocks(rows, tile), layer.heads)
-    args = (q, x, start, *rotation(layer, layer.q_norm), x.stride(0), skipped, rows)
+    args = (q, x, places, *rotation(layer, layer.q_norm), x.stride(0), rows)
     device.launch(queries, by_head, *args, S=s, ROWS=tile)
     device.launch(
         attend_split,
         (blocks(rows, together), layer.kv_heads, splits),
-        *(means, masses, q, kv, scales, start, skipped, rows, group, together),
+        *(means, masses, q, kv, scales, places, rows, group, together),
         S=s,
         QUERIES=width,
         num_warps=4 if few else 8,

@@ -1,4 +1,4 @@
-"""The back end's interface: programs are lists of launches, and short steps replay them from a graph."""
+"""Back end `cuda`: records programs as lists of launches, and replays short steps from a graph."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -6,106 +6,145 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hybrid.kernels.gpu import attention, experts, formats, linear, scan
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device
-from hybrid.kernels.ops import Attention, Delta, Experts, Norm, State
+from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, State, Step
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 log = logging.getLogger("hybrid.gpu")
+
+ARITHMETIC = 1  # raise it when a change to the kernels changes any result, so that cached prompts miss
 
 Buffer = torch.Tensor
 Matrix = tuple[Part, ...]
 
 
 class Program:
-    """Tokens and position live on the device, so a graph depends only on its row count."""
+    """A list of launches. Tokens and positions live on the device, so one graph serves every position."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.inputs = device.zeros(1 + MAX_ROWS, dtype=torch.int32)  # the position, then the tokens
-        self.steps: list[Callable[[int], None]] = []  # each takes the run's row count
+        self.inputs = device.zeros((1 + PLACE) * MAX_ROWS, dtype=torch.int32)
+        self.tokens, self.places = self.inputs[:MAX_ROWS], self.inputs[MAX_ROWS:].view(MAX_ROWS, PLACE)
+        self.launches: list[Callable[[Step], None]] = []
         self.narrowed = False  # whether `last_row` has been recorded
-        self.graphs: dict[int, Callable[[], None]] = {}
+        self.graphs: dict[tuple[object, ...], Callable[[], None]] = {}
         self.moves = device.moves
 
-    def run(self, tokens: Sequence[int], position: int) -> None:
-        device, rows = self.device, len(tokens)
+    def run(self, step: Step) -> None:
+        device, rows = self.device, len(step.tokens)
+        key = (rows, *((span.memory, span.rows) for span in step.spans))
+        replayable = rows <= FEW_ROWS and len(step.spans) == 1 and step.embeddings is None
         with device.active():
             if self.moves != device.moves:  # the KV cache grew, and the graphs point at its old place
                 self.graphs, self.moves = {}, device.moves
-            device.send(self.inputs, [position, *tokens])
-            if rows in self.graphs:
-                self.graphs[rows]()
+            device.send(self.inputs, inputs_of(step))
+            if replayable and key in self.graphs:
+                self.graphs[key]()
                 return
             # The real step doubles as the warm-up: it compiles and allocates all that the capture needs.
-            self.launch(rows)
-            if rows <= FEW_ROWS and self.steps:
-                self.graphs[rows] = device.capture(partial(self.launch, rows))
+            self.launch(step)
+            if replayable and self.launches:
+                self.graphs[key] = device.capture(partial(self.launch, step))
 
-    def launch(self, rows: int) -> None:
-        for step in self.steps:
-            step(rows)
+    def launch(self, step: Step) -> None:
+        for launch in self.launches:
+            launch(step)
 
     def record(self, operation: Callable[..., None], *args: object, **options: object) -> None:
+        """Records an operation that treats every row alike, and takes their count."""
         narrowed, device = self.narrowed, self.device
-        self.steps.append(lambda rows: operation(device, 1 if narrowed else rows, *args, **options))
+        self.launches.append(
+            lambda step: operation(device, len(step.spans if narrowed else step.tokens), *args, **options)
+        )
+
+    def record_spans(self, operation: Callable[[Memory, slice, Buffer], None]) -> None:
+        """Records an operation that runs once for each span, given its memory, its rows and their places."""
+        narrowed = self.narrowed
+
+        def launch(step: Step) -> None:
+            for i, span in enumerate(step.spans):
+                rows = slice(i, i + 1) if narrowed else slice(span.rows.start, span.rows.stop)
+                operation(span.memory, rows, self.places[span.rows[-1] if narrowed else span.rows[0] :])
+
+        self.launches.append(launch)
 
     def embed(self, out: Buffer, table: Matrix) -> None:
-        self.record(linear.embed, out, self.inputs[1:], *table)
+        def place_embeddings(step: Step) -> None:
+            if step.embeddings is not None:
+                rows = self.device.upload(np.flatnonzero(step.tokens == EMBEDDED))
+                out[rows] = self.device.upload(step.embeddings)
+
+        self.record(linear.embed, out, self.tokens, *table)
+        self.launches.append(place_embeddings)
 
     def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
         self.record(linear.normalize, out, x, norm)
 
     def matmul(self, out: Buffer, x: Buffer, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
-        self.record(linear.product, out, x, w, norm=norm, add=add)
+        self.record(linear.multiply, out, x, w, norm=norm, add=add)
 
     def swiglu(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
         if len(gate) > 1 or len(up) > 1:
             raise ValueError("each matrix of a SwiGLU must have one type")
-        self.record(linear.product, out, x, gate, *up, norm=norm)
+        self.record(linear.multiply, out, x, gate, *up, norm=norm)
 
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
-        self.record(scan.delta, out, x, layer, update)
+        def launch(memory: Memory, rows: slice, _: Buffer) -> None:
+            states = on_device(memory.states[layer.conv_state]), on_device(memory.states[layer.state])
+            scan.delta(self.device, None if out is None else out[rows], x[rows], layer, *states, update)
+
+        self.record_spans(launch)
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
-        self.record_at(attention.append_kv, x, layer)
+        def launch(memory: Memory, rows: slice, places: Buffer) -> None:
+            attention.append_kv(self.device, places, x[rows], layer, memory.kvs[layer.kv])
+
+        self.record_spans(launch)
 
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
-        self.record_at(attention.attend, out, x, layer)
+        def launch(memory: Memory, rows: slice, places: Buffer) -> None:
+            attention.attend(self.device, places, out[rows], x[rows], layer, memory.kvs[layer.kv])
 
-    def record_at(self, operation: Callable[..., None], *args: object) -> None:
-        """For an operation that needs its position: the run's, plus the rows that `last_row` skipped."""
-        narrowed, device, start = self.narrowed, self.device, self.inputs
-
-        def step(rows: int) -> None:
-            skipped = rows - 1 if narrowed else 0
-            operation(device, rows - skipped, start, skipped, *args)
-
-        self.steps.append(step)
+        self.record_spans(launch)
 
     def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
         self.record(experts.add_experts, out, x, route, shared, layer)
 
-    def shift(self, out: Buffer | None, x: Buffer, carry: State, update: bool) -> None:
-        def copy(_: Device, rows: int) -> None:
+    def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
+        def copy(memory: Memory, rows: slice, _: Buffer) -> None:
             if out is not None:
-                out[0].copy_(on_device(carry))
-                out[1:rows].copy_(x[: rows - 1])
+                out[rows][0].copy_(on_device(memory.states[carry]))
+                out[rows][1:].copy_(x[rows][:-1])
             if update:
-                on_device(carry).copy_(x[rows - 1])
+                on_device(memory.states[carry]).copy_(x[rows][-1])
 
-        self.record(copy)
+        self.record_spans(copy)
 
     def last_row(self, *buffers: Buffer) -> None:
-        def copy(_: Device, rows: int) -> None:
-            for buffer in buffers if rows > 1 else ():
-                buffer[0].copy_(buffer[rows - 1])
+        def copy(step: Step) -> None:
+            for i, span in enumerate(step.spans):
+                for buffer in buffers if span.rows[-1] != i else ():
+                    buffer[i].copy_(buffer[span.rows[-1]])
 
-        self.record(copy)
+        if not self.narrowed:
+            self.launches.append(copy)
         self.narrowed = True
+
+
+def inputs_of(step: Step) -> NDArray[np.int32]:
+    """Lays a step out for the device: MAX_ROWS token ids, then each row's place."""
+    inputs = np.zeros(MAX_ROWS + PLACE * len(step.tokens), np.int32)
+    inputs[: len(step.tokens)] = step.tokens.clip(0)
+    places = inputs[MAX_ROWS:].reshape(-1, PLACE)
+    places[:, 1:] = step.positions
+    for span in step.spans:
+        places[span.rows.start : span.rows.stop, 0] = range(span.start, span.start + len(span.rows))
+    return inputs
 
 
 class GpuBackend:
@@ -113,6 +152,7 @@ class GpuBackend:
 
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.detail, self.on_gpu = device, device.name, device.detail, device.on_gpu
+        self.arithmetic = f"{device.name} {device.detail} {ARITHMETIC}"
         self.programs: list[Program] = []
         self.converted: set[Type] = set()
 
@@ -156,10 +196,10 @@ class GpuBackend:
         return self.programs[-1]
 
     def wait(self) -> None:
-        """Each matrix was uploaded as it was made."""
+        """Returns at once: each matrix was uploaded as it was made."""
 
     def close(self) -> None:
         for program in self.programs:
-            program.steps.clear()
+            program.launches.clear()
             program.graphs.clear()
         self.device.close()

@@ -1,4 +1,4 @@
-"""Gated DeltaNet, one row after another in a single kernel: for decoding and short verification."""
+"""Runs Gated DeltaNet one row after another in a single kernel: for decoding and short verification."""
 
 from dataclasses import dataclass
 
@@ -37,7 +37,7 @@ def key_head_of(head: tensor, key_heads: tensor, heads: tensor, S: constexpr) ->
 
 @triton.jit
 def convolve(source: tensor, row: tensor, channel: tensor, inside: tensor, TAPS: constexpr) -> tensor:
-    """silu(conv) at these rows and channels, and zero outside. Rows before the first are the state's."""
+    """Computes silu(conv) at these rows and channels, zero outside. Earlier rows come from the state."""
     x, x_stride, history, taps, channels = source
     total = 0.0
     for tap in tl.static_range(TAPS):
@@ -62,7 +62,7 @@ def advance_history(source: tensor, count: tensor, channel: tensor, inside: tens
 
 @triton.jit
 def gates(x: tensor, a: tensor, dt_bias: tensor, head: tensor, heads: tensor) -> tuple[tensor, tensor]:
-    """beta and log(decay). `x` points at the first beta of each row."""
+    """Computes beta and log(decay). `x` points at the first beta of each row."""
     alpha = tl.load(x + heads + head) + tl.load(dt_bias + head)
     small = tl.exp(-tl.abs(alpha))
     softplus = tl.maximum(alpha, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
@@ -71,7 +71,7 @@ def gates(x: tensor, a: tensor, dt_bias: tensor, head: tensor, heads: tensor) ->
 
 @triton.jit
 def gated(o: tensor, gate: tensor, inside: tensor, norm: tensor, eps: tensor, S: constexpr) -> tensor:
-    """rms(o) * silu(gate), for [rows, value tile]."""
+    """Computes rms(o) * silu(gate), for [rows, value tile]."""
     j, z = tl.arange(0, S.value_tile)[None, :], tl.load(gate, inside, 0.0)
     o *= tl.rsqrt(tl.sum(o * o, 1, keep_dims=True) / S.value_size + eps)
     return o * tl.load(norm + j, j < S.value_size, 0.0) * (z / (1 + tl.exp(-z)))
@@ -98,7 +98,13 @@ def recur(
     S: constexpr,
     ROWS: constexpr,
 ) -> None:
-    """One value head. Its state stays in registers from the first row to the last."""
+    """Runs the whole layer for one value head, whose state stays in registers from first row to last.
+
+    `x` is [count, q | k | v | gate | beta | alpha] and `out` is [count, heads * value size]. The recurrent
+    state is [heads, key size, value size], the conv's history [taps - 1, channels] and its weights
+    [taps, channels]. `a` and `dt_bias` are [heads]. `arrivals`, [key heads], counts the programs that have
+    finished with a key head's history, so that the last one may advance it.
+    """
     head = tl.program_id(0)
     key_head = key_head_of(head, key_heads, heads, S)
     keys, values = key_heads * S.key_size, heads * S.value_size

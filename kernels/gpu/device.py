@@ -1,4 +1,4 @@
-"""Memory, launches and graphs: on a card, or on the host under Triton's interpreter."""
+"""Provides memory, launches and graphs: on a card, or on the host under Triton's interpreter."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,9 +11,11 @@ import triton
 from numpy.typing import NDArray
 
 from hybrid.errors import BackendError
+from hybrid.kernels.ops import AXES
 
 MAX_ROWS = 512
 FEW_ROWS = 8  # up to here a step runs the decoding kernels, from a graph
+PLACE = 1 + AXES  # integers that place a row: its KV slot, then its rotary position
 OLDEST_CARD = (8, 0)
 COARSEST_TILE = 1024
 
@@ -42,7 +44,7 @@ class Device:
         return np.errstate(all="ignore")  # masked lanes compute with anything
 
     def tile(self, size: int, extent: int) -> int:
-        """The tile for an axis of `extent`, where a card wants `size`."""
+        """Picks the tile for an axis of `extent`, where a card wants `size`."""
         return max(size, min(power_of_two(extent), COARSEST_TILE)) if self.coarse else size
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -52,7 +54,7 @@ class Device:
         return tensor
 
     def scratch(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """Memory that every layer shares. It is made on an operation's first run, which no graph captures."""
+        """Returns memory that all layers share, made on an operation's first run, which no graph captures."""
         key = (name, shape, dtype)
         if key not in self._scratch:
             self._scratch[key] = self.zeros(*shape, dtype=dtype)
@@ -64,17 +66,17 @@ class Device:
         self._owned.pop(id(tensor)).untyped_storage().resize_(0)
 
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
-        """A temporary copy."""
+        """Copies host values to a temporary tensor."""
         return torch.from_numpy(np.array(values, order="C")).to(self.where)
 
     def download(self, tensor: torch.Tensor) -> NDArray[Any]:
-        """A copy in ordinary memory."""
+        """Copies a tensor to ordinary host memory."""
         with self.active():
             return tensor.to("cpu", copy=True).numpy()
 
-    def send(self, out: torch.Tensor, values: list[int]) -> None:
+    def send(self, out: torch.Tensor, values: NDArray[np.int32]) -> None:
         """Writes a step's few integers, without waiting. CUDA stages pageable memory before it returns."""
-        out[: len(values)].copy_(torch.tensor(values, dtype=out.dtype), non_blocking=True)
+        out[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)
 
     def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
         """Waits for a step's result."""
@@ -84,7 +86,7 @@ class Device:
         kernel[grid](*args, **constants, enable_fp_fusion=True)
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        """What replays the launches. Capturing runs none of them, so no state advances."""
+        """Returns a function that replays the launches. Capturing runs none, so no state advances."""
         return launches
 
     def free_bytes(self) -> int | None:

@@ -1,4 +1,4 @@
-"""Routed experts. Decoding reads only the chosen ones; prefill groups the rows by expert."""
+"""Runs the routed experts. Decoding reads only the chosen ones; prefill groups the rows by expert."""
 
 import torch
 import triton
@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
-from hybrid.kernels.gpu.linear import Routing, product
+from hybrid.kernels.gpu.linear import Routing, multiply
 from hybrid.kernels.ops import Experts
 
 
@@ -22,7 +22,7 @@ def choose(
     ROWS: constexpr,
     WIDTH: constexpr,
 ) -> None:
-    """Each row's top experts, the lower index first among equals, and their softmax."""
+    """Finds each row's top experts, the lower index first among equals, and their softmax."""
     row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     logits = tl.load(route + row * stride + expert, (row < count) & (expert < EXPERTS), float("-inf"))
     # Damaged weights must give NaN, not an index outside the experts: so the ranking sees only numbers.
@@ -41,7 +41,7 @@ def choose(
 
 @triton.jit(do_not_specialize=["slots"])
 def group(groups: tensor, chosen: tensor, slots: tensor, GROUP: constexpr, SLOTS: constexpr) -> None:
-    """One expert's count, then its slots in order."""
+    """Lists one expert's slots in order, after their count."""
     slot = tl.arange(0, SLOTS)
     mine = (tl.load(chosen + slot, slot < slots, -1) == tl.program_id(0)).to(tl.int32)
     groups += tl.program_id(0) * GROUP
@@ -100,8 +100,8 @@ def add_experts(
     if rows > FEW_ROWS:
         sizes = {"GROUP": groups.stride(0), "SLOTS": power_of_two(slots)}
         device.launch(group, (layer.count,), groups, chosen, rows * k, **sizes)
-    product(device, rows, hidden, x, layer.gate, layer.up[0], routing=Routing(chosen, groups, k, share=k))
-    product(device, rows, results, hidden, layer.down, routing=Routing(chosen, groups, k, share=1))
+    multiply(device, rows, hidden, x, layer.gate, layer.up[0], routing=Routing(chosen, groups, k, share=k))
+    multiply(device, rows, results, hidden, layer.down, routing=Routing(chosen, groups, k, share=1))
     device.launch(
         mix,
         (blocks(rows, tile), blocks(width, 256)),

@@ -103,7 +103,7 @@ def packed_bytes(tensor: Tensor) -> int:
 
 
 def allocate(device: Device, tensors: Sequence[Tensor]) -> list[tuple[Part, list[Tensor]]]:
-    """An empty part for each run of tensors that share a format: a part is one launch."""
+    """Allocates an empty part for each run of tensors that share a format: a part is one launch."""
     parts = []
     for form, group in groupby(tensors, format_of):
         run = list(group)
@@ -132,7 +132,7 @@ def fill(device: Device, part: Part, tensors: Sequence[Tensor]) -> None:
 
 
 def repack(rows: torch.Tensor, kind: Type) -> torch.Tensor:
-    """From a file's bytes to ours, both [rows, bytes]."""
+    """Converts a file's bytes to our layout, both [rows, bytes]."""
     form, count, size = FORMATS[kind], len(rows), gguf.GGML_QUANT_SIZES[kind][1]
     if form.floats:
         rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % (UNIT * size)))
@@ -156,7 +156,7 @@ def plane(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def fields(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """GGUF's packing: `run` bytes give their lowest fields, then their next fields, and so on."""
+    """Unpacks GGUF's bit fields: `run` bytes give their lowest fields, then their next fields, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
     return (data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(data), -1)
 

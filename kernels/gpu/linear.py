@@ -1,4 +1,4 @@
-"""Launches what reads a matrix: embeddings, products and SwiGLU. Also the plain norm."""
+"""Launches embeddings, matmuls, SwiGLU and the plain norm."""
 
 from dataclasses import dataclass
 
@@ -89,7 +89,7 @@ def sectors(part: Part) -> int:
     return part.data.stride(0) // SECTOR_WORDS
 
 
-def product(
+def multiply(
     device: Device,
     rows: int,
     out: torch.Tensor,
@@ -113,7 +113,7 @@ def product(
 
 
 def matvec_tile(part: Part, up: Part | None, copies: int) -> tuple[int, int]:
-    """Rows and lanes. More rows reuse the input; more lanes keep a matrix with few rows busy."""
+    """Picks rows and lanes. More rows reuse the input; more lanes keep a matrix with few rows busy."""
     words = sum(each.format.low + each.format.high + 4 * each.format.lookup for each in (part, up) if each)
     rows = power_of_two(THREAD_WORDS // words + 1) // 2
     rows = max(1, min(rows, 16 if part.rows >= max(4096, part.columns // 2) else 8))
@@ -135,7 +135,7 @@ def few_rows(
     add: bool,
     routing: Routing | None,
 ) -> None:
-    """The tile does not depend on `rows`, so a verified row has the same bits as a decoded one."""
+    """Launches a decoding matmul. Its tile ignores `rows`, so verified and decoded rows are bit-identical."""
     top_k = routing.top_k if routing else 1
     tile, lanes = matvec_tile(part, up, top_k)
     tile = device.tile(tile, part.rows)

@@ -1,4 +1,4 @@
-"""Matrix products for prefill, on tensor cores. Weights become float16 a tile at a time, in registers."""
+"""Runs prefill's matmuls on tensor cores. Weights become float16 a tile at a time, in registers."""
 
 import triton
 import triton.language as tl
@@ -59,10 +59,10 @@ def to_halves(
 
 
 @triton.jit
-def tile_product(
+def tile_matmul(
     sums: tensor, row: tensor, unit: tensor, units: tensor, x: tensor, low: tensor, H: constexpr, F: constexpr
 ) -> tensor:
-    """Float weights keep float accuracy, from the parts that float16 rounds off."""
+    """Adds one tile's matmul to the sums. Float weights also add the parts that float16 rounds off."""
     exact = weights(row, unit, units, H, F)
     w, high = exact.to(tl.float16), tl.load(x)
     sums = tl.dot(w, high, sums)
@@ -95,7 +95,7 @@ def matmul(
     ROWS: constexpr,
     SLOTS: constexpr,
 ) -> None:
-    """`ROWS` outputs of `SLOTS` slots at a time. Strides of weights are in sectors of 8 elements.
+    """Computes `ROWS` outputs of `SLOTS` slots at a time. Strides of weights are in sectors of 8 elements.
 
     With `groups`, the third axis is the expert, whose row there holds a count and then its slots.
     """
@@ -120,10 +120,10 @@ def matmul(
             unit = tl.minimum(4 * step + tl.arange(0, 4)[None, :, None], units - 1)
             for H in tl.static_range(2):
                 tile = inputs + (step * STEP + 64 * H)
-                sums = tile_product(sums, w + (first + rows) * sectors * 8, unit, units, tile, padded, H, F)
+                sums = tile_matmul(sums, w + (first + rows) * sectors * 8, unit, units, tile, padded, H, F)
                 if up is not None:
                     up_row = up + (first + rows) * up_sectors * 8
-                    up_sums = tile_product(up_sums, up_row, unit, units, tile, padded, H, UP)
+                    up_sums = tile_matmul(up_sums, up_row, unit, units, tile, padded, H, UP)
 
         factor = tl.load(factors + slot // SHARE)
         y = sums * factor

@@ -1,4 +1,4 @@
-"""Matrix products for decoding: each weight is read once, and everything else stays in registers."""
+"""Runs decoding's matmuls: each weight is read once, and everything else stays in registers."""
 
 import triton
 import triton.language as tl
@@ -8,8 +8,8 @@ from hybrid.kernels.gpu.unpack import half
 
 
 @triton.jit
-def half_product(row: tensor, inputs: tensor, UNITS: constexpr, H: constexpr, F: constexpr) -> tensor:
-    """One sum for each unit. The scale multiplies 16 products at once, and the offset the inputs' total."""
+def half_dot(row: tensor, inputs: tensor, UNITS: constexpr, H: constexpr, F: constexpr) -> tensor:
+    """Sums half of each unit. The scale multiplies 16 products at once, and the offset the inputs' total."""
     unit, xs, total, one = inputs
     values, scale, offset = half(row, unit, UNITS, one, H, F)
     products = values[0] * xs[0] + values[1] * xs[1] + values[2] * xs[2] + values[3] * xs[3]
@@ -43,7 +43,7 @@ def matvec(
     ROWS: constexpr,
     LANES: constexpr,
 ) -> None:
-    """`ROWS` outputs of one slot. A slot is a row of `out`; `SHARE` slots in turn read one row of `x`.
+    """Computes `ROWS` outputs of one slot, a row of `out`. `SHARE` slots in turn read one row of `x`.
 
     A thread takes one unit of every row. Slots vary fastest, so all but one find the weights in cache.
     """
@@ -74,9 +74,9 @@ def matvec(
                     values *= tl.load(norm + column, column < COLUMNS, 0.0)
                 xs += (tl.reshape(tl.broadcast_to(values, (ROWS, LANES, 4)), (1, ROWS * LANES, 4)),)
             inputs = (unit, xs, tl.sum(xs[0] + xs[1] + xs[2] + xs[3], 2, keep_dims=True), one)
-            sums += half_product(w + first * STRIDE + row * STRIDE, inputs, UNITS, H, F)
+            sums += half_dot(w + first * STRIDE + row * STRIDE, inputs, UNITS, H, F)
             if up is not None:
-                up_sums += half_product(up + first * UP_STRIDE + row * UP_STRIDE, inputs, UNITS, H, UP)
+                up_sums += half_dot(up + first * UP_STRIDE + row * UP_STRIDE, inputs, UNITS, H, UP)
 
     factor = 1.0
     if norm is not None:

@@ -1,4 +1,4 @@
-"""What a sequence keeps on the device: recurrent state, and keys and values."""
+"""Keeps a sequence's recurrent state, keys and values on the device."""
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ def on_device(state: State) -> torch.Tensor:
 
 
 class DeviceKV:
-    """`[positions, 2, heads, size]` in float16, or in int8 with a float16 scale for each 32."""
+    """A KV cache, `[positions, 2, heads, size]` in float16, or in int8 with a float16 scale for each 32."""
 
     def __init__(self, device: Device, heads: int, size: int, kv_type: str) -> None:
         if kv_type == "q8_0" and size % Q8_BLOCK:

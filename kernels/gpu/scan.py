@@ -1,4 +1,4 @@
-"""Gated DeltaNet for prefill: a chunked scan on tensor cores.
+"""Runs Gated DeltaNet for prefill, as a chunked scan on tensor cores.
 
 Within a chunk, with G the running sum of log(decay) and D[t, s] = exp(G[t] - G[s]) for s <= t:
 
@@ -26,7 +26,6 @@ from hybrid.kernels.gpu.delta import (
     recur,
 )
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks
-from hybrid.kernels.gpu.memory import on_device
 from hybrid.kernels.ops import Delta
 
 LEVELS = constexpr(5)
@@ -39,7 +38,7 @@ LEAST_LOG_DECAY = constexpr(-40.0)  # as good as zero, and it keeps G's differen
 
 @triton.jit
 def invert(lower: tensor) -> tensor:
-    """(I + lower)⁻¹, by doubling diagonal blocks. A power series would blow up on repeated keys."""
+    """Computes (I + lower)⁻¹ by doubling diagonal blocks. A power series would blow up on repeated keys."""
     t, s = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, -lower, 0.0))
     for level in range(1, LEVELS):
@@ -72,7 +71,7 @@ def activate(
     S: constexpr,
     ROWS: constexpr,
 ) -> None:
-    """Conv, and for q and k the norm, of one head of `[q | k | v]`."""
+    """Applies the conv, and for q and k the norm, to one head of `[q | k | v]`."""
     row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     channels = 2 * key_heads * S.key_size + heads * S.value_size
     is_value = part >= 2 * key_heads
@@ -105,7 +104,13 @@ def prepare(
     count: tensor,
     S: constexpr,
 ) -> None:
-    """One chunk of one value head. Rows past the last have no key and no decay, so they change nothing."""
+    """Computes the terms that are free of S, for one chunk of one value head.
+
+    From `qkv`, [count, channels], and the gates in `x`, it writes for each (chunk, head): `by_key`,
+    [3, CHUNK, key tile], holding T beta exp(G) K and the decayed Q and K; `by_value`, [CHUNK, value tile],
+    T beta V; `scores`, [CHUNK, CHUNK], Q Kᵀ * D; and `decays`, exp(G[last]). Rows past the last have no key
+    and no decay, so they change nothing.
+    """
     head, t = tl.program_id(1), tl.arange(0, CHUNK)
     row, piece = tl.program_id(0) * CHUNK + t, tl.program_id(0) * heads + head
     keys, values = key_heads * S.key_size, heads * S.value_size
@@ -156,7 +161,7 @@ def carry(
     S: constexpr,
     COLUMNS: constexpr,
 ) -> None:
-    """Some columns of one head's state, through every chunk. It is held in slices, to fit in registers."""
+    """Takes some columns of one head's state through every chunk, in slices that fit in registers."""
     SLICES: constexpr = S.key_tile // SLICE
     head, t, i = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, SLICE)
     j = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -226,11 +231,18 @@ def keep_history(
 
 
 def delta(
-    device: Device, rows: int, out: torch.Tensor | None, x: torch.Tensor, layer: Delta, update: bool
+    device: Device,
+    out: torch.Tensor | None,
+    x: torch.Tensor,
+    layer: Delta,
+    history: torch.Tensor,
+    state: torch.Tensor,
+    update: bool,
 ) -> None:
-    sizes = Sizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
+    """Runs one sequence's rows through a layer. `history` and `state` are its conv and recurrent states."""
+    rows, sizes = len(x), Sizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
     if rows > FEW_ROWS:
-        chunked(device, rows, out, x, layer, update, sizes)
+        chunked(device, out, x, layer, history, state, update, sizes)
         return
     if out is None:  # a kernel compiled without an output could sum the state in another order
         out = device.scratch("unread", FEW_ROWS, layer.value_heads * layer.value_size)
@@ -238,8 +250,8 @@ def delta(
     device.launch(
         recur,
         (layer.value_heads,),
-        *(out, on_device(layer.state), arrivals, layer.norm.weight, out.stride(0), layer.norm.eps),
-        *(x, on_device(layer.conv_state), layer.conv, layer.a, layer.dt_bias),
+        *(out, state, arrivals, layer.norm.weight, out.stride(0), layer.norm.eps),
+        *(x, history, layer.conv, layer.a, layer.dt_bias),
         *(x.stride(0), layer.key_heads, layer.value_heads, rows, int(update)),
         S=sizes,
         ROWS=FEW_ROWS,
@@ -249,9 +261,16 @@ def delta(
 
 
 def chunked(
-    device: Device, rows: int, out: torch.Tensor | None, x: torch.Tensor, layer: Delta, update: bool, s: Sizes
+    device: Device,
+    out: torch.Tensor | None,
+    x: torch.Tensor,
+    layer: Delta,
+    history: torch.Tensor,
+    state: torch.Tensor,
+    update: bool,
+    s: Sizes,
 ) -> None:
-    heads, chunk, history = layer.value_heads, CHUNK.value, on_device(layer.conv_state)
+    rows, heads, chunk = len(x), layer.value_heads, CHUNK.value
     pieces, tile = MAX_ROWS // chunk * heads, device.tile(8, rows)
     qkv = device.scratch("qkv", MAX_ROWS, layer.channels)
     o = device.scratch("read-out", MAX_ROWS, heads, s.value_size)
@@ -268,7 +287,7 @@ def chunked(
     args: tuple[object, ...] = (*prepared, qkv, x, layer.a, layer.dt_bias, *counts)
     device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_stages=1)
     columns = device.tile(32, s.value_tile)
-    args = (o, on_device(layer.state), *prepared, heads, rows, int(update))
+    args = (o, state, *prepared, heads, rows, int(update))
     device.launch(
         carry, (heads, s.value_tile // columns), *args, S=s, COLUMNS=columns, num_warps=8, num_stages=1
     )

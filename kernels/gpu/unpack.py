@@ -26,7 +26,7 @@ def plane(words: tensor, unit: tensor, H: constexpr, BITS: constexpr) -> tensor:
 
 @triton.jit
 def scales(words: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr) -> tuple[tensor, tensor]:
-    """The scale and the minimum, [rows, units, 1]."""
+    """Loads the scale and the minimum, [rows, units, 1]."""
     if F.scales == "unit":
         pair = tl.load(words + (unit >> 1)) >> (unit & 1) * 16
     elif F.scales == "unit_min":
@@ -54,7 +54,7 @@ def scales(words: tensor, unit: tensor, units: tensor, H: constexpr, F: constexp
 def half(
     row: tensor, unit: tensor, units: tensor, one: tensor, H: constexpr, F: constexpr
 ) -> tuple[tensor, ...]:
-    """Half `H` of some units, [1, units, 1], of some rows, [rows, 1, 1], as `values, scale, offset`.
+    """Loads half `H` of some units, [1, units, 1], of some rows, [rows, 1, 1], as `values, scale, offset`.
 
     The weight in a unit's column `16H + 4b + i` is `values[b][row, unit, i] * scale - offset`.
     `one` is `ONE`: as a run-time argument it sits in a register, which saves an instruction a weight.
@@ -86,7 +86,7 @@ def half(
 
 @triton.jit
 def weights(row: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr) -> tensor:
-    """The same half as float32, [rows, 16 * units]. Element `4i + b` of each 16 is column `4b + i`."""
+    """Loads half `H` as float32, [rows, 16 * units]. Element `4i + b` of each 16 is column `4b + i`."""
     values, scale, offset = half(row, unit, units, ONE, H, F)
     if not F.floats:
         values = (
@@ -101,5 +101,5 @@ def weights(row: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr
 
 @triton.jit
 def column(at: tensor, H: tensor) -> tensor:
-    """The column that element `at` of `weights` holds, counted from its first unit."""
+    """Finds the column that element `at` of `weights` holds, counted from its first unit."""
     return (at >> 4) * 32 + 16 * H + (at & 3) * 4 + (at >> 2 & 3)

@@ -5,6 +5,7 @@ from hybrid.errors import UsageError
 from hybrid.kernels.ops import Attention, Norm
 from hybrid.kernels.tensor import kv_floats
 from tests.gpu import assert_agrees, gpu_backend, normal
+from tests.steps import frequencies_by_axis, step_of
 
 
 def attention(rows, past, heads=(4, 2), size=32, turning=8, gated=True, kv_type="f16", last_row=False):
@@ -14,19 +15,22 @@ def attention(rows, past, heads=(4, 2), size=32, turning=8, gated=True, kv_type=
         norms = [
             Norm(backend.constant(1 + normal(i, size, scale=0.2)), 1e-6) if gated else None for i in (0, 1)
         ]
-        frequencies = backend.constant(np.float32(1e4 ** -np.linspace(0, 1, turning // 2)))
-        layer = Attention(*heads, size, gated, *norms, frequencies, backend.kv(heads[1], size, kv_type))
-        layer.kv.reserve(past + 1)
-        layer.kv.write(0, normal(2, past + 1, 2, heads[1], size))
-        layer.kv.reserve(4000)
+        frequencies = backend.constant(frequencies_by_axis(1e4 ** -np.linspace(0, 1, turning // 2)))
+        layer, kv = (
+            Attention(*heads, size, gated, *norms, frequencies, 0),
+            backend.kv(heads[1], size, kv_type),
+        )
+        kv.reserve(past + 1)
+        kv.write(0, normal(2, past + 1, 2, heads[1], size))
+        kv.reserve(4000)
         x = backend.constant(normal(3, rows, layer.q_width + 2 * heads[1] * size))
         out, program = backend.buffer(rows + 1, heads[0] * size), backend.program()
         program.append_kv(x, layer)
         if last_row:
             program.last_row(x)
         program.attend(out, x, layer)
-        program.run([0] * rows, past)
-        return [backend.read(out), kv_floats(layer.kv.read(0, past + rows + 1))]
+        program.run(step_of(rows, past, kvs=[kv]))
+        return [backend.read(out), kv_floats(kv.read(0, past + rows + 1))]
 
     return compute
 

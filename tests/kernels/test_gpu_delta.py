@@ -3,6 +3,7 @@ import pytest
 
 from hybrid.kernels.ops import Delta, Norm
 from tests.gpu import assert_agrees, normal
+from tests.steps import step_of
 
 TOLERANCE = 1e-4  # one TF32 product in place of three would miss it
 
@@ -16,9 +17,9 @@ def steps(lengths, heads=(1, 2), sizes=(16, 16), grouped=False, a=-0.3, state=1.
         constants = (normal(0, taps, channels), np.full(heads[1], a, np.float32), normal(1, heads[1]))
         states = (backend.state(taps - 1, channels), backend.state(heads[1], *sizes))
         norm = Norm(backend.constant(1 + normal(2, sizes[1], scale=0.2)), 1e-6)
-        layer = Delta(*heads, *sizes, grouped, *map(backend.constant, constants), norm, *states)
-        layer.conv_state.write(normal(3, *layer.conv_state.shape))
-        layer.state.write(normal(4, *layer.state.shape, scale=state))
+        layer = Delta(*heads, *sizes, grouped, *map(backend.constant, constants), norm, 0, 1)
+        states[0].write(normal(3, *states[0].shape))
+        states[1].write(normal(4, *states[1].shape, scale=state))
         results = []
         for rows in lengths:
             values = normal(rows, rows, channels + heads[1] * (sizes[1] + 2))
@@ -27,7 +28,7 @@ def steps(lengths, heads=(1, 2), sizes=(16, 16), grouped=False, a=-0.3, state=1.
             x, out = backend.constant(values), backend.buffer(rows + 1, heads[1] * sizes[1])
             program = backend.program()
             program.delta(out if output else None, x, layer, update)
-            program.run([0] * rows, 0)
+            program.run(step_of(rows, states=states))
             results += [backend.read(out), backend.read(x), *(each.read() for each in states)]
         return results
 

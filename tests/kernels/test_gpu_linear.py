@@ -5,6 +5,7 @@ import torch
 from hybrid.kernels.ops import Experts, Norm
 from hybrid.kernels.tensor import Type
 from tests.gpu import assert_agrees, gpu_backend, normal, random_tensor
+from tests.steps import step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 BY_32 = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL]
@@ -25,7 +26,7 @@ def product(tensors, x, up=None, normed=False, add=False):
             program.swiglu(*args, backend.matrix(up), norm)
         else:
             program.matmul(*args, norm, add)
-        program.run([0] * len(x), 0)
+        program.run(step_of(len(x)))
         return [backend.read(out)]
 
     return compute
@@ -37,7 +38,7 @@ def test_every_type_is_read_directly(kind, caplog):
     with gpu_backend() as backend:
         out, program = backend.buffer(19, WIDTHS[kind]), backend.program()
         program.embed(out, backend.table(w))
-        program.run(range(18, -1, -1), 0)
+        program.run(step_of(range(18, -1, -1)))
         np.testing.assert_allclose(backend.read(out), w.floats()[::-1], atol=EXACT)
     assert_agrees(product([w], normal(0, 1, WIDTHS[kind])), EXACT)
     assert_agrees(product([w], normal(0, 9, WIDTHS[kind])), EXACT if kind in FLOATS else HALF)
@@ -81,7 +82,7 @@ def test_a_norm_may_write_over_its_input():
     def compute(backend):
         x, program = backend.constant(normal(0, 4, 100)), backend.program()
         program.norm(x[:, 10:], x[:, 10:], Norm(backend.constant(normal(1, 90)), 1e-6))
-        program.run([0] * 3, 0)
+        program.run(step_of(3))
         return [backend.read(x)]
 
     assert_agrees(compute, EXACT, card_tiles=True)
@@ -94,7 +95,7 @@ def mixture(route):
         out, x, shared = (backend.constant(normal(seed, len(route), 96, scale=0.3)) for seed in range(3))
         program = backend.program()
         program.experts(out, x, backend.constant(route), shared, layer)
-        program.run([0] * len(route), 0)
+        program.run(step_of(len(route)))
         return [backend.read(out)]
 
     return compute

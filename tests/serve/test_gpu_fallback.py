@@ -89,8 +89,8 @@ def faults(monkeypatch):
 
 
 STAGES = {
-    "prefill": (backend.Program, "run", lambda program, tokens, position: PROMPT[-1] in tokens, True),
-    "decoding": (backend.Program, "run", lambda program, tokens, position: position >= 14, True),
+    "prefill": (backend.Program, "run", lambda program, step: PROMPT[-1] in step.tokens, True),
+    "decoding": (backend.Program, "run", lambda program, step: step.spans[0].start >= 14, True),
     "growing": (memory.DeviceKV, "_grown", lambda kv, old, positions: positions > 15),
     "checkpoint": (memory.DeviceState, "read", lambda state: True),
 }

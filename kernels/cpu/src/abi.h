@@ -1,4 +1,4 @@
-// What the C files share with each other, and (down to `Op`) with abi.py, field for field.
+// What the C files share with each other, and (down to `Step`) with abi.py, field for field.
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -18,9 +18,12 @@
 
 enum {
     LINE = 64,  // bytes in a cache line
-    SLAB = 256, // the columns that a product takes at a time: one block of a K type
+    SLAB = 256, // the columns that a matmul takes at a time: one block of a K type
     STRIP = 32, // the columns of a DeltaNet state that stay in the L1 cache together
-    PAGE = 256, // the positions in one allocation of keys and values
+    MAX_TAPS = 16,
+    AXES = 3,      // of a rotary position
+    EMBEDDED = -1, // in place of a token: the row is given as an embedding
+    PAGE = 256,    // the positions in one allocation of keys and values
 };
 
 // GGUF's own numbers.
@@ -65,8 +68,8 @@ typedef struct {
     int32_t key_heads, value_heads, key_size, value_size, taps, grouped;
     const float *conv, *a, *dt_bias;
     Norm norm;
-    float *conv_state; // [taps - 1][channels]
-    float *state;      // [value_heads][strips][key_size][STRIP]
+    int32_t conv_state; // in a span's states: [taps - 1][channels]
+    int32_t state;      // in a span's states: [value_heads][strips][key_size][STRIP]
 } Delta;
 
 // A state, kept as [heads][strips][rows][STRIP], and its twin in the host layout, [heads][rows][columns].
@@ -82,9 +85,9 @@ typedef struct {
 
 typedef struct {
     int32_t heads, gated, rotated;
+    int32_t kv; // in a span's kvs
     Norm q_norm, k_norm;
-    const float *frequencies;
-    const Kv *kv;
+    const float *frequencies; // [AXES][rotated]
 } Attention;
 
 typedef struct {
@@ -104,17 +107,35 @@ typedef enum {
     EXPERTS,
     SHIFT,
     COPY_LAST,
-    ONE_ROW
+    ONE_ROW,
+    KINDS
 } Kind;
 
 typedef struct {
     int32_t kind;
-    int32_t flag; // `add` or `update`
+    int32_t flag;  // `add` or `update`
+    int32_t carry; // of a shift, in a span's states
     View out, x;
     Norm norm;
     Matrix w, up;
-    void *layer; // a Delta, an Attention, an Experts, or the carry of a shift
+    void *layer; // a Delta, an Attention or an Experts
 } Op;
+
+// The rows of a step that continue one sequence, which holds `start` tokens.
+typedef struct {
+    float *const *states;
+    const Kv *const *kvs;
+    int32_t start, first_row, rows;
+} Span;
+
+// The input of a run. ONE_ROW narrows it in place.
+typedef struct {
+    int32_t *tokens;
+    int32_t (*positions)[AXES];
+    const float *embeddings; // a row for each token that is EMBEDDED
+    Span *spans;
+    int32_t rows, span_count;
+} Step;
 
 // pool.c
 
@@ -149,8 +170,7 @@ typedef struct {
         void *data;
         size_t size;
     } scratch[SLOTS];
-    const int32_t *tokens;
-    int position, rows;
+    Step step;
 } Executor;
 
 void *scratch(Executor *e, Slot slot, size_t size); // NULL when memory has run out
@@ -173,6 +193,10 @@ INLINE void *allocate(size_t size) {
 }
 
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
+
+INLINE View rows_from(View view, int row) {
+    return (View){view.data ? row_of(view, row) : NULL, view.stride, view.width};
+}
 
 // Copies between the kernels' own layout and the host's, into the first if `store`.
 INLINE void move(void *own, void *host, size_t bytes, bool store) {

@@ -1,4 +1,4 @@
-// One slab of one row of activations, in the forms that products take.
+// One slab of one row of activations, in the forms that matmuls take.
 #pragma once
 
 // Padded, so that rows use different cache sets.

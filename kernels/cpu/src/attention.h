@@ -14,7 +14,9 @@ enum {
 typedef struct {
     const Op *op;
     const Attention *layer;
-    int position, rows;
+    const Kv *kv;
+    int32_t (*positions)[AXES]; // rotary, for each row
+    int start, rows;
     int group, queries; // query heads, and query heads times rows, for each KV head
     int blocks;         // that those queries are split into
     int padded, stride;
@@ -25,9 +27,11 @@ typedef struct {
     size_t per_thread;
 } Attend;
 
-static void find_angles(const Attention *layer, int position, float *cosine, float *sine) {
+static void find_angles(const Attention *layer, const int32_t position[AXES], float *cosine, float *sine) {
     for (int i = 0; i < layer->rotated; i++) {
-        float angle = position * layer->frequencies[i];
+        float angle = 0;
+        for (int axis = 0; axis < AXES; axis++)
+            angle += position[axis] * layer->frequencies[axis * layer->rotated + i];
         cosine[i] = cosf(angle), sine[i] = sinf(angle);
     }
 }
@@ -40,16 +44,16 @@ static void rotate(float *restrict x, int n, const float *cosine, const float *s
 }
 
 static void append_task(const void *job, int begin, int end, int thread) {
-    const Step *s = job;
-    const Attention *layer = s->op->layer;
-    const Kv *kv = layer->kv;
+    const Attend *j = job;
+    const Attention *layer = j->layer;
+    const Kv *kv = j->kv;
     const int size = kv->size, halves = head_row_bytes(kv, size) / 2;
     float key[size], cosine[layer->rotated], sine[layer->rotated];
     uint16_t encoded[halves];
     for (int row = begin; row < end; row++) {
-        const float *x = row_of(s->op->x, row) + layer->heads * size * (1 + layer->gated);
-        const int position = s->e->position + row;
-        find_angles(layer, position, cosine, sine);
+        const float *x = row_of(j->op->x, row) + layer->heads * size * (1 + layer->gated);
+        const int position = j->start + row;
+        find_angles(layer, j->positions[row], cosine, sine);
         for (int head = 0; head < kv->heads; head++) {
             rms_row(key, x + head * size, size, layer->k_norm);
             rotate(key, layer->rotated, cosine, sine);
@@ -61,6 +65,25 @@ static void append_task(const void *job, int begin, int end, int thread) {
     }
 }
 
+static Attend attend_job(const Executor *e, const Op *op, const Span *span) {
+    const Attention *layer = op->layer;
+    const Kv *kv = span->kvs[layer->kv];
+    return (Attend){op,
+                    layer,
+                    kv,
+                    e->step.positions + span->first_row,
+                    span->start,
+                    span->rows,
+                    .group = layer->heads / kv->heads,
+                    .padded = padded_size(kv)};
+}
+
+static bool append_kv(Executor *e, const Op *op, const Span *span) {
+    const Attend j = attend_job(e, op, span);
+    parallel(e->pool, span->rows, append_task, &j);
+    return true;
+}
+
 INLINE size_t query_at(const Attend *j, int kv_head, int query) {
     return ((size_t)kv_head * j->queries + query) * j->stride;
 }
@@ -70,16 +93,16 @@ INLINE size_t head_at(const Attend *j, int row, int head) {
 
 // How many positions of the page a query may see; not positive for a page in its future.
 INLINE int visible(const Attend *j, int query, int page) {
-    return MIN(PAGE, j->position + query / j->group + 1 - page * PAGE);
+    return MIN(PAGE, j->start + query / j->group + 1 - page * PAGE);
 }
 
 static void prepare_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const Attention *layer = j->layer;
-    const int size = layer->kv->size;
+    const int size = j->kv->size;
     float cosine[layer->rotated], sine[layer->rotated];
     for (int row = begin; row < end; row++) {
-        find_angles(layer, j->position + row, cosine, sine);
+        find_angles(layer, j->positions[row], cosine, sine);
         for (int head = 0; head < layer->heads; head++) {
             const float *x = row_of(j->op->x, row) + head * size * (1 + layer->gated);
             float *q = j->q + head_at(j, row, head), *merged = j->merged + head_at(j, row, head);
@@ -109,21 +132,21 @@ static void soften(float *scores, int count, int width, float *maximum, float *s
 // One page's results for queries `first` to `end` of a KV head. Those that cannot see it get none.
 static void attend_page(const Attend *j, int kv_head, int page, int first, int end, float *results,
                         int thread) {
-    const Kv *kv = j->layer->kv;
+    const Kv *kv = j->kv;
     for (; first < end && visible(j, first, page) <= 0; first++) results += j->stride;
     if (first == end) return;
     float *scores = j->scratch + thread * j->per_thread, *spare = scores + QUERY_BLOCK * SCORE_STRIDE;
     const uint8_t *data = head_page(kv, page, kv_head);
     const int width = visible(j, end - 1, page), count = end - first;
     for (int at = 0; at < width; at += TILE)
-        strip_product(kv, data, false, at, j->q + query_at(j, kv_head, first), j->stride, count, kv->size,
-                      scores + at, SCORE_STRIDE, spare);
+        strip_matmul(kv, data, false, at, j->q + query_at(j, kv_head, first), j->stride, count, kv->size,
+                     scores + at, SCORE_STRIDE, spare);
     for (int i = 0; i < count; i++) {
         float *softmax = results + i * j->stride + j->padded;
         soften(scores + i * SCORE_STRIDE, visible(j, first + i, page), width, softmax, softmax + 1);
     }
     for (int at = 0; at < kv->size; at += TILE)
-        strip_product(kv, data, true, at, scores, SCORE_STRIDE, count, width, results + at, j->stride, spare);
+        strip_matmul(kv, data, true, at, scores, SCORE_STRIDE, count, width, results + at, j->stride, spare);
 }
 
 static void merge(const Attend *j, int kv_head, int query, int page, const float *result) {
@@ -131,7 +154,7 @@ static void merge(const Attend *j, int kv_head, int query, int page, const float
     float *merged = j->merged + query_at(j, kv_head, query), *softmax = merged + j->padded;
     const float most = MAX(softmax[0], result[j->padded]);
     const float keep = expf(softmax[0] - most), add = expf(result[j->padded] - most);
-    blend_row(merged, keep, result, add, j->layer->kv->size);
+    blend_row(merged, keep, result, add, j->kv->size);
     softmax[0] = most, softmax[1] = softmax[1] * keep + result[j->padded + 1] * add;
 }
 
@@ -149,7 +172,7 @@ INLINE int block_start(const Attend *j, int block) {
 // A task is a block of queries. Later blocks see more pages, so they go first.
 static void walk_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
-    const int kv_heads = j->layer->kv->heads;
+    const int kv_heads = j->kv->heads;
     float *results = j->scratch + (thread + 1) * j->per_thread - QUERY_BLOCK * j->stride;
     for (int task = begin; task < end; task++) {
         const int kv_head = task % kv_heads, block = j->blocks - 1 - task / kv_heads;
@@ -165,7 +188,7 @@ static void walk_task(const void *job, int begin, int end, int thread) {
 // A task is one KV head of one page of the wave.
 static void page_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
-    const int kv_heads = j->layer->kv->heads;
+    const int kv_heads = j->kv->heads;
     for (int task = begin; task < end; task++)
         attend_page(j, task % kv_heads, j->first_page + task / kv_heads, 0, j->queries,
                     j->paged + query_at(j, task, 0), thread);
@@ -177,13 +200,13 @@ static void merge_task(const void *job, int begin, int end, int thread) {
         const int kv_head = task / j->queries, query = task % j->queries;
         for (int i = 0; i < j->pages; i++)
             merge(j, kv_head, query, j->first_page + i,
-                  j->paged + query_at(j, i * j->layer->kv->heads + kv_head, query));
+                  j->paged + query_at(j, i * j->kv->heads + kv_head, query));
     }
 }
 
 static void gate_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
-    const int size = j->layer->kv->size;
+    const int size = j->kv->size;
     for (int row = begin; row < end; row++) {
         for (int head = 0; head < j->layer->heads; head++) {
             const float *merged = j->merged + head_at(j, row, head);
@@ -194,12 +217,10 @@ static void gate_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static bool attend(Executor *e, const Op *op) {
-    const Attention *layer = op->layer;
-    const int kv_heads = layer->kv->heads, pages = CEIL_DIV(e->position + e->rows, PAGE);
-    Attend j = {
-        op, layer, e->position, e->rows, .group = layer->heads / kv_heads, .padded = padded_size(layer->kv)};
-    j.queries = j.group * e->rows, j.stride = j.padded + LINE / sizeof(float);
+static bool attend(Executor *e, const Op *op, const Span *span) {
+    Attend j = attend_job(e, op, span);
+    const int kv_heads = j.kv->heads, pages = CEIL_DIV(j.start + j.rows, PAGE);
+    j.queries = j.group * j.rows, j.stride = j.padded + LINE / sizeof(float);
     j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + MAX(PAGE, j.padded) * TILE;
     j.blocks = count_blocks(j.queries, kv_heads, e->threads);
     const bool few = j.queries <= QUERY_BLOCK;
@@ -209,13 +230,13 @@ static bool attend(Executor *e, const Op *op) {
     if (!j.scratch || !j.q) return false;
     j.merged = j.q + all, j.paged = j.merged + all;
 
-    parallel(e->pool, e->rows, prepare_task, &j);
+    parallel(e->pool, j.rows, prepare_task, &j);
     if (!few) parallel(e->pool, j.blocks * kv_heads, walk_task, &j);
     for (; few && j.first_page < pages; j.first_page += WAVE) {
         j.pages = MIN(WAVE, pages - j.first_page);
         parallel(e->pool, j.pages * kv_heads, page_task, &j);
         parallel(e->pool, j.queries * kv_heads, merge_task, &j);
     }
-    parallel(e->pool, e->rows, gate_task, &j);
+    parallel(e->pool, j.rows, gate_task, &j);
     return true;
 }

@@ -4,7 +4,7 @@
 typedef struct {
     void (*pack)(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to);
     void (*unpack)(Slab slab, int columns, Panel *p);
-    void (*product)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
+    void (*matmul)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
 } Kernels;
 
 #define DEFINE_PACK(T) \
@@ -15,9 +15,9 @@ typedef struct {
 
 #define DEFINE_FLOAT(T) \
     DEFINE_PACK(T) \
-    static void product_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
-        float_product(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
-                      ADD | FETCH); \
+    static void matmul_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
+        float_matmul(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
+                     ADD | FETCH); \
     }
 
 enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
@@ -25,18 +25,18 @@ enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
 #define DEFINE_DIRECT(T, n) \
     NOINLINE void direct_##n##_##T(Slab slab, const Bytes *a, int columns, Sums *sums) { \
         Panel p; \
-        int_product(T, n, true, slab, &p, a, columns, sums); \
+        int_matmul(T, n, true, slab, &p, a, columns, sums); \
     }
 
-// A few rows read the packed weights as they stream past. More share one unpacking, which takes the most rows
-// to repay where it `flips`.
+// Up to two passes of FEW rows read the packed weights directly. More rows unpack the slab once and share the
+// panel. Unpacking costs more where it also splits signs (see `flips`), so there the limit is eight passes.
 #define DEFINE_TUNED(T) \
     DEFINE_PACK(T) \
     DEFINE_DIRECT(T, 1) \
     DEFINE_DIRECT(T, 2) \
     DEFINE_DIRECT(T, FEW) \
     NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
-    static void product_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
+    static void matmul_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
         Panel p; \
         if (rows > (flips(T) ? 8 : 2) * FEW) { \
             unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
@@ -52,6 +52,6 @@ enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
 FLOAT_TYPES(DEFINE_FLOAT)
 TUNED_TYPES(DEFINE_TUNED)
 
-#define FLOAT_ENTRY(T) [T] = {pack_##T, NULL, product_##T},
-#define TUNED_ENTRY(T) [T] = {pack_##T, unpack_##T, product_##T},
+#define FLOAT_ENTRY(T) [T] = {pack_##T, NULL, matmul_##T},
+#define TUNED_ENTRY(T) [T] = {pack_##T, unpack_##T, matmul_##T},
 static const Kernels KERNELS[TYPES] = {FLOAT_TYPES(FLOAT_ENTRY) TUNED_TYPES(TUNED_ENTRY)};

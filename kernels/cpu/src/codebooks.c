@@ -1,5 +1,5 @@
 // The generic decoder, for the types with no tuned kernel. Each is small integers times a scale that holds
-// for at least 16 values, so a block decodes to bytes and joins the int8 product. `gguf` supplies the grids.
+// for at least 16 values, so a block decodes to bytes and joins the int8 matmul. `gguf` supplies the grids.
 #include "abi.h"
 
 typedef void Decoder(const uint8_t *b, const int8_t *grid, int8_t *q, float *scale);

@@ -4,12 +4,13 @@
 // plain recurrence, with no algebra across rows: that is what makes its bits independent of the chunking.
 #pragma once
 
-enum { CHUNK = 32, USUAL_TAPS = 4, MAX_TAPS = 16, STRIP_VECTORS = STRIP / LANES };
+enum { CHUNK = 32, USUAL_TAPS = 4, STRIP_VECTORS = STRIP / LANES };
 #define L2_EPS 1e-6f
 
 typedef struct {
     const Op *op;
     int rows;
+    float *conv_state, *state;
     float *scratch;
     size_t per_thread;
 } Scan;
@@ -19,11 +20,13 @@ INLINE int channels_of(const Delta *d) {
 }
 
 // out = conv(x) at one row, for `count` channels from `first`.
-INLINE void convolve_taps(const Delta *d, int taps, View x, int row, int first, int count, float *out) {
+INLINE void convolve_taps(const Scan *j, int taps, int row, int first, int count, float *out) {
+    const Delta *d = j->op->layer;
+    const View x = j->op->x;
     const int channels = channels_of(d);
     const float *inputs[MAX_TAPS], *weights = d->conv + first;
     for (int tap = 0, from = row - taps + 1; tap < taps; tap++, from++)
-        inputs[tap] = (from < 0 ? d->conv_state + (from + taps - 1) * channels : row_of(x, from)) + first;
+        inputs[tap] = (from < 0 ? j->conv_state + (from + taps - 1) * channels : row_of(x, from)) + first;
     EACH_VECTOR(count, {
         vf sum = {0};
         for (int tap = 0; tap < taps; tap++)
@@ -32,9 +35,10 @@ INLINE void convolve_taps(const Delta *d, int taps, View x, int row, int first, 
     });
 }
 
-static void convolve(const Delta *d, View x, int row, int first, int count, float *out) {
-    if (d->taps == USUAL_TAPS) convolve_taps(d, USUAL_TAPS, x, row, first, count, out);
-    else convolve_taps(d, d->taps, x, row, first, count, out);
+static void convolve(const Scan *j, int row, int first, int count, float *out) {
+    const Delta *d = j->op->layer;
+    if (d->taps == USUAL_TAPS) convolve_taps(j, USUAL_TAPS, row, first, count, out);
+    else convolve_taps(j, d->taps, row, first, count, out);
 }
 
 INLINE void l2norm(float *x, int n, float factor) {
@@ -84,7 +88,7 @@ static void scan_head(const Scan *j, int head, float *scratch) {
     const int key_head = d->grouped ? head / (d->value_heads / d->key_heads) : head % d->key_heads;
     const int q_at = key_head * ks, k_at = keys + q_at, v_at = 2 * keys + head * vs;
     const int gate_at = channels_of(d) + head * vs, beta_at = channels_of(d) + d->value_heads * vs + head;
-    float *from = d->state + (size_t)head * ks * padded, *to = op->flag ? from : scratch;
+    float *from = j->state + (size_t)head * ks * padded, *to = op->flag ? from : scratch;
     float *v = scratch + ks * padded, *q = v + CHUNK * padded, *k = q + CHUNK * ks, decay[CHUNK], beta[CHUNK];
 
     for (int first = 0; first < j->rows; first += CHUNK, from = to) {
@@ -97,9 +101,9 @@ static void scan_head(const Scan *j, int head, float *scratch) {
                 __builtin_prefetch(later + q_at + i), __builtin_prefetch(later + k_at + i);
             for (int i = 0; i < vs; i += LINE / sizeof(float))
                 __builtin_prefetch(later + v_at + i), __builtin_prefetch(x + gate_at + i);
-            convolve(d, op->x, first + t, q_at, ks, q + t * ks);
-            convolve(d, op->x, first + t, k_at, ks, k + t * ks);
-            convolve(d, op->x, first + t, v_at, vs, v + t * padded);
+            convolve(j, first + t, q_at, ks, q + t * ks);
+            convolve(j, first + t, k_at, ks, k + t * ks);
+            convolve(j, first + t, v_at, vs, v + t * padded);
             const float alpha = x[beta_at + d->value_heads] + d->dt_bias[head];
             decay[t] = expf(d->a[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
             beta[t] = 1 / (1 + expf(-x[beta_at]));
@@ -131,13 +135,18 @@ static void keep_last_rows(float *held, int count, int width, View x, int rows) 
                width * sizeof(float));
 }
 
-static bool delta(Executor *e, const Op *op) {
+static bool delta(Executor *e, const Op *op, const Span *span) {
     const Delta *d = op->layer;
     const size_t padded = ROUND_UP(d->value_size, STRIP),
                  per_thread = (d->key_size + CHUNK) * padded + 2 * CHUNK * d->key_size;
-    const Scan j = {op, e->rows, scratch(e, PER_THREAD, e->threads * per_thread * sizeof(float)), per_thread};
+    const Scan j = {op,
+                    span->rows,
+                    span->states[d->conv_state],
+                    span->states[d->state],
+                    scratch(e, PER_THREAD, e->threads * per_thread * sizeof(float)),
+                    per_thread};
     if (!j.scratch) return false;
     parallel(e->pool, d->value_heads, scan_task, &j);
-    if (op->flag) keep_last_rows(d->conv_state, d->taps - 1, channels_of(d), op->x, e->rows);
+    if (op->flag) keep_last_rows(j.conv_state, d->taps - 1, channels_of(d), op->x, span->rows);
     return true;
 }

@@ -48,6 +48,26 @@ static double now(void) {
     return t.tv_sec + t.tv_nsec * 1e-9;
 }
 
+// The size of a structure or the value of a constant, by name. abi.py compares them with its own.
+EXPORT int hybrid_size(const char *name) {
+#define STRUCTURE(T) {#T, sizeof(T)}
+#define CONSTANT(C) \
+    { \
+        #C, C \
+    }
+    static const struct {
+        const char *name;
+        int size;
+    } known[] = {STRUCTURE(View),      STRUCTURE(Norm),    STRUCTURE(Part),      STRUCTURE(Matrix),
+                 STRUCTURE(Packing),   STRUCTURE(Delta),   STRUCTURE(StateCopy), STRUCTURE(Kv),
+                 STRUCTURE(Attention), STRUCTURE(Experts), STRUCTURE(Op),        STRUCTURE(Span),
+                 STRUCTURE(Step),      CONSTANT(LINE),     CONSTANT(STRIP),      CONSTANT(PAGE),
+                 CONSTANT(MAX_TAPS),   CONSTANT(KINDS)};
+    for (size_t i = 0; i < sizeof known / sizeof *known; i++)
+        if (!strcmp(name, known[i].name)) return known[i].size;
+    return -1;
+}
+
 // The rows in one of this instruction set's tiles, or 0 if it cannot run here.
 EXPORT int hybrid_tile(const char *isa) { return find_isa(isa) ? find_isa(isa)->tile : 0; }
 
@@ -78,10 +98,9 @@ EXPORT void hybrid_pack(Executor *e, const Packing *each, int count) {
 }
 
 // Adds each operation's time to `seconds`, if given. False when memory has run out.
-EXPORT bool hybrid_run(Executor *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
-                       double *seconds) {
+EXPORT bool hybrid_run(Executor *e, const Op *ops, int count, const Step *step, double *seconds) {
     uint64_t saved = flush_denormals();
-    e->tokens = tokens, e->rows = rows, e->position = position;
+    e->step = *step;
     bool ok = true;
     for (int i = 0; ok && i < count; i++) {
         double start = seconds ? now() : 0;

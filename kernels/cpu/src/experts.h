@@ -39,48 +39,48 @@ static void combine_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-// Gives out the slots. Returns the number of experts in use, with a product for each at the front of
-// `products`.
-static int sort_by_expert(const Routing *j, int slots, Product *products, int32_t *gather) {
+// Gives out the slots. Returns the number of experts in use, with a matmul for each at the front of
+// `matmuls`.
+static int sort_by_expert(const Routing *j, int slots, Matmul *matmuls, int32_t *gather) {
     const Experts *layer = j->op->layer;
     const int count = layer->gate.parts->experts;
-    for (int i = 0; i < count; i++) products[i] = (Product){layer->gate.parts, layer->up.parts, .expert = i};
-    for (int i = 0; i < slots; i++) j->slot[i] = products[j->expert[i]].rows++;
-    for (int i = 1; i < count; i++) products[i].first_row = products[i - 1].first_row + products[i - 1].rows;
-    for (int i = 0; i < slots; i++) gather[j->slot[i] += products[j->expert[i]].first_row] = i / layer->top_k;
+    for (int i = 0; i < count; i++) matmuls[i] = (Matmul){layer->gate.parts, layer->up.parts, .expert = i};
+    for (int i = 0; i < slots; i++) j->slot[i] = matmuls[j->expert[i]].rows++;
+    for (int i = 1; i < count; i++) matmuls[i].first_row = matmuls[i - 1].first_row + matmuls[i - 1].rows;
+    for (int i = 0; i < slots; i++) gather[j->slot[i] += matmuls[j->expert[i]].first_row] = i / layer->top_k;
     int used = 0;
     for (int i = 0; i < count; i++)
-        if (products[i].rows) products[used++] = products[i];
+        if (matmuls[i].rows) matmuls[used++] = matmuls[i];
     return used;
 }
 
 static bool experts(Executor *e, const Op *op) {
     const Experts *layer = op->layer;
     const int count = layer->gate.parts->experts, inner = layer->gate.parts->rows, width = op->out.width;
-    const size_t slots = (size_t)e->rows * layer->top_k;
-    Product *products =
-        scratch(e, SHARED, count * sizeof(Product) + slots * (4 + inner + width) * sizeof(float));
-    if (!products) return false;
-    int32_t *gather = (int32_t *)(products + count);
+    const size_t slots = (size_t)e->step.rows * layer->top_k;
+    Matmul *matmuls =
+        scratch(e, SHARED, count * sizeof(Matmul) + slots * (4 + inner + width) * sizeof(float));
+    if (!matmuls) return false;
+    int32_t *gather = (int32_t *)(matmuls + count);
     float *floats = (float *)(gather + 3 * slots);
     const View hidden = {floats + slots, inner, inner};
     const Routing j = {
         op, gather + slots, gather + 2 * slots, floats, {hidden.data + slots * inner, width, width}};
 
-    parallel(e->pool, e->rows, route_task, &j);
-    const int used = sort_by_expert(&j, slots, products, gather);
+    parallel(e->pool, e->step.rows, route_task, &j);
+    const int used = sort_by_expert(&j, slots, matmuls, gather);
 
     Input in = {.x = op->x, .gather = gather, .rows = slots};
     if (!encode(e, &in, layer->gate, layer->up)) return false;
-    for (int i = 0; i < used; i++) products[i].out = hidden;
-    run_products(e, &in, products, used, false);
+    for (int i = 0; i < used; i++) matmuls[i].out = hidden;
+    run_matmuls(e, &in, matmuls, used, false);
 
     in = (Input){.x = hidden, .rows = slots};
     if (!encode(e, &in, layer->down, (Matrix){0})) return false;
     for (int i = 0; i < used; i++)
-        products[i].w = layer->down.parts, products[i].up = NULL, products[i].out = j.results;
-    run_products(e, &in, products, used, false);
+        matmuls[i].w = layer->down.parts, matmuls[i].up = NULL, matmuls[i].out = j.results;
+    run_matmuls(e, &in, matmuls, used, false);
 
-    parallel(e->pool, e->rows, combine_task, &j);
+    parallel(e->pool, e->step.rows, combine_task, &j);
     return true;
 }

@@ -33,8 +33,8 @@ INLINE void float_rows(int type, int rows, Slab w, const float *x, int stride, i
 }
 
 // out[row][TILE] (+)= x[row][depth] · w[depth][TILE]. Attention is made of this too.
-INLINE void float_product(int type, Slab w, const float *x, int stride, int rows, int depth, float *out,
-                          int out_stride, int mode) {
+INLINE void float_matmul(int type, Slab w, const float *x, int stride, int rows, int depth, float *out,
+                         int out_stride, int mode) {
     for (; rows > 0; rows -= FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
         switch (MIN(rows, FLOAT_ROWS)) {
         case 1: float_rows(type, 1, w, x, stride, depth, out, out_stride, mode); break;

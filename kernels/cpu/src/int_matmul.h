@@ -40,7 +40,7 @@ INLINE vi fold_group(int type, vi total, vi partial, const Panel *p, int g, int 
 }
 
 // One vector at a time, for want of registers.
-INLINE void flipped_product(int type, int rows, const Panel *p, const Bytes *a, int g, vi total[][2]) {
+INLINE void flipped_matmul(int type, int rows, const Panel *p, const Bytes *a, int g, vi total[][2]) {
     const int quads = BLOCKS[type].group / 4;
     UNROLLED_FOR (int v = 0; v < 2; v++) {
         UNROLLED_FOR (int j = 0, i = g * quads; j < quads; j++, i++) {
@@ -74,12 +74,12 @@ INLINE void prefetch_step(int type, int rows, Slab slab, const Bytes *a, int ste
 }
 
 // Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
-INLINE void group_product(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a,
-                          int step, int n, vi total[][2]) {
+INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a, int step,
+                         int n, vi total[][2]) {
     const Format f = BLOCKS[type];
     const int quads = f.group / 4, g = step * (step_size(type) / f.group) + n;
     if (!direct && flips(type)) {
-        flipped_product(type, rows, p, a, g, total);
+        flipped_matmul(type, rows, p, a, g, total);
         return;
     }
     // A 16-bit partial sum holds 2 * run products of up to largest * 127. Starting from the offset's share
@@ -110,7 +110,7 @@ INLINE void group_product(int type, int rows, bool direct, Slab slab, const Pane
 }
 
 // A block of 256: everything stays in integers until the end.
-INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
+INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = BLOCKS[type];
     if (direct) unpack_scales(type, slab, 0, p), keep_in_memory(p);
     vi total[TOKENS][2];
@@ -119,7 +119,7 @@ INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, 
     ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
         if (!direct) prefetch_step(type, rows, slab, a, step);
         UNROLLED_FOR (int n = 0; n < step_size(type) / f.group; n++)
-            group_product(type, rows, direct, slab, p, a, step, n, total);
+            group_matmul(type, rows, direct, slab, p, a, step, n, total);
     }
     EACH_OUTPUT (rows) {
         vf value = to_float(total[t][v]) * p->d[0][v];
@@ -133,8 +133,8 @@ INLINE void block_product(int type, int rows, bool direct, Slab slab, Panel *p, 
 }
 
 // Smaller blocks: each group has a float scale on both sides.
-INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns,
-                           Sums *sums) {
+INLINE void groups_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns,
+                          Sums *sums) {
     const Format f = BLOCKS[type];
     const int groups = step_size(type) / f.group;
     ROLLED_FOR (int step = 0; step < columns / step_size(type); step++) {
@@ -144,7 +144,7 @@ INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p,
             vi total[TOKENS][2];
             EACH_OUTPUT (rows)
                 total[t][v] = !direct && flips(type) ? p->start[step * groups + n][v] : (vi){0};
-            group_product(type, rows, direct, slab, p, a, step, n, total);
+            group_matmul(type, rows, direct, slab, p, a, step, n, total);
             EACH_OUTPUT (rows) {
                 const vf scale = splat(a[t].scale[step]);
                 sums[t][v] = fmadd(to_float(total[t][v]), p->d[step * groups + n][v] * scale, sums[t][v]);
@@ -156,10 +156,10 @@ INLINE void groups_product(int type, int rows, bool direct, Slab slab, Panel *p,
     }
 }
 
-INLINE void int_product(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns,
-                        Sums *sums) {
-    if (BLOCKS[type].block == SLAB) block_product(type, rows, direct, slab, p, a, sums);
-    else groups_product(type, rows, direct, slab, p, a, columns, sums);
+INLINE void int_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, int columns,
+                       Sums *sums) {
+    if (BLOCKS[type].block == SLAB) block_matmul(type, rows, direct, slab, p, a, sums);
+    else groups_matmul(type, rows, direct, slab, p, a, columns, sums);
 }
 
 // Passes every row of activations by an unpacked slab. Rows go in pairs: an odd count reads and writes one
@@ -168,9 +168,9 @@ INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int c
     if (flips(type)) split_signs(type, p, columns);
     int t = 0;
     for (; t + TOKENS - 1 <= rows; t += TOKENS, slab = (Slab){0})
-        int_product(type, TOKENS, false, slab, p, a + t, columns, sums + t);
+        int_matmul(type, TOKENS, false, slab, p, a + t, columns, sums + t);
     for (; TOKENS > 2 && t < rows; t += 2, slab = (Slab){0})
-        int_product(type, 2, false, slab, p, a + t, columns, sums + t);
+        int_matmul(type, 2, false, slab, p, a + t, columns, sums + t);
 }
 
 // Multiplies bytes as fast as the CPU can, and returns how many multiply-adds that was.

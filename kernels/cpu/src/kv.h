@@ -1,4 +1,4 @@
-// Keys and values, in pages. Both are laid out as the weights of `float_product`. For each head, a page has
+// Keys and values, in pages. Both are laid out as the weights of `float_matmul`. For each head, a page has
 //
 //   keys     [2][PAGE / TILE][padded][LANES]    a lane for each position
 //   values   [2][padded / TILE][PAGE][LANES]    a lane for each element
@@ -86,18 +86,18 @@ INLINE void widen_bytes(Slab strip, const uint8_t *page, int padded, bool value,
 // out[row][TILE] = x[row][depth] · one strip of a page: the keys of the positions from `first`, or the
 // elements from `first` of the values. `spare` holds a strip in float32, unless there are too few rows to
 // repay converting it first.
-static void strip_product(const Kv *kv, const uint8_t *page, bool value, int first, const float *x,
-                          int stride, int rows, int depth, float *out, int out_stride, float *spare) {
+static void strip_matmul(const Kv *kv, const uint8_t *page, bool value, int first, const float *x, int stride,
+                         int rows, int depth, float *out, int out_stride, float *spare) {
     const int padded = padded_size(kv),
               at = value ? element_at(padded, true, 0, first) : element_at(padded, false, first, 0);
     const int bytes = kv->quantised ? 1 : 2;
     const Slab strip = {{page + bytes * at, page + bytes * (at + PAGE / 2 * padded)}};
     if (!kv->quantised && rows <= 3 * FLOAT_ROWS) {
-        float_product(F16, strip, x, stride, rows, depth, out, out_stride, FETCH);
+        float_matmul(F16, strip, x, stride, rows, depth, out, out_stride, FETCH);
         return;
     }
     if (kv->quantised) widen_bytes(strip, page, padded, value, first, depth, spare);
     else widen_halves(strip, depth, spare);
-    float_product(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth,
-                  out, out_stride, 0);
+    float_matmul(F32, (Slab){{(uint8_t *)spare, (uint8_t *)(spare + depth * LANES)}}, x, stride, rows, depth,
+                 out, out_stride, 0);
 }

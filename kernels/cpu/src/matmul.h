@@ -60,7 +60,7 @@ static void decode_panel(const Part *part, const uint8_t *tile, int rows, int fi
     }
 }
 
-// The input of a product, as [slab][row], in each form that some tensor of it takes.
+// The input of a matmul, as [slab][row], in each form that some tensor of it takes.
 typedef struct {
     View x;
     Norm norm;
@@ -113,17 +113,17 @@ typedef struct {
     const Part *w, *up;
     int expert, first_row, rows;
     View out;
-} Product;
+} Matmul;
 
 typedef struct {
     const Input *in;
-    const Product *products;
+    const Matmul *matmuls;
     bool add;
-} Products;
+} Matmuls;
 
 // `out`, where the sums will go, is fetched a few rows with each slab.
-static void tile_product(const Input *in, const Part *part, int expert, int tile, int first_row, int rows,
-                         Sums *sums, View out) {
+static void tile_matmul(const Input *in, const Part *part, int expert, int tile, int first_row, int rows,
+                        Sums *sums, View out) {
     const uint8_t *data = tile_of(part, expert, tile);
     const int height = MIN(TILE, part->rows - tile * TILE);
     memset(sums, 0, (rows + 1) * sizeof *sums);
@@ -138,8 +138,8 @@ static void tile_product(const Input *in, const Part *part, int expert, int tile
             Panel panel;
         } room;
         if (packs(part->type)) {
-            KERNELS[part->type].product(slab_of(part, data, height, first, columns, &room.spare), x, rows,
-                                        columns, sums);
+            KERNELS[part->type].matmul(slab_of(part, data, height, first, columns, &room.spare), x, rows,
+                                       columns, sums);
         } else {
             decode_panel(part, data, height, first, columns, &room.panel);
             sweep(DECODED, (Slab){0}, &room.panel, x, rows, columns, sums);
@@ -157,13 +157,13 @@ INLINE void store_sums(View out, int count, Sums *sums, int rows, bool add) {
     }
 }
 
-static void finish_tile(const Products *j, const Product *p, int tile, int first_row, int rows) {
+static void finish_tile(const Matmuls *j, const Matmul *p, int tile, int first_row, int rows) {
     Sums sums[ROW_BLOCK + 1], up[ROW_BLOCK + 1];
     const int count = MIN(TILE, p->w->rows - tile * TILE);
     const View out = {row_of(p->out, first_row) + tile * TILE, p->out.stride, count};
-    tile_product(j->in, p->w, p->expert, tile, first_row, rows, sums, out);
+    tile_matmul(j->in, p->w, p->expert, tile, first_row, rows, sums, out);
     if (p->up) {
-        tile_product(j->in, p->up, p->expert, tile, first_row, rows, up, (View){0});
+        tile_matmul(j->in, p->up, p->expert, tile, first_row, rows, up, (View){0});
         gate_row((float *)sums, (float *)sums, (float *)sums, rows * TILE); // SiLU
         for (int t = 0; t < rows; t++) sums[t][0] *= up[t][0], sums[t][1] *= up[t][1];
     }
@@ -171,10 +171,10 @@ static void finish_tile(const Products *j, const Product *p, int tile, int first
     else store_sums(out, count, sums, rows, j->add);
 }
 
-// Tasks are the products' tiles, end to end.
-static void products_task(const void *job, int begin, int end, int thread) {
-    const Products *j = job;
-    for (const Product *p = j->products; end > 0; begin -= tiles_of(p->w), end -= tiles_of(p->w), p++) {
+// Tasks are the matmuls' tiles, end to end.
+static void matmuls_task(const void *job, int begin, int end, int thread) {
+    const Matmuls *j = job;
+    for (const Matmul *p = j->matmuls; end > 0; begin -= tiles_of(p->w), end -= tiles_of(p->w), p++) {
         const int block = ROUND_UP(CEIL_DIV(p->rows, CEIL_DIV(p->rows, ROW_BLOCK)), TOKENS);
         for (int row = 0; row < p->rows; row += block)
             for (int tile = MAX(begin, 0); tile < MIN(end, tiles_of(p->w)); tile++)
@@ -182,22 +182,22 @@ static void products_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static void run_products(Executor *e, const Input *in, const Product *products, int count, bool add) {
+static void run_matmuls(Executor *e, const Input *in, const Matmul *matmuls, int count, bool add) {
     int tiles = 0;
-    for (int i = 0; i < count; i++) tiles += tiles_of(products[i].w);
-    parallel(e->pool, tiles, products_task, &(Products){in, products, add});
+    for (int i = 0; i < count; i++) tiles += tiles_of(matmuls[i].w);
+    parallel(e->pool, tiles, matmuls_task, &(Matmuls){in, matmuls, add});
 }
 
 // Also SwiGLU, where the op has an `up`.
 static bool matmul(Executor *e, const Op *op) {
-    Input in = {.x = op->x, .norm = op->norm, .rows = e->rows};
+    Input in = {.x = op->x, .norm = op->norm, .rows = e->step.rows};
     if (!encode(e, &in, op->w, op->up)) return false;
-    Product products[op->w.count];
+    Matmul matmuls[op->w.count];
     View out = op->out;
     for (int i = 0; i < op->w.count; out.data += op->w.parts[i++].rows)
-        products[i] =
-            (Product){&op->w.parts[i], op->up.count ? &op->up.parts[i] : NULL, .rows = e->rows, .out = out};
-    run_products(e, &in, products, op->w.count, op->flag);
+        matmuls[i] = (Matmul){&op->w.parts[i], op->up.count ? &op->up.parts[i] : NULL, .rows = e->step.rows,
+                              .out = out};
+    run_matmuls(e, &in, matmuls, op->w.count, op->flag);
     return true;
 }
 
@@ -223,16 +223,25 @@ static void panel_row(const Format *f, const Panel *p, int r, int columns, float
 }
 
 typedef struct {
-    const Executor *e;
+    const Step *step;
     const Op *op;
-} Step;
+} Job;
+
+// Copies in the rows that come as embeddings.
+static void place_embeddings(const Step *step, View out) {
+    const float *next = step->embeddings;
+    for (int row = 0; next && row < step->rows; row++)
+        if (step->tokens[row] == EMBEDDED)
+            memcpy(row_of(out, row), next, out.width * sizeof(float)), next += out.width;
+}
 
 static void embed_task(const void *job, int begin, int end, int thread) {
-    const Step *s = job;
+    const Job *s = job;
     const Part *part = s->op->w.parts;
     for (int row = begin; row < end; row++) {
+        if (s->step->tokens[row] == EMBEDDED) continue;
         // A table in the file's layout is read as a tile of one row, to leave its other pages alone.
-        const int token = s->e->tokens[row], r = part->packed ? token % TILE : 0;
+        const int token = s->step->tokens[row], r = part->packed ? token % TILE : 0;
         const uint8_t *tile =
             part->packed ? tile_of(part, 0, token / TILE) : part->data + token * part->row_bytes;
         for (int first = 0; first < part->columns; first += SLAB) {

@@ -8,7 +8,7 @@
 #include <time.h>
 
 enum {
-    STACK_BYTES = 1 << 20, // a product keeps over 100 KB there, which is all that musl would give
+    STACK_BYTES = 1 << 20, // a matmul keeps over 100 KB there, which is all that musl would give
     CLAIMS = 3,            // a claim takes a third of what is left of a share
     SPINS = 256,           // before a waiting thread starts to offer its core
     AWAKE_NS = 2000000,    // before it sleeps: longer than the gap between two decoding steps

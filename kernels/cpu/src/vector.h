@@ -18,7 +18,7 @@ typedef uint32_t Partial;
 #endif
 typedef Partial vp __attribute__((vector_size(4 * LANES)));
 
-enum { TILE = 2 * LANES }; // the weight rows that a product takes at a time
+enum { TILE = 2 * LANES }; // the weight rows that a matmul takes at a time
 
 // Unrolling turns small arrays into registers. Outer loops stay rolled, to keep the code in the CPU's caches.
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for

@@ -43,3 +43,10 @@ def test_short_of_memory_the_experts_and_then_all_weights_stay_mapped(tmp_path, 
     assert caplog.text.count("from the file's mapping") == 2
     np.testing.assert_array_equal(logits["experts"], logits[None])
     np.testing.assert_array_equal(logits["weights"], logits[None])
+
+
+@pytest.mark.parametrize(("table", "name", "value"), [("CONSTANTS", "PAGE", 128), ("SIGNATURES", "new", ())])
+def test_a_library_built_from_other_sources_is_an_error(monkeypatch, table, name, value):
+    monkeypatch.setitem(getattr(abi, table), name, value)
+    with pytest.raises(BackendError, match=f"built from other sources .*{name} differs"):
+        open_host_backend(load_weights(hub.resolve("demo")), Settings())

@@ -93,7 +93,7 @@ def test_another_thread_decodes_from_a_graph_until_the_cache_moves(tmp_path, req
             setattr(card, name, getattr(spy, name))
         for at, token in enumerate(tokens):
             if at == 2:
-                runner.model.kvs[0].reserve(5000)
+                runner.sequence.memory.kvs[0].reserve(5000)
             spy.reset_mock()
             logits = pool.submit(runner.extend, [token]).result()
             np.testing.assert_allclose(log_softmax(logits), expected[at], atol=0.02)

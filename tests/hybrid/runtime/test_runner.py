@@ -21,7 +21,7 @@ def open_demo(backend="cpu", threads=None, kv_type="f16"):
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
-def test_every_way_to_the_same_tokens_gives_the_same_bits(kv_type):
+def test_every_way_to_the_same_tokens_gives_bit_identical_logits(kv_type):
     cold, first, second = (open_demo(threads=threads, kv_type=kv_type) for threads in (1, 2, 9))
     wanted = cold.extend(TOKENS)
     first.advance(TOKENS[:250])
@@ -50,7 +50,7 @@ def test_a_snapshot_restores_on_another_back_end(source, target):
 def test_logits_that_are_not_finite_are_an_error_and_the_next_sequence_is_right(backend):
     runner = open_demo(backend)
     wanted = runner.extend(TOKENS[:9]).copy()
-    state = runner.model.states[1]
+    state = runner.sequence.memory.states[1]
     state.write(np.full(state.shape, np.nan, np.float32))
     with pytest.raises(InferenceError, match="not finite"):
         runner.extend(TOKENS[:40])

@@ -6,8 +6,7 @@
 #include <stdlib.h>
 
 Executor *hybrid_open(const char *isa, int threads);
-bool hybrid_run(Executor *e, const Op *ops, int count, const int32_t *tokens, int rows, int position,
-                double *seconds);
+bool hybrid_run(Executor *e, const Op *ops, int count, const Step *step, double *seconds);
 
 enum { ROWS = 15, WIDTH = 512, OUTPUTS = 37, ROOM = 1 << 19 };
 
@@ -22,8 +21,14 @@ static float *randoms(int count) {
 
 static View input(void) { return (View){randoms(ROWS * WIDTH), WIDTH, WIDTH}; }
 
+static void run(Executor *e, const Op *ops, int count, Span span) {
+    int32_t positions[ROWS][AXES];
+    for (int i = 0; i < ROWS * AXES; i++) positions[i / AXES][i % AXES] = i;
+    hybrid_run(e, ops, count, &(Step){NULL, positions, NULL, &span, span.rows, 1}, NULL);
+}
+
 // Random bytes, less the bits that would let a scale be huge.
-static float *product(Executor *e, int type, int block, int bytes, int rows) {
+static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
     uint8_t *data = zeros(), *packed = zeros();
     int8_t *grid = zeros();
     for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++)
@@ -33,36 +38,27 @@ static float *product(Executor *e, int type, int block, int bytes, int rows) {
     Part target = {packed, NULL, ROOM, part.row_bytes, type, true, 1, OUTPUTS, WIDTH};
     if (e->isa->packs(type)) e->isa->pack(e, &part, &target), part = target;
     Op op = {MATMUL, .out = {zeros(), WIDTH, OUTPUTS}, .x = input(), .w = {&part, 1}};
-    hybrid_run(e, &op, 1, NULL, rows, 0, NULL);
+    run(e, &op, 1, (Span){.rows = rows});
     return op.out.data;
 }
 
 static float *delta(Executor *e, int type, int block, int bytes, int rows) {
     float a[] = {-0.01f, -3};
-    Delta layer = {1,
-                   2,
-                   32,
-                   40,
-                   4,
-                   false,
-                   randoms(4 * 144),
-                   a,
-                   randoms(2),
-                   {randoms(40), 1e-6f},
-                   randoms(3 * 144),
-                   randoms(4096)};
-    Op op = {DELTA, true, {zeros(), WIDTH, 80}, input(), .layer = &layer};
-    hybrid_run(e, &op, 1, NULL, rows, 0, NULL);
+    Delta layer = {1, 2, 32, 40, 4, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f}, 0, 1};
+    Op op = {DELTA, true, 0, {zeros(), WIDTH, 80}, input(), .layer = &layer};
+    float *states[2];
+    states[0] = randoms(3 * 144), states[1] = randoms(4096);
+    run(e, &op, 1, (Span){states, .rows = rows});
     return op.out.data;
 }
 
 static float *attention(Executor *e, int type, int block, int bytes, int rows) {
     Kv kv = {(uint8_t *[]){zeros(), zeros()}, 1, 64, type == Q8_0};
-    Attention layer = {3, true, 8, .frequencies = randoms(8), .kv = &kv};
+    Attention layer = {3, true, 8, .frequencies = randoms(AXES * 8)};
     View x = input();
     Op ops[] = {{APPEND_KV, .x = x, .layer = &layer},
                 {ATTEND, .out = {zeros(), WIDTH, 192}, .x = x, .layer = &layer}};
-    hybrid_run(e, ops, 2, NULL, rows, PAGE - 3, NULL);
+    run(e, ops, 2, (Span){NULL, (const Kv *[]){&kv}, PAGE - 3, 0, rows});
     return ops[1].out.data;
 }
 
@@ -85,7 +81,7 @@ static void compare(const char *name, float *compute(Executor *, int, int, int, 
 int main(int count, char **arguments) {
     for (int i = 1, type, block, bytes;
          i < count && sscanf(arguments[i], "%d:%d:%d", &type, &block, &bytes) == 3; i++)
-        compare(arguments[i], product, type, block, bytes);
+        compare(arguments[i], matmul, type, block, bytes);
     compare("delta", delta, 0, 0, 0);
     compare("attention", attention, F16, 0, 0);
     compare("q8_0-attention", attention, Q8_0, 0, 0);

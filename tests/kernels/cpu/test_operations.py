@@ -2,15 +2,17 @@
 
 import functools
 import math
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 
 from hybrid.errors import BackendError
-from hybrid.kernels.ops import Attention, Delta, Experts, Norm
+from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize, kv_floats
+from tests.steps import frequencies_by_axis, step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 QUANTISED = [kind for kind in Type if hasattr(gguf.quants, kind.name) and kind not in FLOATS]
@@ -57,10 +59,10 @@ def filled(backend, values):
     return buffer
 
 
-def run(backend, rows, record, position=0):
+def run(backend, rows, record, start=0, **memory):
     program = backend.program()
     record(program)
-    program.run([0] * rows, position)
+    program.run(step_of(rows, start, **memory))
 
 
 def multiply(backend, matrix, x, width):
@@ -70,7 +72,7 @@ def multiply(backend, matrix, x, width):
 
 
 @each_type
-def test_a_product_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, kind):
+def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, kind):
     rng = np.random.default_rng(1)
     w = weights(rng, kind, 37, columns_for(kind))
     x = whole_bytes(rng, 39, w.shape[1])
@@ -91,7 +93,7 @@ def test_an_embedding_is_the_dequantised_row(open_cpu, kind):
     for table in (backend.matrix(w), backend.table(w)):
         out, program = backend.buffer(4, w.shape[1]), backend.program()
         program.embed(out, table)
-        program.run(tokens, 0)
+        program.run(step_of(tokens))
         np.testing.assert_allclose(out, w.floats()[tokens], rtol=1e-6, atol=1e-6)
 
 
@@ -131,16 +133,17 @@ def delta(backend, sizes, grouped, chunks, update=True):
         a=backend.constant(-np.logspace(-6, 2.5, heads)),
         dt_bias=backend.constant(rng.normal(size=heads)),
         norm=Norm(backend.constant(rng.uniform(0.5, 2, value_size)), 1e-6),
-        conv_state=backend.state(taps - 1, channels),
-        state=backend.state(heads, key_size, value_size),
+        conv_state=0,
+        state=1,
     )
-    for state in (layer.conv_state, layer.state):
+    states = backend.state(taps - 1, channels), backend.state(heads, key_size, value_size)
+    for state in states:
         state.write(rng.normal(size=state.shape).astype(np.float32))
     x = filled(backend, rng.normal(size=(sum(chunks), channels + heads * value_size + 2 * heads)))
     out = backend.buffer(len(x), heads * value_size)
     for at, rows in zip(np.cumsum([0, *chunks]), chunks, strict=False):
-        run(backend, rows, lambda p, at=at: p.delta(out[at:], x[at:], layer, update))
-    return out, layer.conv_state.read(), layer.state.read()
+        run(backend, rows, lambda p, at=at: p.delta(out[at:], x[at:], layer, update), states=states)
+    return out, *(state.read() for state in states)
 
 
 @pytest.mark.parametrize("sizes", [(2, 6, 32, 64, 4), (3, 6, 20, 37, 2)])
@@ -152,7 +155,7 @@ def test_delta_matches_the_reference(open_cpu, sizes, grouped, update):
         np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
-def test_delta_gives_the_same_bits_in_any_chunks(open_cpu):
+def test_delta_gives_bit_identical_results_in_any_chunks(open_cpu):
     whole = delta(open_cpu(threads=1), (2, 4, 32, 40, 4), False, [70])
     pieces = delta(open_cpu(threads=3), (2, 4, 32, 40, 4), False, [1, 2, 33, 1, 33])
     for a, b in zip(whole, pieces, strict=True):
@@ -176,7 +179,13 @@ def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
     rng, kv = np.random.default_rng(6), backend.kv(kv_heads, size, kv_type)
     norms = [Norm(backend.constant(rng.uniform(0.5, 2, size)), 1e-6) if gated else None for _ in range(2)]
     layer = Attention(
-        heads, kv_heads, size, gated, *norms, backend.constant(rng.uniform(0, 1, size // 4)), kv
+        heads,
+        kv_heads,
+        size,
+        gated,
+        *norms,
+        backend.constant(frequencies_by_axis(rng.uniform(0, 1, size // 4))),
+        0,
     )
     kv.reserve(held + sum(chunks))
     kv.write(0, rng.normal(size=(held, 2, kv_heads, size)).astype(np.float16))
@@ -188,6 +197,7 @@ def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
             rows,
             lambda p, at=at: (p.append_kv(x[at:], layer), p.attend(out[at:], x[at:], layer)),
             held + at,
+            kvs=[kv],
         )
     return out, kv_floats(kv.read(0, held + sum(chunks)))
 
@@ -204,7 +214,7 @@ def test_attention_matches_the_reference_and_itself_across_pages(open_cpu, layer
 
 
 @pytest.mark.parametrize("rows", [25, 49, 97, 145])
-def test_attention_gives_the_same_bits_however_its_queries_are_shared_out(open_cpu, rows):
+def test_attention_gives_bit_identical_results_however_its_queries_are_shared_out(open_cpu, rows):
     layer = (4, 1, 32, True, "f16", 200)
     wanted = attention(open_cpu(threads=1), *layer, [1] * rows)[0]
     for threads in (1, 2, 5, 16):
@@ -238,7 +248,7 @@ def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
     x, out, carry = filled(backend, np.arange(6.0).reshape(3, 2)), backend.buffer(3, 2), backend.state(2)
     carry.write(np.float32([7, 8]))
     unit = Norm(backend.constant(np.ones(2)), 0)
-    run(backend, 3, lambda p: (p.shift(out, x, carry, True), p.last_row(x), p.norm(x, x, unit)))
+    run(backend, 3, lambda p: (p.shift(out, x, 0, True), p.last_row(x), p.norm(x, x, unit)), states=[carry])
     assert out.tolist() == [[7, 8], [0, 1], [2, 3]] and carry.read().tolist() == [4, 5]
     np.testing.assert_allclose(x, [np.float32([4, 5]) / math.sqrt(20.5), [2, 3], [4, 5]], rtol=1e-6)
 
@@ -259,13 +269,20 @@ def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
     with pytest.raises(ValueError, match="shape"):
         program.matmul(backend.buffer(2, 4), backend.buffer(2, 8), table)
     program.embed(backend.buffer(2, 8), table)
-    for tokens in ([], [5], [-1], [0, 0, 0]):
+    for tokens in ([], [5], [-2], [0, 0, 0]):
         with pytest.raises(ValueError, match="a run takes"):
-            program.run(tokens, 0)
+            program.run(step_of(tokens))
+    with pytest.raises(ValueError, match="shape"):
+        program.run(step_of([EMBEDDED]))
+    for rows in (range(0), range(1, 3), range(-1, 1)):
+        with pytest.raises(ValueError, match="span"):
+            program.run(replace(step_of(2), spans=(Span(Memory(), 0, rows),)))
+    with pytest.raises(ValueError, match="shape"):
+        run(backend, 1, lambda p: p.shift(None, backend.buffer(1, 8), 0, True), states=[backend.state(7)])
     with pytest.raises(ValueError, match="do not fit"):
         backend.kv(1, 8, "f16").write(0, np.zeros((1, 2, 1, 8), np.float16))
     with pytest.raises(BackendError, match="I8"):
         backend.matrix(Tensor("w", Type.I8, np.zeros((2, 8), np.uint8)))
     backend.close()
     with pytest.raises(BackendError, match="closed"):
-        program.run([0], 0)
+        program.run(step_of(1))
