@@ -7,9 +7,28 @@ with hybrid.load("demo") as session:
 import os
 from typing import TYPE_CHECKING, Any
 
-from hybrid.errors import ContextLengthError, HybridError, RequestError, UsageError
-from hybrid.events import Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
-from hybrid.reply import Reply
+from hybrid.errors import (
+    ContextLengthError,
+    HybridError,
+    ModelError,
+    OutOfMemoryError,
+    RequestError,
+    UsageError,
+)
+from hybrid.events import (
+    Finished,
+    Progress,
+    PromptScored,
+    Reasoning,
+    Score,
+    Started,
+    Text,
+    Token,
+    ToolArguments,
+    ToolEnd,
+    ToolStart,
+)
+from hybrid.reply import Reply, ToolCall
 from hybrid.request import Constraint
 from hybrid.settings import Settings
 from hybrid.version import __version__ as __version__
@@ -22,15 +41,23 @@ __all__ = [
     "ContextLengthError",
     "Finished",
     "HybridError",
+    "ModelError",
+    "OutOfMemoryError",
+    "Progress",
+    "PromptScored",
     "Reasoning",
     "Reply",
     "RequestError",
+    "Score",
     "Session",
+    "Started",
     "Text",
     "Token",
     "ToolArguments",
+    "ToolCall",
     "ToolEnd",
     "ToolStart",
+    "UsageError",
     "load",
 ]
 
@@ -39,6 +66,8 @@ def load(model: str | os.PathLike[str], **settings: Any) -> "Session":
     """Opens a model, spelt as on the command line. The keywords are the fields of `Settings`."""
     from hybrid.session import Session
 
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"the model is {model!a:.40}; it must be a name or a path")
     if unknown := settings.keys() - vars(Settings()).keys():
         raise UsageError(f"there is no setting {min(unknown)}; there are {', '.join(vars(Settings()))}")
     return Session.open(os.fspath(model), Settings(**settings))

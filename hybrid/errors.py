@@ -1,5 +1,9 @@
 """The failures that a user can act on. Each carries the command line's exit code."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HybridError(Exception):
     """A failure whose message is one line, fit to show as it is."""
@@ -69,3 +73,23 @@ class BackendError(HybridError):
     """The back end that was asked for cannot run this model here."""
 
     exit_code = 14
+
+
+class OutOfMemoryError(HybridError, MemoryError):
+    """Memory ran out, at load or during a request."""
+
+    exit_code = 8
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """Turns a failed allocation, whoever reports it, into an `OutOfMemoryError`."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, HybridError) or (isinstance(error, OSError) and error.errno != errno.ENOMEM):
+            raise
+        cause = f" ({error})" if str(error) else ""
+        raise OutOfMemoryError(
+            f"out of memory{cause}; `hybrid serve plan MODEL` shows what a model needs"
+        ) from error

@@ -1,30 +1,25 @@
 """A resident model. Requests are prepared without the mutex, and served one at a time with it."""
 
 import atexit
-import logging
 import os
 import threading
 import weakref
 from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from dataclasses import fields
-from functools import cached_property
 from typing import Any, Literal, Self, overload
 
 from hybrid import hub
 from hybrid.engine.engine import Engine
-from hybrid.errors import RequestError, UsageError
+from hybrid.errors import RequestError, UsageError, memory_errors
 from hybrid.events import Event
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
 from hybrid.runtime import footprint
 from hybrid.settings import Settings
-from hybrid.text.defaults import file_sampling, in_force
-from hybrid.text.frontend import Prepared
-from hybrid.text.grammar import compile_grammar
-from hybrid.validate import check_request, check_settings
-
-log = logging.getLogger(__name__)
+from hybrid.text.frontend import FrontEnd, Prepared
+from hybrid.validate import check_settings
 
 Events = Generator[Event, None, None]
 
@@ -34,19 +29,15 @@ class Session:
 
     def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
         self.name, self.weights, self.config, self.settings = name, weights, weights.config, settings
-        self.context_length = settings.context_length or self.config.context_length
-        if self.context_length > self.config.context_length:
-            log.warning(
-                "--context-length %d is above the %d tokens that the model was made for; "
-                "expect poor replies past that point",
-                self.context_length,
-                self.config.context_length,
-            )
-        self._advice = file_sampling(weights.file.metadata)
-        footprint.check_fit(weights, settings)
-
-        self._engine = engine = Engine(weights, settings)
-        self.tokenizer, self.prompter = engine.tokenizer, engine.prompter
+        with memory_errors(), ExitStack() as on_failure:
+            footprint.check_fit(weights, settings)
+            self._engine = engine = Engine(weights, settings)
+            on_failure.callback(engine.close)
+            self.front_end = front_end = FrontEnd(weights.file, settings)  # while the weights are repacked
+            engine.finish_loading(front_end)
+            on_failure.pop_all()
+        self.context_length = front_end.context_length
+        self.tokenizer, self.prompter = front_end.tokenizer, front_end.prompter
         atexit.register(engine.close)
         # The collector may run on one of the threads that closing waits for, so another does the closing.
         self._dropped = weakref.finalize(self, threading.Thread(target=engine.close, daemon=False).start)
@@ -58,7 +49,8 @@ class Session:
         name = (
             os.path.basename(model.rstrip(os.sep)).removesuffix(".gguf") if os.path.exists(model) else model
         )
-        return cls(name, load_weights(hub.resolve(model, settings.offline)), settings)
+        with memory_errors():
+            return cls(name, load_weights(hub.resolve(model, settings.offline)), settings)
 
     @property
     def backend(self) -> str:
@@ -89,28 +81,15 @@ class Session:
     def drafting(self) -> dict[str, Any]:
         return self._engine.drafting.describe()
 
-    @cached_property
+    @property
     def defaults(self) -> Sampling:
-        """The sampling of a chat that asks for nothing, not even for thinking on or off."""
-        try:
-            greeting = Request(messages=[{"role": "user", "content": "Hello"}])
-            thinking = self.prompter.build(greeting, self.config.context_length).in_reasoning
-        except RequestError:  # a base model has no template
-            thinking = False
-        return in_force(Sampling(), self._advice, thinking)
+        """The sampling settings of a chat that sets none, and leaves thinking to the template."""
+        return self.front_end.defaults
 
     def prepare(self, request: Request) -> Prepared:
-        """Checks, renders and tokenises. Every refusal is made here."""
-        check_request(request, min(self.config.vocab, self.tokenizer.size))
-        prompt = self.prompter.build(request, self.context_length)
-        room = self.context_length - len(prompt.tokens)
-        return Prepared(
-            request,
-            prompt,
-            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
-            sampling=in_force(request.sampling, self._advice, prompt.in_reasoning),
-            grammar=compile_grammar(request, self.tokenizer, self.prompter.tool_format),
-        )
+        """Checks, renders and tokenises a request, without waiting for the mutex. Raises RequestError."""
+        with memory_errors():
+            return self.front_end.prepare(request)
 
     def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Events:
         """Holds the session from the first event until the stream ends or is closed.
@@ -119,7 +98,8 @@ class Session:
         """
         cancel = cancel or threading.Event()
         work = self._engine.serve(prepared, cancel)
-        yield from self._engine.mutex.hold(work, cancel, len(prepared.prompt.tokens))
+        with memory_errors():
+            yield from self._engine.mutex.hold(work, cancel, len(prepared.prompt.tokens))
 
     @overload
     def generate(
@@ -159,15 +139,19 @@ class Session:
         options, sampling = (
             {k: v for k, v in given.items() if v is not None} for given in (options, sampling)
         )
+        if cancel is not None and not hasattr(cancel, "is_set"):
+            raise RequestError(f"cancel is {cancel!a:.40}; it must be a threading.Event", "cancel")
         if self._engine.mutex.closed:
             raise UsageError("the session is closed")
         events = self.events(self.prepare(Request(**options, sampling=Sampling(**sampling))), cancel)
-        return events if stream else fold(events)
+        with memory_errors():
+            return events if stream else fold(events)
 
     def close(self) -> None:
         """Stops any request, saves the cache and frees the model. Also done at exit, or once unreferenced."""
         self._dropped.detach()
-        self._engine.close()
+        with memory_errors():
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self

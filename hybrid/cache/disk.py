@@ -55,13 +55,13 @@ class Prefixes:
 
 
 class Disk:
-    """`flavour` names whatever else decides a snapshot's bits. Failures raise OSError: see `tolerant`."""
+    """`key` names whatever else decides a snapshot's bits. Failures raise OSError: see `tolerant`."""
 
-    def __init__(self, paths: Sequence[Path], layout: Layout, flavour: str, budget: int | None) -> None:
+    def __init__(self, paths: Sequence[Path], layout: Layout, key: str, budget: int | None) -> None:
         self._layout, self._folder = layout, Folder(budget)
         self._identity = Identity(paths, self._folder)
         self._warned: dict[object, float] = {}
-        self.flavour = flavour
+        self.key = key
 
     @contextlib.contextmanager
     def tolerant(self) -> Iterator[None]:
@@ -157,8 +157,7 @@ class Disk:
 
     def _family(self) -> str:
         """The part of MODEL that is known without reading the model."""
-        facts = (records.VERSION, self._identity.size, self._layout, self.flavour)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{self._identity.size} {self.key}".encode()).hexdigest()[:16]
 
     def _model(self) -> str:
         return self._family() + self._identity.digest()

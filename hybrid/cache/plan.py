@@ -22,9 +22,6 @@ TAIL = 60
 TAILS = ((TAIL, 128), (TAIL + 64, 768), (TAIL + 128, 3072), (TAIL + 192, 4096))
 LONG_SYSTEM = 512  # such a system prompt gets the first of them too, for a date or a folder at its end
 
-PASS_ROWS = 5  # a chunk of any size reads all the weights, which takes as long as this many more rows
-FIRST_GUESS = 2e11  # rows x weight bytes a second, until a chunk has been timed
-
 
 def message_stops(start: int, length: int, boundaries: Sequence[int]) -> dict[int, float]:
     """Positions from the checkpoint at `start` to `length` with their odds, for text that is read ahead."""
@@ -59,19 +56,3 @@ def spread(start: int, length: int, wanted: dict[int, float]) -> dict[int, float
     for left, right in pairwise([start, *stops, length]):
         stops |= dict.fromkeys(range(left + interval, right - interval // 2, interval), UNLIKELY)
     return dict(sorted(stops.items()))
-
-
-class Chunking:
-    """Sizes chunks by how long the last ones took, since a cancellation is noticed only between two."""
-
-    def __init__(self, weight_bytes: int) -> None:
-        self._row_seconds = weight_bytes / FIRST_GUESS
-
-    def rows(self, urgent: bool) -> int:
-        seconds, step = (1.5, 32) if urgent else (0.1, 8)
-        return max(step, int(seconds / self._row_seconds - PASS_ROWS) // step * step)
-
-    def record(self, rows: int, seconds: float) -> None:
-        """One stall at most halves the next chunk."""
-        measured = max(seconds, 1e-6) / (rows + PASS_ROWS)
-        self._row_seconds = min(measured, 2 * self._row_seconds)

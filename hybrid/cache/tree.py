@@ -53,7 +53,7 @@ class Tree:
         self._root = Node(None, 0, np.zeros(0, np.int32))
         self._reserved: Node | None = None  # counts as a checkpoint while room is made for it
         self._requests = 0
-        self._lock = threading.RLock()  # a GPU that fails inside `add` calls `nearest`
+        self._lock = threading.RLock()  # `add` reads `nbytes`, which locks too
         self._loan: tuple[Node, threading.Thread] | None = None
 
     @property

@@ -14,14 +14,14 @@ END_OF_REASONING = "</think>\n\n"
 CHARACTER_GRACE = 3  # tokens by which a budget may be passed, to finish a character
 
 
-class Writer:
+class ChoiceWriter:
     """Knows nothing of steps or drafts, so the same logits give the same reply however they were made."""
 
     def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer, tool_format: str) -> None:
         self.request, self.tokenizer, self.room = prepared.request, tokenizer, prepared.max_tokens
         self.context = Context(prepared.prompt.tokens)
         self.sampler = Sampler(prepared.sampling, index, len(prepared.prompt.tokens))
-        self.parser = ReplyParser(prepared.request, tool_format, prepared.prompt.in_reasoning)
+        self.parser = ReplyParser(prepared.request, prepared.tools, tool_format, prepared.prompt.in_reasoning)
         self.matcher = prepared.grammar.matcher() if prepared.grammar else None
         self.reason: FinishReason | None = None if self.room else "length"
         self.reasoning_tokens = 0

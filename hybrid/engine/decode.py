@@ -1,33 +1,26 @@
-"""The decode loop, and the scoring of a prompt."""
+"""Decodes one choice, a step at a time. With speculative decoding, a step can give several tokens."""
 
 import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 
-from hybrid.cache import PromptCache
-from hybrid.engine.choice import Writer
+from hybrid.engine.choice import ChoiceWriter
 from hybrid.engine.draft import Drafting
-from hybrid.engine.sampling import score
-from hybrid.events import Event, Progress, PromptScored, Score
+from hybrid.engine.prefill import Prefiller
+from hybrid.events import Event
 from hybrid.kernels.tensor import Floats
-from hybrid.runtime.fallback import FallbackRunner
-from hybrid.runtime.model import VERIFY_ROWS
 
 
 def decode(
-    runner: FallbackRunner,
-    cache: PromptCache,
-    drafting: Drafting,
-    writer: Writer,
-    logits: Floats,
-    cancel: threading.Event,
+    prefiller: Prefiller, drafting: Drafting, writer: ChoiceWriter, logits: Floats, cancel: threading.Event
 ) -> Generator[Event, None, tuple[int, int]]:
     """Writes a choice, from the logits after its prompt. Returns the drafted tokens accepted and rejected.
 
-    Whenever this yields, the runner has read exactly what was emitted, less the last token.
+    Whenever this yields, the runner's state holds the prompt and every emitted token but the last.
     """
     accepted = rejected = 0
-    emitted = [writer.write(logits)] if writer.reason is None else []
+    if writer.reason is None:
+        writer.write(logits)
     while True:
         yield from writer.take()
         if writer.reason:
@@ -35,42 +28,34 @@ def decode(
         if cancel.is_set():
             writer.finish("cancelled")
             continue
-        position, last = len(writer.context.tokens), emitted[-1]
-        draft = drafting.propose(writer.context.tokens, writer.forced(), writer.room - 1)
+        agreed, drafted = decode_step(prefiller, drafting, writer)
+        accepted, rejected = accepted + agreed, rejected + drafted - agreed
 
+
+def decode_step(prefiller: Prefiller, drafting: Drafting, writer: ChoiceWriter) -> tuple[int, int]:
+    """Drafts, runs one forward pass, and samples. Returns how many drafted tokens it accepted, of how many.
+
+    The pass gives a row of logits for the last token and for each drafted one. Rows are sampled for as
+    long as the samples equal the draft, and only those rows are committed to the state.
+    """
+    runner, context, forced = prefiller.runner, writer.context.tokens, writer.forced()
+    draft = prefiller.recovering(lambda: drafting.propose(context, forced, writer.room - 1))
+    tokens = [int(context[-1]), *draft]
+
+    start = time.perf_counter()
+    rows = prefiller.recovering(lambda: runner.verify(tokens) if draft else runner.extend(tokens)[None])
+    seconds = time.perf_counter() - start
+
+    emitted = []
+    for row, drafted in zip(rows, [*draft, None], strict=True):
+        emitted.append(writer.write(row))
+        if emitted[-1] != drafted or writer.reason:
+            break
+    if draft:
         start = time.perf_counter()
-        rows = runner.verify([last, *draft]) if draft else runner.extend([last])[None]
-        seconds = time.perf_counter() - start
-        emitted = []
-        for row, drafted in zip(rows, [*draft, None], strict=True):
-            emitted.append(writer.write(row))
-            if emitted[-1] != drafted or writer.reason:
-                break
-        if draft:
-            start = time.perf_counter()
-            runner.commit(len(emitted))
-            seconds += time.perf_counter() - start
+        prefiller.commit(tokens[: len(emitted)])
+        seconds += time.perf_counter() - start
 
-        cache.decoded(len(emitted))
-        drafting.learn(position, draft, emitted, seconds)
-        agreed = sum(drafted == token for drafted, token in zip(draft, emitted, strict=False))
-        accepted, rejected = accepted + agreed, rejected + len(draft) - agreed
-
-
-def score_prompt(
-    runner: FallbackRunner, tokens: Sequence[int], alternatives: int, vocab: int, cancel: threading.Event
-) -> Generator[Event, None, Floats | None]:
-    """Reads the prompt from its start, scoring every row. Returns the last logits, or None if cancelled."""
-    runner.reset()
-    scores: list[Score] = []
-    for at in range(0, len(tokens), VERIFY_ROWS):
-        if cancel.is_set():
-            return None
-        rows = runner.verify(tokens[at : at + VERIFY_ROWS])
-        following = tokens[at + 1 : at + 1 + VERIFY_ROWS]
-        scores += (score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False))
-        logits: Floats = rows[-1].copy()
-        runner.commit(len(rows))
-        yield Progress(len(runner.tokens), len(tokens))
-    yield PromptScored(tuple(scores))
-    return logits
+    prefiller.decoded(len(emitted))
+    drafting.learn(len(context), draft, emitted, seconds)
+    return sum(drafted == token for drafted, token in zip(draft, emitted, strict=False)), len(draft)

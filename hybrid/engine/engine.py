@@ -6,44 +6,50 @@ import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 
-from hybrid.cache import PromptCache
 from hybrid.engine.ahead import ReadAhead
-from hybrid.engine.choice import Writer
-from hybrid.engine.decode import decode, score_prompt
+from hybrid.engine.choice import ChoiceWriter
+from hybrid.engine.decode import decode
 from hybrid.engine.draft import Drafting
 from hybrid.engine.mutex import Mutex
+from hybrid.engine.prefill import Prefiller
 from hybrid.events import Event, Finished, Piece, Started
 from hybrid.modelfile.weights import Weights
 from hybrid.reply import fold
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
-from hybrid.text.frontend import Prepared
-from hybrid.text.prompt import Prompter
-from hybrid.text.tokenizer import Tokenizer
+from hybrid.text.frontend import FrontEnd, Prepared
 
 
 class Engine:
+    """Owns the runner, the cache and the drafters, and the mutex that guards them.
+
+    Loading has two halves, so that the caller can build the front end while other threads repack the weights.
+    """
+
     def __init__(self, weights: Weights, settings: Settings) -> None:
+        """Starts loading the weights. Follow it with `finish_loading`, or with `close`."""
         self.mutex, self._closing = Mutex(), threading.Lock()
         self.ahead: ReadAhead | None = None
+        self._weights, self._settings, self._opened = weights, settings, ExitStack()
         self.drafting = Drafting(weights, settings)
-        with ExitStack() as opened:
-            self.runner = opened.enter_context(closing(FallbackRunner(weights, settings, self.drafting.mtp)))
-            self.tokenizer = Tokenizer(weights.file.metadata)  # while other threads repack the weights
-            self.prompter = Prompter(weights.file.metadata, self.tokenizer, settings)
-            self.runner.backend.wait()  # what follows is sized by the memory that is left
-            self.drafting.open(self.runner)
-            opened.callback(self.drafting.close)
-            self.cache = opened.enter_context(closing(PromptCache(self.runner, weights, settings)))
-            self.runner.nearest = self.cache.nearest
-            self._opened = opened.pop_all()
+        self.runner = FallbackRunner(weights, settings, self.drafting.mtp, replay=False)
+        self._opened.callback(self.runner.close)
+
+    def finish_loading(self, front_end: FrontEnd) -> None:
+        """Waits for the weights, then opens the drafters and the cache, sized by the memory that is left."""
+        self._front_end = front_end
+        self.runner.backend.wait()
+        self._opened.callback(self.drafting.close)
+        self.drafting.open(self.runner)
+        self.prefiller = Prefiller(self.runner, self._weights, self._settings)
+        self._opened.callback(self.prefiller.close)
 
     def serve(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
-        """Run it under the mutex. The history is read ahead if the reader got as far as a finished choice."""
+        """Yields a request's events, then starts to prefill its next turn. Run it under the mutex."""
         if self.ahead:
             self.ahead.interrupt()
-        self.cache.busy()
-        request, pieces = prepared.request, list[Event]()
+        self.prefiller.cache.busy()
+        pieces: list[Event] = []
         try:
             self.runner.retry_gpu()
             with closing(self._respond(prepared, cancel)) as events:
@@ -52,41 +58,45 @@ class Engine:
                         pieces.append(event)
                     yield event
         finally:
-            self.cache.idle()
-            # With the cache off, reading ahead would mean reading the whole history again.
-            wanted = (
-                request.messages and prepared.max_tokens and self.cache.holds(len(prepared.prompt.tokens))
-            )
-            choices = fold(pieces).choices if wanted else ()
-            if choices and choices[0].finished.reason != "cancelled" and not self.mutex.closed:
-                self.ahead = ReadAhead(self.cache, lambda: self.prompter.ahead(request, choices[0].message()))
+            self.prefiller.idle()
+            self._read_ahead(prepared, pieces)
+
+    def _read_ahead(self, prepared: Prepared, pieces: list[Event]) -> None:
+        """Starts to prefill the history with this reply, if it is a chat's and its first choice finished."""
+        request = prepared.request
+        if not request.messages or not prepared.max_tokens or self.mutex.closed:
+            return
+        if not self.prefiller.cache.has_room(len(prepared.prompt.tokens)):
+            return  # with no checkpoint to resume from, the whole history would be prefilled again
+        choices = fold(pieces).choices
+        if choices and choices[0].finished.reason != "cancelled":
+            prompter, tools, reply = self._front_end.prompter, prepared.tools, choices[0].message()
+            self.ahead = ReadAhead(self.prefiller, lambda: prompter.ahead(request, tools, reply))
 
     def _respond(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
+        """Prefills the prompt once, then decodes each choice from the state after it."""
         request, prompt, start = prepared.request, prepared.prompt, time.perf_counter()
+        prefiller, tokenizer = self.prefiller, self._front_end.tokenizer
         if request.prompt_logprobs:
             yield Started(len(prompt.tokens), 0)
-            logits = yield from score_prompt(
-                self.runner, prompt.tokens, request.logprobs or 0, self.tokenizer.size, cancel
-            )
+            logits = yield from prefiller.score(prompt.tokens, request.logprobs or 0, tokenizer.size, cancel)
         else:
-            yield Started(len(prompt.tokens), self.cache.resume(prompt.tokens))
-            logits = yield from self.cache.read(prompt.tokens, prompt.boundaries, cancel)
+            yield Started(len(prompt.tokens), prefiller.resume(prompt.tokens))
+            logits = yield from prefiller.prefill(prompt.tokens, prompt.boundaries, cancel)
         prefill_seconds = time.perf_counter() - start
         if logits is None:
             yield Finished("cancelled", prefill_seconds=prefill_seconds)
             return
 
         logits = logits.copy()
-        fork = self.cache.checkpoint() if request.n > 1 else None
+        fork = prefiller.fork() if request.n > 1 else None
         for index in range(request.n):
             start = time.perf_counter()
             if fork and index:
                 self.runner.restore(fork)
-            writer = Writer(prepared, index, self.tokenizer, self.prompter.tool_format)
+            writer = ChoiceWriter(prepared, index, tokenizer, self._front_end.prompter.tool_format)
             self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
-            accepted, rejected = yield from decode(
-                self.runner, self.cache, self.drafting, writer, logits, cancel
-            )
+            accepted, rejected = yield from decode(prefiller, self.drafting, writer, logits, cancel)
             decode_seconds = time.perf_counter() - start
             yield Finished(
                 writer.reason or "cancelled",

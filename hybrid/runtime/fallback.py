@@ -47,17 +47,24 @@ def describe(error: Exception) -> str:
     return line if isinstance(error, HybridError) else f"{type(error).__name__}: {line}"
 
 
+class StateLost(Exception):
+    """The GPU failed during a call. The runner has moved to the CPU, where its state is empty."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        super().__init__(f"the state after {len(tokens)} tokens was lost with the GPU")
+        self.tokens = tokens  # what the state held before the call
+
+
 class FallbackRunner:
     """A `Runner` whose calls survive the GPU's failure. Any thread may read its attributes."""
 
     backend: Backend
 
-    def __init__(self, weights: Weights, settings: Settings, mtp: bool = False) -> None:
+    def __init__(self, weights: Weights, settings: Settings, mtp: bool = False, replay: bool = True) -> None:
         self.config, self.kv_type, self.mtp = weights.config, settings.kv_type, mtp
         self.fallback_reason: str | None = None  # why it is on the CPU, while it is
         self.fallbacks = 0
-        self.nearest: Callable[[Sequence[int]], Snapshot | None] = lambda tokens: None
-        self._weights, self._settings = weights, settings
+        self._weights, self._settings, self._replay = weights, settings, replay
         self._runner: Runner | None = None
         self.on_triton = False
         self._verified: list[int] = []
@@ -111,7 +118,7 @@ class FallbackRunner:
         return self._call("on taking a checkpoint", lambda runner: runner.snapshot(shared))
 
     def restore(self, snapshot: Snapshot) -> None:
-        self._call("on restoring a checkpoint", lambda runner: runner.restore(snapshot), replay=False)
+        self._call("on restoring a checkpoint", lambda runner: runner.restore(snapshot), needs_state=False)
 
     def reset(self) -> None:
         if self._runner:
@@ -151,7 +158,7 @@ class FallbackRunner:
         stage: str,
         step: Callable[[Runner], T],
         again: Callable[[Runner], T] | None = None,
-        replay: bool = True,
+        needs_state: bool = True,
     ) -> T:
         """Runs `step`. If the GPU fails, rebuilds the state on the CPU and runs `again`, or `step`, there."""
         runner = self._current()
@@ -166,11 +173,10 @@ class FallbackRunner:
             reason = f"{stage}: {describe(error)}"
         self._leave_gpu(reason)
         runner = self._current()
-        if replay and count:
-            if snapshot := self.nearest(held[:count]):
-                runner.restore(snapshot)
-            if rest := held[len(runner.tokens) : count]:
-                runner.extend(rest)
+        if needs_state and not self._replay:
+            raise StateLost(held[:count])
+        if needs_state and count:
+            runner.extend(held[:count])
         return (again or step)(runner)
 
     def _use_gpu(self, runner: Runner) -> None:

@@ -1,18 +1,83 @@
-"""Turns a request into what the engine runs, without the model's weights."""
+"""Turns a request into what the engine runs. It needs a model file's header, but none of its weights."""
 
+import logging
 from dataclasses import dataclass
+from functools import cached_property
 
+from hybrid.errors import RequestError
+from hybrid.modelfile.config import read_config
+from hybrid.modelfile.header import ModelFile
 from hybrid.request import Request, Sampling
-from hybrid.text.grammar import Grammar
-from hybrid.text.prompt import Prompt
+from hybrid.settings import Settings
+from hybrid.text.defaults import file_sampling, in_force
+from hybrid.text.grammar import Grammar, GrammarCompiler
+from hybrid.text.prompt import Prompt, Prompter
+from hybrid.text.tokenizer import Tokenizer
+from hybrid.text.tools import Tools, resolve_tools
+from hybrid.validate import check_ids, check_request
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A request that will not be refused. `max_tokens` is clamped, and `sampling` has its defaults."""
+    """A request that has been checked, rendered and tokenised, and is ready for the queue."""
 
     request: Request
     prompt: Prompt
-    max_tokens: int
-    sampling: Sampling
+    tools: Tools
+    max_tokens: int  # clamped to the room left in the context
+    sampling: Sampling  # with its defaults filled in
     grammar: Grammar | None
+
+
+class FrontEnd:
+    """Prepares requests with one model's tokenizer, chat template and sampling defaults. Thread-safe."""
+
+    def __init__(self, file: ModelFile, settings: Settings) -> None:
+        config = read_config(file)
+        self._trained_length = config.context_length
+        self.context_length = settings.context_length or config.context_length
+        if self.context_length > config.context_length:
+            log.warning(
+                "--context-length %d is above the %d tokens that the model was made for; "
+                "expect poor replies past that point",
+                self.context_length,
+                config.context_length,
+            )
+        self._file_sampling = file_sampling(file.metadata)
+        tokenizer = Tokenizer(file.metadata)
+        self.prompter = Prompter(file.metadata, tokenizer, settings)
+        self.tokenizer = tokenizer.with_end_tokens(self.prompter.end_tokens)
+        self._vocab = min(config.vocab, tokenizer.size)
+        self._grammars = GrammarCompiler(self.tokenizer, self.prompter.tool_format)
+
+    @cached_property
+    def defaults(self) -> Sampling:
+        """The sampling settings of a chat that sets none, and leaves thinking to the template."""
+        try:
+            greeting = Request(messages=[{"role": "user", "content": "Hello"}])
+            thinking = self.prompter.build(greeting, self._trained_length).in_reasoning
+        except RequestError:  # a base model has no template
+            thinking = False
+        return in_force(Sampling(), self._file_sampling, thinking)
+
+    def prepare(self, request: Request) -> Prepared:
+        """Checks, renders and tokenises a request, and compiles its grammar. Raises RequestError.
+
+        Only one fault of a request can show later: a grammar that llguidance gives up on in mid-answer.
+        """
+        check_request(request, self._vocab)
+        tools = resolve_tools(request)
+        prompt = self.prompter.build(request, self.context_length, tools)
+        if self._vocab < self.tokenizer.size:  # some tokens have no row in the embedding
+            check_ids(prompt.tokens, self._vocab, "prompt")
+        room = self.context_length - len(prompt.tokens)
+        return Prepared(
+            request,
+            prompt,
+            tools,
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            sampling=in_force(request.sampling, self._file_sampling, prompt.in_reasoning),
+            grammar=self._grammars.compile(request, tools),
+        )

@@ -2,7 +2,6 @@
 
 import json
 import threading
-import weakref
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 from hybrid.errors import RequestError
 from hybrid.kernels.tensor import Floats
 from hybrid.request import Constraint, Json, Request
-from hybrid.text.messages import callable_tools, is_constrained, must_call
 from hybrid.text.parse import TOOL_PARSERS
 from hybrid.text.parse.loose_json import quoted
 from hybrid.text.parse.sections import GAP
 from hybrid.text.parse.values import as_list, declared_properties, resolve
 from hybrid.text.tokenizer import Tokenizer, check_text
+from hybrid.text.tools import Tools, is_constrained
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -29,9 +28,6 @@ TRIAL_STEPS = 4
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Text to a grammar, even in a file that calls them control tokens.
 CALL_TAGS = ("<tool_call>", "</tool_call>")
-
-vocabularies: "weakref.WeakKeyDictionary[Tokenizer, LLTokenizer]" = weakref.WeakKeyDictionary()
-vocabularies_lock = threading.Lock()
 
 
 class Matcher:
@@ -76,29 +72,39 @@ class Grammar:
         return Matcher(self._start.deep_copy(), self._tokenizer)
 
 
-def compile_grammar(request: Request, tokenizer: Tokenizer, tool_format: str) -> Grammar | None:
-    """The grammar that binds this request's answer, if one does. A bad one is a RequestError."""
-    if not is_constrained(request):
-        return None
-    from llguidance import LLMatcher, LLParserLimits
+class GrammarCompiler:
+    """Compiles the grammars of one model's requests. Safe to share between threads."""
 
-    grammars = [{"name": "answer", **answer_grammar(request.constraint)}] if request.constraint else []
-    param, what = "response_format", "the constraint"
-    if callable_tools(request):
-        grammars.insert(0, {"name": "reply", "lark_grammar": tool_grammar(request, tool_format)})
-        param, what = (
-            "tools",
-            "the constraint or a tool's schema" if request.constraint else "a tool's schema",
-        )
-    source, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
-    try:
-        start = LLMatcher(vocabulary(tokenizer), source, log_level=0, limits=limits)
-        error = try_out(start.deep_copy())
-    except ValueError as refusal:
-        error = str(refusal)
-    if error:
-        raise RequestError(f"{what} cannot be enforced: {summary(error)}", param)
-    return Grammar(start, tokenizer)
+    def __init__(self, tokenizer: Tokenizer, tool_format: str) -> None:
+        self._tokenizer, self._tool_format = tokenizer, tool_format
+        self._vocabulary: LLTokenizer | None = None  # slow to build, so left to the first request for one
+        self._lock = threading.Lock()
+
+    def compile(self, request: Request, tools: Tools) -> Grammar | None:
+        """Returns the grammar that binds the request's answer, if any. A bad one raises RequestError."""
+        if not is_constrained(request, tools):
+            return None
+        from llguidance import LLMatcher, LLParserLimits
+
+        grammars = [{"name": "answer", **answer_grammar(request.constraint)}] if request.constraint else []
+        param, what = "response_format", "the constraint"
+        if tools.callable:
+            lark = tool_grammar(request, tools, self._tool_format)
+            grammars.insert(0, {"name": "reply", "lark_grammar": lark})
+            param = "tools"
+            what = "the constraint or a tool's schema" if request.constraint else "a tool's schema"
+        source, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
+        try:
+            with self._lock:
+                if self._vocabulary is None:
+                    self._vocabulary = build_vocabulary(self._tokenizer)
+            start = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+            error = try_out(start.deep_copy())
+        except ValueError as refusal:
+            error = str(refusal)
+        if error:
+            raise RequestError(f"{what} cannot be enforced: {summary(error)}", param)
+        return Grammar(start, self._tokenizer)
 
 
 def try_out(matcher: "LLMatcher") -> str:
@@ -153,10 +159,10 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
         ) from None
 
 
-def tool_grammar(request: Request, tool_format: str) -> str:
+def tool_grammar(request: Request, tools: Tools, tool_format: str) -> str:
     """Lark for calls that are required, or replace a constrained answer, or stand amid free text."""
-    form, tools, forced = TOOL_PARSERS[tool_format], callable_tools(request), must_call(request)
-    check_size([tool.get("parameters") for tool in tools.values()], "tools")
+    form, functions, forced = TOOL_PARSERS[tool_format], tools.callable, tools.required
+    check_size([tool.get("parameters") for tool in functions.values()], "tools")
     several = request.parallel_tool_calls and request.tool_name is None
     opening, closing = quoted(form.OPENING), quoted(form.CLOSING)
     if forced or request.constraint:
@@ -165,8 +171,8 @@ def tool_grammar(request: Request, tool_format: str) -> str:
     else:
         rules = "start: (lead call)* TEXT\n" if several else "start: lead call | TEXT\n"
         rules += f"lead[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/\n"
-    rules += f"call: ({' | '.join(f'tool{index}' for index in range(len(tools)))}) {closing}\n"
-    for index, (name, tool) in enumerate(tools.items()):
+    rules += f"call: ({' | '.join(f'tool{index}' for index in range(len(functions)))}) {closing}\n"
+    for index, (name, tool) in enumerate(functions.items()):
         schema = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
         if declared_properties(schema) is not None:  # or a weak model makes up parameters
             schema.setdefault("additionalProperties", False)
@@ -229,27 +235,25 @@ def summary(error: str) -> str:
     return " ".join(error.split())[:400]
 
 
-def vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
-    """The tokenizer as llguidance holds it, built for the first constrained request and then kept."""
+def build_vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
+    """Builds llguidance's own form of the tokenizer."""
     from llguidance import LLTokenizer
 
-    with vocabularies_lock:
-        if tokenizer not in vocabularies:
-            if not tokenizer.end_tokens:
-                raise RequestError("this model has no end token, so a constrained answer could not finish")
-            ends = sorted(tokenizer.end_tokens)
-            special = {token for name, token in tokenizer.control.items() if name not in CALL_TAGS} | {*ends}
-            table: Any = Vocabulary(
-                is_tokenizer_wrapper=True,
-                tokens=[tokenizer.piece(token) for token in range(tokenizer.size)],
-                special_token_ids=sorted(special),
-                eos_token_id=ends[0],
-                bos_token_id=None,
-                tokenizer=weakref.proxy(tokenizer),
-            )
-            vocabularies[tokenizer] = LLTokenizer(table, eos_token=ends)
-            del table.tokens
-        return vocabularies[tokenizer]
+    if not tokenizer.end_tokens:
+        raise RequestError("this model has no end token, so a constrained answer could not finish")
+    ends = sorted(tokenizer.end_tokens)
+    special = {token for name, token in tokenizer.control.items() if name not in CALL_TAGS} | {*ends}
+    table: Any = Vocabulary(
+        is_tokenizer_wrapper=True,
+        tokens=[tokenizer.piece(token) for token in range(tokenizer.size)],
+        special_token_ids=sorted(special),
+        eos_token_id=ends[0],
+        bos_token_id=None,
+        tokenizer=tokenizer,
+    )
+    vocabulary = LLTokenizer(table, eos_token=ends)
+    del table.tokens  # llguidance has copied them, but keeps the table
+    return vocabulary
 
 
 class Vocabulary(SimpleNamespace):

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hybrid.errors import RequestError
-from hybrid.request import Json, Request
+from hybrid.request import Constraint, Json
 
 MAX_MESSAGES = 10_000
 MAX_ARGUMENT_MARKS = 200_000  # commas and opening brackets in all the arguments that come as JSON text
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 ROLES |= {"tool": "tool", "function": "tool"}
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-TOOL_NAME = re.compile(r"(?!\s)[^\0-\x1f<>\"'=\\\ud800-\udfff]{1,128}(?<!\s)")
 
 # Claude Code starts its system prompt with this line, and changes it with every request.
 BILLING_LINE = re.compile(r"(?m)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+ *|.*)\s*")
@@ -127,48 +126,13 @@ def closed_json(text: str) -> Any:
     return {"arguments": text} if text.lstrip().startswith("{") else None
 
 
-def function_tools(request: Request) -> list[Json]:
-    """The request's tools of type `function`, checked. Tools of other types run at a vendor, not here."""
-    tools: dict[str, Json] = {}
-    for index, tool in enumerate(request.tools):
-        if not isinstance(tool, Mapping):
-            raise RequestError(f"tools[{index}] must be an object", "tools")
-        if tool.get("type", "function") != "function":
-            continue
-        function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
-        name = function.get("name") if isinstance(function, Mapping) else None
-        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
-            raise RequestError(
-                f"tools[{index}] needs a name of up to 128 characters, with no quote, = or angle bracket",
-                "tools",
-            )
-        if not isinstance(function.get("parameters") or {}, Mapping):
-            raise RequestError(f"the parameters of the tool {name!r} must be a JSON schema object", "tools")
-        if name in tools:
-            raise RequestError(f"two tools are named {name!r}", "tools")
-        tools[name] = tool if "function" in tool else {"type": "function", "function": function}
-    if request.tool_name is not None and request.tool_name not in tools:
-        raise RequestError(
-            f"tool_choice names {request.tool_name!a:.80}, which is not in tools", "tool_choice"
-        )
-    if request.tool_choice == "required" and not tools:
-        raise RequestError("tool_choice requires a call, but there is no function in tools", "tool_choice")
-    return list(tools.values())
+def continues_last_message(messages: Sequence[Any], constraint: Constraint | None) -> bool:
+    """Returns whether the reply continues the last message, rather than starting a new turn.
 
-
-def callable_tools(request: Request) -> dict[str, Json]:
-    """The functions that the reply may call, by name."""
-    if request.messages is None or request.tool_choice == "none":
-        return {}
-    functions = (tool["function"] for tool in function_tools(request))
-    return {each["name"]: each for each in functions if request.tool_name in (None, each["name"])}
-
-
-def must_call(request: Request) -> bool:
-    return request.tool_choice == "required" or request.tool_name is not None
-
-
-def is_constrained(request: Request) -> bool:
-    """Whether a grammar binds the answer."""
-    tools = callable_tools(request).values()
-    return request.constraint is not None or any(must_call(request) or tool.get("strict") for tool in tools)
+    It continues an assistant's message that follows another message and makes no call. A constrained
+    answer has to match from its first character, so it never does. The messages need not be checked yet.
+    """
+    last = messages[-1] if len(messages) > 1 else None
+    if constraint is not None or not isinstance(last, Mapping) or last.get("role") != "assistant":
+        return False
+    return not last.get("tool_calls") and last.get("function_call") is None

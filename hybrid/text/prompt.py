@@ -11,10 +11,11 @@ from typing import Any
 from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageError
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
-from hybrid.text.messages import Message, callable_tools, function_tools, is_constrained, must_call, normalise
+from hybrid.text.messages import Message, continues_last_message, normalise
 from hybrid.text.parse import TOOL_PARSERS
 from hybrid.text.template import Template
 from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
+from hybrid.text.tools import Tools, is_constrained, resolve_tools
 
 log = logging.getLogger("hybrid")
 
@@ -66,15 +67,16 @@ class Prompter:
         # Between an answer and the next question lie the end of one turn and the start of another.
         seam = self._try("user", "assistant", "user").partition(f"{SLOT}1")[2].partition(f"{SLOT}2")[0]
         found = list(any_of(tokenizer.control).finditer(seam))
+        self.end_tokens = tokenizer.end_tokens
         if found and not seam[: found[0].start()].strip() and (len(found) > 1 or "user" not in seam):
-            tokenizer.end_tokens |= {tokenizer.control[found.pop(0)[0]]}
+            self.end_tokens |= {tokenizer.control[found.pop(0)[0]]}
         self._turn_start = tokenizer.control[found[0][0]] if found else None
         self._user_header = seam[found[0].start() :] if found else ""
         self._takes_late_system = (
             f"{SLOT}2" in self._try("user", "assistant", "system", "user").partition(f"{SLOT}1")[2]
         )
 
-    def build(self, request: Request, context_length: int) -> Prompt:
+    def build(self, request: Request, context_length: int, tools: Tools | None = None) -> Prompt:
         """The prompt, or RequestError. It leaves room in `context_length` for at least one token."""
         in_reasoning = False
         if (request.prompt is None) == (request.messages is None):
@@ -84,7 +86,7 @@ class Prompter:
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
-            text, in_reasoning = self._chat_text(request, messages)
+            text, in_reasoning = self._chat_text(request, messages, tools or resolve_tools(request))
             tokens = self._encode(text, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(
@@ -101,17 +103,17 @@ class Prompter:
             raise ContextLengthError(len(tokens), context_length)
         return Prompt(tokens, self._boundaries(tokens), in_reasoning)
 
-    def ahead(self, request: Request, reply_message: Json) -> Prompt | None:
+    def ahead(self, request: Request, tools: Tools, reply_message: Json) -> Prompt | None:
         """The history with this reply as the next turn will render it, up to the next message's start."""
         if request.messages is None:
             return None
         try:
             *history, reply = normalise([*request.messages, reply_message])
-            if is_prefill(request, history[-1]):
+            if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
             messages = [*map(self._guard_message, [*history, reply]), following]
-            text, found, _ = self._render(request, messages).partition(SLOT)
+            text, found, _ = self._render(request, messages, tools).partition(SLOT)
         except RequestError:  # the next request will be told why
             return None
         tokens = self._encode(text)
@@ -120,7 +122,7 @@ class Prompter:
         tokens = tokens[: boundaries[-1] if boundaries else -2]
         return Prompt(tokens, boundaries[:-1]) if found and tokens else None
 
-    def _chat_text(self, request: Request, messages: list[Message]) -> tuple[str, bool]:
+    def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool]:
         """The rendered conversation, and whether it ends inside the reasoning."""
         if not self.template:
             raise RequestError(
@@ -128,16 +130,16 @@ class Prompter:
                 "messages",
             )
         messages = [*map(self._guard_message, messages)]
-        prefill = messages.pop() if len(messages) > 1 and is_prefill(request, messages[-1]) else {}
-        text = self._render(request, messages)
+        begun = messages.pop() if continues_last_message(messages, request.constraint) else {}
+        text = self._render(request, messages, tools)
         thinking = (
             request.template_kwargs.get("enable_thinking") if request.thinking is None else request.thinking
         )
-        self._check_unused(request, bool(thinking))
+        self._check_unused(request, tools, bool(thinking))
 
         tail = re.search(rf"{THINK}\s*({THINK_END}\s*)?\Z", text[-64:])
         is_open = tail is not None and tail[1] is None
-        content, reasoning = prefill.get("content", ""), prefill.get("reasoning_content", "")
+        content, reasoning = begun.get("content", ""), begun.get("reasoning_content", "")
         if content.lstrip().startswith(THINK):
             return text.removesuffix(tail[0] if tail else "") + content.lstrip(), THINK_END not in content
         if is_open and (content or thinking is False):
@@ -146,11 +148,11 @@ class Prompter:
             return text + reasoning, True
         # Some models open their own reasoning, which a grammar would forbid.
         may_think = not tail and not content and thinking is not False and THINK in self.template
-        if may_think and "enable_thinking" in self._template.variables and is_constrained(request):
+        if may_think and "enable_thinking" in self._template.variables and is_constrained(request, tools):
             return f"{text}{THINK}\n", True
         return text + content, False
 
-    def _render(self, request: Request, messages: Sequence[Message]) -> str:
+    def _render(self, request: Request, messages: Sequence[Message], tools: Tools) -> str:
         variables = self._guard(request.template_kwargs, self._control_and_tags, "chat_template_kwargs")
         if taken := [name for name in RESERVED if name in variables]:
             raise RequestError(f"template arguments cannot set {taken[0]!r}", "chat_template_kwargs")
@@ -158,7 +160,7 @@ class Prompter:
             variables["enable_thinking"] = request.thinking
         if not isinstance(variables.get("enable_thinking", True), bool):
             raise RequestError("enable_thinking must be true or false", "chat_template_kwargs")
-        variables["tools"] = self._guard(function_tools(request), self._control_and_tags, "tools") or None
+        variables["tools"] = self._guard(tools.shown, self._control_and_tags, "tools") or None
 
         # A late system message that the template would refuse or move goes through it as a user's turn,
         # dressed as a tool result so that it does not make the template drop the reasoning before it.
@@ -193,13 +195,15 @@ class Prompter:
         except RequestError:
             return ""
 
-    def _check_unused(self, request: Request, thinking: bool) -> None:
+    def _check_unused(self, request: Request, tools: Tools, thinking: bool) -> None:
         """Refuses tools that could have no effect. What agents send to every model only gets a warning."""
         variables = self._template.variables
-        if other := {str(tool.get("type", "function")) for tool in request.tools} - {"function"}:
-            log.warning("only function tools can be called; left out the types %.200a", sorted(other))
-        if "tools" not in variables and callable_tools(request):
-            if not must_call(request) and not self._format_given:
+        if tools.skipped_types:
+            log.warning(
+                "only function tools can be called; left out the types %.200a", list(tools.skipped_types)
+            )
+        if "tools" not in variables and tools.callable:
+            if not tools.required and not self._format_given:
                 raise RequestError(
                     "this model does not support tools: its chat template never shows them; leave them out, "
                     "require a call with tool_choice, or give another template with --chat-template",
@@ -266,8 +270,7 @@ class Prompter:
 
     def _boundaries(self, tokens: Sequence[int]) -> tuple[int, ...]:
         if self._turn_start is None:
-            ends = self._tokenizer.end_tokens
-            return tuple(at + 1 for at, token in enumerate(tokens[:-1]) if token in ends)
+            return tuple(at + 1 for at, token in enumerate(tokens[:-1]) if token in self.end_tokens)
         return tuple(at for at, token in enumerate(tokens) if token == self._turn_start and at)
 
 
@@ -288,8 +291,3 @@ def stems(spellings: Iterable[str]) -> re.Pattern[str]:
     return any_of(
         spelling[:-1] if len(spelling) > 3 else spelling for spelling in spellings if len(spelling) > 1
     )
-
-
-def is_prefill(request: Request, last: Message) -> bool:
-    """Whether the reply continues the last message. A constrained answer must be whole, so never does."""
-    return last["role"] == "assistant" and "tool_calls" not in last and request.constraint is None

@@ -1,6 +1,7 @@
 """Byte-level BPE, built from the vocabulary in a model's own file."""
 
 import codecs
+import copy
 import os
 import re
 from array import array
@@ -116,6 +117,12 @@ class Tokenizer:
         self._bpe = build_bpe(vocabulary, strings(metadata, "merges"), pre)
         # A conversation is sent again with every turn, so its pieces are remembered.
         self._remembered = lru_cache(2048)(partial(run_bpe, self._bpe))
+
+    def with_end_tokens(self, end_tokens: frozenset[int]) -> "Tokenizer":
+        """Returns a tokenizer that has these end tokens, and shares this one's tables."""
+        tokenizer = copy.copy(self)
+        tokenizer.end_tokens = end_tokens
+        return tokenizer
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """The ids of `text`, with no BOS. With `special`, control and markup tokens are read as such."""

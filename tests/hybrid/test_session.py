@@ -1,3 +1,4 @@
+import errno
 import gc
 import json
 import logging
@@ -5,7 +6,9 @@ import subprocess
 import sys
 import threading
 import time
+import typing
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ import pytest
 import hybrid
 from hybrid.engine import mutex
 from hybrid.errors import ContextLengthError, InferenceError, RequestError, UsageError
-from hybrid.events import Finished, Progress, Started, Token
+from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
 from hybrid.text.prompt import Prompt
@@ -346,3 +349,35 @@ def test_the_cache_is_saved_at_exit_without_close(tmp_path, monkeypatch):
     )
     assert python(code) == "0"
     assert int(python(code)) > 500
+
+
+@pytest.mark.parametrize("failure", [MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")])
+@pytest.mark.parametrize("where", ["load_weights", "Engine", "FrontEnd"])
+def test_running_out_of_memory_at_load_is_a_hybrid_error(monkeypatch, where, failure):
+    monkeypatch.setattr(f"hybrid.session.{where}", mock.Mock(side_effect=failure))
+    with pytest.raises(hybrid.HybridError, match="out of memory") as caught:
+        load()
+    assert isinstance(caught.value, MemoryError)
+
+
+def test_running_out_of_memory_in_mid_stream_is_a_hybrid_error_that_the_session_survives(session):
+    until_token(stream := session.chat(STORY, stream=True))
+    fail = mock.Mock(side_effect=MemoryError("could not allocate 8 bytes"))
+    with (
+        mock.patch.multiple(session._engine.runner, extend=fail, verify=fail),
+        pytest.raises(hybrid.OutOfMemoryError, match="8 bytes"),
+    ):
+        list(stream)
+    assert session.chat("Hello").text == GREETING
+
+
+def test_a_wrong_kind_of_argument_is_a_hybrid_error(session):
+    with pytest.raises(UsageError, match="a name or a path"):
+        hybrid.load(None)
+    for options in ({"cancel": True}, {"tools": [WEATHER], "tool_name": ["get_weather"]}):
+        with pytest.raises(RequestError):
+            session.chat("Hello", **options)
+
+
+def test_every_event_of_a_stream_is_exported():
+    assert {kind.__name__ for kind in typing.get_args(Event)} <= set(hybrid.__all__)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from hybrid.engine.prefill import Prefiller
 from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime import fallback
@@ -157,18 +158,22 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
         assert session.generate(prompt, **options).cached_tokens == 69
 
 
-def test_a_failed_commit_resumes_from_the_nearest_snapshot(model, faults):
-    weights = load_weights(model)
-    runner, host = (FallbackRunner(weights, Settings(gpu=gpu, threads=1)) for gpu in (True, False))
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_failed_commit_resumes_from_the_nearest_checkpoint_or_else_the_start(model, faults, cached):
+    weights, settings = load_weights(model), Settings(gpu=True, threads=1, cache_disk=0)
+    runner = FallbackRunner(weights, settings, replay=not cached)
+    host, prefiller = (
+        FallbackRunner(weights, Settings(gpu=False, threads=1)),
+        Prefiller(runner, weights, settings),
+    )
     host.advance(PROMPT[:9])
-    snapshot = host.snapshot()
-    runner.restore(snapshot)
-    runner.nearest = mock.Mock(return_value=snapshot)
+    runner.restore(prefiller.cache.share(np.array(PROMPT[:9], np.int32), host.snapshot))
     runner.advance(PROMPT[9:10])
     runner.verify([PROMPT[10], 7])
     faults.lost = True
-    runner.commit(1)
-    runner.nearest.assert_called_once_with(PROMPT[:10])
+    with mock.patch.object(Runner, "extend", autospec=True, side_effect=Runner.extend) as extend:
+        prefiller.commit(PROMPT[10:11])
+    assert extend.call_args_list[0].args[1] == PROMPT[9 if cached else 0 : 10]
     np.testing.assert_array_equal(runner.extend(PROMPT[11:]), host.extend(PROMPT[9:]))
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Request
-from hybrid.text.messages import callable_tools, is_constrained
 from hybrid.text.parse import hermes, qwen3_coder
 from hybrid.text.parse.stops import Stops
 from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Sink, Stream, Tag
 from hybrid.text.parse.values import Signature
+from hybrid.text.tools import Tools, is_constrained
 
 # A format is a module with OPENING, CLOSING, STARTS, `announce`, `read_call` and `lark`.
 TOOL_PARSERS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}
@@ -39,15 +39,15 @@ class ReplyParser:
     Whoever ends the reasoning for the model sets `interrupted`, so that the model's own ending is dropped.
     """
 
-    def __init__(self, request: Request, tool_format: str, in_reasoning: bool) -> None:
+    def __init__(self, request: Request, tools: Tools, tool_format: str, in_reasoning: bool) -> None:
         self.in_reasoning = in_reasoning
         self.in_tool_call = False
         self.calls = 0
         self.closed_by = ""
         self.interrupted = False
         self._request = request
-        self._tools = callable_tools(request)
-        self._exact = is_constrained(request)  # a grammar writes the answer, so nothing in it is a slip
+        self._tools = tools.callable
+        self._exact = is_constrained(request, tools)  # under a grammar, no markup is a slip to mend
         self._format = TOOL_PARSERS[tool_format]
         self._starts = (OPENINGS[tool_format],) if self._exact else self._format.STARTS
         self._stops = Stops(request.stop)

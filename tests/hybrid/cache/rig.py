@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from hybrid.cache import PromptCache
+from hybrid.engine.prefill import Prefiller
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
@@ -26,15 +26,16 @@ class Rig:
     def __init__(self, weights, ram=1 << 28, disk=1 << 28, backend="cpu", kv_type="f16", mtp=False):
         settings = Settings(backend=backend, threads=1, cache_ram=ram, cache_disk=disk)
         self.runner = Runner(weights, open_host_backend(weights, settings), kv_type, mtp)
-        self.cache = PromptCache(self.runner, weights, settings)
+        self.prefiller = Prefiller(self.runner, weights, settings)
+        self.cache = self.prefiller.cache
         self.logits, self.closed = None, False
 
     def ask(self, tokens, boundaries=(), reply=(), leave_at=None, urgent=True):
         """Returns how many tokens came from the cache. With `leave_at`, cancels once that many are read."""
         cancel = threading.Event()
         self.cache.busy()
-        cached = self.cache.resume(tokens, urgent)
-        reading = self.cache.read(tokens, boundaries, cancel, urgent)
+        cached = self.prefiller.resume(tokens, urgent)
+        reading = self.prefiller.prefill(tokens, boundaries, cancel, urgent)
         try:
             while True:
                 progress = next(reading)
@@ -44,7 +45,7 @@ class Rig:
             self.logits = None if end.value is None else end.value.copy()
         if reply and self.logits is not None:
             self.runner.extend(reply)
-        self.cache.idle()
+        self.prefiller.idle()
         return cached
 
     def cold(self, tokens):
@@ -54,5 +55,5 @@ class Rig:
     def close(self):
         if not self.closed:
             self.closed = True
-            self.cache.close()
+            self.prefiller.close()
             self.runner.close()

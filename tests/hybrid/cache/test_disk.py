@@ -47,7 +47,7 @@ def test_after_a_restart_every_message_starts_within_56_tokens_of_a_checkpoint(r
         one.ask(tokens[: boundaries[count - 1] + 4], boundaries[:count])
     one.close()
     other = rig()
-    assert max(at - other.cache.resume([*tokens[:at], 256]) for at in boundaries) <= 56
+    assert max(at - other.prefiller.resume([*tokens[:at], 256]) for at in boundaries) <= 56
 
 
 def test_a_running_process_sees_what_another_writes_when_idle(rig):
@@ -63,9 +63,9 @@ def test_nothing_is_written_during_a_request_until_it_is_overdue(rig, folder, mo
     patient, overdue = rig(), rig()
     for each, seconds, expected in ((patient, 1000, 0), (overdue, 0.05, 3)):
         monkeypatch.setattr(writer, "OVERDUE_SECONDS", seconds)
-        list(each.cache.read(PROMPT, BOUNDARIES, None))
+        list(each.prefiller.prefill(PROMPT, BOUNDARIES, None))
         with each.cache._writer._changed:  # the next request arrives before the writer can look
-            each.cache.idle()
+            each.prefiller.idle()
             each.cache.busy()
         time.sleep(0.2)
         eventually(lambda expected=expected: disk_info()["checkpoints"] == expected)
@@ -101,7 +101,7 @@ def test_a_checkpoint_too_large_for_memory_goes_straight_to_disk(rig, saved):
     one.ask(PROMPT, BOUNDARIES)
     assert one.ask(PROMPT, BOUNDARIES) == 300
     assert one.cache.nbytes == 0 and np.array_equal(one.logits, saved)
-    assert len(one.cache.nearest(PROMPT[:160]).tokens) == 150
+    assert len(one.cache.fetch(np.array(PROMPT[:160], np.int32), 0).tokens) == 150
 
 
 def test_files_are_private_and_counted_and_cleared(folder, saved):
@@ -122,7 +122,7 @@ def test_the_budget_holds_and_the_least_recently_used_go(rig, folder):
         one.ask(prompts[0], [195])
         one.close()
         assert sum(sizes(folder).values()) <= budget
-    assert [rig().cache.resume(prompts[n]) for n in (0, 1, 7)] == [195, 0, 195]
+    assert [rig().prefiller.resume(prompts[n]) for n in (0, 1, 7)] == [195, 0, 195]
 
 
 def test_what_a_dead_process_left_half_written_is_swept(rig, folder, saved):
@@ -244,7 +244,7 @@ def test_any_damage_costs_a_warning_and_a_miss_and_is_repaired(rig, folder, save
         assert one.ask(PROMPT, BOUNDARIES) in (0, 150, 200)
         assert np.array_equal(one.logits, saved) and f"{victim.name} is damaged" in caplog.text
         one.close()
-        assert rig().cache.resume(PROMPT) == 300
+        assert rig().prefiller.resume(PROMPT) == 300
 
 
 def test_a_damaged_digest_or_a_stray_file_is_harmless(rig, folder, monkeypatch):

@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from hybrid.cache import plan
+from hybrid.cache import identity, plan
 from hybrid.cache.tree import MAX_CHECKPOINTS, Tree
+from hybrid.engine.prefill import Chunking
 from hybrid.runtime.layout import Layout, snapshot_layout
 from hybrid.runtime.snapshot import Segment, Snapshot
 from tests.hybrid.cache.rig import text
@@ -103,7 +104,7 @@ def test_a_failed_snapshot_leaves_no_trace():
     before = tree.nbytes
 
     def source(shared):
-        assert len(tree.nearest(tokens).tokens) == 100  # as a GPU that falls back would ask
+        assert len(tree.nearest(tokens).tokens) == 100
         raise MemoryError
 
     with pytest.raises(MemoryError):
@@ -143,7 +144,7 @@ def test_the_budget_holds_in_real_memory_without_the_garbage_collector(rig):
         for seed in range(40):
             one.ask(system + text(seed % 13, 100) + text(seed, 60), [100, 200, 255])
         with_cache = tracemalloc.get_traced_memory()[0]
-        one.cache.close()
+        one.prefiller.close()
         held = with_cache - tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -207,7 +208,8 @@ def test_another_question_about_a_raw_text_reads_little_of_the_text(rig, length,
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_the_point_where_prompts_diverged_is_kept_for_the_third(rig, restart):
+def test_the_point_where_prompts_diverged_is_kept_for_the_third(rig, restart, monkeypatch):
+    monkeypatch.setattr(identity, "SETTLED_NS", 0)  # the model may have been written a moment ago
     one, document = rig(), text(0, 400)
     for question in (256, 257, 258):
         cached = one.ask([*document, question, *text(question, 400)])
@@ -234,7 +236,7 @@ def test_every_message_starts_near_a_stop_and_the_header_at_one(seed):
 
 
 def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
-    chunking = plan.Chunking(1 << 20)
+    chunking = Chunking(1 << 20)
     for _ in range(20):
         chunking.record(95, 1.0)
     assert (chunking.rows(urgent=True), chunking.rows(urgent=False)) == (128, 8)
@@ -246,7 +248,7 @@ def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
 def test_a_checkpoint_from_one_back_end_restores_on_another(rig, source, target):
     one, other, prompt = rig(backend=source, disk=0), rig(backend=target, disk=0), text(0, 150)
     one.ask(prompt, [70, 145])
-    other.runner.restore(one.cache.nearest(prompt[:100]))
+    other.runner.restore(one.cache.fetch(np.array(prompt[:100], np.int32), 0))
     assert other.runner.tokens == prompt[: len(other.runner.tokens)] and len(other.runner.tokens) >= 70
     logits = other.runner.extend(prompt[len(other.runner.tokens) :])
     np.testing.assert_allclose(logits, one.logits, atol=0.05)

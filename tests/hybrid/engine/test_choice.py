@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid.engine.choice import Writer
+from hybrid.engine.choice import ChoiceWriter
 from hybrid.events import Finished
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
@@ -26,7 +26,7 @@ def written(session, script, after="Done.", **fields):
     prepared = session.prepare(
         Request(messages=[{"role": "user", "content": "Hi"}], max_tokens=200, **fields)
     )
-    writer, wanted = Writer(prepared, 0, tokenizer, "qwen3_coder"), tokenizer.encode(script)
+    writer, wanted = ChoiceWriter(prepared, 0, tokenizer, "qwen3_coder"), tokenizer.encode(script)
     while writer.reason is None:
         logits = np.zeros(tokenizer.size, np.float32)
         logits[wanted[0] if wanted else tokenizer.eos] = 9

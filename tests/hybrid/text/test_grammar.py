@@ -10,13 +10,15 @@ from hybrid.errors import RequestError
 from hybrid.events import Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request, Sampling
-from hybrid.text.grammar import compile_grammar
+from hybrid.text.grammar import GrammarCompiler
 from hybrid.text.parse import TOOL_PARSERS, ReplyParser
 from hybrid.text.tokenizer import Tokenizer
+from hybrid.text.tools import resolve_tools
 from tests import models
 from tests.vocabulary import QWEN, metadata
 
 TOKENIZER = Tokenizer(metadata())
+COMPILERS = {form: GrammarCompiler(TOKENIZER, form) for form in TOOL_PARSERS}
 END = min(TOKENIZER.end_tokens)
 HI = [{"role": "user", "content": "Hi"}]
 SHORT = {"type": "string", "minLength": 1, "maxLength": 4}
@@ -44,8 +46,12 @@ def tools_of(*schemas, **more):
     return [{"type": "function", "function": function} for function in functions]
 
 
+def grammar_of(request, form):
+    return COMPILERS[form].compile(request, resolve_tools(request))
+
+
 def compiled(form="qwen3_coder", **fields):
-    return compile_grammar(Request(messages=HI, **fields), TOKENIZER, form)
+    return grammar_of(Request(messages=HI, **fields), form)
 
 
 def allowed(matcher):
@@ -148,9 +154,13 @@ def test_with_tools_and_a_constraint_the_reply_is_one_or_the_other(form, call):
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_whatever_a_grammar_allows_parses_into_valid_arguments(form, schema):
     request = Request(messages=HI, tools=tools_of(schema), tool_choice="required", tool_name="f0")
-    grammar, random = compile_grammar(request, TOKENIZER, form), np.random.default_rng(0)
+    grammar, random = grammar_of(request, form), np.random.default_rng(0)
     for _ in range(10):
-        matcher, parser, ids = grammar.matcher(), ReplyParser(request, form, False), []
+        matcher, parser, ids = (
+            grammar.matcher(),
+            ReplyParser(request, resolve_tools(request), form, False),
+            [],
+        )
         while (token := int(random.choice(allowed(matcher)))) not in TOKENIZER.end_tokens:
             matcher.accept(token)
             ids.append(token)
@@ -166,8 +176,8 @@ def test_whatever_a_grammar_allows_parses_into_valid_arguments(form, schema):
 def test_the_answer_starts_after_the_blank_line_that_follows_the_reasoning(thought, owed):
     request = Request(messages=HI, constraint=Constraint("regex", "\na"))
     matcher, parser = (
-        compile_grammar(request, TOKENIZER, "hermes").matcher(),
-        ReplyParser(request, "hermes", True),
+        grammar_of(request, "hermes").matcher(),
+        ReplyParser(request, resolve_tools(request), "hermes", True),
     )
     parser.feed(f"Hm.\n{thought}")
     assert TOKENIZER.decode(matcher.enter(parser.closed_by)) == owed
@@ -176,8 +186,8 @@ def test_the_answer_starts_after_the_blank_line_that_follows_the_reasoning(thoug
 
 def test_a_call_that_leaves_the_reasoning_unclosed_is_bound_too():
     request = Request(messages=HI, tools=tools_of(PAIR, strict=True), tool_choice="required")
-    matcher = compile_grammar(request, TOKENIZER, "qwen3_coder").matcher()
-    parser = ReplyParser(request, "qwen3_coder", True)
+    matcher = grammar_of(request, "qwen3_coder").matcher()
+    parser = ReplyParser(request, resolve_tools(request), "qwen3_coder", True)
     parser.feed("Hm.\n<tool_call>")
     assert not parser.in_reasoning and matcher.enter(parser.closed_by) == []
     assert TOKENIZER.decode(matcher.forced()) == "\n<function=f0>\n<parameter="

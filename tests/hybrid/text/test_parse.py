@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hybrid.events import Reasoning, Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Constraint, Request
 from hybrid.text.parse import TOOL_PARSERS, ReplyParser
+from hybrid.text.tools import resolve_tools
 
 
 def tool(name, **properties):
@@ -45,7 +46,8 @@ class Parsed:
 
 
 def parser_for(form="qwen3_coder", thinking=False, **fields):
-    return ReplyParser(Request(**{"messages": [], "tools": TOOLS} | fields), form, thinking)
+    request = Request(**{"messages": [], "tools": TOOLS} | fields)
+    return ReplyParser(request, resolve_tools(request), form, thinking)
 
 
 def run(chunks, cut_off=False, **options):

@@ -8,6 +8,7 @@ from hybrid.request import Constraint, Request
 from hybrid.settings import Settings
 from hybrid.text.prompt import Prompter
 from hybrid.text.tokenizer import Tokenizer
+from hybrid.text.tools import resolve_tools
 from tests.vocabulary import CONTROL, MARKUP, QWEN, metadata
 
 CHATML = (
@@ -174,7 +175,7 @@ def test_bos_is_added_once_and_only_to_text():
 
 
 def test_the_token_that_ends_a_turn_is_an_end_token():
-    assert MODEL.tokenizer.end_tokens == {
+    assert MODEL.prompter.end_tokens == {
         MODEL.tokenizer.control[name] for name in ("<|im_end|>", "<|endoftext|>")
     }
 
@@ -194,7 +195,8 @@ def test_boundaries_are_where_turns_start(model):
     ],
 )
 def test_ahead_is_the_next_prompt_up_to_the_new_message(model, history, reply, following):
-    ahead = model.prompter.ahead(Request(messages=history, tools=TOOLS), reply)
+    request = Request(messages=history, tools=TOOLS)
+    ahead = model.prompter.ahead(request, resolve_tools(request), reply)
     prompt = model.build([*history, reply, following], tools=TOOLS)
     assert ahead.tokens == prompt.tokens[: prompt.boundaries[-2]]
     assert ahead.boundaries == prompt.boundaries[:-2]

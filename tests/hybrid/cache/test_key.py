@@ -1,0 +1,31 @@
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from hybrid.cache import cache_key, disk_info
+from hybrid.runtime.layout import Layout
+from tests.hybrid.cache.rig import text
+
+LAYOUT = Layout(((2, 3),), 1, (2, 1, 32), np.float16)
+CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1", detail="avx2")
+
+
+def test_the_key_follows_the_layouts_values_and_not_its_class():
+    assert cache_key(SimpleNamespace(**asdict(LAYOUT)), CPU) == cache_key(LAYOUT, CPU)
+    changes = {"states": ((3, 2),), "kv_layers": 2, "kv_row": (2, 2, 16), "kv_dtype": np.uint8}
+    layouts = [LAYOUT, *(replace(LAYOUT, **{name: value}) for name, value in changes.items())]
+    assert len({cache_key(layout, CPU) for layout in layouts}) == len(layouts)
+
+
+def test_files_of_another_key_miss_and_give_up_their_room(rig, folder):
+    prompt, old = text(0, 200), rig()
+    old.cache.set_key("an earlier release's")
+    old.ask(prompt, [195])
+    old.close()
+    stale, size = set(folder.glob("*.state")), disk_info()["bytes"]
+    new = rig(disk=size + 1000)
+    assert stale and new.ask(prompt, [195]) == 0
+    new.close()
+    assert not any(path.exists() for path in stale)
+    assert rig().ask(prompt, [195]) == 195

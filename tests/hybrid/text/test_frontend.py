@@ -1,0 +1,71 @@
+from dataclasses import replace
+
+import pytest
+
+from hybrid import hub
+from hybrid.errors import ContextLengthError, RequestError
+from hybrid.modelfile.header import read_model
+from hybrid.request import Constraint, Request
+from hybrid.settings import Settings
+from hybrid.text.frontend import FrontEnd
+from hybrid.text.messages import continues_last_message, normalise
+from hybrid.text.tokenizer import Tokenizer
+
+HI = {"role": "user", "content": "Hi"}
+BEGUN = {"role": "assistant", "content": "Once"}
+CALL = {"name": "a", "arguments": "{}"}
+TOOLS = [{"type": "function", "function": {"name": "a"}}, {"name": "b"}, {"type": "web_search"}]
+
+
+@pytest.fixture(scope="module")
+def file():
+    return read_model(hub.resolve("demo", True))
+
+
+@pytest.fixture(scope="module")
+def front_end(file):
+    return FrontEnd(file, Settings(context_length=512))
+
+
+def test_a_header_is_enough_to_prepare_and_to_refuse(front_end):
+    prepared = front_end.prepare(Request(messages=[HI]))
+    assert prepared.max_tokens == 512 - len(prepared.prompt.tokens)
+    with pytest.raises(ContextLengthError):
+        front_end.prepare(Request(prompt=[1] * 512))
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        front_end.prepare(Request(messages=[HI], constraint=Constraint("regex", "(")))
+
+
+@pytest.mark.parametrize(
+    ("choice", "names", "required"),
+    [({}, ["a", "b"], False), ({"tool_choice": "none"}, [], False), ({"tool_name": "b"}, ["b"], True)],
+)
+def test_tool_choice_narrows_what_may_be_called_but_not_what_is_shown(front_end, choice, names, required):
+    tools = front_end.prepare(Request(messages=[HI], tools=TOOLS, **choice)).tools
+    assert [tool["function"]["name"] for tool in tools.shown] == ["a", "b"]
+    assert (list(tools.callable), tools.required, tools.skipped_types) == (names, required, ("web_search",))
+
+
+def test_the_token_that_ends_a_turn_ends_a_reply_though_the_file_does_not_list_it(file):
+    tokenizer = Tokenizer(file.metadata)
+    end = tokenizer.control["<|im_end|>"]
+    metadata = {key: value for key, value in file.metadata.items() if not key.endswith("_token_id")}
+    assert end not in Tokenizer(metadata).end_tokens
+    assert end in FrontEnd(replace(file, metadata=metadata), Settings()).tokenizer.end_tokens
+
+
+@pytest.mark.parametrize(
+    ("messages", "continued"),
+    [
+        ([HI, BEGUN], True),
+        ([HI, BEGUN | {"tool_calls": [], "function_call": None}], True),
+        ([HI, BEGUN | {"tool_calls": [{"function": CALL}]}], False),
+        ([HI, BEGUN | {"function_call": CALL}], False),
+        ([BEGUN], False),
+        ([BEGUN, HI], False),
+    ],
+)
+def test_a_last_message_is_continued_alike_before_and_after_it_is_normalised(messages, continued):
+    assert continues_last_message(messages, None) is continued
+    assert continues_last_message(normalise(messages), None) is continued
+    assert not continues_last_message(messages, Constraint("regex", "a"))
