@@ -17,7 +17,7 @@ def cache_key(layout: Layout, backend: Backend) -> str:
             "format": records.VERSION,
             "release": __version__,
             "backend": backend.name,
-            "arithmetic": backend.detail.split(",")[0],
+            "arithmetic": backend.arithmetic,
             "states": layout.states,
             "kv_layers": layout.kv_layers,
             "kv_row": layout.kv_row,

@@ -8,7 +8,7 @@ from hybrid.runtime.layout import Layout
 from tests.hybrid.cache.rig import text
 
 LAYOUT = Layout(((2, 3),), 1, (2, 1, 32), np.float16)
-CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1", detail="avx2")
+CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1")
 
 
 def test_the_key_follows_the_layouts_values_and_not_its_class():
@@ -29,3 +29,7 @@ def test_files_of_another_key_miss_and_give_up_their_room(rig, folder):
     new.close()
     assert not any(path.exists() for path in stale)
     assert rig().ask(prompt, [195]) == 195
+
+
+def test_the_key_changes_with_the_back_ends_arithmetic():
+    assert cache_key(LAYOUT, SimpleNamespace(name="cpu", arithmetic="cpu avx2 2")) != cache_key(LAYOUT, CPU)
