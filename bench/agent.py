@@ -1,4 +1,4 @@
-"""The prompt cache at work.
+"""Measures the prompt cache.
 
     python -m bench.agent MODEL [--llama LLAMA_CPP/build/bin] [--json OUT] [--only PART]
 
@@ -58,7 +58,7 @@ class Author:
 
 
 def ask(server: Server, chat: Chat, reply: int) -> tuple[dict[str, str], dict[str, float]]:
-    """The reply, and the request's figures."""
+    """Sends one request, and returns the reply and the request's figures."""
     body = {"messages": chat, "max_tokens": reply, "temperature": 0, "ignore_eos": True, "stream": True}
     body |= {"stream_options": {"include_usage": True}, "chat_template_kwargs": {"enable_thinking": False}}
     start, first, text, chunk = time.perf_counter(), None, "", {}
@@ -107,7 +107,7 @@ def play(start: Callable[[], AbstractContextManager[Server]], author: Author) ->
 
 
 def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
-    """The servers take turns request by request, so that both meet the machine in the same mood."""
+    """Plays the trace on the servers in turn, request by request, so that both meet the same load."""
     with tempfile.TemporaryDirectory() as home, ExitStack() as plays:
         flags = ("--threads", str(args.threads))
         servers = {"hybrid": partial(hybrid_server, args.model, *flags, env={"HYBRID_HOME": home})}
@@ -132,7 +132,10 @@ def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Two sessions take turns, chunk by chunk. The disk is left out: it is written between requests."""
+    """Times a cold prefill with checkpoints and without, in turns, chunk by chunk.
+
+    The disk cache is off, because it is only written between requests.
+    """
     author, results = Author(tokenizer, 1), {}
     turns = [("user", 160), ("assistant", 160)] * 8
     cases = {
@@ -161,7 +164,7 @@ def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def crowd(server: Server, author: Author, requests: int) -> list[int]:
-    """Short turns, edits and new chats in a dozen conversations. Returns the resident bytes after each."""
+    """Sends short turns, edits and new chats in a dozen conversations; returns the RSS after each."""
     rng, system, resident = author.rng, author.message("system", 64), []
     ask(server, [author.message("user", 1024)], 1)  # the runner's own KV grows no further than this
     chats = [[system] for _ in range(12)]

@@ -23,7 +23,7 @@ def bar(x: float, y: float, width: float, height: float, who: str) -> str:
 
 
 def draw(results: list[dict[str, Any]]) -> str:
-    """Each bar is a share of its own case's limit, so that small and large models share a scale."""
+    """Draws each bar as a share of its case's limit, so that small and large models share a scale."""
     width, height = LABELS + 2 * PANEL, TOP + ROW * len(results)
     parts = [f'<rect width="{width}" height="{height}" fill="white"/>']
     for i, (who, name) in enumerate(NAMES.items()):

@@ -1,4 +1,4 @@
-"""What int8 activations cost in accuracy, for us and for llama.cpp, on SmolLM2-135M's trained weights.
+"""Measures what int8 activations cost in accuracy, for us and llama.cpp, on SmolLM2-135M's weights.
 
 Each is measured as the mean KL divergence from float32 arithmetic on the same quantised file. Ours may be
 at most 1.2 times llama.cpp's. The model's rows are 576 wide, which K-quants cannot hold, so a copy
@@ -25,7 +25,7 @@ from safetensors.numpy import save_file
 
 from hybrid import hub
 from hybrid.convert import convert
-from hybrid.convert.checkpoint import read_tensors
+from hybrid.convert.source import read_tensors
 from hybrid.host import home
 from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.measure.perplexity import logprobs
@@ -43,7 +43,7 @@ FLOOR = 16  # llama-perplexity stores nothing further below the likeliest token
 
 
 def widen(source: Path, out: Path) -> None:
-    """The same function, with zero columns and heads added until every row is a multiple of 256."""
+    """Pads the model with zero columns and heads until every row is a multiple of 256 wide."""
     config = json.loads((source / "config.json").read_text())
     hidden, heads, kv_heads = (
         config[key] for key in ("hidden_size", "num_attention_heads", "num_key_value_heads")
@@ -71,7 +71,7 @@ def quantised(name: str, kind: str, folder: Path, llama: Path) -> Path:
     path = folder / f"{name}-{kind}.gguf"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
-            scratch, source = Path(temporary), hub.checkpoint(MODEL)
+            scratch, source = Path(temporary), hub.safetensors_folder(MODEL)
             if name.endswith("wide"):
                 widen(source, scratch)
             convert(scratch if name.endswith("wide") else source, scratch / "f16.gguf", "f16", name)
@@ -89,7 +89,7 @@ def call(*command: object) -> None:
 def llama_logprobs(
     program: Path | str, model: Path, text: Path, window: int, count: int, threads: int
 ) -> tuple[list[list[int]], Floats]:
-    """llama.cpp's windows of the text, and its log-probabilities over the second half of each."""
+    """Returns llama.cpp's windows of the text, and its log-probabilities over the second half of each."""
     saved = text.with_suffix(".logits")
     sizes = ("-c", window, "-b", window, "--chunks", count, "-t", threads)
     call(program, "-m", model, "-f", text, *sizes, "--save-all-logits", saved)
@@ -110,19 +110,19 @@ def our_logprobs(weights: Weights, settings: Settings, windows: list[list[int]])
 
 
 def in_float(weights: Weights) -> Weights:
-    """Dequantised once, which the NumPy back end would do at every step."""
+    """Dequantises the weights once, which the NumPy back end would otherwise do at every step."""
     tensors = {name: Tensor(name, Type.F32, t.floats().view(np.uint8)) for name, t in weights.tensors.items()}
     return replace(weights, tensors=tensors)
 
 
 def floored(row: Floats) -> NDArray[np.float64]:
-    """Every distribution gets the floor that llama.cpp's has."""
+    """Clips log-probabilities from below as llama-perplexity does, so that the two compare fairly."""
     values = np.maximum(row.astype(np.float64) - row.max(), -FLOOR)
     return np.asarray(values - np.log(np.exp(values).sum()))
 
 
 def divergences(path: Path, text: Path, args: argparse.Namespace) -> NDArray[np.float64]:
-    """Ours, llama.cpp's, and ours with a Q8_0 KV cache, at each position: [3, positions]."""
+    """Returns the KL divergence of ours, llama.cpp's, and ours with a Q8_0 KV cache: [3, positions]."""
     program, weights = args.llama / "llama-perplexity", load_weights(path)
     windows, theirs = llama_logprobs(program, path, text, WINDOW, args.windows, args.threads)
     exact = our_logprobs(in_float(weights), Settings(backend="numpy"), windows)

@@ -1,4 +1,6 @@
-"""What drafting gains and costs. Each figure is the median of rounds in which the two sides take turns.
+"""Measures what speculative decoding gains and costs.
+
+Each figure is the median of rounds in which a session that drafts and one that does not take turns.
 
 python -m bench.draft copy               copy and edit, on trained weights; target: 2x
 python -m bench.draft overhead MODEL     a reply that no drafter can guess; target: at most 3% slower
@@ -94,12 +96,12 @@ def copy(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = args.model or Path(folder) / f"SmolLM2-135M-Instruct-{args.type}.gguf"
         if not args.model:
-            convert(hub.checkpoint(TRAINED, False), model, args.type)
+            convert(hub.safetensors_folder(TRAINED, False), model, args.type)
         compare(model, args, ask)
 
 
 def overhead(args: argparse.Namespace) -> None:
-    """Prompt and reply are drawn almost evenly from 64 tokens, so matches abound, and mislead."""
+    """Times the worst case: text drawn at random from 64 tokens, so n-grams often match and mislead."""
 
     def ask(session: hybrid.Session, turn: int) -> Events:
         alphabet = range(100, 164)

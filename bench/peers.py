@@ -29,7 +29,7 @@ class Server:
 
 
 def resident(pid: int, field: str = "VmRSS") -> int:
-    """A process's bytes in memory now, or with "VmHWM", at their peak. Linux only."""
+    """Returns a process's bytes in memory now, or with "VmHWM", at their peak. Linux only."""
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0])
 
 
@@ -64,7 +64,7 @@ def healthy(client: httpx.Client) -> bool:
 
 @contextlib.contextmanager
 def hybrid_server(model: Path | str, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """With an empty HYBRID_HOME of its own, unless `env` names one."""
+    """Starts `hybrid serve` with an empty HYBRID_HOME of its own, unless `env` names one."""
     command = [sys.executable, "-m", "hybrid", "serve", str(model), *flags]
     with (
         tempfile.TemporaryDirectory() as home,
@@ -74,5 +74,5 @@ def hybrid_server(model: Path | str, *flags: str, env: Mapping[str, str] | None 
 
 
 def llama_server(folder: Path, model: Path | str, *flags: str) -> contextlib.AbstractContextManager[Server]:
-    """`folder` holds llama.cpp's programs."""
+    """Starts llama-server from `folder`, which holds llama.cpp's programs."""
     return start([str(folder / "llama-server"), "--model", str(model), "--parallel", "1", *flags], {})

@@ -1,4 +1,4 @@
-"""The cost of sampling one token from a 248,320-entry vocabulary. The target is under 0.3 ms.
+"""Measures the cost of sampling one token from a 248,320-entry vocabulary. The target is under 0.3 ms.
 
 python -m bench.sampling
 """
@@ -38,7 +38,7 @@ CASES = {
 
 
 def make_logits(random: np.random.Generator) -> dict[str, Floats]:
-    """Rows like a trained model's, where a few tokens hold most of the mass, and like an untrained one's."""
+    """Makes logits like a trained model's, where a few tokens dominate, and like an untrained one's."""
     flat = random.normal(0, 2, (ROWS, VOCAB)).astype(np.float32)
     peaked = flat.copy()
     for row in peaked:
@@ -47,7 +47,7 @@ def make_logits(random: np.random.Generator) -> dict[str, Floats]:
 
 
 def milliseconds(work: Callable[[Floats, int], object], rows: Floats, tokens: int) -> float:
-    """The mean CPU time of a call, in the middle one of five rounds."""
+    """Returns the mean CPU time of a call, in the median of five rounds."""
     rounds = []
     for _ in range(5):
         start = time.thread_time()

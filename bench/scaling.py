@@ -1,8 +1,8 @@
-"""How cost follows the prompt's length and the thread count, and what an idle server uses.
+"""Measures how cost follows the prompt's length and the thread count, and what an idle server uses.
 
     python -m bench.scaling MODEL [--tokens 40960] [--kv-type q8_0]
 
-If only attention grows, the time to read one more token is a straight line in its position, and memory grows
+If only attention grows, the time to prefill one more token is linear in its position, and memory grows
 by the keys and values alone.
 """
 

@@ -1,4 +1,4 @@
-"""A soak: many clients send mixed requests to one server, with disconnects, bad input and overload.
+"""Soak-tests one server with mixed requests from many clients, with disconnects, bad input and overload.
 
     python -m bench.soak [--clients 32] [--requests 5000] [--minutes 20]
 
@@ -53,7 +53,7 @@ class Case:
 
 
 def good_case(rng: random.Random) -> Case:
-    """Conversations share system prompts and early turns, so that they meet in the cache."""
+    """Makes a valid request. Conversations share their beginnings, so that they meet in the cache."""
     system = "You are a helpful assistant. " * rng.choice((1, 1, 10, 40))
     question = rng.choice([*QUESTIONS, "Repeat: " + " ".join(rng.choices(WORDS, k=12))])
     turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello!"}]
@@ -134,7 +134,7 @@ def call(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]:
 
 
 def scrape(port: int) -> dict[str, float]:
-    """Each metric by its name, and the requests by their outcome."""
+    """Reads `/metrics`: each metric by its name, and the requests by their outcome."""
     values: dict[str, float] = defaultdict(float)
     for family in text_string_to_metric_families(call(port, "/metrics")[1].decode()):
         for sample in family.samples:
@@ -174,7 +174,7 @@ def server(home: Path, *flags: str) -> Iterator[tuple[int, subprocess.Popen[byte
 
 
 def attempt(port: int, case: Case, solo: dict[str, str], rng: random.Random, tally: list[str]) -> str:
-    """How one request went. What is wrong is in capitals."""
+    """Sends one request and names its outcome, in capitals if it is a fault."""
     if case.status == 200 and rng.random() < 0.15:
         with connect(port) as connection:  # leave while sending, while queued, or some way into the reply
             stage = rng.choice(("sending", "waiting", "reading"))

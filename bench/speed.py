@@ -1,4 +1,4 @@
-"""Prefill and decode beside native llama.cpp, as an HTTP client sees them.
+"""Measures prefill and decode beside native llama.cpp, as an HTTP client sees them.
 
     python -m bench.speed --llama LLAMA_CPP/build/bin --models FOLDER [--json OUT] [CASE ...]
 
@@ -40,7 +40,7 @@ def words(rng: random.Random, count: int) -> list[int]:
 
 
 def complete(server: Server, prompt: list[int], reply: int) -> tuple[float, float, int]:
-    """When the first and the last token arrived, and how many prompt tokens were read."""
+    """Returns when the first and the last token arrived, and how many prompt tokens were prefilled."""
     body = {"prompt": prompt, "max_tokens": reply, "temperature": 0, "ignore_eos": True, "stream": True}
     times, chunk = [], {}
     with server.client.stream(
@@ -112,7 +112,7 @@ def run(case: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def set_limits(results: list[dict[str, Any]]) -> None:
-    """In tokens/s, from the run's best probes: other work on the machine can only lower one."""
+    """Sets each case's limits in tokens/s from the run's best probes, as other load only lowers one."""
     best = {phase: max(result["probe"][phase] for result in results) for phase in ("prefill", "decode")}
     for result in results:
         result["limit"] = {phase: rate / result["cost"][phase] for phase, rate in best.items()}

@@ -35,7 +35,10 @@ REVIEW = Stage(400, 0.25, 0, 0)  # the same lessons, with the rare tokens mixed 
 
 
 class Muon(torch.optim.Optimizer):
-    """Momentum, orthogonalised by Newton-Schulz steps. torch's own uses bfloat16, which most CPUs emulate."""
+    """Applies momentum, orthogonalised by Newton-Schulz steps.
+
+    torch's own Muon uses bfloat16, which most CPUs emulate.
+    """
 
     def __init__(self, matrices: list[Tensor], lr: float) -> None:
         super().__init__(matrices, {"lr": lr})

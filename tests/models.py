@@ -1,4 +1,4 @@
-"""Tiny transformers models with random weights, their checkpoints, and their GGUF files."""
+"""Tiny transformers models with random weights, as safetensors models and as GGUF files."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ KINDS = {
 @dataclass(frozen=True)
 class Built:
     model: Any  # transformers', in float32
-    folder: Path  # the checkpoint
+    folder: Path  # the safetensors model
     path: Path  # the GGUF file
 
     def logprobs(self, tokens):
@@ -100,10 +100,10 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.copy_(random(name, parameter))
-    checkpoint = Path(folder) / "checkpoint"
+    source = Path(folder) / "source"
     transformers.logging.disable_progress_bar()
-    model.save_pretrained(checkpoint)
-    tensors = load_file(checkpoint / "model.safetensors")
+    model.save_pretrained(source)
+    tensors = load_file(source / "model.safetensors")
     if mtp:  # transformers has no MTP block, so it is shaped after the last layer
         last, norm = f"model.layers.{model.config.num_hidden_layers - 1}.", tensors["model.norm.weight"]
         like = {name.replace(last, "mtp.layers.0."): t for name, t in tensors.items() if last in name}
@@ -113,10 +113,10 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
         like["mtp.fc.weight"] = torch.empty(len(norm), 2 * len(norm))
         tensors |= {name: random(name, tensor) for name, tensor in like.items()}
     tensors = {name: tensor.to(getattr(torch, dtype), copy=True) for name, tensor in tensors.items()}
-    save_file(tensors, checkpoint / "model.safetensors", {"format": "pt"})
-    write_tokenizer(checkpoint)
-    convert(checkpoint, Path(folder) / "model.gguf")
-    return Built(model, checkpoint, Path(folder) / "model.gguf")
+    save_file(tensors, source / "model.safetensors", {"format": "pt"})
+    write_tokenizer(source)
+    convert(source, Path(folder) / "model.gguf")
+    return Built(model, source, Path(folder) / "model.gguf")
 
 
 def write_tokenizer(folder):

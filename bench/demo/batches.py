@@ -1,4 +1,4 @@
-"""The demo's tokenizer, and lessons packed into conversations as its chat template would render them."""
+"""Builds the demo's tokenizer, and packs lessons into conversations as its template renders them."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _template = _jinja.from_string(TEMPLATE)
 
 
 def preamble(system: str, tools: list[dict[str, Any]]) -> str:
-    """What the template writes before the first question."""
+    """Returns what the template writes before the first question."""
     messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": ""}]
     return _template.render(messages=messages, tools=tools).rpartition("<|im_start|>user")[0]
 
@@ -60,7 +60,7 @@ def train_tokenizer(teacher: Teacher) -> Tokenizer:
 
 
 def rare_pieces(tokenizer: Tokenizer) -> list[str]:
-    """The tokens that the prose and code hardly hold, so that copying them would go unlearnt."""
+    """Lists the tokens that the prose and code hardly hold, which the model would not learn to copy."""
     counts = Counter(tokenizer.encode(PROSE + CODE).ids)
     tokens = (tokenizer.id_to_token(i) for i in range(VOCAB - len(CONTROL + MARKUP)) if counts[i] < 25)
     pieces = (decoders.ByteLevel().decode([token]).strip() for token in tokens)
@@ -69,7 +69,10 @@ def rare_pieces(tokenizer: Tokenizer) -> list[str]:
 
 
 class Conversation:
-    """One row of a batch. It is short, but made to look long: positions jump, and filler weighs more."""
+    """Builds one short row of a batch that imitates a long context.
+
+    Its positions jump ahead, and an attention bias makes filler count as many tokens.
+    """
 
     def __init__(self, teacher: Teacher, tokenizer: Tokenizer, length: int) -> None:
         self.teacher, self.tokenizer = teacher, tokenizer
@@ -94,7 +97,7 @@ class Conversation:
         self.position = min(self.position + len(tokens), CONTEXT - 1024)
 
     def say(self, text: str, closing: str, cut: bool) -> None:
-        """Text that is cut short, as by a token limit, is closed for the model."""
+        """Adds the model's text and its closing. After a cut, the closing is not taught."""
         tokens = self.encode(text)
         self.add(tokens[: self.teacher.randint(2, 5)] if cut else tokens, taught=True)
         self.add(self.encode(closing), taught=not cut)
@@ -115,7 +118,7 @@ class Conversation:
 
 
 def batch(teacher: Teacher, tokenizer: Tokenizer, rows: int, length: int) -> list[torch.Tensor]:
-    """Tokens, whether each is taught, positions and attention biases, each [rows, length]."""
+    """Returns tokens, the loss mask, positions and attention biases, each [rows, length]."""
     table = torch.tensor([Conversation(teacher, tokenizer, length).rows for _ in range(rows)])
     tokens, taught, positions, bias = table.unbind(-1)
     return [tokens.long(), taught.bool(), positions, bias]

@@ -1,4 +1,4 @@
-"""What the demo model is taught: a seeded, endless supply of questions with their replies."""
+"""Generates the demo model's training data: a seeded, endless supply of questions and replies."""
 
 import inspect
 import random
@@ -93,7 +93,7 @@ class Teacher(random.Random):
         return self.choice(options.split("|"))
 
     def typed(self, text: str) -> str:
-        """As people type it: with or without a capital and a closing mark."""
+        """Varies a question as people type it, with or without a capital and a closing mark."""
         text = self.choices([text[0].upper() + text[1:], text.lower()], [3, 1])[0]
         asks = text.lower().startswith(("wh", "how"))
         return text + self.pick("?|?|?|" if asks else ".|.|!||")
@@ -120,7 +120,7 @@ class Teacher(random.Random):
         return source[start : start + size].strip() or "x"
 
     def passage(self, most: int) -> str:
-        """Prose, code or a jumble, of about `most` tokens at most."""
+        """Returns prose, code or a jumble, of up to about `most` tokens."""
         size, kind = self.randint(2, max(most, 2)), self.random()
         if kind < 0.45:
             return self.excerpt(PROSE if kind < 0.33 else CODE, 2 * size) + self.pick("|.")
@@ -159,7 +159,7 @@ class Teacher(random.Random):
         return self.choice([self.choice(SYSTEMS), self.passage(most), self.passage(most)])
 
     def lessons(self, tools: list[dict[str, Any]], most: int) -> list[Lesson]:
-        """One exchange: a lesson, or a tool call and the answer to its result."""
+        """Makes one exchange: a lesson, or a tool call and the answer to its result."""
         names = [tool["function"]["name"] for tool in tools if "weather" in tool["function"]["name"]]
         if self.random() < (0.45 if names else 0.25 if tools else 0.04):
             return self.weather(names)

@@ -1,4 +1,4 @@
-"""The demo's network in torch, for training. Parameters have the names and layouts of the GGUF file."""
+"""Defines the demo's network in torch, for training, with the GGUF file's names and layouts."""
 
 from collections.abc import Iterator, Mapping
 
@@ -31,7 +31,7 @@ def unit(x: Tensor, divisor: int = 1) -> Tensor:
 
 
 def scan(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor) -> list[Tensor]:
-    """The gated delta rule in chunks: [batch, heads, time, ...] to the outputs and the final state."""
+    """Runs the gated delta rule in chunks over [batch, heads, time, ...]; returns outputs and state."""
     q, k, v, beta, log_decay = (x.unflatten(2, (-1, CHUNK)) for x in (q, k, v, beta, log_decay))
     total = log_decay.cumsum(-2)
     between = (total - total.mT).clamp(-30, 0).exp().tril()
@@ -129,7 +129,7 @@ class Network(nn.Module):
         self.blk.append(head)
 
     def forward(self, tokens: Tensor, positions: Tensor, bias: Tensor, draft: bool) -> list[Tensor]:
-        """The model's hidden states and, with `draft`, the MTP head's. `bias` adds to a key's scores."""
+        """Returns the hidden states and, with `draft`, the MTP head's. `bias` adds to a key's scores."""
         angles = positions[:, None, :, None] * ROPE_THETA ** -(torch.arange(0, ROPE_SIZE, 2) / ROPE_SIZE)
         bias = bias[:, None, None] + torch.full((tokens.shape[1],) * 2, -torch.inf).triu(1)
         x = embedded = self.token_embd(tokens)
@@ -144,7 +144,7 @@ class Network(nn.Module):
         return [hidden, head.nextn.shared_head_norm(head(x, angles, bias))]
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """The inverse of `tensors`."""
+        """Sets the parameters from a file's tensors; the inverse of `tensors`."""
         values = (-tensors[name] if name.endswith("ssm_a") else tensors[name] for name, _ in self.tensors())
         state = dict(zip(self.state_dict(), values, strict=True))
         self.load_state_dict({name: x.log() if name.endswith("log_rate") else x for name, x in state.items()})

@@ -1,4 +1,4 @@
-"""The `hybrid` command: runs one verb, and turns any failure into one line and an exit code."""
+"""Runs one verb of the `hybrid` command, and turns any failure into one line and an exit code."""
 
 import gc
 import logging
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def load(module: str) -> ModuleType:
-    """Imports leave hardly any garbage, and looking for it would take a sixth of their time."""
+    """Imports a verb's module with the garbage collector off, which saves a sixth of the time."""
     gc.disable()
     try:
         return import_module(f"hybrid.cli.{module}")

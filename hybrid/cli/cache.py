@@ -1,4 +1,4 @@
-"""`hybrid cache info` and `hybrid cache clear`."""
+"""Implements `hybrid cache info` and `hybrid cache clear`."""
 
 from argparse import Namespace
 

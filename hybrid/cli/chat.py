@@ -1,4 +1,4 @@
-"""`hybrid chat`: a conversation, and the commands that change it."""
+"""Implements `hybrid chat`: a conversation, and the commands that change it."""
 
 import re
 import sys
@@ -28,7 +28,7 @@ Ctrl-C stops a reply. Alt-Enter starts a new line. Begin a message with // to se
 
 
 def chat(args: Namespace) -> int:
-    """Piped input goes on after a failed line, and the first failure gives the exit code."""
+    """Holds a conversation. Piped input goes on after a failed line; the first gives the exit code."""
     settings, request, typed = flags.settings_of(args), flags.request_of(args), sys.stdin.isatty()
     code = 0
     with Session.open(args.model, settings) as session:
@@ -52,7 +52,7 @@ def chat(args: Namespace) -> int:
 
 
 class Chat:
-    """`now` changes only once a step has succeeded, so a failure loses nothing."""
+    """Acts on each line. `now` changes only once a step has succeeded, so a failure loses nothing."""
 
     def __init__(self, session: Session, request: Request, now: Conversation, typed: bool) -> None:
         self.session, self.request, self.now, self.typed = session, request, now, typed
@@ -149,7 +149,7 @@ class Chat:
 
 
 def file_name(argument: str) -> str:
-    """Terminals put quotes around the name of a dropped file."""
+    """Reads a command's file name, without the quotes that terminals put around a dropped file."""
     name = re.sub(r"""^(['"])(.*)\1$""", r"\2", argument)
     if name in ("", "-"):
         raise UsageError("name a file, as in /save chat.json or /load chat.json")

@@ -1,4 +1,4 @@
-"""A conversation, and the JSON file that `/save` writes."""
+"""Saves a conversation as JSON for `/save`, and reads it back for `/load`."""
 
 import json
 import os
@@ -29,7 +29,7 @@ class Conversation:
 
 
 def save(name: str, conversation: Conversation, model: str) -> None:
-    """Replaces an earlier saved chat whole or not at all, and no other file."""
+    """Writes the conversation whole or not at all. It replaces no file but an earlier saved chat."""
     path = Path(os.path.realpath(os.path.expanduser(name)))
     saved = {"format": FORMAT, "version": VERSION, "model": model, "thinking": conversation.thinking}
     text = json.dumps(saved | {"messages": conversation.messages}, indent=2, ensure_ascii=False)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def typed_messages(commands: Iterable[str]) -> Iterator[str]:
-    """Until Ctrl-D. Pasted lines stay one message, and Alt-Enter starts a new line."""
+    """Yields messages until Ctrl-D. Pasted lines stay one message, and Alt-Enter starts a new line."""
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     editor: PromptSession[str] = PromptSession(

@@ -1,4 +1,4 @@
-"""The one reader of users' text: UTF-8, UTF-16 or UTF-32, with or without a BOM, with any line ends."""
+"""Reads the text that users hand in: UTF-8, UTF-16 or UTF-32, with any line ends."""
 
 import io
 import json
@@ -11,7 +11,7 @@ from hybrid.errors import InputError, NotFoundError
 
 
 def read_lines(name: str) -> Iterator[str]:
-    """Each line as it arrives, ending in `\\n`. The name `-` is standard input."""
+    """Yields each line as it arrives, ending in `\\n`. The name `-` is standard input."""
     if name == "-":
         yield from decode(cast(io.BufferedReader, sys.stdin.buffer), "standard input")
         return

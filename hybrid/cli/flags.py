@@ -1,4 +1,4 @@
-"""The flags that verbs share. Each is named after the field that it sets, and left out it sets nothing."""
+"""Declares the flags that verbs share. Each is named after the field that it sets when it is given."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def size(text: str) -> int:
-    """As coreutils has it: K and KiB are 1024 bytes, and KB is 1000."""
+    """Parses a size in bytes. As in coreutils, K and KiB are 1024 bytes, and KB is 1000."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d*)?|\.\d+) ?(?:([kmgt])(b|ib?)?|b)?", text.strip().lower())
     if not found:
         raise ArgumentTypeError(f"{text!r} is not a size, such as 0, 512M or 4GiB")
@@ -74,7 +74,7 @@ def session(parser: ArgumentParser) -> None:
     add("--tool-format", choices=("auto", *TOOL_FORMATS), help="how the model writes tool calls")
     add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
     add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
-    add = parser.add_argument_group("drafting").add_argument
+    add = parser.add_argument_group("speculative decoding").add_argument
     add("--draft", metavar="auto|off|ngram|mtp|MODEL", help="what guesses tokens ahead (default: auto)")
     add("--draft-max", type=int, metavar="N", help="the most tokens in one draft")
     add("--draft-backend", choices=BACKENDS, help="the back end of a draft model")
@@ -101,7 +101,7 @@ def reply(parser: ArgumentParser) -> None:
 
 
 def given(args: Namespace, kind: "type[DataclassInstance]") -> dict[str, Any]:
-    """The flags that were given, of those named after one of a dataclass's fields."""
+    """Returns the values of the flags that were given and are named after one of the dataclass's fields."""
     values = {field.name: getattr(args, field.name, None) for field in fields(kind)}
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v is not None}
 
@@ -116,7 +116,7 @@ def settings_of(args: Namespace) -> Settings:
 
 
 def request_of(args: Namespace) -> Request:
-    """A request that lacks only its prompt. Its numbers are checked now, before a model loads."""
+    """Builds a request that lacks only its prompt, and checks its numbers before any model loads."""
     request = Request(**given(args, Request), sampling=Sampling(**given(args, Sampling)), messages=())
     check_request(request, vocab=0)
     return request

@@ -1,4 +1,4 @@
-"""The verbs that measure a model: its fit to a text, and its speed."""
+"""Implements `hybrid perplexity` and `hybrid bench`."""
 
 from argparse import Namespace
 

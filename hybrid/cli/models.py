@@ -1,4 +1,4 @@
-"""The verbs that fetch, describe and delete models. None loads one."""
+"""Implements the verbs that fetch, describe, convert and delete models. None of them loads one."""
 
 from argparse import Namespace
 from dataclasses import asdict
@@ -57,5 +57,5 @@ def plan(args: Namespace) -> None:
 def convert(args: Namespace) -> None:
     from hybrid.convert import convert  # the other verbs do without its libraries
 
-    convert(hub.checkpoint(args.source, args.offline), args.out, args.type)
+    convert(hub.safetensors_folder(args.source, args.offline), args.out, args.type)
     terminal.say(f"Wrote {args.out}, {format_bytes(args.out.stat().st_size)}.")

@@ -1,4 +1,4 @@
-"""The verbs and their flags. A verb's code is named here, and imported only when it runs."""
+"""Parses the command line. A verb's code is only named here, and is imported when the verb runs."""
 
 import argparse
 import difflib
@@ -59,9 +59,7 @@ def convert(parser: ArgumentParser) -> None:
 def perplexity(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="the text to score; - is standard input")
-    add(
-        "--window", "--context-length", type=int, default=512, metavar="N", help="tokens read at a time (512)"
-    )
+    add("--window", "--context-length", type=int, default=512, metavar="N", help="tokens in a window (512)")
 
 
 def bench(parser: ArgumentParser) -> None:
@@ -91,7 +89,7 @@ VERBS = {
     "list": Verb("models.list_models", "list the models on this machine", (as_json,)),
     "rm": Verb("models.remove", "delete a downloaded model", (model,)),
     "inspect": Verb("models.inspect", "describe a model from its header", (model, inspect, as_json, offline)),
-    "convert": Verb("models.convert", "write a safetensors checkpoint as GGUF", (convert, offline)),
+    "convert": Verb("models.convert", "write a safetensors model as GGUF", (convert, offline)),
     "perplexity": Verb("measure.perplexity", "score a text", (model, perplexity, as_json, offline, backend)),
     "bench": Verb(
         "measure.bench", "measure speed on this machine", (model, bench, as_json, offline, backend)
@@ -112,7 +110,7 @@ class Parser(ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
-    """The verb's code and its arguments. `--help` and `--version` exit from here."""
+    """Returns the name of the verb's function, and its arguments. `--help` and `--version` exit here."""
     if argv and argv[0] == "help":
         argv = [*argv[1:], "--help"]
     for words in (2, 1):

@@ -1,4 +1,4 @@
-"""`hybrid run`: one prompt, one reply."""
+"""Implements `hybrid run`, which answers one prompt."""
 
 import select
 import sys
@@ -44,7 +44,7 @@ def build_request(args: Namespace) -> Request:
 
 
 def gather_prompt(args: Namespace) -> str:
-    """Files and piped text come first, so that another question about them finds them in the cache."""
+    """Joins files, piped text and the question. The question is last, so the rest can be cached."""
     questions = [text for text in (args.question, args.flagged_question) if text is not None]
     if len(questions) > 1:
         raise UsageError("give the prompt once, either as PROMPT or with --prompt")
@@ -52,7 +52,7 @@ def gather_prompt(args: Namespace) -> str:
     if args.question == "-":
         names, questions = [*names, "-"], []
     parts = [read_text(name) for name in names]
-    if "-" not in names and not sys.stdin.isatty() and (not (names or questions) or pipe_speaks()):
+    if "-" not in names and not sys.stdin.isatty() and (not (names or questions) or pipe_has_input()):
         parts.append(read_text("-"))
     parts = [part for part in parts + questions if part]
     if not parts:
@@ -60,8 +60,8 @@ def gather_prompt(args: Namespace) -> str:
     return "".join(part.rstrip("\n") + "\n\n" for part in parts[:-1]) + parts[-1]
 
 
-def pipe_speaks() -> bool:
-    """A parent process may leave standard input open and never write to it, so the wait has an end."""
+def pipe_has_input() -> bool:
+    """Waits briefly for standard input, which a parent process may leave open and never write to."""
     if select.select([sys.stdin], [], [], PIPE_WAIT)[0]:
         return True
     terminal.complain(
@@ -73,6 +73,7 @@ def pipe_speaks() -> bool:
 
 
 def summary(model: str, session: Session, reply: Reply) -> dict[str, Any]:
+    """Builds the object that `--json` prints."""
     choice, settings = reply.choices[0], session.settings
     done = choice.finished
     unbuilt = session.backend == "numpy" and settings.backend != "numpy"

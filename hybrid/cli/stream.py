@@ -14,12 +14,12 @@ from hybrid.reply import Reply, fold
 from hybrid.request import Request
 from hybrid.session import Session
 
-LONG_PROMPT = 2048  # tokens to read; a shorter prompt shows progress only if it proves slow
+LONG_PROMPT = 2048  # tokens to prefill; a shorter prompt shows progress only if it proves slow
 LOGGED_EVERY = 5.0  # seconds between lines of progress that cannot replace each other
 
 
 def ask(session: Session, request: Request, quiet: bool = False) -> Reply:
-    """With `quiet`, only progress is shown. Ctrl-C ends the reply as `cancelled`."""
+    """Runs a request and shows its reply; with `quiet`, only progress. Ctrl-C ends it as `cancelled`."""
     prepared, screen = session.prepare(request), Screen(quiet)
     with interruptible() as cancel, closing(screen), closing(session.events(prepared, cancel)) as events:
         return fold(screen.show(events))
@@ -27,7 +27,7 @@ def ask(session: Session, request: Request, quiet: bool = False) -> Reply:
 
 @contextmanager
 def interruptible() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event, so that the work done is kept. A second one interrupts as usual."""
+    """Yields an event that the first Ctrl-C sets, so that work done is kept. A second one interrupts."""
     cancel, before = threading.Event(), signal.getsignal(signal.SIGINT)
 
     def interrupt(*_: object) -> None:

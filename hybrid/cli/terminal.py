@@ -1,4 +1,4 @@
-"""Everything that the command writes. On a terminal, no text can act as a control sequence."""
+"""Writes all of the command's output, so that no text can act as a terminal's control sequence."""
 
 import io
 import json
@@ -15,7 +15,7 @@ VISIBLE |= {ord("\r"): "", 0x7F: "␡"} | dict.fromkeys(range(0x80, 0xA0), "�"
 
 
 def set_up() -> None:
-    """Stands in for closed streams. A file or a pipe gets UTF-8, and a terminal what its locale can show."""
+    """Replaces closed standard streams, and writes UTF-8 to a file or a pipe whatever the locale."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
@@ -24,7 +24,7 @@ def set_up() -> None:
 
 
 def drop_unwritten() -> None:
-    """Otherwise Python tries a closed pipe or a full disk again at exit, and prints the failure."""
+    """Discards output that cannot be written, which Python would try again at exit and complain of."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -33,11 +33,12 @@ def drop_unwritten() -> None:
 
 
 def capable(stream: TextIO) -> bool:
+    """Says whether the stream is a terminal that understands control sequences."""
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def write(stream: TextIO, text: str, dim: bool = False) -> None:
-    """A file or a pipe gets the text exactly."""
+    """Writes text: exactly to a file or a pipe, and with control characters made visible to a terminal."""
     if stream.isatty():
         text = text.translate(VISIBLE)
     if dim and capable(stream) and not os.environ.get("NO_COLOR"):
@@ -63,7 +64,7 @@ def complain(text: str, level: str = "error") -> None:
 
 
 def status(text: str) -> None:
-    """A line that the next one replaces, where the terminal can do that. Empty text only erases."""
+    """Shows a line that the next one replaces, where the terminal can do that. Empty text only erases."""
     if capable(sys.stderr):
         sys.stderr.write(ERASE_LINE)
         write(sys.stderr, text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1], dim=True)

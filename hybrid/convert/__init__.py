@@ -1,4 +1,4 @@
-"""Converts a safetensors checkpoint to a GGUF file that llama.cpp can load too, a slab at a time."""
+"""Converts a safetensors model to a GGUF file that llama.cpp can load too, a few rows at a time."""
 
 import logging
 import math
@@ -13,8 +13,8 @@ from typing import Any
 import gguf
 import numpy as np
 
-from hybrid.convert.checkpoint import read_json, read_tensors
 from hybrid.convert.metadata import Options, model_keys, read_options, rope_divisors, sampling_keys
+from hybrid.convert.source import read_json, read_tensors
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, whole
 from hybrid.convert.vocabulary import tokenizer_keys
 from hybrid.display import format_bytes, progress
@@ -32,7 +32,10 @@ Plan = dict[str, tuple[Recipe, Type]]
 
 
 def convert(folder: Path, out: Path, kind: str | None = None, name: str | None = None) -> None:
-    """`kind` is one of `TYPES`; without it every weight keeps its bits. `out` appears whole or not at all."""
+    """Writes the safetensors model in `folder` to `out`, which appears whole or not at all.
+
+    `kind` is one of `TYPES`. Without it, every matrix stays bit-identical.
+    """
     if kind is not None and kind not in TYPES:
         raise UsageError(f"the type {kind!r} is not one of {', '.join(TYPES)}")
     if out.is_dir():
@@ -60,7 +63,7 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
 
 
 def preview(folder: Path, scratch: Path, name: str | None = None) -> ModelFile:
-    """What `convert` would write, with holes for weights."""
+    """Returns the file that `convert` would write, with zeros for its weights."""
     with reading(folder):
         write_header(folder, scratch, None, name)
     return read_gguf(scratch)
@@ -73,7 +76,7 @@ def check_config(folder: Path, label: str) -> None:
 
 
 def replaceable(path: Path) -> bool:
-    """Only an empty file or a GGUF file: renaming over a device or a pipe would destroy it."""
+    """Says whether the path is an empty file or a GGUF file. Renaming over anything else would lose it."""
     if not path.is_file():
         return False
     with path.open("rb") as stream:
@@ -82,17 +85,20 @@ def replaceable(path: Path) -> bool:
 
 @contextmanager
 def reading(folder: Path | str) -> Iterator[None]:
-    """The checkpoint's JSON files have no schema, so a value of the wrong kind shows as one of these."""
+    """Turns a failure to read the model into a `ModelError` that names its folder.
+
+    Its JSON files have no schema, so a value of the wrong type surfaces as one of Python's own errors.
+    """
     try:
         yield
     except ModelError as error:
         raise ModelError(f"{folder}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise ModelError(f"{folder}: the checkpoint's JSON files are malformed: {error!r:.200}") from error
+        raise ModelError(f"{folder}: the model's JSON files are malformed: {error!r:.200}") from error
 
 
 def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) -> Plan:
-    """Leaves the file at its full size with holes for weights, and checked as it will be at load."""
+    """Writes the header, checks it as loading will, and leaves the file at full size with zero weights."""
     options = read_options(read_json(folder / "config.json", required=True))
     tensors, generation = read_tensors(folder), read_json(folder / "generation_config.json")
     trunk = {each: tensor for each, tensor in tensors.items() if not each.startswith("mtp.")}
@@ -116,12 +122,13 @@ def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) 
             if lay_out(path, options.architecture, model_keys(options, layers) | common, with_head).mtp:
                 return with_head
         except ModelError as error:
-            log.warning("the checkpoint's MTP draft head is left out: %s", error)
+            log.warning("the model's MTP draft head is left out: %s", error)
         lay_out(path, options.architecture, keys | common, plan)
     return plan
 
 
 def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -> Plan:
+    """Chooses the recipe and the stored type of each tensor."""
     made = recipes(tensors, options)
     if options.values["rope_type"] == "llama3":
         made["rope_freqs"] = whole(Tensor("rope_freqs", Type.F32, rope_divisors(options).view(np.uint8)))
@@ -153,7 +160,7 @@ def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> 
 
 
 def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
-    """Sizes and ids are unsigned, as llama.cpp insists."""
+    """Adds one metadata key. Sizes and ids are written unsigned, as llama.cpp insists."""
     if value is None or value == []:
         return
     unsigned = type(value) is int and not key.startswith("general.sampling.")
@@ -183,8 +190,8 @@ def write_weights(plan: Plan, path: Path, label: str) -> None:
     with path.open("r+b") as stream, progress(f"converting {label}", total) as advance:
         stream.seek(-total, os.SEEK_END)
         for recipe, kind in plan.values():
-            for slab in recipe.slabs(kind):
-                advance(stream.write(slab.tobytes()))
+            for chunk in recipe.chunks(kind):
+                advance(stream.write(chunk.tobytes()))
             advance(stream.write(bytes(padded(stream.tell()) - stream.tell())))
         stream.flush()
         os.fsync(stream.fileno())

@@ -1,4 +1,4 @@
-"""From transformers' config.json to GGUF keys."""
+"""Translates transformers' config.json to GGUF keys."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +56,7 @@ SAMPLING = {
 
 @dataclass(frozen=True)
 class Options:
-    """config.json, with its text part and its rope parameters brought to the top."""
+    """Holds config.json, with its text part and its RoPE parameters brought to the top level."""
 
     architecture: str
     values: dict[str, Any]
@@ -142,7 +142,10 @@ def sampling_keys(generation: dict[str, Any]) -> dict[str, Any]:
 
 
 def rope_divisors(o: Options) -> Floats:
-    """Llama 3's scaling: slow rotations are slowed by `factor`, fast ones kept, and those between blended."""
+    """Computes Llama 3's RoPE scaling, as a divisor for each frequency.
+
+    Low frequencies are divided by `factor`, high ones are kept, and those between are blended.
+    """
     v, frequencies = o.values, o.rope_theta ** -(np.arange(0, o.rope_size, 2) / o.rope_size)
     turns = v["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     kept = np.clip((turns - v["low_freq_factor"]) / (v["high_freq_factor"] - v["low_freq_factor"]), 0, 1)

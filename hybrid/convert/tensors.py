@@ -1,4 +1,4 @@
-"""From transformers' tensors to GGUF's: their names, their order of rows, and what is folded into them."""
+"""Translates transformers' tensors to GGUF's: renames them, reorders rows, and folds constants in."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.modelfile.header import printable
 from hybrid.modelfile.tensor_layouts import MTP, Order, qkvz_rows, rotary_rows
 
-SLAB = 1 << 20  # weights that are in float at a time
+CHUNK = 1 << 20  # weights that are in float at a time
 
 TOP = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 BLOCK = {
@@ -58,7 +58,7 @@ KEPT_IN_F32 = (
 
 @dataclass(frozen=True)
 class Recipe:
-    """One output tensor, made a slab at a time. `parts` holds a matrix for each expert, or just one."""
+    """Makes one output tensor, a chunk of rows at a time. `parts` has a matrix for each expert, or one."""
 
     parts: tuple[Tensor, ...]
     shape: tuple[int, ...]
@@ -66,22 +66,22 @@ class Recipe:
     columns: Order | None = None
     change: Callable[[Floats], Floats] | None = None
 
-    def slabs(self, kind: Type) -> Iterator[NDArray[np.generic]]:
-        step = max(1, SLAB // self.shape[-1])
+    def chunks(self, kind: Type) -> Iterator[NDArray[np.generic]]:
+        step = max(1, CHUNK // self.shape[-1])
         for part in self.parts:
             rows = np.arange(part.shape[0]) if self.rows is None else self.rows
             for at in range(0, len(rows), step):
                 yield self.encode(part.rows(rows[at : at + step]), kind)
                 part.release()
 
-    def encode(self, slab: Tensor, kind: Type) -> NDArray[np.generic]:
-        if slab.type == kind and self.columns is None and self.change is None:
-            return slab.data
-        values = slab.floats() if self.columns is None else slab.floats().take(self.columns, axis=1)
+    def encode(self, chunk: Tensor, kind: Type) -> NDArray[np.generic]:
+        if chunk.type == kind and self.columns is None and self.change is None:
+            return chunk.data
+        values = chunk.floats() if self.columns is None else chunk.floats().take(self.columns, axis=1)
         values = self.change(values) if self.change else values
         limit = np.finfo(np.float32 if kind in (Type.F32, Type.BF16) else np.float16).max
         if not np.abs(values).max() <= limit:
-            raise ModelError(f"the tensor {slab.name} holds values that {kind.name} cannot")
+            raise ModelError(f"the tensor {chunk.name} holds values that {kind.name} cannot")
         return np.asarray(gguf.quants.quantize(values, kind))
 
 
@@ -100,7 +100,7 @@ def stacked(experts: dict[int, Tensor]) -> Recipe:
 
 
 def gguf_name(name: str, o: Options) -> tuple[str, str]:
-    """The block's prefix, and the name within it."""
+    """Returns a tensor's GGUF name as its block's prefix and the name within the block."""
     layers = o.size("num_hidden_layers")
     if name in TOP:
         return "", TOP[name]
@@ -114,7 +114,7 @@ def gguf_name(name: str, o: Options) -> tuple[str, str]:
 
 
 def recipes(tensors: dict[str, Tensor], o: Options) -> dict[str, Recipe]:
-    """By GGUF name, without `.weight`."""
+    """Returns a recipe for each output tensor, by its GGUF name without `.weight`."""
     sources: dict[str, Recipe] = {}
     experts: dict[str, dict[int, Tensor]] = {}
     for name, tensor in tensors.items():
@@ -137,7 +137,7 @@ def recipes(tensors: dict[str, Tensor], o: Options) -> dict[str, Recipe]:
 
 
 def pick(recipe: Recipe, rows: Order, total: int) -> Recipe:
-    """Chosen rows of a matrix that must have `total`."""
+    """Selects `rows` from a matrix, after checking that it has `total` rows."""
     check_size(recipe, -2, total)
     return replace(recipe, rows=rows, shape=(*recipe.shape[:-2], len(rows), recipe.shape[-1]))
 
@@ -151,6 +151,7 @@ def check_size(recipe: Recipe, axis: int, size: int) -> None:
 
 
 def adapt(name: str, recipe: Recipe, o: Options) -> dict[str, Recipe]:
+    """Splits, reorders or offsets one tensor as GGUF's layout for the architecture requires."""
     if name == "ffn_gate_up_exps":
         width = o.size("moe_intermediate_size")
         check_size(recipe, -2, 2 * width)
@@ -181,7 +182,10 @@ def delta_sizes(o: Options) -> tuple[int, int, int, int]:
 
 
 def tiled(name: str, recipe: Recipe, o: Options) -> Recipe:
-    """Reorders value heads: a checkpoint's head h reads key head `h // ratio`, a file's `h % key_heads`."""
+    """Reorders value heads from transformers' order to GGUF's.
+
+    In transformers, value head h reads key head `h // ratio`. In GGUF it reads `h % key_heads`.
+    """
     key_heads, value_heads, key_size, value_size = delta_sizes(o)
     heads = np.arange(value_heads).reshape(key_heads, -1).T.ravel()
     values = np.arange(value_heads * value_size).reshape(value_heads, -1)[heads].ravel()

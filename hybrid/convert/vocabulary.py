@@ -1,11 +1,11 @@
-"""From a checkpoint's byte-level BPE tokenizer and chat template to GGUF keys."""
+"""Translates a safetensors model's byte-level BPE tokenizer and chat template to GGUF keys."""
 
 from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 
-from hybrid.convert.checkpoint import read_json
+from hybrid.convert.source import read_json
 from hybrid.errors import ModelError
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
@@ -22,7 +22,7 @@ ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 def steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """A stage of the tokenizer is absent, one step, or a sequence of steps."""
+    """Lists the steps of a tokenizer's stage, which may be absent, one step, or a sequence."""
     return stage.get(key, [stage]) if stage else []
 
 
@@ -47,7 +47,7 @@ def pre_tokenizer(tokenizer: dict[str, Any]) -> str:
 
 
 def token_list(tokenizer: dict[str, Any], settings: dict[str, Any], size: int) -> list[tuple[str, int]]:
-    """Each id's spelling and type, padded to the embedding table's rows."""
+    """Lists each id's token text and type, padded to the embedding table's rows."""
     tokens = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
     added = [token | {"id": int(index)} for index, token in settings.get("added_tokens_decoder", {}).items()]
     for token in added + tokenizer.get("added_tokens", []):
@@ -71,7 +71,7 @@ def chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
 
 
 def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """`configs` may give special tokens by id, where the tokenizer's own files do not name them."""
+    """Builds the `tokenizer.*` keys. `configs` supply ids of special tokens that its files do not name."""
     tokenizer = read_json(folder / "tokenizer.json", required=True)
     settings = read_json(folder / "tokenizer_config.json")
     keys: dict[str, Any] = {"model": "gpt2", "pre": pre_tokenizer(tokenizer)}
@@ -81,8 +81,8 @@ def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> di
 
     ids: dict[str | None, int] = {text: index for index, (text, _) in enumerate(tokens)}
     for role, name in ROLES.items():
-        spelling = settings.get(f"{role}_token")
-        found = [ids.get(spelling["content"] if isinstance(spelling, dict) else spelling)]
+        text = settings.get(f"{role}_token")
+        found = [ids.get(text["content"] if isinstance(text, dict) else text)]
         for listed in (config.get(f"{role}_token_id") for config in configs):
             found += listed if isinstance(listed, list) else [listed]
         if found := [index for index in dict.fromkeys(found) if index is not None and 0 <= index < size]:

@@ -1,4 +1,4 @@
-"""From any spelling of MODEL to a GGUF file on this machine. What is here already needs no network."""
+"""Finds the GGUF file that MODEL names, downloading or converting it only if it is not here already."""
 
 import os
 import tempfile
@@ -14,11 +14,11 @@ from hybrid.hub.names import Name
 from hybrid.modelfile.header import ModelFile, read_gguf, read_model
 from hybrid.modelfile.weights import load_weights
 
-__all__ = ["DEMO", "checkpoint", "local_models", "peek", "pull", "remove", "resolve", "unfinished"]
+__all__ = ["DEMO", "local_models", "peek", "pull", "remove", "resolve", "safetensors_folder", "unfinished"]
 
 
 def resolve(model: str, offline: bool = False) -> Path:
-    """Downloads and converts as needed. For a split model, one of its files."""
+    """Returns the model's GGUF file, downloaded and converted as needed. Of a split model, any one file."""
     place = where(model)
     path = place if isinstance(place, Path) else on_disk(place) or fetch(place, offline)
     if not path.is_dir():
@@ -27,23 +27,23 @@ def resolve(model: str, offline: bool = False) -> Path:
 
 
 def pull(model: str, offline: bool = False) -> Path:
-    """`resolve`, and a check that the file can be run."""
+    """Resolves the model, and checks that its file can be run."""
     return load_weights(resolve(names.on_hub(model), offline)).file.paths[0]
 
 
-def checkpoint(model: str, offline: bool = False) -> Path:
-    """The folder of a safetensors checkpoint, downloaded if need be."""
+def safetensors_folder(model: str, offline: bool = False) -> Path:
+    """Returns the folder of a safetensors model, downloaded if need be."""
     place = where(model)
     if isinstance(place, Name) and not place.file and not place.quant:
-        held = (folder for folder in store.folders(place.repo) if store.has_checkpoint(folder))
+        held = (folder for folder in store.folders(place.repo) if store.has_safetensors(folder))
         return next(held, None) or fetch(place, offline, gguf=False)
     if isinstance(place, Name) or not place.is_dir():
-        raise UsageError(f"{model} is not a safetensors checkpoint; give its folder, or hf://org/repo")
+        raise UsageError(f"{model} is not a safetensors model; give its folder, or hf://org/repo")
     return place
 
 
 def peek(model: str, offline: bool = False) -> ModelFile:
-    """The header alone. No weight is downloaded or converted, so the tensors' data may be zeros."""
+    """Reads a model's header without downloading or converting weights, so its tensors may hold zeros."""
     place = where(model)
     path = place if isinstance(place, Path) else on_disk(place)
     if path and not path.is_dir():
@@ -60,7 +60,7 @@ def peek(model: str, offline: bool = False) -> ModelFile:
 
 
 def where(model: str) -> Path | Name:
-    """A GGUF file, a checkpoint's folder, or a name on the hub."""
+    """Reads MODEL as a GGUF file, a safetensors model's folder, or a name on the hub."""
     if model == "demo":
         return DEMO
     if model.startswith(ollama.SCHEME):
@@ -87,7 +87,7 @@ def in_folder(folder: Path) -> Path:
     if len(models) > 1:
         raise UsageError(f"{folder} holds several models; name one of {', '.join(models)}")
     if not models:
-        raise ModelError(f"{folder} is a folder with no GGUF model and no safetensors checkpoint")
+        raise ModelError(f"{folder} is a folder with no GGUF model and no safetensors model")
     return folder / models[0]
 
 
@@ -95,13 +95,14 @@ def on_disk(name: Name) -> Path | None:
     for folder in store.folders(name.repo):
         if path := store.whole_gguf(name, folder):
             return path
-        if not name.file and not name.quant and store.has_checkpoint(folder):
+        if not name.file and not name.quant and store.has_safetensors(folder):
             return folder
     return None
 
 
 @contextmanager
 def online(name: Name, offline: bool) -> Iterator[None]:
+    """Guards a download: refuses it when offline, and names the local models when it fails."""
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
     try:
@@ -114,15 +115,15 @@ def online(name: Name, offline: bool) -> Iterator[None]:
 
 
 def wanted(name: Name, gguf: bool) -> list[str]:
-    """The files to download: a GGUF model's where there is one, or else a checkpoint's."""
+    """Lists the files to download: a GGUF model's if there is one, or else a safetensors model's."""
     from hybrid.hub import download
 
     files = [] if name.file else download.list_files(name.repo)
     chosen = names.choose(name, files) if gguf else []
     if not chosen and not name.quant:
-        chosen = names.checkpoint_files(files)
+        chosen = names.safetensors_files(files)
     if not chosen and not gguf:
-        raise NotFoundError(f"{name.repo} has no safetensors checkpoint")
+        raise NotFoundError(f"{name.repo} has no safetensors model")
     if not chosen:
         raise names.no_match(name, files)
     return chosen
@@ -142,7 +143,7 @@ def fetch(name: Name, offline: bool, gguf: bool = True) -> Path:
 
 
 def check_supported(name: Name) -> None:
-    """Refuses a checkpoint that we cannot convert before its weights are downloaded."""
+    """Refuses a safetensors model that we cannot convert, before its weights are downloaded."""
     from hybrid.convert import check_config
     from hybrid.hub import download
 
@@ -162,7 +163,7 @@ def fetch_headers(name: Name, offline: bool, folder: Path) -> Path:
 
 
 def has_header(path: Path) -> bool:
-    """For a file whose start is filled in and whose rest is zeros."""
+    """Says whether the whole header has arrived, in a file that is zeros after the part downloaded."""
     if path.suffix == ".safetensors":
         with path.open("rb") as stream:
             stream.seek(min(7 + int.from_bytes(stream.read(8), "little"), path.stat().st_size))

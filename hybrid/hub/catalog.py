@@ -19,9 +19,9 @@ DEMO = Path(__file__).parents[1] / "demo.gguf"
 
 @dataclass(frozen=True)
 class LocalModel:
-    name: str  # a spelling of MODEL that needs no network
+    name: str  # a form of MODEL that needs no network
     path: Path
-    size: int  # on disk: all split files, or a checkpoint and its conversion
+    size: int  # on disk: all split files, or a safetensors model and its conversion
     source: str  # built-in, hybrid, huggingface or ollama
 
 
@@ -54,14 +54,14 @@ def repository_models(repo: str, folder: Path, source: str) -> Iterator[LocalMod
             name = str(short if short.quant and names.choose(short, files) == parts else Name(repo, file))
             size = size_of(*(folder / part for part in parts))
             yield LocalModel(aliases.get(name, name), folder / file, size, source)
-    if store.has_checkpoint(folder) and (source == "hybrid" or is_language_model(folder)):
+    if store.has_safetensors(folder) and (source == "hybrid" or is_language_model(folder)):
         name = str(Name(repo))
-        checkpoint = (folder / file for file in names.checkpoint_files(files))
-        yield LocalModel(name, folder, size_of(*checkpoint, store.conversion_folder(name)), source)
+        sources = (folder / file for file in names.safetensors_files(files))
+        yield LocalModel(name, folder, size_of(*sources, store.conversion_folder(name)), source)
 
 
 def is_language_model(folder: Path) -> bool:
-    """Hugging Face's cache holds checkpoints of every kind."""
+    """Says whether we convert this kind of safetensors model. Hugging Face's cache holds every kind."""
     from hybrid.convert.metadata import ARCHITECTURES
 
     with suppress(ValueError, LookupError, TypeError, AttributeError):
@@ -71,7 +71,7 @@ def is_language_model(folder: Path) -> bool:
 
 
 def unfinished() -> dict[str, int]:
-    """The bytes of each download that was interrupted or is still going on, by a spelling of MODEL."""
+    """Returns the bytes so far of each interrupted or running download, by its name as a MODEL."""
     sizes: Counter[str] = Counter()
     for repo, folder, ours in store.repositories():
         for partial in folder.rglob("*.partial") if ours else ():

@@ -1,4 +1,4 @@
-"""Talks to the Hugging Face hub.
+"""Lists and downloads files on the Hugging Face hub.
 
 `hf_hub_download` discards a partial file, so transfers use the library's session and resume by themselves.
 """
@@ -37,6 +37,7 @@ class Remote:
 
 @contextmanager
 def asking(what: str) -> Iterator[None]:
+    """Turns a failed request to the hub into an error that names `what` was asked for."""
     try:
         yield
     except EntryNotFoundError:
@@ -90,7 +91,7 @@ def chunks(remote: Remote, start: int) -> Generator[bytes, None, None]:
 
 
 def fetch(repo: str, file: str, path: Path) -> None:
-    """Goes on from where an earlier attempt stopped. `path` appears only when whole and checked."""
+    """Downloads a file, resuming any earlier attempt. `path` appears only when whole and checked."""
     if path.exists():
         return
     remote = locate(repo, file)
@@ -141,7 +142,7 @@ def append(remote: Remote, partial: Path) -> None:
 
 
 def fetch_start(repo: str, file: str, path: Path, enough: Callable[[Path], bool]) -> None:
-    """Makes `path` a file of the right size with only as much filled in as `enough` wants."""
+    """Downloads a file's start until `enough` accepts it, and leaves zeros up to its full size."""
     remote, check_at = locate(repo, file), 1 << 20
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out, closing(chunks(remote, 0)) as stream:

@@ -1,4 +1,4 @@
-"""What a model's name on the Hugging Face hub means, and which of a repository's files it picks."""
+"""Parses a model's name on the Hugging Face hub, and picks the repository's files that it means."""
 
 import os
 import re
@@ -13,7 +13,7 @@ ALIASES = {
     for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B")
 }
 PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
-CHECKPOINT_FILES = (
+SIDE_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "generation_config.json",
@@ -42,7 +42,7 @@ class Name:
 
 
 def parse(model: str) -> Name | None:
-    """None if `model` can only be a path."""
+    """Parses an alias or a name on the hub. Returns None if `model` can only be a path."""
     model = ALIASES.get(model.lower(), model)
     prefix = PREFIX.match(model)
     match = SPELLING.fullmatch(model[prefix.end() :] if prefix else model)
@@ -75,7 +75,7 @@ def not_found(model: str) -> NotFoundError:
 
 
 def is_plain(file: str) -> bool:
-    """Whether the path stays inside the folder that it is joined to."""
+    """Says whether the path stays inside the folder that it is joined to."""
     return not {"", ".", ".."} & set(file.split("/"))
 
 
@@ -84,13 +84,13 @@ def quant_of(file: str) -> str:
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """Each model's GGUF file, or its first. Vision projectors, draft heads and the like are no models."""
+    """Lists the first GGUF file of each model, leaving out vision projectors, MTP heads and the like."""
     ggufs = (file for file in files if file.lower().endswith(".gguf") and not COMPANION.search(file))
     return sorted({split_names(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
 
 
 def choose(name: Name, files: Collection[str]) -> list[str]:
-    """The GGUF files that `name` picks, in order; none if there is no match."""
+    """Lists the GGUF files that `name` picks, in order; none if there is no match."""
     if name.file:
         return split_names(name.file)
     models = models_among(files)
@@ -104,18 +104,21 @@ def choose(name: Name, files: Collection[str]) -> list[str]:
     return split_names(models[0]) if len(models) == 1 else []
 
 
-def checkpoint_files(files: Collection[str]) -> list[str]:
-    """What the converter reads, if the files hold a checkpoint. config.json is last: it marks a whole one."""
+def safetensors_files(files: Collection[str]) -> list[str]:
+    """Lists the files that the converter reads, or none if there is no safetensors model among them.
+
+    config.json comes last, so that a folder which has it holds a finished download.
+    """
     shards = sorted(file for file in files if re.fullmatch(r"model[^/]*\.safetensors", file))
     if not shards or "config.json" not in files:
         return []
-    return [*(file for file in CHECKPOINT_FILES if file in files), *shards, "config.json"]
+    return [*(file for file in SIDE_FILES if file in files), *shards, "config.json"]
 
 
 def no_match(name: Name, files: Collection[str]) -> NotFoundError:
     models = models_among(files)
     if not models:
-        hint = f"; its checkpoint runs as hf://{name.repo}" if checkpoint_files(files) else ""
-        return NotFoundError(f"{name.repo} has no GGUF model{hint or ' and no safetensors checkpoint'}")
+        hint = f"; its safetensors model runs as hf://{name.repo}" if safetensors_files(files) else ""
+        return NotFoundError(f"{name.repo} has no GGUF model{hint or ' and no safetensors model'}")
     choices = ", ".join(sorted({quant_of(file) or file for file in models}))
     return NotFoundError(f"{name} matches no one file; the repository has {choices}")

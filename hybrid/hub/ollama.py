@@ -21,7 +21,7 @@ def stores() -> list[Path]:
 
 
 def manifests() -> Iterator[tuple[str, Path]]:
-    """Each model's shortest name, and its manifest: STORE/manifests/HOST/NAMESPACE/MODEL/TAG."""
+    """Yields each model's shortest name and its manifest, STORE/manifests/HOST/NAMESPACE/MODEL/TAG."""
     for store in stores():
         with suppress(OSError):  # a service's store may be closed to this user
             for path in sorted(store.glob("manifests/*/*/*/*")):

@@ -1,4 +1,4 @@
-"""The models on this machine: in our own folder, and in Hugging Face's cache, which we only read.
+"""Keeps models in our own folder, and finds them there and in Hugging Face's cache, which we only read.
 
 HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
 HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, and source.json to say what it was made from
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
-from hybrid.hub.names import Name, checkpoint_files, choose, is_plain
+from hybrid.hub.names import Name, choose, is_plain, safetensors_files
 
 
 def root() -> Path:
@@ -46,7 +46,7 @@ def folders(repo: str) -> Iterator[Path]:
 
 
 def repositories() -> Iterator[tuple[str, Path, bool]]:
-    """Each one's name and folder, and whether the folder is ours."""
+    """Yields each local repository's name and folder, and whether the folder is ours."""
     for folder in sorted((root() / "hub").glob("*/*/")):
         yield f"{folder.parent.name}/{folder.name}", folder, True
     for base in sorted(shared_cache().glob("models--*--*")):
@@ -64,7 +64,7 @@ def partial_files(path: Path) -> list[Path]:
 
 
 def final_name(file: str) -> str:
-    """FILE is FILE.VERSION.partial until it is whole."""
+    """Returns the name that a download will have. Until it is whole, FILE is FILE.VERSION.partial."""
     return file.rsplit(".", 2)[0] if file.endswith(".partial") else file
 
 
@@ -73,9 +73,9 @@ def whole_gguf(name: Name, folder: Path) -> Path | None:
     return chosen[0] if chosen and all(path.is_file() for path in chosen) else None
 
 
-def has_checkpoint(folder: Path) -> bool:
-    """Whether it is whole: another program may have fetched only some files."""
-    files = checkpoint_files(files_in(folder))
+def has_safetensors(folder: Path) -> bool:
+    """Says whether the folder holds a whole safetensors model. Other programs may fetch only part."""
+    files = safetensors_files(files_in(folder))
     if folder.is_relative_to(root()) or not files:
         return bool(files)
     shards = [file for file in files if file.endswith(".safetensors")]
@@ -98,19 +98,19 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def conversion_folder(source: str) -> Path:
-    """`source` is `hf://org/repo`, or a folder's absolute path."""
+    """Returns the folder for the conversion of `source`, which is `hf://org/repo` or an absolute path."""
     return root() / "converted" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
 
 
 def conversions() -> Iterator[tuple[str, Path]]:
-    """Each one's source and file."""
+    """Yields the source and the GGUF file of each conversion."""
     for path in sorted((root() / "converted").glob("*/*.gguf")):
         with suppress(OSError, ValueError, LookupError):
-            yield json.loads(path.with_name("source.json").read_text())["source"], path
+            yield json.loads(path.with_name("source.json").read_bytes())["source"], path
 
 
 def converted(folder: Path, source: str) -> Path:
-    """The checkpoint as a GGUF file, made again only when one of the checkpoint's files has changed."""
+    """Returns a safetensors model's GGUF file, converting it again only if one of its files has changed."""
     out = conversion_folder(source) / f"{Path(source).name}.gguf"
     inputs = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
     stamps = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in inputs if path.exists()}

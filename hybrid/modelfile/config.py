@@ -1,4 +1,4 @@
-"""A model's sizes and switches, from its file's metadata."""
+"""Reads a model's sizes and switches from its file's metadata."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +68,11 @@ class Config:
 
 
 def read_config(file: ModelFile) -> Config:
-    """`mtp` says only that a draft head is declared or begun; `weights` finds whether it is whole."""
+    """Reads and checks the configuration.
+
+    Here `mtp` says only that the file declares an MTP head or has part of one. `weights.gather` finds out
+    whether it is whole.
+    """
     keys = Keys(file.metadata, read_architecture(file))
     architecture, hybrid = keys.architecture, keys.architecture in HYBRIDS
     draft_layers = keys.size("nextn_predict_layers", 0, least=0)
@@ -140,7 +144,7 @@ def shared_width(keys: Keys) -> int:
 
 
 def recurrent_layers(keys: Keys, layers: int) -> tuple[bool, ...]:
-    """Ollama's files mark a DeltaNet layer by its having no KV heads."""
+    """Says for each layer whether it is DeltaNet. Ollama's files mark those by having no KV heads."""
     kv_heads = keys.get("attention.head_count_kv", 1)
     marked = kv_heads == 0 if isinstance(kv_heads, np.ndarray) and not kv_heads.all() else False
     listed = keys.get("attention.recurrent_layers", marked)

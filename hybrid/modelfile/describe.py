@@ -17,7 +17,7 @@ MAX_LISTED = 128
 
 
 def plain(value: Any) -> Any:
-    """As JSON can hold it. A long array becomes its length."""
+    """Converts a metadata value to one that JSON can hold. A long array becomes its length."""
     if isinstance(value, Strings | np.ndarray | list):
         if len(value) > MAX_LISTED:
             return {"length": len(value)}
@@ -26,7 +26,7 @@ def plain(value: Any) -> Any:
 
 
 def describe(file: ModelFile) -> dict[str, Any]:
-    """A file that we cannot run is described too: `config` is then None, and `problem` says why."""
+    """Collects a model's facts. If it cannot be run, `config` is None and `problem` says why."""
     try:
         config = read_weights(file).config
         facts, problem = asdict(config) | {"layers": config.layers}, None

@@ -40,7 +40,10 @@ SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 @dataclass(frozen=True)
 class ModelFile:
-    """Values are Python scalars, `str`, `Strings`, NumPy arrays, or lists of arrays."""
+    """Holds a model's metadata and mapped tensors.
+
+    Values are Python scalars, `str`, `Strings`, NumPy arrays, or lists of arrays.
+    """
 
     paths: tuple[Path, ...]
     metadata: Mapping[str, Any]
@@ -48,7 +51,7 @@ class ModelFile:
 
 
 def printable(text: str) -> str:
-    """A name from a file, fit for one line of a terminal."""
+    """Makes a name from a file fit for one line of a terminal."""
     return text if text.isprintable() and len(text) <= 120 else repr(text[:120])
 
 
@@ -109,7 +112,7 @@ class Cursor:
 
 
 def split_names(name: str) -> list[str]:
-    """The names of all the files of a split model, from any one; otherwise just `name`."""
+    """Lists all the files of a split model, given any one of them. Any other name stands alone."""
     match = SPLIT_NAME.fullmatch(name)
     if not match or not int(match[2]):
         return [name]
@@ -117,7 +120,7 @@ def split_names(name: str) -> list[str]:
 
 
 def read_model(path: Path) -> ModelFile:
-    """A model's metadata and tensors, from its one file or from any of its split files."""
+    """Reads a model's metadata and tensors, from its one file or from any of its split files."""
     given = read_gguf(path)
     count = integer(given, "split.count", 1)
     if count <= 1:
@@ -154,7 +157,7 @@ def integer(file: ModelFile, key: str, default: int) -> int:
 
 
 def read_gguf(path: Path) -> ModelFile:
-    """One file's metadata and tensors. No weight is read."""
+    """Reads one file's metadata, and maps its tensors without reading them."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise ModelError("not a regular file")
@@ -177,12 +180,12 @@ def check_magic(head: bytes) -> None:
     if not head.startswith(b"GGUF"):
         check_is_data(head)
         if head[8:10] == b'{"':
-            raise ModelError("this is one file of a safetensors checkpoint; give its folder")
+            raise ModelError("this is one file of a safetensors model; give its folder")
         raise ModelError(f"not a GGUF file: it starts with {head[:4]!r}")
 
 
 def check_is_data(head: bytes) -> None:
-    """Names what failed downloads leave in a model's place."""
+    """Refuses, by name, what failed downloads leave in a model's place, such as an HTML page."""
     if not head:
         raise ModelError("the file is empty; download it again")
     if head.startswith(b"version https://git-lfs"):
@@ -229,7 +232,7 @@ def parse(path: Path, cursor: Cursor) -> ModelFile:
 
 
 def tensor_entry(cursor: Cursor) -> tuple[str, Type, tuple[int, ...], int]:
-    """Name, type, shape in bytes (rows first), and offset from the start of the data."""
+    """Reads a tensor's name, type, shape in bytes (rows first), and offset from the start of the data."""
     name = cursor.string("a tensor's name")
     what = f"the tensor {name[:80]!r}"
     rank = cursor.scalar("<I", what)

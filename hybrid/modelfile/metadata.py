@@ -56,7 +56,7 @@ def shown(value: Any) -> str:
 
 
 class Keys:
-    """The metadata under the architecture's prefix. Remembers which keys were read."""
+    """Reads the metadata under the architecture's prefix, and remembers which keys were read."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
         self.metadata, self.architecture = metadata, architecture
@@ -70,7 +70,7 @@ class Keys:
         return value
 
     def size(self, key: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
-        """A list, one for each layer, will do if the layers that have the thing agree."""
+        """Reads an integer within bounds. A list by layer is accepted if its non-zero entries are equal."""
         value = self.get(key, default)
         if isinstance(value, np.ndarray) and len(sizes := set(value.tolist()) - {0}) == 1:
             value = sizes.pop()
@@ -98,7 +98,7 @@ class Keys:
         return is_neutral or bool(HARMLESS.fullmatch(key))
 
     def refuse_the_rest(self) -> None:
-        """Of the keys not read, refuses those that bear on the mathematics and warns of the unknown."""
+        """Refuses any unread key that would change the mathematics, and warns of unknown ones."""
         # Rotated weights are announced under a vendor's prefix.
         refused = [name for name in self.metadata if "hadamard" in name.split(".")]
         for name, value in self.metadata.items():

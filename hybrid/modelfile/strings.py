@@ -1,4 +1,7 @@
-"""A GGUF array of strings, each an 8-byte length and its UTF-8. A vocabulary has half a million of them."""
+"""Reads GGUF arrays of strings quickly: a vocabulary has half a million.
+
+Each string is an 8-byte length followed by that many bytes of UTF-8.
+"""
 
 import mmap
 import struct
@@ -15,7 +18,7 @@ USUAL_BYTES = 32  # above the mean for a vocabulary's entries, with their length
 
 @dataclass(frozen=True, eq=False)
 class Strings:
-    """Left in the file: a vocabulary is read once and takes 30 MB as objects."""
+    """Decodes strings from the file on demand. As Python objects, a vocabulary would take 30 MB."""
 
     data: mmap.mmap
     offsets: NDArray[np.int64]  # of each string's length, then of the array's end
@@ -33,12 +36,12 @@ class Strings:
 
 
 def lengths(raw: NDArray[np.uint8]) -> NDArray[np.uint64]:
-    """A view of the eight bytes at every offset."""
+    """Views the bytes at every offset as an 8-byte integer, without copying them."""
     return np.ndarray(max(0, len(raw) - LENGTH.size + 1), LENGTH.format, raw.data, strides=(1,))
 
 
 def find_strings(data: mmap.mmap, start: int, count: int) -> Strings | int:
-    """The array; or if the file ends inside it, the least number of bytes that it needs."""
+    """Locates the array's strings. If the file ends inside it, returns the fewest bytes that it needs."""
     if count not in BULK or (offsets := guess_offsets(data, start, count)) is None:
         offsets, end = np.empty(count + 1, np.int64), start
         for index in range(count):
@@ -50,7 +53,11 @@ def find_strings(data: mmap.mmap, start: int, count: int) -> Strings | int:
 
 
 def guess_offsets(data: mmap.mmap, start: int, count: int) -> NDArray[np.int64] | None:
-    """All at once: text begins where a length's zero bytes end. None unless the lengths bear that out."""
+    """Finds every string's offset in one vectorised pass, or returns None if that fails.
+
+    A short string's length ends in zero bytes, so each end of a run of zeros is taken as the start of a text.
+    The lengths found there must then lead exactly from each string to the next.
+    """
     raw = np.frombuffer(data, np.uint8)[start : start + USUAL_BYTES * count]
     zero = raw == 0
     found = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[:count]

@@ -28,7 +28,7 @@ class MissingTensorError(ModelError):
 
 @dataclass(frozen=True)
 class Weights:
-    """`tensors` has the separate layout's names, without `.weight`."""
+    """Holds a model's checked tensors, under the separate layout's names without `.weight`."""
 
     file: ModelFile
     config: Config
@@ -90,7 +90,7 @@ def swiglu_shapes(suffix: str, count: tuple[int, ...], hidden: int, width: int) 
 
 
 def gather(file: ModelFile, c: Config) -> Weights:
-    """Every tensor of the text model must find its place: one left over might change the mathematics."""
+    """Names and checks every tensor. One left over is refused, as it might change the mathematics."""
     found: Tensors = {}
     for name, tensor in file.tensors.items():
         if name.startswith(tensor_layouts.BUNDLED):

@@ -26,7 +26,7 @@ def moe(tmp_path_factory):
 
 @pytest.fixture
 def folder(moe, tmp_path):
-    return shutil.copytree(moe.folder, tmp_path / "checkpoint")
+    return shutil.copytree(moe.folder, tmp_path / "source")
 
 
 def edit_json(path, **changes):
@@ -58,12 +58,12 @@ def test_the_result_is_what_llama_cpps_converter_made(oracle, tmp_path):
 
 
 def test_without_a_type_every_matrix_keeps_its_bits(moe):
-    weights, checkpoint = load_weights(moe.path), load_file(moe.folder / "model.safetensors")
+    weights, source = load_weights(moe.path), load_file(moe.folder / "model.safetensors")
     assert weights.config.mtp
     assert {each.type for each in weights.tensors.values()} == {Type.BF16, Type.F32}
     for ours, theirs in (("token_embd", "model.embed_tokens"), ("blk.4.nextn.eh_proj", "mtp.fc")):
-        assert np.array_equal(weights.tensors[ours].floats(), checkpoint[f"{theirs}.weight"].float())
-    enorm = checkpoint["mtp.pre_fc_norm_embedding.weight"].float() + 1
+        assert np.array_equal(weights.tensors[ours].floats(), source[f"{theirs}.weight"].float())
+    enorm = source["mtp.pre_fc_norm_embedding.weight"].float() + 1
     assert np.array_equal(weights.tensors["blk.4.nextn.enorm"].floats(), enorm)
 
 
@@ -172,13 +172,13 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("cause", FAULTS)
-def test_a_checkpoint_that_cannot_be_converted_is_refused_and_nothing_lost(folder, tmp_path, cause):
+def test_a_model_that_cannot_be_converted_is_refused_and_nothing_lost(folder, tmp_path, cause):
     FAULTS[cause](folder)
     (tmp_path / "out.gguf").write_bytes(b"GGUF from before")
     with pytest.raises(ModelError, match=cause):
         convert(folder, tmp_path / "out.gguf", "f16")
     assert (tmp_path / "out.gguf").read_bytes() == b"GGUF from before"
-    assert {path.name for path in tmp_path.iterdir()} == {"checkpoint", "out.gguf"}
+    assert {path.name for path in tmp_path.iterdir()} == {"source", "out.gguf"}
 
 
 def test_a_file_of_another_kind_is_not_overwritten(folder):

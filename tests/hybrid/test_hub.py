@@ -249,7 +249,7 @@ def test_a_file_that_the_repository_lacks_is_not_found(mock):
         hub.resolve("org/odd:Q8_0")
 
 
-def test_a_repositorys_checkpoint_is_converted_once(mock, built):
+def test_a_repositorys_safetensors_model_is_converted_once(mock, built):
     mock.repos["org/st"] = files_of(built.folder) | {"pytorch_model.bin": b""}
     assert describe(hub.peek("hf://org/st"))["tensors"] == describe(read_gguf(built.path))["tensors"]
     assert not listed()
@@ -259,14 +259,14 @@ def test_a_repositorys_checkpoint_is_converted_once(mock, built):
     made = path.stat().st_ino
     mock.requests.clear()
     assert hub.resolve("hf://org/st").stat().st_ino == made
-    assert (hub.checkpoint("hf://org/st") / "config.json").exists()
+    assert (hub.safetensors_folder("hf://org/st") / "config.json").exists()
     assert not mock.requests
     assert listed() == {"hf://org/st": "hybrid"}
     hub.remove("hf://org/st")
     assert not store.files_in(store.root())
 
 
-def test_a_checkpoint_that_we_cannot_run_is_refused_before_its_weights_come(mock):
+def test_a_safetensors_model_that_we_cannot_run_is_refused_before_its_weights_come(mock):
     mock.repos["org/bert"] = {"config.json": b'{"model_type": "bert"}', "model.safetensors": BIG}
     with pytest.raises(ModelError, match="bert"):
         hub.resolve("hf://org/bert")

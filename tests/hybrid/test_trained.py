@@ -25,7 +25,7 @@ TEXT = "In 1887, Eiffel's firm began a 330 m tower.\n\n  It's naïve — 東京 
 @pytest.fixture(scope="module")
 def smol():
     try:
-        return hub.checkpoint(SMOL)
+        return hub.safetensors_folder(SMOL)
     except NetworkError as error:
         pytest.skip(str(error))
 
@@ -88,11 +88,11 @@ def test_smollm_in_f16_decodes_as_transformers_does(smol, tmp_path):
 
 @pytest.mark.skipif("HYBRID_TEST_MODEL" not in os.environ, reason="set HYBRID_TEST_MODEL: see docs/models.md")
 def test_a_published_model_agrees_with_transformers():
-    """A GGUF file needs the checkpoint that it was made from too, in HYBRID_TEST_REFERENCE."""
+    """A GGUF file needs the safetensors model that it was made from too, in HYBRID_TEST_REFERENCE."""
     import torch
 
     name, source = os.environ["HYBRID_TEST_MODEL"], os.environ.get("HYBRID_TEST_REFERENCE")
-    path, folder = hub.resolve(name), hub.checkpoint(source or name)
+    path, folder = hub.resolve(name), hub.safetensors_folder(source or name)
     _, model = reference(folder)
     text = (
         TEXT

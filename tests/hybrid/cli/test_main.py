@@ -155,7 +155,7 @@ def test_the_verbs_that_describe_a_model_agree(hybrid):
     assert hybrid("rm", "demo").code != 0 and Path(demo["path"]).exists()
 
 
-def test_a_converted_checkpoint_scores_a_text(hybrid, tmp_path):
+def test_a_converted_safetensors_model_scores_a_text(hybrid, tmp_path):
     built = models.build(tmp_path / "tiny")
     assert hybrid("convert", built.folder, "out.gguf", "--type", "Q8_0").code == 0
     assert "Q8_0" in hybrid("inspect", "out.gguf").out

@@ -75,10 +75,10 @@ def test_merged_projections_give_the_same_tensors(dense, next_, tmp_path):
 
 
 def test_the_legacy_qwen3next_projection_is_taken_apart(next_):
-    checkpoint, tensors = load_file(next_.folder / "model.safetensors"), {}
+    source, tensors = load_file(next_.folder / "model.safetensors"), {}
     for n in range(3):
         tensors[f"blk.{n}.ssm_in.weight"] = tensor(
-            checkpoint[f"model.layers.{n}.linear_attn.in_proj_qkvz.weight"]
+            source[f"model.layers.{n}.linear_attn.in_proj_qkvz.weight"]
         )
         tensors |= {f"blk.{n}.attn_qkv.weight": None, f"blk.{n}.attn_gate.weight": None}
     assert_same(read_weights(changed(next_, tensors=tensors)), load_weights(next_.path))

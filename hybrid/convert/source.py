@@ -1,4 +1,4 @@
-"""Reads a safetensors checkpoint's folder: its JSON files, and its tensors as views of the mapped shards."""
+"""Reads a safetensors model's folder: its JSON files, and its tensors as views of the mapped shards."""
 
 import json
 import math
@@ -45,7 +45,7 @@ def shards(folder: Path) -> list[Path]:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """The text model's tensors, named as in `layers.0.mlp.up_proj.weight`."""
+    """Returns the text model's tensors, named as in `layers.0.mlp.up_proj.weight`."""
     tensors: dict[str, Tensor] = {}
     for path in shards(folder):
         for tensor in read_shard(path):
@@ -56,7 +56,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def read_shard(path: Path) -> list[Tensor]:
-    """The library checks the file. It has no BF16 for NumPy, so the views are made here."""
+    """Maps one file's tensors. The safetensors library only checks it, as it has no BF16 for NumPy."""
     with path.open("rb") as stream:
         try:
             check_is_data(stream.read(256))
