@@ -63,7 +63,7 @@ __all__ = [
 
 
 def load(model: str | os.PathLike[str], **settings: Any) -> "Session":
-    """Opens a model, spelt as on the command line. The keywords are the fields of `Settings`."""
+    """Opens a model, named as on the command line. The keywords are the fields of `Settings`."""
     from hybrid.session import Session
 
     if not isinstance(model, str | os.PathLike):
@@ -74,7 +74,7 @@ def load(model: str | os.PathLike[str], **settings: Any) -> "Session":
 
 
 def __getattr__(name: str) -> Any:
-    """`Session` brings in NumPy and the rest, which `hybrid --help` should not wait for."""
+    """Imports `Session` on first use, so that `hybrid --help` does not wait for NumPy and the rest."""
     if name != "Session":
         raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
     from hybrid.session import Session

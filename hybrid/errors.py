@@ -1,4 +1,4 @@
-"""The failures that a user can act on. Each carries the command line's exit code."""
+"""Defines the failures that a user can act on. Each carries the command line's exit code."""
 
 import errno
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ class RequestError(HybridError):
 
 
 class ContextLengthError(RequestError):
-    """A prompt leaves no room for one token. `size` words a count that is not exact."""
+    """A prompt leaves no room for a reply. `size` is the phrase for its length, which may be a bound."""
 
     def __init__(self, prompt_tokens: int, context_length: int, size: str = "has {} tokens") -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""The one stream that every wire format and the command line are made from.
+"""Defines the events of a request: the one stream behind every wire format and the command line.
 
     Started  Progress*  PromptScored?  ( (Token | Reasoning | Text | Tool...)*  Finished ) for each choice
 
@@ -22,13 +22,15 @@ class Score:
 
 @dataclass(frozen=True)
 class Started:
+    """Opens the stream, with the prompt's length and how much of it came from the cache."""
+
     prompt_tokens: int
     cached_tokens: int
 
 
 @dataclass(frozen=True)
 class Progress:
-    """`read` of the prompt's `total` tokens are in the state, cached ones included."""
+    """Reports the prefill: `read` of the prompt's `total` tokens are done, cached ones included."""
 
     read: int
     total: int
@@ -52,16 +54,22 @@ class Token:
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The next piece of the reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Text:
+    """The next piece of the answer."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class ToolStart:
+    """Opens a tool call. `index` counts the choice's calls from 0."""
+
     index: int
     name: str
 
@@ -76,7 +84,7 @@ class ToolArguments:
 
 @dataclass(frozen=True)
 class ToolEnd:
-    """Absent when the call was cut off."""
+    """Closes a tool call. A call that was cut off has none."""
 
     index: int
 

@@ -1,4 +1,4 @@
-"""A whole reply: the events of one request, folded."""
+"""Folds the events of one request into a whole reply."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from hybrid.events import (
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is a JSON object, as text. Of a call that was cut off, it is only the start of one."""
+    """A call to a tool. `arguments` is a JSON object as text, or only its start if not `complete`."""
 
     name: str
     arguments: str
@@ -31,6 +31,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Choice:
+    """One of the `n` answers to a request."""
+
     text: str
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
@@ -38,7 +40,7 @@ class Choice:
     finished: Finished
 
     def message(self) -> dict[str, Any]:
-        """The assistant's message, to append to a conversation. A call that was cut off is left out."""
+        """Returns the assistant's message, to append to a conversation. A cut-off call is left out."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -52,7 +54,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Reply:
-    """The properties are those of the first choice."""
+    """A request's whole result. `text` and the other properties are those of the first choice."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -87,7 +89,7 @@ class Reply:
 
 
 def fold(events: Iterable[Event]) -> Reply:
-    """Reads the events to their end. Those after the last `Finished` belong to no choice, and are dropped."""
+    """Gathers events into a reply. Those after the last `Finished` belong to no choice, and are dropped."""
     started, scores = Started(0, 0), None
     choices: list[Choice] = []
     held: list[Event] = []

@@ -1,4 +1,4 @@
-"""What a caller asks of a session, whichever verb or wire format it came through."""
+"""Defines what a caller asks of a session, whichever verb or wire format it came through."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Request:
-    """Either `prompt`, read as it is, or `messages`, rendered by the chat template.
+    """A request to continue either `prompt` as it is, or `messages` as the chat template renders them.
 
     Messages and tools have the shapes of OpenAI's chat completions.
     """
@@ -50,7 +50,7 @@ class Request:
     template_kwargs: Json = field(default_factory=dict)
     constraint: Constraint | None = None
     sampling: Sampling = Sampling()
-    max_tokens: int | None = None  # None: whatever room is left; 0: only read the prompt
+    max_tokens: int | None = None  # None: whatever room is left; 0: only prefill
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     n: int = 1

@@ -1,4 +1,4 @@
-"""A resident model. Requests are prepared without the mutex, and served one at a time with it."""
+"""Keeps a model loaded. Requests are prepared without the mutex, and served one at a time with it."""
 
 import atexit
 import os
@@ -25,7 +25,10 @@ Events = Generator[Event, None, None]
 
 
 class Session:
-    """Safe to share between threads. Only `events`, `generate`, `chat` and `close` wait for a request."""
+    """A loaded model that answers requests. Safe to share between threads.
+
+    Only `events`, `generate`, `chat` and `close` wait for a request that is running.
+    """
 
     def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
         self.name, self.weights, self.config, self.settings = name, weights, weights.config, settings
@@ -39,12 +42,13 @@ class Session:
         self.context_length = front_end.context_length
         self.tokenizer, self.prompter = front_end.tokenizer, front_end.prompter
         atexit.register(engine.close)
-        # The collector may run on one of the threads that closing waits for, so another does the closing.
+        # The garbage collector may run on a thread that `close` waits for, so a new thread closes.
         self._dropped = weakref.finalize(self, threading.Thread(target=engine.close, daemon=False).start)
         self._dropped.atexit = False
 
     @classmethod
     def open(cls, model: str, settings: Settings) -> Self:
+        """Checks the settings, finds or downloads the model, and loads it."""
         check_settings(settings)
         name = (
             os.path.basename(model.rstrip(os.sep)).removesuffix(".gguf") if os.path.exists(model) else model
@@ -74,7 +78,7 @@ class Session:
 
     @property
     def busy(self) -> bool:
-        """Whether a request holds the session. Reading ahead does not count."""
+        """Whether a request holds the session. Prefilling the next turn while idle does not count."""
         return self._engine.mutex.held
 
     @property
@@ -92,7 +96,7 @@ class Session:
             return self.front_end.prepare(request)
 
     def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Events:
-        """Holds the session from the first event until the stream ends or is closed.
+        """Yields a request's events, holding the session from the first until the stream ends or is closed.
 
         Once `cancel` is set, the stream ends within one step, with a `Finished("cancelled")`.
         """

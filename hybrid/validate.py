@@ -1,4 +1,4 @@
-"""The ranges and limits of settings and requests. Prompts and schemas are checked where they are read."""
+"""Checks the ranges and limits of settings and requests. `text/` checks prompts, tools and schemas."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,7 +57,7 @@ SAMPLING_RANGES: dict[str, Range] = {
 
 
 def fault(value: object, allowed: Range) -> str | None:
-    """What is wrong with a number, as the end of a sentence. NaN is in no range."""
+    """Says what is wrong with a number, as the end of a sentence; None if nothing is. NaN is in no range."""
     kind, least, most = allowed
     if isinstance(value, kind) and not isinstance(value, bool) and least <= value <= most:  # type: ignore[operator]
         return None

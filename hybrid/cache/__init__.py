@@ -1,4 +1,4 @@
-"""Never read a conversation twice: checkpoints of the runner, in memory and on disk."""
+"""Keeps checkpoints of a sequence's state in memory and on disk, so that no prompt is prefilled twice."""
 
 from hybrid.cache.folder import disk_clear, disk_info
 from hybrid.cache.key import cache_key

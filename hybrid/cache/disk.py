@@ -1,10 +1,11 @@
-"""Checkpoints on disk: the same prefix tree, with file names for its index.
+"""Keeps checkpoints on disk, as a prefix tree whose index is the file names.
 
     MODEL-POSITION-HASH.state   the recurrent states after the first POSITION tokens, which HASH stands for
     MODEL-POSITION-HASH.kv      an edge: tokens with their keys and values, the first of them token POSITION
 
-An edge is named by the tokens up to its first, so a path is followed without a search, and it may be left
-in the middle of an edge. Hence no position is written twice.
+MODEL is a hash of the cache key and the model's size, followed by the model's digest. An edge's HASH covers
+the prompt up to and including the edge's first token, so a prompt gives the name of its next edge without a
+search. A prompt may use only the start of an edge and branch off there, so no position is written twice.
 """
 
 import contextlib
@@ -35,7 +36,7 @@ WARN_SECONDS = 600
 
 @dataclass(frozen=True)
 class Edge:
-    """A file that holds a path's positions `start` to `stop`, and maybe others after them."""
+    """The part of a `.kv` file that a prompt uses: positions `start` to `stop`. The file may hold more."""
 
     name: str
     start: int
@@ -55,7 +56,7 @@ class Prefixes:
 
 
 class Disk:
-    """`key` names whatever else decides a snapshot's bits. Failures raise OSError: see `tolerant`."""
+    """Saves and loads the checkpoints of one model and cache key. Failures raise OSError: see `tolerant`."""
 
     def __init__(self, paths: Sequence[Path], layout: Layout, key: str, budget: int | None) -> None:
         self._layout, self._folder = layout, Folder(budget)
@@ -73,24 +74,26 @@ class Disk:
             if isinstance(error, records.DamageError) or now >= self._warned.get(kind, now):
                 self._warned[kind] = now + WARN_SECONDS
                 reason = error.strerror or error
-                log.warning("disk cache %s: %s; some prompts will be read again", self._folder.path, reason)
+                log.warning(
+                    "disk cache %s: %s; some prompts will be prefilled again", self._folder.path, reason
+                )
 
     def find(self, tokens: Tokens, beyond: int) -> list[int]:
-        """The positions past `beyond` that have states on disk, the furthest first.
+        """Lists the positions past `beyond` that have states on disk, the furthest first.
 
-        The model is read for its digest only if a model of its size has left a match.
+        The model is read for its digest only if a model of the same size has left a match.
         """
         if self._identity.known is None and not self._states(self._family(), tokens, beyond):
             return []
         return self._states(self._model(), tokens, beyond)
 
     def known(self, tokens: Tokens) -> int:
-        """How many of the tokens begin a saved prompt."""
+        """Returns the length of the longest prefix of the tokens that a saved prompt shares."""
         edges = self._follow(tokens) if self._identity.known else []
         return edges[-1].stop if edges else 0
 
     def load(self, tokens: Tokens, shared: tuple[Segment, ...] = ()) -> Snapshot:
-        """The checkpoint after the tokens. Reads only the keys and values that follow `shared`."""
+        """Loads the checkpoint after the tokens, reading only the keys and values that follow `shared`."""
         layout, segments = self._layout, shared
         for edge in self._follow(tokens):
             if edge.stop > (covered := segments[-1].stop if segments else 0):
@@ -140,7 +143,7 @@ class Disk:
         self._identity.note(edge_rank(rank, 0))
 
     def _write(self, snapshot: Snapshot, starts: range, rank: int) -> None:
-        """The states come last, so they are never found without their keys and values."""
+        """Writes the edges and then the states, so that states are never found without keys and values."""
         tokens, prefixes = snapshot.tokens, Prefixes(snapshot.tokens)
         for start in starts:
             name, stop = self._name(prefixes, start + 1, KV), start + starts.step
@@ -156,7 +159,7 @@ class Disk:
                 yield segment.layers[layer][max(0, start - segment.start) : stop - segment.start]
 
     def _family(self) -> str:
-        """The part of MODEL that is known without reading the model."""
+        """Returns the first part of MODEL, which is known without reading the model."""
         return hashlib.sha256(f"{self._identity.size} {self.key}".encode()).hexdigest()[:16]
 
     def _model(self) -> str:
@@ -172,7 +175,7 @@ class Disk:
         return [position for position, digest in saved if prefixes.hash(position) == digest][::-1]
 
     def _follow(self, tokens: Tokens) -> list[Edge]:
-        """The edges along the tokens, as far as there are sound ones."""
+        """Lists the edges along the tokens, up to the first that is missing or damaged."""
         edges, prefixes, at = [], Prefixes(tokens), 0
         with self.tolerant(), contextlib.suppress(FileNotFoundError):
             while at < len(tokens):
@@ -184,7 +187,7 @@ class Disk:
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[records.Reader]:
-        """A damaged file is removed, so that it can be written again."""
+        """Opens a cache file. A damaged one is removed, so that it can be written again."""
         path = self._folder.path / name
         try:
             with path.open("rb") as stream:
@@ -196,5 +199,5 @@ class Disk:
 
 
 def edge_rank(rank: int, start: int) -> int:
-    """A little above the states and the later edges that need it, so that it outlasts them."""
+    """Ranks an edge just above the states and later edges that need it, so that it is evicted after them."""
     return rank + max(1, (1 << 21) - start)

@@ -1,7 +1,7 @@
-"""The disk cache's folder: private files that appear whole, within a budget that all processes share.
+"""Keeps the disk cache's folder: private files that appear whole, within a budget that processes share.
 
 There are no locks. A file never changes once it has its name, and any may vanish at any time.
-A file's modification time is its rank: the lowest goes first.
+A file's modification time is its rank: the lowest is evicted first.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class Folder:
             return []
 
     def files(self) -> list[tuple[int, int, str]]:
-        """Rank, size and name, the lowest rank first."""
+        """Lists each file's rank, size and name, the lowest rank first."""
         files = []
         for name in self.names():
             with contextlib.suppress(FileNotFoundError):
@@ -71,7 +71,7 @@ class Folder:
         return True
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> None:
-        """Not synced: a file torn by a power cut fails its checksum, which costs only a miss."""
+        """Writes a file atomically. It is not synced: a torn file fails its checksum, and is a miss."""
         descriptor, partial = tempfile.mkstemp(PARTIAL, dir=self.path)
         try:
             with open(descriptor, "wb") as stream:
@@ -84,6 +84,7 @@ class Folder:
             Path(partial).unlink(missing_ok=True)
 
     def promote(self, name: str, rank: int) -> None:
+        """Raises a file's rank, if the file still exists."""
         with contextlib.suppress(FileNotFoundError):
             if (self.path / name).stat().st_mtime_ns < rank:
                 os.utime(self.path / name, ns=(rank, rank))

@@ -1,4 +1,4 @@
-"""Names a model by all of its bytes, without reading them at every start."""
+"""Identifies a model by a digest of all its bytes, without reading them at every start."""
 
 import contextlib
 import os
@@ -21,7 +21,10 @@ def signature(status: os.stat_result) -> tuple[int, ...]:
 
 
 class Identity:
-    """The digest is noted in the folder under the files' inodes, sizes and times, which any write changes."""
+    """Computes a model's digest, and remembers it in a note in the cache's folder.
+
+    The note is named after the files' inodes, sizes and times, so any write to the model invalidates it.
+    """
 
     def __init__(self, paths: Sequence[Path], folder: Folder) -> None:
         self._paths, self._folder = [path.resolve() for path in paths], folder
@@ -33,14 +36,14 @@ class Identity:
         self._hash, self._file, self._offset = xxhash.xxh3_128(), 0, 0
         self._began: int | None = None
         self._lock = threading.Lock()
-        self.known: str | None = None  # the digest, where it costs nothing
+        self.known: str | None = None  # the digest, once a note or a reading has given it
         with contextlib.suppress(OSError), (folder.path / self._note).open("rb") as stream:
             digest = stream.read(32).decode("latin-1")
             if re.fullmatch("[0-9a-f]{32}", digest) and stream.read(32) == self._seal(digest):
                 self.known = digest
 
     def digest(self, pause: Callable[[], object] = lambda: None) -> str:
-        """Reads the files if it must, with a `pause` between blocks. Two threads share the work."""
+        """Returns the digest, reading the files if it must, with a `pause` between blocks. Thread-safe."""
         while self.known is None:
             pause()
             with self._lock:
@@ -49,11 +52,12 @@ class Identity:
         return self.known
 
     def check(self) -> None:
+        """Raises OSError if the model's files have changed since they were loaded."""
         if [signature(path.stat()) for path in self._paths] != self._signatures:
             raise OSError(f"{self._paths[0].name} has changed since it was loaded")
 
     def note(self, rank: int) -> None:
-        """Saves the next process from reading the files."""
+        """Writes or renews the note, which saves the next process from reading the files."""
         if self.known and self._began and self._began > max(self._changed) + SETTLED_NS:
             self._folder.remove(self._note)
             self._folder.write(self._note, [self.known.encode(), self._seal(self.known)], rank)
@@ -61,10 +65,11 @@ class Identity:
         self._folder.promote(self._note, rank)
 
     def _seal(self, digest: str) -> bytes:
+        """Returns the checksum that binds a digest to the name of its note."""
         return xxhash.xxh3_64_digest((self._note + digest).encode())
 
     def _advance(self) -> None:
-        """Not through the model's mapping, where the pages would count as this process's memory."""
+        """Hashes the next block. It avoids the model's mapping, whose pages would count as our memory."""
         self._began = self._began or time.time_ns()
         if self._file == len(self._paths):
             self.check()

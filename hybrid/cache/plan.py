@@ -1,7 +1,7 @@
-"""Where a prefill stops for checkpoints, and how many tokens it reads at a time.
+"""Plans the stops of a prefill: the positions at which it takes a checkpoint.
 
-A stop costs a copy of the state and one more pass over the weights, so there are no more than it takes
-to keep the likely next prompts within 64 tokens of one.
+The aim is that every likely next prompt finds a checkpoint at most 64 tokens before its first new token. Each
+stop costs a copy of the state and one more pass over the weights, so there are as few as that allows.
 """
 
 from collections.abc import Sequence
@@ -10,31 +10,40 @@ from itertools import pairwise
 # The odds that the next prompt of this conversation resumes at a checkpoint.
 LIKELY, POSSIBLE, UNLIKELY = 1.0, 0.5, 0.0
 
-# A checkpoint this few tokens earlier serves as well as a new one. Memory and disk each leave one out by
-# this rule, and twice the distance with a message's header is within the 64.
+# A checkpoint is skipped if another lies at most NEAR tokens before it. Memory and disk each apply this rule,
+# so a prompt may resume 2 x 28 tokens early. That leaves 8 of the 64 for a message's role header.
 NEAR = 28
-SHORT = 2 * NEAR  # a checkpoint no further in than this is not worth a file
-HEADER = 32  # the longest that the generation header is taken to be
-INTERVAL, MAX_INTERVALS = 1024, 16  # inside long text
-# Another question about the same text differs only in the last tokens of the last message. These are the
-# distances from the prompt's end, each with the length of message that repays a stop there.
+SHORT = 2 * NEAR  # a checkpoint within this many tokens of the start is not worth a file
+HEADER = 32  # a last boundary this close to the prompt's end is taken to start the generation header
+INTERVAL, MAX_INTERVALS = 1024, 16  # the spacing of stops inside long text, and the most in one prompt
+# A second question about the same document differs only near the end of the last message, so stops go there.
+# Each pair is a distance from the prompt's end, and the shortest message for which that stop pays.
 TAIL = 60
 TAILS = ((TAIL, 128), (TAIL + 64, 768), (TAIL + 128, 3072), (TAIL + 192, 4096))
-LONG_SYSTEM = 512  # such a system prompt gets the first of them too, for a date or a folder at its end
+# A system prompt this long also gets a stop TAIL tokens before its end, where a date or a folder may change.
+LONG_SYSTEM = 512
 
 
 def message_stops(start: int, length: int, boundaries: Sequence[int]) -> dict[int, float]:
-    """Positions from the checkpoint at `start` to `length` with their odds, for text that is read ahead."""
+    """Plans the stops of a read-ahead: one at each message boundary between `start` and `length`.
+
+    `start` is the position of the last checkpoint. Returns each stop with its odds of being resumed from.
+    """
     return spread(start, length, dict.fromkeys(boundaries, UNLIKELY))
 
 
 def prompt_stops(start: int, length: int, boundaries: Sequence[int], known: int) -> dict[int, float]:
-    """The same for a request, whose first `known` tokens have been seen before."""
+    """Plans the stops of a request's prompt, and returns them as `message_stops` does.
+
+    Besides the message boundaries, it stops at the end of the system prompt, shortly before the end of a long
+    last message, at `known` (where the prompt parts from those seen before), and before the generation
+    header, from which the same request can be answered again.
+    """
     inner = sorted({at for at in boundaries if 0 < at < length})
     header = inner.pop() if inner and length - inner[-1] <= HEADER else None
     system = [inner[0] - TAIL, inner[0]] if inner and inner[0] >= LONG_SYSTEM else inner[:1]
-    unread = length - max([start, *inner])
-    tails = [length - distance for distance, least in TAILS if unread >= least]
+    new_text = length - max([start, *inner])
+    tails = [length - distance for distance, least in TAILS if new_text >= least]
     possible = dict.fromkeys([*system, *tails, min(known, length - 1)], POSSIBLE)
     stops = spread(start, length, dict.fromkeys(inner, UNLIKELY) | possible)
     if header is None and length - TAIL not in stops and (start == 0 or length - start > NEAR):

@@ -1,4 +1,4 @@
-"""The format of a cache file. All numbers are little-endian.
+"""Encodes and reads cache files. All numbers are little-endian.
 
     magic and version (8 bytes) | token count (4) | tokens (4 each) | checksum (8) | arrays | checksum (8)
 

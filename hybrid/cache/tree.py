@@ -1,4 +1,4 @@
-"""Checkpoints in memory: one prefix tree for all conversations, within a hard budget.
+"""Keeps checkpoints in memory, in one prefix tree for all conversations, within a hard budget.
 
 An edge owns the keys and values of its tokens, so each position is held once however many checkpoints
 lie beyond it. A node is a checkpoint, which also owns the recurrent states there, or a fork.
@@ -44,7 +44,7 @@ class Node:
 
 
 class Tree:
-    """Every method may be called from any thread."""
+    """Holds checkpoints, and evicts those worth least. Every method may be called from any thread."""
 
     def __init__(self, layout: Layout, budget: int) -> None:
         self._layout, self._budget = layout, budget
@@ -62,25 +62,26 @@ class Tree:
             return sum(map(self._size, self._nodes()))
 
     def fits(self, length: int) -> bool:
-        """Whether one checkpoint after this many tokens fits, with everything else gone."""
+        """Returns whether one checkpoint after this many tokens fits, with everything else evicted."""
         return self._state_bytes + self._edge_bytes(length, 1) <= self._budget
 
     def match(self, tokens: Tokens) -> tuple[int, int]:
-        """The position of the last checkpoint along the tokens, and how many of them the tree knows."""
+        """Returns the last checkpoint's position along the tokens, and how many of them the tree has."""
         with self._lock:
             path, known = self._descend(tokens)
             return max((node.stop for node in path if node.states is not None), default=0), known
 
     def nearest(self, tokens: Tokens) -> Snapshot | None:
+        """Returns the last checkpoint along the tokens, if there is one."""
         with self._lock:
             kept = [node for node in self._descend(tokens)[0] if node.states is not None]
             return self._snapshot(kept[-1]) if kept else None
 
     @contextmanager
     def lend(self, tokens: Tokens) -> Iterator[Snapshot | None]:
-        """The checkpoint after the tokens, if there is one, for one borrower at a time.
+        """Lends out the checkpoint after the tokens, if there is one, to one borrower at a time.
 
-        Dropping it would free nothing while it is out, so making room that way waits for its return.
+        Evicting it would free nothing while the borrower holds it, so its eviction waits for the loan to end.
         """
         with self._lock:
             node = self._descend(tokens)[0][-1]
@@ -106,16 +107,16 @@ class Tree:
                 self._mark(kept[-1], odds)
 
     def dismiss(self, tokens: Tokens) -> None:
-        """Nothing is expected to continue the tokens, so a checkpoint that ends them is not for the disk."""
+        """Marks the checkpoint that ends the tokens as one that no prompt will continue, nor the disk get."""
         with self._lock:
             node = self._descend(tokens)[0][-1]
             if node.stop == len(tokens) and not node.children:
                 node.odds, node.unsaved = 0.0, None
 
     def add(self, tokens: Tokens, odds: float, source: Source) -> Snapshot | None:
-        """Keeps a checkpoint after the tokens. None, without a call of `source`, if it is not worth the room.
+        """Keeps and returns a checkpoint after the tokens; None, without a copy, if it is not worth the room.
 
-        Room is made first, so the budget holds while the copy is taken.
+        Room is made before `source` is called, so the budget holds while the copy is taken.
         """
         if not len(tokens) or not self.fits(len(tokens)):
             return None
@@ -140,7 +141,10 @@ class Tree:
             return self._snapshot(node)
 
     def take_unsaved(self) -> tuple[Tokens, float] | None:
-        """The next checkpoint to offer the disk, with its odds: the likely first, each kind from the root."""
+        """Returns the tokens and odds of the next checkpoint to offer the disk.
+
+        Those likely to be resumed from come first, then the most recently used, then the shortest.
+        """
         with self._lock:
             waiting = [n for n in self._nodes() if n.unsaved is not None and n.states is not None]
             if not waiting:
@@ -159,14 +163,14 @@ class Tree:
         node.odds, node.unsaved = max(node.odds, odds), max(node.unsaved or 0.0, odds)
 
     def _nodes(self) -> Iterator[Node]:
-        """Each before its children, without the root."""
+        """Yields every node but the root, each before its children."""
         stack = list(self._root.children.values())
         while stack:
             yield (node := stack.pop())
             stack += node.children.values()
 
     def _descend(self, tokens: Tokens) -> tuple[list[Node], int]:
-        """The nodes along the tokens from the root on, and how far the tokens match, also into an edge."""
+        """Returns the nodes along the tokens, and how many tokens match, which may end inside an edge."""
         path = [node := self._root]
         while node.stop < len(tokens) and (child := node.children.get(int(tokens[node.stop]))):
             known = node.stop + common_prefix(child.tokens, tokens[node.stop :])
@@ -176,7 +180,7 @@ class Tree:
         return path, node.stop
 
     def _reach(self, tokens: Tokens) -> Node:
-        """The node after the tokens, made if need be. A new edge has no keys and values yet."""
+        """Returns the node after the tokens, making it if need be. A new edge has no keys and values yet."""
         path, known = self._descend(tokens)
         node = path[-1]
         if known > node.stop:
@@ -219,6 +223,7 @@ class Tree:
         return edge + self._state_bytes * self._is_checkpoint(node)
 
     def _thin(self) -> None:
+        """Evicts the checkpoints worth least until the rest fit the budget."""
         while self.nbytes > self._budget or sum(map(self._is_checkpoint, self._nodes())) > MAX_CHECKPOINTS:
             worth = self._worth()
             node = min(worth, key=worth.__getitem__)
@@ -227,16 +232,20 @@ class Tree:
             self._drop(node)
 
     def _lent_elsewhere(self, node: Node) -> bool:
-        """Not a lock, which would stay held in a forked child: the borrower's thread is gone there."""
+        """Returns whether another live thread has borrowed the node.
+
+        A lock would not do: in a forked child the borrower's thread is gone, and the lock would stay held.
+        """
         lent, borrower = self._loan or (None, threading.current_thread())
         return lent is node and borrower is not threading.current_thread() and borrower.is_alive()
 
     def _worth(self) -> dict[Node, float]:
-        """For each checkpoint, the tokens that it can be expected to save, for each byte that it holds.
+        """Scores each checkpoint by the prefill tokens that it is expected to save, per byte that it holds.
 
-        It saves those back to the checkpoint before it. It does so if its conversation resumes there, or is
-        edited before the next checkpoint. The product of the two gaps is least where checkpoints crowd, so
-        those that remain are spread out. The gap after a leaf is taken to be like the one before it.
+        A hit saves the tokens back to the checkpoint before. A hit comes if the conversation resumes here, or
+        is edited between here and the next checkpoint. So the score grows with the gaps on both sides:
+        crowded checkpoints go first, and those that remain are spread out. A leaf has no gap after it, and
+        counts the one before it twice.
         """
         serving = {self._root: self._root}  # for each node, the checkpoint at or before it
         saved: dict[Node, int] = {}

@@ -1,4 +1,4 @@
-"""The thread that writes checkpoints to disk while the session is idle."""
+"""Writes checkpoints to disk on a thread of its own, while the session is idle."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ class DiskWriter:
         self._changed = threading.Condition()
         self._quiet = math.inf  # when the session will have been idle for long enough
         self._overdue = math.inf  # finite while there may be something to write
-        self._thread: threading.Thread | None = None  # runs only that long
+        self._thread: threading.Thread | None = None  # ends when nothing is left to write
 
     def busy(self) -> None:
         with self._changed:
@@ -34,7 +34,7 @@ class DiskWriter:
                     self._thread = thread
 
     def flush(self) -> None:
-        """Returns when everything is written."""
+        """Writes everything that is waiting, and returns when it is done."""
         with self._changed:
             self._overdue, self._quiet, thread = 0, 0, self._thread
             self._changed.notify_all()
@@ -43,6 +43,7 @@ class DiskWriter:
         self._run()
 
     def _wait(self) -> None:
+        """Blocks until the session has been idle for long enough, or the writing is overdue."""
         with self._changed:
             # A program that ends without closing its session waits for the writing, but for nothing else.
             while time.monotonic() < min(self._quiet, self._overdue) and threading.main_thread().is_alive():

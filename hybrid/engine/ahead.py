@@ -1,4 +1,4 @@
-"""Reads the next turn's history while idle, so that the turn waits only for its new message."""
+"""Prefills the next turn's history while the session is idle, so that the turn waits only for what is new."""
 
 import logging
 import threading
@@ -14,7 +14,7 @@ GRACE_SECONDS = 0.05
 
 
 class ReadAhead:
-    """Runs once, on a thread of its own that ends with the work."""
+    """Prefills one history, on a thread of its own that ends with the work."""
 
     def __init__(self, prefiller: Prefiller, render: Callable[[], Prompt | None]) -> None:
         self._prefiller, self._render = prefiller, render
@@ -23,7 +23,7 @@ class ReadAhead:
         self.thread.start()
 
     def interrupt(self) -> None:
-        """Returns once the runner is free for good: within one small chunk, whatever `render` takes."""
+        """Stops the prefill, and returns once the runner is free. It waits for one small chunk at most."""
         self._cancel.set()
         with self._prefilling:
             pass

@@ -1,4 +1,4 @@
-"""One choice being written: each row of logits becomes a token, and the token becomes events."""
+"""Writes one choice: each row of logits becomes a token, and the token becomes events."""
 
 from typing import Literal
 
@@ -15,7 +15,10 @@ CHARACTER_GRACE = 3  # tokens by which a budget may be passed, to finish a chara
 
 
 class ChoiceWriter:
-    """Knows nothing of steps or drafts, so the same logits give the same reply however they were made."""
+    """Samples a choice, parses it, and decides when it ends.
+
+    It knows nothing of steps or drafts, so the same logits give the same reply however they were computed.
+    """
 
     def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer, tool_format: str) -> None:
         self.request, self.tokenizer, self.room = prepared.request, tokenizer, prepared.max_tokens
@@ -26,7 +29,7 @@ class ChoiceWriter:
         self.reason: FinishReason | None = None if self.room else "length"
         self.reasoning_tokens = 0
         self._decoder, self._unfinished = tokenizer.decoder(), 0
-        self._closing: list[int] = []  # the rest of an end of reasoning that we are writing
+        self._closing: list[int] = []  # tokens still to force, to close the reasoning
         self._events: list[Event] = []
         self._part: Literal["reasoning", "answer", "end"] = "answer"
         self._watch_budget()
@@ -67,13 +70,13 @@ class ChoiceWriter:
         return token
 
     def forced(self) -> list[int]:
-        """Tokens that are known to come next."""
+        """Returns the tokens that a grammar or a thinking budget forces next."""
         if self._closing or self.matcher is None or self.parser.in_reasoning:
             return list(self._closing)
         return self.matcher.forced()
 
     def finish(self, reason: FinishReason) -> None:
-        """Releases whatever was held back."""
+        """Ends the choice, releasing any text that was held back."""
         if self.parser.stop is None and (text := self._decoder.flush()):
             self._events += self.parser.feed(text)
         self._events += self.parser.finish(reason != "stop")
@@ -82,7 +85,7 @@ class ChoiceWriter:
         self.reason = "tool_calls" if reason == "stop" and self.parser.calls else reason
 
     def take(self) -> list[Event]:
-        """The events since the last call."""
+        """Returns the events since the last call."""
         events, self._events = self._events, []
         return events
 
@@ -100,7 +103,10 @@ class ChoiceWriter:
         return token
 
     def _leave_reasoning(self) -> None:
-        """If the model got there first, the rest of our own ending would be a second one."""
+        """Decides what is still to be forced, now that the parser has seen the reasoning end.
+
+        If the model closed the reasoning before our forced ending did, the rest of ours is dropped.
+        """
         closed_by = self.parser.closed_by
         if self.matcher:
             self._closing = self.matcher.enter(closed_by)
@@ -109,6 +115,7 @@ class ChoiceWriter:
             self._closing = self.tokenizer.encode(rest)
 
     def _watch_budget(self) -> None:
+        """Forces the reasoning to end once its budget is spent, but not inside a call or a character."""
         budget = self.request.thinking_budget
         if budget is None or self.reasoning_tokens < budget or self._closing:
             return
@@ -117,5 +124,6 @@ class ChoiceWriter:
             self._closing, self.parser.interrupted = self._ending(), True
 
     def _ending(self) -> list[int]:
+        """Returns the tokens that close the reasoning, starting on a line of their own."""
         at_line_start = self.tokenizer.piece(int(self.context.tokens[-1])).endswith(b"\n")
         return self.tokenizer.encode(END_OF_REASONING if at_line_start else "\n" + END_OF_REASONING)

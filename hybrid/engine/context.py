@@ -1,4 +1,4 @@
-"""The prompt and the reply so far, as the sampler and the drafters read them."""
+"""Holds the prompt and the reply so far, for the sampler and the drafters."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ Ids = NDArray[np.intp]
 
 
 class Context:
-    """`tokens` grows in amortised constant time."""
+    """An array of token ids, `tokens`, that grows in amortised constant time."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self.tokens: Ids = np.array(prompt, np.intp)

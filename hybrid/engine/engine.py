@@ -1,4 +1,4 @@
-"""What the session's mutex guards (runner, cache and drafters), and a request's way through it."""
+"""Runs a request: resumes from the cache, prefills the rest of the prompt, and decodes each choice."""
 
 import atexit
 import threading
@@ -112,7 +112,11 @@ class Engine:
                 return
 
     def close(self) -> None:
-        """May be called again, and from any thread; every call returns only once the cache is saved."""
+        """Stops any request, saves the cache and frees the model. Any thread may call it, more than once.
+
+        Every call returns only once the cache is saved, except from a signal handler that interrupted a
+        request.
+        """
         with self._closing:
             if not self.mutex.close():
                 return  # the rest is done at exit

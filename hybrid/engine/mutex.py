@@ -1,4 +1,8 @@
-"""One request at a time, where a request is a generator that its reader may walk away from."""
+"""Lets one request run at a time.
+
+A request is a generator, and its reader may stop reading without closing it. A plain lock would then be held
+for ever, so this one takes the turn away from a request that has been abandoned.
+"""
 
 import threading
 import time
@@ -14,12 +18,18 @@ POLL_SECONDS = 0.05
 
 @dataclass
 class Turn:
+    """One request's hold on the mutex."""
+
     work: Generator[Event, None, None]
     thread: threading.Thread = field(default_factory=threading.current_thread)  # the last to ask for an event
-    paused: float | None = None  # when it was given one; None while `work` runs
+    paused: float | None = None  # when the reader got its last event; None while `work` runs
 
     def abandoned(self) -> bool:
-        """A thread that asks for something else cannot come back for this while it waits."""
+        """Returns whether the calling thread, which wants the mutex, may take it from this request.
+
+        It may if the request's reader has asked for no event for ABANDONED_SECONDS. It may at once if it is
+        that reader itself, since waiting would be a deadlock.
+        """
         return self.paused is not None and (
             self.thread is threading.current_thread() or time.monotonic() - self.paused > ABANDONED_SECONDS
         )
@@ -38,7 +48,7 @@ class Mutex:
     def hold(
         self, work: Generator[Event, None, None], cancel: threading.Event, prompt_tokens: int
     ) -> Generator[Event, None, None]:
-        """Waits its turn, then yields the work's events. A later request closes it if it is abandoned."""
+        """Waits for the mutex, then yields the events of `work`. If cancelled first, `work` never runs."""
         turn = Turn(work)
         try:
             if not self._take(turn, cancel):
@@ -50,9 +60,10 @@ class Mutex:
             self._release(turn)
 
     def close(self) -> bool:
-        """Refuses all later work, and waits for the work in hand to stop, at its next event.
+        """Refuses all later requests, and stops the running one at its next event.
 
-        False if it cannot wait, because this is a signal handler that has interrupted that very work.
+        Returns False if it cannot wait for that: it was called by a signal handler that interrupted the
+        request.
         """
         with self._changed:
             self.closed = True
@@ -65,6 +76,7 @@ class Mutex:
             return True
 
     def _take(self, turn: Turn, cancel: threading.Event) -> bool:
+        """Waits until the mutex is free or abandoned, and takes it. Returns False if cancelled first."""
         with self._changed:
             while self._turn:
                 if self._turn.abandoned():
@@ -77,6 +89,7 @@ class Mutex:
             return True
 
     def _advance(self, turn: Turn) -> Event | None:
+        """Runs the request up to its next event, unless it has lost the mutex."""
         with self._changed:
             if self.closed:
                 raise UsageError("the session is closed")

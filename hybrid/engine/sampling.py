@@ -1,4 +1,4 @@
-"""From a row of logits to a token: bias and penalties, then temperature, top-k, top-p and min-p."""
+"""Picks a token from a row of logits: penalties and bias, then temperature, top-k, top-p and min-p."""
 
 import hashlib
 import itertools
@@ -34,7 +34,7 @@ class Sampler:
         self.counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
 
     def pick(self, logits: Floats, context: Ids, mask: Callable[[Floats], None] | None = None) -> int:
-        """The token after `context`. `mask` sets what is forbidden to -inf. `logits` is left as it was."""
+        """Picks the token after `context`, leaving `logits` unchanged. `mask` sets forbidden ones to -inf."""
         s = self.sampling
         if mask or self.repeats or self.counts or len(self.biased):
             logits = logits.copy()
@@ -55,13 +55,17 @@ class Sampler:
         return int(ids[draw_nucleus(exponentials(logits[ids], s.temperature), top_p, min_p, uniforms)])
 
     def _uniforms(self, position: int) -> Iterator[float]:
-        """Keyed, not drawn from a stream, so that drafts and other choices cannot shift them."""
+        """Yields random numbers hashed from the seed and position, so that drafts cannot shift them."""
         for attempt in itertools.count():
             digest = hashlib.blake2b(f"{self.key} {position} {attempt}".encode(), digest_size=6).digest()
             yield int.from_bytes(digest) / 2**48
 
     def _penalise(self, logits: Floats, context: Ids) -> None:
-        """Where an id occurs twice in an assignment the last wins: its newest occurrence."""
+        """Applies the penalties in place.
+
+        Where an id repeats in an indexed assignment NumPy keeps the last value, so its newest occurrence
+        counts.
+        """
         s = self.sampling
         if self.repeats:
             ids, weights = self._window(context, REPEAT_RANGE if s.repeat_last_n is None else s.repeat_last_n)
@@ -74,7 +78,7 @@ class Sampler:
             np.subtract.at(logits, ids, (s.frequency_penalty or 0) * weights)
 
     def _window(self, tokens: Ids, size: int) -> tuple[Ids, Floats]:
-        """The last `size` tokens (-1: all), and their weights, which fall with age by the slope."""
+        """Returns the last `size` tokens (-1: all), and their weights, which fall with age by the slope."""
         size = len(tokens) if size < 0 else size
         tokens = tokens[max(0, len(tokens) - size) :]
         ages = np.arange(len(tokens) - 1, -1, -1, dtype=np.float32)
@@ -82,10 +86,11 @@ class Sampler:
 
 
 def likeliest(logits: Floats, count: int) -> Ids:
-    """The `count` greatest logits' ids, greatest first, the lower id first among equals; none that is -inf.
+    """Returns the ids of the `count` greatest finite logits, greatest first, the lower id first in a tie.
 
-    Laid out as a table, they can only be in the `count` columns with the greatest maxima, or in the ragged
-    end. That takes one pass, where a partition of the vocabulary takes many.
+    With the logits laid out as a table, those can lie only in the `count` columns with the greatest maxima,
+    or in the incomplete last row. Finding the maxima takes one pass, where partitioning the vocabulary takes
+    many.
     """
     width, floor = max(BLOCK, 4 * count), LOWEST
     whole = len(logits) // width * width
@@ -99,7 +104,7 @@ def likeliest(logits: Floats, count: int) -> Ids:
 
 
 def exponentials(logits: Floats, temperature: float) -> Floats:
-    """Softmax before its division: the likeliest token weighs 1."""
+    """Returns the softmax's numerators, scaled so that the likeliest token weighs 1."""
     weights: Floats = logits - logits.max()
     if temperature != 1:
         weights *= np.float32(1 / temperature)
@@ -107,10 +112,10 @@ def exponentials(logits: Floats, temperature: float) -> Floats:
 
 
 def rough_exponentials(logits: Floats, best: float, temperature: float) -> Floats:
-    """From 1 to ROUGH times `exponentials`, and never below 2⁻⁶⁴, in a fraction of the time.
+    """Returns a fast upper bound of `exponentials`: at most ROUGH times too large, but at least 2⁻⁶⁴.
 
-    Writing a number into a float's bits, with its whole part in the exponent, raises 2 to it. Zeros
-    fill the last block.
+    A number written into a float's bits, with its whole part in the exponent field, approximates 2 to that
+    power. The result is padded with zeros to whole blocks.
     """
     padded = np.empty(-(-len(logits) // BLOCK) * BLOCK, np.float32)
     padded[len(logits) :] = 0
@@ -127,10 +132,11 @@ def rough_exponentials(logits: Floats, best: float, temperature: float) -> Float
 def draw_unlimited(
     logits: Floats, temperature: float, top_p: float, min_p: float, uniforms: Iterator[float]
 ) -> int:
-    """The distribution of `draw_nucleus`, mostly without the exponentials of a whole vocabulary.
+    """Draws as `draw_nucleus` does, but mostly without the exponentials of a whole vocabulary.
 
-    Rough weights propose a token, and rejection by its true weight makes the draw exact. They also settle
-    whether it is in the nucleus, unless it lies near the edge.
+    This is rejection sampling: the rough weights propose a token, and its true weight accepts or rejects it,
+    so the draw is exact. The rough weights also decide whether it is in the nucleus, unless it lies near the
+    edge.
     """
     best = float(logits.max())
     rough = rough_exponentials(logits, best, temperature)
@@ -154,9 +160,10 @@ def draw_unlimited(
 
 
 def draw_nucleus(weights: Floats, top_p: float, min_p: float, uniforms: Iterator[float]) -> int:
-    """Draws among those that weigh at least `min_p` and whose betters hold less than `top_p` of the mass.
+    """Draws an index under top-p and min-p, without sorting.
 
-    Nothing is sorted. A draw from outside the nucleus rules out all that weigh no more, and is repeated.
+    An index qualifies if it weighs at least `min_p`, and the heavier ones hold less than `top_p` of the mass.
+    A draw that does not qualify rules out all that weigh no more, and is repeated.
     """
     total = float(weights.sum())
     if min_p:
@@ -186,7 +193,7 @@ def draw(weights: Floats, sums: Floats, uniform: float) -> int:
 
 
 def locate(weights: Floats, uniform: float) -> tuple[int, float]:
-    """The index whose share of [0, 1) holds `uniform`, and how far into that share it lies."""
+    """Returns the index whose share of [0, 1) holds `uniform`, and how far into that share it lies."""
     edges = weights.cumsum(dtype=np.float64)
     target = min(uniform, 1 - 2**-48) * edges[-1]
     index = int(edges.searchsorted(target, side="right"))
@@ -194,7 +201,7 @@ def locate(weights: Floats, uniform: float) -> tuple[int, float]:
 
 
 def score(logits: Floats, token: int, alternatives: int) -> Score:
-    """The model's own log-probabilities, before any penalty, temperature or grammar."""
+    """Returns the model's own log-probabilities, before any penalty, temperature or grammar."""
     shift = float(logits.max()) + math.log(exponentials(logits, 1).sum())
     top = likeliest(logits, alternatives).tolist() if alternatives else []
     return Score(token, float(logits[token]) - shift, tuple((i, float(logits[i]) - shift) for i in top))

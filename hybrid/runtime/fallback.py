@@ -42,7 +42,7 @@ def open_gpu(weights: Weights, settings: Settings, mtp: bool) -> Runner:
 
 
 def describe(error: Exception) -> str:
-    """One line: CUDA's and Triton's messages run to pages."""
+    """Sums an error up in one line, since CUDA's and Triton's messages run to pages."""
     line = str(error).strip().partition("\n")[0][:300]
     return line if isinstance(error, HybridError) else f"{type(error).__name__}: {line}"
 
@@ -56,7 +56,11 @@ class StateLost(Exception):
 
 
 class FallbackRunner:
-    """A `Runner` whose calls survive the GPU's failure. Any thread may read its attributes."""
+    """A `Runner` that moves to the CPU when the GPU fails. Any thread may read its attributes.
+
+    The state is lost with the GPU. With `replay`, the failed call prefills every token again and goes on.
+    Without it, the call raises `StateLost`, so that a caller with checkpoints can rebuild the state from one.
+    """
 
     backend: Backend
 
@@ -148,7 +152,7 @@ class FallbackRunner:
         self.backend.close()
 
     def _current(self) -> Runner:
-        """The CPU's runner is made on demand, so a failure to make it costs only one request."""
+        """Returns the runner. The CPU's is made on demand, so a failure to make it costs one request."""
         if self._runner is None:
             self._runner = Runner(self._weights, self.backend, self.kv_type, self.mtp)
         return self._runner
@@ -160,7 +164,7 @@ class FallbackRunner:
         again: Callable[[Runner], T] | None = None,
         needs_state: bool = True,
     ) -> T:
-        """Runs `step`. If the GPU fails, rebuilds the state on the CPU and runs `again`, or `step`, there."""
+        """Runs `step`. If the GPU fails, moves to the CPU, replays, and runs `again` (or `step`) there."""
         runner = self._current()
         if not self.on_triton:
             return step(runner)
@@ -184,7 +188,7 @@ class FallbackRunner:
         self.backend, self.fallback_reason = runner.backend, None
 
     def _leave_gpu(self, reason: str) -> None:
-        """The change shows first: freeing the card and loading the CPU's weights take a while."""
+        """Switches to the CPU. The attributes change first, so that `/health` shows it during the move."""
         failed, self._runner, self.on_triton = self._runner, None, False
         self.fallback_reason = f"the GPU failed {reason}"
         self.fallbacks += 1

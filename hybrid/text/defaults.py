@@ -1,4 +1,4 @@
-"""The sampling settings in force: the request's, else the file's, else those that Qwen advises."""
+"""Fills in sampling settings: the request's, else the file's, else those that Qwen advises."""
 
 import logging
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ UNIMPLEMENTED = ("sequence", "mirostat", "xtc_probability")
 
 
 def file_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    """The file's own advice. What cannot be followed is left out, with a warning."""
+    """Reads the sampling settings that the file advises. Unusable ones are left out, with a warning."""
     found: dict[str, Any] = {}
     for key, name in FILE_KEYS.items():
         if (value := metadata.get(PREFIX + key)) is None:
@@ -45,6 +45,6 @@ def file_sampling(metadata: Mapping[str, Any]) -> Sampling:
 
 
 def in_force(asked: Sampling, file: Sampling, thinking: bool) -> Sampling:
-    """Only `seed` and `repeat_last_n` may still be None."""
+    """Merges the settings, the request winning. Only `seed` and `repeat_last_n` may still be None."""
     given = {name: value for s in (file, asked) for name, value in vars(s).items() if value is not None}
     return replace(THINKING if thinking else PLAIN, **given)

@@ -37,7 +37,7 @@ class Matcher:
         self._matcher, self._tokenizer = matcher, tokenizer
 
     def enter(self, closed_by: str) -> list[int]:
-        """Starts from the parser's `closed_by`. Returns the tokens to write before the answer."""
+        """Starts the answer, given the text that closed the reasoning. Returns tokens to force before it."""
         start = closed_by.removeprefix("</think>")
         if GAP.startswith(start):
             return self._tokenizer.encode(GAP.removeprefix(start))
@@ -56,7 +56,7 @@ class Matcher:
         self._check()
 
     def forced(self) -> list[int]:
-        """The tokens that must come next."""
+        """Returns the tokens that must come next."""
         return self._matcher.compute_ff_tokens()
 
     def _check(self) -> None:
@@ -108,7 +108,7 @@ class GrammarCompiler:
 
 
 def try_out(matcher: "LLMatcher") -> str:
-    """The error that the first few tokens lead to, if any: llguidance finds some faults only as it goes."""
+    """Walks a few tokens into a grammar and returns any error: llguidance finds some only as it goes."""
     for _ in range(TRIAL_STEPS):
         allowed = allowed_tokens(matcher)
         if matcher.is_error() or matcher.is_accepting():
@@ -119,7 +119,7 @@ def try_out(matcher: "LLMatcher") -> str:
 
 
 def allowed_tokens(matcher: "LLMatcher") -> NDArray[np.uint8]:
-    """1 for each token that may come next, padded with zeros."""
+    """Returns 1 for each token that may come next and 0 for the rest, padded with zeros."""
     return np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
 
 
@@ -160,7 +160,7 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
 
 
 def tool_grammar(request: Request, tools: Tools, tool_format: str) -> str:
-    """Lark for calls that are required, or replace a constrained answer, or stand amid free text."""
+    """Writes the Lark grammar for calls that are required, replace a constrained answer, or stand in text."""
     form, functions, forced = TOOL_PARSERS[tool_format], tools.callable, tools.required
     check_size([tool.get("parameters") for tool in functions.values()], "tools")
     several = request.parallel_tool_calls and request.tool_name is None
@@ -199,7 +199,7 @@ def check_size(value: Any, param: str) -> None:
 
 
 def check_finite(root: Json, what: str, param: str) -> None:
-    """llguidance finds other contradictions, but follows a value that must contain itself for ever."""
+    """Refuses a schema whose every value must contain itself, which llguidance would follow for ever."""
     finite: set[int] = set()
 
     def ends(schema: Any, tried: set[int]) -> bool:
@@ -257,7 +257,7 @@ def build_vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
 
 
 class Vocabulary(SimpleNamespace):
-    """What llguidance asks of a tokenizer. It calls back to spell the text that a grammar forces."""
+    """Presents a tokenizer to llguidance, which calls it to encode the text that a grammar forces."""
 
     def __call__(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text)

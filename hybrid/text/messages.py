@@ -1,4 +1,4 @@
-"""Checks messages and tools as agents send them, and puts them in the form that templates expect."""
+"""Checks messages as agents send them, and puts them in the form that templates expect."""
 
 import json
 import re
@@ -21,7 +21,7 @@ Message = dict[str, Any]
 
 
 def normalise(messages: Sequence[Json]) -> list[Message]:
-    """Messages with four roles, string content, arguments as mappings, and one leading system message."""
+    """Returns messages with four roles, string content, parsed arguments and one leading system message."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
@@ -98,7 +98,7 @@ def normalise_call(call: Any, where: str) -> Message:
 
 
 def parse_arguments(functions: Sequence[Message]) -> None:
-    """In place. The texts are measured first, since the parser holds the GIL for as long as it takes."""
+    """Parses each call's arguments in place. Their size is checked first, since parsing holds the GIL."""
     texts = [function["arguments"] for function in functions if isinstance(function["arguments"], str)]
     if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_ARGUMENT_MARKS:
         raise RequestError(
@@ -116,7 +116,7 @@ def parse_arguments(functions: Sequence[Message]) -> None:
 
 
 def closed_json(text: str) -> Any:
-    """A call that was cut off comes back with its JSON unfinished; refusing it would end the conversation."""
+    """Parses arguments, closing JSON that was cut off. Refusing such a call would end the conversation."""
     for ending in ("", '"}', "}", "null}"):
         try:
             value = json.loads(text.strip() + ending or "{}", strict=False)

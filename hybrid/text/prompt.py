@@ -1,4 +1,4 @@
-"""Turns a request into the ids that the model reads."""
+"""Turns a request into a prompt's token ids."""
 
 import logging
 import re
@@ -36,8 +36,8 @@ class Prompt:
 class Prompter:
     """Renders and tokenises requests for one model. Safe to share between threads.
 
-    It learns the shape of a turn by trying the template, and adds the token that ends one to the
-    tokenizer's end tokens.
+    It learns how turns start and end by rendering a sample conversation. `end_tokens` holds the file's end
+    tokens and the one with which the template ends a turn, which some files do not list.
     """
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings) -> None:
@@ -59,7 +59,7 @@ class Prompter:
         self._format_given = settings.tool_format != "auto"
         self.tool_format = settings.tool_format if self._format_given else detected
 
-        tags = [spelling for spelling in tokenizer.markup if spelling.startswith(("<", "["))]
+        tags = [text for text in tokenizer.markup if text.startswith(("<", "["))]
         self._control, self._control_and_tags = stems(tokenizer.control), stems([*tokenizer.control, *tags])
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         self._named = {name: tokenizer.decode([token]) for name, token in named.items() if token is not None}
@@ -77,7 +77,10 @@ class Prompter:
         )
 
     def build(self, request: Request, context_length: int, tools: Tools | None = None) -> Prompt:
-        """The prompt, or RequestError. It leaves room in `context_length` for at least one token."""
+        """Returns a prompt that leaves room for a token in `context_length`, or raises RequestError.
+
+        `tools` are the request's, if the caller has resolved them already.
+        """
         in_reasoning = False
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
@@ -104,7 +107,7 @@ class Prompter:
         return Prompt(tokens, self._boundaries(tokens), in_reasoning)
 
     def ahead(self, request: Request, tools: Tools, reply_message: Json) -> Prompt | None:
-        """The history with this reply as the next turn will render it, up to the next message's start."""
+        """Returns the history with this reply as the next turn will render it, up to the next message."""
         if request.messages is None:
             return None
         try:
@@ -123,7 +126,7 @@ class Prompter:
         return Prompt(tokens, boundaries[:-1]) if found and tokens else None
 
     def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool]:
-        """The rendered conversation, and whether it ends inside the reasoning."""
+        """Renders the conversation. Returns the text, and whether it ends inside the reasoning."""
         if not self.template:
             raise RequestError(
                 "this model has no chat template: send a raw prompt, or give one with --chat-template",
@@ -162,8 +165,9 @@ class Prompter:
             raise RequestError("enable_thinking must be true or false", "chat_template_kwargs")
         variables["tools"] = self._guard(tools.shown, self._control_and_tags, "tools") or None
 
-        # A late system message that the template would refuse or move goes through it as a user's turn,
-        # dressed as a tool result so that it does not make the template drop the reasoning before it.
+        # Some templates refuse or move a system message in mid-conversation. Render a user's turn in its
+        # place, and swap the role and text in afterwards. That turn poses as a tool result, because a real
+        # user's turn would make the template drop the reasoning before it.
         stand_in = f"{RESULT}{SLOT}{RESULT_END}"
         shown, late = list(messages), []
         for index, message in enumerate(messages):
@@ -188,7 +192,7 @@ class Prompter:
         return {"messages": messages, **fixed, **self._named}
 
     def _try(self, *roles: str) -> str:
-        """A conversation of numbered slots as the template renders it; empty if it refuses."""
+        """Renders a conversation whose contents are numbered slots; empty if the template refuses it."""
         messages = [{"role": role, "content": f"{SLOT}{index}"} for index, role in enumerate(roles)]
         try:
             return self._template.render(self._variables(messages))
@@ -196,7 +200,7 @@ class Prompter:
             return ""
 
     def _check_unused(self, request: Request, tools: Tools, thinking: bool) -> None:
-        """Refuses tools that could have no effect. What agents send to every model only gets a warning."""
+        """Refuses tools that could have no effect. Options that agents send to any model get a warning."""
         variables = self._template.variables
         if tools.skipped_types:
             log.warning(
@@ -216,7 +220,7 @@ class Prompter:
             log.warning("the chat template does not use the arguments %.200a", sorted(unused))
 
     def _guard_message(self, message: Message) -> Message:
-        """Tags such as <tool_call> stay tokens only where the model or the application wrote them."""
+        """Guards a message, so that tags such as <tool_call> are tokens only in system and assistant text."""
         role, content = message["role"], message["content"]
         wrapped = role == "user" and content.startswith(RESULT) and content.endswith(RESULT_END)
         authored = role in ("system", "assistant")
@@ -227,24 +231,24 @@ class Prompter:
             guarded["content"] = self._guard(content, self._control, "messages")
         return guarded
 
-    def _guard(self, value: Any, spellings: re.Pattern[str], param: str, depth: int = 0) -> Any:
-        """A copy of plain JSON data in which `spellings` will be encoded as text."""
+    def _guard(self, value: Any, token_texts: re.Pattern[str], param: str, depth: int = 0) -> Any:
+        """Copies JSON data, putting GUARD into each match of `token_texts` so that it is encoded as text."""
         if depth > MAX_NESTING:
             raise RequestError(f"{param} passes the nesting limit of {MAX_NESTING}", param)
         if isinstance(value, str):
             check_text(value, param)
             start = 0
-            while found := spellings.search(value, start):
+            while found := token_texts.search(value, start):
                 value = value.replace(found[0], found[0][0] + GUARD + found[0][1:])
                 start = found.start() + 1
             return value
         if isinstance(value, Mapping):
             return {
-                self._guard(str(key), spellings, param): self._guard(item, spellings, param, depth + 1)
+                self._guard(str(key), token_texts, param): self._guard(item, token_texts, param, depth + 1)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            return [self._guard(item, spellings, param, depth + 1) for item in value]
+            return [self._guard(item, token_texts, param, depth + 1) for item in value]
         if value is None or isinstance(value, int | float):
             return value
         raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data", param)
@@ -286,8 +290,6 @@ def file_template(metadata: Mapping[str, Any]) -> str:
     return source
 
 
-def stems(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches spellings less their last character, which a template could supply (`<function=` NAME `>`)."""
-    return any_of(
-        spelling[:-1] if len(spelling) > 3 else spelling for spelling in spellings if len(spelling) > 1
-    )
+def stems(token_texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches token texts less their last character, which a template could add (`<function=` NAME `>`)."""
+    return any_of(text[:-1] if len(text) > 3 else text for text in token_texts if len(text) > 1)

@@ -41,7 +41,7 @@ class Template:
             raise ValueError("it is nested too deeply") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """The text, or RequestError with the template's own reason or the limit that it passed."""
+        """Renders the text, or raises RequestError with the template's reason or the limit it passed."""
         deadline.set(time.thread_time() + MAX_SECONDS)
         context, parts, size = self._compiled.new_context(dict(variables)), [], 0
         try:
@@ -59,7 +59,7 @@ class Template:
 
 
 class GenerationBlocks(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+    """Accepts `{% generation %}`, which marks the assistant's text for training and changes no output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -135,6 +135,6 @@ def to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, keeps key order and escapes no HTML. Keeps the tokenizer's GUARD."""
+    """Writes JSON as transformers' `tojson` does, in key order and with no HTML escapes. Keeps GUARD."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     return re.sub(r"[^\0-~\ud800]+", lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text

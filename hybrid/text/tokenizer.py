@@ -1,4 +1,4 @@
-"""Byte-level BPE, built from the vocabulary in a model's own file."""
+"""Encodes and decodes text with byte-level BPE, built from the vocabulary in a model's own file."""
 
 import codecs
 import copy
@@ -28,7 +28,7 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 
 
 def words(letters: str, number: str) -> str:
-    """The split pattern of GPT-4 and its descendants, which differ in their letters and numbers."""
+    """Builds the split pattern of GPT-4 and its descendants, which differ in their letters and numbers."""
     return (
         rf"{CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -51,13 +51,13 @@ SPLITS = {
 
 # Places where every pattern above starts a new word, whatever lies to either side.
 CUT = re.compile(r"(?s)[ \n,.\u3002\uff0c](?<=\S |[A-Za-z0-9\u3041-\u3096\u4e00-\u9fa5].)")
-PIECE = 4096  # characters encoded at a time
+PASSAGE = 4096  # characters encoded at a time
 CUT_SLACK = 16  # far more tokens than cutting a word in two can add
 SLICE = 32_768  # characters at a time, when sizing up an endless word
 EXACT_COUNT = 262_144  # characters up to which an over-long prompt's tokens are all counted
 MAX_BYTES_PER_TOKEN = 16  # over a whole prompt; real text has about 4, and only padding comes near
 
-# Inside a token's spelling, keeps it from being read as that token. No valid text holds a surrogate.
+# Inside a token's text, keeps it from being read as that token. No valid text holds a surrogate.
 GUARD = "\ud800"
 
 # Tokens are stored with each unprintable byte moved to U+0100 and up.
@@ -66,31 +66,31 @@ TO_BYTES = {256 + rank: byte for rank, byte in enumerate(UNPRINTABLE)}
 
 
 class Tokenizer:
-    """Text to ids and back. Safe to share between threads; encoding releases the GIL.
+    """Turns text into ids and back. Safe to share between threads; encoding releases the GIL.
 
-    `control` holds the tokens that structure a prompt (`<|im_end|>`) and `markup` the other tokens
-    that are matched whole (`<think>`), each by its spelling.
+    `control` holds the tokens that structure a prompt (`<|im_end|>`), and `markup` the other tokens that are
+    matched whole (`<think>`). Both map token text to id.
     """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         pre = pre_tokenizer_name(metadata)
-        spellings = strings(metadata, "tokens")
-        self.size = len(spellings)
+        token_texts = strings(metadata, "tokens")
+        self.size = len(token_texts)
         types = integers(metadata, "token_type", np.full(self.size, TokenType.NORMAL))
         if len(types) != self.size:
             raise ModelError(f"tokenizer.ggml.token_type has {len(types)} entries for {self.size} tokens")
 
         def of_type(*kinds: TokenType) -> dict[str, int]:
             ids = np.flatnonzero(np.isin(types, kinds)).tolist()
-            return {spellings[token]: token for token in ids if spellings[token]}
+            return {token_texts[token]: token for token in ids if token_texts[token]}
 
         self.control = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
         self.markup = of_type(TokenType.USER_DEFINED)
         self._whole = self.markup | self.control
         self._whole_pattern = any_of(self._whole)
-        self._cuts_end_tokens = not any(CUT.search(f"a{spelling}", 2) for spelling in self._whole)
-        self._pieces = {token: spelling.encode() for spelling, token in self._whole.items()}
-        self._pieces |= dict.fromkeys(np.flatnonzero(np.equal(types, TokenType.UNUSED)).tolist(), b"")
+        self._cuts_end_tokens = not any(CUT.search(f"a{token_text}", 2) for token_text in self._whole)
+        self._bytes = {token: token_text.encode() for token_text, token in self._whole.items()}
+        self._bytes |= dict.fromkeys(np.flatnonzero(np.equal(types, TokenType.UNUSED)).tolist(), b"")
 
         self.bos, self.eos, eot, eom = (
             checked_id(metadata.get(f"tokenizer.ggml.{key}"), key, self.size)
@@ -110,12 +110,14 @@ class Tokenizer:
         ]
         self.end_tokens = frozenset(token for token in ends if token is not None)
 
-        vocabulary = dict(zip(spellings, range(self.size), strict=True))
-        if len(vocabulary) < self.size:  # of two tokens with one spelling, the BPE keeps the last
-            shadowed = (token for token, spelling in enumerate(spellings) if vocabulary[spelling] != token)
-            self._pieces = {token: to_bytes(spellings[token]) for token in shadowed} | self._pieces
+        vocabulary = dict(zip(token_texts, range(self.size), strict=True))
+        if len(vocabulary) < self.size:  # of two tokens with one text, the BPE keeps the last
+            shadowed = (
+                token for token, token_text in enumerate(token_texts) if vocabulary[token_text] != token
+            )
+            self._bytes = {token: to_bytes(token_texts[token]) for token in shadowed} | self._bytes
         self._bpe = build_bpe(vocabulary, strings(metadata, "merges"), pre)
-        # A conversation is sent again with every turn, so its pieces are remembered.
+        # A conversation is sent again with every turn, so its passages are remembered.
         self._remembered = lru_cache(2048)(partial(run_bpe, self._bpe))
 
     def with_end_tokens(self, end_tokens: frozenset[int]) -> "Tokenizer":
@@ -125,14 +127,14 @@ class Tokenizer:
         return tokenizer
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """The ids of `text`, with no BOS. With `special`, control and markup tokens are read as such."""
+        """Encodes text, with no BOS. With `special`, the texts of control and markup tokens become those."""
         check_text(text)
         if special:
             return self.encode_prompt(text)
-        return [token for part in pieces(text) for token in run_bpe(self._bpe, part)]
+        return [token for part in passages(text) for token in run_bpe(self._bpe, part)]
 
     def encode_prompt(self, text: str, context_length: int | None = None) -> list[int]:
-        """Like `encode`, but honours GUARD, and gives up early on a text far beyond `context_length`."""
+        """Encodes like `encode`, but honours GUARD, and refuses a text far beyond `context_length` early."""
         limit = context_length if len(text) > EXACT_COUNT else None
 
         def check(at_least: int) -> None:
@@ -142,15 +144,15 @@ class Tokenizer:
         check_length(text, context_length)
         if limit and self._cuts_end_tokens:
             cuts = 0
-            for start in range(0, len(text), PIECE):
-                cuts += len(CUT.findall(text, start, start + PIECE))
+            for start in range(0, len(text), PASSAGE):
+                cuts += len(CUT.findall(text, start, start + PASSAGE))
                 check(cuts)
 
         ids: list[int] = []
         for part in self._parts(text):
             if isinstance(part, int):
                 ids.append(part)
-            elif len(part) <= PIECE:
+            elif len(part) <= PASSAGE:
                 ids += self._remembered(part)
             else:  # one endless word: size it up in slices before paying for the whole
                 estimate = len(ids)
@@ -163,19 +165,19 @@ class Tokenizer:
         return ids
 
     def _parts(self, text: str) -> Iterator[int | str]:
-        """Whole tokens, and between them pieces of text that can be encoded apart."""
+        """Yields the ids of control and markup tokens, and the passages of text between them."""
         start = 0
         for match in self._whole_pattern.finditer(text):
-            yield from pieces(text[start : match.start()].replace(GUARD, ""))
+            yield from passages(text[start : match.start()].replace(GUARD, ""))
             yield self._whole[match[0]]
             start = match.end()
-        yield from pieces(text[start:].replace(GUARD, ""))
+        yield from passages(text[start:].replace(GUARD, ""))
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes, which may be part of a character. Padding has none."""
+        """Returns a token's bytes, which may be part of a character. A padding token has none."""
         if not 0 <= token < self.size:
             raise RequestError(f"the token id {token} is outside the vocabulary of {self.size} tokens")
-        known = self._pieces.get(token)
+        known = self._bytes.get(token)
         return to_bytes(self._bpe.id_to_token(token) or "") if known is None else known
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -210,31 +212,31 @@ def check_text(text: str, param: str | None = None) -> None:
 
 
 def check_length(text: str, context_length: int | None) -> None:
-    """Refuses by size alone: megabytes of very long tokens would take seconds to count."""
+    """Refuses a text by its size alone, since megabytes of very long tokens would take seconds to count."""
     size = len(text.encode(errors="ignore")) // MAX_BYTES_PER_TOKEN if len(text) > EXACT_COUNT else 0
     if context_length and size >= context_length:
         words = f"counts as at least {{}} tokens at the limit of {MAX_BYTES_PER_TOKEN} bytes a token"
         raise ContextLengthError(size, context_length, words)
 
 
-def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `spellings`; nothing, if there are none."""
+def any_of(token_texts: Iterable[str]) -> re.Pattern[str]:
+    """Builds a pattern that matches the longest of the token texts; nothing, if there are none."""
     # Grouped by how they start, so that a text full of "<" does not try every one at each.
     groups = (
-        f"{re.escape(head)}(?:{'|'.join(re.escape(spelling[2:]) for spelling in group)})"
-        for head, group in groupby(sorted(spellings, reverse=True), key=lambda spelling: spelling[:2])
+        f"{re.escape(head)}(?:{'|'.join(re.escape(token_text[2:]) for token_text in group)})"
+        for head, group in groupby(sorted(token_texts, reverse=True), key=lambda token_text: token_text[:2])
     )
     return re.compile("|".join(groups) or "(?!)")
 
 
-def pieces(text: str) -> Iterator[str]:
-    """Slices that encode apart as they would together, of about PIECE characters where the text allows."""
-    start, window = 0, PIECE // 2
-    while len(text) - start > PIECE and window < len(text):
-        if cut := CUT.search(text, window, window + PIECE // 2):
+def passages(text: str) -> Iterator[str]:
+    """Cuts text into passages of about PASSAGE characters, only where a cut cannot change its tokens."""
+    start, window = 0, PASSAGE // 2
+    while len(text) - start > PASSAGE and window < len(text):
+        if cut := CUT.search(text, window, window + PASSAGE // 2):
             yield text[start : cut.start()]
             start = window = cut.start()
-        window += PIECE // 2
+        window += PASSAGE // 2
     if start < len(text):
         yield text[start:]
 
@@ -243,11 +245,11 @@ def run_bpe(bpe: tokenizers.Tokenizer, text: str) -> "array[int]":
     return array("i", bpe.encode_batch_fast([text])[0].ids)  # the batch call is the one that releases the GIL
 
 
-def to_bytes(spelling: str) -> bytes:
+def to_bytes(token_text: str) -> bytes:
     try:
-        return spelling.translate(TO_BYTES).encode("latin-1")
+        return token_text.translate(TO_BYTES).encode("latin-1")
     except UnicodeEncodeError:  # an added token that the converter left marked as ordinary
-        return spelling.encode()
+        return token_text.encode()
 
 
 def pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
@@ -289,13 +291,16 @@ def checked_id(token: Any, key: str, size: int) -> int | None:
 
 
 def most_bytes(texts: Iterable[str]) -> int:
-    """The longest text's length in UTF-8, where the byte 0xFF never occurs and so can part them."""
+    """Returns the longest text's length in UTF-8. The byte 0xFF never occurs there, so it separates them."""
     joined = np.frombuffer("\udcff".join(texts).encode(errors="surrogateescape"), np.uint8)
     return int(np.diff(np.flatnonzero(joined == 0xFF), prepend=-1, append=len(joined)).max()) - 1
 
 
 def build_bpe(vocabulary: dict[str, int], merges: list[str], pre: str) -> tokenizers.Tokenizer:
-    """Most of the time that a small model takes to load. So merges are gone through only after a failure."""
+    """Builds the library's tokenizer.
+
+    This is most of a small model's load time, so the merges are checked one by one only after a failure.
+    """
     try:
         if most_bytes(merges) > most_bytes(vocabulary) + 1:
             raise ValueError("a merge is longer than any token")  # which would make the library panic

@@ -1,4 +1,4 @@
-"""Chooses each step's draft. Drafters only propose, so nothing here can change a reply, only its speed."""
+"""Chooses each step's draft for speculative decoding. A draft can change a reply's speed, never its text."""
 
 import logging
 from collections.abc import Sequence
@@ -22,10 +22,13 @@ PROBE_SHARE = 0.012  # of the decoding time, spent on seeing whether an unprofit
 
 
 class Drafting:
-    """Call `begin` for each reply, then `propose` and `learn` around each step."""
+    """Picks the drafter and the draft length that promise the most tokens a second.
+
+    Call `begin` for each reply, then `propose` before each step and `learn` after it.
+    """
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
-        """Makes every refusal, before any weights are loaded."""
+        """Checks the draft settings, so that a bad one is refused before any weights are loaded."""
         self.settings = settings
         self._most = DRAFT_MAX if settings.draft_max is None else settings.draft_max
         if settings.draft == "off":
@@ -83,11 +86,11 @@ class Drafting:
             self.ngram.begin()
         if self.network:
             self.network.begin(tokens, header)
-            # One that is mostly right but was too dear has its cost measured again.
+            # A network that is mostly right but was too slow has its cost measured again.
             self._retry = self._odds.value > 0.5 and self.network.backlog(tokens)[0] <= CATCH_UP
 
     def propose(self, tokens: Ids, forced: Sequence[int], room: int) -> list[int]:
-        """At most `room` tokens to follow the context. `forced` are those already known to come."""
+        """Returns at most `room` tokens to follow the context. `forced` are those known to come."""
         limit, self._from_network = min(room, self.most), False
         if forced or not limit or not self.pace.known(len(tokens)):
             return list(forced[:limit])
@@ -102,7 +105,7 @@ class Drafting:
         return guess[:count]
 
     def learn(self, position: int, draft: Sequence[int], emitted: Sequence[int], seconds: float) -> None:
-        """The step at `position` took `seconds` in the runner, and gave `emitted`."""
+        """Records that the step at `position` took `seconds` in the runner, and gave `emitted`."""
         self.pace.record(position, len(draft), seconds)
         if self.ngram:
             self.ngram.learn(emitted)
@@ -113,5 +116,6 @@ class Drafting:
             self._unused_seconds += seconds
 
     def _probe_due(self, network: Network, tokens: Ids) -> bool:
+        """Returns whether to try a network that does not seem to pay, in case that has changed."""
         cost = network.backlog(tokens)[1] + network.token.value + self.pace.row.value * self.pace.step.value
         return self._retry or cost <= PROBE_SHARE * self._unused_seconds

@@ -1,4 +1,4 @@
-"""Drafters that run a network: the file's own MTP head, or a second model."""
+"""Drafts for speculative decoding with a network: the file's own MTP head, or a second model."""
 
 import logging
 import time
@@ -21,24 +21,24 @@ from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)
 
-CATCH_UP = 256  # the most that a draft model reads between two steps, so that the reply keeps flowing
+CATCH_UP = 256  # the most tokens that a draft model prefills between two steps, so the reply keeps flowing
 
 
 class Network(Protocol):
     token: Measure  # the seconds that proposing one token takes
 
     def begin(self, tokens: Ids, header: int) -> None:
-        """A reply starts. The next turn's prompt will probably share the first `header` tokens."""
+        """Starts a reply. The next turn's prompt will probably share the first `header` tokens."""
 
     def backlog(self, tokens: Ids) -> tuple[int, float]:
-        """How many tokens must be read before the next proposal, and the seconds that will take."""
+        """Returns how many tokens must be prefilled before the next proposal, and the seconds for that."""
 
     def propose(self, tokens: Ids, count: int) -> list[int]:
-        """At most `count` tokens to follow the context."""
+        """Returns at most `count` tokens to follow the context."""
 
 
 class Head:
-    """The runner keeps the head abreast of the model, so it never has a backlog."""
+    """Drafts with the MTP head. The runner updates the head at every step, so it never has a backlog."""
 
     def __init__(self, runner: FallbackRunner) -> None:
         self.runner, self.token = runner, Measure(0.0)
@@ -57,14 +57,15 @@ class Head:
 
 
 class DraftModel:
-    """Its state cannot be rewound either, so it reads only accepted tokens, and only verifies its own drafts.
+    """Drafts with a second, smaller model.
 
-    One snapshot, from before the generation header, takes it from one turn to the next.
+    Its recurrent state cannot be rewound, so only accepted tokens enter it, and its own guesses go through
+    `verify`. One snapshot, from before the generation header, carries it from one turn to the next.
     """
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
         self.runner = FallbackRunner(weights, settings)
-        self.token, self._read = Measure(0.0), Measure()
+        self.token, self._prefill = Measure(0.0), Measure()
         self._header, self._failed = 0, False
         self._snapshot: Snapshot | None = None
         self._restore: Snapshot | None = None  # put off until a draft is wanted
@@ -78,8 +79,8 @@ class DraftModel:
                 self._restore = self._snapshot
 
     def backlog(self, tokens: Ids) -> tuple[int, float]:
-        unread = len(tokens) - 1 - len(self._restore.tokens if self._restore else self.runner.tokens)
-        return unread, unread * self._read.value
+        pending = len(tokens) - 1 - len(self._restore.tokens if self._restore else self.runner.tokens)
+        return pending, pending * self._prefill.value
 
     def propose(self, tokens: Ids, count: int) -> list[int]:
         if self._failed or len(tokens) + count > self.runner.config.context_length:
@@ -99,33 +100,34 @@ class DraftModel:
             return []
 
     def _catch_up(self, tokens: Ids) -> bool:
-        """Reads what lies before the header, or a long way back. Whether the rest is now within one step."""
+        """Prefills up to CATCH_UP tokens of the backlog. Returns whether the rest fits in one step."""
         if self._restore:
             self.runner.restore(self._restore)
             self._restore = None
         held = len(self.runner.tokens)
         if held < self._header:
-            self._read_to(tokens, min(held + CATCH_UP, self._header))
+            self._prefill_to(tokens, min(held + CATCH_UP, self._header))
             if len(self.runner.tokens) < self._header:
                 return False
             self._snapshot = self.runner.snapshot()
         if len(tokens) - len(self.runner.tokens) > VERIFY_ROWS:
-            self._read_to(tokens, min(len(self.runner.tokens) + CATCH_UP, len(tokens) - 1))
+            self._prefill_to(tokens, min(len(self.runner.tokens) + CATCH_UP, len(tokens) - 1))
             return len(self.runner.tokens) == len(tokens) - 1
         return True
 
-    def _read_to(self, tokens: Ids, stop: int) -> None:
-        start, unread = time.perf_counter(), tokens[len(self.runner.tokens) : stop].tolist()
-        self.runner.extend(unread)
-        self._read.add((time.perf_counter() - start) / len(unread))
+    def _prefill_to(self, tokens: Ids, stop: int) -> None:
+        start, pending = time.perf_counter(), tokens[len(self.runner.tokens) : stop].tolist()
+        self.runner.extend(pending)
+        self._prefill.add((time.perf_counter() - start) / len(pending))
 
 
 def extends(tokens: Ids, prefix: Ids) -> bool:
+    """Returns whether the tokens start with `prefix` and go on past it."""
     return len(prefix) < len(tokens) and np.array_equal(tokens[: len(prefix)], prefix)
 
 
 def find_draft_model(target: Weights, settings: Settings) -> tuple[Weights, Settings]:
-    """The model that `settings.draft` names, checked against the target, and the settings to run it with."""
+    """Opens the model that `settings.draft` names, checks its vocabulary, and derives its settings."""
     weights = load_weights(hub.resolve(settings.draft, settings.offline))
     refusal = f"the vocabulary of the draft model {settings.draft} does not match the model's"
     if weights.config.vocab != target.config.vocab:

@@ -1,4 +1,4 @@
-"""Drafts by finding the context's last tokens earlier in it, and proposing what followed them there."""
+"""Drafts for speculative decoding by prompt lookup: proposes what followed the last tokens before."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,10 +11,11 @@ MEMORY = 24
 
 
 class Ngram:
-    """The context is kept as a string, one character a token, because `rfind` needs no index.
+    """Finds the context's last tokens earlier in it, and follows that match for as long as it holds.
 
-    A match is followed without a search for as long as it holds. A guess is scored against the reply even
-    when it was not worth verifying, so the odds stay current at no cost.
+    The context is kept as a string, one character a token, so that `rfind` searches it without an index. A
+    guess is scored against the reply even when it was not worth verifying, so the odds stay current at no
+    cost.
     """
 
     def __init__(self) -> None:
@@ -28,7 +29,7 @@ class Ngram:
         self._guess: list[int] = []
 
     def guess(self, tokens: Ids, limit: int) -> list[int]:
-        """`tokens` must extend those of the last call since `begin`, by what `learn` was told."""
+        """Returns up to `limit` tokens. `tokens` must have grown only by what `learn` was told."""
         if not self._matched:
             self._search(tokens)
         found = tokens[self._source : self._source + limit + 1].tolist() if self._matched else []
@@ -37,6 +38,7 @@ class Ngram:
         return self._guess[:limit]
 
     def odds(self, count: int) -> Iterator[float]:
+        """Yields each guessed token's chance of acceptance, if those before it are accepted."""
         return (self._odds[min(self._matched + ahead, LONGEST)].value for ahead in range(count))
 
     def learn(self, emitted: Sequence[int]) -> None:

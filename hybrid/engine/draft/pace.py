@@ -1,4 +1,4 @@
-"""How long a draft is worth making, from what has been accepted and what steps have cost."""
+"""Chooses the draft length in speculative decoding, from acceptance rates and measured step times."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -36,14 +36,14 @@ class Measure:
 
 
 class Pace:
-    """A step that verifies `k` drafted tokens takes `step * (1 + row * k)` seconds."""
+    """Models the cost of a step: verifying `k` drafted tokens takes `step * (1 + row * k)` seconds."""
 
     def __init__(self) -> None:
         self.step, self.row = Measure(), Measure(ROW_COST, ROW_COST)
         self._position = self._plain_steps = 0
 
     def known(self, position: int) -> bool:
-        """Whether a plain step has been timed near this position."""
+        """Returns whether a plain step has been timed near this position."""
         return self.step.value > 0 and abs(position - self._position) < STALE_POSITIONS
 
     def record(self, position: int, drafted: int, seconds: float) -> None:
@@ -60,10 +60,9 @@ class Pace:
             self.row.add(ROW_COST)
 
     def best(self, odds: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
-        """The draft length with the greatest expected speed-up, and that speed-up.
+        """Returns the draft length with the greatest expected speed-up, and that speed-up.
 
-        `odds` gives each token's chance if those before it are accepted, and proposing one takes
-        `token_seconds`.
+        `odds` gives each token's chance if those before it are accepted. Proposing one takes `token_seconds`.
         """
         cost = self.row.value + token_seconds / self.step.value
         best, reach, expected = (0, MARGIN), 1.0, 1.0

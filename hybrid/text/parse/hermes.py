@@ -1,4 +1,4 @@
-"""Tool calls as JSON, the format of Hermes, Qwen2.5 and Qwen3:
+"""Parses tool calls written as JSON, the format of Hermes, Qwen2.5 and Qwen3:
 
 <tool_call>
 {"name": "weather", "arguments": {"city": "Paris"}}
@@ -33,7 +33,7 @@ CUT_SHORT = Tag(
 
 
 def announce(stream: Stream, declared: Container[str]) -> Reading[str | None]:
-    """The name of the function that is called here, if one is. Consumes nothing."""
+    """Returns the name of the function that is called here, if one is. Consumes nothing."""
     if not (start := (yield from stream.peek(OBJECT))):
         return None
     if named := (yield from stream.peek(*NAME_FIRST, at=start.end())):
@@ -93,6 +93,6 @@ def read_arguments(stream: Stream, signature: Signature, write: Sink) -> Reading
 
 
 def lark(rule: str, name: str, schema: Json, options: Json) -> str:
-    """A grammar rule for what lies between OPENING and CLOSING in a call with these arguments."""
+    """Writes the Lark rule for what lies between OPENING and CLOSING in a call with these arguments."""
     head = quoted(f'{name}", "arguments": ')
     return f'{rule}: {head} %json {json.dumps({**schema, **options})} "}}"\n'

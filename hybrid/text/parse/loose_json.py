@@ -34,7 +34,7 @@ def quoted(text: str) -> str:
 
 
 def escaping(write: Sink) -> Sink:
-    """A sink for the inside of a JSON string."""
+    """Wraps a sink, escaping text for the inside of a JSON string."""
     return lambda text: write(quoted(text)[1:-1])
 
 
@@ -54,7 +54,7 @@ def read_value(stream: Stream, write: Sink, depth: int = 0) -> Reading[None]:
 
 
 def read_object(stream: Stream, write: Sink, read_member: Callable[[str], Reading[None]]) -> Reading[None]:
-    """From an opening brace. `read_member` reads and writes the value of the key that it is given."""
+    """Reads an object from its opening brace. `read_member` reads and writes the given key's value."""
 
     def member() -> Reading[None]:
         key = yield from read_text(stream, KEY_END)
@@ -83,7 +83,7 @@ def read_items(
 
 
 def read_text(stream: Stream, end: Tag = WORD_END) -> Reading[str]:
-    """A whole string, or a bare word."""
+    """Reads a whole string, or a bare word."""
     parts: list[str] = []
     if stream.text[0] in QUOTES:
         yield from read_string(stream, parts.append)
@@ -94,7 +94,7 @@ def read_text(stream: Stream, end: Tag = WORD_END) -> Reading[str]:
 
 
 def read_string(stream: Stream, sink: Sink) -> Reading[None]:
-    """From an opening quote. `sink` gets the characters that the string stands for."""
+    """Reads a string from its opening quote. `sink` gets the characters that it stands for."""
     end = STRING_END[stream.consume(1)]
     while (tag := (yield from stream.until((BACKSLASH, end), sink))) is BACKSLASH:
         if escape := (yield from stream.take(ESCAPE)):
@@ -112,7 +112,7 @@ def read_string(stream: Stream, sink: Sink) -> Reading[None]:
 
 
 def repair(text: str) -> str | None:
-    """`text` as valid JSON; None if more than one value stands there."""
+    """Rewrites `text` as valid JSON; None if it holds more than one value."""
     parts: list[str] = []
     whole = False
 

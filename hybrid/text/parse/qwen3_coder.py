@@ -1,4 +1,4 @@
-"""Tool calls as XML-like markup, the format of Qwen3-Coder and Qwen3.5:
+"""Parses tool calls written as XML-like markup, the format of Qwen3-Coder and Qwen3.5:
 
 <tool_call>
 <function=weather>
@@ -85,12 +85,12 @@ ANNOTATIONS = {
 
 
 def name_in(tag: re.Match[str]) -> str:
-    """From `=x`, and also from `="x"` and ` name="x"`."""
+    """Extracts the name from a tag that has `=x`, `="x"` or ` name="x"`."""
     return re.sub(r"\A\s*(name\s*)?=", "", tag[1]).strip(" \t\r\"'")
 
 
 def announce(stream: Stream, declared: Container[str]) -> Reading[str | None]:
-    """The name of the function that is called here, if one is. Consumes nothing."""
+    """Returns the name of the function that is called here, if one is. Consumes nothing."""
     head = yield from stream.peek(WRAPPED_FUNCTION, FUNCTION)
     if not head or not (yield from stream.peek(PARAMETER, *CLOSERS, JSON_BODY, *NO_MORE, at=head.end())):
         return None
@@ -132,7 +132,7 @@ def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) ->
 
 
 def without_last_return(sink: Sink) -> Sink:
-    """For a value that CRLF frames. A carriage return is passed on once something follows it."""
+    """Wraps a sink to drop a value's last carriage return, which belongs to the CRLF that frames it."""
     held = ""
 
     def feed(text: str) -> None:
@@ -173,7 +173,7 @@ def read_value(stream: Stream, unseen: Container[str], is_text: bool, sink: Sink
 
 
 def is_end(stream: Stream, at: int, unseen: Container[str], quoting: bool) -> Reading[bool]:
-    """Whether what stands at this offset may follow a value."""
+    """Returns whether what stands at this offset may follow a value."""
     closer = yield from stream.peek(*CLOSERS, at=at)
     if (yield from stream.peek(*NO_MORE, at=closer.end() if closer else at)):
         return True
@@ -187,7 +187,7 @@ def is_end(stream: Stream, at: int, unseen: Container[str], quoting: bool) -> Re
 
 
 def goes_on(stream: Stream, at: int) -> Reading[bool]:
-    """Whether this offset lies in a value that is yet to be closed."""
+    """Returns whether this offset lies in a value that is yet to be closed."""
     _, tag = yield from stream.find((LATER_END, LATER_CALL), at + LOOKAHEAD, at)
     return tag is LATER_END
 
@@ -245,7 +245,7 @@ class Value:
 
 
 def lark(rule: str, name: str, schema: Json, options: Json) -> str:
-    """Grammar rules for what lies between OPENING and CLOSING in a call with these arguments."""
+    """Writes the Lark rules for what lies between OPENING and CLOSING in a call with these arguments."""
     head, properties = quoted(f"{name}>\n"), declared_properties(schema)
     if (  # only as one JSON object can these arguments be held to the schema
         properties is None
@@ -280,7 +280,7 @@ def all_of(conditions: list[str]) -> str:
 
 
 def bare_text(schema: Any, root: Json, depth: int = 0) -> str | None:
-    """A Lark terminal for a string that can be held to its schema without quotes. Other values are JSON."""
+    """Writes a Lark terminal for a string that can follow its schema unquoted; None for other values."""
     if not isinstance(schema, Mapping) or depth > 3:
         return None
     keys, types = schema.keys() - ANNOTATIONS, as_list(schema.get("type"))
@@ -303,7 +303,7 @@ def bare_text(schema: Any, root: Json, depth: int = 0) -> str | None:
 
 
 def standalone(schema: Json, root: Json) -> Json:
-    """A part of `root` as a document of its own, in which its references still hold."""
+    """Makes a part of `root` a schema of its own, in which its references still hold."""
     if '"$ref"' not in json.dumps(schema):
         return schema
     inner = {key: value for key, value in root.items() if key not in ("$id", "$schema")}

@@ -1,4 +1,4 @@
-"""The states of a reply: reasoning, then answer text and tool calls."""
+"""Parses a reply into its sections: reasoning, then answer text and tool calls."""
 
 import re
 from dataclasses import replace
@@ -118,7 +118,7 @@ class ReplyParser:
                 break
 
     def _until(self, stream: Stream, tags: tuple[Tag, ...], sink: Sink) -> Reading[Tag]:
-        """Answer text up to one of `tags`, less any end of reasoning that comes too late."""
+        """Consumes answer text up to one of `tags`, dropping a </think> that follows a forced one."""
         late = (THINK_END_OF_LINE,) if self.interrupted and self._request.constraint is None else ()
         while (tag := (yield from stream.until((*tags, *late), sink))) in late:
             yield from self._gap(stream)
@@ -144,7 +144,7 @@ class ReplyParser:
         self._text("".join(self._space))
 
     def _announce(self, stream: Stream) -> Reading[tuple[str, Any] | None]:
-        """The name and format of the call that starts here; None if the markup is only mentioned."""
+        """Returns the name and format of the call that starts here; None if its markup is only mentioned."""
         if self._last == "`" and not self._exact:
             return None
         self.in_tool_call = True
@@ -158,7 +158,11 @@ class ReplyParser:
         return (name, form) if name else None
 
     def _is_quotation(self, stream: Stream, name: str) -> Reading[bool]:
-        """A made-up function in passing, a call in a code block, or a draft in reasoning that goes on."""
+        """Returns whether the call that starts here is only quoted.
+
+        It is if it names an undeclared function in mid-line or in the reasoning, or if a code block or the
+        reasoning around it goes on to close.
+        """
         if name not in self._tools and (self._line or self.in_reasoning):
             return True
         closers = (FENCE,) * self._fenced + (ANSWER_FOLLOWS,) * self.in_reasoning
@@ -182,7 +186,7 @@ class ReplyParser:
         self.in_tool_call = False
 
     def _prose(self, text: str) -> None:
-        """Reasoning, or answer text that a call may follow. Trailing white space waits to see what does."""
+        """Emits reasoning or answer text. Trailing white space is held, and dropped if markup follows."""
         *lines, rest = text.split("\n")
         for line in lines:
             self._fenced ^= (self._line + line).lstrip().startswith("```")

@@ -1,4 +1,4 @@
-"""Stop strings, matched across chunks."""
+"""Matches stop strings across chunks of text."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class Stops:
 
 
 def beginning(text: str, stop: str) -> int:
-    """The offset of the longest ending of `text` with which `stop` starts."""
+    """Returns the offset of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop)))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

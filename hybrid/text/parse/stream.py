@@ -1,4 +1,4 @@
-"""Text that arrives in chunks, read by parsers written as if they had it all.
+"""Feeds text that arrives in chunks to parsers that are written as if they had it all.
 
 A parser is a generator, which yields when it needs more text. No method here answers until more
 text could not change the answer, so every chunking of an output parses alike.
@@ -56,7 +56,7 @@ def first_of(tags: tuple[Tag, ...]) -> re.Pattern[str]:
 
 
 class Stream:
-    """`text` is what has arrived and is not yet consumed. Offsets count from its start."""
+    """Buffers text for one parser. `text` has arrived and is not yet consumed; offsets count from there."""
 
     def __init__(self, parser: Callable[["Stream"], Reading[object]]) -> None:
         self.text = ""
@@ -77,7 +77,7 @@ class Stream:
         return taken
 
     def peek(self, *tags: Tag, at: int = 0) -> Reading[re.Match[str] | None]:
-        """The first of `tags` that stands at this offset."""
+        """Matches the first of `tags` that stands at this offset. Consumes nothing."""
         for tag in tags:
             while not (match := tag.whole.match(self.text, at)) and tag.beginning.match(self.text, at):
                 yield
@@ -101,7 +101,7 @@ class Stream:
             yield
 
     def find(self, tags: tuple[Tag, ...], limit: int, at: int = 0) -> Reading[tuple[int, Tag | None]]:
-        """Where one of `tags` or THE_END next stands, if that is before `limit`. Consumes nothing."""
+        """Finds where one of `tags` or THE_END next stands, if that is before `limit`. Consumes nothing."""
         while True:
             at, tag = self._search((*tags, THE_END), at)
             if at >= limit:
@@ -124,7 +124,7 @@ class Stream:
             raise CutOff
 
     def _search(self, tags: tuple[Tag, ...], at: int) -> tuple[int, Tag | None]:
-        """The first offset at which a tag may stand, and the tag if that is already certain."""
+        """Returns the first offset at which a tag may stand, and the tag if that is already certain."""
         found = first_of(tags).search(self.text, at)
         at = found.start() if found else len(self.text)
         for tag in tags:

@@ -45,11 +45,11 @@ class Parameter:
     listed: frozenset[str] = frozenset()
 
     def takes(self, opener: str) -> bool:
-        """Whether the value may be the kind of container that starts with this character."""
+        """Returns whether the value may be the kind of container that starts with this character."""
         return CONTAINERS.get(opener) in self.types
 
     def json(self, text: str) -> str:
-        """The JSON for a value written as bare text: a string, unless it plainly is of a wanted type."""
+        """Converts bare text to JSON: a string, unless it plainly is of a type that the schema wants."""
         if text in self.listed:
             return quoted(text)
         if "string" in self.types:
@@ -85,7 +85,7 @@ class Parameter:
 
 
 def is_literal(text: str) -> bool:
-    """Whether every word in `text` is quoted, a number or a constant."""
+    """Returns whether every word in `text` is quoted, a number or a constant."""
     bare = re.sub(r"""(?s)"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", "", text)
     return all(word in EXACT_WORDS or NUMBER.fullmatch(word) for word in re.findall(r"[^\s,:{}\[\]]+", bare))
 
@@ -120,7 +120,7 @@ class Signature:
 
 
 def declared_properties(schema: Json) -> Json | None:
-    """An object's properties, if each stands alone and the object needs no others."""
+    """Returns an object's properties if each can be constrained alone and no others are needed."""
     properties, required = schema.get("properties"), schema.get("required", [])
     if (
         not isinstance(properties, Mapping)
@@ -132,7 +132,7 @@ def declared_properties(schema: Json) -> Json | None:
 
 
 def branches(schema: Any, root: Json) -> Iterator[Json]:
-    """A schema and every one that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`, once each."""
+    """Yields a schema and all that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`, once each."""
     waiting, seen = [schema], set()
     while waiting:
         if isinstance(branch := waiting.pop(), Mapping) and id(branch) not in seen:
@@ -144,7 +144,7 @@ def branches(schema: Any, root: Json) -> Iterator[Json]:
 
 
 def resolve(reference: Any, root: Json) -> Any:
-    """What a reference within the document points to, or None."""
+    """Returns what a reference within the document points to, or None."""
     if not isinstance(reference, str) or not reference.startswith("#"):
         return None
     target: Any = root
