@@ -14,7 +14,7 @@ from hybrid.text.grammar import Grammar, GrammarCompiler
 from hybrid.text.prompt import Prompt, Prompter
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import Tools, resolve_tools
-from hybrid.validate import check_ids, check_request
+from hybrid.validate import check_request
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,6 @@ class FrontEnd:
         tokenizer = Tokenizer(file.metadata)
         self.prompter = Prompter(file.metadata, tokenizer, settings)
         self.tokenizer = tokenizer.with_end_tokens(self.prompter.end_tokens)
-        self._vocab = min(config.vocab, tokenizer.size)
         self._grammars = GrammarCompiler(self.tokenizer, self.prompter.tool_format)
 
     @cached_property
@@ -67,11 +66,9 @@ class FrontEnd:
 
         Only one fault of a request can show later: a grammar that llguidance gives up on in mid-answer.
         """
-        check_request(request, self._vocab)
+        check_request(request, self.tokenizer.size)
         tools = resolve_tools(request)
         prompt = self.prompter.build(request, self.context_length, tools)
-        if self._vocab < self.tokenizer.size:  # some tokens have no row in the embedding
-            check_ids(prompt.tokens, self._vocab, "prompt")
         room = self.context_length - len(prompt.tokens)
         return Prepared(
             request,
