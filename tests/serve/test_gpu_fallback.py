@@ -150,7 +150,7 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
     with load(model, gpu=False) as session:
         expected = session.generate(prompt, **options).token_ids
     with load(model) as session:
-        faults.when(backend.Program, "run", lambda program, tokens, position: position == 71, True)
+        faults.when(backend.Program, "run", lambda program, step: step.spans[0].start == 71, True)
         with mock.patch.object(Runner, "extend", autospec=True, side_effect=Runner.extend) as extend:
             assert session.generate(prompt, **options).token_ids == expected
         on_cpu = [tokens for (runner, tokens), _ in extend.call_args_list if runner.backend.name == "cpu"]
