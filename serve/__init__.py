@@ -1,1 +1,1 @@
-"""The HTTP server: one worker thread drives the session, and each wire format encodes its events."""
+"""The HTTP server: one worker thread drives the session, and each protocol encodes its events."""

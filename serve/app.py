@@ -1,69 +1,108 @@
-"""The route table: the probes, the metrics, the chat page, and every wire format's routes."""
+"""The FastAPI application: the probes, the metrics, the pages, and every protocol's routes."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
-from starlette.applications import Starlette
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
-from hybrid.serve import page
+from hybrid.serve import openapi, page
 from hybrid.serve.exchange import RETRY_SECONDS, Endpoint, error_response, json_response
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import WIRE_FORMATS
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
+from hybrid.serve.schemas.health import Health
 from hybrid.serve.worker import Worker
 from hybrid.version import __version__
 
 
-def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> Starlette:
+def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastAPI:
     born = time.monotonic()
+    app = openapi.DescribedApp(
+        title="hybrid",
+        version=__version__,
+        openapi_url=None,  # FastAPI's own route would build the document on the event loop
+        exception_handlers={HTTPException: no_route},
+        # FastAPI would otherwise report to any OpenTelemetry provider that the environment sets up.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
 
-    async def ready(request: Request) -> Response:
+    def add(method: str, path: str, endpoint: Callable[..., Any], operation: dict[str, Any] | None) -> None:
+        """Adds a route, with its OpenAPI operation if it is part of the API. A GET also answers HEAD."""
+        app.add_api_route(
+            path,
+            endpoint,
+            methods=[method],
+            response_class=Response,
+            include_in_schema=operation is not None,
+            openapi_extra=operation,
+        )
+        if method == "GET":
+            app.add_api_route(path, endpoint, methods=["HEAD"], include_in_schema=False)
+
+    async def ready() -> Response:
         facts = health(worker, time.monotonic() - born)
-        return probe(facts, facts["status"] == "ok")
+        return probe(facts, facts.status == "ok")
 
-    async def live(request: Request) -> Response:
+    async def live() -> Response:
         facts = health(worker, time.monotonic() - born)
-        return probe(facts, facts["status"] != "stalled")
+        return probe(facts, facts.status != "stalled")
 
-    routes = [
-        *(Route(path, ready) for path in ("/health", "/health/ready", "/ready")),
-        Route("/health/live", live),
-        Route("/metrics", lambda request: metrics.response()),
-        *page.routes,
-        *(
-            Route(path, Endpoint(handler, worker, options), methods=[method])
-            for wire in WIRE_FORMATS
-            for method, path, handler in wire.routes
-        ),
-    ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
+    for path in ("/health", "/health/ready", "/ready"):
+        add("GET", path, ready, openapi.probe("Says whether the server is ready for requests."))
+    add("GET", "/health/live", live, openapi.probe("Says whether the server is making progress."))
+    for wire in WIRE_FORMATS:
+        for route in wire.routes:
+            add(
+                route.method,
+                route.path,
+                Endpoint(route, worker, options).respond,
+                openapi.operation(wire, route),
+            )
+    add(
+        "GET",
+        "/metrics",
+        metrics.response,
+        openapi.text("Gives Prometheus metrics.", "text/plain", keyed=True),
+    )
+    add(
+        "GET", page.SCHEMA_PATH, app.schema_response, openapi.text("Gives this document.", "application/json")
+    )
+    add("GET", page.DOCS_PATH, openapi.docs_page, openapi.text("Shows this document.", "text/html"))
+    for path in page.FILES:
+        add(
+            "GET",
+            path,
+            page.page_file,
+            openapi.text("Shows the chat page.", "text/html") if path == "/" else None,
+        )
+    for path in page.DOCS_FILES:
+        add("GET", path, openapi.docs_file, None)
+    return app
 
 
-def health(worker: Worker, uptime: float) -> dict[str, Any]:
-    """Plain attribute reads: it takes neither the session's mutex nor the queue's lock."""
+def health(worker: Worker, uptime: float) -> Health:
+    """Returns the server's state, without taking the session's mutex or the queue's lock."""
     session = worker.session
     on_gpu = session is not None and session.on_gpu
-    return {
-        "status": worker.status,
-        "version": __version__,
-        "model_loaded": session is not None,
-        "uptime_sec": round(uptime, 3),
-        "on_gpu": on_gpu,
-        "compute_mode": "gpu" if on_gpu else "cpu",
-        "backend": session.backend if session else None,
-        "fallback_reason": session.fallback_reason if session else None,
-        "context_length": session.context_length if session else None,
-        "busy": worker.running is not None,
-        "queue_depth": len(worker.waiting),
-    }
+    return Health(
+        status=worker.status,
+        version=__version__,
+        model_loaded=session is not None,
+        uptime_sec=round(uptime, 3),
+        on_gpu=on_gpu,
+        compute_mode="gpu" if on_gpu else "cpu",
+        backend=session.backend if session else None,
+        fallback_reason=session.fallback_reason if session else None,
+        context_length=session.context_length if session else None,
+        busy=worker.busy,
+        queue_depth=len(worker.waiting),
+    )
 
 
-def probe(facts: dict[str, Any], passed: bool) -> Response:
+def probe(facts: Health, passed: bool) -> Response:
     response = json_response(facts, 200 if passed else 503)
     response.headers["Cache-Control"] = "no-store"
     if not passed:
@@ -81,5 +120,6 @@ async def no_route(request: Request, error: Exception) -> Response:
     if error.status_code != 405:
         return refuse(path, 404, "not_found", f"there is no route {path[:200]}")
     response = refuse(path, 405, "method_not_allowed", f"{path[:200]} does not take {request.method}")
-    response.headers.update(error.headers or {})
+    allowed = (error.headers or {})["Allow"]
+    response.headers["Allow"] = "GET, HEAD" if allowed == "GET" else allowed
     return response

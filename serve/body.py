@@ -50,7 +50,7 @@ async def read_body(request: Request, limit: int) -> bytearray:
 
 
 def parse_json(body: bytes | bytearray) -> Any:
-    """Every string in the result is valid Unicode, and every number fits a float."""
+    """Parses a body. Every string in the result is valid Unicode, and every number fits a float."""
     check_shape(body)
     try:
         return json.loads(
@@ -61,12 +61,12 @@ def parse_json(body: bytes | bytearray) -> Any:
 
 
 def check_shape(body: bytes | bytearray) -> None:
-    """Measures the text before it is parsed: the parser holds the GIL for as long as it takes."""
+    """Checks the limits on the raw text, since the parser holds the GIL for as long as it takes."""
     plain = body.replace(b"\\\\", b"..").replace(b'\\"', b"..")
     if lone := LONE_SURROGATE.search(plain):
-        spelling = lone[0].decode(errors="replace")
+        escape = lone[0].decode(errors="replace")
         raise RequestError(
-            f"the body holds a lone surrogate, {spelling} at byte {lone.start()}, which is not text"
+            f"the body holds a lone surrogate, {escape} at byte {lone.start()}, which is not text"
         )
     if plain.count(b'"') > 2 * MAX_STRINGS:
         raise RequestError(f"the body holds more than the limit of {MAX_STRINGS} JSON strings and keys")

@@ -8,17 +8,18 @@ from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybrid.events import PromptScored
-from hybrid.request import Json
 from hybrid.serve import logs
 from hybrid.serve.body import parse_json, read_body
 from hybrid.serve.failure import Failure, failure_of
-from hybrid.serve.fields import Fields, report_unread
 from hybrid.serve.formats import error_body
-from hybrid.serve.formats.encoder import Encoder, Handler
+from hybrid.serve.formats.encoder import Encoder
+from hybrid.serve.formats.wire import Generation, Route
 from hybrid.serve.options import ServeOptions
+from hybrid.serve.schemas.base import Reply
+from hybrid.serve.validation import report_unused, validate
 from hybrid.serve.worker import Job, Worker
 from hybrid.session import Session
 
@@ -30,13 +31,13 @@ LARGE_BATCH = 200  # events; more are encoded off the event loop
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
-def json_response(value: Json, status: int = 200) -> Response:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+def json_response(value: Reply, status: int = 200) -> Response:
+    text = json.dumps(value.model_dump(), ensure_ascii=False, separators=(",", ":"))
     return Response(text.encode(errors="backslashreplace"), status, media_type="application/json")
 
 
 def error_response(path: str, failure: Failure) -> Response:
-    """A failure in the shape that the clients of `path` expect."""
+    """Returns a failure in the shape that the clients of `path` expect."""
     note(failure)
     response = json_response(error_body(path, failure), failure.status)
     if failure.status == 503:
@@ -55,16 +56,34 @@ def client_left() -> Failure:
     return Failure(CLIENT_LEFT, "client_left", "the client closed the connection")
 
 
+class Exchange(Response):
+    """A response that leaves reading the request and writing the reply to an ASGI application."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+
 @dataclass(frozen=True)
 class Endpoint:
-    """The ASGI application behind one route of a wire format."""
+    """Serves one route of a protocol.
 
-    handler: Handler
+    It reads and validates the body itself, because FastAPI would do so on the event loop and without limits.
+    """
+
+    route: Route
     worker: Worker
     options: ServeOptions
     reported: set[str] = field(default_factory=set)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def respond(self) -> Response:
+        """The function that FastAPI calls."""
+        return Exchange(self.serve)
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             body = await read_body(request, self.options.max_body) if request.method == "POST" else None
@@ -92,11 +111,13 @@ class Endpoint:
                 self.worker.abandon(job, client_left())
 
     def handle(self, request: Request, body: bytearray | None, session: Session) -> Encoder | Response:
-        """Parses, renders and refuses: off the event loop, and without the session's mutex."""
-        fields = Fields(request.path_params if body is None else parse_json(body))
-        reply = self.handler(fields, session)
-        report_unread(fields, request.scope["path"], self.reported)
-        return reply if isinstance(reply, Encoder) else json_response(reply)
+        """Parses, validates, renders and tokenises, off the event loop and without the session's mutex."""
+        given = validate(self.route.request, request.path_params if body is None else parse_json(body))
+        reply = self.route.handler(given, session)
+        if isinstance(reply, Generation):
+            reply.encoder.begin(reply.prepare(session))
+        report_unused(given, request.scope["path"], self.reported)
+        return reply.encoder if isinstance(reply, Generation) else json_response(reply)
 
     async def watch(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -141,7 +162,7 @@ class Endpoint:
         await write(text, more=False)
 
     def unread(self, job: Job) -> None:
-        """Frees the session. If the client ever reads on, it gets what was made, and then the reason."""
+        """Cancels a stream that is not being read. If the client reads on, it gets the rest, then why."""
         if not job.done:
             message = f"the client read nothing for {self.options.send_timeout:g} s (--send-timeout)"
             log.warning("%s, so its reply was cancelled", message)

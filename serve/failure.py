@@ -1,4 +1,4 @@
-"""Why a request was not answered, in terms that every wire format can put in its own shape."""
+"""Why a request was not answered, in terms that every protocol can put in its own shape."""
 
 import logging
 
@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 class Failure(Exception):
-    """`code` is a short fixed word, for programs and metrics; `param` names the field at fault."""
+    """An HTTP error. `code` is a fixed word for programs and metrics; `param` names the field at fault."""
 
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -20,7 +20,7 @@ class Failure(Exception):
 
 
 def failure_of(error: BaseException) -> Failure:
-    """Logs whatever is not the client's doing."""
+    """Turns an exception into a failure, and logs it unless the client caused it."""
     match error:
         case Failure():
             return error

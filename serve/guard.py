@@ -1,6 +1,6 @@
 """Decides who may talk to the server: the API key, and the checks that keep foreign web pages out.
 
-The guard wraps the whole application and lists what is open, so a new route is closed from its first day.
+The guard wraps the whole application and lists what is open, so a new route needs the key by default.
 """
 
 import hmac
@@ -69,7 +69,7 @@ class Guard:
         await reply(scope, receive, send)
 
     def knows_host(self, host: str) -> bool:
-        """A foreign page can point its own name at loopback, and is then same-origin in all but `Host`."""
+        """Checks `Host` against DNS rebinding, where a foreign page points its own name at loopback."""
         if not self.loopback or "*" in self.origins:
             return True
         name = host_name(host)
@@ -93,7 +93,7 @@ class Guard:
 
 
 def api_key(options: ServeOptions) -> bytes | None:
-    """The key from the flag or the environment. A secret read from a file often ends in a newline."""
+    """Returns the key from the flag or the environment, without the newline that a file may leave."""
     key = options.api_key
     if key is None:
         key = os.environ.get("HYBRID_API_KEY") or os.environ.get("APR_API_KEY") or None
@@ -105,14 +105,14 @@ def api_key(options: ServeOptions) -> bytes | None:
 
 
 def carries(headers: Headers, key: bytes) -> bool:
-    """Either header will do: some clients fill both, one with a placeholder."""
+    """Checks both headers for the key, since some clients fill one of them with a placeholder."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     return any(hmac.compare_digest(offer.strip().encode("latin-1"), key) for offer in offers)
 
 
 def canonical_origin(text: str) -> str:
-    """An origin as a browser spells it: lower case, with no path and no default port."""
+    """Returns an origin as a browser sends it: lower case, with no path and no default port."""
     origin = text.lower().removesuffix("/")
     if origin != "*" and not ORIGIN.fullmatch(origin):
         raise UsageError(f"--cors-origin must be '*' or look like https://example.com:3000, not {text!r}")
@@ -120,7 +120,7 @@ def canonical_origin(text: str) -> str:
 
 
 def host_name(host: str) -> str:
-    """A `Host` header without its port; empty if it is malformed."""
+    """Returns a `Host` header without its port, or nothing if it is malformed."""
     match = HOST.fullmatch(host)
     return (match["v6"] or match["name"]) if match else ""
 

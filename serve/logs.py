@@ -1,4 +1,4 @@
-"""What the server tells of each request: its id, log line, audit line and share of the metrics."""
+"""Gives each request an id, and reports it in the log, the audit log and the metrics."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ import time
 import uuid
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from email.utils import formatdate
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +27,7 @@ log = logging.getLogger("hybrid.serve")
 
 AUDIT_VERSION = 1
 PROBE_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/ready"})
-ROUTINE_PATHS = PROBE_PATHS | PAGE_PATHS | {"/metrics"}  # polled all day: told of only when refused
+ROUTINE_PATHS = PROBE_PATHS | PAGE_PATHS | {"/metrics"}  # polled often: logged only when refused
 REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)  # a proxy's or a client's own id is kept if it is plain
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -34,12 +35,12 @@ _current: ContextVar["Record"] = ContextVar("record")
 
 
 def current() -> "Record":
-    """The record of the request being served."""
+    """Returns the record of the request being served."""
     return _current.get()
 
 
 class Record:
-    """One request's story. The event loop tells its start and its end; the worker tells what lies between."""
+    """Collects one request's facts: its start and end from the event loop, and its work from the worker."""
 
     def __init__(self, request_id: str, metrics: Metrics) -> None:
         self.id = request_id
@@ -52,7 +53,7 @@ class Record:
         self.queue_seconds: float | None = None
         self.first_token_seconds: float | None = None
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
-        self.unread = 0  # of the running prompt's tokens
+        self.remaining = 0  # tokens of the running prompt that are still to be prefilled
         self.finish_reasons: list[str] = []
 
     def refused(self, code: str) -> None:
@@ -76,30 +77,30 @@ class Record:
             case Started():
                 self.prompt_tokens += event.prompt_tokens
                 self.cached_tokens += event.cached_tokens
-                self.unread = event.prompt_tokens - event.cached_tokens
+                self.remaining = event.prompt_tokens - event.cached_tokens
                 self.metrics.cached.inc(event.cached_tokens)
             case Progress():
-                self.read_until(unread=event.total - event.read)
+                self.prefilled_until(remaining=event.total - event.read)
             case Token():
                 if self.first_token_seconds is None:
                     self.first_token_seconds = time.monotonic() - self.arrived
                     self.metrics.first_token.observe(self.first_token_seconds)
-                self.read_until(unread=0)
+                self.prefilled_until(remaining=0)
                 self.completion_tokens += 1
                 self.metrics.generated.inc()
             case Finished():
                 if event.reason != "cancelled":
-                    self.read_until(unread=0)
+                    self.prefilled_until(remaining=0)
                 self.finish_reasons.append(event.reason)
                 self.metrics.accepted.inc(event.accepted_draft_tokens)
                 self.metrics.rejected.inc(event.rejected_draft_tokens)
                 self.metrics.prefill_seconds.inc(event.prefill_seconds)
                 self.metrics.decode_seconds.inc(event.decode_seconds)
 
-    def read_until(self, unread: int) -> None:
-        if unread < self.unread:
-            self.metrics.read.inc(self.unread - unread)
-            self.unread = unread
+    def prefilled_until(self, remaining: int) -> None:
+        if remaining < self.remaining:
+            self.metrics.prefilled.inc(self.remaining - remaining)
+            self.remaining = remaining
 
     @property
     def outcome(self) -> str:
@@ -113,7 +114,7 @@ class Record:
         return "ok"
 
     def facts(self, scope: Scope) -> dict[str, Any]:
-        """Everything but text: no prompt, reply, query string or key."""
+        """Returns the fields of the log line, which hold no prompt, reply, query string or key."""
         facts = {
             "client": scope["client"][0] if scope.get("client") else None,
             "method": scope["method"],
@@ -136,7 +137,7 @@ class Record:
 
 
 class Recorder:
-    """The outermost middleware: gives every request a record, and reports it once."""
+    """The outermost middleware: gives every request a record and a `Date`, and reports it once."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, options: ServeOptions) -> None:
         self.app = app
@@ -153,7 +154,12 @@ class Recorder:
             nonlocal reported
             if message["type"] == "http.response.start":
                 record.status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", record.id.encode())]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (b"x-request-id", record.id.encode()),
+                    # Uvicorn's own comes from a timer, which would wake an idle server.
+                    (b"date", formatdate(usegmt=True).encode()),
+                ]
             elif not message.get("more_body"):
                 # Before the last byte: a client that has its reply finds it in the metrics and the logs.
                 reported = True
@@ -183,7 +189,7 @@ class Recorder:
 
 
 class AuditLog:
-    """One JSON object a line. The file is opened for each line, so rotating it needs no signal."""
+    """Appends one JSON object a line. The file is opened each time, so rotating it needs no signal."""
 
     def __init__(self, path: Path, with_prompts: bool) -> None:
         self.path = path
@@ -210,14 +216,14 @@ class AuditLog:
             self.failing = True
 
     def write(self, data: bytes) -> None:
-        """In one call, so that replicas may share the file."""
+        """Appends in one system call, so that replicas may share the file."""
         data = b"\n" * self.torn + data
         with open(self.path, "ab", 0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             self.torn = file.write(data) < len(data)
 
 
 class Formatter(logging.Formatter):
-    """A line of text or of JSON, with the id of the request that it belongs to."""
+    """Formats a line as text or JSON, with the id of the request that it belongs to."""
 
     def __init__(self, as_json: bool) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """The Prometheus metrics. Each server has its own registry, and a scrape never takes the session's mutex."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -9,18 +9,17 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 if TYPE_CHECKING:
-    from hybrid.session import Session
+    from hybrid.serve.worker import Worker
 
 # From a cached prompt on a GPU to a whole context on a CPU.
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 
 
 class Metrics(Collector):
-    """Counts what `logs.Record` reports, and reads the rest when scraped. No session: still loading."""
+    """Counts what `logs.Record` reports, and reads the gauges from the worker when scraped."""
 
-    def __init__(self, session: "Callable[[], Session | None]", queue_depth: Callable[[], int]) -> None:
-        self.session = session
-        self.queue_depth = queue_depth
+    def __init__(self, worker: "Worker") -> None:
+        self.worker = worker
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -35,20 +34,20 @@ class Metrics(Collector):
         self.refusals = counter("refusals", "Requests that were refused, by error code.", "reason")
         self.queue_wait = histogram("queue_wait_seconds", "Time spent waiting for the session.")
         self.first_token = histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.read = counter("tokens_read", "Prompt tokens that went through the model.")
+        self.prefilled = counter("tokens_read", "Prompt tokens that went through the model.")
         self.cached = counter("tokens_cached", "Prompt tokens that came from the cache.")
         self.generated = counter("tokens_generated", "Tokens generated, reasoning included.")
-        self.accepted = counter("draft_tokens_accepted", "Drafted tokens that the model agreed with.")
-        self.rejected = counter("draft_tokens_rejected", "Drafted tokens that were thrown away.")
-        self.prefill_seconds = counter("prefill_seconds", "Time spent reading prompts.")
+        self.accepted = counter("draft_tokens_accepted", "Speculative tokens that were accepted.")
+        self.rejected = counter("draft_tokens_rejected", "Speculative tokens that were rejected.")
+        self.prefill_seconds = counter("prefill_seconds", "Time spent in prefill.")
         self.decode_seconds = counter("decode_seconds", "Time spent generating.")
 
     def collect(self) -> Iterator[Metric]:
-        session = self.session()
+        session = self.worker.session
         for name, meaning, value in (
-            ("queue_depth", "Requests waiting behind the running one.", self.queue_depth()),
+            ("queue_depth", "Requests waiting behind the running one.", len(self.worker.waiting)),
             ("model_loaded", "1 once the model has loaded.", session is not None),
-            ("busy", "1 while a request holds the session.", session is not None and session.busy),
+            ("busy", "1 while a request is running.", self.worker.busy),
             ("on_gpu", "1 while the model runs on a GPU.", session is not None and session.on_gpu),
         ):
             yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)

@@ -1,10 +1,9 @@
-"""Serves the chat page's files, under a policy that lets the page load and call nothing but this server."""
+"""Serves the chat page's files, and sets the policies that keep it and `/docs` from loading anything else."""
 
 from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 STATIC = Path(__file__).with_name("static")
 TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -13,7 +12,9 @@ FILES = {
     for file in STATIC.iterdir()
     if file.suffix in TYPES
 }
-PAGE_PATHS = frozenset(FILES)
+SCHEMA_PATH, DOCS_PATH = "/openapi.json", "/docs"
+DOCS_FILES = ("/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css", "/docs/favicon.png")
+PAGE_PATHS = frozenset({*FILES, SCHEMA_PATH, DOCS_PATH, *DOCS_FILES})
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -23,11 +24,11 @@ HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
+DOCS_HEADERS = HEADERS | {
+    "Content-Security-Policy": "default-src 'self' 'unsafe-inline' data:; frame-ancestors 'none'"
+}
 
 
 def page_file(request: Request) -> Response:
     file = FILES[request.scope["path"]]
     return Response(file.read_bytes(), media_type=TYPES[file.suffix], headers=HEADERS)
-
-
-routes = [Route(path, page_file) for path in FILES]

@@ -1,4 +1,4 @@
-"""The server's life: open the port, load the model behind it, serve, drain, and save the cache."""
+"""Runs the server: opens the port, loads the model behind it, serves, drains, and saves the cache."""
 
 import asyncio
 import contextlib
@@ -10,17 +10,23 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import uvicorn
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from hybrid.errors import InferenceError, UsageError
 from hybrid.serve import logs
-from hybrid.serve.app import create_app, refuse
 from hybrid.serve.guard import Guard
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.worker import Worker
 from hybrid.session import Session
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 log = logging.getLogger("hybrid.serve")
 
@@ -34,13 +40,18 @@ SWITCH_SECONDS = 0.001  # how long a decode step or a probe waits for the GIL wh
 def run(open_session: Callable[[], Session], options: ServeOptions) -> None:
     """Serves until a signal. Raises what `open_session` raises."""
     logs.configure(options.log_format)
-    server = Server(open_session, options)
+    server = Server(open_session, options, imported=freeze_imports)
     sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()  # a full collection holds the GIL, and need not visit every imported module
     with listen(options.host, options.port) as listener:
         server.run([listener])
     if server.stuck:  # an ordinary exit would wait for the session to close
         os._exit(InferenceError.exit_code)
+
+
+def freeze_imports() -> None:
+    """Hides the imported modules from the garbage collector, whose full collections hold the GIL."""
+    gc.freeze()
+    gc.enable()  # `hybrid serve` turns it off while it imports
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -59,15 +70,20 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    """Uvicorn, with a main loop that sleeps where its own wakes ten times a second."""
+    """Uvicorn, with a main loop that sleeps until a signal. Uvicorn's own wakes ten times a second."""
 
-    def __init__(self, open_session: Callable[[], Session], options: ServeOptions) -> None:
+    def __init__(
+        self,
+        open_session: Callable[[], Session],
+        options: ServeOptions,
+        imported: Callable[[], None] = lambda: None,
+    ) -> None:
         self.options = options
-        self.worker = worker = Worker(open_session, options)
-        metrics = Metrics(session=lambda: worker.session, queue_depth=lambda: len(worker.waiting))
-        self.app = create_app(worker, options, metrics)
+        self.imported = imported  # called once the application has been imported
+        self.worker = Worker(open_session, options)
+        self.metrics = Metrics(self.worker)
         config = uvicorn.Config(
-            logs.Recorder(Guard(self.app, options, refuse), metrics, options),
+            logs.Recorder(Guard(self.dispatch, options, refuse), self.metrics, options),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -82,13 +98,29 @@ class Server(uvicorn.Server):
         self.error: BaseException | None = None
         self.stuck = False
 
+    @cached_property
+    def app(self) -> "FastAPI":
+        """The application. FastAPI is imported only here, so that the model can load meanwhile."""
+        from hybrid.serve.app import create_app
+
+        return create_app(self.worker, self.options, self.metrics)
+
+    async def dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app(scope, receive, send)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        threading.Thread(target=self.work, name="worker", daemon=True).start()
+        _ = self.app
+        self.imported()
+        await super().startup(sockets)
+
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         super().run(sockets)
         if self.error:
             raise self.error
 
     def stop(self, drain: bool) -> None:
-        """On the event loop. A second call cuts the drain short."""
+        """Begins the shutdown; call it on the event loop. A second call cuts the drain short."""
         if self.stopping.is_set() or not drain:
             self.drained.set()
         self.worker.drain()
@@ -103,7 +135,6 @@ class Server(uvicorn.Server):
         yield
 
     async def main_loop(self) -> None:
-        threading.Thread(target=self.work, name="worker", daemon=True).start()
         await self.stopping.wait()
         if self.worker.session is None:  # nothing to finish, and nothing to save
             return
@@ -122,6 +153,13 @@ class Server(uvicorn.Server):
         with contextlib.suppress(RuntimeError):  # the loop has closed without waiting
             self.loop.call_soon_threadsafe(self.finished.set)
             self.loop.call_soon_threadsafe(self.stop, False)
+
+
+def refuse(path: str, status: int, code: str, message: str) -> Response:
+    """Returns the guard's refusal in the shape of the path's protocol."""
+    from hybrid.serve import app
+
+    return app.refuse(path, status, code, message)
 
 
 async def within(seconds: float, event: asyncio.Event) -> bool:

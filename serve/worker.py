@@ -47,7 +47,7 @@ class Job:
             self.wake()
 
     def end(self, failure: Failure | None = None) -> None:
-        """From either thread. The first ending stands."""
+        """Ends the job, from either thread. Only the first call counts."""
         with self.ending:
             if not self.done:
                 self.failure, self.done = failure, True
@@ -85,10 +85,15 @@ class Worker:
 
     @property
     def status(self) -> str:
-        """One of loading, ok, draining and stalled. Takes no lock."""
+        """One of loading, ok, draining and stalled. Reading it takes no lock."""
         if self.running and time.monotonic() - self.progressed > self.options.stall_timeout:
             return "stalled"
         return "draining" if self.draining else "ok" if self.session else "loading"
+
+    @property
+    def busy(self) -> bool:
+        """Whether a request is running. The probes and the metrics both report this."""
+        return self.running is not None
 
     def loaded(self) -> Session:
         if self.session is None:
@@ -99,7 +104,7 @@ class Worker:
         with self.changed:
             if self.draining:
                 raise shutting_down()
-            if len(self.waiting) + (self.running is not None) > self.options.max_queue:
+            if len(self.waiting) + self.busy > self.options.max_queue:
                 message = f"the queue is at its limit of {self.options.max_queue} requests (--max-queue)"
                 raise Failure(503, "queue_full", f"{message}; try again shortly")
             for prompt in job.prompts:

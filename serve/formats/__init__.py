@@ -1,14 +1,13 @@
-"""The wire formats. Each module has request parsers, an event encoder, and an error shape."""
+"""The protocols. Each module has its routes' handlers, an event encoder and an error shape."""
 
-from hybrid.request import Json
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import anthropic, apr, chat, completions, ollama, openai, responses
+from hybrid.serve.schemas.base import Reply
 
 WIRE_FORMATS = (chat.WIRE, completions.WIRE, responses.WIRE, anthropic.WIRE, ollama.WIRE, apr.WIRE)
 
 
-def error_body(path: str, failure: Failure) -> Json:
-    """In the shape of the format that the path belongs to, even if there is no such route."""
-    return next((wire.error for wire in WIRE_FORMATS if path.startswith(wire.prefixes)), openai.error)(
-        failure
-    )
+def error_body(path: str, failure: Failure) -> Reply:
+    """Returns a failure in the shape of the path's protocol, even if there is no such route."""
+    shape = next((wire.error for wire in WIRE_FORMATS if path.startswith(wire.prefixes)), openai.error)
+    return shape(failure)

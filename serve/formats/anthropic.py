@@ -3,14 +3,17 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from hybrid.events import Event, Finished, Reasoning, Started, Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
-from hybrid.serve.fields import Fields
 from hybrid.serve.formats import shared
-from hybrid.serve.formats.encoder import Encoder, Wire, new_id, sse
+from hybrid.serve.formats.encoder import Encoder, new_id, sse
+from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.schemas import anthropic as schema
+from hybrid.serve.schemas.base import Other, shown
+from hybrid.serve.validation import client_names
 from hybrid.session import Session
 
 ERROR_TYPES = {
@@ -31,222 +34,255 @@ TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
 SIGNATURE = "unsigned"  # clients drop a thinking block that has no signature
 
 
-def error(failure: Failure) -> Json:
+def error(failure: Failure) -> schema.AnthropicError:
     message = failure.message
     if overflow := failure.overflow:  # Claude Code reads these words and figures, and compacts
         counts = f"{overflow.prompt_tokens} tokens > {overflow.context_length - 1} maximum"
         message = f"prompt is too long: {counts} ({message})"
     kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return schema.AnthropicError(error=schema.AnthropicErrorDetail(type=kind, message=message))
 
 
-def create(body: Fields, session: Session) -> "Messages":
+def create(body: schema.MessagesRequest, session: Session) -> Generation:
+    """Answers a conversation."""
+    request, names = conversation(body)
     request = replace(
-        conversation(body),
+        request,
         sampling=shared.sampling(body),
-        max_tokens=body.get("max_tokens", int),
-        stop=body.values("stop_sequences", str),
-        ignore_eos=bool(body.get("ignore_eos", bool)),
+        max_tokens=body.max_tokens,
+        stop=body.stop_sequences or (),
+        ignore_eos=body.ignore_eos,
     )
-    return Messages(session, request, body.get("stream", bool))
+    names |= shared.sampling_names(body) | {"stop": "stop_sequences"}
+    return Generation([request], Messages(session, body.stream), names)
 
 
-def count_tokens(body: Fields, session: Session) -> Json:
-    """Counts past the context length too: a client asks in order to learn how much to cut."""
+def count_tokens(body: schema.CountTokensRequest, session: Session) -> schema.TokenCount:
+    """Counts a prompt's tokens, past the context length too, so that a client learns how much to cut."""
+    request, names = conversation(body)
     limit = max(session.context_length, shared.MAX_COUNTED)
-    return {"input_tokens": len(session.prompter.build(conversation(body), limit).tokens)}
+    with client_names(names):
+        return schema.TokenCount(input_tokens=len(session.prompter.build(request, limit).tokens))
 
 
-def conversation(body: Fields) -> Request:
-    body.raw("model")
-    body.refuse(mcp_servers=None, container=None, thread=None, resumption=None)
-    config, thinking, choice = body.child("output_config"), body.child("thinking"), body.child("tool_choice")
-    mode = thinking.option("type", "enabled", "adaptive", "between_tools", "disabled") or "disabled"
-    budget = None
-    if mode != "disabled":
-        budget = (
-            thinking.need("budget_tokens", int) if mode == "enabled" else shared.effort(config, "effort")[1]
-        )
-    output = config.child("format") if config.data.get("format") else body.child("output_format")
-    output.option("type", "json_schema")
-    kind = choice.option("type", *TOOL_CHOICES) or "auto"
-    system = [{"role": "system", "content": system}] if (system := text(body, "system")) else []
-    body.need("messages", list)
-    tools = [function for tool in body.each("tools") for function in functions(tool)]
-    history = [message for turn in body.each("messages") for message in messages(turn, tools)]
-    return Request(
-        messages=system + history,
+def conversation(body: schema.CountTokensRequest) -> tuple[Request, dict[str, str]]:
+    """Returns the request that decides the prompt, and the client's names for its fields."""
+    choice, output = body.tool_choice, body.output_format
+    if body.output_config.format.given:
+        body.ignore("output_format")
+        output = body.output_config.format
+    if choice.type != "tool":
+        choice.ignore("tool_name")
+    tools = [function for tool in body.tools for function in functions(tool)]
+    system = shared.text_parts(texts(body.system))
+    history: list[tuple[str, Json]] = [("system", {"role": "system", "content": system})] if system else []
+    history += [(turn.path, message) for turn in body.messages for message in messages(turn, tools)]
+    request = Request(
+        messages=[message for _, message in history],
         tools=tools,
-        tool_choice=TOOL_CHOICES[kind],
-        tool_name=choice.need("name", str) if kind == "tool" else None,
-        parallel_tool_calls=not choice.get("disable_parallel_tool_use", bool),
-        thinking=mode != "disabled",
-        thinking_budget=budget,
-        constraint=shared.json_constraint(output.need("schema", dict)) if output.data else None,
+        tool_choice=TOOL_CHOICES[choice.type],
+        tool_name=choice.need("name", choice.tool_name) if choice.type == "tool" else None,
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        thinking=body.thinking.type != "disabled",
+        thinking_budget=thinking_budget(body.thinking, body.output_config),
+        constraint=shared.json_constraint(output.need("schema", output.schema_)) if output.given else None,
     )
+    names = shared.message_names(origin for origin, _ in history) | shared.constraint_names(output.path)
+    return request, names | {"thinking_budget": "thinking.budget_tokens"}
 
 
-def functions(tool: Fields) -> list[Json]:
-    """The tool as a function, unless it is one that Anthropic defines."""
-    if (kind := tool.get("type", str)) in (None, "custom"):
-        return [shared.function_tool(tool, "input_schema")]
-    tool.drop(f"a tool of type {kind}")
-    return []
+def thinking_budget(thinking: schema.ThinkingConfig, config: schema.OutputConfig) -> int | None:
+    if thinking.type == "enabled":
+        config.ignore("effort")
+        return thinking.need("budget_tokens", thinking.budget_tokens)
+    thinking.ignore("budget_tokens")
+    if thinking.type == "disabled":
+        config.ignore("effort")
+        return None
+    if config.effort not in (None, *shared.EFFORTS):
+        raise config.error(
+            "effort", f"must be one of {', '.join(shared.EFFORTS)}, not {shown(config.effort)}"
+        )
+    return shared.effort(config.effort)[1]
 
 
-def tool_change(tool: Fields, added: bool, tools: list[Json]) -> str:
-    """A change of tools in mid-conversation, as words for the model. A new definition joins `tools`."""
-    if tool.option("type", "tool_reference", "tool_definition") == "tool_definition":
-        tool = tool.child("definition")
-        others = [known for known in tools if known["function"]["name"] != tool.raw("name")]
-        tools[:] = others + functions(tool)
-    return f"The tool {tool.need('name', str)} is {'now' if added else 'no longer'} available."
+def functions(tool: schema.AnthropicTool) -> list[Json]:
+    """Returns the tool as a function, or nothing if it is one that Anthropic defines."""
+    if isinstance(tool, Other):
+        shared.drop_tool(tool)
+        return []
+    return [shared.function_tool(tool, tool.input_schema)]
 
 
-def messages(turn: Fields, tools: list[Json]) -> Iterator[dict[str, Any]]:
-    """One turn, as the messages of OpenAI's chat: each tool result is one of its own."""
-    role = turn.need("role", str)
-    if not isinstance(turn.raw("content"), list):
-        yield {"role": role, "content": turn.get("content", str)}
+def tool_change(block: schema.ToolChangeInput, tools: list[Json]) -> str:
+    """Describes a change of tools in mid-conversation to the model. A new definition joins `tools`."""
+    if block.tool.type == "tool_definition":
+        definition = block.tool.need("definition", block.tool.definition)
+        name = definition.need("name", definition.given.get("name"))
+        tools[:] = [known for known in tools if known["function"]["name"] != name] + functions(definition)
+    else:
+        name = block.tool.need("name", block.tool.tool_name)
+    return f"The tool {name} is {'now' if block.type == 'tool_addition' else 'no longer'} available."
+
+
+def messages(turn: schema.Turn, tools: list[Json]) -> Iterator[Json]:
+    """Yields one turn as messages of OpenAI's chat, where each tool result is a message of its own."""
+    if not isinstance(turn.content, list):
+        yield {"role": turn.role, "content": turn.content}
         return
-    texts, thoughts, calls, results = [], [], [], []
-    for block in turn.each("content"):
-        match block.need("type", str):
-            case "thinking":
-                block.raw("signature")
-                thoughts.append(block.need("thinking", str))
-            case "redacted_thinking" | "server_tool_use" | "web_search_tool_result" as kind:
-                block.drop(kind)
-            case "tool_use":
-                calls.append(
-                    shared.tool_call(block.need("id", str), block.need("name", str), block.raw("input"))
-                )
-            case "tool_result":
-                content = text(block, "content")
-                if block.get("is_error", bool) and "error" not in content[:100].lower():
-                    content = f"Error: {content}"
-                results.append(
-                    {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": content}
-                )
-            case "tool_addition" | "tool_removal" as change:
-                texts.append(tool_change(block.child("tool"), change == "tool_addition", tools))
+    parts, thoughts, calls, results = [], [], [], []
+    for block in turn.content:
+        match block:
+            case schema.ThinkingInput():
+                thoughts.append(block.thinking)
+            case schema.VendorInput():
+                block.drop(block.type)
+            case schema.ToolUseInput():
+                calls.append(shared.tool_call(block.id, block.tool_name, block.input))
+            case schema.ToolResultInput():
+                results.append(tool_result(block))
+            case schema.ToolChangeInput():
+                parts.append(tool_change(block, tools))
             case _:
-                texts.append(block_text(block))
+                parts.append(block_text(block))
     yield from results
-    if texts or thoughts or calls or not results:
-        extras = {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
-        yield {"role": role, "content": "\n\n".join(texts)} | {key: v for key, v in extras.items() if v}
+    if parts or thoughts or calls or not results:
+        extras: dict[str, Any] = {"reasoning_content": shared.text_parts(thoughts), "tool_calls": calls}
+        yield {"role": turn.role, "content": shared.text_parts(parts)} | {
+            k: v for k, v in extras.items() if v
+        }
 
 
-def text(holder: Fields, key: str) -> str:
-    if isinstance(holder.raw(key), list):
-        return "\n\n".join(map(block_text, holder.each(key)))
-    return holder.get(key, str) or ""
+def tool_result(block: schema.ToolResultInput) -> Json:
+    parts = texts(block.content) or [""]
+    if block.is_error and "error" not in " ".join(parts)[:100].lower():
+        parts[0] = f"Error: {parts[0]}"
+    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": shared.text_parts(parts)}
 
 
-def block_text(block: Fields) -> str:
-    match kind := block.need("type", str):
-        case "text":
-            return block.need("text", str)
-        case "tool_reference":  # what a client's own tool search returns
-            return block.need("tool_name", str)
-        case "document" if (source := block.child("source")).raw("type") == "text":
-            labels = [block.get(key, str) for key in ("title", "context")]
-            return "\n\n".join([*filter(None, labels), source.need("data", str)])
-        case "image" | "document":
-            shared.refuse_media(block.path, kind)
-    raise block.error("type", f"is {kind[:60]}, which is not supported")
+def texts(content: schema.TextContent) -> list[str]:
+    return [content] if isinstance(content, str) else [block_text(block) for block in content]
+
+
+def block_text(block: schema.TextLike) -> str:
+    match block:
+        case schema.TextInput():
+            return block.text
+        case schema.ToolReferenceInput():
+            return block.tool_name
+        case schema.DocumentInput(source=source) if source.type == "text":
+            return "\n\n".join(
+                [*filter(None, (block.title, block.context)), source.need("data", source.data)]
+            )
+    if block.type in ("image", "document"):
+        shared.refuse_media(block.path, block.type)
+    raise block.error("type", f"is {block.type[:60]}, which is not supported")
+
+
+def frame(event: schema.MessageEvent) -> str:
+    return sse(event, event.type)
 
 
 class Messages(Encoder):
-    """The stream opens each content block, fills it and closes it; the whole message is those blocks."""
+    """Opens each content block, fills it and closes it. The whole message is those blocks."""
 
-    def __init__(self, session: Session, request: Request, streamed: bool | None) -> None:
-        super().__init__(session, [request], streamed)
-        self.content: list[dict[str, Any]] = []
-        self.block: dict[str, Any] | None = None  # the open one
+    def __init__(self, session: Session, streamed: bool) -> None:
+        super().__init__(session, streamed)
+        self.id = new_id("msg_")
+        self.content: list[schema.Block] = []
+        self.block: schema.Block | None = None  # the open one
         self.pieces: list[str] = []
-        self.head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model}
-        self.ending: Json = {"stop_reason": None, "stop_sequence": None}
-
-    def event(self, kind: str, **fields: Any) -> str:
-        return sse({"type": kind, **fields}, kind)
+        self.ending = schema.Ending()
 
     def keep_alive(self) -> str:
-        return self.event("ping")
+        return frame(schema.Signal(type="ping"))
 
     def feed(self, event: Event) -> Iterator[str]:
         match event:
             case Started():
-                yield self.event("message_start", message=self.message())
+                yield frame(schema.MessageStart(message=self.message()))
             case Reasoning():
-                yield from self.open(type="thinking", thinking="", signature="")
-                yield self.delta("thinking_delta", "thinking", event.text)
+                yield from self.open(schema.ThinkingBlock())
+                yield self.delta(schema.ThinkingDelta(thinking=event.text), event.text)
             case Text():
-                yield from self.open(type="text", text="")
-                yield self.delta("text_delta", "text", event.text)
+                yield from self.open(schema.TextBlock())
+                yield self.delta(schema.TextDelta(text=event.text), event.text)
             case ToolStart():
-                yield from self.open(type="tool_use", id=new_id("toolu_"), name=event.name, input={})
+                yield from self.open(schema.ToolUseBlock(id=new_id("toolu_"), name=event.name))
             case ToolArguments():
-                yield self.delta("input_json_delta", "partial_json", event.text)
-            case ToolEnd() if self.block:
-                self.block["input"] = json.loads("".join(self.pieces))
+                yield self.delta(schema.JsonDelta(partial_json=event.text), event.text)
+            case ToolEnd() if isinstance(self.block, schema.ToolUseBlock):
+                self.block.input = json.loads("".join(self.pieces))
                 yield from self.close()
             case Finished():
                 yield from self.close()
                 reason = STOP_REASONS.get(event.reason, "stop_sequence" if event.stop else "end_turn")
                 matched = event.stop if reason == "stop_sequence" else None
-                self.ending = {"stop_reason": reason, "stop_sequence": matched}
+                self.ending = schema.Ending(stop_reason=reason, stop_sequence=matched)
 
-    def open(self, **block: Any) -> Iterator[str]:
-        if not self.block or self.block["type"] != block["type"]:
+    def open(self, block: schema.Block) -> Iterator[str]:
+        if not self.block or self.block.type != block.type:
             yield from self.close()
             self.block = block
-            yield self.event("content_block_start", index=len(self.content), content_block=block)
+            yield frame(schema.BlockStart(index=len(self.content), content_block=block))
 
-    def delta(self, kind: str, key: str, text: str) -> str:
+    def delta(self, delta: schema.Delta, text: str = "") -> str:
         self.pieces.append(text)
-        return self.event("content_block_delta", index=len(self.content), delta={"type": kind, key: text})
+        return frame(schema.BlockDelta(index=len(self.content), delta=delta))
 
     def close(self) -> Iterator[str]:
         if (block := self.block) is None:
             return
-        if block["type"] != "tool_use":
-            block[block["type"]] = "".join(self.pieces)
-        if block["type"] == "thinking":
-            block["signature"] = SIGNATURE
-            yield self.delta("signature_delta", "signature", SIGNATURE)
-        yield self.event("content_block_stop", index=len(self.content))
+        if isinstance(block, schema.TextBlock):
+            block.text = "".join(self.pieces)
+        elif isinstance(block, schema.ThinkingBlock):
+            block.thinking, block.signature = "".join(self.pieces), SIGNATURE
+            yield self.delta(schema.SignatureDelta(signature=SIGNATURE))
+        yield frame(schema.BlockStop(index=len(self.content)))
         self.content.append(block)
         self.block, self.pieces = None, []
 
-    def counts(self) -> Json:
-        """The three input counts add up to the prompt."""
-        return {
-            "input_tokens": self.usage.prompt - self.usage.cached,
-            "cache_read_input_tokens": self.usage.cached,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": self.usage.completion,
-        }
+    def counts(self) -> schema.MessageUsage:
+        return schema.MessageUsage(
+            input_tokens=self.usage.prompt - self.usage.cached,
+            cache_read_input_tokens=self.usage.cached,
+            output_tokens=self.usage.completion,
+        )
 
-    def message(self) -> Json:
-        return {**self.head, "content": self.content, **self.ending, "usage": self.counts()}
+    def message(self) -> schema.Message:
+        return schema.Message(
+            id=self.id, model=self.model, content=self.content, usage=self.counts(), **dict(self.ending)
+        )
 
     def end(self) -> str:
-        delta = self.event("message_delta", delta=self.ending, usage=self.counts())
-        return delta + self.event("message_stop")
+        delta = schema.MessageDelta(delta=self.ending, usage=self.counts())
+        return frame(delta) + frame(schema.Signal(type="message_stop"))
 
     def fail(self, failure: Failure) -> str:
-        return sse(error(failure), "error")
+        return frame(error(failure))
 
-    def fold(self, events: Sequence[Event]) -> Json:
+    def fold(self, events: Sequence[Event]) -> schema.Message:
         for event in events:
             list(self.feed(event))
         return self.message()
 
 
 WIRE = Wire(
-    routes=(("POST", "/v1/messages", create), ("POST", "/v1/messages/count_tokens", count_tokens)),
+    name="Anthropic",
+    routes=(
+        Route(
+            "POST",
+            "/v1/messages",
+            create,
+            schema.MessagesRequest,
+            schema.Message,
+            get_args(schema.MessageEvent),
+        ),
+        Route(
+            "POST", "/v1/messages/count_tokens", count_tokens, schema.CountTokensRequest, schema.TokenCount
+        ),
+    ),
     prefixes=("/v1/messages",),
     error=error,
+    error_model=schema.AnthropicError,
 )

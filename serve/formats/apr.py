@@ -3,47 +3,49 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
+from hybrid.errors import RequestError
 from hybrid.events import Event, Text, Token
 from hybrid.reply import fold
-from hybrid.request import Json, Request
+from hybrid.request import Request
 from hybrid.serve.failure import Failure
-from hybrid.serve.fields import Fields
 from hybrid.serve.formats import shared
-from hybrid.serve.formats.encoder import Encoder, Wire, sse
+from hybrid.serve.formats.encoder import Encoder, sse
+from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.schemas import apr as schema
+from hybrid.serve.schemas.base import Empty
 from hybrid.session import Session
 from hybrid.validate import check_ids
 
-DEFAULT_MAX_TOKENS = 50
+
+def error(failure: Failure) -> schema.AprError:
+    return schema.AprError(error=failure.message, code=failure.code)
 
 
-def error(failure: Failure) -> Json:
-    return {"error": failure.message, "code": failure.code}
+def stream_generate(body: schema.GenerateRequest, session: Session) -> Generation:
+    """Continues a raw prompt, as a stream of tokens."""
+    return generate(body, session, streamed=True)
 
 
-def generate(body: Fields, session: Session, streamed: bool = False) -> "Generate":
-    """Greedy, as apr is, unless a strategy or a temperature is given."""
-    body.get("model_id", str, "model")
-    body.refuse(stream=streamed, n=1)
-    sampling, strategy = shared.sampling(body), body.option("strategy", "greedy", "top_k", "top_p")
+def generate(body: schema.GenerateRequest, session: Session, streamed: bool = False) -> Generation:
+    """Continues a raw prompt, greedily unless a strategy or a temperature is given."""
+    body.refuse(stream=streamed)
+    sampling, strategy = shared.sampling(body), body.strategy
     if strategy == "greedy" or (strategy is None and sampling.temperature is None):
         sampling = replace(sampling, temperature=0.0)
     elif sampling.temperature is None:
         sampling = replace(sampling, temperature=1.0)
-    limit = body.get("max_tokens", int)
     request = Request(
-        prompt=body.values("prompt", int)
-        if isinstance(body.raw("prompt"), list)
-        else body.need("prompt", str),
+        prompt=body.prompt,
         sampling=sampling,
-        max_tokens=DEFAULT_MAX_TOKENS if limit is None else limit,
-        stop=body.values("stop", str),
-        ignore_eos=bool(body.get("ignore_eos", bool)),
+        max_tokens=body.max_tokens,
+        stop=body.stop or (),
+        ignore_eos=body.ignore_eos,
     )
-    return Generate(session, [request], streamed)
+    return Generation([request], Generate(session, streamed), shared.sampling_names(body))
 
 
 class Generate(Encoder):
-    """One event for each token but the end token. A token waits for the next, to carry all of its text."""
+    """Sends an event for each token but the end token, once the next token shows that its text is whole."""
 
     token: int | None = None
     text = ""
@@ -59,61 +61,64 @@ class Generate(Encoder):
     def flush(self) -> str:
         if self.token is None:
             return ""
-        frame = sse({"token_id": self.token, "text": self.text}, "token")
+        frame = sse(schema.TokenEvent(token_id=self.token, text=self.text), "token")
         self.token, self.text = None, ""
         return frame
 
     def end(self) -> str:
-        return self.flush() + sse({"num_generated": self.count}, "done")
+        return self.flush() + sse(schema.DoneEvent(num_generated=self.count), "done")
 
     def fail(self, failure: Failure) -> str:
         return self.flush() + sse(error(failure), "error")
 
-    def fold(self, events: Sequence[Event]) -> Json:
+    def fold(self, events: Sequence[Event]) -> schema.Generated:
         choice = fold(events).choices[0]
         ids = [token.id for token in choice.tokens if token.part != "end"]
-        return {"token_ids": ids, "text": choice.text, "num_generated": len(ids)}
+        return schema.Generated(token_ids=ids, text=choice.text, num_generated=len(ids))
 
 
-def tokenize(body: Fields, session: Session) -> Json:
-    body.get("model_id", str, "model")
-    text = body.need("text", str)
-    if len(text) > shared.MAX_COUNTED:
-        raise body.error("text", f"has {len(text)} characters, over the limit of {shared.MAX_COUNTED}")
-    ids = session.tokenizer.encode(text)
-    return {"token_ids": ids, "num_tokens": len(ids)}
+def tokenize(body: schema.TokenizeRequest, session: Session) -> schema.Tokenized:
+    """Turns text into token ids."""
+    if len(body.text) > shared.MAX_COUNTED:
+        raise body.error("text", f"has {len(body.text)} characters, over the limit of {shared.MAX_COUNTED}")
+    ids = session.tokenizer.encode(body.text)
+    return schema.Tokenized(token_ids=ids, num_tokens=len(ids))
 
 
-def detokenize(body: Fields, session: Session) -> Json:
-    body.get("model_id", str, "model")
-    key = "tokens" if "tokens" in body.data else "token_ids"
-    body.need(key, list)
-    check_ids(ids := body.values(key, int), session.tokenizer.size, key)
-    return {"text": session.tokenizer.decode(ids)}
+def detokenize(body: schema.DetokenizeRequest, session: Session) -> schema.Detokenized:
+    """Turns token ids into text."""
+    if body.token_ids is None:
+        raise RequestError("token_ids is required", "token_ids")
+    check_ids(body.token_ids, session.tokenizer.size, body.name("token_ids"))
+    return schema.Detokenized(text=session.tokenizer.decode(body.token_ids))
 
 
-def props(body: Fields, session: Session) -> Json:
-    return {
-        "model": session.name,
-        "chat_template": session.prompter.template,
-        "tool_format": session.prompter.tool_format,
-        "context_length": session.context_length,
-        "defaults": asdict(session.defaults),
-        "backend": session.backend,
-        "backend_detail": session.backend_detail,
-        "kv_type": session.settings.kv_type,
-        "drafting": session.drafting,
-    }
+def props(body: Empty, session: Session) -> schema.Props:
+    """Describes the model and the settings in force."""
+    return schema.Props(
+        model=session.name,
+        chat_template=session.prompter.template,
+        tool_format=session.prompter.tool_format,
+        context_length=session.context_length,
+        defaults=asdict(session.defaults),
+        backend=session.backend,
+        backend_detail=session.backend_detail,
+        kv_type=session.settings.kv_type,
+        drafting=session.drafting,
+    )
 
 
+EVENTS = (schema.TokenEvent, schema.DoneEvent, schema.AprError)
 WIRE = Wire(
+    name="apr",
     routes=(
-        ("POST", "/generate", generate),
-        ("POST", "/stream/generate", lambda body, session: generate(body, session, streamed=True)),
-        ("POST", "/tokenize", tokenize),
-        ("POST", "/detokenize", detokenize),
-        ("GET", "/props", props),
+        Route("POST", "/generate", generate, schema.GenerateRequest, schema.Generated),
+        Route("POST", "/stream/generate", stream_generate, schema.GenerateRequest, None, EVENTS),
+        Route("POST", "/tokenize", tokenize, schema.TokenizeRequest, schema.Tokenized),
+        Route("POST", "/detokenize", detokenize, schema.DetokenizeRequest, schema.Detokenized),
+        Route("GET", "/props", props, Empty, schema.Props),
     ),
     prefixes=("/generate", "/stream/", "/tokenize", "/detokenize", "/props"),
     error=error,
+    error_model=schema.AprError,
 )

@@ -2,53 +2,44 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from hybrid.events import Event, Finished, Progress, Reasoning, Text, Token, ToolArguments, ToolStart
 from hybrid.reply import Choice, fold
-from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
-from hybrid.serve.fields import Fields
 from hybrid.serve.formats import openai, shared
-from hybrid.serve.formats.encoder import Wire, new_id
+from hybrid.serve.formats.encoder import new_id
+from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.schemas import chat as schema
+from hybrid.serve.schemas.base import Empty
+from hybrid.serve.schemas.openai import OpenAIError
 from hybrid.session import Session
 
 
-def chat(body: Fields, session: Session) -> "Chat":
-    openai.merge_extra_body(body)
-    body.raw("model")  # there is one, whatever it is called
-    body.refuse(
-        functions=None,
-        function_call="none",
-        audio=None,
-        modalities=["text"],
-        web_search_options=None,
-        moderation=None,
-        echo=False,
-        chat_template=None,
-        documents=None,
-    )
-    messages = body.need("messages", list)
+def chat(body: schema.ChatRequest, session: Session) -> Generation:
+    """Answers a conversation."""
     # A last message from the assistant is always continued, so these two can only agree with that.
-    continued = bool(messages) and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+    continued = bool(body.messages) and body.messages[-1].role == "assistant"
     body.refuse(continue_final_message=continued, add_generation_prompt=not continued)
+    names = {"logprobs": "top_logprobs"}
     request = replace(
-        openai.generation(body),
-        messages=messages,
-        logprobs=shared.top_logprobs(body, body.get("logprobs", bool)),
+        openai.generation(body, names),
+        messages=[message.given for message in body.messages],
+        logprobs=shared.top_logprobs(body, body.top_logprobs, body.logprobs),
     )
-    request = openai.with_tools(openai.with_thinking(request, body), body, shared.chat_tools(body))
-    return Chat(session, request, body)
+    request = openai.with_tools(
+        openai.with_thinking(request, body, names), body, shared.chat_tools(body.tools)
+    )
+    return Generation([request], Chat(session, body, scored=request.logprobs is not None), names)
 
 
 class Chat(openai.ChunkEncoder):
     id_prefix = "chatcmpl-"
-    chunk_object = "chat.completion.chunk"
+    chunk_model = schema.ChatChunk
 
-    def __init__(self, session: Session, request: Request, body: Fields) -> None:
-        self.with_progress = body.get("return_progress", bool)
-        super().__init__(session, [request], body)
-        self.scored = request.logprobs is not None
+    def __init__(self, session: Session, body: schema.ChatRequest, scored: bool) -> None:
+        super().__init__(session, body)
+        self.with_progress = body.return_progress
+        self.scored = scored
         self.tokens: list[Token] = []  # whose scores have not been sent
         self.announced = False
 
@@ -57,86 +48,101 @@ class Chat(openai.ChunkEncoder):
             case Token() if self.scored:
                 self.tokens.append(event)
             case Text():
-                yield self.delta({"content": event.text})
+                yield self.delta(schema.ChatDelta(content=event.text))
             case Reasoning():
-                yield self.delta({"reasoning_content": event.text})
+                yield self.delta(schema.ChatDelta(reasoning_content=event.text))
             case ToolStart():
-                call = shared.tool_call(new_id("call_"), event.name, "")
-                yield self.delta({"tool_calls": [{"index": event.index, **call}]})
+                call = schema.ToolCallDelta(index=event.index, **dict(tool_call(event.name, "")))
+                yield self.delta(schema.ChatDelta(tool_calls=[call]))
             case ToolArguments():
-                yield self.delta(
-                    {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
-                )
+                function = schema.CalledFunction(arguments=event.text)
+                call = schema.ToolCallDelta(index=event.index, function=function)
+                yield self.delta(schema.ChatDelta(tool_calls=[call]))
             case Progress() if self.with_progress:
-                progress = {"total": event.total, "cache": self.usage.cached, "processed": event.read}
-                yield self.delta({}, prompt_progress=progress)
+                done = schema.PromptProgress(total=event.total, cache=self.usage.cached, processed=event.read)
+                yield self.delta(schema.ChatDelta(), progress=done)
             case Finished():
-                yield self.delta({}, event.reason)
+                yield self.delta(schema.ChatDelta(), event.reason)
                 self.index, self.announced = self.index + 1, False
 
-    def delta(self, delta: dict[str, Any], finish_reason: str | None = None, **extra: Any) -> str:
+    def delta(
+        self,
+        delta: schema.ChatDelta,
+        reason: str | None = None,
+        progress: schema.PromptProgress | None = None,
+    ) -> str:
         if not self.announced:
-            delta, self.announced = {"role": "assistant"} | delta, True
+            delta.role, self.announced = "assistant", True
         entries, self.tokens = self.logprobs(self.tokens), []
-        content = {"delta": delta, "logprobs": {"content": entries} if entries else None}
-        return self.chunk(content, finish_reason, **extra)
+        logprobs = schema.ChatLogprobs(content=entries) if entries else None
+        choice = schema.ChunkChoice(index=self.index, delta=delta, logprobs=logprobs, finish_reason=reason)
+        chunk = schema.ChatChunk(**self.head, choices=[choice], prompt_progress=progress)
+        return self.chunk(chunk, finished=reason is not None)
 
-    def fold(self, events: Sequence[Event]) -> Json:
-        return self.totals(
-            "chat.completion", [self.choice(*each) for each in enumerate(fold(events).choices)]
+    def fold(self, events: Sequence[Event]) -> schema.ChatCompletion:
+        choices = [self.choice(*each) for each in enumerate(fold(events).choices)]
+        return schema.ChatCompletion(**self.totals(), choices=choices)
+
+    def choice(self, index: int, choice: Choice) -> schema.ChatChoice:
+        calls = [tool_call(call.name, call.arguments) for call in choice.tool_calls]
+        message = schema.AssistantMessage(
+            content=(choice.text or None) if calls else choice.text,
+            reasoning_content=choice.reasoning or None,
+            tool_calls=calls or None,
+        )
+        return schema.ChatChoice(
+            index=index,
+            message=message,
+            logprobs=schema.ChatLogprobs(content=self.logprobs(choice.tokens)) if self.scored else None,
+            finish_reason=choice.finished.reason,
         )
 
-    def choice(self, index: int, choice: Choice) -> Json:
-        message: dict[str, Any] = {"role": "assistant", "content": choice.text}
-        if choice.reasoning:
-            message["reasoning_content"] = choice.reasoning
-        if choice.tool_calls:
-            calls = [
-                shared.tool_call(new_id("call_"), call.name, call.arguments) for call in choice.tool_calls
-            ]
-            message |= {"content": choice.text or None, "tool_calls": calls}
-        return {
-            "index": index,
-            "message": message,
-            "logprobs": {"content": self.logprobs(choice.tokens)} if self.scored else None,
-            "finish_reason": choice.finished.reason,
-        }
+
+def tool_call(name: str, arguments: str) -> schema.ChatToolCall:
+    return schema.ChatToolCall(
+        id=new_id("call_"), function=schema.CalledFunction(name=name, arguments=arguments)
+    )
 
 
-def models(body: Fields, session: Session) -> Json:
-    """Anthropic's clients list models at the same path, so both vendors' fields are here."""
-    page = {"has_more": False, "first_id": session.name, "last_id": session.name}
-    return {"object": "list", "data": [card(session)], **page}
+def models(body: Empty, session: Session) -> schema.ModelList:
+    """Lists the server's model."""
+    return schema.ModelList(data=[card(session)], first_id=session.name, last_id=session.name)
 
 
-def model(body: Fields, session: Session) -> Json:
-    if body.need("model", str) != session.name:
+def model(body: schema.ModelPath, session: Session) -> schema.ModelCard:
+    """Describes a model."""
+    if body.model != session.name:
         raise Failure(404, "model_not_found", f"this server's only model is {session.name}", "model")
     return card(session)
 
 
-def card(session: Session) -> Json:
+def card(session: Session) -> schema.ModelCard:
     modified = shared.modified(session)
-    return {
-        "id": session.name,
-        "object": "model",
-        "created": int(modified.timestamp()),
-        "owned_by": "hybrid",
-        "max_model_len": session.context_length,
-        "type": "model",
-        "lifecycle": "active",
-        "max_input_tokens": session.context_length,
-        "display_name": session.name,
-        "created_at": modified.isoformat(),
-    }
+    return schema.ModelCard(
+        id=session.name,
+        created=int(modified.timestamp()),
+        max_model_len=session.context_length,
+        max_input_tokens=session.context_length,
+        display_name=session.name,
+        created_at=modified.isoformat(),
+    )
 
 
 WIRE = Wire(
+    name="OpenAI",
     routes=(
-        ("POST", "/v1/chat/completions", chat),
-        ("GET", "/v1/models", models),
-        ("GET", "/v1/models/{model:path}", model),
+        Route(
+            "POST",
+            "/v1/chat/completions",
+            chat,
+            schema.ChatRequest,
+            schema.ChatCompletion,
+            (schema.ChatChunk, OpenAIError),
+        ),
+        Route("GET", "/v1/models", models, Empty, schema.ModelList),
+        Route("GET", "/v1/models/{model:path}", model, schema.ModelPath, schema.ModelCard),
     ),
     prefixes=("/v1/chat/", "/v1/models"),
     error=openai.error,
+    error_model=OpenAIError,
 )

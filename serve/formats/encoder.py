@@ -1,18 +1,18 @@
-"""What a wire format is made of: its routes, and an encoder that turns one request's events into text."""
+"""The base class of the encoders, which turn one request's events into a reply or a stream."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from hybrid.events import Event, Finished, Score, Started, Token
-from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
-from hybrid.serve.fields import Fields
+from hybrid.serve.schemas.base import Reply
+from hybrid.serve.schemas.shared import Logprob, TokenLogprob
 from hybrid.session import Session
+from hybrid.text.frontend import Prepared
 
 # ASCII only: some clients also split lines at U+0085 and U+2028.
 dumps = json.JSONEncoder(separators=(",", ":")).encode
@@ -47,18 +47,23 @@ class Usage:
 
 
 class Encoder(ABC):
-    """A stream is `start`, `feed` for each event, then `end` or `fail`. Otherwise there is only `whole`."""
+    """Encodes events. After `begin`, a stream calls `start`, `feed` for each event, then `end` or `fail`.
+
+    A reply that is not streamed calls only `whole`.
+    """
 
     media_type = "text/event-stream; charset=utf-8"
 
-    def __init__(self, session: Session, requests: Sequence[Request], streamed: bool | None) -> None:
-        """Prepares the requests, and so raises every refusal."""
-        self.prompts = [session.prepare(request) for request in requests]
-        self.streamed = bool(streamed)
+    def __init__(self, session: Session, streamed: bool) -> None:
+        self.streamed = streamed
         self.model = session.name
         self.tokenizer = session.tokenizer
         self.created = int(time.time())
         self.usage = Usage()
+
+    def begin(self, prompts: Sequence[Prepared]) -> None:
+        """Takes note of the prepared requests whose events will follow."""
+        self.prompts = prompts
 
     def encode(self, events: Iterable[Event]) -> str:
         frames: list[str] = []
@@ -67,7 +72,7 @@ class Encoder(ABC):
             frames += self.feed(event)
         return "".join(frames)
 
-    def whole(self, events: Sequence[Event]) -> Json:
+    def whole(self, events: Sequence[Event]) -> Reply:
         for event in events:
             self.usage.count(event)
         return self.fold(events)
@@ -88,43 +93,36 @@ class Encoder(ABC):
     def fail(self, failure: Failure) -> str: ...
 
     @abstractmethod
-    def fold(self, events: Sequence[Event]) -> Json:
-        """The reply that is not streamed."""
+    def fold(self, events: Sequence[Event]) -> Reply:
+        """Builds the reply that is not streamed."""
 
-    def logprob(self, score: Score) -> dict[str, Any]:
-        """One token's entry, as OpenAI's chat and Ollama both give it, with the id added."""
+    def logprob(self, score: Score) -> TokenLogprob:
+        """Returns one token's entry, as OpenAI's chat and Ollama both give it, with the id added."""
 
-        def entry(token: int, logprob: float) -> dict[str, Any]:
+        def entry(token: int, logprob: float) -> Logprob:
             piece = self.tokenizer.piece(token)
-            return {"id": token, "token": spelling(piece), "bytes": list(piece), "logprob": logprob}
+            return Logprob(id=token, token=token_text(piece), bytes=list(piece), logprob=logprob)
 
-        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]}
+        own, top = entry(score.token, score.logprob), [entry(*other) for other in score.top]
+        return TokenLogprob(**dict(own), top_logprobs=top)
 
-    def logprobs(self, tokens: Iterable[Token]) -> list[dict[str, Any]]:
-        """The entries of a reply's tokens. The end token is not part of the reply."""
+    def logprobs(self, tokens: Iterable[Token]) -> list[TokenLogprob]:
+        """Returns the entries of a reply's tokens. The end token is not part of the reply."""
         return [self.logprob(token.score) for token in tokens if token.score and token.part != "end"]
 
 
-Handler = Callable[[Fields, Session], Encoder | Json]
-
-
-@dataclass(frozen=True)
-class Wire:
-    routes: tuple[tuple[str, str, Handler], ...]  # method, path, handler
-    prefixes: tuple[str, ...]  # paths that take this format's errors
-    error: Callable[[Failure], Json]
-
-
-def sse(data: Json, event: str | None = None) -> str:
-    return f"event: {event}\ndata: {dumps(data)}\n\n" if event else f"data: {dumps(data)}\n\n"
+def sse(data: Reply, event: str | None = None, exclude: set[str] | None = None) -> str:
+    """Formats one server-sent event."""
+    line = f"data: {dumps(data.model_dump(exclude=exclude))}\n\n"
+    return f"event: {event}\n{line}" if event else line
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def spelling(piece: bytes) -> str:
-    """A token that holds part of a character has no text, and is spelt as OpenAI does."""
+def token_text(piece: bytes) -> str:
+    """Returns a token's text, or its bytes in OpenAI's notation if it holds part of a character."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

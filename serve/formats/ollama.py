@@ -8,15 +8,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
-from typing import Any
 
 from hybrid.events import Event, Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
 from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
-from hybrid.serve.fields import Fields
 from hybrid.serve.formats import shared
-from hybrid.serve.formats.encoder import Encoder, Wire, dumps, new_id
+from hybrid.serve.formats.encoder import Encoder, dumps, new_id
+from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.schemas import ollama as schema
+from hybrid.serve.schemas.base import Empty, Reply
 from hybrid.session import Session
 from hybrid.version import __version__
 
@@ -24,77 +25,80 @@ API_VERSION = "0.12.11"  # clients compare it with Ollama's releases to learn wh
 NEVER = "2999-01-01T00:00:00Z"
 
 
-def error(failure: Failure) -> Json:
+def error(failure: Failure) -> schema.OllamaError:
     lead = "the input length exceeds the context length: " if failure.overflow else ""
-    return {"error": lead + failure.message}
+    return schema.OllamaError(error=lead + failure.message)
 
 
-def chat(body: Fields, session: Session) -> "Ollama | Json":
-    request = replace(generation(body), messages=[message(m) for m in body.each("messages")])
+def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Reply:
+    """Answers a conversation."""
+    encoder = Ollama(session, body.stream, chat=True)
+    request = replace(generation(body), messages=[message(turn) for turn in body.messages])
     if not request.messages:
-        return loaded(session, {"message": {"role": "assistant", "content": ""}})
-    return Ollama(session, replace(request, tools=shared.chat_tools(body)), body, chat=True)
+        return encoder.loaded()
+    return Generation([replace(request, tools=shared.chat_tools(body.tools))], encoder, names(body))
 
 
-def generate(body: Fields, session: Session) -> "Ollama | Json":
-    body.refuse(suffix=None, template=None, context=None)
+def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Reply:
+    """Answers one prompt, through the chat template unless `raw` is true."""
     refuse_images(body)
-    request, prompt = generation(body), body.get("prompt", str)
-    if not prompt:
-        return loaded(session, {"response": ""})
-    if body.get("raw", bool):
+    request, encoder = generation(body), Ollama(session, body.stream, chat=False)
+    if not body.prompt:
+        return encoder.loaded()
+    if body.raw:
         body.refuse(system=None)
-        body.read.discard("think")  # there is no template for it to act on
-        return Ollama(session, replace(request, prompt=prompt, thinking=None), body, chat=False)
-    turns = (("system", body.get("system", str)), ("user", prompt))
-    messages = [{"role": role, "content": content} for role, content in turns if content]
-    return Ollama(session, replace(request, messages=messages), body, chat=False)
+        body.ignore("think")  # there is no template for it to act on
+        request = replace(request, prompt=body.prompt, thinking=None)
+    else:
+        turns = (("system", body.system), ("user", body.prompt))
+        request = replace(request, messages=[{"role": role, "content": text} for role, text in turns if text])
+    return Generation([request], encoder, names(body) | {"messages": "prompt"})
 
 
-def loaded(session: Session, content: Json) -> Json:
-    """A request with nothing to answer asks Ollama to load the model."""
-    return {"model": session.name, "created_at": now(), **content, "done": True, "done_reason": "load"}
-
-
-def generation(body: Fields) -> Request:
-    body.raw("model")
-    options, shape = body.child("options"), body.raw("format")
-    if not isinstance(shape, dict):
-        body.option("format", "", "json")
-    thinking, budget = (
-        shared.effort(body, "think")
-        if isinstance(body.raw("think"), str)
-        else (body.get("think", bool), None)
-    )
-    limit = options.get("num_predict", int)
+def generation(body: schema.OllamaRequest) -> Request:
+    """Returns a request with the fields that chat and generate share."""
+    options, shape = body.options, body.format
+    thinking, budget = shared.effort(body.think) if isinstance(body.think, str) else (body.think, None)
     return Request(
         sampling=shared.sampling(options),
         constraint=None
-        if shape in (None, "")
-        else shared.json_constraint(None if shape == "json" else shape),
+        if shape == ""
+        else shared.json_constraint(shape if isinstance(shape, dict) else None),
         thinking=thinking,
         thinking_budget=budget,
-        max_tokens=None if limit in (-1, -2) else limit,
-        stop=options.values("stop", str),
-        ignore_eos=bool(options.get("ignore_eos", bool)),
-        logprobs=shared.top_logprobs(body, body.get("logprobs", bool)),
+        max_tokens=None if options.num_predict in (-1, -2) else options.num_predict,
+        stop=options.stop or (),
+        ignore_eos=options.ignore_eos,
+        logprobs=shared.top_logprobs(body, body.top_logprobs, body.logprobs),
     )
 
 
-def message(given: Fields) -> Json:
-    refuse_images(given)
-    extras = {
-        "reasoning_content": given.get("thinking", str),
-        "tool_calls": given.get("tool_calls", list),
-        "tool_call_id": given.get("tool_call_id", str),
-        "name": given.get("tool_name", str),
+def names(body: schema.OllamaRequest) -> dict[str, str]:
+    """Returns the client's names for the fields of `generation`."""
+    return {
+        **shared.sampling_names(body.options),
+        **shared.constraint_names("format"),
+        "max_tokens": "options.num_predict",
+        "stop": "options.stop",
+        "logprobs": "top_logprobs",
+        "thinking_budget": "think",
     }
-    found = {"role": given.need("role", str), "content": given.raw("content") or ""}
+
+
+def message(turn: schema.OllamaTurn) -> Json:
+    refuse_images(turn)
+    extras = {
+        "reasoning_content": turn.thinking,
+        "tool_calls": turn.tool_calls,
+        "tool_call_id": turn.tool_call_id,
+        "name": turn.tool_name,
+    }
+    found = {"role": turn.role, "content": turn.content or ""}
     return found | {key: value for key, value in extras.items() if value}
 
 
-def refuse_images(holder: Fields) -> None:
-    if holder.raw("images"):
+def refuse_images(holder: schema.OllamaTurn | schema.OllamaGenerateRequest) -> None:
+    if holder.images:
         shared.refuse_media(holder.name("images"), "an image")
 
 
@@ -103,13 +107,13 @@ def now() -> str:
 
 
 class Ollama(Encoder):
-    """Arguments are an object here, so a tool call is sent whole, and not at all if it was cut off."""
+    """Writes lines of JSON. Arguments are an object, so a call is sent whole, or not at all if cut off."""
 
     media_type = "application/x-ndjson"
 
-    def __init__(self, session: Session, request: Request, body: Fields, chat: bool) -> None:
+    def __init__(self, session: Session, streamed: bool, chat: bool) -> None:
+        super().__init__(session, streamed)
         self.arrived = time.monotonic()
-        super().__init__(session, [request], body.get("stream", bool) is not False)
         self.chat = chat
         self.tokens: list[Token] = []  # whose scores have not been sent
         self.name = ""
@@ -133,90 +137,95 @@ class Ollama(Encoder):
             case Finished():
                 self.reason = event.reason
 
-    def part(self, text: str = "", thinking: str = "", calls: Sequence[Json] = ()) -> dict[str, Any]:
-        extras = {key: value for key, value in (("thinking", thinking), ("tool_calls", calls)) if value}
-        content = (
-            {"message": {"role": "assistant", "content": text, **extras}}
-            if self.chat
-            else {"response": text, **extras}
-        )
-        scores, self.tokens = self.logprobs(self.tokens), []
-        part = {"model": self.model, "created_at": now(), **content, "done": False}
-        return part | {"logprobs": scores} if scores else part
+    def part(
+        self, text: str = "", thinking: str = "", calls: Sequence[schema.OllamaCall] = ()
+    ) -> schema.OllamaReply:
+        scores, self.tokens = self.logprobs(self.tokens) or None, []
+        head: Json = {"model": self.model, "created_at": now(), "logprobs": scores}
+        extras: Json = {"thinking": thinking or None, "tool_calls": list(calls) or None}
+        if self.chat:
+            return schema.OllamaChatReply(**head, message=schema.OllamaMessage(content=text, **extras))
+        return schema.OllamaGenerateReply(**head, response=text, **extras)
 
-    def totals(self) -> dict[str, Any]:
-        return {
-            "done": True,
-            "done_reason": "length" if self.reason == "length" else "stop",
-            "total_duration": int((time.monotonic() - self.arrived) * 1e9),
-            "load_duration": 0,
-            "prompt_eval_count": self.usage.prompt,
-            "prompt_eval_cached_count": self.usage.cached,
-            "prompt_eval_duration": int(self.usage.prefill_seconds * 1e9),
-            "eval_count": self.usage.completion,
-            "eval_duration": int(self.usage.decode_seconds * 1e9),
-        }
+    def loaded(self) -> schema.OllamaReply:
+        """Returns the reply to an empty request, which is how a client asks Ollama to load a model."""
+        part = self.part()
+        part.done, part.done_reason = True, "load"
+        return part
+
+    def last(self, part: schema.OllamaReply) -> schema.OllamaReply:
+        """Marks a part as the last, and adds the totals."""
+        part.done, part.done_reason = True, "length" if self.reason == "length" else "stop"
+        part.total_duration, part.load_duration = int((time.monotonic() - self.arrived) * 1e9), 0
+        part.prompt_eval_count, part.prompt_eval_cached_count = self.usage.prompt, self.usage.cached
+        part.prompt_eval_duration = int(self.usage.prefill_seconds * 1e9)
+        part.eval_count, part.eval_duration = self.usage.completion, int(self.usage.decode_seconds * 1e9)
+        return part
 
     def keep_alive(self) -> str:
-        """Lines of JSON have no comments, and the `ollama` client fails on a blank one."""
+        """Returns an empty part: JSON has no comments, and the `ollama` client fails on a blank line."""
         return line(self.part())
 
     def end(self) -> str:
-        return line(self.part() | self.totals())
+        return line(self.last(self.part()))
 
     def fail(self, failure: Failure) -> str:
         return line(error(failure))
 
-    def fold(self, events: Sequence[Event]) -> Json:
+    def fold(self, events: Sequence[Event]) -> Reply:
         choice = fold(events).choices[0]
         self.tokens, self.reason = list(choice.tokens), choice.finished.reason
         calls = [call(i, c.name, c.arguments) for i, c in enumerate(choice.tool_calls) if c.complete]
-        return self.part(choice.text, choice.reasoning, calls) | self.totals()
+        return self.last(self.part(choice.text, choice.reasoning, calls))
 
 
-def line(value: Json) -> str:
-    return dumps(value) + "\n"
+def line(value: Reply) -> str:
+    return dumps(value.model_dump()) + "\n"
 
 
-def call(index: int, name: str, arguments: str) -> Json:
-    return {
-        "id": new_id("call_"),
-        "function": {"index": index, "name": name, "arguments": json.loads(arguments)},
-    }
+def call(index: int, name: str, arguments: str) -> schema.OllamaCall:
+    function = schema.OllamaFunction(index=index, name=name, arguments=json.loads(arguments))
+    return schema.OllamaCall(id=new_id("call_"), function=function)
 
 
-def card(session: Session) -> dict[str, Any]:
+def card(session: Session) -> schema.OllamaModel:
     tensors, modified = session.weights.file.tensors.values(), shared.modified(session).isoformat()
     size, count = sum(t.data.nbytes for t in tensors), sum(math.prod(t.shape) for t in tensors)
     types: Counter[str] = Counter()
     for tensor in tensors:
         types[tensor.type.name] += math.prod(tensor.shape)
-    details = {
-        "parent_model": "",
-        "format": "gguf",
-        "family": session.config.architecture,
-        "families": [session.config.architecture],
-        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M",
-        "quantization_level": types.most_common(1)[0][0],
-    }
+    details = schema.ModelDetails(
+        family=session.config.architecture,
+        families=[session.config.architecture],
+        parameter_size=f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M",
+        quantization_level=types.most_common(1)[0][0],
+    )
     # Clients use the digest only to tell models apart, which is not worth reading gigabytes for.
     digest = hashlib.sha256(f"{session.name} {size} {modified}".encode(errors="replace")).hexdigest()
-    names = {"name": session.name, "model": session.name}
-    return names | {"modified_at": modified, "size": size, "digest": digest, "details": details}
+    return schema.OllamaModel(
+        name=session.name, model=session.name, modified_at=modified, size=size, digest=digest, details=details
+    )
 
 
-def tags(body: Fields, session: Session) -> Json:
-    return {"models": [card(session)]}
+def tags(body: Empty, session: Session) -> schema.Tags:
+    """Lists the server's model."""
+    return schema.Tags(models=[card(session)])
 
 
-def ps(body: Fields, session: Session) -> Json:
+def ps(body: Empty, session: Session) -> schema.RunningModels:
+    """Lists the loaded model."""
     model = card(session)
-    resident = {"size_vram": model["size"] if session.on_gpu else 0, "context_length": session.context_length}
-    return {"models": [model | resident | {"expires_at": NEVER}]}
+    running = schema.RunningModel(
+        **dict(model),
+        size_vram=model.size if session.on_gpu else 0,
+        context_length=session.context_length,
+        expires_at=NEVER,
+    )
+    return schema.RunningModels(models=[running])
 
 
-def show(body: Fields, session: Session) -> Json:
-    body.get("model", str, "name")
+def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
+    """Describes the model, with its template and metadata."""
     model, template = card(session), session.prompter.template or ""
     info = {
         key: value
@@ -229,32 +238,42 @@ def show(body: Fields, session: Session) -> Json:
         key: value for key, value in asdict(session.defaults).items() if isinstance(value, int | float)
     }
     marks = {"completion": "", "tools": "tools", "thinking": "think"}
-    return {
-        "modelfile": "",
-        "parameters": "\n".join(
-            f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()
-        ),
-        "template": template,
-        "details": model["details"],
-        "model_info": info,
-        "capabilities": [name for name, mark in marks.items() if mark in template],
-        "modified_at": model["modified_at"],
-    }
+    return schema.ShowReply(
+        parameters="\n".join(f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()),
+        template=template,
+        details=model.details,
+        model_info=info,
+        capabilities=[name for name, mark in marks.items() if mark in template],
+        modified_at=model.modified_at,
+    )
 
 
-def version(body: Fields, session: Session) -> Json:
-    return {"version": API_VERSION, "hybrid": __version__}
+def version(body: Empty, session: Session) -> schema.Version:
+    """Gives the Ollama release whose fields are understood, and this server's own version."""
+    return schema.Version(version=API_VERSION, hybrid=__version__)
 
 
+CHAT_LINES = (schema.OllamaChatReply, schema.OllamaError)
+GENERATE_LINES = (schema.OllamaGenerateReply, schema.OllamaError)
 WIRE = Wire(
+    name="Ollama",
     routes=(
-        ("POST", "/api/chat", chat),
-        ("POST", "/api/generate", generate),
-        ("POST", "/api/show", show),
-        ("GET", "/api/tags", tags),
-        ("GET", "/api/ps", ps),
-        ("GET", "/api/version", version),
+        Route("POST", "/api/chat", chat, schema.OllamaChatRequest, schema.OllamaChatReply, CHAT_LINES),
+        Route(
+            "POST",
+            "/api/generate",
+            generate,
+            schema.OllamaGenerateRequest,
+            schema.OllamaGenerateReply,
+            GENERATE_LINES,
+        ),
+        Route("POST", "/api/show", show, schema.ShowRequest, schema.ShowReply),
+        Route("GET", "/api/tags", tags, Empty, schema.Tags),
+        Route("GET", "/api/ps", ps, Empty, schema.RunningModels),
+        Route("GET", "/api/version", version, Empty, schema.Version),
     ),
     prefixes=("/api/",),
     error=error,
+    error_model=schema.OllamaError,
+    stream_type=Ollama.media_type,
 )

@@ -1,4 +1,7 @@
-"""What OpenAI's three formats have in common: errors, usage, constraints and the choice of tools."""
+"""What OpenAI's three protocols share: errors, usage, constraints, reasoning and the choice of tools.
+
+A function that takes `names` adds to it the client's names for the fields that it reads.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,204 +9,190 @@ from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json, Request
-from hybrid.serve.body import parse_json
 from hybrid.serve.failure import Failure
-from hybrid.serve.fields import Fields
 from hybrid.serve.formats import shared
 from hybrid.serve.formats.encoder import Encoder, Usage, new_id, sse
+from hybrid.serve.schemas import openai as schema
 from hybrid.session import Session
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
 
 
-def error(failure: Failure) -> dict[str, Any]:
+def error(failure: Failure) -> schema.OpenAIError:
     kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
-    body: dict[str, Any] = {
-        "message": failure.message,
-        "type": kind,
-        "param": failure.param,
-        "code": failure.code,
-    }
+    body = schema.OpenAIErrorDetail(
+        message=failure.message, type=kind, param=failure.param, code=failure.code
+    )
     if overflow := failure.overflow:
         # Agents match these phrases to decide to compact their history.
-        body["message"] = (
+        body.message = (
             f"This model's maximum context length is {overflow.context_length} tokens, "
             f"and the input exceeds the context window: {failure.message}"
         )
-        body |= {"n_prompt_tokens": overflow.prompt_tokens, "n_ctx": overflow.context_length}
-    return {"error": body}
+        body.n_prompt_tokens, body.n_ctx = overflow.prompt_tokens, overflow.context_length
+    return schema.OpenAIError(error=body)
 
 
-def merge_extra_body(body: Fields) -> None:
-    """The Python client lifts `extra_body` to the top level; other callers send it as it is."""
-    for key, value in (body.get("extra_body", dict) or {}).items():
-        if body.data.get(key) is None:
-            body.data[key] = value
-        elif value is not None and body.data[key] != value:
-            raise body.error(key[:60], "is given twice, with another value under extra_body")
-
-
-def generation(body: Fields) -> Request:
-    """The fields that chat and completions share."""
-    body.refuse(prompt_logprobs=None, structured_outputs=None, structural_tag=None, skip_special_tokens=True)
-    max_tokens = body.get("max_completion_tokens", int, "max_tokens", "n_predict")
-    n = body.get("n", int)
-    body.refuse(best_of=n or 1)
+def generation(body: schema.ChoicesRequest, names: dict[str, str]) -> Request:
+    """Returns a request with the fields that chat and completions share."""
+    body.refuse(best_of=body.n or 1)
+    names |= shared.sampling_names(body)
     return Request(
         sampling=shared.sampling(body),
-        constraint=constraint(body, output_format(body.child("response_format"), nested=True)),
-        max_tokens=None if max_tokens == -1 else max_tokens,  # llama.cpp's "no limit"
-        stop=body.values("stop", str) if body.raw("stop") != "" else (),
-        ignore_eos=bool(body.get("ignore_eos", bool)),
-        n=1 if n is None else n,
+        constraint=constraint(body, body.response_format, names),
+        max_tokens=None if body.max_tokens == -1 else body.max_tokens,  # llama.cpp's "no limit"
+        stop=() if body.given.get("stop") == "" else body.stop or (),
+        ignore_eos=body.ignore_eos,
+        n=body.n,
     )
 
 
-def output_format(spec: Fields, nested: bool) -> Constraint | None:
-    """Chat's `response_format` has its schema one level down; the Responses API's `text.format` does not."""
-    kind = spec.option("type", "text", "json_object", "json_schema")
-    if kind is None and spec.data:
+def output_format(spec: schema.OutputFormat) -> Constraint | None:
+    """Reads `response_format`, which may have its schema one level down, or Responses' `text.format`."""
+    if spec.type is None and spec.given:
         raise spec.error("type", "is required")
-    if kind == "json_schema":
-        holder = spec.child("json_schema") if nested and "schema" not in spec.data else spec
-        holder.read.update(("name", "strict"))  # a label; and every schema is held to strictly
-        return shared.json_constraint(holder.need("schema", dict))
-    return shared.json_constraint(spec.get("schema", dict)) if kind == "json_object" else None
+    if spec.type == "json_schema" and isinstance(spec, schema.ResponseFormat) and spec.schema_ is None:
+        return shared.json_constraint(spec.json_schema.need("schema", spec.json_schema.schema_))
+    spec.ignore("json_schema")
+    if spec.type == "json_schema":
+        return shared.json_constraint(spec.need("schema", spec.schema_))
+    if spec.type == "json_object":
+        return shared.json_constraint(spec.schema_)
+    spec.ignore("schema_")
+    return None
 
 
-def constraint(body: Fields, formatted: Constraint | None) -> Constraint | None:
-    """vLLM's `guided_*` fields, and llama.cpp's `json_schema` and `grammar`."""
-    found = [formatted] if formatted else []
-    if isinstance(text := body.raw("guided_json"), str):
-        try:
-            body.data["guided_json"] = parse_json(text.encode())
-        except RequestError as error:
-            raise body.error("guided_json", f"must be a JSON schema ({error})") from None
-    if (schema := body.get("guided_json", dict, "json_schema")) is not None:
-        found.append(Constraint("json", schema))
-    if (regex := body.get("guided_regex", str)) is not None:
-        found.append(Constraint("regex", regex))
-    if body.raw("guided_choice") is not None:
-        found.append(Constraint("choice", body.values("guided_choice", str)))
-    if grammar := body.get("guided_grammar", str, "grammar"):
-        found.append(Constraint("grammar", grammar))
-    if len(found) > 1:
-        raise RequestError("give only one of response_format and the guided_* fields", "response_format")
-    return found[0] if found else None
+def constraint(
+    body: schema.OpenAIRequest, spec: schema.OutputFormat, names: dict[str, str]
+) -> Constraint | None:
+    """Returns the one constraint among the output format and vLLM's and llama.cpp's fields."""
+    found = {spec.path: formatted} if (formatted := output_format(spec)) else {}
+    if body.guided_json is not None:
+        found[body.name("guided_json")] = Constraint("json", body.guided_json)
+    if body.guided_regex is not None:
+        found["guided_regex"] = Constraint("regex", body.guided_regex)
+    if body.guided_choice is not None:
+        found["guided_choice"] = Constraint("choice", body.guided_choice)
+    if body.guided_grammar:
+        found[body.name("guided_grammar")] = Constraint("grammar", body.guided_grammar)
+    if not found:
+        return None
+    name, *others = found
+    if others:
+        raise RequestError(f"give only one of {' and '.join(found)}", name)
+    names |= shared.constraint_names(name)
+    return found[name]
 
 
-def with_thinking(request: Request, body: Fields) -> Request:
-    """An explicit switch or budget overrides what the effort implies."""
-    reasoning, thinking = body.child("reasoning"), body.child("thinking")  # OpenRouter's and DeepSeek's
-    flat = body.raw("reasoning_effort") is not None
-    implied, budget = shared.effort(body, "reasoning_effort") if flat else shared.effort(reasoning, "effort")
-    mode = thinking.option("type", "enabled", "adaptive", "disabled")
-    kwargs = dict(body.get("chat_template_kwargs", dict) or {})
-    inner = Fields({"enable_thinking": kwargs.pop("enable_thinking", None)}, "chat_template_kwargs")
+def with_thinking(request: Request, body: schema.ConversationRequest, names: dict[str, str]) -> Request:
+    """Adds the reasoning fields. An explicit switch or budget overrides what the effort implies."""
+    reasoning, thinking, arguments = body.reasoning, body.thinking, body.chat_template_kwargs
+    if body.reasoning_effort:
+        reasoning.ignore("effort")
+    implied, implied_budget = shared.effort(body.reasoning_effort or reasoning.effort)
     switches = (
-        inner.get("enable_thinking", bool),
-        body.get("enable_thinking", bool, "think"),
-        reasoning.get("enabled", bool),
-        mode != "disabled" if mode else implied,
+        arguments.enable_thinking,
+        body.enable_thinking,
+        reasoning.enabled,
+        thinking.type != "disabled" if thinking.type else implied,
     )
-    budgets = (
-        body.get("thinking_budget", int, "thinking_token_budget", "reasoning_budget"),
-        reasoning.get("max_tokens", int),
-        thinking.get("budget_tokens", int),
-        budget,
-    )
-    budget = next((each for each in budgets if each is not None), None)
+    budgets = {
+        body.name("thinking_budget"): body.thinking_budget,
+        reasoning.name("max_tokens"): reasoning.max_tokens,
+        thinking.name("budget_tokens"): thinking.budget_tokens,
+    }
+    source = next((name for name, value in budgets.items() if value is not None), "thinking_budget")
+    names["thinking_budget"] = source
+    budget = implied_budget if budgets.get(source) is None else budgets[source]
     return replace(
         request,
         thinking=next((switch for switch in switches if switch is not None), None),
         thinking_budget=None if budget == -1 else budget,
-        template_kwargs=kwargs,
+        template_kwargs={key: value for key, value in arguments.given.items() if key != "enable_thinking"},
     )
 
 
-def with_tools(request: Request, body: Fields, tools: Sequence[Json]) -> Request:
-    """Chat nests each part of `tool_choice` under its type's name; the Responses API does not."""
-
-    def inner(spec: Fields, key: str) -> Fields:
-        return spec.child(key) if key in spec.data else spec
-
-    mode, name = None, None
-    if not isinstance(body.raw("tool_choice"), dict):
-        mode = body.option("tool_choice", "auto", "none", "required")
-    elif (choice := body.child("tool_choice")).option("type", "function", "allowed_tools") != "allowed_tools":
-        mode, name = "required", inner(choice, "function").need("name", str)
-    else:
-        allowed = inner(choice, "allowed_tools")
-        mode = allowed.option("mode", "auto", "required")
-        names = {
-            inner(tool, "function").get("name", str) for tool in allowed.each("tools") if tool.raw("type")
-        }
-        tools = [tool for tool in tools if tool["function"]["name"] in names]
-    return replace(
-        request,
-        tools=tools,
-        tool_choice="required" if mode == "required" else "none" if mode == "none" else "auto",
-        tool_name=name,
-        parallel_tool_calls=body.get("parallel_tool_calls", bool) is not False,
-    )
+def with_tools(request: Request, body: schema.ConversationRequest, tools: Sequence[Json]) -> Request:
+    """Adds the tools. Chat nests each part of `tool_choice` under its type's name; Responses does not."""
+    request = replace(request, tools=tools, parallel_tool_calls=body.parallel_tool_calls)
+    if isinstance(choice := body.tool_choice, str):
+        return replace(request, tool_choice=choice)
+    if choice.type != "allowed_tools":
+        choice.ignore("mode", "tools", "allowed_tools")
+        function = choice.function or choice
+        return replace(
+            request, tool_choice="required", tool_name=function.need("name", function.function_name)
+        )
+    allowed = choice.allowed_tools or choice
+    listed = {(tool.function or tool).function_name for tool in allowed.tools if tool.type}
+    tools = [tool for tool in tools if tool["function"]["name"] in listed]
+    return replace(request, tools=tools, tool_choice=allowed.mode or "auto")
 
 
 class ChunkEncoder(Encoder):
-    """The envelope of chat and completions."""
+    """Wraps the choices of chat and completions in their envelope."""
 
     id_prefix: str
-    chunk_object: str
+    chunk_model: type[schema.Envelope]
 
-    def __init__(self, session: Session, requests: Sequence[Request], body: Fields) -> None:
-        options = body.child("stream_options")
-        self.include_usage = options.get("include_usage", bool)
-        self.running_usage = options.get("continuous_usage_stats", bool)
-        super().__init__(session, requests, body.get("stream", bool))
-        self.head = {"id": new_id(self.id_prefix), "created": self.created, "model": self.model}
-        self.choices = sum(request.n for request in requests)
+    def __init__(self, session: Session, body: schema.ChoicesRequest) -> None:
+        super().__init__(session, body.stream)
+        self.include_usage = body.stream_options.include_usage
+        self.running_usage = body.stream_options.continuous_usage_stats
+        self.head: dict[str, Any] = {
+            "id": new_id(self.id_prefix),
+            "created": self.created,
+            "model": self.model,
+        }
+        self.n = body.n
         self.index = 0  # of the choice being written
 
-    def chunk(self, content: Json, finish_reason: str | None = None, **extra: Any) -> str:
-        choice = {"index": self.index, **content, "finish_reason": finish_reason}
-        if self.include_usage or self.running_usage:
-            extra["usage"] = usage(self.usage) if self.running_usage else None
-        if finish_reason and self.index == self.choices - 1:
-            extra["timings"] = timings(self.usage)
-        return sse({**self.head, "object": self.chunk_object, "choices": [choice], **extra})
+    def chunk(self, chunk: schema.Envelope, finished: bool) -> str:
+        """Formats a chunk, with the usage if it was asked for, and the timings if it ends the last choice."""
+        if self.running_usage:
+            chunk.usage = usage(self.usage)
+        if finished and self.index == self.n * len(self.prompts) - 1:
+            chunk.timings = timings(self.usage)
+        return sse(chunk, exclude=None if self.include_usage or self.running_usage else {"usage"})
 
-    def totals(self, kind: str, choices: Sequence[Json]) -> Json:
-        counts = {"usage": usage(self.usage), "timings": timings(self.usage)}
-        return {**self.head, "object": kind, "choices": choices, **counts}
+    def totals(self) -> dict[str, Any]:
+        return self.head | {"usage": usage(self.usage), "timings": timings(self.usage)}
 
     def end(self) -> str:
-        return (sse(self.totals(self.chunk_object, [])) if self.include_usage else "") + "data: [DONE]\n\n"
+        last = self.chunk_model.model_validate(self.totals() | {"choices": []})
+        return (sse(last) if self.include_usage else "") + "data: [DONE]\n\n"
 
     def fail(self, failure: Failure) -> str:
         return sse(error(failure))
 
 
-def usage(counts: Usage) -> Json:
-    return {
-        "prompt_tokens": counts.prompt,
-        "completion_tokens": counts.completion,
-        "total_tokens": counts.prompt + counts.completion,
-        "prompt_tokens_details": {"cached_tokens": counts.cached},
-        "completion_tokens_details": {
-            "reasoning_tokens": counts.reasoning,
-            "accepted_prediction_tokens": counts.accepted,
-            "rejected_prediction_tokens": counts.rejected,
-        },
-    }
+def usage(counts: Usage) -> schema.CompletionUsage:
+    return schema.CompletionUsage(
+        prompt_tokens=counts.prompt,
+        completion_tokens=counts.completion,
+        total_tokens=counts.prompt + counts.completion,
+        prompt_tokens_details=schema.PromptTokensDetails(cached_tokens=counts.cached),
+        completion_tokens_details=schema.CompletionTokensDetails(
+            reasoning_tokens=counts.reasoning,
+            accepted_prediction_tokens=counts.accepted,
+            rejected_prediction_tokens=counts.rejected,
+        ),
+    )
 
 
-def timings(counts: Usage) -> Json:
-    """As llama.cpp's server reports them."""
-    report: dict[str, float] = {"cache_n": counts.cached}
-    for name, tokens, seconds in (
-        ("prompt", counts.prompt - counts.cached, counts.prefill_seconds),
-        ("predicted", counts.completion, counts.decode_seconds),
-    ):
-        report[f"{name}_n"] = tokens
-        report[f"{name}_ms"] = round(seconds * 1000, 3)
-        report[f"{name}_per_second"] = round(tokens / seconds, 2) if seconds else 0.0
-    return report | {"draft_n": counts.accepted + counts.rejected, "draft_n_accepted": counts.accepted}
+def timings(counts: Usage) -> schema.Timings:
+    def rate(tokens: int, seconds: float) -> float:
+        return round(tokens / seconds, 2) if seconds else 0.0
+
+    prefilled = counts.prompt - counts.cached
+    return schema.Timings(
+        cache_n=counts.cached,
+        prompt_n=prefilled,
+        prompt_ms=round(counts.prefill_seconds * 1000, 3),
+        prompt_per_second=rate(prefilled, counts.prefill_seconds),
+        predicted_n=counts.completion,
+        predicted_ms=round(counts.decode_seconds * 1000, 3),
+        predicted_per_second=rate(counts.completion, counts.decode_seconds),
+        draft_n=counts.accepted + counts.rejected,
+        draft_n_accepted=counts.accepted,
+    )

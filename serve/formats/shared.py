@@ -1,99 +1,85 @@
-"""Request fields that several wire formats spell alike."""
+"""Turns the request fields that several protocols share into the session's terms."""
 
-import re
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json, Sampling
-from hybrid.serve.fields import Fields, checked, shown
+from hybrid.serve.schemas.base import Body, Other
+from hybrid.serve.schemas.shared import ChatTool, FlatTool, SamplingFields
 from hybrid.session import Session
 
 # Tokens of reasoning at each effort. None: as many as the model takes.
 EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}
 
-MAX_BIASES = 100_000
 MAX_COUNTED = 1 << 20  # tokens that a route which only counts will go to
 
-# Other servers' samplers, and the values that switch them off.
-OTHER_SAMPLERS: dict[str, Any] = {
-    "typical_p": 1,
-    "tfs_z": 1,
-    "top_a": 0,
-    "top_n_sigma": -1,
-    "mirostat": 0,
-    "dynatemp_range": 0,
-    "xtc_probability": 0,
-    "dry_multiplier": 0,
-    "samplers": None,
-    "min_tokens": 0,
-    "length_penalty": 1,
-    "use_beam_search": False,
-    "no_repeat_ngram_size": 0,
-    "bad_words": None,
-    "allowed_token_ids": None,
-    "stop_token_ids": None,
-    "include_stop_str_in_output": False,
-    "truncate_prompt_tokens": None,
-    "lora": None,
-}
+# The names under which the session blames a constraint, whichever field it came from.
+CONSTRAINT_PARAMS = ("constraint", "response_format", "guided_choice", "guided_regex", "guided_grammar")
 
 
-def sampling(body: Fields) -> Sampling:
-    body.refuse(**OTHER_SAMPLERS)
-    top_k = body.get("top_k", int)
+def sampling(body: SamplingFields) -> Sampling:
     return Sampling(
-        temperature=body.get("temperature", float),
-        top_k=0 if top_k == -1 else top_k,  # vLLM's "no limit"
-        top_p=body.get("top_p", float),
-        min_p=body.get("min_p", float),
-        presence_penalty=body.get("presence_penalty", float),
-        frequency_penalty=body.get("frequency_penalty", float),
-        repeat_penalty=body.get("repetition_penalty", float, "repeat_penalty"),
-        repeat_last_n=body.get("repeat_last_n", int, "repetition_penalty_range", "repetition_range"),
-        repeat_slope=body.get("repeat_slope", float, "repetition_penalty_slope", "repetition_slope"),
-        logit_bias=logit_bias(body),
-        seed=body.get("seed", int),
+        temperature=body.temperature,
+        top_k=0 if body.top_k == -1 else body.top_k,  # vLLM's "no limit"
+        top_p=body.top_p,
+        min_p=body.min_p,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        repeat_penalty=body.repeat_penalty,
+        repeat_last_n=body.repeat_last_n,
+        repeat_slope=body.repeat_slope,
+        logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
+        seed=body.seed,
     )
 
 
-def logit_bias(body: Fields) -> dict[int, float]:
-    name, given, biases = body.name("logit_bias"), body.get("logit_bias", dict) or {}, {}
-    if len(given) > MAX_BIASES:
-        raise body.error("logit_bias", f"has {len(given)} entries, over the limit of {MAX_BIASES}")
-    for token, bias in given.items():
-        if not re.fullmatch(r"-?[0-9]{1,18}", token):
-            raise body.error("logit_bias", f"must have token ids as its keys, not {shown(token)}")
-        biases[int(token)] = checked(bias, float, name, "map each id to ")
-    return biases
+def sampling_names(body: SamplingFields) -> dict[str, str]:
+    """Returns the client's names for the sampling fields and the token limit."""
+    return {name: body.name(name) for name in ("max_tokens", *(field.name for field in fields(Sampling)))}
 
 
-def effort(body: Fields, key: str) -> tuple[bool | None, int | None]:
-    """Whether to think, and the budget."""
-    if (level := body.option(key, *EFFORTS)) is None:
-        return None, None
-    return level != "none", EFFORTS[level] or None
+def constraint_names(name: str) -> dict[str, str]:
+    return dict.fromkeys(CONSTRAINT_PARAMS, name)
 
 
-def top_logprobs(body: Fields, wanted: bool | None) -> int | None:
-    top = body.get("top_logprobs", int)
+def message_names(origins: Iterable[str]) -> dict[str, str]:
+    """Maps each message's place in the session's request to the place that it came from."""
+    return {f"messages[{index}]": origin for index, origin in enumerate(origins)}
+
+
+def effort(level: str | None) -> tuple[bool | None, int | None]:
+    """Returns whether to think at an effort, and the budget."""
+    return (None, None) if level is None else (level != "none", EFFORTS[level] or None)
+
+
+def top_logprobs(body: Body, top: int | None, wanted: bool | None) -> int | None:
+    """Returns the number of alternatives to score for each token, or None for no scores."""
     if top and wanted is False:
         raise body.error("top_logprobs", "needs logprobs to be true")
     return top or (0 if wanted else None)
+
+
+def text_parts(texts: Sequence[str]) -> str | list[Json]:
+    """Returns texts as a message's content. They stay apart, since `hybrid.text.messages` joins them."""
+    if len(texts) > 1 and any(texts):
+        return [{"type": "text", "text": text} for text in texts]
+    return texts[0] if texts else ""
 
 
 def json_constraint(schema: Json | None = None) -> Constraint:
     return Constraint("json", {"type": "object"} if schema is None else schema)
 
 
-def function_tool(tool: Fields, schema_key: str, prefix: str = "") -> Json:
-    """A flat tool definition, in the shape of OpenAI's chat."""
-    strict = tool.get("strict", bool)
+def function_tool(tool: FlatTool, parameters: Json | None, prefix: str = "") -> Json:
+    """Returns a flat tool definition in the shape of OpenAI's chat."""
     function = {
-        "name": prefix + tool.need("name", str),
-        "description": tool.get("description", str),
-        "parameters": tool.get(schema_key, dict),
-        "strict": strict or None,
+        "name": prefix + tool.function_name,
+        "description": tool.description,
+        "parameters": parameters,
+        "strict": tool.strict or None,
     }
     return {"type": "function", "function": {k: value for k, value in function.items() if value is not None}}
 
@@ -106,20 +92,23 @@ def refuse_media(name: str, kind: str) -> NoReturn:
     raise RequestError(f"{name} is {kind}, but this server takes text only: no images, audio or files", name)
 
 
-def chat_tools(body: Fields) -> list[Json]:
-    """The functions among tools in the shape of OpenAI's chat."""
+def drop_tool(tool: Other) -> None:
+    tool.drop(f"a tool of type {tool.type}")
+
+
+def chat_tools(given: Sequence[ChatTool]) -> list[Json]:
+    """Returns the functions among tools in the shape of OpenAI's chat."""
     tools: list[Json] = []
-    for tool in body.each("tools"):
-        if (kind := tool.get("type", str)) in (None, "function"):
-            Fields(function := tool.need("function", dict), tool.name("function")).need("name", str)
-            tools.append({"type": "function", "function": function})
+    for tool in given:
+        if isinstance(tool, Other):
+            drop_tool(tool)
         else:
-            tool.drop(f"a tool of type {kind}")
+            tools.append({"type": "function", "function": tool.function.given})
     return tools
 
 
 def modified(session: Session) -> datetime:
-    """When the model's file was written. It may have been removed since it was mapped."""
+    """Returns when the model's file was written. It may have been removed since it was mapped."""
     try:
         return datetime.fromtimestamp(session.weights.file.paths[0].stat().st_mtime, UTC)
     except OSError:

@@ -45,7 +45,14 @@ def test_every_route_needs_the_key_except_the_probes_and_the_page(keyed):
             status = keyed.request(method, path).status_code
             (closed_paths if status == 401 else open_paths).add(path)
     static = {path for path in open_paths if re.fullmatch(r"/static/\w+\.(js|css|svg)", path)}
-    assert open_paths - static == {"/", "/health", "/health/live", "/health/ready", "/ready"}
+    docs = {
+        "/docs",
+        "/openapi.json",
+        "/docs/swagger-ui-bundle.js",
+        "/docs/swagger-ui.css",
+        "/docs/favicon.png",
+    }
+    assert open_paths - static == docs | {"/", "/health", "/health/live", "/health/ready", "/ready"}
     assert {"/metrics", "/props", "/v1/chat/completions", "/v1/messages", "/api/chat"} <= closed_paths
 
 

@@ -130,7 +130,7 @@ def test_a_field_without_effect_is_logged_once(small, caplog):
         "stream_options": {"novelty": 1},
     }
     assert [small.post(CHAT, json=body | {"store": False}).status_code for _ in range(2)] == [200, 200]
-    assert [record.getMessage() for record in caplog.records if record.name.endswith("fields")] == [
+    assert [record.getMessage() for record in caplog.records if record.name.endswith("validation")] == [
         f"{CHAT}: {name} is accepted, but has no effect" for name in ("store", "stream_options.novelty")
     ]
 

@@ -1,0 +1,140 @@
+"""Describes the routes in OpenAPI, and shows that description with Swagger UI's files served from here.
+
+Operations refer to the models by name. The models' schemas are built only when the document is first asked
+for: giving them to FastAPI as `response_model` would build them all while the server starts.
+"""
+
+import inspect
+from importlib import resources
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
+from pydantic_core import core_schema
+
+from hybrid.serve import page
+from hybrid.serve.formats import WIRE_FORMATS
+from hybrid.serve.formats.wire import Route, Wire
+from hybrid.serve.schemas.base import Schema
+from hybrid.serve.schemas.health import Health
+from hybrid.serve.schemas.openai import OpenAIError
+
+REFERENCE = "#/components/schemas/{model}"
+KEY_NOTE = "Needed only if the server was started with an API key."
+SECURITY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer", "description": KEY_NOTE},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key", "description": KEY_NOTE},
+}
+SECURITY: list[dict[str, list[str]]] = [{name: []} for name in SECURITY_SCHEMES]
+ACCESS_ERRORS = {401: "The API key is missing or wrong", 403: "The Host or Origin header is not allowed"}
+SERVER_ERRORS = {500: "The request failed", 503: "Loading, shutting down, or the queue is full"}
+BODY_ERRORS = {
+    400: "The request is not valid, or its prompt is too long",
+    413: "The body is over --max-body",
+    415: "The body is compressed",
+}
+
+
+class DescribedApp(FastAPI):
+    """FastAPI, with the protocols' models and the API key added to its OpenAPI document."""
+
+    def openapi(self) -> dict[str, Any]:
+        if self.openapi_schema is None:
+            document = get_openapi(title=self.title, version=self.version, routes=self.routes)
+            components = {"schemas": model_schemas(), "securitySchemes": SECURITY_SCHEMES}
+            self.openapi_schema = document | {"components": components}
+        return self.openapi_schema
+
+    def schema_response(self) -> Response:
+        return JSONResponse(self.openapi())
+
+
+class AnyOfUnions(GenerateJsonSchema):
+    """Writes unions as `anyOf`, since a value may fit a catch-all member as well as its own."""
+
+    def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:
+        return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
+
+
+def model_schemas() -> dict[str, Any]:
+    models: list[type[Schema] | None] = [Health]
+    for wire in WIRE_FORMATS:
+        for route in wire.routes:
+            models += [wire.error_model, route.reply, *route.events]
+            models += [route.request] if route.method == "POST" else []
+    _, document = models_json_schema(
+        [(model, "validation") for model in dict.fromkeys(models) if model],
+        ref_template=REFERENCE,
+        schema_generator=AnyOfUnions,
+    )
+    return dict(document["$defs"])
+
+
+def reference(model: type[Schema]) -> dict[str, str]:
+    return {"$ref": REFERENCE.format(model=model.__name__)}
+
+
+def as_json(model: type[Schema]) -> dict[str, Any]:
+    return {"application/json": {"schema": reference(model)}}
+
+
+def failures(meanings: dict[int, str], model: type[Schema]) -> dict[str, Any]:
+    return {
+        str(code): {"description": meanings[code], "content": as_json(model)} for code in sorted(meanings)
+    }
+
+
+def operation(wire: Wire, route: Route) -> dict[str, Any]:
+    """Describes a protocol's route."""
+    content = as_json(route.reply) if route.reply else {}
+    if route.events:
+        content[wire.stream_type] = {"schema": {"anyOf": [reference(event) for event in route.events]}}
+    success = "The reply. A stream's schema is that of each event" if route.events else "The reply"
+    described: dict[str, Any] = {"tags": [wire.name], "summary": inspect.getdoc(route.handler) or route.path}
+    errors = ACCESS_ERRORS | SERVER_ERRORS
+    if route.method == "POST":
+        described["requestBody"] = {"required": True, "content": as_json(route.request)}
+        errors |= BODY_ERRORS
+    elif names := route.request.model_fields:
+        in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+        described["parameters"] = [{"name": name, **in_path} for name in names]
+        errors[404] = "There is no such model"
+    responses = {"200": {"description": success, "content": content}} | failures(errors, wire.error_model)
+    return described | {"description": "", "security": SECURITY, "responses": responses}
+
+
+def probe(summary: str) -> dict[str, Any]:
+    """Describes a health probe."""
+    return {"tags": ["Server"], "summary": summary, "responses": failures({200: "Yes", 503: "No"}, Health)}
+
+
+def text(summary: str, media_type: str, keyed: bool = False) -> dict[str, Any]:
+    """Describes a route whose reply has no model."""
+    kind = "object" if media_type == "application/json" else "string"
+    responses = {"200": {"content": {media_type: {"schema": {"type": kind}}}}}
+    described = {"tags": ["Server"], "summary": summary, "responses": responses}
+    if keyed:
+        described |= {"security": SECURITY, "responses": responses | failures(ACCESS_ERRORS, OpenAIError)}
+    return described
+
+
+def docs_page() -> Response:
+    script, style, icon = page.DOCS_FILES
+    response = get_swagger_ui_html(
+        openapi_url=page.SCHEMA_PATH,
+        title="hybrid API",
+        swagger_js_url=script,
+        swagger_css_url=style,
+        swagger_favicon_url=icon,
+        swagger_ui_parameters={"validatorUrl": None},  # the badge is an image from swagger.io
+    )
+    response.headers.update(page.DOCS_HEADERS)
+    return response
+
+
+def docs_file(request: Request) -> Response:
+    name = request.scope["path"].rpartition("/")[2]
+    return FileResponse(str(resources.files("fastapi_offline") / "static" / name))

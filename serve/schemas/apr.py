@@ -1,0 +1,71 @@
+"""Models of apr's routes and `/props`."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Reply, Strings, spelt
+from hybrid.serve.schemas.shared import SamplingFields
+
+
+class AprRequest(Body):
+    model_id: str | None = spelt("model_id", "model")
+
+
+class GenerateRequest(SamplingFields, AprRequest):
+    UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingFields.UNSUPPORTED | {"n": 1}
+
+    prompt: Annotated[str | Items[Integer], OneOf()]
+    max_tokens: Integer = 50
+    stop: Strings | None = None
+    strategy: Literal["greedy", "top_k", "top_p"] | None = None
+    stream: Any = Field(default=None, description="The route decides; this can only agree with it.")
+
+
+class TokenizeRequest(AprRequest):
+    text: str
+
+
+class DetokenizeRequest(AprRequest):
+    token_ids: Items[Integer] | None = spelt("tokens", "token_ids")
+
+
+class AprError(Reply):
+    error: str
+    code: str
+
+
+class Generated(Reply):
+    token_ids: list[int]
+    text: str
+    num_generated: int
+
+
+class TokenEvent(Reply):
+    token_id: int
+    text: str
+
+
+class DoneEvent(Reply):
+    num_generated: int
+
+
+class Tokenized(Reply):
+    token_ids: list[int]
+    num_tokens: int
+
+
+class Detokenized(Reply):
+    text: str
+
+
+class Props(Reply):
+    model: str
+    chat_template: str | None
+    tool_format: str | None
+    context_length: int
+    defaults: JsonObject = Field(description="The sampling of a chat request that sets none.")
+    backend: str
+    backend_detail: str
+    kv_type: str
+    drafting: JsonObject = Field(description="How speculative decoding is set up.")

@@ -1,0 +1,162 @@
+"""Models of Ollama's API."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from hybrid.serve.schemas.base import (
+    Body,
+    Integer,
+    Items,
+    JsonObject,
+    ModelName,
+    OneOf,
+    Reply,
+    Strings,
+    omitted,
+    spelt,
+)
+from hybrid.serve.schemas.shared import ChatTool, Effort, SamplingFields, TokenLogprob
+
+Images = Annotated[Any, Field(description="Not supported; leave it out.")]
+
+
+class OllamaOptions(SamplingFields):
+    num_predict: Integer | None = Field(default=None, description="-1 or -2: no limit.")
+    stop: Strings | None = None
+
+
+class OllamaRequest(Body):
+    model: ModelName = None
+    stream: bool = True
+    options: OllamaOptions = Field(default_factory=OllamaOptions)
+    format: Annotated[Literal["", "json"] | JsonObject, OneOf()] = ""
+    think: Annotated[bool | Effort, OneOf()] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Integer | None = None
+
+
+class OllamaTurn(Body):
+    role: str = Field(examples=["user"])
+    content: Any = Field(
+        default=None, description="Text, or text parts as in OpenAI's chat.", examples=["Hello"]
+    )
+    thinking: str | None = None
+    tool_calls: Items[JsonObject] | None = None
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+    images: Images = None
+
+
+class OllamaChatRequest(OllamaRequest):
+    messages: Items[OllamaTurn] = Field(default_factory=list)
+    tools: Items[ChatTool] = Field(default_factory=list)
+
+
+class OllamaGenerateRequest(OllamaRequest):
+    UNSUPPORTED: ClassVar[dict[str, Any]] = dict.fromkeys(("suffix", "template", "context"))
+
+    prompt: str = ""
+    system: str | None = None
+    raw: bool = False
+    images: Images = None
+
+
+class ShowRequest(Body):
+    model: str | None = spelt("model", "name")
+
+
+class OllamaError(Reply):
+    error: str
+
+
+class OllamaFunction(Reply):
+    index: int
+    name: str
+    arguments: JsonObject
+
+
+class OllamaCall(Reply):
+    id: str
+    function: OllamaFunction
+
+
+class OllamaMessage(Reply):
+    role: Literal["assistant"] = "assistant"
+    content: str = ""
+    thinking: str | None = omitted()
+    tool_calls: list[OllamaCall] | None = omitted()
+
+
+class OllamaReply(Reply):
+    """A whole reply, or one line of a stream. Only the last line has counts and durations (in ns)."""
+
+    model: str
+    created_at: str
+    done: bool = False
+    done_reason: Literal["stop", "length", "load"] | None = omitted()
+    logprobs: list[TokenLogprob] | None = omitted()
+    total_duration: int | None = omitted()
+    load_duration: int | None = omitted()
+    prompt_eval_count: int | None = omitted()
+    prompt_eval_cached_count: int | None = omitted()
+    prompt_eval_duration: int | None = omitted()
+    eval_count: int | None = omitted()
+    eval_duration: int | None = omitted()
+
+
+class OllamaChatReply(OllamaReply):
+    message: OllamaMessage
+
+
+class OllamaGenerateReply(OllamaReply):
+    response: str = ""
+    thinking: str | None = omitted()
+    tool_calls: list[OllamaCall] | None = omitted()
+
+
+class ModelDetails(Reply):
+    parent_model: str = ""
+    format: str = "gguf"
+    family: str
+    families: list[str]
+    parameter_size: str
+    quantization_level: str
+
+
+class OllamaModel(Reply):
+    name: str
+    model: str
+    modified_at: str
+    size: int
+    digest: str
+    details: ModelDetails
+
+
+class RunningModel(OllamaModel):
+    size_vram: int
+    context_length: int
+    expires_at: str
+
+
+class Tags(Reply):
+    models: list[OllamaModel]
+
+
+class RunningModels(Reply):
+    models: list[RunningModel]
+
+
+class ShowReply(Reply):
+    modelfile: str = ""
+    parameters: str
+    template: str
+    details: ModelDetails
+    model_info: JsonObject
+    capabilities: list[str]
+    modified_at: str
+
+
+class Version(Reply):
+    version: str
+    hybrid: str
