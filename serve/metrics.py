@@ -1,6 +1,6 @@
 """The Prometheus metrics. Each server has its own registry, and a scrape never takes the session's mutex."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 if TYPE_CHECKING:
-    from hybrid.serve.worker import Worker
+    from hybrid.session import Session
 
 # From a cached prompt on a GPU to a whole context on a CPU.
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -18,8 +18,15 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 9
 class Metrics(Collector):
     """Counts what `logs.Record` reports, and reads the gauges from the worker when scraped."""
 
-    def __init__(self, worker: "Worker") -> None:
-        self.worker = worker
+    def __init__(
+        self,
+        session: "Callable[[], Session | None]",  # None while the model loads
+        queue_depth: Callable[[], int],
+        busy: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.session = session
+        self.queue_depth = queue_depth
+        self.busy = busy
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -43,11 +50,11 @@ class Metrics(Collector):
         self.decode_seconds = counter("decode_seconds", "Time spent generating.")
 
     def collect(self) -> Iterator[Metric]:
-        session = self.worker.session
+        session = self.session()
         for name, meaning, value in (
-            ("queue_depth", "Requests waiting behind the running one.", len(self.worker.waiting)),
+            ("queue_depth", "Requests waiting behind the running one.", self.queue_depth()),
             ("model_loaded", "1 once the model has loaded.", session is not None),
-            ("busy", "1 while a request is running.", self.worker.busy),
+            ("busy", "1 while a request is running.", self.busy()),
             ("on_gpu", "1 while the model runs on a GPU.", session is not None and session.on_gpu),
         ):
             yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)

@@ -115,7 +115,7 @@ def text(summary: str, media_type: str, keyed: bool = False) -> dict[str, Any]:
     """Describes a route whose reply has no model."""
     kind = "object" if media_type == "application/json" else "string"
     responses = {"200": {"content": {media_type: {"schema": {"type": kind}}}}}
-    described = {"tags": ["Server"], "summary": summary, "responses": responses}
+    described: dict[str, Any] = {"tags": ["Server"], "summary": summary, "responses": responses}
     if keyed:
         described |= {"security": SECURITY, "responses": responses | failures(ACCESS_ERRORS, OpenAIError)}
     return described

@@ -80,8 +80,8 @@ class Server(uvicorn.Server):
     ) -> None:
         self.options = options
         self.imported = imported  # called once the application has been imported
-        self.worker = Worker(open_session, options)
-        self.metrics = Metrics(self.worker)
+        self.worker = worker = Worker(open_session, options)
+        self.metrics = Metrics(lambda: worker.session, lambda: len(worker.waiting), lambda: worker.busy)
         config = uvicorn.Config(
             logs.Recorder(Guard(self.dispatch, options, refuse), self.metrics, options),
             lifespan="off",

@@ -3,7 +3,6 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import cast
 
 from hybrid.events import Event, Finished, PromptScored, Score, Started, Text, Token
 from hybrid.serve.formats import openai
@@ -38,10 +37,10 @@ def prompts(body: CompletionRequest) -> Sequence[str | list[int]]:
     if given == []:
         raise body.error("prompt", "is required")
     if isinstance(given, str) or isinstance(given[0], int):
-        return [cast(str | list[int], given)]
+        return [given]
     if len(given) > MAX_PROMPTS:
         raise body.error("prompt", f"lists {len(given)} prompts, over the limit of {MAX_PROMPTS}")
-    return cast(list[str] | list[list[int]], given)
+    return given
 
 
 class Completions(openai.ChunkEncoder):

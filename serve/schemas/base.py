@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
+    PrivateAttr,
     model_validator,
 )
 from pydantic_core import CoreSchema, core_schema
@@ -37,30 +38,38 @@ def omitted() -> Any:
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
-def describe_unsupported(schema: dict[str, Any], model: type["Body"]) -> None:
+def complete_schema(schema: dict[str, Any], model: type["Body"]) -> None:
+    """Adds the other spellings and the unsupported fields to a request's JSON schema."""
+    properties = schema["properties"]
+    for field in model.model_fields.values():
+        if isinstance(field.validation_alias, AliasChoices):
+            first, *others = field.validation_alias.choices
+            properties.update(dict.fromkeys(others, properties[first]))
     for key, neutral in model.UNSUPPORTED.items():
-        schema["properties"][key] = {"description": f"Not supported; {remedy(neutral)}."}
+        properties[key] = {"description": f"Not supported; {remedy(neutral)}."}
 
 
 class Body(Schema):
     """A JSON object that a client sends. A null counts as absent, and unknown fields are accepted."""
 
-    model_config = ConfigDict(strict=True, json_schema_extra=describe_unsupported)
+    model_config = ConfigDict(strict=True, json_schema_extra=complete_schema)
 
     # Fields that are refused unless they hold the value given here, at which they change nothing.
     UNSUPPORTED: ClassVar[dict[str, Any]] = {}
     # Whether the object is handed on as it came, so that undeclared fields have an effect too.
     HANDED_ON: ClassVar[bool] = False
 
-    _given: dict[str, Any]
-    _path: str
+    _given: dict[str, Any] = PrivateAttr()
+    _path: str = PrivateAttr()
     _ignored: tuple[str, ...] = ()
     _dropped: str = ""
 
     @model_validator(mode="before")
     @classmethod
     def drop_nulls(cls, data: Any) -> Any:
-        return {k: value for k, value in data.items() if value is not None} if type(data) is dict else data
+        if type(data) is dict and None in data.values():
+            return {key: value for key, value in data.items() if value is not None}
+        return data
 
     @classmethod
     def flatten(cls, data: dict[str, Any]) -> None:
@@ -194,7 +203,7 @@ def picker(members: tuple[Any, ...]) -> Callable[[Any], int]:
 def spelt(*keys: str) -> Any:
     """Declares an optional field with several spellings, of which the first that is given counts."""
     return Field(
-        default=None, validation_alias=AliasChoices(*keys), description=f"Also: {', '.join(keys[1:])}."
+        default=None, validation_alias=AliasChoices(*keys), description=f"One of: {', '.join(keys)}."
     )
 
 

@@ -9,7 +9,6 @@ from hybrid.serve.formats import completions, shared
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.schemas.shared import MAX_BIASES
-from hybrid.serve.worker import Worker
 from hybrid.text import grammar, messages, template, tokenizer
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "operating.md").read_text(encoding="utf-8")
@@ -51,7 +50,7 @@ def test_the_stated_time_outs_are_the_defaults():
 
 
 def test_every_metric_is_explained_and_can_be_scraped_while_the_model_loads():
-    text = Metrics(Worker(None, ServeOptions())).response().body.decode()
+    text = Metrics(session=lambda: None, queue_depth=lambda: 0).response().body.decode()
     names = {name for name in re.findall(r"# TYPE hybrid_(\w+)", text) if not name.endswith("_created")}
     assert "hybrid_model_loaded 0.0" in text
     assert {name for name in names if f"`{name}" not in MANUAL} == set()
