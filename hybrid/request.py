@@ -56,3 +56,4 @@ class Request:
     n: int = 1
     logprobs: int | None = None  # score each token, with this many alternatives
     prompt_logprobs: bool = False  # score the prompt's tokens too
+    allowed_tools: Sequence[str] | None = None  # the only tools to call; the model is still shown them all
