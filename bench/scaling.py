@@ -79,7 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, default=40_960)
-    parser.add_argument("--kv-type", default="f16")
+    parser.add_argument("--kv-type", default="auto")
     args = parser.parse_args()
     loaded = load_weights(args.model)
     length(loaded, Settings(backend="cpu", kv_type=args.kv_type, draft="off"), args.tokens)

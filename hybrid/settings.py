@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 HOST_BACKENDS = ("cpu", "numpy")
 BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
-KV_TYPES = ("f16", "q8_0")
+KV_TYPES = ("auto", "f16", "q8_0")
 TOOL_FORMATS = ("qwen3_coder", "hermes")  # each names a module of `text/parse`
 MAX_DRAFT = 31  # tokens in one draft
 DRAFT_MODES = ("auto", "off", "ngram", "mtp")  # any other `draft` names a model
@@ -17,7 +17,7 @@ class Settings:
     device: int = 0
     threads: int | None = None  # None: the physical cores that this process may use
     context_length: int | None = None  # None: the file's
-    kv_type: str = "f16"  # f16 or q8_0
+    kv_type: str = "auto"  # auto (int16 on `cpu`, float16 on `cuda`), f16 or q8_0
     offline: bool = False
     chat_template: str | None = None  # Jinja source that replaces the file's
     tool_format: str = "auto"  # auto, qwen3_coder or hermes

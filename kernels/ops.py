@@ -45,8 +45,7 @@ class State(Protocol):
 class KV(Protocol):
     """One attention layer's keys and values.
 
-    The host layout is `[positions, 2, heads, size]`, keys first: float16, float32, or uint8 where the
-    last axis holds Q8_0 blocks. `read` gives whichever loses nothing, and `write` takes all three.
+    `kv_types.py` describes the host layouts. `read` gives the one that loses nothing; `write` takes any.
     """
 
     def reserve(self, positions: int) -> None:

@@ -8,8 +8,9 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.kernels.kv_types import kv_as, kv_dtype, kv_floats, kv_row_shape
 from hybrid.kernels.ops import EMBEDDED, L2_EPS, Attention, Delta, Experts, Norm, State, Step
-from hybrid.kernels.tensor import Floats, Tensor, kv_as, kv_dtype, kv_floats, kv_row_shape
+from hybrid.kernels.tensor import Floats, Tensor
 
 SLAB = 1 << 20  # weights that are in float at a time
 
@@ -118,7 +119,7 @@ class HostKV:
     """Keys and values in float32 where other back ends keep 16 bits, so the reference adds no rounding."""
 
     def __init__(self, heads: int, size: int, kv_type: str) -> None:
-        self.dtype = kv_dtype(kv_type, exact=True)
+        self.dtype = kv_dtype("numpy", kv_type, size)
         self.rows = np.zeros((1, *kv_row_shape(heads, size, self.dtype)), self.dtype)
 
     def reserve(self, positions: int) -> None:

@@ -1,4 +1,4 @@
-"""Holds weights as a file stores them, and converts keys and values between their host layouts."""
+"""Holds weights as a file stores them."""
 
 import contextlib
 import mmap
@@ -40,32 +40,3 @@ class Tensor:
 
 def dequantize(data: NDArray[np.uint8], kind: Type) -> Floats:
     return np.asarray(gguf.quants.dequantize(data, kind), np.float32)
-
-
-def kv_dtype(kv_type: str, exact: bool = False) -> type[np.generic]:
-    """Picks the element that stands for a KV type on the host. `exact` is for the reference, `numpy`."""
-    return np.uint8 if kv_type == "q8_0" else np.float32 if exact else np.float16
-
-
-def kv_row_shape(heads: int, size: int, dtype: type[np.generic]) -> tuple[int, int, int]:
-    """Gives the shape of one slot of one layer on the host: keys, then values."""
-    block, block_bytes = gguf.GGML_QUANT_SIZES[Type.Q8_0]
-    return 2, heads, size // block * block_bytes if dtype is np.uint8 else size
-
-
-def kv_floats(rows: NDArray[np.generic]) -> Floats:
-    """Converts keys and values from any host layout to float32."""
-    if rows.dtype == np.uint8:
-        return dequantize(np.ascontiguousarray(rows, np.uint8), Type.Q8_0)
-    return np.asarray(rows, np.float32)
-
-
-def kv_as(rows: NDArray[np.generic], dtype: type[np.generic]) -> NDArray[np.generic]:
-    """Converts keys and values to the host layout that `dtype` stands for."""
-    if rows.dtype == dtype:
-        return rows
-    values = kv_floats(rows)
-    if dtype is np.uint8:
-        return np.asarray(gguf.quants.quantize(values, Type.Q8_0))
-    limit = np.finfo(np.float16 if dtype is np.float16 else np.float32).max
-    return np.clip(values, -limit, limit).astype(dtype)

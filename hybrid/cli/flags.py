@@ -63,7 +63,7 @@ def backend(parser: ArgumentParser) -> None:
     either("--no-gpu", dest="gpu", action="store_const", const=False, help="never touch a GPU")
     add("--device", type=int, metavar="N", help="the GPU to use (default: 0)")
     add("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
-    add("--kv-type", choices=KV_TYPES, help="q8_0 halves the KV cache (default: f16)")
+    add("--kv-type", choices=KV_TYPES, help="auto takes 16 bits an element, and q8_0 half that")
 
 
 def session(parser: ArgumentParser) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from hybrid.cache import PromptCache, cache_key, plan
 from hybrid.engine.sampling import score
 from hybrid.events import Event, Progress, PromptScored, Score
-from hybrid.kernels.tensor import Floats, kv_as
+from hybrid.kernels.kv_types import kv_as
+from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner, StateLost

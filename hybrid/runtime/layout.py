@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hybrid.kernels.tensor import kv_dtype, kv_row_shape
+from hybrid.kernels.kv_types import kv_dtype, kv_row_shape
 from hybrid.modelfile.config import Config
 
 Shape = tuple[int, ...]
@@ -52,6 +52,6 @@ def kv_index(c: Config, layer: int) -> int:
 
 
 def snapshot_layout(c: Config, backend: str, kv_type: str, mtp: bool) -> Layout:
-    dtype = kv_dtype(kv_type, exact=backend == "numpy")
+    dtype = kv_dtype(backend, kv_type, c.head_size)
     row = kv_row_shape(c.kv_heads, c.head_size, dtype)
     return Layout(state_shapes(c, mtp), kv_index(c, c.layers) + mtp, row, dtype)

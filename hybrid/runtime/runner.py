@@ -38,7 +38,7 @@ class Runner:
     Logits are valid until the next call. After any failure the sequence is empty, and fit for use.
     """
 
-    def __init__(self, weights: Weights, backend: Backend, kv_type: str = "f16", mtp: bool = False) -> None:
+    def __init__(self, weights: Weights, backend: Backend, kv_type: str = "auto", mtp: bool = False) -> None:
         self.config, self.backend, self.kv_type, self.mtp = weights.config, backend, kv_type, mtp
         self.sequence = Sequence(self.config, backend, kv_type, mtp)
         self.model = model = Model(weights, backend, mtp)

@@ -14,7 +14,7 @@ from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
-ARITHMETIC = 1  # raise it when a change to the kernels changes any result, so that cached prompts miss
+ARITHMETIC = 2  # raise it when a change to the kernels changes any result, so that cached prompts miss
 
 Mapped = Literal["experts", "weights"] | None
 

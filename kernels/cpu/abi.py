@@ -8,12 +8,13 @@ from typing import Any
 
 from hybrid.errors import BackendError
 
-ISAS = ("avx512", "avx2", "neon", "portable")  # the fastest first
+ISAS = ("avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")  # the fastest first
 LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
 
 Kind = enum.IntEnum(
     "Kind", "EMBED NORM MATMUL SWIGLU DELTA APPEND_KV ATTEND EXPERTS SHIFT COPY_LAST ONE_ROW", start=0
 )
+KV_TYPES = ("float16", "int16", "uint8")  # the host's element for each `KvType`
 
 
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -30,7 +31,7 @@ class Norm(ctypes.Structure):
 
 class Part(ctypes.Structure):
     _fields_ = fields(
-        (c_void_p, "data grid"),
+        (c_void_p, "data codebook"),
         (c_int64, "expert_bytes row_bytes"),
         (c_int32, "type packed experts rows columns"),
     )
@@ -58,7 +59,7 @@ class StateCopy(ctypes.Structure):
 
 
 class Kv(ctypes.Structure):
-    _fields_ = fields((POINTER(c_void_p), "pages"), (c_int32, "heads size quantised"))
+    _fields_ = fields((POINTER(c_void_p), "pages"), (c_int32, "heads size type"))
 
 
 class Attention(ctypes.Structure):
@@ -98,8 +99,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "tile": (c_int, c_char_p),
     "open": (c_void_p, c_char_p, c_int),
     "close": (None, c_void_p),
-    "reads": (c_bool, c_void_p, c_int),
-    "packs": (c_bool, c_void_p, c_int),
+    "packed_bytes": (c_int, c_void_p, c_int, c_int),
     "pack": (None, c_void_p, POINTER(Packing), c_int),
     "run": (c_bool, c_void_p, POINTER(Op), c_int, POINTER(Step), c_void_p),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),

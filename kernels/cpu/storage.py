@@ -1,6 +1,7 @@
 """Allocates weights, recurrent state and KV pages in the layouts that the C code reads."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from numpy.typing import NDArray
 from hybrid.errors import BackendError
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.executor import Executor
+from hybrid.kernels.kv_types import kv_as, kv_dtype, kv_row_shape
 from hybrid.kernels.pages import HUGE_PAGE, Bytes, allocate, allocate_together
-from hybrid.kernels.tensor import Floats, Tensor, kv_as, kv_dtype, kv_row_shape
+from hybrid.kernels.tensor import Floats, Tensor, Type
 
 ARENA = 64 * HUGE_PAGE
 PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
@@ -48,34 +50,33 @@ class Matrix:
 
 
 def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
-    """Packs the tensors into the arena. Without one, or without a tuned kernel, they stay where they are."""
+    """Packs the tensors into the arena. Without one, they stay where they are."""
     parts, memory = [], list[NDArray[np.generic] | None]()
     for tensor in tensors:
-        if not executor.call("reads", tensor.type):
+        if not (packed_bytes := executor.call("packed_bytes", tensor.type, tensor.shape[-1])):
             raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
-        data, grid = tensor.data if tensor.data.ndim == 3 else tensor.data[None], codebook(tensor)
+        data, grid = tensor.data if tensor.data.ndim == 3 else tensor.data[None], codebook(tensor.type)
         if not data[0].flags.c_contiguous:
             data = np.ascontiguousarray(data)
-        packed = arena is not None and executor.call("packs", tensor.type)
-        if arena is not None and packed:
-            data = pack(executor, tensor, data, arena)
-        parts.append(describe(tensor, data, tensor.shape[-2], packed, grid))
+        if arena is not None:
+            data = pack(executor, tensor, data, packed_bytes, arena)
+        parts.append(describe(tensor, data, tensor.shape[-2], arena is not None, grid))
         memory += [data, grid]
     return Matrix(abi.Matrix((abi.Part * len(parts))(*parts), len(parts)), tuple(memory))
 
 
 def describe(
-    tensor: Tensor, data: Bytes, rows: int, packed: bool, grid: NDArray[np.int8] | None = None
+    tensor: Tensor, data: Bytes, rows: int, packed: bool, grid: NDArray[np.uint16] | None = None
 ) -> abi.Part:
     grid_address = None if grid is None else grid.ctypes.data
     sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), rows, tensor.shape[-1])
     return abi.Part(data.ctypes.data, grid_address, *sizes)
 
 
-def pack(executor: Executor, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes:
+def pack(executor: Executor, tensor: Tensor, data: Bytes, packed_bytes: int, arena: Arena) -> Bytes:
     """Queues the work with the executor, and returns where its result will be."""
     experts, rows, row_bytes = data.shape
-    shape = (experts, round_up(rows, executor.tile), row_bytes)
+    shape = (experts, round_up(rows, executor.tile), packed_bytes)
     packed = arena.take(math.prod(shape)).reshape(shape)
     file = np.frombuffer(tensor.mapping or b"", np.uint8)
     row_step = rows if experts > 1 else round_up(PACK_BYTES // row_bytes + 1, executor.tile)
@@ -89,12 +90,16 @@ def pack(executor: Executor, tensor: Tensor, data: Bytes, arena: Arena) -> Bytes
     return packed
 
 
-def codebook(tensor: Tensor) -> NDArray[np.int8] | None:
-    quant = getattr(gguf.quants, tensor.type.name, None)
+@functools.cache
+def codebook(kind: Type) -> NDArray[np.uint16] | None:
+    """Encodes the type's grid, if it has one, as `src/codebooks.h` describes."""
+    quant = getattr(gguf.quants, kind.name, None)
     if quant is None or quant.grid_hex is None:
         return None
     quant.init_grid()
-    return np.ascontiguousarray(quant.grid, np.int8)
+    levels = np.searchsorted(quant.grid_map, quant.grid).reshape(quant.grid_shape)
+    nibbles = levels if levels.shape[1] == 4 else levels[:, :4] | levels[:, 4:] << 2
+    return np.asarray((nibbles << [0, 8, 4, 12]).sum(axis=1), np.uint16)
 
 
 class State:
@@ -128,15 +133,14 @@ class KV:
     """Keys and values in pages that never move, in the layout that `src/kv.h` draws."""
 
     def __init__(self, executor: Executor, arena: Arena, heads: int, size: int, kv_type: str) -> None:
-        quantised = kv_type == "q8_0"
         self.executor, self.arena = executor, arena
-        self.dtype = kv_dtype(kv_type)
+        self.dtype = kv_dtype("cpu", kv_type, size)
         self.row_shape = kv_row_shape(heads, size, self.dtype)
         padded_row = kv_row_shape(heads, round_up(size, 32), self.dtype)
         self.page_bytes = abi.PAGE * math.prod(padded_row) * np.dtype(self.dtype).itemsize
         self.pages: list[Bytes] = []
         self.addresses: list[int] = []
-        self.struct = abi.Kv(None, heads, size, quantised)
+        self.struct = abi.Kv(None, heads, size, abi.KV_TYPES.index(self.dtype.__name__))
 
     @property
     def capacity(self) -> int:

@@ -6,8 +6,9 @@ from numpy.typing import NDArray
 
 from hybrid.errors import UsageError
 from hybrid.kernels.gpu.device import Device
+from hybrid.kernels.kv_types import kv_as
 from hybrid.kernels.ops import State
-from hybrid.kernels.tensor import Floats, kv_as
+from hybrid.kernels.tensor import Floats
 
 Q8_BLOCK = 32
 FIRST_POSITIONS = 1024

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hybrid.errors import UsageError
+from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Norm
-from hybrid.kernels.tensor import kv_floats
 from tests.gpu import assert_agrees, gpu_backend, normal
 from tests.steps import frequencies_by_axis, step_of
 

@@ -11,6 +11,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #endif
 #define NOINLINE static __attribute__((noinline, unused))
+// Older toolchains cannot assemble AVX-VNNI or i8mm, and their builds leave the two out.
+#define HAS_RECENT_ASSEMBLER (__clang_major__ >= 13 || __GNUC__ >= 11)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -47,7 +49,7 @@ typedef struct {
 // One tensor of a matrix, in the file's layout or packed into tiles (see formats.h).
 typedef struct {
     const uint8_t *data;
-    const int8_t *grid; // the codebook of an IQ1, IQ2 or IQ3 type
+    const uint16_t *codebook; // of an IQ1, IQ2 or IQ3 type (see codebooks.h)
     int64_t expert_bytes, row_bytes;
     int32_t type, packed, experts, rows, columns;
 } Part;
@@ -78,9 +80,11 @@ typedef struct {
     int32_t heads, rows, columns, store;
 } StateCopy;
 
+typedef enum { KV_F16, KV_I16, KV_Q8_0 } KvType;
+
 typedef struct {
     uint8_t **pages;
-    int32_t heads, size, quantised;
+    int32_t heads, size, type;
 } Kv;
 
 typedef struct {
@@ -150,17 +154,10 @@ void parallel(Pool *pool, int count, Task *task, const void *job);
 uint64_t flush_denormals(void);
 void restore_denormals(uint64_t saved);
 
-// codebooks.c
-
-bool decodes(int type);
-// Decodes `columns` values (up to a slab) of a type that has no tuned kernel: value i is q[i] * scale[i /
-// 16].
-void decode_blocks(const Part *part, const uint8_t *row, int first, int columns, int8_t *q, float *scale);
-
 // executor.c
 
 // Working memory that grows on demand. Operations that run together use different slots.
-typedef enum { INPUT_FLOAT, INPUT_BY_32, INPUT_BY_256, SHARED, PER_THREAD, SLOTS } Slot;
+typedef enum { INPUT, SHARED, PER_THREAD, SLOTS } Slot;
 
 typedef struct {
     Pool *pool;
@@ -178,14 +175,14 @@ void *scratch(Executor *e, Slot slot, size_t size); // NULL when memory has run 
 // The operations, compiled once for each instruction set (see isa.h).
 typedef struct Isa {
     int tile;
-    bool (*run)(Executor *e, const Op *op); // false when memory has run out
-    bool (*packs)(int type);
+    bool (*run)(Executor *e, const Op *op);     // false when memory has run out
+    int (*packed_bytes)(int type, int columns); // of a row; 0 for a type that has no kernel
     void (*pack)(Executor *e, const Part *from, const Part *to);
     void (*copy_kv)(const Kv *kv, int position, uint8_t *row, bool store);
     int64_t (*burn)(int rounds);
 } Isa;
 
-extern const Isa isa_avx512, isa_avx2, isa_neon, isa_portable;
+extern const Isa isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;
 
 INLINE void *allocate(size_t size) {
     void *data;

@@ -6,41 +6,61 @@ typedef struct {
     float x[SLAB + LINE / sizeof(float)];
 } Floats;
 
-enum { HALVES = 32 / PARTIAL_BITS, GROUPS = SLAB / 32 + SLAB / 16 };
+enum {
+    HALVES = 32 / PARTIAL_BITS,
+    GROUPS = SLAB / 32 + SLAB / 16,
+    SHORTEST_RUN = PARTIAL_BITS == 16 ? 8 : 16,
+};
 
 typedef struct {
     int8_t q[SLAB];
-    float scale[8];                  // one for each 32 values; only the first for blocks of 256
-    int16_t pairs[GROUPS];           // the sum of q over each group, in the order of `Panel.mins`
-    Partial negated[GROUPS][HALVES]; // minus those sums, as partial sums
+    float scale[8];                             // one for each 32 values; only the first for blocks of 256
+    int16_t pairs[GROUPS];                      // the sum of q over each group, in the order of `Panel.mins`
+    Partial start[SLAB / SHORTEST_RUN][HALVES]; // where each run's partial sum starts: -offset * the sum of q
 } Bytes;
 
-// The groups of 32 values come first, then those of 16.
-INLINE int first_group(int size) { return size == 32 ? 0 : SLAB / 32; }
+// How a type wants its activations. A *run* is the values that go into one partial sum.
+typedef struct {
+    int block; // values that share a scale, or 1 for Floats
+    int run, offset;
+} Form;
 
-INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int block) {
+// A 16-bit partial sum holds products of up to largest * 127. Starting from the offset's share centres it: it
+// may wrap on the way, but ends in range.
+INLINE int run_size(int type) {
+    const Format f = BLOCKS[type];
+    const int largest = f.bits == 8 ? 128 : f.offset ? f.offset : 1 << f.bits;
+    return PARTIAL_BITS == 32 ? f.group : MIN(f.group, 4 * (128 / largest));
+}
+
+INLINE Form form_of(int type) { return (Form){BLOCKS[type].block, run_size(type), BLOCKS[type].offset}; }
+
+// In `pairs`, the groups of 32 values come first, then those of 16.
+INLINE int first_group(int size) { return size == 32 ? 0 : SLAB / 32; }
+// Within each four groups, 0 and 2 make a pair, then 1 and 3.
+INLINE int pair_order(int group) { return group / 4 * 4 + group / 2 % 2 + group % 2 * 2; }
+
+INLINE void add_neighbours(Partial (*restrict out)[HALVES], Partial (*restrict in)[HALVES], int count) {
+    for (int i = 0; i < count; i++)
+        for (int h = 0; h < HALVES; h++) out[i][h] = in[2 * i][h] + in[2 * i + 1][h];
+}
+
+INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int block, Form form) {
     if (columns < SLAB) memset(out, 0, sizeof *out);
     for (int i = 0; i < columns / block; i++)
         out->scale[i] = quantise(out->q + i * block, x + i * block, block);
-    Partial quads[SLAB / 4][HALVES], (*by_16)[HALVES] = out->negated + first_group(16);
-    for (int i = 0; i < SLAB / 4; i += LANES) {
-        const vp negated = -(vp)dot((vi){0}, splat_i(EACH_BYTE(1)), (vi)load_u32(out->q + 4 * i));
-        memcpy(quads[i], &negated, sizeof negated);
-    }
-    for (int h = 0; h < HALVES; h++) {
-        for (int g = 0; g < 16; g++)
-            by_16[g][h] = quads[4 * g][h] + quads[4 * g + 1][h] + quads[4 * g + 2][h] + quads[4 * g + 3][h];
-        for (int g = 0; g < 8; g++) out->negated[g][h] = by_16[2 * g][h] + by_16[2 * g + 1][h];
-    }
-    for (int first = 0; first < GROUPS; first += 4)
-        UNROLLED_FOR (int i = 0; i < 4; i++) { // groups 0 and 2 of the four, then 1 and 3
-            const Partial *negated = out->negated[first + i / 2 + i % 2 * 2];
-            out->pairs[first + i] = (int16_t)-(negated[0] + (HALVES - 1) * negated[HALVES - 1]);
-        }
-}
-
-INLINE vp negated_sum(const Bytes *a, int size, int g) {
-    return (vp)splat_i((int32_t)read_u32(a->negated[first_group(size) + g]));
+    Partial by_4[SLAB / 4][HALVES], by_8[SLAB / 8][HALVES], groups[SLAB / 8][HALVES] = {0};
+    for (int i = 0; i < SLAB / 4; i += LANES)
+        store((float *)by_4[i], (vf)dot((vi){0}, splat_i(EACH_BYTE(1)), (vi)load_u32(out->q + 4 * i)));
+    add_neighbours(by_8, by_4, SLAB / 8);
+    add_neighbours(groups + first_group(16), by_8, SLAB / 16);
+    add_neighbours(groups, groups + first_group(16), SLAB / 32);
+    FLAT_FOR(int g = 0; g < GROUPS; g++)
+    out->pairs[pair_order(g)] = (int16_t)(groups[g][0] + (HALVES - 1) * groups[g][HALVES - 1]);
+    if (!form.offset) return;
+    const Partial *sums = form.run == 8 ? *by_8 : groups[first_group(form.run)];
+    for (int i = 0; i < SLAB / SHORTEST_RUN * HALVES; i++)
+        ((Partial *)out->start)[i] = sums[i] * (Partial)-form.offset;
 }
 
 INLINE vi four_activations(const Bytes *a, int column) { return splat_i((int32_t)read_u32(a->q + column)); }

@@ -1,6 +1,7 @@
 // Causal attention. A query takes a softmax over each page on its own, and merges the pages in order.
-// Pages are fixed by position, so the bits are the same whether one thread walks through them (many rows)
-// or each goes to a different thread (few rows). A page is read once for all the queries of its KV head.
+// Pages are fixed by position, so the result is bit-identical whether one thread walks through them (many
+// rows) or each goes to a different thread (few rows). A page is read once for all the queries of its KV
+// head.
 #pragma once
 
 enum {
@@ -10,7 +11,8 @@ enum {
     SCORE_STRIDE = PAGE + LINE / sizeof(float),
 };
 
-// A result is a row of `stride` floats: the weighted sum of values, then the softmax's maximum and its sum.
+// A result is a row of `stride` floats: the weighted sum of values, then its Softmax.
+// A query is such a row too: floats, or int16 and after them its unit.
 typedef struct {
     const Op *op;
     const Attention *layer;
@@ -47,9 +49,8 @@ static void append_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const Attention *layer = j->layer;
     const Kv *kv = j->kv;
-    const int size = kv->size, halves = head_row_bytes(kv, size) / 2;
+    const int size = kv->size;
     float key[size], cosine[layer->rotated], sine[layer->rotated];
-    uint16_t encoded[halves];
     for (int row = begin; row < end; row++) {
         const float *x = row_of(j->op->x, row) + layer->heads * size * (1 + layer->gated);
         const int position = j->start + row;
@@ -57,10 +58,7 @@ static void append_task(const void *job, int begin, int end, int thread) {
         for (int head = 0; head < kv->heads; head++) {
             rms_row(key, x + head * size, size, layer->k_norm);
             rotate(key, layer->rotated, cosine, sine);
-            encode_head(kv, key, encoded);
-            copy_head(kv, position, head, false, (uint8_t *)encoded, true);
-            encode_head(kv, x + (kv->heads + head) * size, encoded);
-            copy_head(kv, position, head, true, (uint8_t *)encoded, true);
+            store_heads(kv, position, head, key, x + (kv->heads + head) * size);
         }
     }
 }
@@ -96,6 +94,15 @@ INLINE int visible(const Attend *j, int query, int page) {
     return MIN(PAGE, j->start + query / j->group + 1 - page * PAGE);
 }
 
+INLINE Softmax *softmax_of(const Attend *j, float *result) { return (Softmax *)(result + j->padded); }
+
+static void encode_query(float *q, int size, int padded) {
+    int16_t halves[padded];
+    const float unit = key_unit(q, size) + 0x1p-100f;
+    memset(halves, 0, sizeof halves), round_to_halves(halves, q, size, 1 / unit);
+    memcpy(q, halves, sizeof halves), q[padded] = unit;
+}
+
 static void prepare_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const Attention *layer = j->layer;
@@ -108,25 +115,11 @@ static void prepare_task(const void *job, int begin, int end, int thread) {
             float *q = j->q + head_at(j, row, head), *merged = j->merged + head_at(j, row, head);
             scale_row(q, x, size, rms_factor(x, size, layer->q_norm) / sqrtf(size), layer->q_norm.weight);
             rotate(q, layer->rotated, cosine, sine);
+            if (j->kv->type != KV_F16) encode_query(q, size, j->padded);
             memset(merged, 0, j->stride * sizeof(float));
-            merged[j->padded] = -INFINITY;
+            softmax_of(j, merged)->maximum = -INFINITY;
         }
     }
-}
-
-// Turns the first `count` scores into weights and the rest, up to `width`, into zeros.
-static void soften(float *scores, int count, int width, float *maximum, float *sum) {
-    for (int i = count; i < ROUND_UP(width, LANES); i++) scores[i] = -INFINITY;
-    vf top = load(scores), total = {0};
-    for (int i = LANES; i < count; i += LANES) top = choose(load(scores + i) > top, load(scores + i), top);
-    float most = top[0];
-    for (int i = 1; i < LANES; i++) most = MAX(most, top[i]);
-    for (int i = 0; i < width; i += LANES) {
-        vf weight = exponential(load(scores + i) - most);
-        store(scores + i, weight);
-        total += weight;
-    }
-    *maximum = most, *sum = sum_lanes(total);
 }
 
 // One page's results for queries `first` to `end` of a KV head. Those that cannot see it get none.
@@ -135,27 +128,32 @@ static void attend_page(const Attend *j, int kv_head, int page, int first, int e
     const Kv *kv = j->kv;
     for (; first < end && visible(j, first, page) <= 0; first++) results += j->stride;
     if (first == end) return;
-    float *scores = j->scratch + thread * j->per_thread, *spare = scores + QUERY_BLOCK * SCORE_STRIDE;
-    const uint8_t *data = head_page(kv, page, kv_head);
+    float *scores = j->scratch + thread * j->per_thread;
+    const float *q = j->q + query_at(j, kv_head, first);
     const int width = visible(j, end - 1, page), count = end - first;
+    const Page p = open_page(kv, page, kv_head, width, scores + QUERY_BLOCK * SCORE_STRIDE);
     for (int at = 0; at < width; at += TILE)
-        strip_matmul(kv, data, false, at, j->q + query_at(j, kv_head, first), j->stride, count, kv->size,
-                     scores + at, SCORE_STRIDE, spare);
+        strip_matmul(&p, false, at, q, j->stride, count, kv->size, scores + at, SCORE_STRIDE);
     for (int i = 0; i < count; i++) {
-        float *softmax = results + i * j->stride + j->padded;
-        soften(scores + i * SCORE_STRIDE, visible(j, first + i, page), width, softmax, softmax + 1);
+        float *row = scores + i * SCORE_STRIDE;
+        const int seen = visible(j, first + i, page);
+        *softmax_of(j, results + i * j->stride) =
+            kv->type == KV_F16 ? soften(row, seen, width)
+                               : soften_to_halves(&p, row, seen, width, q[i * j->stride + j->padded]);
     }
     for (int at = 0; at < kv->size; at += TILE)
-        strip_matmul(kv, data, true, at, scores, SCORE_STRIDE, count, width, results + at, j->stride, spare);
+        strip_matmul(&p, true, at, scores, SCORE_STRIDE, count, width, results + at, j->stride);
 }
 
-static void merge(const Attend *j, int kv_head, int query, int page, const float *result) {
+static void merge(const Attend *j, int kv_head, int query, int page, float *result) {
     if (visible(j, query, page) <= 0) return;
-    float *merged = j->merged + query_at(j, kv_head, query), *softmax = merged + j->padded;
-    const float most = MAX(softmax[0], result[j->padded]);
-    const float keep = expf(softmax[0] - most), add = expf(result[j->padded] - most);
-    blend_row(merged, keep, result, add, j->kv->size);
-    softmax[0] = most, softmax[1] = softmax[1] * keep + result[j->padded + 1] * add;
+    float *merged = j->merged + query_at(j, kv_head, query);
+    Softmax *all = softmax_of(j, merged), own = *softmax_of(j, result);
+    const bool higher = own.maximum > all->maximum;
+    const float fade = expf(-fabsf(own.maximum - all->maximum)), keep = higher ? fade : 1,
+                add = higher ? 1 : fade;
+    blend_row(merged, keep, result, add * own.unit, j->kv->size);
+    all->maximum = higher ? own.maximum : all->maximum, all->sum = all->sum * keep + own.sum * add;
 }
 
 // As few blocks as give each thread the same number: a task is long, so an odd one out leaves threads idle.
@@ -209,9 +207,9 @@ static void gate_task(const void *job, int begin, int end, int thread) {
     const int size = j->kv->size;
     for (int row = begin; row < end; row++) {
         for (int head = 0; head < j->layer->heads; head++) {
-            const float *merged = j->merged + head_at(j, row, head);
+            float *merged = j->merged + head_at(j, row, head);
             float *out = row_of(j->op->out, row) + head * size;
-            scale_row(out, merged, size, 1 / merged[j->padded + 1], NULL);
+            scale_row(out, merged, size, 1 / softmax_of(j, merged)->sum, NULL);
             if (j->layer->gated) gate_row(out, out, row_of(j->op->x, row) + (2 * head + 1) * size, size);
         }
     }
@@ -221,7 +219,7 @@ static bool attend(Executor *e, const Op *op, const Span *span) {
     Attend j = attend_job(e, op, span);
     const int kv_heads = j.kv->heads, pages = CEIL_DIV(j.start + j.rows, PAGE);
     j.queries = j.group * j.rows, j.stride = j.padded + LINE / sizeof(float);
-    j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + MAX(PAGE, j.padded) * TILE;
+    j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + page_floats(j.padded);
     j.blocks = count_blocks(j.queries, kv_heads, e->threads);
     const bool few = j.queries <= QUERY_BLOCK;
     const size_t all = query_at(&j, kv_heads, 0);

@@ -1,8 +1,14 @@
 // Each weight type's functions, which the compiler specialises from the general ones.
 #pragma once
 
+// From a file's type to a format that matmuls read.
 typedef struct {
     void (*pack)(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to);
+    void (*expand)(const uint8_t *block, const uint16_t *grid, vu *out); // only for a codebook type
+} Packer;
+
+// What reads a format.
+typedef struct {
     void (*unpack)(Slab slab, int columns, Panel *p);
     void (*matmul)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
 } Kernels;
@@ -10,48 +16,63 @@ typedef struct {
 #define DEFINE_PACK(T) \
     static void pack_##T(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, \
                          uint8_t *to) { \
-        pack_blocks(T, from, row_bytes, first, rows, blocks, to); \
+        if (FILE_BYTES[T]) recode_blocks(T, from, row_bytes, first, rows, blocks, to); \
+        else pack_blocks(T, from, row_bytes, first, rows, blocks, to); \
+    }
+
+#define DEFINE_EXPAND(T) \
+    static void expand_##T(const uint8_t *block, const uint16_t *grid, vu *out) { \
+        expand_block(T, block, grid, out); \
     }
 
 #define DEFINE_FLOAT(T) \
-    DEFINE_PACK(T) \
     static void matmul_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
         float_matmul(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
                      ADD | FETCH); \
     }
 
-enum { FEW = MIN(TOKENS, 4) }; // rows that one pass over packed weights serves
-
 #define DEFINE_DIRECT(T, n) \
     NOINLINE void direct_##n##_##T(Slab slab, const Bytes *a, int columns, Sums *sums) { \
         Panel p; \
-        int_matmul(T, n, true, slab, &p, a, columns, sums); \
+        if (n <= FEW) int_matmul(T, n, true, slab, &p, a, columns, sums); \
     }
 
 // Up to two passes of FEW rows read the packed weights directly. More rows unpack the slab once and share the
 // panel. Unpacking costs more where it also splits signs (see `flips`), so there the limit is eight passes.
-#define DEFINE_TUNED(T) \
-    DEFINE_PACK(T) \
+#define DEFINE_INTEGER(T) \
     DEFINE_DIRECT(T, 1) \
     DEFINE_DIRECT(T, 2) \
-    DEFINE_DIRECT(T, FEW) \
+    DEFINE_DIRECT(T, 4) \
+    DEFINE_DIRECT(T, 6) \
+    DEFINE_DIRECT(T, 8) \
     NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
     static void matmul_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
+        static void (*const direct[])(Slab, const Bytes *, int, Sums *) = { \
+            direct_1_##T, direct_2_##T, direct_4_##T, direct_6_##T, direct_8_##T}; \
         Panel p; \
         if (rows > (flips(T) ? 8 : 2) * FEW) { \
             unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
             return; \
         } \
         for (const Bytes *row = a; rows > 0; rows -= FEW, row += FEW, sums += FEW) \
-            (rows == 1   ? direct_1_##T \
-             : rows == 2 ? direct_2_##T \
-                         : direct_FEW_##T)(slab, row, columns, sums); \
+            direct[rows == 1 ? 0 : CEIL_DIV(MIN(rows, FEW), 2)](slab, row, columns, sums); \
     }
 
+// clang-format off
 #define FLOAT_TYPES(X) X(F32) X(F16) X(BF16)
+#define PLAIN_TYPES(X) FLOAT_TYPES(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0)
+#define INTEGER_FORMATS(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(CODED_16) X(CODED_32) X(SMALL_CODED_32)
+PLAIN_TYPES(DEFINE_PACK)
+CODEBOOK_TYPES(DEFINE_PACK)
+CODEBOOK_TYPES(DEFINE_EXPAND)
 FLOAT_TYPES(DEFINE_FLOAT)
-TUNED_TYPES(DEFINE_TUNED)
+INTEGER_FORMATS(DEFINE_INTEGER)
+// clang-format on
 
-#define FLOAT_ENTRY(T) [T] = {pack_##T, NULL, matmul_##T},
-#define TUNED_ENTRY(T) [T] = {pack_##T, unpack_##T, matmul_##T},
-static const Kernels KERNELS[TYPES] = {FLOAT_TYPES(FLOAT_ENTRY) TUNED_TYPES(TUNED_ENTRY)};
+#define PLAIN_ENTRY(T) [T] = {pack_##T, NULL},
+#define CODEBOOK_ENTRY(T) [T] = {pack_##T, expand_##T},
+static const Packer PACKERS[TYPES] = {PLAIN_TYPES(PLAIN_ENTRY) CODEBOOK_TYPES(CODEBOOK_ENTRY)};
+
+#define FLOAT_ENTRY(T) [T] = {NULL, matmul_##T},
+#define INTEGER_ENTRY(T) [T] = {unpack_##T, matmul_##T},
+static const Kernels KERNELS[FORMATS] = {FLOAT_TYPES(FLOAT_ENTRY) INTEGER_FORMATS(INTEGER_ENTRY)};

@@ -7,30 +7,53 @@
 #include <cpuid.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 #define EXPORT __attribute__((visibility("default")))
 
-// The named instruction set, if this CPU can run it.
-static const Isa *find_isa(const char *name) {
 #if defined(__x86_64__)
-    unsigned a, b, c = 0, d;
+static const Isa *find_vector_isa(const char *name) {
+    unsigned a = 0, b, c = 0, d;
     __get_cpuid(1, &a, &b, &c, &d);
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && c & bit_F16C;
-#ifdef EMULATE_AVX512
-    bool avx512 = true;
-#else
-    bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(c & bit_F16C)) return NULL;
+    bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+    bool avxvnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+#if defined(EMULATE_VNNI)
+    avx512 = avxvnni = true;
+#elif defined(EVEX_VNNI)
+    avxvnni = avx512;
 #endif
     if (avx512 && !strcmp(name, "avx512")) return &isa_avx512;
-    if (avx2 && !strcmp(name, "avx2")) return &isa_avx2;
-#elif defined(__aarch64__) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && !strcmp(name, "neon")) return &isa_neon;
-#elif defined(__aarch64__) && defined(__APPLE__)
-    if (!strcmp(name, "neon")) return &isa_neon; // every Apple silicon Mac has the dot product
+#if HAS_RECENT_ASSEMBLER
+    if (avxvnni && !strcmp(name, "avxvnni")) return &isa_avxvnni;
 #endif
-    return strcmp(name, "portable") ? NULL : &isa_portable;
+    return strcmp(name, "avx2") ? NULL : &isa_avx2;
+}
+#elif defined(__aarch64__)
+static const Isa *find_vector_isa(const char *name) {
+    bool dot_product = false, i8mm = false;
+#if defined(__linux__)
+    dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
+#elif defined(__APPLE__)
+    int present = 0;
+    sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &(size_t){sizeof present}, NULL, 0);
+    dot_product = true, i8mm = present; // every Apple silicon Mac has the dot product
+#endif
+#if HAS_RECENT_ASSEMBLER
+    if (dot_product && i8mm && !strcmp(name, "i8mm")) return &isa_i8mm;
+#endif
+    return dot_product && !strcmp(name, "neon") ? &isa_neon : NULL;
+}
+#else
+static const Isa *find_vector_isa(const char *name) { return NULL; }
+#endif
+
+// Finds the named instruction set, if this CPU can run it.
+static const Isa *find_isa(const char *name) {
+    return strcmp(name, "portable") ? find_vector_isa(name) : &isa_portable;
 }
 
 void *scratch(Executor *e, Slot slot, size_t size) {
@@ -84,11 +107,10 @@ EXPORT void hybrid_close(Executor *e) {
     free(e);
 }
 
-EXPORT bool hybrid_reads(Executor *e, unsigned type) {
-    return type < TYPES && (e->isa->packs(type) || decodes(type));
+// The bytes in a packed row, or 0 for a type that has no kernel.
+EXPORT int hybrid_packed_bytes(Executor *e, unsigned type, int columns) {
+    return type < TYPES ? e->isa->packed_bytes(type, columns) : 0;
 }
-
-EXPORT bool hybrid_packs(Executor *e, int type) { return e->isa->packs(type); }
 
 EXPORT void hybrid_pack(Executor *e, const Packing *each, int count) {
     for (int i = 0; i < count; i++) {

@@ -1,10 +1,7 @@
 // The inner loop for float weights: one slab of one tile, against rows of float activations.
 #pragma once
 
-enum {
-    FLOAT_ROWS = 6, // 12 sums, 2 weights and a broadcast fit in 16 registers
-    AHEAD = 1536,   // bytes of a stream between a weight being asked for and being used
-};
+enum { FLOAT_ROWS = 6 }; // 12 sums, 2 weights and a broadcast fit in 16 registers
 
 enum { ADD = 1, FETCH = 2 }; // modes: add to the output; the weights come from memory, not from a cache
 

@@ -7,7 +7,8 @@
 //            row 1: | d | w0 | w1 | ...                                 one vector
 //
 // A lane then holds a *quad*, four neighbouring weights of one row. One `dot` against a broadcast of four
-// activations serves LANES rows, and no sum ever crosses lanes. The size is the file's, and nothing is lost.
+// activations serves LANES rows, and no sum ever crosses lanes. Nothing is lost, and the size is the file's,
+// except for the types that recode.h rearranges.
 //
 // Where a type keeps scales at the end of its block, they move to the front, so that a block is read in
 // order.
@@ -19,7 +20,7 @@
 // A weight is  d * scale[group] * (q - offset) - dmin * min[group]   in a block of 256, with integer scales,
 //          or  d * (q - offset) + min                                in a block of 32.
 typedef struct {
-    int block, bytes;      // values and bytes in a block; 0 for a type that codebooks.c decodes
+    int block, bytes;      // values and packed bytes in a block
     int halves_at, halves; // where the block's 16-bit fields lie
     int group, bits;       // values that share a scale; the width of q, signed if it is 8
     int offset;
@@ -28,13 +29,17 @@ typedef struct {
 } Format;
 
 // clang-format off
-#define TUNED_TYPES(X) \
-    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+#define TRANSPOSED_TYPES(X) \
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(TQ2_0)
 // clang-format on
 
-enum { DECODED = TYPES }; // any type from codebooks.c, once it is in a panel
+// What the codebook types expand to (see codebooks.h): a float `d`, a byte for each group's scale, and a
+// nibble for each weight, which a table turns into q. They differ in their group, and in how large a weight
+// can be.
+enum { CODED_16 = TYPES, CODED_32, SMALL_CODED_32, FORMATS };
+enum { CODED_SCALES = 4, CODED_NIBBLES = 20, CODED_BYTES = CODED_NIBBLES + SLAB / 2 };
 
-static const Format BLOCKS[TYPES + 1] = {
+static const Format BLOCKS[FORMATS] = {
     [F32] = {1, 4, 0, 0},
     [F16] = {1, 2, 0, 1},
     [BF16] = {1, 2, 0, 1},
@@ -50,7 +55,12 @@ static const Format BLOCKS[TYPES + 1] = {
     [Q5_K] = {256, 176, 0, 2, 32, 5, 0, true},
     [Q6_K] = {256, 210, 208, 1, 16, 6, 32, false, 192},
     [IQ4_XS] = {256, 136, 0, 2, 32, 8, SIGNED_BIAS},
-    [DECODED] = {0, 0, 0, 0, 16, 8, SIGNED_BIAS},
+    [TQ2_0] = {256, 66, 64, 1, 32, 2, 1, false, 64},
+    [MXFP4] = {32, 18, 0, 1, 32, 5, 16},
+    [NVFP4] = {32, 20, 0, 2, 16, 5, 16},
+    [CODED_16] = {256, CODED_BYTES, 0, 0, 16, 7, 64},
+    [CODED_32] = {256, CODED_BYTES, 0, 0, 32, 7, 64},
+    [SMALL_CODED_32] = {256, CODED_BYTES, 0, 0, 32, 5, 16},
 };
 
 #define BIASED(x) (uint8_t)((x) + SIGNED_BIAS)
@@ -59,11 +69,15 @@ static const uint8_t IQ4_VALUES[16] = {
     BIASED(1),    BIASED(13),   BIASED(25),  BIASED(38),  BIASED(53),  BIASED(69),  BIASED(89),  BIASED(113),
 };
 
+// Four-bit floats, doubled to make them integers, plus their offset.
+static const uint8_t FP4_VALUES[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
 #define EACH_BYTE(x) (0x01010101u * (x))
 
 // Where a slab of a tile lies, in each of the two streams.
 typedef struct {
     const uint8_t *stream[2];
+    const uint8_t *values; // of the nibbles of a coded format
 } Slab;
 
 INLINE vu words(const uint8_t *block, size_t offset) { return load_u32(block + offset * LANES); }
@@ -82,8 +96,14 @@ INLINE vu field(vu x, int from, int count, int to) {
 // Loops take a *step* at a time: a block of 32, or a quarter of a block of 256.
 INLINE int step_size(int type) { return BLOCKS[type].block == SLAB ? 64 : 32; }
 
-// Quad `i` of a step of a slab.
-INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
+// Where nibbles pair up by eights, as in NVFP4 and the coded formats: a quad's word, and its half of each
+// byte.
+INLINE int paired_word(int quad) { return quad / 4 * 2 + quad % 2; }
+INLINE int paired_half(int quad) { return quad / 2 % 2; }
+
+// Reads quad `i` of a step of a slab, from stream `v`.
+INLINE vi quad(int type, Slab slab, int v, unsigned step, int i) {
+    const uint8_t *b = slab.stream[v];
     const int j = i % 8, half = i / 8;
     b += (BLOCKS[type].block < SLAB ? step * BLOCKS[type].bytes : moved(type, 0)) * LANES;
 #define NIBBLES(offset) field(words(b, (offset) + 4 * (j % 4)), j / 4 * 4, 4, 0)
@@ -91,7 +111,12 @@ INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
 #define K_PAIRS(offset, to) \
     field(words(b, (offset) + step / 2 * 32 + 4 * j) >> (step % 2 * 4 + half * 2), 0, 2, to)
 #define K_BITS(offset, to) field(words(b, (offset) + 4 * j) >> (2 * step + half), 0, 1, to)
+#define PAIRED(offset) field(words(b, (offset) + 4 * paired_word(i)), 4 * paired_half(i), 4, 0)
+    if (type >= TYPES) return (vi)lookup(slab.values, PAIRED(CODED_NIBBLES + 32 * step));
     switch (type) {
+    case MXFP4: return (vi)lookup(FP4_VALUES, NIBBLES(2));
+    case NVFP4: return (vi)lookup(FP4_VALUES, PAIRED(4));
+    case TQ2_0: return (vi)K_PAIRS(0, 0);
     case Q4_0: return (vi)NIBBLES(2);
     case Q4_1: return (vi)NIBBLES(4);
     case Q5_0: return (vi)(NIBBLES(6) | field(words(b, 2), j, 1, 4));
@@ -111,8 +136,10 @@ INLINE vi quad(int type, const uint8_t *b, unsigned step, int i) {
 
 // The scales of groups 4n to 4n + 3 in a block of 256, a signed byte each.
 INLINE vu four_scales(int type, const uint8_t *b, int n) {
+    if (type >= TYPES) return words(b, CODED_SCALES + 4 * n);
     vu less_32;
     switch (type) {
+    case TQ2_0: return (vu)splat_i(EACH_BYTE(1));
     case Q2_K: return field(words(b, moved(type, 4 * n)), 0, 4, 0);
     case Q6_K: return words(b, moved(type, 192 + 4 * n));
     case Q3_K:
@@ -142,7 +169,7 @@ typedef struct {
     vi q[SLAB / 4][2];
     vi scale[16][2];                        // blocks of 256: each group's scale, ready for `fold`
     vi mins[8][2];                          // and two groups' mins in each lane
-    vf d[16][2], min[8][2];                 // for each block, or each group of a decoded type
+    vf d[16][2], min[8][2];                 // for a block of 256, or for each group of smaller blocks
     vi negative[SLAB / 4][2], start[16][2]; // see `flips`
 } Panel;
 
@@ -150,7 +177,11 @@ INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
     const Format f = BLOCKS[type];
     UNROLLED_FOR (int v = 0; v < 2; v++) {
         const uint8_t *b = slab.stream[v] + index * f.bytes * LANES;
-        p->d[index][v] = load_f16(halves(b, moved(type, f.halves_at)));
+        if (type >= TYPES) p->d[0][v] = load(b);
+        else if (type == MXFP4) p->d[index][v] = (vf)(load_u16(b) << 16);
+        else if (type == NVFP4)
+            p->d[2 * index][v] = load_f16(b), p->d[2 * index + 1][v] = load_f16(halves(b, 2));
+        else p->d[index][v] = load_f16(halves(b, moved(type, f.halves_at)));
         if (f.has_min) p->min[index][v] = load_f16(halves(b, moved(type, f.halves_at + 2)));
         if (f.block < SLAB) continue;
         UNROLLED_FOR (int n = 0; n < SLAB / f.group / 4; n++) {
@@ -169,6 +200,5 @@ INLINE void unpack(int type, Slab slab, int columns, Panel *p) {
         unpack_scales(type, slab, index, p);
     ROLLED_FOR (int step = 0; step < columns / step_size(type); step++)
         UNROLLED_FOR (int i = 0; i < quads; i++)
-            UNROLLED_FOR (int v = 0; v < 2; v++)
-                p->q[step * quads + i][v] = quad(type, slab.stream[v], step, i);
+            UNROLLED_FOR (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab, v, step, i);
 }

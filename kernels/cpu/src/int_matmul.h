@@ -1,15 +1,18 @@
 // The inner loops for quantised weights: one slab of one tile, against rows of int8 activations.
 //
 // Integer sums are exact, and each output takes its float steps in the order of its columns. So a row's
-// result has the same bits whichever of these loops computes it, and whatever rows run beside it.
+// result is bit-identical whichever of these loops computes it, and whatever rows run beside it.
 #pragma once
 
 // Left to itself, the compiler gives registers to what lives longest, and spills the busy partial sums.
 INLINE void keep_in_memory(const void *values) { __asm__ volatile("" : : "r"(values) : "memory"); }
 
-// Whether totals and partial sums are too many for AVX2's 16 registers.
+enum { MOST_ROWS = MAX(TOKENS, FEW) };
+
+// Whether totals and partial sums are too many for the registers.
 INLINE bool crowded(int type, int rows) {
-    return PARTIAL_BITS == 16 && rows > 2 && BLOCKS[type].block == SLAB && BLOCKS[type].bits < 8;
+    return 4 * rows + 4 > REGISTERS && BLOCKS[type].block == SLAB &&
+           (BLOCKS[type].bits < 8 || PARTIAL_BITS == 32);
 }
 
 // Where `dot_signed` costs a multiplier's turn, a panel holds magnitudes, and activations have their bits
@@ -53,9 +56,7 @@ INLINE void flipped_matmul(int type, int rows, const Panel *p, const Bytes *a, i
     }
 }
 
-INLINE int step_bytes(int type) {
-    return BLOCKS[type].bytes * LANES * step_size(type) / MAX(BLOCKS[type].block, 1);
-}
+INLINE int step_bytes(int type) { return BLOCKS[type].bytes * LANES * step_size(type) / BLOCKS[type].block; }
 
 // Prefetches go out one by one, between the quads: a burst fills the miss queue, and then nothing multiplies.
 INLINE void prefetch_quad(int type, Slab slab, int step, int i) {
@@ -69,42 +70,78 @@ INLINE void prefetch_step(int type, int rows, Slab slab, const Bytes *a, int ste
     const int steps = SLAB / step_size(type), share = rows * sizeof *a / steps;
     const int ahead = AHEAD + (steps + step) * step_bytes(type);
     prefetch((const uint8_t *)(a + rows) + step * share, share);
-    if (slab.stream[0])
+    if (slab.stream[0] && type < TYPES)
         UNROLLED_FOR (int v = 0; v < 2; v++) prefetch(slab.stream[v] + ahead, step_bytes(type));
 }
 
-// Adds group `n` of a step to `total`. Weights come from the packed slab if `direct`, else from the panel.
+// Where a matmul's weights come from: the packed slab if `direct`, else the panel.
+typedef struct {
+    bool direct;
+    Slab slab;
+    const Panel *panel;
+} Source;
+
+// Reads quad `i` of a step, from both streams.
+INLINE void read_quads(int type, Source s, int step, int i, vi w[2]) {
+    if (s.direct && type < TYPES) prefetch_quad(type, s.slab, step, i);
+    UNROLLED_FOR (int v = 0; v < 2; v++)
+        w[v] = s.direct ? quad(type, s.slab, v, step, i) : (s.panel->q + step * (step_size(type) / 4))[i][v];
+}
+
+// Adds `count` quads of a step, from quad `first`, to the partial sums.
+INLINE void add_run(int type, int rows, Source s, const Bytes *a, int step, int first, int count,
+                    vi partial[][2]) {
+    const int column = step * step_size(type);
+#ifdef PAIRED_ROWS
+    if (rows > 1) {
+        EACH_OUTPUT (rows / 2) interleave(&partial[2 * t][v], &partial[2 * t + 1][v]);
+        UNROLLED_FOR (int i = first; i < first + count; i += 2) {
+            vi w[2][2];
+            read_quads(type, s, step, i, w[0]), read_quads(type, s, step, i + 1, w[1]);
+            EACH_OUTPUT (1) interleave(&w[0][v], &w[1][v]);
+            EACH_OUTPUT (rows)
+                partial[t][v] = dot_paired(partial[t][v], w[t % 2][v], a[t & ~1].q + column + 4 * i,
+                                           a[t | 1].q + column + 4 * i);
+        }
+        EACH_OUTPUT (rows / 2) deinterleave(&partial[2 * t][v], &partial[2 * t + 1][v]);
+        return;
+    }
+#endif
+    UNROLLED_FOR (int i = first; i < first + count; i++) {
+        vi w[2];
+        read_quads(type, s, step, i, w);
+        EACH_OUTPUT (rows) {
+            const vi x = four_activations(a + t, column + 4 * i);
+            partial[t][v] = dot(partial[t][v], w[v], x);
+        }
+    }
+}
+
+// Adds group `n` of a step to `total`.
 INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a, int step,
                          int n, vi total[][2]) {
     const Format f = BLOCKS[type];
-    const int quads = f.group / 4, g = step * (step_size(type) / f.group) + n;
+    const int quads = f.group / 4, run = run_size(type) / 4, g = step * (step_size(type) / f.group) + n;
     if (!direct && flips(type)) {
         flipped_matmul(type, rows, p, a, g, total);
         return;
     }
-    // A 16-bit partial sum holds 2 * run products of up to largest * 127. Starting from the offset's share
-    // centres it: it may wrap on the way, but ends in range.
-    const int largest = f.bits == 8 ? 128 : f.offset ? f.offset : 1 << f.bits;
-    const int run = PARTIAL_BITS == 32 ? quads : MIN(quads, 128 / largest);
+    const Source s = {direct, slab, p};
     UNROLLED_FOR (int first = 0; first < quads; first += run) {
-        vi partial[TOKENS][2];
-        EACH_OUTPUT (rows)
-            partial[t][v] = f.offset ? (vi)(negated_sum(&a[t], f.group, g) * (Partial)f.offset) : (vi){0};
-        UNROLLED_FOR (int j = first; j < first + run; j++) {
-            if (direct) prefetch_quad(type, slab, step, n * quads + j);
-            vi w[2];
-            UNROLLED_FOR (int v = 0; v < 2; v++)
-                w[v] = direct ? quad(type, slab.stream[v], step, n * quads + j) : (p->q + g * quads)[j][v];
+        vi partial[MOST_ROWS][2], w[2];
+        if (run == 1) { // folded at once, rather than keeping a register for each product
+            read_quads(type, s, step, n * quads + first, w);
             EACH_OUTPUT (rows) {
-                const vi x = four_activations(a + t, g * f.group + 4 * j);
-                partial[t][v] =
-                    f.bits == 8 ? dot_signed(partial[t][v], w[v], x) : dot(partial[t][v], w[v], x);
-                if (run == 1) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
+                const vi x = four_activations(a + t, g * f.group + 4 * first);
+                total[t][v] = fold_group(type, total[t][v], dot_signed((vi){0}, w[v], x), p, g, v);
             }
+            continue;
         }
-        // Folds wait until the dots are under way, unless that would keep a register for just one of each.
-        if (run > 1)
-            EACH_OUTPUT (rows) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
+        EACH_OUTPUT (rows)
+            partial[t][v] =
+                f.offset ? splat_i((int32_t)read_u32(a[t].start[g * (quads / run) + first / run])) : (vi){0};
+        add_run(type, rows, s, a, step, n * quads + first, run, partial);
+        EACH_OUTPUT (rows) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
     }
     if (crowded(type, rows)) keep_in_memory(total);
 }
@@ -113,7 +150,7 @@ INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel
 INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = BLOCKS[type];
     if (direct) unpack_scales(type, slab, 0, p), keep_in_memory(p);
-    vi total[TOKENS][2];
+    vi total[MOST_ROWS][2];
     EACH_OUTPUT (rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
     if (crowded(type, rows)) keep_in_memory(total);
     ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
@@ -141,7 +178,7 @@ INLINE void groups_matmul(int type, int rows, bool direct, Slab slab, Panel *p, 
         if (!direct) prefetch_step(type, rows, slab, a, step);
         if (direct) unpack_scales(type, slab, step, p);
         UNROLLED_FOR (int n = 0; n < groups; n++) {
-            vi total[TOKENS][2];
+            vi total[MOST_ROWS][2];
             EACH_OUTPUT (rows)
                 total[t][v] = !direct && flips(type) ? p->start[step * groups + n][v] : (vi){0};
             group_matmul(type, rows, direct, slab, p, a, step, n, total);
@@ -149,8 +186,7 @@ INLINE void groups_matmul(int type, int rows, bool direct, Slab slab, Panel *p, 
                 const vf scale = splat(a[t].scale[step]);
                 sums[t][v] = fmadd(to_float(total[t][v]), p->d[step * groups + n][v] * scale, sums[t][v]);
                 if (!f.has_min) continue;
-                const vi negated = fold_unscaled((vi){0}, (vi)negated_sum(a + t, 32, step));
-                sums[t][v] = fmadd(-to_float(negated) * scale, p->min[step][v], sums[t][v]);
+                sums[t][v] = fmadd(splat(a[t].pairs[pair_order(step)]) * scale, p->min[step][v], sums[t][v]);
             }
         }
     }

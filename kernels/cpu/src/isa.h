@@ -2,14 +2,19 @@
 #include "rows.h"
 #include "formats.h"
 #include "pack.h"
+#include "codebooks.h"
+#include "recode.h"
 #include "activations.h"
 #include "float_matmul.h"
 #include "int_matmul.h"
 #include "by_type.h"
 #include "matmul.h"
+#include "embed.h"
 #include "experts.h"
 #include "delta.h"
 #include "kv.h"
+#include "kv_matmul.h"
+#include "softmax.h"
 #include "attention.h"
 
 static void norm_task(const void *job, int begin, int end, int thread) {
@@ -73,4 +78,4 @@ static bool run(Executor *e, const Op *op) {
     return true;
 }
 
-const Isa ISA = {TILE, run, packs, pack, copy_kv, burn};
+const Isa ISA = {TILE, run, packed_bytes, pack, copy_kv, burn};

@@ -13,15 +13,13 @@
 
 #define ISA isa_avx2
 #define LANES 8
+#define REGISTERS 16
 #define TOKENS 4
+#define FEW 4
 #define PARTIAL_BITS 16
 #define SIGNED_BIAS 0
 #include "vector.h"
-
-INLINE vf fmadd(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vf load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE vu load_u16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
-INLINE vi load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+#include "avx2.h"
 
 // GCC takes a sum from where it lies. Given the same choice, clang would always put it in memory first.
 #ifdef __clang__
@@ -51,11 +49,6 @@ INLINE vi fold_unscaled(vi total, vi partial) { return dot_halves(total, partial
 INLINE vi fold_scale(vi scale) {
     const vu low_half_twice = 0x01000100 + 0x04040404 * (vu){0, 1, 2, 3, 0, 1, 2, 3};
     return (vi)_mm256_shuffle_epi8((__m256i)scale, (__m256i)low_half_twice);
-}
-
-INLINE vu lookup(const uint8_t table[16], vu bytes) {
-    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
-                                   (__m256i)bytes);
 }
 
 #include "isa.h"

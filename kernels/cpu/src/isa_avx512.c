@@ -1,8 +1,8 @@
-// AVX-512 with VNNI. The tests define EMULATE_AVX512 and supply the intrinsics, to check it on any x86 CPU.
+// AVX-512 with VNNI. The tests define EMULATE_VNNI and supply the intrinsics, to check it on any x86 CPU.
 #if defined(__x86_64__)
 #include "abi.h"
 
-#ifndef EMULATE_AVX512
+#ifndef EMULATE_VNNI
 #include <immintrin.h>
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c"))), \
@@ -14,34 +14,49 @@
 
 #define ISA isa_avx512
 #define LANES 16
+#define REGISTERS 32
 #define TOKENS 6 // 12 partial sums and 12 totals leave 8 registers for operands
+#define FEW 8
 #define PARTIAL_BITS 32
 #define SIGNED_BIAS 128
+#define LOOKUP_BATCH 2
+#define ENCODING ""
 #include "vector.h"
+#include "vnni.h"
 
 INLINE vf fmadd(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE vf load_f16(const void *p) { return (vf)_mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE vu load_u16(const void *p) { return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
-INLINE vi load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
-INLINE vi dot(vi partial, vi w, vi a) {
-    return (vi)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)w, (__m512i)a);
-}
-INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }
-INLINE vi dot_halves(vi total, vi a, vi b) {
-    return (vi)_mm512_dpwssd_epi32((__m512i)total, (__m512i)a, (__m512i)b);
-}
-INLINE vi fold(vi total, vi partial, vi scale) { return total + partial * scale; }
-INLINE vi fold_unscaled(vi total, vi partial) { return total + partial; }
-INLINE vi fold_scale(vi scale) { return scale; }
+INLINE vi scale_halves(vi a, vi b) { return (vi)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b); }
 
 INLINE vu lookup(const uint8_t table[16], vu bytes) {
     return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)),
                                    (__m512i)bytes);
 }
 
+// One permutation reads 64 entries. A tree of blends, steered by an index's upper bits, picks among them.
+INLINE void lookup_halves(const uint16_t *table, int entries, vu x[LOOKUP_BATCH]) {
+    __m512i found[LOOKUP_BATCH][6]; // the subtrees that wait for their siblings
+    FLAT_FOR(int leaf = 0; leaf < entries / 64; leaf++) {
+        const __m512i low = (__m512i)load_u32(table + 64 * leaf),
+                      high = (__m512i)load_u32(table + 64 * leaf + 32);
+        UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) {
+            __m512i y = _mm512_permutex2var_epi16(low, (__m512i)x[i], high);
+            const int height = __builtin_ctz(~leaf);
+            UNROLLED_FOR (int level = 0; level < 5; level++) {
+                if (level >= height) continue;
+                const __mmask32 upper = _mm512_test_epi16_mask((__m512i)x[i], _mm512_set1_epi16(64 << level));
+                y = _mm512_mask_blend_epi16(upper, found[i][level], y);
+            }
+            found[i][height] = y;
+        }
+    }
+    UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) x[i] = (vu)found[i][__builtin_ctz(entries / 64)];
+}
+
 #include "isa.h"
 
-#if defined(__clang__) && !defined(EMULATE_AVX512)
+#if defined(__clang__) && !defined(EMULATE_VNNI)
 #pragma clang attribute pop
 #endif
 #endif

@@ -3,7 +3,9 @@
 
 #define ISA isa_portable
 #define LANES 4
+#define REGISTERS 16
 #define TOKENS 2
+#define FEW 2
 #define PARTIAL_BITS 16
 #define SIGNED_BIAS 0
 #include "vector.h"
@@ -15,10 +17,6 @@ INLINE vu load_u16(const void *p) {
     uint16_t h[LANES];
     memcpy(h, p, sizeof h);
     return (vu){h[0], h[1], h[2], h[3]};
-}
-INLINE vi load_i8(const void *p) {
-    const int8_t *b = p;
-    return (vi){b[0], b[1], b[2], b[3]};
 }
 
 INLINE vf load_f16(const void *p) {
@@ -42,6 +40,11 @@ INLINE vi dot_signed(vi partial, vi w, vi a) {
 
 INLINE vi dot_halves(vi total, vi a, vi b) {
     return total + low_halves(a) * low_halves(b) + (a >> 16) * (b >> 16);
+}
+INLINE vi scale_halves(vi a, vi b) {
+    const vi low = (low_halves(a) * low_halves(b) + 0x4000) >> 15,
+             high = ((a >> 16) * (b >> 16) + 0x4000) >> 15;
+    return (vi)(((vu)low & 0xffff) | (vu)high << 16);
 }
 INLINE vi fold_unscaled(vi total, vi partial) { return total + low_halves(partial) + (partial >> 16); }
 INLINE vi fold(vi total, vi partial, vi scale) { return total + fold_unscaled((vi){0}, partial) * scale; }

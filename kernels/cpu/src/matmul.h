@@ -1,10 +1,18 @@
-// Whole matrices: encoding the input, sharing tiles among threads, and looking rows up.
+// Multiplies by whole matrices: encodes the input, and shares the tiles among threads.
 #pragma once
 
 // Rows that share an unpacking. Wider vectors go through activations faster, and need them in a nearer cache.
 enum { ROW_BLOCK = LANES > 8 ? 132 : 264 };
 
-static bool packs(int type) { return KERNELS[type].pack; }
+// Counts the blocks in some columns, without a division by a variable.
+INLINE int blocks_in(int type, int columns) {
+    const int block = BLOCKS[read_as(type)].block;
+    return block == 1 ? columns : block == 32 ? columns / 32 : columns / SLAB;
+}
+
+static int packed_bytes(int type, int columns) {
+    return PACKERS[type].pack ? blocks_in(type, columns) * block_bytes(type) : 0;
+}
 
 INLINE int tiles_of(const Part *part) { return CEIL_DIV(part->rows, TILE); }
 
@@ -16,7 +24,7 @@ INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
 INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to,
                       int64_t apart) {
     for (int v = 0; v < 2; v++)
-        KERNELS[part->type].pack(from, part->row_bytes, v * LANES, rows, columns / BLOCKS[part->type].block,
+        PACKERS[part->type].pack(from, part->row_bytes, v * LANES, rows, blocks_in(part->type, columns),
                                  to + v * apart);
 }
 
@@ -33,50 +41,55 @@ static void pack(Executor *e, const Part *from, const Part *to) {
     parallel(e->pool, from->experts * tiles_of(from), pack_task, (Part[]){*from, *to});
 }
 
+// Room for a slab on its way to a matmul.
 typedef struct {
-    _Alignas(LINE) uint8_t bytes[2][SLAB * sizeof(vf)];
+    _Alignas(LINE) uint8_t packed[2][SLAB * sizeof(vf)];
+    vu expanded[2][CODED_BYTES / 4];
 } Spare;
 
-// Weights that stayed in the file's layout are packed into `spare` as they are needed.
+// Finds a slab of a tile. Weights that stayed in the file's layout are packed now, and codebook types
+// expanded.
 INLINE Slab slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
-    const Format *f = &BLOCKS[part->type];
-    const int64_t offset = f->bytes * (f->block == 1 ? first : f->block == 32 ? first / 32 : first / SLAB);
-    if (part->packed) return (Slab){{tile + offset * LANES, tile + offset * LANES + part->expert_bytes / 2}};
-    pack_tile(part, tile + offset, rows, columns, (uint8_t *)spare, sizeof spare->bytes[0]);
-    return (Slab){{spare->bytes[0], spare->bytes[1]}};
+    const int type = part->type;
+    Slab slab = {{spare->packed[0], spare->packed[1]}};
+    if (part->packed) {
+        tile += (int64_t)blocks_in(type, first) * block_bytes(type) * LANES;
+        slab = (Slab){{tile, tile + part->expert_bytes / 2}};
+    } else {
+        tile += (int64_t)blocks_in(type, first) * (FILE_BYTES[type] ? FILE_BYTES[type] : BLOCKS[type].bytes);
+        pack_tile(part, tile, rows, columns, spare->packed[0], sizeof spare->packed[0]);
+    }
+    if (!PACKERS[type].expand) return slab;
+    for (int v = 0; v < 2; v++) PACKERS[type].expand(slab.stream[v], part->codebook, spare->expanded[v]);
+    return (Slab){{(uint8_t *)spare->expanded[0], (uint8_t *)spare->expanded[1]}, CODEBOOKS[type].values};
 }
 
-static void decode_panel(const Part *part, const uint8_t *tile, int rows, int first, int columns, Panel *p) {
-    if (rows < TILE) memset(p, 0, sizeof *p);
-    for (int r = 0; r < rows; r++) {
-        int8_t q[SLAB];
-        float scale[SLAB / 16];
-        decode_blocks(part, tile + r * part->row_bytes, first, columns, q, scale);
-        for (int i = 0; i < columns / 4; i++) {
-            uint32_t four = read_u32(q + 4 * i) ^ EACH_BYTE(SIGNED_BIAS);
-            memcpy((uint8_t *)p->q[i] + 4 * r, &four, 4);
-        }
-        for (int g = 0; g < columns / 16; g++) memcpy((uint8_t *)p->d[g] + 4 * r, &scale[g], 4);
-    }
-}
+enum { MOST_FORMS = FORMATS };
 
 // The input of a matmul, as [slab][row], in each form that some tensor of it takes.
 typedef struct {
     View x;
     Norm norm;
     const int32_t *gather; // if given, row i is row gather[i] of x
-    int rows;
-    uint8_t *encoded[INPUT_BY_256 + 1];
+    int rows, count;
+    Form forms[MOST_FORMS];
+    uint8_t *encoded[MOST_FORMS];
 } Input;
 
-INLINE Slot input_form(int type) {
-    return BLOCKS[type].block == 1 ? INPUT_FLOAT : BLOCKS[type].block == SLAB ? INPUT_BY_256 : INPUT_BY_32;
+// Finds a form that serves the type, or else returns `count`. A type with no offset needs only the block.
+INLINE int find_form(const Input *in, int type) {
+    const Form wanted = form_of(read_as(type)), *f = in->forms;
+    for (; f < in->forms + in->count; f++)
+        if (f->block == wanted.block &&
+            (!wanted.offset || (f->offset == wanted.offset && f->run == wanted.run)))
+            break;
+    return f - in->forms;
 }
 
-INLINE size_t form_size(Slot form) { return form == INPUT_FLOAT ? sizeof(Floats) : sizeof(Bytes); }
+INLINE size_t form_size(Form form) { return form.block == 1 ? sizeof(Floats) : sizeof(Bytes); }
 
-INLINE void *encoded_at(const Input *in, Slot form, int first_column, int row) {
-    return in->encoded[form] + ((size_t)first_column / SLAB * in->rows + row) * form_size(form);
+INLINE void *encoded_at(const Input *in, int form, int first_column, int row) {
+    return in->encoded[form] + ((size_t)first_column / SLAB * in->rows + row) * form_size(in->forms[form]);
 }
 
 static void encode_task(const void *job, int begin, int end, int thread) {
@@ -86,23 +99,38 @@ static void encode_task(const void *job, int begin, int end, int thread) {
         const float factor = rms_factor(x, in->x.width, in->norm);
         for (int first = 0; first < in->x.width; first += SLAB) {
             const int n = MIN(SLAB, in->x.width - first);
-            float spare[SLAB],
-                *u = in->encoded[INPUT_FLOAT] ? encoded_at(in, INPUT_FLOAT, first, row) : spare;
-            scale_row(u, x + first, n, factor, in->norm.weight ? in->norm.weight + first : NULL);
-            if (in->encoded[INPUT_BY_32]) encode_bytes(encoded_at(in, INPUT_BY_32, first, row), u, n, 32);
-            if (in->encoded[INPUT_BY_256])
-                encode_bytes(encoded_at(in, INPUT_BY_256, first, row), u, SLAB, SLAB);
+            float normed[SLAB];
+            const float *u = in->norm.weight ? normed : x + first;
+            if (in->norm.weight) scale_row(normed, x + first, n, factor, in->norm.weight + first);
+            for (int i = 0; i < in->count; i++) {
+                void *out = encoded_at(in, i, first, row);
+                if (in->forms[i].block == 1) memcpy(out, u, n * sizeof(float));
+                else if (in->forms[i].block == 32) encode_bytes(out, u, n, 32, in->forms[i]);
+                else encode_bytes(out, u, SLAB, SLAB, in->forms[i]);
+            }
         }
     }
 }
 
 static bool encode(Executor *e, Input *in, Matrix w, Matrix up) {
-    for (int i = 0; i < w.count + up.count; i++) {
-        Slot form = input_form(i < w.count ? w.parts[i].type : up.parts[i - w.count].type);
-        size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
-        if (!(in->encoded[form] = scratch(e, form, (slabs + 1) * form_size(form)))) return false;
-        memset(in->encoded[form] + slabs * form_size(form), 0,
-               form_size(form)); // the row that `sweep` reads too many
+    for (int offsets = 1; offsets >= 0; offsets--) { // first the types that are particular
+        for (int i = 0; i < w.count + up.count; i++) {
+            const int type = i < w.count ? w.parts[i].type : up.parts[i - w.count].type;
+            const Form form = form_of(read_as(type));
+            if ((form.offset != 0) == offsets && find_form(in, type) == in->count)
+                in->forms[in->count++] = form;
+        }
+    }
+    const size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
+    size_t starts[MOST_FORMS + 1] = {0};
+    for (int i = 0; i < in->count; i++)
+        starts[i + 1] = starts[i] + ROUND_UP((slabs + 1) * form_size(in->forms[i]), LINE);
+    uint8_t *room = scratch(e, INPUT, starts[in->count]);
+    if (!room) return false;
+    for (int i = 0; i < in->count; i++) {
+        const size_t size = form_size(in->forms[i]);
+        in->encoded[i] = room + starts[i];
+        memset(in->encoded[i] + slabs * size, 0, size); // the row that an odd count reads too many
     }
     parallel(e->pool, in->rows, encode_task, in);
     return true;
@@ -125,25 +153,17 @@ typedef struct {
 static void tile_matmul(const Input *in, const Part *part, int expert, int tile, int first_row, int rows,
                         Sums *sums, View out) {
     const uint8_t *data = tile_of(part, expert, tile);
-    const int height = MIN(TILE, part->rows - tile * TILE);
+    const int height = MIN(TILE, part->rows - tile * TILE), form = find_form(in, part->type);
+    const Kernels *kernels = &KERNELS[read_as(part->type)];
     memset(sums, 0, (rows + 1) * sizeof *sums);
     const int share = out.data ? CEIL_DIV(rows * SLAB, part->columns) : 0;
     for (int first = 0, t = 0; first < part->columns; first += SLAB) {
         for (int stop = MIN(t + share, rows); t < stop; t++)
             prefetch((const uint8_t *)row_of(out, t), TILE * sizeof(float));
         const int columns = MIN(SLAB, part->columns - first);
-        const void *x = encoded_at(in, input_form(part->type), first, first_row);
-        union {
-            Spare spare;
-            Panel panel;
-        } room;
-        if (packs(part->type)) {
-            KERNELS[part->type].matmul(slab_of(part, data, height, first, columns, &room.spare), x, rows,
-                                       columns, sums);
-        } else {
-            decode_panel(part, data, height, first, columns, &room.panel);
-            sweep(DECODED, (Slab){0}, &room.panel, x, rows, columns, sums);
-        }
+        Spare spare;
+        kernels->matmul(slab_of(part, data, height, first, columns, &spare),
+                        encoded_at(in, form, first, first_row), rows, columns, sums);
     }
 }
 
@@ -199,69 +219,4 @@ static bool matmul(Executor *e, const Op *op) {
                               .out = out};
     run_matmuls(e, &in, matmuls, op->w.count, op->flag);
     return true;
-}
-
-// Row `r` of an unpacked slab, as floats.
-static void panel_row(const Format *f, const Panel *p, int r, int columns, float *out) {
-    const int v = r / LANES, lane = r % LANES;
-    for (int g = 0; g < columns / f->group; g++) {
-        float d, min;
-        if (f->block == SLAB) {
-            d = p->d[0][v][lane] * (int16_t)p->scale[g][v][lane];
-            min = f->has_min
-                      ? -p->min[0][v][lane] * (int16_t)(p->mins[g / 4 * 2 + g % 2][v][lane] >> 8 * (g & 2))
-                      : 0;
-        } else {
-            d = p->d[g][v][lane];
-            min = f->has_min ? p->min[g][v][lane] : 0;
-        }
-        for (int i = g * f->group; i < (g + 1) * f->group; i++) {
-            uint8_t q = (uint8_t)(p->q[i / 4][v][lane] >> i % 4 * 8);
-            out[i] = d * ((SIGNED_BIAS ? q : (int8_t)q) - f->offset) + min;
-        }
-    }
-}
-
-typedef struct {
-    const Step *step;
-    const Op *op;
-} Job;
-
-// Copies in the rows that come as embeddings.
-static void place_embeddings(const Step *step, View out) {
-    const float *next = step->embeddings;
-    for (int row = 0; next && row < step->rows; row++)
-        if (step->tokens[row] == EMBEDDED)
-            memcpy(row_of(out, row), next, out.width * sizeof(float)), next += out.width;
-}
-
-static void embed_task(const void *job, int begin, int end, int thread) {
-    const Job *s = job;
-    const Part *part = s->op->w.parts;
-    for (int row = begin; row < end; row++) {
-        if (s->step->tokens[row] == EMBEDDED) continue;
-        // A table in the file's layout is read as a tile of one row, to leave its other pages alone.
-        const int token = s->step->tokens[row], r = part->packed ? token % TILE : 0;
-        const uint8_t *tile =
-            part->packed ? tile_of(part, 0, token / TILE) : part->data + token * part->row_bytes;
-        for (int first = 0; first < part->columns; first += SLAB) {
-            const int columns = MIN(SLAB, part->columns - first);
-            float *out = row_of(s->op->out, row) + first;
-            Spare spare;
-            Panel panel;
-            if (!packs(part->type)) {
-                decode_panel(part, tile, 1, first, columns, &panel);
-                panel_row(&BLOCKS[DECODED], &panel, 0, columns, out);
-                continue;
-            }
-            const Slab slab = slab_of(part, tile, 1, first, columns, &spare);
-            if (KERNELS[part->type].unpack) {
-                KERNELS[part->type].unpack(slab, columns, &panel);
-                panel_row(&BLOCKS[part->type], &panel, r, columns, out);
-            } else {
-                for (int i = 0; i < columns; i++)
-                    out[i] = load_weights(part->type, slab.stream[r / LANES], i)[r % LANES];
-            }
-        }
-    }
 }

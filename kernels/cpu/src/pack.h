@@ -1,4 +1,4 @@
-// From the file's layout to the one that formats.h draws.
+// Transposes weights from the file's layout to the one that formats.h draws.
 #pragma once
 
 // Q5_0 and Q5_1 keep value 4j + k's fifth bit at bit 4j + k. `quad` wants it in byte k, at bit j.
@@ -28,20 +28,14 @@ static void regroup_six_bits(const uint8_t *b, uint8_t *to) {
 
 typedef uint32_t Four __attribute__((vector_size(16)));
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Four){__VA_ARGS__})
-#endif
-
 // Four words of four rows go to four planes.
 INLINE void transpose(const uint8_t *const rows[4], int offset, uint8_t *to) {
     Four in[4];
     UNROLLED_FOR (int r = 0; r < 4; r++) memcpy(&in[r], rows[r] + offset, sizeof(Four));
-    const Four a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
-    const Four c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-    const Four out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
-                         SHUFFLE(c, d, 2, 3, 6, 7)};
+    const Four a = SHUFFLE(Four, in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(Four, in[2], in[3], 0, 4, 1, 5);
+    const Four c = SHUFFLE(Four, in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(Four, in[2], in[3], 2, 6, 3, 7);
+    const Four out[4] = {SHUFFLE(Four, a, b, 0, 1, 4, 5), SHUFFLE(Four, a, b, 2, 3, 6, 7),
+                         SHUFFLE(Four, c, d, 0, 1, 4, 5), SHUFFLE(Four, c, d, 2, 3, 6, 7)};
     UNROLLED_FOR (int i = 0; i < 4; i++) memcpy(to + (offset + 4 * i) * LANES, &out[i], sizeof(Four));
 }
 

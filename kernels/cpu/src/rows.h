@@ -37,11 +37,18 @@ static void gate_row(float *out, const float *x, const float *gate, int count) {
                                    load_first(x + i, n) / (1.0f + exponential(-load_first(gate + i, n))), n));
 }
 
-// Rounds to -127..127 and returns the scale, which is not finite if any value is not.
-INLINE float quantise(int8_t *restrict q, const float *restrict x, int n) {
+#define ROUNDER 0x1.8p23f // adding it to a float leaves the nearest integer in the low bits
+
+// The result is not finite if any value is not.
+INLINE float largest_magnitude(const float *x, int n) {
     int32_t largest = 0;
     for (int i = 0; i < n; i++) largest = MAX(largest, (int32_t)(bits_of(x[i]) & 0x7fffffff));
-    float scale = float_of(largest) / 127, inverse = scale > 0 ? 1 / scale : 0;
-    for (int i = 0; i < n; i++) q[i] = (int8_t)bits_of(x[i] * inverse + 0x1.8p23f);
+    return float_of(largest);
+}
+
+// Rounds to -127..127 and returns the scale, which is not finite if any value is not.
+INLINE float quantise(int8_t *restrict q, const float *restrict x, int n) {
+    float scale = largest_magnitude(x, n) / 127, inverse = scale > 0 ? 1 / scale : 0;
+    for (int i = 0; i < n; i++) q[i] = (int8_t)bits_of(x[i] * inverse + ROUNDER);
     return scale;
 }

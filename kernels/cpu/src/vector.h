@@ -2,7 +2,9 @@
 //
 // Before including this, an instruction set defines:
 //   LANES        32-bit lanes in a vector
-//   TOKENS       rows of int8 activations that fit in registers beside a tile
+//   REGISTERS    vector registers
+//   TOKENS       rows of int8 activations that pass by an unpacked tile together
+//   FEW          the most rows that pass by a packed tile together
 //   PARTIAL_BITS 32 where `dot` adds a lane's four products together, 16 where it keeps two halves
 //   SIGNED_BIAS  what `dot_signed` wants added to each signed weight
 #pragma once
@@ -16,19 +18,20 @@ typedef uint16_t Partial;
 #else
 typedef uint32_t Partial;
 #endif
+typedef uint16_t vuh __attribute__((vector_size(4 * LANES)));
 typedef Partial vp __attribute__((vector_size(4 * LANES)));
 
 enum { TILE = 2 * LANES }; // the weight rows that a matmul takes at a time
 
 // Unrolling turns small arrays into registers. Outer loops stay rolled, to keep the code in the CPU's caches.
 #define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define FLAT_FOR _Pragma("GCC unroll 64") for
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 #define PAIRED_FOR _Pragma("GCC unroll 2") for
 
 INLINE vf fmadd(vf a, vf b, vf c);
 INLINE vf load_f16(const void *p);
 INLINE vu load_u16(const void *p);
-INLINE vi load_i8(const void *p);
 // partial + each lane's four products of unsigned weights and signed activations.
 INLINE vi dot(vi partial, vi weights, vi activations);
 INLINE vi dot_signed(vi partial, vi weights, vi activations);
@@ -38,8 +41,12 @@ INLINE vi fold_scale(vi scale);
 INLINE vi fold_unscaled(vi total, vi partial);
 // total + each lane's two products of 16-bit halves.
 INLINE vi dot_halves(vi total, vi a, vi b);
+// Each 16-bit half of a * b / 32768, rounded.
+INLINE vi scale_halves(vi a, vi b);
 // table[byte] for each byte, all below 16.
 INLINE vu lookup(const uint8_t table[16], vu bytes);
+
+enum { AHEAD = 1536 }; // bytes of a stream between a weight being asked for and being used
 
 INLINE void prefetch(const uint8_t *p, int bytes) {
     UNROLLED_FOR (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
@@ -60,6 +67,24 @@ INLINE vu load_u32(const void *p) {
 }
 INLINE void store(float *p, vf x) { memcpy(p, &x, sizeof x); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
+
+// A running sum of `dot_halves`. An instruction set may keep a lane's two products apart until the end.
+#ifndef OWN_HALF_SUMS
+typedef vi HalfSums;
+INLINE HalfSums add_halves(HalfSums sums, vi a, vi b) { return dot_halves(sums, a, b); }
+INLINE vi total_halves(HalfSums sums) { return sums; }
+#endif
+
+// Replaces each 16-bit half of LOOKUP_BATCH vectors with that entry of a table.
+#ifndef LOOKUP_BATCH
+#define LOOKUP_BATCH 16 // so many that the first stores have landed when a vector loads them
+INLINE void lookup_halves(const uint16_t *table, int entries, vu x[LOOKUP_BATCH]) {
+    volatile uint16_t *halves = (uint16_t *)x; // or compilers would build vectors, half by half
+    UNROLLED_FOR (int i = 0; i < 2 * LANES * LOOKUP_BATCH; i++) halves[i] = table[halves[i]];
+}
+#endif
 
 // The first `n` lanes, or all of them; the rest read as zero.
 INLINE vf load_first(const float *p, int n) {
@@ -88,12 +113,34 @@ INLINE void store_first(float *p, vf x, int n) {
         } \
     } while (0)
 
+#ifdef __clang__
+#define SHUFFLE(Mask, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(Mask, a, b, ...) __builtin_shuffle(a, b, (Mask){__VA_ARGS__})
+#endif
+
+// Lane i of the result is lane i ^ n of x.
+#define XOR_4(n, i) (i) ^ (n), (i + 1) ^ (n), (i + 2) ^ (n), (i + 3) ^ (n)
+#if LANES == 16
+#define SWAP_LANES(x, n) SHUFFLE(vi, x, x, XOR_4(n, 0), XOR_4(n, 4), XOR_4(n, 8), XOR_4(n, 12))
+#elif LANES == 8
+#define SWAP_LANES(x, n) SHUFFLE(vi, x, x, XOR_4(n % 8, 0), XOR_4(n % 8, 4))
+#else
+#define SWAP_LANES(x, n) SHUFFLE(vi, x, x, XOR_4(n % 4, 0))
+#endif
+
 INLINE float sum_lanes(vf x) {
-    float lanes[LANES];
-    store(lanes, x);
-    UNROLLED_FOR (int half = LANES / 2; half; half /= 2)
-        for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-    return lanes[0];
+    if (LANES > 8) x += SWAP_LANES(x, 8);
+    if (LANES > 4) x += SWAP_LANES(x, 4);
+    x += SWAP_LANES(x, 2);
+    return x[0] + x[1];
+}
+
+INLINE float max_lanes(vf x) {
+    if (LANES > 8) x = larger(x, SWAP_LANES(x, 8));
+    if (LANES > 4) x = larger(x, SWAP_LANES(x, 4));
+    x = larger(x, SWAP_LANES(x, 2));
+    return MAX(x[0], x[1]);
 }
 
 // Relative error under 3e-7. Exactly 1 at 0, exactly 0 below -87, finite above 88, and a NaN for a NaN.

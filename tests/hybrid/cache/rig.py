@@ -23,7 +23,7 @@ def eventually(condition, seconds=120):
 
 
 class Rig:
-    def __init__(self, weights, ram=1 << 28, disk=1 << 28, backend="cpu", kv_type="f16", mtp=False):
+    def __init__(self, weights, ram=1 << 28, disk=1 << 28, backend="cpu", kv_type="auto", mtp=False):
         settings = Settings(backend=backend, threads=1, cache_ram=ram, cache_disk=disk)
         self.runner = Runner(weights, open_host_backend(weights, settings), kv_type, mtp)
         self.prefiller = Prefiller(self.runner, weights, settings)

@@ -13,14 +13,14 @@ from hybrid.settings import Settings
 TOKENS = np.random.default_rng(0).integers(700, size=600).tolist()
 
 
-def open_demo(backend="cpu", threads=None, kv_type="f16"):
+def open_demo(backend="cpu", threads=None, kv_type="auto"):
     weights = load_weights(hub.resolve("demo"))
     return Runner(
         weights, open_host_backend(weights, Settings(backend=backend, threads=threads)), kv_type, mtp=True
     )
 
 
-@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["auto", "f16", "q8_0"])
 def test_every_way_to_the_same_tokens_gives_bit_identical_logits(kv_type):
     cold, first, second = (open_demo(threads=threads, kv_type=kv_type) for threads in (1, 2, 9))
     wanted = cold.extend(TOKENS)

@@ -47,7 +47,7 @@ def together(*steps):
 
 @pytest.mark.parametrize("mtp", [False, True])
 def test_two_sequences_in_one_step_get_what_each_gets_alone(name, backend, weights, mtp):
-    runner, other = Runner(weights, backend, mtp=mtp), Sequence(weights.config, backend, "f16", mtp)
+    runner, other = Runner(weights, backend, mtp=mtp), Sequence(weights.config, backend, "auto", mtp)
     wanted = [runner.extend([3, 4, 5]).copy(), *runner.snapshot().states]
     runner.reset()
     runner.advance([9])

@@ -1,5 +1,6 @@
-// Runs the operations on NEON and on the portable path, which test_operations.py checks against NumPy.
-// Prints each one's name and largest relative difference. Arguments: TYPE:BLOCK:BYTES for each weight type.
+// Runs the operations on the instruction set $ISA and on the portable path, which test_operations.py checks
+// against NumPy. Prints each one's name and largest relative difference. Arguments: TYPE:BLOCK:BYTES for each
+// weight type.
 #include "abi.h"
 
 #include <stdio.h>
@@ -30,13 +31,13 @@ static void run(Executor *e, const Op *ops, int count, Span span) {
 // Random bytes, less the bits that would let a scale be huge.
 static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
     uint8_t *data = zeros(), *packed = zeros();
-    int8_t *grid = zeros();
+    uint16_t *grid = zeros();
     for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++)
         data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
-    for (int i = 0; i < 2048 * 8; i++) grid[i] = 1 + rand() % 15;
+    for (int i = 0; i < 2048; i++) grid[i] = rand() & (rand() % 2 ? 0x5555 : 0x2222);
     Part part = {data, grid, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
-    Part target = {packed, NULL, ROOM, part.row_bytes, type, true, 1, OUTPUTS, WIDTH};
-    if (e->isa->packs(type)) e->isa->pack(e, &part, &target), part = target;
+    Part target = {packed, NULL, ROOM, e->isa->packed_bytes(type, WIDTH), type, true, 1, OUTPUTS, WIDTH};
+    e->isa->pack(e, &part, &target), part = target;
     Op op = {MATMUL, .out = {zeros(), WIDTH, OUTPUTS}, .x = input(), .w = {&part, 1}};
     run(e, &op, 1, (Span){.rows = rows});
     return op.out.data;
@@ -53,7 +54,7 @@ static float *delta(Executor *e, int type, int block, int bytes, int rows) {
 }
 
 static float *attention(Executor *e, int type, int block, int bytes, int rows) {
-    Kv kv = {(uint8_t *[]){zeros(), zeros()}, 1, 64, type == Q8_0};
+    Kv kv = {(uint8_t *[]){zeros(), zeros()}, 1, 64, type};
     Attention layer = {3, true, 8, .frequencies = randoms(AXES * 8)};
     View x = input();
     Op ops[] = {{APPEND_KV, .x = x, .layer = &layer},
@@ -65,7 +66,8 @@ static float *attention(Executor *e, int type, int block, int bytes, int rows) {
 static void compare(const char *name, float *compute(Executor *, int, int, int, int), int type, int block,
                     int bytes) {
     static Executor *executors[2];
-    if (!executors[0]) executors[0] = hybrid_open("neon", 2), executors[1] = hybrid_open("portable", 1);
+    if (!executors[0])
+        executors[0] = hybrid_open(getenv("ISA"), 2), executors[1] = hybrid_open("portable", 1);
     double worst = 0;
     for (int rows = 1; rows <= ROWS; rows += rows < 5 ? 1 : 10) {
         float *out[2];
@@ -83,6 +85,7 @@ int main(int count, char **arguments) {
          i < count && sscanf(arguments[i], "%d:%d:%d", &type, &block, &bytes) == 3; i++)
         compare(arguments[i], matmul, type, block, bytes);
     compare("delta", delta, 0, 0, 0);
-    compare("attention", attention, F16, 0, 0);
-    compare("q8_0-attention", attention, Q8_0, 0, 0);
+    compare("attention", attention, KV_F16, 0, 0);
+    compare("int16-attention", attention, KV_I16, 0, 0);
+    compare("q8_0-attention", attention, KV_Q8_0, 0, 0);
 }

@@ -10,7 +10,7 @@ import gguf
 import pytest
 
 from tests.kernels.cpu.test_operations import FLOATS, QUANTISED
-from tests.programs import need, program
+from tests.programs import program
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[2] / "kernels" / "cpu" / "src"
@@ -24,12 +24,12 @@ def output(*command, **options):
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
-def test_the_operations_pass_under_the_sanitisers_and_on_emulated_avx512(tmp_path):
-    need(program("gcc") and Path("/usr/include/simde").is_dir(), "SIMDe (libsimde-dev)")
+def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path):
+    program("gcc")
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     for source in SOURCE.glob("*.c"):
-        emulate = ["-include", HERE / "emulate_avx512.h", "-mavx2", "-mfma", "-mf16c"]
-        extra = emulate if source.stem == "isa_avx512" else ["-DEMULATE_AVX512"]
+        emulate = ["-include", HERE / "emulate_vnni.h", "-mavx2", "-mfma", "-mf16c"]
+        extra = ["-DEMULATE_VNNI", *(emulate if source.stem in ("isa_avx512", "isa_avxvnni") else ())]
         # Unoptimised and not inlined: the sanitisers take many minutes over the unrolled loops.
         output("gcc", *FLAGS, *checks, "-O0", "-DINLINE=static", "-fPIC", *extra, "-c", source, cwd=tmp_path)
     library = tmp_path / "checked.so"
@@ -40,16 +40,16 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_avx512(tmp_pat
         "ASAN_OPTIONS": "detect_leaks=0",
     }
     report = output(sys.executable, "-m", "pytest", "-vs", HERE / "test_operations.py", env=env)
-    assert "avx512" in report and "skipped" not in report
+    assert "avx512" in report and "avxvnni" in report and "skipped" not in report
 
 
-def test_neon_agrees_with_the_portable_path_under_qemu(tmp_path):
+def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
     compiler, qemu = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
     binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*.c")]
     output(compiler, *FLAGS, "-O2", "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
     types = ["{}:{}:{}".format(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in FLOATS + QUANTISED]
-    differences = dict(
-        line.split() for line in output(qemu, "-cpu", "neoverse-n1", binary, *types).splitlines()
-    )
-    assert list(differences) == [*types, "delta", "attention", "q8_0-attention"]
-    assert {name: value for name, value in differences.items() if not float(value) < 1e-5} == {}
+    for isa, cpu in {"neon": "neoverse-n1", "i8mm": "max"}.items():
+        report = output(qemu, "-cpu", cpu, binary, *types, env=os.environ | {"ISA": isa})
+        differences = dict(line.split() for line in report.splitlines())
+        assert list(differences) == [*types, "delta", "attention", "int16-attention", "q8_0-attention"]
+        assert {name: value for name, value in differences.items() if not float(value) < 1e-5} == {}

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from hybrid.errors import BackendError
+from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
-from hybrid.kernels.tensor import Tensor, Type, dequantize, kv_floats
+from hybrid.kernels.tensor import Tensor, Type, dequantize
 from tests.steps import frequencies_by_axis, step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
@@ -203,7 +204,14 @@ def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
 
 
 @pytest.mark.parametrize(
-    "layer", [(6, 2, 64, True, "f16"), (3, 3, 20, False, "f16"), (4, 1, 64, True, "q8_0")], ids=str
+    "layer",
+    [
+        (*sizes, kv)
+        for sizes in [(6, 2, 64, True), (3, 3, 20, False), (2, 1, 10, True)]
+        for kv in ("auto", "f16")
+    ]
+    + [(4, 1, 64, True, "q8_0"), (1, 1, 96, False, "q8_0")],
+    ids=str,
 )
 def test_attention_matches_the_reference_and_itself_across_pages(open_cpu, layer):
     whole = attention(open_cpu(threads=1), *layer, 230, [110])

@@ -1,0 +1,36 @@
+// AVX-VNNI: AVX2 with a four-way dot product, as on Intel's Core processors since the 12th generation.
+// EVEX_VNNI builds it with AVX-512's encoding of the same instructions, to run it on CPUs that have only
+// that.
+#include "abi.h"
+#if defined(__x86_64__) && HAS_RECENT_ASSEMBLER
+
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avxvnni"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c,avxvnni")
+#endif
+
+#ifdef EVEX_VNNI
+#define ENCODING ""
+#else
+#define ENCODING "%{vex%} "
+#endif
+
+#define ISA isa_avxvnni
+#define LANES 8
+#define REGISTERS 16
+#define TOKENS 6 // 12 partial sums and 3 operands; the totals stay in memory
+#define FEW 4
+#define PARTIAL_BITS 32
+#define SIGNED_BIAS 128
+#include "vector.h"
+#include "avx2.h"
+#include "vnni.h"
+#include "isa.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif
