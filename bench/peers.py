@@ -1,19 +1,22 @@
-"""Starts `hybrid serve` or llama-server on loopback, for the benchmarks to talk to."""
+"""Starts `hybrid serve` or a build of llama-server on loopback, for the benchmarks to talk to."""
 
+import argparse
 import contextlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
 
 READY_SECONDS = 600
+OWN = (sys.executable, "-m", "hybrid")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,9 @@ def start(command: list[str], env: Mapping[str, str]) -> Iterator[Server]:
             while not healthy(client):
                 if process.poll() is not None or time.perf_counter() - launched > READY_SECONDS:
                     log.seek(0)
-                    raise RuntimeError(f"{command} did not start:\n{log.read().decode()[-2000:]}")
+                    raise RuntimeError(
+                        f"{command} did not start:\n{log.read().decode(errors='replace')[-2000:]}"
+                    )
                 time.sleep(0.02)
             yield Server(url, process, client, launched, time.perf_counter() - launched)
         finally:
@@ -63,9 +68,11 @@ def healthy(client: httpx.Client) -> bool:
 
 
 @contextlib.contextmanager
-def hybrid_server(model: Path | str, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
+def hybrid_server(
+    model: Path | str, *flags: str, env: Mapping[str, str] | None = None, program: Sequence[str] = OWN
+) -> Iterator[Server]:
     """Starts `hybrid serve` with an empty HYBRID_HOME of its own, unless `env` names one."""
-    command = [sys.executable, "-m", "hybrid", "serve", str(model), *flags]
+    command = [*program, "serve", str(model), *flags]
     with (
         tempfile.TemporaryDirectory() as home,
         start(command, {"HYBRID_HOME": home, **(env or {})}) as server,
@@ -73,6 +80,45 @@ def hybrid_server(model: Path | str, *flags: str, env: Mapping[str, str] | None 
         yield server
 
 
-def llama_server(folder: Path, model: Path | str, *flags: str) -> contextlib.AbstractContextManager[Server]:
-    """Starts llama-server from `folder`, which holds llama.cpp's programs."""
-    return start([str(folder / "llama-server"), "--model", str(model), "--parallel", "1", *flags], {})
+def llama_server(
+    folder: Path, model: Path | str, *flags: str, env: Mapping[str, str] | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """Starts llama-server from `folder`, which holds the programs of llama.cpp or of a fork."""
+    return start([str(folder / "llama-server"), "--model", str(model), "--parallel", "1", *flags], env or {})
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A server to measure, with the flags and the environment that are its own."""
+
+    name: str
+    path: Path | None = None  # a folder that holds llama-server, or a `hybrid` program; None is this checkout
+    flags: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def serve(
+        self, model: Path, hybrid_flags: Sequence[str], llama_flags: Sequence[str]
+    ) -> contextlib.AbstractContextManager[Server]:
+        if self.path is None:
+            return hybrid_server(model, *hybrid_flags, *self.flags, env=self.env)
+        if self.path.is_dir():
+            return llama_server(self.path, model, *llama_flags, *self.flags, env=self.env)
+        env = {"PYTHONPATH": "", **self.env}  # or another install might import this checkout
+        return hybrid_server(model, *hybrid_flags, *self.flags, env=env, program=[str(self.path)])
+
+
+def parse_peer(text: str) -> Peer:
+    """Parses `NAME=[VARIABLE=VALUE ...] PATH [FLAG ...]`, where the path `self` is this checkout."""
+    name, _, rest = text.partition("=")
+    words, env = shlex.split(rest), {}
+    while words and (setting := words[0].partition("="))[1] and setting[0].isidentifier():
+        env[setting[0]] = setting[2]
+        words.pop(0)
+    if not name or not words:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH")
+    path = None if words[0] == "self" else Path(words[0]).expanduser().absolute()
+    if path and path.name == "llama-server":
+        path = path.parent
+    if path and not (path.is_file() or (path / "llama-server").is_file()):
+        raise argparse.ArgumentTypeError(f"{path} is neither a hybrid program nor a folder with llama-server")
+    return Peer(name, path, tuple(words[1:]), env)
