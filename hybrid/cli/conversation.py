@@ -18,20 +18,35 @@ class Conversation:
     system: str = ""
     thinking: bool | None = None
     turns: tuple[Json, ...] = ()  # every message after the system prompt
+    model: str = ""  # the one that it was saved with
+    title: str = ""  # given on the chat page
 
     @property
     def messages(self) -> list[Json]:
         return [{"role": "system", "content": self.system}, *self.turns] if self.system else [*self.turns]
 
-    @property
-    def last_question(self) -> int | None:
-        return max((i for i, turn in enumerate(self.turns) if turn["role"] == "user"), default=None)
+
+def text_of(turn: Json) -> str:
+    """Returns a message's text, with a word in place of each picture."""
+    content = turn["content"]
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] if part["type"] == "text" else "[picture]" for part in content)
+
+
+def is_part(part: object) -> bool:
+    match part:
+        case {"type": "text", "text": str()} | {"type": "image_url", "image_url": {"url": str()}}:
+            return True
+    return False
 
 
 def save(name: str, conversation: Conversation, model: str) -> None:
     """Writes the conversation whole or not at all. It replaces no file but an earlier saved chat."""
     path = Path(os.path.realpath(os.path.expanduser(name)))
     saved = {"format": FORMAT, "version": VERSION, "model": model, "thinking": conversation.thinking}
+    if conversation.title:
+        saved["title"] = conversation.title
     text = json.dumps(saved | {"messages": conversation.messages}, indent=2, ensure_ascii=False)
     try:
         if path.exists() and not replaceable(path):
@@ -66,7 +81,11 @@ def load(name: str) -> Conversation:
     for number, turn in enumerate(turns, 1):
         if not isinstance(turn, dict) or turn.get("role") not in ("system", "user", "assistant"):
             raise InputError(f'message {number} of {name} needs a "role" of system, user or assistant')
-        if not isinstance(turn.get("content"), str):
-            raise InputError(f'message {number} of {name} needs its "content" as a string')
-    system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else ""
-    return Conversation(system, thinking, tuple(turns))
+        content = turn.get("content")
+        if not (isinstance(content, str) or (isinstance(content, list) and all(map(is_part, content)))):
+            raise InputError(
+                f'message {number} of {name} needs its "content" as a string, or as text and image_url parts'
+            )
+    system = text_of(turns.pop(0)) if turns and turns[0]["role"] == "system" else ""
+    model, title = (text if isinstance(text := saved.get(key), str) else "" for key in ("model", "title"))
+    return Conversation(system, thinking, tuple(turns), model, title)

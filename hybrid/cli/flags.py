@@ -39,9 +39,10 @@ def switch(text: str) -> bool:
     return text == "on"
 
 
-def model(parser: ArgumentParser) -> None:
+def model(parser: ArgumentParser, nargs: str | None = None) -> None:
     parser.add_argument(
         "model",
+        nargs=nargs,
         metavar="MODEL",
         help="demo, a path, an alias such as qwen3.5:4b, org/repo:QUANT, hf://org/repo[/file] or ollama://name",
     )

@@ -4,6 +4,7 @@ import argparse
 import difflib
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -21,6 +22,19 @@ def run(parser: ArgumentParser) -> None:
     add("-i", "--input", action="append", metavar="FILE", help="text for the prompt; - is standard input")
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json-schema", metavar="FILE", help="make the answer JSON that fits this schema")
+
+
+def chat(parser: ArgumentParser) -> None:
+    model(parser, nargs="?")
+    add = partial(parser.add_mutually_exclusive_group().add_argument, dest="resume", action="store_const")
+    add("-c", "--continue", const="latest", help="go on with the last chat; MODEL may be left out")
+    add("-r", "--resume", const="chosen", help="list the saved chats, and go on with one")
+
+
+def screen(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--plain", action="store_true", help="show the exact text, without drawing its Markdown")
+    add("--no-save", action="store_true", help="keep neither the chat nor the lines typed in it")
 
 
 def serve(parser: ArgumentParser) -> None:
@@ -77,8 +91,8 @@ class Verb(NamedTuple):
 
 
 VERBS = {
-    "run": Verb("run.run", "answer one prompt", (model, run, as_json, offline, reply, session)),
-    "chat": Verb("chat.chat", "hold a conversation", (model, offline, reply, session)),
+    "run": Verb("run.run", "answer one prompt", (model, run, screen, as_json, offline, reply, session)),
+    "chat": Verb("chat.chat", "hold a conversation", (chat, screen, offline, reply, session)),
     "serve": Verb(
         "server.serve", "serve the APIs and the chat page; also `serve run`", (model, offline, serve, session)
     ),

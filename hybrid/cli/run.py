@@ -1,4 +1,4 @@
-"""Implements `hybrid run`, which answers one prompt."""
+"""Implements `hybrid run`, which answers one prompt, or starts a chat if a terminal gives none."""
 
 import select
 import sys
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid.cli import flags, terminal
+from hybrid.cli.chat import chat
 from hybrid.cli.files import read_json, read_text
 from hybrid.cli.stream import ask, rate, timing
 from hybrid.errors import UsageError
@@ -17,16 +18,22 @@ from hybrid.session import Session
 PIPE_WAIT = 5  # seconds
 
 
-def run(args: Namespace) -> None:
+def run(args: Namespace) -> int:
+    for_one_prompt = (args.question, args.flagged_question, args.input, args.json_schema)
+    if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not (args.raw or args.json):
+        return chat(args)
     settings, request = flags.settings_of(args), build_request(args)
     with Session.open(args.model, settings) as session:
-        reply = ask(session, request, quiet=args.json)
+        reply = ask(
+            session, request, quiet=args.json, plain=args.plain or args.raw or bool(request.constraint)
+        )
         if args.json:
             terminal.say_json(summary(args.model, session, reply))
         else:
             terminal.note(timing(session, reply))
     if reply.finish_reason == "cancelled":
         raise KeyboardInterrupt
+    return 0
 
 
 def build_request(args: Namespace) -> Request:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import TextIO
+from typing import Protocol, TextIO
 
 from hybrid.cli import terminal
 from hybrid.events import Event, Progress, Reasoning, Started, Text
@@ -18,9 +18,9 @@ LONG_PROMPT = 2048  # tokens to prefill; a shorter prompt shows progress only if
 LOGGED_EVERY = 5.0  # seconds between lines of progress that cannot replace each other
 
 
-def ask(session: Session, request: Request, quiet: bool = False) -> Reply:
+def ask(session: Session, request: Request, quiet: bool = False, plain: bool = False) -> Reply:
     """Runs a request and shows its reply; with `quiet`, only progress. Ctrl-C ends it as `cancelled`."""
-    prepared, screen = session.prepare(request), Screen(quiet)
+    prepared, screen = session.prepare(request), Screen(quiet, plain)
     with interruptible() as cancel, closing(screen), closing(session.events(prepared, cancel)) as events:
         return fold(screen.show(events))
 
@@ -42,11 +42,48 @@ def interruptible() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
+class View(Protocol):
+    """Shows one text, piece by piece. Closing it ends the last line."""
+
+    stream: TextIO
+
+    def write(self, text: str) -> None: ...
+    def close(self) -> None: ...
+
+
+class PlainText:
+    def __init__(self, stream: TextIO, dim: bool) -> None:
+        self.stream, self.dim, self.ended = stream, dim, True
+
+    def write(self, text: str) -> None:
+        terminal.write(self.stream, text, self.dim)
+        self.ended = text.endswith("\n")
+
+    def close(self) -> None:
+        if not self.ended:
+            terminal.write(self.stream, "\n")
+
+
+def open_view(stream: TextIO, plain: bool, dim: bool = False) -> View:
+    # Redrawing would erase what the other end of a pipe prints to the same terminal.
+    if plain or not (terminal.capable(stream) and sys.stdout.isatty()):
+        return PlainText(stream, dim)
+    from hybrid.cli.render import LiveMarkdown
+
+    return LiveMarkdown(stream, dim)
+
+
+def replay(text: str, plain: bool) -> None:
+    """Shows an earlier answer on standard error."""
+    with closing(open_view(sys.stderr, plain)) as view:
+        view.write(text)
+
+
 class Screen:
-    def __init__(self, quiet: bool) -> None:
-        self.quiet = quiet
-        self.unfinished: TextIO | None = None  # the stream whose last line is not ended yet
-        self.reasoned = self.progress_shown = False
+    def __init__(self, quiet: bool, plain: bool) -> None:
+        self.quiet, self.plain = quiet, plain
+        self.view: View | None = None
+        self.progress_shown = False
         self.cached, self.began, self.progress_due = 0, 0.0, 0.0
 
     def show(self, events: Iterable[Event]) -> Iterator[Event]:
@@ -71,25 +108,30 @@ class Screen:
             self.progress_due = now + (0.1 if terminal.capable(sys.stderr) else LOGGED_EVERY)
 
     def write(self, stream: TextIO, text: str) -> None:
-        if stream is not self.unfinished:
+        if not self.view or self.view.stream is not stream:
+            reasoned = self.view is not None
             self.close()
-        if self.reasoned and stream is sys.stdout and stream.isatty():
-            terminal.note("")
-        self.reasoned = stream is sys.stderr
-        self.unfinished = None if text.endswith("\n") else stream
-        terminal.write(stream, text, dim=self.reasoned)
+            if reasoned and stream is sys.stdout and stream.isatty():
+                terminal.note("")
+            self.view = open_view(stream, self.plain, dim=stream is sys.stderr)
+        self.view.write(text)
 
     def close(self) -> None:
         """Leaves the cursor at the start of an empty line."""
         if self.progress_shown:
             terminal.status("")
-        if self.unfinished:
-            terminal.write(self.unfinished, "\n")
-        self.unfinished, self.progress_shown = None, False
+        if self.view:
+            self.view.close()
+        self.view, self.progress_shown = None, False
 
 
 def rate(tokens: int, seconds: float) -> float:
     return tokens / seconds if seconds > 0 else 0.0
+
+
+def filled_context(session: Session, reply: Reply) -> bool:
+    done = reply.choices[0].finished
+    return done.reason == "length" and reply.prompt_tokens + done.completion_tokens >= session.context_length
 
 
 def timing(session: Session, reply: Reply) -> str:
@@ -104,6 +146,6 @@ def timing(session: Session, reply: Reply) -> str:
     if done.reason == "cancelled":
         parts.append("stopped")
     elif done.reason == "length":
-        full = reply.prompt_tokens + written >= session.context_length
+        full = filled_context(session, reply)
         parts.append("cut off by " + ("--context-length" if full else "--max-tokens"))
     return " | ".join(parts)

@@ -63,6 +63,12 @@ def complain(text: str, level: str = "error") -> None:
     note(f"hybrid: {level}: {' '.join(text.splitlines())}", dim=False)
 
 
+def question(text: str) -> str:
+    """Asks on standard error, and returns the line that is typed. Ctrl-D gives an empty one."""
+    write(sys.stderr, text + " ")
+    return sys.stdin.readline().strip()
+
+
 def status(text: str) -> None:
     """Shows a line that the next one replaces, where the terminal can do that. Empty text only erases."""
     if capable(sys.stderr):

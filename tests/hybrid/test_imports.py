@@ -38,6 +38,8 @@ HEAVY = SERVER | {
     "huggingface_hub",
     "llguidance",
     "prompt_toolkit",
+    "rich",
+    "markdown_it",
     "safetensors",
     "filelock",
 }

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -8,8 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from prompt_toolkit.document import Document
 
 from hybrid import load
+from hybrid.cli import conversation, saved
+from hybrid.cli.editor import Completions
 from hybrid.events import Reasoning, Text
 from hybrid.session import Session
 from tests.serve.servers import local_client, serving
@@ -36,6 +40,11 @@ def test_piped_input_is_one_message_a_line(hybrid, asked):
         (["/system off", "Hi"], ["Hi"]),
         (["Hello", "Thanks", "/retry"], ["Be brief.", "Hello", GREETING, "Thanks"]),
         (["Hello", "Thanks", "/undo", "Hi"], ["Be brief.", "Hello", GREETING, "Hi"]),
+        (['"""', "/quit", "", "  b", '"""', "/bye", "Hi"], ["Be brief.", "/quit\n\n  b"]),
+        (['/system """a', 'b"""', "/?", '"""Hi"""'], ["a\nb", "Hi"]),
+        (['"""a""" is what?'], ["Be brief.", '"""a""" is what?']),
+        (['"""never', "closed"], ["Be brief.", '"""never\nclosed']),
+        (["Thanks", "Hello", "/drop 1", "Hi"], ["Be brief.", "Hello", GREETING, "Hi"]),
         (["//quit"], ["Be brief.", "/quit"]),
         (["/usr/bin is what?"], ["Be brief.", "/usr/bin is what?"]),
     ],
@@ -72,6 +81,95 @@ def test_a_saved_chat_resumes_from_the_cache(hybrid, asked):
     assert len(asked[-1].prompt.tokens) - cached < 64
 
 
+def saved_texts():
+    return sorted([turn["content"] for turn in chat.turns] for _, chat in saved.recent())
+
+
+def test_continue_resumes_the_last_chat_with_its_model_from_the_cache(hybrid, asked):
+    assert hybrid("chat", "--continue").code == 3 and hybrid("chat").code == 2
+    system = " ".join(map(str, range(300)))
+    hybrid("chat", "demo", "--system", system, stdin="Hello")
+    hybrid("chat", "demo", "--no-save", stdin="A secret")
+    result = hybrid("chat", "--continue", stdin="Thanks")
+    assert contents(asked[-1]) == [system, "Hello", GREETING, "Thanks"]
+    cached = int(result.err.split(" cached")[0].rpartition("(")[2])
+    assert len(asked[-1].prompt.tokens) - cached < 64
+    (path,) = saved.folder().iterdir()
+    assert (path.stat().st_mode | path.parent.stat().st_mode) & 0o077 == 0
+
+
+def test_resume_lists_the_chats_and_takes_a_number(hybrid, asked):
+    hybrid("chat", "demo", stdin="Hello\n/clear\nCount to 5.")
+    (saved.folder() / "torn.json").write_text("{")
+    listed = hybrid("chat", "--resume")
+    assert [line.split("  ")[-1] for line in listed.out.splitlines()] == ["Hello", "Count to 5."]
+    assert listed.code == 0 and "torn.json" in listed.err
+    assert hybrid("chat", "--resume", stdin="3").code == 2
+    hybrid("chat", "--resume", stdin="2\nThanks")
+    assert contents(asked[-1]) == ["Hello", GREETING, "Thanks"]
+
+
+def test_a_message_that_got_no_reply_is_saved_and_can_be_retried(hybrid):
+    assert hybrid("chat", "demo", "--context-length", 4, stdin="Hello").code == 5
+    assert hybrid("chat", "--continue", stdin="/retry").out == GREETING + "\n"
+
+
+def test_two_processes_that_continue_one_chat_both_keep_their_turns(hybrid):
+    def said(*texts):
+        return conversation.Conversation(turns=tuple({"role": "user", "content": text} for text in texts))
+
+    first = saved.Autosave("demo")
+    first.write(said("a"))
+    saved.Autosave("demo", first.path).write(said("a", "b"))
+    first.write(said("a", "c"))
+    assert saved_texts() == [["a", "b"], ["a", "c"]]
+
+
+def test_a_chat_that_cannot_be_saved_warns_once_and_goes_on(hybrid):
+    saved.folder().parent.mkdir()
+    saved.folder().touch()
+    result = hybrid("chat", "demo", stdin="Hello\nHello")
+    assert (result.code, result.out.count(GREETING), result.err.count("not being saved")) == (0, 2, 1)
+
+
+@pytest.mark.parametrize("answer", ["y", "", None], ids=["agreed", "declined", "piped"])
+def test_a_full_context_drops_turns_only_when_told_to(hybrid, asked, monkeypatch, answer):
+    turns = [{"role": role, "content": f"{role} {i}"} for i in range(20) for role in ("user", "assistant")]
+    conversation.save("long.json", conversation.Conversation("Be brief.", False, tuple(turns)), "demo")
+    lines = ["/load long.json", "Hello"]
+    monkeypatch.setattr("hybrid.cli.editor.typed_messages", lambda *_, **__: lines)
+    typed = answer is not None
+    result = hybrid(
+        "chat", "demo", "--context-length", 200, typed=typed, stdin=answer if typed else "\n".join(lines)
+    )
+    assert ("Drop the oldest" in result.err) == typed
+    assert [turn["content"] for turn in turns] + ["Hello"] in saved_texts()
+    if answer:
+        kept = contents(asked[0])
+        assert (
+            kept[0] == "Be brief." and kept[1].startswith("user") and kept[-2:] == ["assistant 19", "Hello"]
+        )
+        assert 100 < len(asked[0].prompt.tokens) <= 150
+    else:
+        assert not asked and "/drop" in result.err
+
+
+@pytest.mark.parametrize(
+    ("typed", "added"),
+    [
+        ("/lo", ["/load"]),
+        ("/load my n", ["otes.json"]),
+        ("/save fol", ["der/"]),
+        ("see ./fo", ["lder/"]),
+        ("a ", []),
+    ],
+)
+def test_tab_completes_commands_and_file_names(hybrid, typed, added):
+    Path("my notes.json").touch()
+    Path("folder").mkdir()
+    assert [found.text for found in Completions(["/load"]).get_completions(Document(typed), None)] == added
+
+
 def test_save_replaces_no_other_kind_of_file(hybrid):
     Path("notes.txt").write_text("precious")
     assert "not a saved chat" in hybrid("chat", "demo", stdin="/save notes.txt").err
@@ -86,6 +184,7 @@ def test_save_replaces_no_other_kind_of_file(hybrid):
         ({"messages": {}}, '"messages"'),
         ({"messages": [{"role": "robot", "content": ""}]}, '"role"'),
         ({"messages": [{"role": "user"}]}, '"content"'),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, '"content"'),
     ],
 )
 def test_a_bad_saved_chat_is_refused_by_its_cause(hybrid, change, cause):
@@ -119,13 +218,13 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(hybrid, asked, monkeypatch, sto
             yield event
 
     monkeypatch.setattr(Session, "events", interrupted)
-    monkeypatch.setattr("hybrid.cli.editor.typed_messages", lambda _: ["Tell me a story.", "Hello"])
+    monkeypatch.setattr("hybrid.cli.editor.typed_messages", lambda *_, **__: ["Tell me a story.", "Hello"])
     result = hybrid("chat", "demo", "--draft", "off", typed=True)
     assert result.code == 0 and "stopped" in result.err and result.out.endswith(GREETING + "\n")
     assert len(contents(asked[1])) == kept + 1 and "ended" not in result.out
 
 
-def test_a_terminal_has_pasting_history_and_dimmed_reasoning(tmp_path):
+def test_run_without_a_prompt_is_a_chat_with_pasting_history_and_dimmed_reasoning(tmp_path):
     ours, theirs = pty.openpty()
     env = os.environ | {
         "HYBRID_HOME": str(tmp_path),
@@ -133,7 +232,7 @@ def test_a_terminal_has_pasting_history_and_dimmed_reasoning(tmp_path):
         "PROMPT_TOOLKIT_NO_CPR": "1",
         "NO_COLOR": "",
     }
-    command = [sys.executable, "-m", "hybrid", "chat", "demo", "--threads", "1", "--no-gpu"]
+    command = [sys.executable, "-m", "hybrid", "run", "demo", "--threads", "1", "--no-gpu"]
 
     def until_prompt(keys, awaited):
         os.write(ours, keys.encode())
@@ -147,8 +246,10 @@ def test_a_terminal_has_pasting_history_and_dimmed_reasoning(tmp_path):
         try:
             until_prompt("", "/help")
             pasted = until_prompt("\x1b[200~Repeat: one cat\ntwo dogs\x1b[201~\r", "tok/s")
-            assert "You said: one cat\r\ntwo dogs" in pasted and "\x1b[2mI\x1b[0m" in pasted
-            assert "You said: one cat" in until_prompt("\x1b[A\r", "tok/s")
+            assert re.search(r"You said: one cat\s+(\x1b\[K)?two dogs", pasted) and "\x1b[2mI" in pasted
+            assert "You said: a red hen" in until_prompt('"""Repeat: a red hen\r"""\r', "tok/s")
+            assert "Saved 4 messages" in until_prompt(f"/save {tmp_path}/chat.json\r", "Saved")
+            assert "You said: one cat" in until_prompt("\x1b[A" * 4 + "\r", "tok/s")
             os.write(ours, b"\x04")
             assert process.wait(120) == 0
         finally:

@@ -1,0 +1,231 @@
+"""Acts on each message and command of `hybrid chat`."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from hybrid.cli import conversation, terminal
+from hybrid.cli.conversation import Conversation
+from hybrid.cli.saved import Autosave
+from hybrid.cli.stream import ask, filled_context, replay, timing
+from hybrid.errors import ContextLengthError, RequestError, UsageError
+from hybrid.request import Json, Request
+from hybrid.session import Session
+
+HELP = '''\
+/clear             start a new conversation, with the same system prompt
+/system [TEXT|off] show, set or remove the system prompt
+/think [on|off]    turn reasoning on or off
+/retry             answer the last message again
+/undo              take back the last message and its reply
+/drop [N]          drop the N oldest turns, or enough to make room
+/save FILE         write the conversation as JSON
+/load FILE         go on from a saved conversation
+/help, /?          show this
+/quit, /bye        leave; so does Ctrl-D
+Ctrl-C stops a reply. Tab completes commands and file names. Begin a message with // to send a /.
+For several lines, press Alt-Enter, or put them between """ and """.'''
+WITH_ARGUMENT = ("/system", "/think", "/drop", "/save", "/load")
+QUOTES = '"""'
+ROOMY = 0.75  # of the context. Each drop costs a whole prefill, so it makes room for several turns.
+WAYS_OUT = "/drop drops the oldest turns, /clear starts anew, and a larger --context-length holds more"
+
+
+class Chat:
+    """Acts on each line. `now` changes only once a step has succeeded, so a failure loses nothing."""
+
+    def __init__(
+        self, session: Session, request: Request, autosave: Autosave | None, typed: bool, plain: bool
+    ) -> None:
+        self.session, self.request, self.autosave = session, request, autosave
+        self.typed, self.plain = typed, plain
+        self.now = Conversation()
+        self.unanswered: Json | None = None  # the last message, if it failed or was stopped before any answer
+        self.commands: dict[str, Callable[[str], None]] = {
+            "/clear": self.clear,
+            "/system": self.system,
+            "/think": self.think,
+            "/retry": self.retry,
+            "/undo": self.undo,
+            "/drop": self.drop,
+            "/save": self.save,
+            "/load": self.load,
+            **dict.fromkeys(("/help", "/?"), lambda _: terminal.say(HELP)),
+            **dict.fromkeys(("/quit", "/exit", "/bye"), self.quit),
+        }
+
+    def open(self, chat: Conversation) -> None:
+        """Goes on from a conversation, and shows it to someone who is typing."""
+        self.now, self.unanswered = chat, None
+        for turn in chat.turns if self.typed else ():
+            if turn["role"] == "user":
+                terminal.note(f"\n>>> {conversation.text_of(turn)}\n", dim=False)
+            else:
+                replay(conversation.text_of(turn), self.plain)
+        if chat.turns and chat.turns[-1]["role"] == "user":
+            self.now, self.unanswered = replace(chat, turns=chat.turns[:-1]), chat.turns[-1]
+            terminal.note("The last message has no reply; /retry answers it.")
+
+    def take(self, line: str) -> None:
+        if command := re.fullmatch(r"(/[a-z]+|/\?)(\s.*)?", line.strip(), re.DOTALL):
+            name, argument = command[1], (command[2] or "").strip()
+            if name not in self.commands:
+                raise UsageError(
+                    f"there is no command {name}; /help lists them, and /{name} sends it as text"
+                )
+            if argument and name not in WITH_ARGUMENT:
+                raise UsageError(f"{name} takes nothing after it")
+            self.commands[name](argument)
+        elif (text := unquote(re.sub(r"^/(?=/[a-z?])", "", line))).strip():
+            self.unanswered = {"role": "user", "content": text}
+            self.record()
+            self.answer(*self.now.turns, self.unanswered)
+
+    @property
+    def turns(self) -> tuple[Json, ...]:
+        return (*self.now.turns, self.unanswered) if self.unanswered else self.now.turns
+
+    def request_for(self, turns: Sequence[Json]) -> Request:
+        asked = replace(self.now, turns=tuple(turns))
+        return replace(self.request, messages=asked.messages, thinking=asked.thinking)
+
+    def answer(self, *turns: Json) -> None:
+        try:
+            reply = ask(self.session, self.request_for(turns), plain=self.plain)
+        except ContextLengthError as error:
+            if not (count := self.turns_to_drop(turns)):
+                raise
+            full = f"the conversation has filled the context length of {error.context_length} tokens"
+            if not self.offer_drop(count, full):
+                raise RequestError(f"{full}: {WAYS_OUT}; /retry then answers your message") from None
+            return
+        terminal.note(timing(self.session, reply))
+        if reply.text or reply.finish_reason != "cancelled":
+            self.keep(*turns, reply.message())
+        if reply.finish_reason == "cancelled":
+            raise KeyboardInterrupt
+        if filled_context(self.session, reply):
+            count = self.turns_to_drop(turns)
+            if not (count and self.offer_drop(count, "the reply has filled the context")):
+                terminal.note(f"The context is full: {WAYS_OUT}.", dim=False)
+
+    def offer_drop(self, count: int, cause: str) -> bool:
+        """Asks someone who is typing whether to drop turns and answer again, and returns whether it did."""
+        question = f"{cause.capitalize()}. Drop the oldest {count} turn(s) and answer again? [y/N]"
+        if agreed := self.typed and terminal.question(question).lower() in ("y", "yes"):
+            self.drop(str(count))
+            self.retry("")
+        return agreed
+
+    def turns_to_drop(self, turns: Sequence[Json]) -> int:
+        """Counts the oldest turns that must go to make room. It is 0 if dropping them all would not help."""
+
+        def tokens_from(start: int) -> int:
+            try:
+                return len(self.session.prepare(self.request_for(turns[start:])).prompt.tokens)
+            except ContextLengthError:
+                return self.session.context_length
+
+        starts, length = questions(turns)[1:], self.session.context_length
+        if not starts or tokens_from(starts[-1]) >= length:
+            return 0
+        return 1 + bisect_left(starts[:-1], True, key=lambda start: tokens_from(start) <= ROOMY * length)
+
+    def drop(self, number: str) -> None:
+        starts = questions(self.turns)
+        if len(starts) < 2:
+            raise UsageError("there is no earlier turn to drop")
+        if number and number not in map(str, range(1, len(starts))):
+            raise UsageError(f"/drop takes a number of turns from 1 to {len(starts) - 1}, not {number!r}")
+        count = int(number or self.turns_to_drop(self.turns[: starts[-1] + 1]) or 1)
+        self.now = replace(self.now, turns=self.now.turns[starts[count] :])
+        self.record(new=True)
+        kept = " The whole conversation stays saved; --resume lists it." if self.autosave else ""
+        terminal.note(f"Dropped the oldest {count} turn(s).{kept}")
+
+    def keep(self, *turns: Json, new: bool = False) -> None:
+        self.now, self.unanswered = replace(self.now, turns=turns), None
+        self.record(new)
+
+    def record(self, new: bool = False) -> None:
+        """Saves the conversation. With `new` it gets another file, and the present one stays as it is."""
+        if self.autosave:
+            if new:
+                self.autosave.start_new()
+            self.autosave.write(replace(self.now, turns=self.turns))
+
+    def clear(self, _: str) -> None:
+        self.now = replace(self.now, title="")
+        self.keep(new=True)
+        terminal.note("The conversation is cleared.")
+
+    def system(self, text: str) -> None:
+        if text:
+            self.now = replace(self.now, system="" if text == "off" else unquote(text))
+            self.record()
+        terminal.note(
+            f"System prompt: {self.now.system}" if self.now.system else "There is no system prompt."
+        )
+
+    def think(self, word: str) -> None:
+        if word not in ("", "on", "off"):
+            raise UsageError(f"/think takes on or off, not {word!r}")
+        self.now = replace(self.now, thinking=word == "on" if word else not self.thinks())
+        self.record()
+        terminal.note(f"Thinking is {'on' if self.now.thinking else 'off'}.")
+
+    def thinks(self) -> bool:
+        probe = Request(messages=[{"role": "user", "content": "Hello"}], thinking=self.now.thinking)
+        return self.session.prepare(probe).prompt.in_reasoning
+
+    def retry(self, _: str) -> None:
+        self.answer(*self.turns[: self.last_question() + 1])
+
+    def undo(self, _: str) -> None:
+        self.keep(*self.turns[: self.last_question()])
+        terminal.note("The last message is taken back.")
+
+    def last_question(self) -> int:
+        if not (starts := questions(self.turns)):
+            raise UsageError("there is no message yet")
+        return starts[-1]
+
+    def save(self, argument: str) -> None:
+        whole = replace(self.now, turns=self.turns)
+        conversation.save(file_name(argument), whole, self.session.name)
+        terminal.note(f"Saved {len(whole.messages)} messages.")
+
+    def load(self, argument: str) -> None:
+        loaded = conversation.load(file_name(argument))
+        self.open(loaded)
+        self.record(new=True)
+        terminal.note(f"Loaded {len(loaded.messages)} messages.")
+
+    def quit(self, _: str) -> None:
+        raise EOFError
+
+
+def questions(turns: Sequence[Json]) -> list[int]:
+    """Returns the index of each of the user's messages."""
+    return [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+
+
+def quote_is_open(text: str) -> bool:
+    """Says whether a message or a system prompt starts with triple quotes, and has not closed them."""
+    text = re.sub(r"^/system\s+", "", text.strip())
+    rest = text[len(QUOTES) :]
+    return text.startswith(QUOTES) and not rest.endswith(QUOTES) and QUOTES not in rest.partition("\n")[0]
+
+
+def unquote(text: str) -> str:
+    quoted = re.fullmatch(rf"\s*{QUOTES}\n?(.*?)\n?{QUOTES}\s*", text, re.DOTALL)
+    return quoted[1] if quoted else text
+
+
+def file_name(argument: str) -> str:
+    """Reads a command's file name, without the quotes that terminals put around a dropped file."""
+    name = re.sub(r"""^(['"])(.*)\1$""", r"\2", argument)
+    if name in ("", "-"):
+        raise UsageError("name a file, as in /save chat.json or /load chat.json")
+    return name
