@@ -29,6 +29,10 @@ class ModelError(HybridError):
     exit_code = 4
 
 
+class ModelChangedError(ModelError):
+    """A model's file was written to while it was loaded."""
+
+
 class InputError(HybridError):
     """An input file cannot be read, or is not of the kind that was asked for."""
 

@@ -4,24 +4,52 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Literal, Self, overload
 
 from hybrid import hub
 from hybrid.engine.engine import Engine
 from hybrid.errors import RequestError, UsageError, memory_errors
-from hybrid.events import Event
+from hybrid.modelfile.header import read_model
+from hybrid.modelfile.watch import WatchedFile
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
 from hybrid.runtime import footprint
-from hybrid.settings import Settings
+from hybrid.settings import DRAFT_MODES, Settings
+from hybrid.stream import Events, Stream
 from hybrid.text.frontend import FrontEnd, Prepared
 from hybrid.validate import check_settings
 
-Events = Generator[Event, None, None]
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a model runs, and what drafts for it."""
+
+    backend: str
+    backend_detail: str
+    on_gpu: bool
+    fallback_reason: str | None
+    fallbacks: int
+    drafting: dict[str, Any]
+
+
+def placement(engine: Engine) -> Placement:
+    runner, backend = engine.runner, engine.runner.backend
+    where = (backend.name, backend.detail, backend.on_gpu)
+    return Placement(*where, runner.fallback_reason, runner.fallbacks, engine.drafting.describe())
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a session lets go of when it closes: the memory, and the files' descriptors."""
+
+    weights: Weights
+    engine: Engine
+    files: list[WatchedFile]
 
 
 class Session:
@@ -31,20 +59,32 @@ class Session:
     """
 
     def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
-        self.name, self.weights, self.config, self.settings = name, weights, weights.config, settings
+        self.name, self.config, self.settings = name, weights.config, settings
+        self._reloading, self._forking_busy = threading.Lock(), False
+        files = [WatchedFile(path) for path in weights.file.paths]
         with memory_errors(), ExitStack() as on_failure:
             footprint.check_fit(weights, settings)
-            self._engine = engine = Engine(weights, settings)
+            engine = Engine(weights, settings)
             on_failure.callback(engine.close)
             self.front_end = front_end = FrontEnd(weights.file, settings)  # while the weights are repacked
+            if settings.draft not in DRAFT_MODES:
+                files += map(WatchedFile, read_model(hub.resolve(settings.draft, offline=True)).paths)
             engine.finish_loading(front_end)
             on_failure.pop_all()
         self.context_length = front_end.context_length
         self.tokenizer, self.prompter = front_end.tokenizer, front_end.prompter
-        atexit.register(engine.close)
+        self._state: Loaded | Placement  # once closed, only where it last ran
+        self._adopt(Loaded(weights, engine, files))
+
+    def _adopt(self, loaded: Loaded) -> None:
+        """Takes an engine that has loaded, and arranges for it to be closed."""
+        self._state = loaded
+        atexit.register(loaded.engine.close)
         # The garbage collector may run on a thread that `close` waits for, so a new thread closes.
-        self._dropped = weakref.finalize(self, threading.Thread(target=engine.close, daemon=False).start)
+        closer = threading.Thread(target=loaded.engine.close, daemon=False)
+        self._dropped = weakref.finalize(self, closer.start)
         self._dropped.atexit = False
+        sessions.add(self)
 
     @classmethod
     def open(cls, model: str, settings: Settings) -> Self:
@@ -57,38 +97,60 @@ class Session:
             return cls(name, load_weights(hub.resolve(model, settings.offline)), settings)
 
     @property
+    def _loaded(self) -> Loaded:
+        if isinstance(state := self._state, Loaded):
+            return state
+        raise UsageError("the session is closed")
+
+    @property
+    def _engine(self) -> Engine:
+        return self._loaded.engine
+
+    @property
+    def _placement(self) -> Placement:
+        return placement(state.engine) if isinstance(state := self._state, Loaded) else state
+
+    @property
+    def weights(self) -> Weights:
+        return self._loaded.weights
+
+    @property
     def backend(self) -> str:
-        return self._engine.runner.backend.name
+        return self._placement.backend
 
     @property
     def backend_detail(self) -> str:
-        return self._engine.runner.backend.detail
+        return self._placement.backend_detail
 
     @property
     def on_gpu(self) -> bool:
-        return self._engine.runner.backend.on_gpu
+        return self._placement.on_gpu
 
     @property
     def fallback_reason(self) -> str | None:
-        return self._engine.runner.fallback_reason
+        return self._placement.fallback_reason
 
     @property
     def fallbacks(self) -> int:
-        return self._engine.runner.fallbacks
+        return self._placement.fallbacks
+
+    @property
+    def drafting(self) -> dict[str, Any]:
+        return self._placement.drafting
 
     @property
     def busy(self) -> bool:
         """Whether a request holds the session. Prefilling the next turn while idle does not count."""
-        return self._engine.mutex.held
-
-    @property
-    def drafting(self) -> dict[str, Any]:
-        return self._engine.drafting.describe()
+        return isinstance(state := self._state, Loaded) and state.engine.mutex.held
 
     @property
     def defaults(self) -> Sampling:
         """The sampling settings of a chat that sets none, and leaves thinking to the template."""
         return self.front_end.defaults
+
+    def check_files(self) -> None:
+        """Raises ModelChangedError if a file of the model or its draft model was written to in place."""
+        check_files(self._loaded.files)
 
     def prepare(self, request: Request) -> Prepared:
         """Checks, renders and tokenises a request, without waiting for the mutex. Raises RequestError."""
@@ -101,19 +163,20 @@ class Session:
         Once `cancel` is set, the stream ends within one step, with a `Finished("cancelled")`.
         """
         cancel = cancel or threading.Event()
-        work = self._engine.serve(prepared, cancel)
         with memory_errors():
-            yield from self._engine.mutex.hold(work, cancel, len(prepared.prompt.tokens))
+            engine = self._own_engine()
+            work = engine.serve(prepared, cancel, partial(check_files, self._loaded.files))
+            yield from engine.mutex.hold(work, cancel, len(prepared.prompt.tokens))
 
     @overload
     def generate(
         self, prompt: str | Sequence[int], *, stream: Literal[False] = ..., **options: Any
     ) -> Reply: ...
     @overload
-    def generate(self, prompt: str | Sequence[int], *, stream: Literal[True], **options: Any) -> Events: ...
+    def generate(self, prompt: str | Sequence[int], *, stream: Literal[True], **options: Any) -> Stream: ...
     def generate(
         self, prompt: str | Sequence[int], *, stream: bool = False, **options: Any
-    ) -> Reply | Events:
+    ) -> Reply | Stream:
         """Continues text or token ids as they are. Options are the fields of `Request` and `Sampling`."""
         return self._ask(stream, prompt=prompt, **options)
 
@@ -122,8 +185,8 @@ class Session:
         self, messages: str | Sequence[Json], *, stream: Literal[False] = ..., **options: Any
     ) -> Reply: ...
     @overload
-    def chat(self, messages: str | Sequence[Json], *, stream: Literal[True], **options: Any) -> Events: ...
-    def chat(self, messages: str | Sequence[Json], *, stream: bool = False, **options: Any) -> Reply | Events:
+    def chat(self, messages: str | Sequence[Json], *, stream: Literal[True], **options: Any) -> Stream: ...
+    def chat(self, messages: str | Sequence[Json], *, stream: bool = False, **options: Any) -> Reply | Stream:
         """Answers a conversation, or one user's message. Options are as for `generate`."""
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
@@ -132,7 +195,7 @@ class Session:
             stream, messages=list(messages) if isinstance(messages, list) else messages, **options
         )
 
-    def _ask(self, stream: bool, cancel: threading.Event | None = None, **options: Any) -> Reply | Events:
+    def _ask(self, stream: bool, cancel: threading.Event | None = None, **options: Any) -> Reply | Stream:
         sampling = {
             field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options
         }
@@ -145,20 +208,63 @@ class Session:
         )
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise RequestError(f"cancel is {cancel!a:.40}; it must be a threading.Event", "cancel")
-        if self._engine.mutex.closed:
-            raise UsageError("the session is closed")
-        events = self.events(self.prepare(Request(**options, sampling=Sampling(**sampling))), cancel)
+        self.check_files()
+        start = partial(self.events, self.prepare(Request(**options, sampling=Sampling(**sampling))))
         with memory_errors():
-            return events if stream else fold(events)
+            return Stream(start, cancel) if stream else fold(start(cancel))
 
     def close(self) -> None:
         """Stops any request, saves the cache and frees the model. Also done at exit, or once unreferenced."""
         self._dropped.detach()
-        with memory_errors():
-            self._engine.close()
+        if isinstance(state := self._state, Loaded):
+            last = placement(state.engine)
+            with memory_errors():
+                if not state.engine.mutex.disowned:
+                    state.engine.close()
+            self._state = last
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: object) -> None:
         self.close()
+
+    def _note_fork(self) -> None:
+        """Notes, just before a fork, whether a background thread of ours may be changing the engine."""
+        self._forking_busy = any(thread.name.startswith("hybrid-") for thread in threading.enumerate())
+
+    def _inherit(self) -> None:
+        """Gives the engine up in a forked child, if it was in use: its locks would never be released."""
+        self._reloading = threading.Lock()
+        if isinstance(self._state, Loaded) and (self._forking_busy or self.busy or self.on_gpu):
+            self._engine.mutex.disown()
+            self._dropped.detach()
+            atexit.unregister(self._engine.close)
+
+    def _own_engine(self) -> Engine:
+        """Returns the engine, first loading a new one if the last was given up at a fork."""
+        with self._reloading, ExitStack() as on_failure:
+            if (loaded := self._loaded).engine.mutex.disowned:
+                self.check_files()
+                engine = Engine(loaded.weights, self.settings)
+                on_failure.callback(engine.close)
+                engine.finish_loading(self.front_end)
+                on_failure.pop_all()
+                self._adopt(Loaded(loaded.weights, engine, loaded.files))
+            return self._engine
+
+
+def check_files(files: Sequence[WatchedFile]) -> None:
+    for file in files:
+        file.check()
+
+
+def tell_sessions(method: Callable[[Session], None]) -> None:
+    for session in list(sessions):
+        method(session)
+
+
+sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+os.register_at_fork(
+    before=partial(tell_sessions, Session._note_fork), after_in_child=partial(tell_sessions, Session._inherit)
+)

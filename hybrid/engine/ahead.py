@@ -16,8 +16,10 @@ GRACE_SECONDS = 0.05
 class ReadAhead:
     """Prefills one history, on a thread of its own that ends with the work."""
 
-    def __init__(self, prefiller: Prefiller, render: Callable[[], Prompt | None]) -> None:
-        self._prefiller, self._render = prefiller, render
+    def __init__(
+        self, prefiller: Prefiller, render: Callable[[], Prompt | None], check_files: Callable[[], None]
+    ) -> None:
+        self._prefiller, self._render, self._check_files = prefiller, render, check_files
         self._cancel, self._prefilling = threading.Event(), threading.Lock()
         self.thread = threading.Thread(target=self._run, name="hybrid-read-ahead", daemon=True)
         self.thread.start()
@@ -39,8 +41,9 @@ class ReadAhead:
             log.warning("could not read the next turn ahead: %s", error)
 
     def _prefill(self, prompt: Prompt) -> None:
+        self._check_files()
         self._prefiller.resume(prompt.tokens, urgent=False)
         for _ in self._prefiller.prefill(prompt.tokens, prompt.boundaries, self._cancel, urgent=False):
-            pass
+            self._check_files()
         if not self._cancel.is_set():
             self._prefiller.idle()

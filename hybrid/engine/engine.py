@@ -3,7 +3,7 @@
 import atexit
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 
 from hybrid.engine.ahead import ReadAhead
@@ -44,24 +44,34 @@ class Engine:
         self.prefiller = Prefiller(self.runner, self._weights, self._settings)
         self._opened.callback(self.prefiller.close)
 
-    def serve(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
-        """Yields a request's events, then starts to prefill its next turn. Run it under the mutex."""
+    def serve(
+        self, prepared: Prepared, cancel: threading.Event, check_files: Callable[[], None]
+    ) -> Generator[Event, None, None]:
+        """Yields a request's events, then starts to prefill its next turn. Run it under the mutex.
+
+        `check_files` raises if the weights are no longer safe to read, and is called between steps.
+        """
         if self.ahead:
             self.ahead.interrupt()
+        check_files()
         self.prefiller.cache.busy()
         pieces: list[Event] = []
         try:
             self.runner.retry_gpu()
             with closing(self._respond(prepared, cancel)) as events:
                 for event in events:
+                    if isinstance(event, Finished):
+                        check_files()  # the last step may have read a file that was changing
                     if isinstance(event, Piece | Finished):
                         pieces.append(event)
                     yield event
+                    check_files()
         finally:
-            self.prefiller.idle()
-            self._read_ahead(prepared, pieces)
+            if not self.mutex.disowned:
+                self.prefiller.idle()
+                self._read_ahead(prepared, pieces, check_files)
 
-    def _read_ahead(self, prepared: Prepared, pieces: list[Event]) -> None:
+    def _read_ahead(self, prepared: Prepared, pieces: list[Event], check_files: Callable[[], None]) -> None:
         """Starts to prefill the history with this reply, if it is a chat's and its first choice finished."""
         request = prepared.request
         if not request.messages or not prepared.max_tokens or self.mutex.closed:
@@ -71,7 +81,7 @@ class Engine:
         choices = fold(pieces).choices
         if choices and choices[0].finished.reason != "cancelled":
             prompter, tools, reply = self._front_end.prompter, prepared.tools, choices[0].message()
-            self.ahead = ReadAhead(self.prefiller, lambda: prompter.ahead(request, tools, reply))
+            self.ahead = ReadAhead(self.prefiller, lambda: prompter.ahead(request, tools, reply), check_files)
 
     def _respond(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
         """Prefills the prompt once, then decodes each choice from the state after it."""
@@ -123,5 +133,6 @@ class Engine:
             if self.ahead:
                 self.ahead.interrupt()
                 self.ahead.thread.join()
+                self.ahead = None
             self._opened.close()
             atexit.unregister(self.close)

@@ -22,7 +22,7 @@ LAYERS = [
     "runtime convert",
     "modelfile",
     "kernels",
-    "validate reply",
+    "validate reply stream",
     "events",
     "display errors host request settings version",
 ]

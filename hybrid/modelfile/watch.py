@@ -1,0 +1,43 @@
+"""Notices when a model's files are written to while they are mapped.
+
+Weights are read through the mapping, so a file that is overwritten gives wrong tokens, and one that is
+truncated kills the process. Renaming, deleting or replacing a file is harmless: the old one stays open.
+"""
+
+import os
+import weakref
+from pathlib import Path
+
+import xxhash
+
+from hybrid.errors import ModelChangedError
+
+SAMPLES, SAMPLE_BYTES = 64, 4096
+
+
+class WatchedFile:
+    """Holds one file open, and remembers how it was."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # a thread may outlive exit
+        self._status = os.fstat(self._descriptor)
+        self._sampled = self._sample()
+
+    def check(self) -> None:
+        """Raises ModelChangedError if the file has been written to. Any thread may call it."""
+        before, now = self._status, os.fstat(self._descriptor)
+        # The mtime can be set back and the ctime cannot, but the ctime also moves on a rename or a chmod.
+        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns) or (
+            now.st_ctime_ns != before.st_ctime_ns and self._sample() != self._sampled
+        ):
+            raise ModelChangedError(f"{self.path} has been written to since it was loaded; load it again")
+        self._status = now
+
+    def _sample(self) -> int:
+        """Returns a digest of blocks from all over the file."""
+        offsets = (self._status.st_size * index // SAMPLES for index in range(SAMPLES))
+        return xxhash.xxh3_64_intdigest(
+            b"".join(os.pread(self._descriptor, SAMPLE_BYTES, offset) for offset in offsets)
+        )

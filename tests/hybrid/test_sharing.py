@@ -1,0 +1,207 @@
+"""One session among threads, tasks and processes, and over a long life."""
+
+import asyncio
+import contextvars
+import gc
+import multiprocessing
+import os
+import shutil
+import threading
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+import hybrid
+from hybrid.engine.mutex import Mutex
+from hybrid.events import Started
+from hybrid.reply import fold
+from tests.hybrid.test_session import GREETING, PATIENCE, STORY, load, until_token
+
+DEMO = Path(hybrid.__file__).with_name("demo.gguf")
+
+
+@pytest.fixture(scope="module")
+def session():
+    with load() as session:
+        yield session
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.002)
+
+
+def test_the_mutex_serves_in_order_of_arrival_and_skips_the_cancelled():
+    mutex, served, cancels = Mutex(), [], [threading.Event() for _ in range(8)]
+
+    def work(name):
+        served.append(name)
+        yield Started(0, 0)
+
+    first = mutex.hold(work("first"), threading.Event(), 0)
+    next(first)
+    with ThreadPoolExecutor(8) as pool:
+        for index, cancel in enumerate(cancels):
+            pool.submit(list, mutex.hold(work(index), cancel, 0))
+            until(lambda: len(mutex._waiting) == index + 1)  # noqa: B023
+        cancels[3].set()
+        until(lambda: len(mutex._waiting) == 7)
+        first.close()
+        list(mutex.hold(work("late"), threading.Event(), 0))
+    assert served == ["first", 0, 1, 2, 4, 5, 6, 7, "late"]
+
+
+@pytest.mark.parametrize("pool", ["executor", "contexts"])
+def test_a_second_stream_on_a_pools_thread_waits_for_the_first(session, pool):
+    first, second = session.chat("Hello", stream=True), session.chat("Hello", stream=True)
+    replies = []
+    steps = (lambda: next(first), lambda: replies.append(fold(second).text))
+    with ThreadPoolExecutor(1) as executor:
+        if pool == "executor":
+            for step in steps:
+                executor.submit(step)
+        else:  # as anyio's threads run their tasks
+            threading.Thread(target=lambda: [contextvars.Context().run(step) for step in steps]).start()
+        until(lambda: session._engine.mutex._waiting or replies)
+        assert fold(first).text == GREETING
+        until(lambda: replies)
+    assert replies == [GREETING]
+
+
+def test_a_threads_own_unread_stream_gives_way_at_once(session, monkeypatch):
+    monkeypatch.setattr("hybrid.engine.mutex.ABANDONED_SECONDS", 2 * PATIENCE)
+    replies = []
+
+    def ask():
+        until_token(stream := session.chat(STORY, stream=True))
+        replies.append((session.chat("Hello").text, stream))
+
+    (thread := threading.Thread(target=ask, daemon=True)).start()
+    thread.join(PATIENCE)
+    assert replies[0][0] == GREETING
+
+
+def test_async_streams_take_turns_though_they_outnumber_the_pools_threads(session):
+    async def count(to):
+        return fold([event async for event in session.chat(f"Count to {to}.", thinking=False, stream=True)])
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        return await asyncio.gather(*map(count, range(3, 9)))
+
+    texts = [reply.text for reply in asyncio.run(main())]
+    assert texts == [", ".join(map(str, range(1, to + 1))) + "." for to in range(3, 9)]
+
+
+def test_leaving_an_async_loop_cancels_its_request_alone(session):
+    shared, mutex = threading.Event(), session._engine.mutex
+    running, waiting = (session.generate([5], ignore_eos=True, stream=True, cancel=shared) for _ in range(2))
+
+    async def main():
+        async for _ in running:
+            task = asyncio.ensure_future(anext(aiter(waiting)))
+            await asyncio.to_thread(until, lambda: mutex._waiting)
+            task.cancel()
+            await asyncio.to_thread(until, lambda: not mutex._waiting)
+            assert session.busy
+            break
+        await asyncio.to_thread(until, lambda: not session.busy)
+
+    asyncio.run(main())
+    assert session.chat("Hello", cancel=shared).text == GREETING
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("moment", ["idle", "read-ahead", "stream"])
+def test_a_forked_child_can_use_the_session(moment, monkeypatch):
+    reading, forked, parent = threading.Event(), threading.Event(), os.getpid()
+
+    def child():
+        assert session.chat("Hello").text == GREETING
+        if moment == "stream":
+            with pytest.raises(hybrid.UsageError, match="parent process"):
+                next(stream)
+        session.close()
+
+    def prefill(*_):
+        reading.set()
+        forked.wait(PATIENCE if os.getpid() == parent else 0)
+
+    with load(cache_disk=1 << 24) as session:
+        stream = session.chat("Hello", stream=True)
+        if moment == "stream":
+            until_token(stream)
+        elif moment == "read-ahead":
+            monkeypatch.setattr("hybrid.engine.ahead.ReadAhead._prefill", prefill)
+            session.chat("Hello")
+            assert reading.wait(PATIENCE)
+        (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+        forked.set()
+        process.join(PATIENCE)
+        assert process.exitcode == 0
+        assert fold(stream).text == GREETING
+
+
+def test_closing_frees_the_model_and_its_files_without_the_garbage_collector(tmp_path):
+    path, process = shutil.copy(DEMO, tmp_path / "model.gguf"), psutil.Process()
+    gc.disable()
+    try:
+        with hybrid.load(path, gpu=False, threads=2) as session:
+            session.chat("Hello", constraint=hybrid.Constraint("choice", ["yes"]))
+            backend = weakref.ref(session._engine.runner.backend)
+            assert str(path) in [file.path for file in process.open_files()]
+        assert str(path) not in [file.path for file in process.open_files()]
+        assert backend() is None
+    finally:
+        gc.enable()
+    assert (session.on_gpu, session.busy, session.drafting["mode"]) == (False, False, "auto")
+
+
+def overwrite(path, keep_times=False):
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(before.st_size // 4))
+    if keep_times:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = {
+    "overwritten": overwrite,
+    "overwritten, with its times set back": lambda path: overwrite(path, keep_times=True),
+    "truncated": lambda path: os.truncate(path, 0),
+    "renamed, then truncated": lambda path: os.truncate(path.rename(path.with_name("other")), 0),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_file_that_is_written_to_is_refused_by_name_also_in_mid_reply(tmp_path, damage):
+    path = shutil.copy2(DEMO, tmp_path / "mine.gguf")
+    with hybrid.load(path, gpu=False, threads=1, cache_disk=0) as session:
+        running, unstarted = session.chat(STORY, stream=True), session.chat(STORY, stream=True)
+        until_token(running)
+        DAMAGE[damage](path)
+        for use in (lambda: list(running), lambda: next(unstarted), lambda: session.chat("Hi", stream=True)):
+            with pytest.raises(hybrid.ModelError, match=r"mine\.gguf has been written to"):
+                use()
+
+
+def test_a_draft_models_file_is_watched_too(tmp_path):
+    path = shutil.copy2(DEMO, tmp_path / "drafter.gguf")
+    with load(draft=str(path)) as session, pytest.raises(hybrid.ModelError, match=r"drafter\.gguf"):
+        os.truncate(path, 0)
+        session.chat("Hello")
+
+
+def test_a_file_that_is_renamed_replaced_or_deleted_goes_on_working(tmp_path):
+    path, other = shutil.copy2(DEMO, tmp_path / "mine.gguf"), tmp_path / "other"
+    with hybrid.load(path, gpu=False, threads=1, cache_disk=0) as session:
+        for change in (lambda: path.chmod(0o400), lambda: path.rename(other), path.touch, other.unlink):
+            change()
+            assert session.chat("Hello").text == GREETING
