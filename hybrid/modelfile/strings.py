@@ -26,6 +26,10 @@ class Strings:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def __getitem__(self, index: int) -> str:
+        index = range(len(self))[index]
+        return self.data[self.offsets[index] + LENGTH.size : self.offsets[index + 1]].decode(errors="replace")
+
     def __iter__(self) -> Iterator[str]:
         raw = np.frombuffer(self.data[self.offsets[0] : self.offsets[-1]], np.uint8).copy()
         lengths(raw)[self.offsets[:-1] - self.offsets[0]] = 0

@@ -12,13 +12,10 @@ from hybrid.kernels.ops import AXES, Attention, Backend, Buffer, Delta, Experts,
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.layout import first_state, kv_index
+from hybrid.runtime.short_vocabulary import ShortHead, ShortVocabulary
 from hybrid.settings import MAX_DRAFT
 
 VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
-
-# The head is up to 40% of a model's bytes, so drafts are picked from the start of the vocabulary, where
-# BPE puts the commonest tokens, and from its end, where the control tokens are.
-DRAFT_FIRST, DRAFT_LAST = 32_768, 512
 
 
 @dataclass(frozen=True)
@@ -163,7 +160,7 @@ class Ffn:
 class DraftHead:
     """The MTP block. Position i reads token i and the hidden state of position i - 1 (zero for the first)."""
 
-    def __init__(self, c: Config, load: Loader, table: Matrix) -> None:
+    def __init__(self, c: Config, load: Loader, table: Matrix, b: Buffers) -> None:
         tensors, self.width = load.weights.tensors, c.hidden
         own_table = tensors.get(f"{load.prefix}nextn.embed_tokens")
         self.table = load.backend.table(own_table) if own_table else table
@@ -178,10 +175,8 @@ class DraftHead:
             or tensors.get("output")
             or tensors["token_embd"]
         )
-        ids = np.arange(c.vocab)
-        self.ids = ids[(ids < DRAFT_FIRST) | (ids >= c.vocab - DRAFT_LAST)]
-        self.head = load.backend.matrix(head.rows(self.ids))
-        self.logits = load.backend.buffer(1, len(self.ids))
+        vocabulary = ShortVocabulary(load.weights.file.metadata.get("tokenizer.ggml.tokens", []), c.vocab)
+        self.head = ShortHead(load.backend, head, vocabulary, b.u)
 
     def record_input(self, p: Program, b: Buffers) -> None:
         """x = join · [enorm(table[tokens]) | hnorm(u)], where u holds the hidden states"""
@@ -201,12 +196,11 @@ class DraftHead:
         p.shift(b.u, b.x, self.carry, update=False)
 
     def record_step(self, p: Program, b: Buffers) -> None:
-        """Drafts one token, and leaves its hidden state in `b.u` for the next step."""
+        """Leaves a drafted token's hidden state in `b.u`, for the head and for the next step."""
         self.record_input(p, b)
         self.mixer.record(p, b, update=True, last_row=False)
         self.ffn.record(p, b)
         p.norm(b.u, b.x, self.norm)
-        p.matmul(self.logits, b.u, self.head)
 
 
 class Model:
@@ -221,12 +215,12 @@ class Model:
         self.norm = load.norm("output_norm")
         self.head = load.matrix("token_embd" if tied else "output")
         self.table = self.head if tied else backend.table(weights.tensors["token_embd"])
-        self.draft_head = DraftHead(c, load.block(c.layers), self.table) if mtp else None
 
         rows = max(backend.max_rows, VERIFY_ROWS)
         self.buffers = Buffers(c, backend, rows)
         self.hidden = backend.buffer(rows, c.hidden)  # the last layer's output, normed
         self.logits = backend.buffer(VERIFY_ROWS, c.vocab)
+        self.draft_head = DraftHead(c, load.block(c.layers), self.table, self.buffers) if mtp else None
 
         self.deltas = [mixer for mixer in self.mixers if isinstance(mixer, DeltaMixer)]
 

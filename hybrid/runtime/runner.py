@@ -17,6 +17,7 @@ from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.model import VERIFY_ROWS, Model
 from hybrid.runtime.sequence import Sequence
+from hybrid.runtime.short_vocabulary import WINDOW
 from hybrid.runtime.snapshot import Segment, Snapshot
 
 Ids = abc.Sequence[int]
@@ -88,14 +89,16 @@ class Runner:
 
     def propose(self, token: int, count: int) -> list[int]:
         """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""
-        head, draft = self.model.draft_head, [token]
-        if head is None:
+        block, draft = self.model.draft_head, [token]
+        if block is None:
             raise ValueError("this runner has no draft head")
         with self._running(draft):
+            rows = block.head.rows_for([*self.tokens[-WINDOW:], token])
             self.programs.draft_begin.run(self.sequence.step(draft))
             for ahead in range(count):
-                self.programs.draft_step.run(self.sequence.step(draft[-1:], ahead))
-                draft.append(int(head.ids[self.backend.read(head.logits).argmax()]))
+                step = self.sequence.step(draft[-1:], ahead)
+                self.programs.draft_step.run(step)
+                draft.append(block.head.pick(rows, step))
         return draft[1:]
 
     def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
