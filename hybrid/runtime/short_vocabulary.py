@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 Ids = NDArray[np.intp]
 
 CORE_FIRST, CORE_LAST, COMMON_END = 8192, 512, 32_768
-SCRIPT_FIRST, SCRIPT_FURTHER = 32_768, 4096  # tokens in a script's first part, and in each further one
+SCRIPT_FIRST, SCRIPT_FURTHER = 40_960, 4096  # tokens in a script's first part, and in each further one
 WINDOW, USES = 64, 2  # a part is in use with so many of the last tokens; one alone may be a name
 BRIEF_WINDOW = 12  # in which the common part must show its worth, beside a script
 ASCII, SYMBOLS = 0, 1  # as scripts, and as parts: the ASCII part is the common one
