@@ -41,7 +41,7 @@ class Arena:
 @dataclass(frozen=True)
 class Matrix:
     struct: abi.Matrix
-    memory: tuple[NDArray[np.generic] | None, ...]  # what the struct points into
+    memory: tuple[Bytes, ...]  # what the struct points into
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -51,23 +51,22 @@ class Matrix:
 
 def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
     """Packs the tensors into the arena. Without one, they stay where they are."""
-    parts, memory = [], list[NDArray[np.generic] | None]()
+    parts, memory = [], list[Bytes]()
     for tensor in tensors:
         if not (packed_bytes := executor.call("packed_bytes", tensor.type, tensor.shape[-1])):
             raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
-        data, grid = tensor.data if tensor.data.ndim == 3 else tensor.data[None], codebook(tensor.type)
+        data = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
         if not data[0].flags.c_contiguous:
             data = np.ascontiguousarray(data)
         if arena is not None:
             data = pack(executor, tensor, data, packed_bytes, arena)
-        parts.append(describe(tensor, data, tensor.shape[-2], arena is not None, grid))
-        memory += [data, grid]
+        parts.append(describe(tensor, data, tensor.shape[-2], arena is not None))
+        memory.append(data)
     return Matrix(abi.Matrix((abi.Part * len(parts))(*parts), len(parts)), tuple(memory))
 
 
-def describe(
-    tensor: Tensor, data: Bytes, rows: int, packed: bool, grid: NDArray[np.uint16] | None = None
-) -> abi.Part:
+def describe(tensor: Tensor, data: Bytes, rows: int, packed: bool) -> abi.Part:
+    grid = codebook(tensor.type)  # cached, and so never freed
     grid_address = None if grid is None else grid.ctypes.data
     sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), rows, tensor.shape[-1])
     return abi.Part(data.ctypes.data, grid_address, *sizes)
@@ -99,7 +98,9 @@ def codebook(kind: Type) -> NDArray[np.uint16] | None:
     quant.init_grid()
     levels = np.searchsorted(quant.grid_map, quant.grid).reshape(quant.grid_shape)
     nibbles = levels if levels.shape[1] == 4 else levels[:, :4] | levels[:, 4:] << 2
-    return np.asarray((nibbles << [0, 8, 4, 12]).sum(axis=1), np.uint16)
+    table = allocate(2 * len(nibbles)).view(np.uint16)  # aligned, unlike NumPy's own memory
+    table[:] = (nibbles << [0, 8, 4, 12]).sum(axis=1)
+    return table
 
 
 class State:

@@ -131,9 +131,11 @@ static void attend_page(const Attend *j, int kv_head, int page, int first, int e
     float *scores = j->scratch + thread * j->per_thread;
     const float *q = j->q + query_at(j, kv_head, first);
     const int width = visible(j, end - 1, page), count = end - first;
-    const Page p = open_page(kv, page, kv_head, width, scores + QUERY_BLOCK * SCORE_STRIDE);
+    const Page p = open_page(kv, page, kv_head, scores + QUERY_BLOCK * SCORE_STRIDE);
+    if (kv->type == KV_Q8_0) find_units(&p, width);
     for (int at = 0; at < width; at += TILE)
         strip_matmul(&p, false, at, q, j->stride, count, kv->size, scores + at, SCORE_STRIDE);
+    if (kv->type == KV_I16) find_units(&p, width); // now that the keys which hide them are in the cache
     for (int i = 0; i < count; i++) {
         float *row = scores + i * SCORE_STRIDE;
         const int seen = visible(j, first + i, page);

@@ -3,8 +3,9 @@
 
 // From a file's type to a format that matmuls read.
 typedef struct {
-    void (*pack)(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, uint8_t *to);
-    void (*expand)(const uint8_t *block, const uint16_t *grid, vu *out); // only for a codebook type
+    void (*pack)(const Part *file, const uint8_t *from, int first, int rows, int blocks, uint8_t *to);
+    void (*expand)(const uint8_t *block, const uint16_t *grid,
+                   uint8_t *out); // for a codebook type that is kept compact
 } Packer;
 
 // What reads a format.
@@ -14,14 +15,14 @@ typedef struct {
 } Kernels;
 
 #define DEFINE_PACK(T) \
-    static void pack_##T(const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks, \
+    static void pack_##T(const Part *file, const uint8_t *from, int first, int rows, int blocks, \
                          uint8_t *to) { \
-        if (FILE_BYTES[T]) recode_blocks(T, from, row_bytes, first, rows, blocks, to); \
-        else pack_blocks(T, from, row_bytes, first, rows, blocks, to); \
+        if (FILE_BYTES[T]) recode_blocks(T, file, from, first, rows, blocks, to); \
+        else pack_blocks(T, from, file->row_bytes, first, rows, blocks, to); \
     }
 
 #define DEFINE_EXPAND(T) \
-    static void expand_##T(const uint8_t *block, const uint16_t *grid, vu *out) { \
+    static void expand_##T(const uint8_t *block, const uint16_t *grid, uint8_t *out) { \
         expand_block(T, block, grid, out); \
     }
 
@@ -60,8 +61,8 @@ typedef struct {
 
 // clang-format off
 #define FLOAT_TYPES(X) X(F32) X(F16) X(BF16)
-#define PLAIN_TYPES(X) FLOAT_TYPES(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0)
-#define INTEGER_FORMATS(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(CODED_16) X(CODED_32) X(SMALL_CODED_32)
+#define PLAIN_TYPES(X) FLOAT_TYPES(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(IQ3_S)
+#define INTEGER_FORMATS(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(CODED_16) X(CODED_32) X(IQ3_S)
 PLAIN_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_EXPAND)

@@ -5,7 +5,8 @@
 //   d | scales: a nibble for each group | the indices' low bytes | their high bits | signs
 //
 // That is at most 8% more than the file's size. A slab is expanded, in the L1 cache, to a coded format of
-// formats.h. The indices go through the grid as 16-bit halves, two to a lane: a *pair*.
+// formats.h. IQ3_S has the most to look up, and expanded it is only 22% larger, so it is expanded once, as it
+// is packed. The indices go through the grid as 16-bit halves, two to a lane: a *pair*.
 //
 // A grid entry is four nibbles, for elements 0, 2, 1 and 3 of a quad. A nibble holds the element's level in
 // IQ3. Otherwise it holds two levels of two bits, for that element of the entry's first quad and of its
@@ -22,28 +23,27 @@ typedef struct {
 } Codebook;
 
 // clang-format off
-#define CODEBOOK_TYPES(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S)
+#define CODEBOOK_TYPES(X) X(IQ1_S) X(IQ1_M) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS)
 #define SIGNED(o, a, b, c, d, e, f, g, h) \
     {o + a, o + b, o + c, o + d, o + e, o + f, o + g, o + h, o - a, o - b, o - c, o - d, o - e, o - f, o - g, o - h}
 // With levels of two bits, bit 2 of a nibble is another weight's, and must make no difference.
 #define IQ2_VALUES SIGNED(64, 8, 25, 43, 0, 8, 25, 43, 0)
-#define IQ1_VALUES(o) {o - 7, o + 1, o + 9, o, o - 7, o + 1, o + 9, o, o - 9, o - 1, o + 7, o, o - 9, o - 1, o + 7, o}
+#define IQ1_VALUES {57, 65, 73, 64, 57, 65, 73, 64, 55, 63, 71, 64, 55, 63, 71, 64} // 64 + 8 * (-1, 0 or 1) ± 1
 // clang-format on
 
 static const Codebook CODEBOOKS[TYPES] = {
-    [IQ1_S] = {SMALL_CODED_32, 2048, 32, 4, false, 0.125f, IQ1_VALUES(16)},
-    [IQ1_M] = {CODED_16, 2048, 32, 4, false, 0.125f, IQ1_VALUES(64)},
+    [IQ1_S] = {CODED_32, 2048, 32, 4, false, 0.125f, IQ1_VALUES},
+    [IQ1_M] = {CODED_16, 2048, 32, 4, false, 0.125f, IQ1_VALUES},
     [IQ2_XXS] = {CODED_32, 256, 32, 0, true, 0.125f, IQ2_VALUES},
     [IQ2_XS] = {CODED_16, 512, 32, 1, true, 0.125f, IQ2_VALUES},
     [IQ2_S] = {CODED_16, 1024, 32, 2, true, 0.125f, IQ2_VALUES},
     [IQ3_XXS] = {CODED_32, 256, 64, 0, true, 0.25f, SIGNED(64, 4, 12, 20, 28, 36, 44, 52, 62)},
-    [IQ3_S] = {SMALL_CODED_32, 512, 64, 1, true, 1, SIGNED(16, 1, 3, 5, 7, 9, 11, 13, 15)},
+    [IQ3_S] = {IQ3_S, 512, 64, 1, true, 1, SIGNED(16, 1, 3, 5, 7, 9, 11, 13, 15)},
 };
 
 // Where the fields of a packed block begin, and its size.
-enum { SCALES_AT = 2 };
 INLINE int groups_of(int type) { return SLAB / BLOCKS[CODEBOOKS[type].coded].group; }
-INLINE int lows_at(int type) { return SCALES_AT + groups_of(type) / 2; }
+INLINE int lows_at(int type) { return CODED_SCALES + groups_of(type) / 2; }
 INLINE int highs_at(int type) { return lows_at(type) + CODEBOOKS[type].indices; }
 INLINE int signs_at(int type) {
     return highs_at(type) + CODEBOOKS[type].indices * CODEBOOKS[type].high_bits / 8;
@@ -73,17 +73,15 @@ INLINE vu signs_of(int type, const uint8_t *b, int word) {
 }
 
 // Expands one stream's block.
-INLINE void expand_block(int type, const uint8_t *b, const uint16_t *grid, vu *out) {
+INLINE void expand_block(int type, const uint8_t *b, const uint16_t *restrict grid, uint8_t *restrict out) {
     const int pairs = CODEBOOKS[type].indices / 2, words_each = SLAB / 8 / pairs;
     const int lines = CEIL_DIV(codebook_bytes(type) * LANES, LINE);
     const uint32_t levels = words_each == 1 ? EACH_BYTE(0x77) : EACH_BYTE(0x33);
-    out[0] = (vu)(load_f16(b) * CODEBOOKS[type].unit);
-    UNROLLED_FOR (int n = 0; n < groups_of(type) / 4; n++)
-        out[CODED_SCALES / 4 + n] = field(words(b, SCALES_AT + n / 2 * 4), n % 2 * 4, 4, 1) | EACH_BYTE(1);
+    memcpy(out, b, lows_at(type) * LANES);
     UNROLLED_FOR (int first = 0; first < pairs; first += LOOKUP_BATCH) {
-        vu found[LOOKUP_BATCH];
-        UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) found[i] = indices_of(type, b, first + i);
-        lookup_halves(grid, CODEBOOKS[type].entries, found);
+        vu indices[LOOKUP_BATCH], found[LOOKUP_BATCH];
+        UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) indices[i] = indices_of(type, b, first + i);
+        lookup_halves(grid, CODEBOOKS[type].entries, indices, found);
         UNROLLED_FOR (int i = 0, pair = first; i < LOOKUP_BATCH; i++, pair++) {
             UNROLLED_FOR (int line = pair * lines / pairs; line < (pair + 1) * lines / pairs; line++)
                 __builtin_prefetch(b + 2 * AHEAD + line * LINE);
@@ -92,8 +90,8 @@ INLINE void expand_block(int type, const uint8_t *b, const uint16_t *grid, vu *o
             const vu swapped = (found[i] ^ found[i] >> 12) & 0xf0f0,
                      both = found[i] ^ swapped ^ swapped << 12;
             UNROLLED_FOR (int k = 0, word = pair * words_each; k < words_each; k++, word++)
-                out[CODED_NIBBLES / 4 + word] =
-                    (both >> 2 * k & levels) | (signs_of(type, b, word) & ~levels);
+                put_word(out, lows_at(type) + 4 * word,
+                         (both >> 2 * k & levels) | (signs_of(type, b, word) & ~levels));
         }
     }
 }

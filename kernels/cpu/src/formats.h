@@ -33,11 +33,9 @@ typedef struct {
     X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(TQ2_0)
 // clang-format on
 
-// What the codebook types expand to (see codebooks.h): a float `d`, a byte for each group's scale, and a
-// nibble for each weight, which a table turns into q. They differ in their group, and in how large a weight
-// can be.
-enum { CODED_16 = TYPES, CODED_32, SMALL_CODED_32, FORMATS };
-enum { CODED_SCALES = 4, CODED_NIBBLES = 20, CODED_BYTES = CODED_NIBBLES + SLAB / 2 };
+// The codebook types expand to a *coded* format (see codebooks.h): `d`, a nibble for each group's scale, and
+// a nibble for each weight, which a table turns into q. IQ3_S is packed in that form.
+enum { CODED_16 = TYPES, CODED_32, FORMATS, CODED_SCALES = 2 };
 
 static const Format BLOCKS[FORMATS] = {
     [F32] = {1, 4, 0, 0},
@@ -58,9 +56,9 @@ static const Format BLOCKS[FORMATS] = {
     [TQ2_0] = {256, 66, 64, 1, 32, 2, 1, false, 64},
     [MXFP4] = {32, 18, 0, 1, 32, 5, 16},
     [NVFP4] = {32, 20, 0, 2, 16, 5, 16},
-    [CODED_16] = {256, CODED_BYTES, 0, 0, 16, 7, 64},
-    [CODED_32] = {256, CODED_BYTES, 0, 0, 32, 7, 64},
-    [SMALL_CODED_32] = {256, CODED_BYTES, 0, 0, 32, 5, 16},
+    [IQ3_S] = {256, 134, 0, 1, 32, 5, 16},
+    [CODED_16] = {256, 138, 0, 1, 16, 7, 64},
+    [CODED_32] = {256, 134, 0, 1, 32, 7, 64},
 };
 
 #define BIASED(x) (uint8_t)((x) + SIGNED_BIAS)
@@ -77,11 +75,22 @@ static const uint8_t FP4_VALUES[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 1
 // Where a slab of a tile lies, in each of the two streams.
 typedef struct {
     const uint8_t *stream[2];
-    const uint8_t *values; // of the nibbles of a coded format
+    const uint8_t *values; // of a coded format's nibbles
+    float unit;            // by which its `d` is multiplied
 } Slab;
+
+INLINE bool is_coded(int type) { return type >= TYPES || type == IQ3_S; }
+INLINE int nibbles_at(int type) { return BLOCKS[type].bytes - SLAB / 2; }
 
 INLINE vu words(const uint8_t *block, size_t offset) { return load_u32(block + offset * LANES); }
 INLINE const uint8_t *halves(const uint8_t *block, size_t offset) { return block + offset * LANES; }
+
+INLINE void put_halves(uint8_t *to, int offset, vu x) {
+    typedef uint16_t narrow __attribute__((vector_size(2 * LANES)));
+    memcpy(to + offset * LANES, (narrow[]){__builtin_convertvector(x, narrow)}, sizeof(narrow));
+}
+
+INLINE void put_word(uint8_t *to, int offset, vu x) { memcpy(to + offset * LANES, &x, sizeof x); }
 
 // A packed block's field that the file has at `offset`.
 INLINE size_t moved(int type, int offset) {
@@ -112,7 +121,7 @@ INLINE vi quad(int type, Slab slab, int v, unsigned step, int i) {
     field(words(b, (offset) + step / 2 * 32 + 4 * j) >> (step % 2 * 4 + half * 2), 0, 2, to)
 #define K_BITS(offset, to) field(words(b, (offset) + 4 * j) >> (2 * step + half), 0, 1, to)
 #define PAIRED(offset) field(words(b, (offset) + 4 * paired_word(i)), 4 * paired_half(i), 4, 0)
-    if (type >= TYPES) return (vi)lookup(slab.values, PAIRED(CODED_NIBBLES + 32 * step));
+    if (is_coded(type)) return (vi)lookup(slab.values, PAIRED(nibbles_at(type) + 32 * step));
     switch (type) {
     case MXFP4: return (vi)lookup(FP4_VALUES, NIBBLES(2));
     case NVFP4: return (vi)lookup(FP4_VALUES, PAIRED(4));
@@ -136,7 +145,7 @@ INLINE vi quad(int type, Slab slab, int v, unsigned step, int i) {
 
 // The scales of groups 4n to 4n + 3 in a block of 256, a signed byte each.
 INLINE vu four_scales(int type, const uint8_t *b, int n) {
-    if (type >= TYPES) return words(b, CODED_SCALES + 4 * n);
+    if (is_coded(type)) return field(words(b, CODED_SCALES + n / 2 * 4), n % 2 * 4, 4, 1) | EACH_BYTE(1);
     vu less_32;
     switch (type) {
     case TQ2_0: return (vu)splat_i(EACH_BYTE(1));
@@ -177,7 +186,7 @@ INLINE void unpack_scales(int type, Slab slab, int index, Panel *p) {
     const Format f = BLOCKS[type];
     UNROLLED_FOR (int v = 0; v < 2; v++) {
         const uint8_t *b = slab.stream[v] + index * f.bytes * LANES;
-        if (type >= TYPES) p->d[0][v] = load(b);
+        if (is_coded(type)) p->d[0][v] = load_f16(b) * slab.unit;
         else if (type == MXFP4) p->d[index][v] = (vf)(load_u16(b) << 16);
         else if (type == NVFP4)
             p->d[2 * index][v] = load_f16(b), p->d[2 * index + 1][v] = load_f16(halves(b, 2));

@@ -15,11 +15,11 @@
 #define ISA isa_avx512
 #define LANES 16
 #define REGISTERS 32
-#define TOKENS 6 // 12 partial sums and 12 totals leave 8 registers for operands
+#define TOKENS 4 // with 6, compilers spill the totals
 #define FEW 8
 #define PARTIAL_BITS 32
 #define SIGNED_BIAS 128
-#define LOOKUP_BATCH 2
+#define LOOKUP_BATCH 4
 #define ENCODING ""
 #include "vector.h"
 #include "vnni.h"
@@ -34,14 +34,24 @@ INLINE vu lookup(const uint8_t table[16], vu bytes) {
                                    (__m512i)bytes);
 }
 
+// Written out because compilers prefer the form that overwrites the table, and then load it again.
+INLINE __m512i permute_halves(__m512i low, __m512i indices, __m512i high) {
+#ifdef EMULATE_VNNI
+    return _mm512_permutex2var_epi16(low, indices, high);
+#else
+    __asm__("vpermi2w %2, %1, %0" : "+v"(indices) : "v"(low), "v"(high));
+    return indices;
+#endif
+}
+
 // One permutation reads 64 entries. A tree of blends, steered by an index's upper bits, picks among them.
-INLINE void lookup_halves(const uint16_t *table, int entries, vu x[LOOKUP_BATCH]) {
+INLINE void lookup_halves(const uint16_t *table, int entries, const vu *x, vu *out) {
     __m512i found[LOOKUP_BATCH][6]; // the subtrees that wait for their siblings
     FLAT_FOR(int leaf = 0; leaf < entries / 64; leaf++) {
         const __m512i low = (__m512i)load_u32(table + 64 * leaf),
                       high = (__m512i)load_u32(table + 64 * leaf + 32);
         UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) {
-            __m512i y = _mm512_permutex2var_epi16(low, (__m512i)x[i], high);
+            __m512i y = permute_halves(low, (__m512i)x[i], high);
             const int height = __builtin_ctz(~leaf);
             UNROLLED_FOR (int level = 0; level < 5; level++) {
                 if (level >= height) continue;
@@ -51,7 +61,7 @@ INLINE void lookup_halves(const uint16_t *table, int entries, vu x[LOOKUP_BATCH]
             found[i][height] = y;
         }
     }
-    UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) x[i] = (vu)found[i][__builtin_ctz(entries / 64)];
+    UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) out[i] = (vu)found[i][__builtin_ctz(entries / 64)];
 }
 
 #include "isa.h"

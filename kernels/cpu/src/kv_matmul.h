@@ -50,22 +50,27 @@ INLINE void find_block_units(const Page *p, int padded, int at) {
     }
 }
 
-// Opens a head's page, in `page_floats` of scratch, and finds the units of its first `width` positions.
-static Page open_page(const Kv *kv, int page, int head, int width, float *scratch) {
-    const int padded = padded_size(kv), factors = padded / 32 * PAGE;
+// Opens a head's page, in `page_floats` of scratch.
+INLINE Page open_page(const Kv *kv, int page, int head, float *scratch) {
+    const int factors = padded_size(kv) / 32 * PAGE;
     float *rest = scratch + 2 * PAGE;
-    const Page p = {kv,
-                    head_page(kv, page, head),
-                    scratch,
-                    scratch + PAGE,
-                    (uint32_t *)rest,
-                    (int16_t *)(rest + factors),
-                    rest + 2 * factors};
-    for (int at = 0; kv->type != KV_F16 && at < ROUND_UP(width, TILE); at += LANES) {
-        if (kv->type == KV_I16) find_hidden_units(&p, padded, at);
-        else find_block_units(&p, padded, at);
+    return (Page){kv,
+                  head_page(kv, page, head),
+                  scratch,
+                  scratch + PAGE,
+                  (uint32_t *)rest,
+                  (int16_t *)(rest + factors),
+                  rest + 2 * factors};
+}
+
+// Finds the units of a page's first `width` positions.
+static void find_units(const Page *p, int width) {
+    const int padded = padded_size(p->kv);
+    if (p->kv->type == KV_Q8_0) prefetch(p->data + scale_at(padded, false, 0, 0), 2 * padded / 32 * PAGE * 2);
+    for (int at = 0; at < ROUND_UP(width, TILE); at += LANES) {
+        if (p->kv->type == KV_I16) find_hidden_units(p, padded, at);
+        else find_block_units(p, padded, at);
     }
-    return p;
 }
 
 // A strip of a page: the keys of the positions from `first`, or the elements from `first` of the values.
@@ -97,13 +102,13 @@ INLINE void integer_rows(Reading how, int rows, Strip s, const float *x, size_t 
     for (int first = 0; first < s.depth; first += s.run) {
         HalfSums held[FLOAT_ROWS][2];
         EACH_OUTPUT (rows) held[t][v] = (HalfSums){0};
-        ROLLED_FOR (size_t k = first, stop = MIN(first + s.run, s.depth); k < stop; k += 4) {
+        ROLLED_FOR (size_t k = first, stop = MIN(first + s.run, s.depth); k < stop; k += 4, x += 2) {
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
                 const vi w[2] = {read_pair(how, s, 0, k + 2 * pair, pair),
                                  read_pair(how, s, 1, k + 2 * pair, pair)};
                 EACH_OUTPUT (rows)
-                    held[t][v] = add_halves(held[t][v], w[v],
-                                            splat_i((int32_t)read_u32(x + t * stride + k / 2 + pair)));
+                    held[t][v] =
+                        add_halves(held[t][v], w[v], splat_i((int32_t)read_u32(x + t * stride + pair)));
             }
         }
         EACH_OUTPUT (rows) {

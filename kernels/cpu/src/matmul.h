@@ -1,8 +1,8 @@
 // Multiplies by whole matrices: encodes the input, and shares the tiles among threads.
 #pragma once
 
-// Rows that share an unpacking. Wider vectors go through activations faster, and need them in a nearer cache.
-enum { ROW_BLOCK = LANES > 8 ? 132 : 264 };
+// Rows that share an unpacking: a whole chunk of a prefill.
+enum { ROW_BLOCK = 264 };
 
 // Counts the blocks in some columns, without a division by a variable.
 INLINE int blocks_in(int type, int columns) {
@@ -24,8 +24,7 @@ INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
 INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to,
                       int64_t apart) {
     for (int v = 0; v < 2; v++)
-        PACKERS[part->type].pack(from, part->row_bytes, v * LANES, rows, blocks_in(part->type, columns),
-                                 to + v * apart);
+        PACKERS[part->type].pack(part, from, v * LANES, rows, blocks_in(part->type, columns), to + v * apart);
 }
 
 static void pack_task(const void *job, int begin, int end, int thread) {
@@ -44,7 +43,7 @@ static void pack(Executor *e, const Part *from, const Part *to) {
 // Room for a slab on its way to a matmul.
 typedef struct {
     _Alignas(LINE) uint8_t packed[2][SLAB * sizeof(vf)];
-    vu expanded[2][CODED_BYTES / 4];
+    _Alignas(LINE) uint8_t expanded[2][SLAB * LANES];
 } Spare;
 
 // Finds a slab of a tile. Weights that stayed in the file's layout are packed now, and codebook types
@@ -59,9 +58,11 @@ INLINE Slab slab_of(const Part *part, const uint8_t *tile, int rows, int first, 
         tile += (int64_t)blocks_in(type, first) * (FILE_BYTES[type] ? FILE_BYTES[type] : BLOCKS[type].bytes);
         pack_tile(part, tile, rows, columns, spare->packed[0], sizeof spare->packed[0]);
     }
-    if (!PACKERS[type].expand) return slab;
-    for (int v = 0; v < 2; v++) PACKERS[type].expand(slab.stream[v], part->codebook, spare->expanded[v]);
-    return (Slab){{(uint8_t *)spare->expanded[0], (uint8_t *)spare->expanded[1]}, CODEBOOKS[type].values};
+    for (int v = 0; PACKERS[type].expand && v < 2; v++)
+        PACKERS[type].expand(slab.stream[v], part->codebook, spare->expanded[v]),
+            slab.stream[v] = spare->expanded[v];
+    slab.values = CODEBOOKS[type].values, slab.unit = CODEBOOKS[type].unit;
+    return slab;
 }
 
 enum { MOST_FORMS = FORMATS };

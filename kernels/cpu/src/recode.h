@@ -57,21 +57,14 @@ INLINE vu file_scale(int type, const vu *b, int group) {
     }
 }
 
-INLINE void put_halves(uint8_t *to, int offset, vu x) {
-    typedef uint16_t narrow __attribute__((vector_size(2 * LANES)));
-    memcpy(to + offset * LANES, (narrow[]){__builtin_convertvector(x, narrow)}, sizeof(narrow));
-}
-
-INLINE void put_word(uint8_t *to, int offset, vu x) { memcpy(to + offset * LANES, &x, sizeof x); }
-
 INLINE void recode_codebook(int type, const vu *b, uint8_t *to) {
     const Codebook c = CODEBOOKS[type];
     vu d = take(b, 0, 0, 16), out[BLOCK_WORDS] = {0};
     if (type == IQ1_M) // its nibbles top the four halves of scales
         d = take(b, 48, 12, 4) | take(b, 50, 12, 4) << 4 | take(b, 52, 12, 4) << 8 | take(b, 54, 12, 4) << 12;
-#define WORD(offset) out[((offset) - SCALES_AT) / 4]
+#define WORD(offset) out[((offset) - CODED_SCALES) / 4]
     UNROLLED_FOR (int g = 0; g < groups_of(type); g++)
-        WORD(SCALES_AT + g / 8 * 4) |= file_scale(type, b, g) << (g % 4 * 8 + g / 4 % 2 * 4);
+        WORD(CODED_SCALES + g / 8 * 4) |= file_scale(type, b, g) << (g % 4 * 8 + g / 4 % 2 * 4);
     FLAT_FOR(int i = 0; i < c.indices; i++) {
         const int pair = c.indices == 64 ? paired_word(i) : i / 2,
                   half = c.indices == 64 ? paired_half(i) : i % 2;
@@ -85,7 +78,7 @@ INLINE void recode_codebook(int type, const vu *b, uint8_t *to) {
         WORD(signs_at(type) + paired_word(q) / 4 * 4) |= by_byte << (paired_word(q) % 4 + 4 * paired_half(q));
     }
     put_halves(to, 0, d);
-    memcpy(to + SCALES_AT * LANES, out, (codebook_bytes(type) - SCALES_AT) * LANES);
+    memcpy(to + CODED_SCALES * LANES, out, (codebook_bytes(type) - CODED_SCALES) * LANES);
 }
 
 // A byte of TQ1_0 is a base-3 fraction. Runs of 32, 16 and 4 bytes give their first digits, then their next.
@@ -128,12 +121,13 @@ INLINE int read_as(int type) {
     return CODEBOOKS[type].coded ? CODEBOOKS[type].coded : type == TQ1_0 ? TQ2_0 : type;
 }
 INLINE int block_bytes(int type) {
-    return CODEBOOKS[type].coded ? codebook_bytes(type) : BLOCKS[read_as(type)].bytes;
+    return read_as(type) >= TYPES ? codebook_bytes(type) : BLOCKS[read_as(type)].bytes;
 }
 
 // Packs as `pack_blocks` does.
-INLINE void recode_blocks(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks,
+INLINE void recode_blocks(int type, const Part *file, const uint8_t *from, int first, int rows, int blocks,
                           uint8_t *to) {
+    const int64_t row_bytes = file->row_bytes;
     const int parts = type == NVFP4 ? 2 : 1, bytes = parts * FILE_BYTES[type];
     for (int block = 0; block < blocks; block += parts, from += bytes) {
         vu b[BLOCK_WORDS];
@@ -149,7 +143,10 @@ INLINE void recode_blocks(int type, const uint8_t *from, int64_t row_bytes, int 
                           (uint8_t *)b + 4 * lane);
         }
         UNROLLED_FOR (int part = 0; part < parts; part++, to += block_bytes(type) * LANES) {
-            if (CODEBOOKS[type].coded) recode_codebook(type, b, to);
+            _Alignas(LINE) uint8_t compact[4 * BLOCK_WORDS * LANES];
+            if (type == IQ3_S)
+                recode_codebook(type, b, compact), expand_block(type, compact, file->codebook, to);
+            else if (CODEBOOKS[type].coded) recode_codebook(type, b, to);
             else if (type == TQ1_0) recode_trits(b, to);
             else recode_fp4(type, b, part, to);
         }

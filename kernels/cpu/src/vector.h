@@ -77,12 +77,14 @@ INLINE HalfSums add_halves(HalfSums sums, vi a, vi b) { return dot_halves(sums, 
 INLINE vi total_halves(HalfSums sums) { return sums; }
 #endif
 
-// Replaces each 16-bit half of LOOKUP_BATCH vectors with that entry of a table.
+// out = table[x], for each 16-bit half of LOOKUP_BATCH vectors.
 #ifndef LOOKUP_BATCH
 #define LOOKUP_BATCH 16 // so many that the first stores have landed when a vector loads them
-INLINE void lookup_halves(const uint16_t *table, int entries, vu x[LOOKUP_BATCH]) {
-    volatile uint16_t *halves = (uint16_t *)x; // or compilers would build vectors, half by half
-    UNROLLED_FOR (int i = 0; i < 2 * LANES * LOOKUP_BATCH; i++) halves[i] = table[halves[i]];
+INLINE void lookup_halves(const uint16_t *table, int entries, const vu *x, vu *out) {
+    // Volatile, or compilers would take vectors apart and build them again, half by half.
+    const volatile uint16_t *halves = (const uint16_t *)x;
+    UNROLLED_FOR (int i = 0; i < 2 * LANES * LOOKUP_BATCH; i++)
+        ((volatile uint16_t *)out)[i] = table[halves[i]];
 }
 #endif
 

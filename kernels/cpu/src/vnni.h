@@ -6,6 +6,7 @@
 INLINE vi dot(vi partial, vi w, vi a) { return (vi)emulated_dpbusd(partial, w, a); }
 INLINE vi dot_halves(vi total, vi a, vi b) { return (vi)emulated_dpwssd(total, a, b); }
 INLINE vi fold_unscaled(vi total, vi partial) { return total + partial; }
+INLINE vi fold(vi total, vi partial, vi scale) { return total + partial * scale; }
 #else
 INLINE vi dot(vi partial, vi w, vi a) {
     __asm__ volatile(ENCODING "vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(w), "v"(a));
@@ -23,8 +24,12 @@ INLINE vi fold_unscaled(vi total, vi partial) {
     __asm__ volatile("" : "+v"(total));
     return total;
 }
+
+INLINE vi fold(vi total, vi partial, vi scale) {
+    __asm__ volatile("vpmulld %1, %0, %0" : "+v"(partial) : "v"(scale));
+    return fold_unscaled(total, partial);
+}
 #endif
 
 INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }
-INLINE vi fold(vi total, vi partial, vi scale) { return fold_unscaled(total, partial * scale); }
 INLINE vi fold_scale(vi scale) { return scale; }

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hybrid.errors import BackendError
-from hybrid.kernels.kv_types import kv_floats
+from hybrid.kernels.kv_types import kv_as, kv_floats
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
@@ -82,7 +82,7 @@ def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu,
     got = multiply(backend, matrix, x, 37)
     dense = w.floats().astype(np.float64)
     assert (abs(got - x @ dense.T) <= 3e-6 * (abs(x) @ abs(dense).T)).all()
-    for rows in (*range(1, 12), 31, 33):
+    for rows in (*range(1, 12), 15, 17, 31, 33):
         np.testing.assert_array_equal(multiply(backend, matrix, x[:rows], 37), got[:rows])
     np.testing.assert_array_equal(multiply(mapped, mapped.matrix(w), x, 37), got)
 
@@ -223,14 +223,14 @@ def test_attention_matches_the_reference_and_itself_across_pages(open_cpu, layer
 
 @pytest.mark.parametrize("rows", [25, 49, 97, 145])
 def test_attention_gives_bit_identical_results_however_its_queries_are_shared_out(open_cpu, rows):
-    layer = (4, 1, 32, True, "f16", 200)
+    layer = (4, 1, 32, True, "auto", 200)
     wanted = attention(open_cpu(threads=1), *layer, [1] * rows)[0]
     for threads in (1, 2, 5, 16):
         np.testing.assert_array_equal(attention(open_cpu(threads=threads), *layer, [rows])[0], wanted)
 
 
 def test_attention_merges_more_pages_than_one_wave_holds(open_cpu):
-    got, wanted = (attention(b, 2, 1, 16, True, "f16", 17_000, [2])[0] for b in (open_cpu(), NumpyBackend()))
+    got, wanted = (attention(b, 2, 1, 16, True, "auto", 17_000, [2])[0] for b in (open_cpu(), NumpyBackend()))
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
@@ -294,3 +294,64 @@ def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
     backend.close()
     with pytest.raises(BackendError, match="closed"):
         program.run(step_of(1))
+
+
+def attend_over(backend, kv_type, held, x):
+    """Attends with rows of `[q | k | v]`, with no norm or rotation, after the keys and values `held`."""
+    size, kv = held.shape[-1], backend.kv(1, held.shape[-1], kv_type)
+    layer = Attention(1, 1, size, False, None, None, backend.constant(np.zeros((3, 1))), 0)
+    kv.reserve(len(held) + len(x))
+    kv.write(0, held)
+    rows, out = filled(backend, x), backend.buffer(len(x), size)
+    run(
+        backend, len(x), lambda p: (p.append_kv(rows, layer), p.attend(out, rows, layer)), len(held), kvs=[kv]
+    )
+    return out, kv.read(len(held), len(held) + len(x))
+
+
+@pytest.mark.parametrize("sharpness", [0, 1, 5])
+@pytest.mark.parametrize("outliers", [1, 10])
+def test_int16_attention_is_no_less_accurate_than_float16(open_cpu, sharpness, outliers):
+    rng, channels = np.random.default_rng(9), np.where(np.arange(128) % 40 == 7, outliers, 1)
+    held = np.float32(rng.normal(size=(600, 2, 1, 128)) * channels)
+    x = rng.normal(size=(24, 3, 128)) * channels
+    x[:, 0] *= sharpness / outliers
+    right = attend_over(NumpyBackend(), "auto", held, x.reshape(24, -1))[0]
+    ours, halves = (attend_over(open_cpu(), kind, held, x.reshape(24, -1))[0] for kind in ("auto", "f16"))
+    assert np.linalg.norm(ours - right) <= np.linalg.norm(halves - right)
+
+
+@pytest.mark.parametrize("kv_type", ["auto", "q8_0"])
+@pytest.mark.parametrize("scale", [0, 1e-3, 1, 3e4])
+def test_integer_sums_do_not_overflow_where_everything_is_alike(open_cpu, kv_type, scale):
+    held, x = np.full((300, 2, 1, 256), scale, np.float32), np.full((20, 768), scale)
+    held[:150, 0] *= -1
+    held[:150, 1] *= 0.5
+    got, wanted = (attend_over(b, kv_type, held, x)[0] for b in (open_cpu(), NumpyBackend()))
+    np.testing.assert_allclose(got, wanted, rtol=2e-3)
+
+
+def test_int16_rows_are_those_that_the_host_would_make(open_cpu):
+    rng = np.random.default_rng(10)
+    x = np.float32(rng.normal(size=(30, 3, 1, 48)) * np.logspace(-8, 6, 30)[:, None, None, None])
+    stored = attend_over(open_cpu(), "auto", x[:1, 1:], x.reshape(30, -1))[1]
+    assert stored.dtype == np.int16 and stored.nbytes == 2 * x[:, 1:].size
+    for rows in (stored, kv_as(x[:, 1:], np.int16)):
+        assert (abs(kv_floats(rows) - x[:, 1:]) <= 2e-4 * abs(x[:, 1:]).max(-1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize("kv_type", ["auto", "q8_0"])
+@pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
+def test_attention_passes_a_nan_on_to_the_rows_that_see_it_and_no_others(open_cpu, kv_type, part):
+    x = np.ones((3, 3, 32))
+    x[1, part, 20] = np.nan
+    out = attend_over(open_cpu(), kv_type, np.ones((5, 2, 1, 32), np.float32), x.reshape(3, -1))[0]
+    assert np.isfinite(out).all(axis=1).tolist() == [True, False, part == 0]
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in QUANTISED if kind.name[:3] in ("IQ1", "IQ2", "IQ3")], ids=str
+)
+def test_a_packed_codebook_type_takes_at_most_a_quarter_more_than_its_file(open_cpu, kind):
+    w = weights(np.random.default_rng(11), kind, 32, 512)
+    assert open_cpu().matrix(w).memory[0].nbytes <= 1.25 * w.data.nbytes
