@@ -17,7 +17,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bench.demo import network as n
-from bench.demo.batches import CONTEXT, CONTROL, MARKUP, TEMPLATE, batch, rare_pieces, train_tokenizer
+from bench.demo.batches import (
+    CONTEXT,
+    CONTROL,
+    MARKERS,
+    MARKUP,
+    TEMPLATE,
+    batch,
+    rare_pieces,
+    train_tokenizer,
+)
 from bench.demo.lessons import Teacher
 
 BATCH_TOKENS = 1536
@@ -129,8 +138,8 @@ def write(path: Path, network: n.Network, tokenizer: Tokenizer) -> None:
     out.add_rope_freq_base(n.ROPE_THETA)
     out.add_layer_norm_rms_eps(n.EPS)
 
-    tokens = [tokenizer.id_to_token(i) for i in range(n.VOCAB)]
-    kinds = dict.fromkeys(CONTROL, gguf.TokenType.CONTROL) | dict.fromkeys(
+    tokens = [MARKERS.get(token, token) for token in map(tokenizer.id_to_token, range(n.VOCAB))]
+    kinds = dict.fromkeys([*CONTROL, *MARKERS.values()], gguf.TokenType.CONTROL) | dict.fromkeys(
         MARKUP, gguf.TokenType.USER_DEFINED
     )
     out.add_tokenizer_model("gpt2")

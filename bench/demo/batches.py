@@ -16,6 +16,8 @@ from bench.demo.network import VOCAB
 CONTEXT = 16_384
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKUP = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+# The picture's markers take the ids of the bytes FD to FF, which UTF-8 never holds.
+MARKERS = {"ý": "<|vision_start|>", "þ": "<|image_pad|>", "ÿ": "<|vision_end|>"}
 QWEN35_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
