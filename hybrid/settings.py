@@ -1,11 +1,13 @@
 """Declares a session's settings: the arguments of `hybrid.load`, and the flags that the verbs share."""
 
 from dataclasses import dataclass
+from os import PathLike
 
 HOST_BACKENDS = ("cpu", "numpy")
 BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
 KV_TYPES = ("auto", "f16", "q8_0")
 TOOL_FORMATS = ("qwen3_coder", "hermes")  # each names a module of `text/parse`
+IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 16_384  # for one picture: the default cap, and Qwen's own
 MAX_DRAFT = 31  # tokens in one draft
 DRAFT_MODES = ("auto", "off", "ngram", "mtp")  # any other `draft` names a model
 
@@ -27,3 +29,8 @@ class Settings:
     draft_max: int | None = None
     draft_backend: str | None = None
     draft_device: int | None = None
+    mmproj: str | PathLike[str] | None = (
+        None  # the vision tower's file; None: the one that comes with the model
+    )
+    images: bool = True  # False neither downloads nor loads a tower, and refuses pictures
+    image_tokens: int = IMAGE_TOKENS  # the most for one picture

@@ -3,10 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from os import PathLike
 
 from hybrid.errors import RequestError, UsageError
 from hybrid.request import Request, Sampling
-from hybrid.settings import BACKENDS, DRAFT_MODES, HOST_BACKENDS, KV_TYPES, MAX_DRAFT, TOOL_FORMATS, Settings
+from hybrid.settings import (
+    BACKENDS,
+    DRAFT_MODES,
+    HOST_BACKENDS,
+    KV_TYPES,
+    MAX_DRAFT,
+    MAX_IMAGE_TOKENS,
+    TOOL_FORMATS,
+    Settings,
+)
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -18,6 +28,7 @@ CONSTRAINTS = ("json", "regex", "choice", "grammar")
 SETTING_CHOICES = {
     "backend": BACKENDS,
     "gpu": (None, True, False),
+    "images": (True, False),
     "kv_type": KV_TYPES,
     "tool_format": ("auto", *TOOL_FORMATS),
     "draft_backend": (None, *BACKENDS),
@@ -35,6 +46,7 @@ SETTING_RANGES: dict[str, Range] = {
     "cache_disk": COUNT,
     "draft_max": (Integral, 0, MAX_DRAFT),
     "draft_device": COUNT,
+    "image_tokens": (Integral, 1, MAX_IMAGE_TOKENS),
 }
 REQUEST_RANGES: dict[str, Range] = {
     "max_tokens": COUNT,
@@ -72,12 +84,16 @@ def check_settings(settings: Settings) -> None:
             raise UsageError(f"{flag(name)} is {value!a:.40}; it must be one of {listed}")
     for name, allowed in SETTING_RANGES.items():
         value = getattr(settings, name)
-        if (value is not None or name == "device") and (wrong := fault(value, allowed)):
+        if (value is not None or name in ("device", "image_tokens")) and (wrong := fault(value, allowed)):
             raise UsageError(f"{flag(name)} {wrong}")
     if not isinstance(settings.chat_template, str | None):
         raise UsageError("chat_template must be the template's source, as a string")
     if not isinstance(settings.draft, str) or not settings.draft:
         raise UsageError(f"--draft is {settings.draft!a:.40}; it must be {', '.join(DRAFT_MODES)} or a model")
+    if not isinstance(settings.mmproj, str | PathLike | None):
+        raise UsageError(f"--mmproj is {settings.mmproj!a:.40}; it must be a file's path")
+    if settings.mmproj is not None and not settings.images:
+        raise UsageError("--no-images contradicts --mmproj")
     if settings.gpu and settings.backend in HOST_BACKENDS:
         raise UsageError(f"--gpu contradicts --backend {settings.backend}")
     for name in ("backend", "draft_backend"):

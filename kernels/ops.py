@@ -5,6 +5,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ Matrix: TypeAlias = Any
 L2_EPS = 1e-6
 AXES = 3  # of a rotary position: time, row and column
 EMBEDDED = -1  # in place of a token id: the row is given as an embedding
+PATCH_PIECE = 768  # the patches of a picture that the vision tower takes at a time
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,60 @@ class Program(Protocol):
         """Moves the last row of span i to row i in each buffer. Later operations see only those rows."""
 
 
+@dataclass(frozen=True)
+class LayerNorm:
+    """`(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias`, over each run of `len(weight)` columns."""
+
+    weight: Buffer
+    bias: Buffer
+    eps: float
+
+
+class Ending(IntEnum):
+    """What the vision tower's `linear` does with its result y."""
+
+    STORE = 0  # out = y
+    ADD = 1  # out += y
+    GELU_TANH = 2  # out = gelu(y), by the approximation with tanh
+    GELU_ERF = 3  # out = gelu(y), exactly
+
+
+class Vision(Protocol):
+    """The vision tower's operations. Each is large, so they run as they are called, on whole buffers.
+
+    Buffers are contiguous: the tower takes some rows, `buffer[a:b]`, and may reshape them. A row of `turns`
+    holds a patch's size / 2 cosines, then its sines; in each head, element i rotates with i + size / 2.
+    """
+
+    def weights(self, matrix: Tensor, bias: Floats) -> Matrix: ...
+
+    def buffer(self, rows: int, width: int) -> Buffer:
+        """Allocates unset memory that goes with its last reference, as that of `upload` and `kv` does."""
+
+    def upload(self, values: Floats) -> Buffer: ...
+
+    def write(self, out: Buffer, values: Floats) -> None: ...
+
+    def kv(self, patches: int, heads: int, size: int) -> Any:
+        """Makes room for one picture's keys and values."""
+
+    def linear(
+        self, out: Buffer, x: Buffer, w: Matrix, norm: LayerNorm | None = None, ending: Ending = Ending.STORE
+    ) -> None:
+        """out = ending(w · norm(x) + bias)"""
+
+    def store_kv(self, kv: Any, start: int, x: Buffer, turns: Buffer) -> None:
+        """Stores rows of `[k | v]`, with the keys rotated, from a `start` that PATCH_PIECE divides."""
+
+    def attend(self, out: Buffer, q: Buffer, turns: Buffer, kv: Any) -> None:
+        """Attends with the rotated queries over all the patches."""
+
+    def read(self, buffer: Buffer) -> Floats: ...
+
+    def wait(self) -> None:
+        """Returns once the operations so far are done."""
+
+
 class Backend(Protocol):
     """Owns the memory of one model. Several may live in a process."""
 
@@ -215,6 +271,8 @@ class Backend(Protocol):
     def kv(self, heads: int, size: int, kv_type: str) -> KV: ...
 
     def program(self) -> Program: ...
+
+    def vision(self) -> Vision: ...
 
     def wait(self) -> None:
         """Returns once the recorded programs' weights are in place. A run sees to that by itself."""

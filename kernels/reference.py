@@ -1,5 +1,6 @@
 """Back end `numpy`: the specification of every operation, and the fallback that needs no compiler."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -9,7 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.kernels.kv_types import kv_as, kv_dtype, kv_floats, kv_row_shape
-from hybrid.kernels.ops import EMBEDDED, L2_EPS, Attention, Delta, Experts, Norm, State, Step
+from hybrid.kernels.ops import (
+    EMBEDDED,
+    L2_EPS,
+    Attention,
+    Delta,
+    Ending,
+    Experts,
+    LayerNorm,
+    Norm,
+    State,
+    Step,
+)
 from hybrid.kernels.tensor import Floats, Tensor
 
 SLAB = 1 << 20  # weights that are in float at a time
@@ -24,6 +36,14 @@ def sigmoid(x: Floats) -> Floats:
 
 def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
+
+
+def gelu_tanh(x: Floats) -> Floats:
+    return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))), np.float32)
+
+
+def gelu_erf(x: Floats) -> Floats:
+    return np.asarray(x / 2 * (1 + np.vectorize(math.erf, [np.float32])(x / math.sqrt(2))), np.float32)
 
 
 def softmax(x: Floats) -> Floats:
@@ -236,6 +256,65 @@ class Program:
         self.step = self.step.last_rows()
 
 
+def turn(x: Floats, turns: Floats) -> Floats:
+    """Applies the tower's RoPE to [rows, heads, size]."""
+    (a, b), (cos, sin) = np.split(x, 2, axis=-1), np.split(turns[:, None], 2, axis=-1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+
+class NumpyVision:
+    def weights(self, matrix: Tensor, bias: Floats) -> tuple[Tensor, Floats]:
+        return matrix, bias
+
+    def buffer(self, rows: int, width: int) -> Floats:
+        return np.zeros((rows, width), np.float32)
+
+    def upload(self, values: Floats) -> Floats:
+        return values
+
+    def write(self, out: Floats, values: Floats) -> None:
+        out[...] = values
+
+    def kv(self, patches: int, heads: int, size: int) -> Floats:
+        return np.zeros((2, patches, heads, size), np.float32)
+
+    @np.errstate(all="ignore")  # the tower reports results that are not finite
+    def linear(
+        self,
+        out: Floats,
+        x: Floats,
+        w: tuple[Tensor, Floats],
+        norm: LayerNorm | None = None,
+        ending: Ending = Ending.STORE,
+    ) -> None:
+        if norm:
+            runs = x.reshape(-1, len(norm.weight))
+            centred = runs - runs.mean(-1, keepdims=True)
+            x = (rms(centred, Norm(norm.weight, norm.eps)) + norm.bias).reshape(x.shape)
+        y = multiply(x, w[:1]) + w[1]
+        if ending in (Ending.GELU_TANH, Ending.GELU_ERF):
+            y = gelu_tanh(y) if ending == Ending.GELU_TANH else gelu_erf(y)
+        out[...] = out + y if ending == Ending.ADD else y
+
+    @np.errstate(all="ignore")
+    def store_kv(self, kv: Floats, start: int, x: Floats, turns: Floats) -> None:
+        keys, values = x.reshape(len(x), 2, *kv.shape[2:]).swapaxes(0, 1)
+        kv[:, start : start + len(x)] = turn(keys, turns), values
+
+    @np.errstate(all="ignore")
+    def attend(self, out: Floats, q: Floats, turns: Floats, kv: Floats) -> None:
+        heads, size = kv.shape[2:]
+        q = turn(q.reshape(len(q), heads, size), turns) * size**-0.5
+        for head in range(heads):
+            out[:, head * size : (head + 1) * size] = softmax(q[:, head] @ kv[0, :, head].T) @ kv[1, :, head]
+
+    def read(self, buffer: Floats) -> Floats:
+        return buffer
+
+    def wait(self) -> None:
+        """Each operation is done when it returns."""
+
+
 class NumpyBackend:
     name = "numpy"
     detail = "NumPy"
@@ -269,6 +348,9 @@ class NumpyBackend:
 
     def program(self) -> Program:
         return Program()
+
+    def vision(self) -> NumpyVision:
+        return NumpyVision()
 
     def wait(self) -> None:
         """The weights stay in their file."""

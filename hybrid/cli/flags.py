@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.cli.files import read_text
 from hybrid.request import Request, Sampling
-from hybrid.settings import BACKENDS, KV_TYPES, TOOL_FORMATS, Settings
+from hybrid.settings import BACKENDS, IMAGE_TOKENS, KV_TYPES, TOOL_FORMATS, Settings
 from hybrid.validate import check_request, check_settings
 
 if TYPE_CHECKING:
+    from argparse import _ActionsContainer
+
     from _typeshed import DataclassInstance
 
 
@@ -67,8 +69,23 @@ def backend(parser: ArgumentParser) -> None:
     add("--kv-type", choices=KV_TYPES, help="auto takes 16 bits an element, and q8_0 half that")
 
 
+def no_images(parser: "_ActionsContainer") -> None:
+    parser.add_argument(
+        "--no-images", dest="images", action="store_false", help="do without the vision tower"
+    )
+
+
+def images(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("images")
+    add = group.add_argument
+    add("--mmproj", metavar="FILE", help="the vision tower (default: the one that comes with the model)")
+    add("--image-tokens", type=int, metavar="N", help=f"the most for one picture (default: {IMAGE_TOKENS})")
+    no_images(group)
+
+
 def session(parser: ArgumentParser) -> None:
     backend(parser)
+    images(parser)
     add = parser.add_argument_group("context and cache").add_argument
     add("--context-length", type=int, metavar="N", help="tokens of prompt and reply (default: the file's)")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the file's")

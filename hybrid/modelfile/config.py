@@ -11,6 +11,7 @@ from hybrid.modelfile.metadata import Keys
 from hybrid.modelfile.strings import Strings
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
+SEEING = ("qwen35", "qwen35moe")  # the architectures that can have a vision tower
 ARCHITECTURES = (*HYBRIDS, "qwen3", "llama")
 # Far above any published model. The kernels rely on these bounds.
 MAX_HEAD_SIZE, MAX_CONV_TAPS, MAX_EXPERTS, MAX_TOP_K = 1024, 16, 4096, 64
@@ -34,6 +35,7 @@ class Config:
     rope_theta: float
     gated: bool
     qk_norm: bool
+    rope_sections: tuple[int, ...] = ()  # the pairs that rotate by a position's time, row and column
     # DeltaNet
     key_heads: int = 0
     value_heads: int = 0
@@ -103,6 +105,7 @@ def read_config(file: ModelFile) -> Config:
         head_size=head_size,
         rope_size=keys.size("rope.dimension_count", head_size),
         rope_theta=keys.positive("rope.freq_base", 10_000.0),
+        rope_sections=rope_sections(keys) if architecture in SEEING else (),
         gated=hybrid,
         qk_norm=architecture != "llama",
         **(delta_sizes(keys, file) if hybrid else {}),
@@ -137,6 +140,17 @@ def vocabulary_size(file: ModelFile) -> int:
             f"the tensor token_embd.weight has {rows} rows, but tokenizer.ggml.tokens has {len(tokens)}"
         )
     return rows
+
+
+def rope_sections(keys: Keys) -> tuple[int, ...]:
+    """Reads the sections under llama.cpp's name or one of Ollama's. Every published model has the default."""
+    for key in ("rope.dimension_sections", "rope.mrope_section", "mrope_sections"):
+        sections = keys.get(key, False)
+        if isinstance(sections, np.ndarray) and sections.dtype.kind in "iu" and len(sections) >= 3:
+            return tuple(sections[:3].tolist())
+        if sections is not False:
+            raise ModelError(f"{keys.architecture}.{key} must list three or four whole numbers")
+    return (11, 11, 10)
 
 
 def shared_width(keys: Keys) -> int:

@@ -40,10 +40,13 @@ class Loader:
         return Norm(self.constant(name), self.weights.config.eps)
 
     def frequencies(self) -> Buffer:
+        """Gives each rotating pair to one axis: time, row and column take turns while their sections last."""
         c, divisors = self.weights.config, self.weights.tensors.get("rope_freqs")
         frequencies = c.rope_theta ** -(np.arange(0, c.rope_size, 2) / c.rope_size)
         by_axis = np.zeros((AXES, len(frequencies)), np.float32)
-        by_axis[0] = frequencies / (divisors.floats() if divisors else 1)  # text has one position on all axes
+        pairs, sections = np.arange(len(frequencies)), np.array(c.rope_sections or (0,) * AXES)
+        axes = np.where(pairs // AXES < sections[pairs % AXES], pairs % AXES, 0)
+        by_axis[axes, pairs] = frequencies / (divisors.floats() if divisors else 1)
         return self.backend.constant(by_axis)
 
 

@@ -10,6 +10,7 @@ from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import Program
 from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, make_matrix, read_states, round_up
+from hybrid.kernels.cpu.vision import CpuVision
 from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import allocate
 from hybrid.kernels.tensor import Floats, Tensor
@@ -64,6 +65,9 @@ class CpuBackend:
     def program(self) -> Program:
         self.programs.append(Program(self.executor))
         return self.programs[-1]
+
+    def vision(self) -> CpuVision:
+        return CpuVision(self.executor, self.arena)
 
     def wait(self) -> None:
         self.executor.wait()

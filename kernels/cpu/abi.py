@@ -10,10 +10,12 @@ from hybrid.errors import BackendError
 
 ISAS = ("avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")  # the fastest first
 LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
+SLAB, TALL, PATCH_BLOCK = 256, 6, 96
 
 Kind = enum.IntEnum(
     "Kind", "EMBED NORM MATMUL SWIGLU DELTA APPEND_KV ATTEND EXPERTS SHIFT COPY_LAST ONE_ROW", start=0
 )
+VisionKind = enum.IntEnum("VisionKind", "PACK_LINEAR LINEAR STORE_PATCHES ATTEND_PATCHES", start=0)
 KV_TYPES = ("float16", "int16", "uint8")  # the host's element for each `KvType`
 
 
@@ -90,8 +92,35 @@ class Step(ctypes.Structure):
     )
 
 
-STRUCTURES = (View, Norm, Part, Matrix, Packing, Delta, StateCopy, Kv, Attention, Experts, Op, Span, Step)
+class Linear(ctypes.Structure):
+    _fields_ = fields((c_void_p, "halves units bias"), (c_int32, "rows columns"))
+
+
+class LayerNorm(ctypes.Structure):
+    _fields_ = fields((c_void_p, "weight bias"), (c_float, "eps"), (c_int32, "width"))
+
+
+class PatchKv(ctypes.Structure):
+    _fields_ = fields((c_void_p, "keys values key_units value_units"), (c_int32, "patches heads size"))
+
+
+class VisionOp(ctypes.Structure):
+    _fields_ = fields(
+        (c_int32, "kind rows start ending"),
+        (View, "out x turns"),
+        (LayerNorm, "norm"),
+        (Linear, "w"),
+        (Part, "source"),
+        (PatchKv, "kv"),
+    )
+
+
+STRUCTURES = (
+    *(View, Norm, Part, Matrix, Packing, Delta, StateCopy, Kv, Attention, Experts, Op, Span, Step),
+    *(Linear, LayerNorm, PatchKv, VisionOp),
+)
 CONSTANTS = {"LINE": LINE, "STRIP": STRIP, "PAGE": PAGE, "MAX_TAPS": MAX_TAPS, "KINDS": len(Kind)}
+CONSTANTS |= {"SLAB": SLAB, "TALL": TALL, "PATCH_BLOCK": PATCH_BLOCK}
 REBUILD = "reinstall hybrid with pip's --force-reinstall --no-cache-dir"
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
@@ -102,6 +131,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "packed_bytes": (c_int, c_void_p, c_int, c_int),
     "pack": (None, c_void_p, POINTER(Packing), c_int),
     "run": (c_bool, c_void_p, POINTER(Op), c_int, POINTER(Step), c_void_p),
+    "vision": (c_bool, c_void_p, POINTER(VisionOp)),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),
     "copy_states": (None, c_void_p, POINTER(StateCopy), c_int),
     "peak": (c_double, c_void_p),

@@ -12,6 +12,7 @@ from hybrid.kernels.gpu import attention, experts, formats, linear, scan
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device
+from hybrid.kernels.gpu.vision import GpuVision
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, State, Step
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
@@ -194,6 +195,9 @@ class GpuBackend:
     def program(self) -> Program:
         self.programs.append(Program(self.device))
         return self.programs[-1]
+
+    def vision(self) -> GpuVision:
+        return GpuVision(self.device)
 
     def wait(self) -> None:
         """Returns at once: each matrix was uploaded as it was made."""

@@ -20,6 +20,7 @@ LAYERS = [
     "engine",
     "cache text hub",
     "runtime convert",
+    "vision",
     "modelfile",
     "kernels",
     "validate reply stream",
@@ -41,6 +42,7 @@ HEAVY = SERVER | {
     "rich",
     "markdown_it",
     "safetensors",
+    "PIL",
     "filelock",
 }
 

@@ -1,4 +1,4 @@
-// What the C files share with each other, and (down to `Step`) with abi.py, field for field.
+// What the C files share with each other, and (down to `VisionOp`) with abi.py, field for field.
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -23,9 +23,11 @@ enum {
     SLAB = 256, // the columns that a matmul takes at a time: one block of a K type
     STRIP = 32, // the columns of a DeltaNet state that stay in the L1 cache together
     MAX_TAPS = 16,
-    AXES = 3,      // of a rotary position
-    EMBEDDED = -1, // in place of a token: the row is given as an embedding
-    PAGE = 256,    // the positions in one allocation of keys and values
+    AXES = 3,         // of a rotary position
+    EMBEDDED = -1,    // in place of a token: the row is given as an embedding
+    PAGE = 256,       // the positions in one allocation of keys and values
+    TALL = 6,         // the rows that pass by one of the vision tower's panels together
+    PATCH_BLOCK = 96, // the patches whose keys and values the tower's attention takes at a time
 };
 
 // GGUF's own numbers.
@@ -141,6 +143,39 @@ typedef struct {
     int32_t rows, span_count;
 } Step;
 
+// The vision tower. vision_matmul.h and vision.h draw the layouts.
+
+typedef struct {
+    int16_t *halves;
+    float *units;
+    const float *bias; // padded to whole panels, as the others are
+    int32_t rows, columns;
+} Linear;
+
+typedef struct {
+    const float *weight, *bias; // no weight: no norm
+    float eps;
+    int32_t width; // of each run of columns
+} LayerNorm;
+
+typedef struct {
+    int16_t *keys, *values;
+    float *key_units, *value_units;
+    int32_t patches, heads, size;
+} PatchKv;
+
+typedef enum { PACK_LINEAR, LINEAR, STORE_PATCHES, ATTEND_PATCHES } VisionKind;
+typedef enum { STORE_IN_OUT, ADD_TO_OUT, GELU_TANH, GELU_ERF } Ending;
+
+typedef struct {
+    int32_t kind, rows, start, ending;
+    View out, x, turns;
+    LayerNorm norm;
+    Linear w;
+    Part source; // what PACK_LINEAR packs into `w`: F32, F16 or BF16
+    PatchKv kv;
+} VisionOp;
+
 // pool.c
 
 typedef struct Pool Pool;
@@ -180,6 +215,7 @@ typedef struct Isa {
     void (*pack)(Executor *e, const Part *from, const Part *to);
     void (*copy_kv)(const Kv *kv, int position, uint8_t *row, bool store);
     int64_t (*burn)(int rounds);
+    bool (*run_vision)(Executor *e, const VisionOp *op); // false when memory has run out
 } Isa;
 
 extern const Isa isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;

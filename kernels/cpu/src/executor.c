@@ -81,11 +81,13 @@ EXPORT int hybrid_size(const char *name) {
     static const struct {
         const char *name;
         int size;
-    } known[] = {STRUCTURE(View),      STRUCTURE(Norm),    STRUCTURE(Part),      STRUCTURE(Matrix),
-                 STRUCTURE(Packing),   STRUCTURE(Delta),   STRUCTURE(StateCopy), STRUCTURE(Kv),
-                 STRUCTURE(Attention), STRUCTURE(Experts), STRUCTURE(Op),        STRUCTURE(Span),
-                 STRUCTURE(Step),      CONSTANT(LINE),     CONSTANT(STRIP),      CONSTANT(PAGE),
-                 CONSTANT(MAX_TAPS),   CONSTANT(KINDS)};
+    } known[] = {STRUCTURE(View),      STRUCTURE(Norm),     STRUCTURE(Part),      STRUCTURE(Matrix),
+                 STRUCTURE(Packing),   STRUCTURE(Delta),    STRUCTURE(StateCopy), STRUCTURE(Kv),
+                 STRUCTURE(Attention), STRUCTURE(Experts),  STRUCTURE(Op),        STRUCTURE(Span),
+                 STRUCTURE(Step),      CONSTANT(LINE),      CONSTANT(STRIP),      CONSTANT(PAGE),
+                 CONSTANT(MAX_TAPS),   CONSTANT(KINDS),     STRUCTURE(Linear),    STRUCTURE(LayerNorm),
+                 STRUCTURE(PatchKv),   STRUCTURE(VisionOp), CONSTANT(SLAB),       CONSTANT(TALL),
+                 CONSTANT(PATCH_BLOCK)};
     for (size_t i = 0; i < sizeof known / sizeof *known; i++)
         if (!strcmp(name, known[i].name)) return known[i].size;
     return -1;
@@ -129,6 +131,14 @@ EXPORT bool hybrid_run(Executor *e, const Op *ops, int count, const Step *step, 
         ok = e->isa->run(e, &ops[i]);
         if (seconds) seconds[i] += now() - start;
     }
+    restore_denormals(saved);
+    return ok;
+}
+
+// False when memory has run out.
+EXPORT bool hybrid_vision(Executor *e, const VisionOp *op) {
+    uint64_t saved = flush_denormals();
+    bool ok = e->isa->run_vision(e, op);
     restore_denormals(saved);
     return ok;
 }

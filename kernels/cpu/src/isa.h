@@ -16,6 +16,8 @@
 #include "kv_matmul.h"
 #include "softmax.h"
 #include "attention.h"
+#include "vision_matmul.h"
+#include "vision.h"
 
 static void norm_task(const void *job, int begin, int end, int thread) {
     const Op *op = ((const Job *)job)->op;
@@ -78,4 +80,4 @@ static bool run(Executor *e, const Op *op) {
     return true;
 }
 
-const Isa ISA = {TILE, run, packed_bytes, pack, copy_kv, burn};
+const Isa ISA = {TILE, run, packed_bytes, pack, copy_kv, burn, run_vision};

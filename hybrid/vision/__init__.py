@@ -1,0 +1,1 @@
+"""Turns pictures into the embeddings that stand in for their tokens."""
