@@ -32,6 +32,10 @@ class ModelError(HybridError):
 class ModelChangedError(ModelError):
     """A model's file was written to while it was loaded."""
 
+    def __init__(self, path: object) -> None:
+        super().__init__(f"{path} has been written to since it was loaded; load it again")
+        self.path = path
+
 
 class InputError(HybridError):
     """An input file cannot be read, or is not of the kind that was asked for."""

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PROC, CGROUPS, CPUS = Path("/proc"), Path("/sys/fs/cgroup"), Path("/sys/devices/system/cpu")
@@ -78,6 +78,20 @@ def cgroup_rooms() -> Iterator[int]:
                 stat = dict(zip(pairs[::2], pairs[1::2], strict=False))
                 cached = sum(int(stat.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
                 yield int(figures[0]) - int(figures[1]) + cached
+
+
+def allow_open_files(count: int) -> int:
+    """Raises this process's limit on open files to `count`, as far as it may. Returns how many it allows."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= count:
+        return count
+    with suppress(ValueError, OSError):  # macOS has a lower limit than the hard one that it reports
+        allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        return allowed
+    return soft
 
 
 def default_threads() -> int:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,25 +29,31 @@ BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8: one level i
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
-async def read_body(request: Request, limit: int) -> bytearray:
+async def read_body(request: Request, limit: int, charge: Callable[[int], None]) -> bytearray:
+    """Reads a body of at most `limit` bytes. `charge` is told of each chunk, and may refuse it."""
     if (encoding := request.headers.get("content-encoding", "identity")).lower() != "identity":
         message = f"Content-Encoding {encoding!r} is not supported; send the body uncompressed"
         raise Failure(415, "unsupported_encoding", message)
     body, chunks = bytearray(), request.stream()
-    if int(request.headers.get("content-length", 0)) <= limit:
+    too_large = f"the body is over the limit of {limit} bytes (--max-body)"
+    try:
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise Failure(413, "request_too_large", too_large)
         async for chunk in chunks:
+            if len(body) + len(chunk) > limit:
+                raise Failure(413, "request_too_large", too_large)
+            charge(len(chunk))
             body += chunk
-            if len(body) > limit:
-                break
-        else:
-            return body
-    if "expect" not in request.headers:
-        # A client that is cut off while it is still sending never reads the refusal.
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DISCARD_SECONDS):
-                async for _ in chunks:
-                    pass
-    raise Failure(413, "request_too_large", f"the body is over the limit of {limit} bytes (--max-body)")
+    except Failure:
+        started, body = bool(body), bytearray()
+        if started or "expect" not in request.headers:
+            # A client that is cut off while it is still sending never reads the refusal.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(DISCARD_SECONDS):
+                    async for _ in chunks:
+                        pass
+        raise
+    return body
 
 
 def parse_json(body: bytes | bytearray) -> Any:

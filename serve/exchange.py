@@ -4,36 +4,70 @@ import asyncio
 import json
 import logging
 import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hybrid.events import PromptScored
+from hybrid.errors import RequestError
+from hybrid.events import Event, Finished, Token
 from hybrid.serve import logs
 from hybrid.serve.body import parse_json, read_body
+from hybrid.serve.budget import TOKEN_BYTES
 from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.formats import error_body
 from hybrid.serve.formats.encoder import Encoder
 from hybrid.serve.formats.wire import Generation, Route
 from hybrid.serve.options import ServeOptions
+from hybrid.serve.pieces import dismantle, json_pieces
 from hybrid.serve.schemas.base import Reply
 from hybrid.serve.validation import report_unused, validate
 from hybrid.serve.worker import Job, Worker
 from hybrid.session import Session
+from hybrid.text.frontend import Prepared
 
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status for it; nobody receives it but the log
 RETRY_SECONDS = 2
 LARGE_BATCH = 200  # events; more are encoded off the event loop
+SEND_BYTES = 256 << 10  # at a time
+MAX_ECHOED = 20_000_000  # log-probabilities of prompts in one reply, which take 100 bytes each to build
+SCORE_BYTES = 30  # of JSON
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
+dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class JsonResponse(Response):
+    """A reply's JSON, which is written and sent in parts so that a large one holds nothing up."""
+
+    media_type = "application/json"
+
+    def __init__(self, value: Reply, status: int = 200) -> None:
+        self.parts = parts = [bytearray()]
+        for piece in json_pieces(value, dumps):
+            if len(parts[-1]) > SEND_BYTES:
+                parts.append(bytearray())
+            parts[-1] += piece.encode(errors="backslashreplace")
+        super().__init__(None, status, {"content-length": str(sum(map(len, parts)))})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        while self.parts:
+            part = bytes(self.parts.pop(0))
+            await send({"type": "http.response.body", "body": part, "more_body": bool(self.parts)})
+            if self.parts:
+                await asyncio.sleep(0)  # `send` does not yield to a client that keeps up
+
+
 def json_response(value: Reply, status: int = 200) -> Response:
-    text = json.dumps(value.model_dump(), ensure_ascii=False, separators=(",", ":"))
-    return Response(text.encode(errors="backslashreplace"), status, media_type="application/json")
+    return JsonResponse(value, status)
 
 
 def error_response(path: str, failure: Failure) -> Response:
@@ -84,13 +118,22 @@ class Endpoint:
         return Exchange(self.serve)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.worker.budget.account() as charge:
+            await self.answer(scope, receive, send, charge)
+
+    async def answer(self, scope: Scope, receive: Receive, send: Send, charge: Callable[[int], None]) -> None:
         request = Request(scope, receive)
         try:
-            body = await read_body(request, self.options.max_body) if request.method == "POST" else None
-            reply = await asyncio.to_thread(self.handle, request, body, self.worker.loaded())
-            del body  # up to --max-body for each request in the queue
+            body = (
+                await read_body(request, self.options.max_body, charge) if request.method == "POST" else None
+            )
+            session, reply = await self.worker.budget.run(
+                len(body or b""), partial(self.handle, request, body)
+            )
+            del body  # its text lives on in the prompts, so its bytes stay charged
             if isinstance(reply, Encoder):
-                job = Job(reply.prompts, reply.streamed)
+                charge(TOKEN_BYTES * sum(len(each.prompt.tokens) for each in reply.prompts))
+                job = Job(session, reply.prompts, reply.streamed)
                 self.worker.submit(job)
         except ClientDisconnect:
             reply = error_response(scope["path"], client_left())
@@ -110,14 +153,16 @@ class Endpoint:
             if not job.done:
                 self.worker.abandon(job, client_left())
 
-    def handle(self, request: Request, body: bytearray | None, session: Session) -> Encoder | Response:
+    def handle(self, request: Request, body: bytearray | None) -> tuple[Session, Encoder | Response]:
         """Parses, validates, renders and tokenises, off the event loop and without the session's mutex."""
+        session = self.worker.loaded()
         given = validate(self.route.request, request.path_params if body is None else parse_json(body))
         reply = self.route.handler(given, session)
         if isinstance(reply, Generation):
             reply.encoder.begin(reply.prepare(session))
+            check_echo(reply.encoder.prompts)
         report_unused(given, request.scope["path"], self.reported)
-        return reply.encoder if isinstance(reply, Generation) else json_response(reply)
+        return session, reply.encoder if isinstance(reply, Generation) else json_response(reply)
 
     async def watch(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -129,7 +174,8 @@ class Endpoint:
         try:
             if job.failure:
                 return error_response(path, job.failure)
-            return await asyncio.to_thread(lambda: json_response(encoder.whole(events)))
+            size = SCORE_BYTES * (echoed_scores(job.prompts) + len(events) * scores_per_token(job.prompts[0]))
+            return await self.worker.budget.run(size, partial(encode_whole, encoder, events))
         except Exception as error:
             return error_response(path, failure_of(error))
 
@@ -143,17 +189,25 @@ class Endpoint:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             text, done, due = encoder.start(), False, time.monotonic() + self.options.keep_alive
+            scored, decoding = any(map(scores_per_token, job.prompts)), False
             while not done:
                 if text or time.monotonic() >= due:
                     await write(text or encoder.keep_alive())
                     due = time.monotonic() + self.options.keep_alive
                 events, done = await job.take(timeout=due - time.monotonic())
-                if len(events) > LARGE_BATCH or PromptScored in map(type, events):
-                    text = await asyncio.to_thread(encoder.encode, events)
-                else:
+                # Only a few plain tokens in mid-choice are sure to be cheap. A choice's first event may echo
+                # the prompt, and its last may repeat the reply.
+                kinds = set(map(type, events))
+                if decoding and not scored and Finished not in kinds and len(events) <= LARGE_BATCH:
                     text = encoder.encode(events)
+                    continue
+                decoding, text, waiting = Token in kinds and Finished not in kinds, "", deque(events)
+                while waiting:
+                    if text:
+                        await write(text)
+                    text = await asyncio.to_thread(encode_some, encoder, waiting)
             failure = job.failure
-            text += "" if failure else encoder.end()
+            text += "" if failure else await asyncio.to_thread(encoder.end)
         except Exception as error:
             text, failure = "", failure_of(error)
         if failure:
@@ -167,3 +221,33 @@ class Endpoint:
             message = f"the client read nothing for {self.options.send_timeout:g} s (--send-timeout)"
             log.warning("%s, so its reply was cancelled", message)
             self.worker.abandon(job, Failure(408, "client_not_reading", message))
+
+
+def encode_whole(encoder: Encoder, events: list[Event]) -> Response:
+    reply = encoder.whole(events)
+    response = json_response(reply)
+    dismantle(reply)
+    return response
+
+
+def encode_some(encoder: Encoder, events: deque[Event]) -> str:
+    """Takes events off the front and encodes them, until there is enough text to send."""
+    text = ""
+    while events and len(text) < SEND_BYTES:
+        text += encoder.encode([events.popleft()])
+    return text
+
+
+def scores_per_token(prompt: Prepared) -> int:
+    return 0 if prompt.request.logprobs is None else 1 + prompt.request.logprobs
+
+
+def echoed_scores(prompts: Sequence[Prepared]) -> int:
+    echoed = (each for each in prompts if each.request.prompt_logprobs)
+    return sum(len(each.prompt.tokens) * scores_per_token(each) * each.request.n for each in echoed)
+
+
+def check_echo(prompts: Sequence[Prepared]) -> None:
+    if (count := echoed_scores(prompts)) > MAX_ECHOED:
+        message = f"echo would return {count} log-probabilities, over the limit of {MAX_ECHOED}"
+        raise RequestError(f"{message}; lower n or logprobs, or send fewer prompts", "echo")

@@ -1,5 +1,6 @@
 """Gives each request an id, and reports it in the log, the audit log and the metrics."""
 
+import asyncio
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hybrid.errors import UsageError
 from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.request import Request
+from hybrid.serve.lines import LineWriter, StderrHandler
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.page import PAGE_PATHS
@@ -26,6 +28,7 @@ from hybrid.serve.page import PAGE_PATHS
 log = logging.getLogger("hybrid.serve")
 
 AUDIT_VERSION = 1
+AUDIT_BACKLOG_BYTES = 64 << 20  # a line may hold a whole prompt
 PROBE_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/ready"})
 ROUTINE_PATHS = PROBE_PATHS | PAGE_PATHS | {"/metrics"}  # polled often: logged only when refused
 REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)  # a proxy's or a client's own id is kept if it is plain
@@ -143,6 +146,11 @@ class Recorder:
         self.app = app
         self.metrics = metrics
         self.audit = AuditLog(options.audit_log, options.audit_prompts) if options.audit_log else None
+        self.writers = {"audit": self.audit.writer} if self.audit else {}
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, StderrHandler):
+                self.writers["stderr"] = handler.writer
+        metrics.log_writers = self.writers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered = Headers(scope=scope).get("x-request-id", "")
@@ -163,7 +171,7 @@ class Recorder:
             elif not message.get("more_body"):
                 # Before the last byte: a client that has its reply finds it in the metrics and the logs.
                 reported = True
-                self.report(record, scope)
+                await self.report(record, scope)
             await send(message)
 
         try:
@@ -173,9 +181,13 @@ class Recorder:
             raise
         finally:
             if not reported:
-                self.report(record, scope)
+                await self.report(record, scope)
 
-    def report(self, record: Record, scope: Scope) -> None:
+    def flush(self) -> None:
+        for writer in self.writers.values():
+            writer.flush(seconds=1)
+
+    async def report(self, record: Record, scope: Scope) -> None:
         if scope["path"] in ROUTINE_PATHS and record.status in (200, 304, 503):
             return
         facts = record.facts(scope)
@@ -185,7 +197,9 @@ class Recorder:
             self.metrics.refusals.labels(facts["reason"]).inc()
         log.info("request", extra={"facts": facts})
         if self.audit:
-            self.audit.append(record, facts)
+            await self.audit.append(record, facts)
+        for writer in self.writers.values():
+            await writer.caught_up()
 
 
 class AuditLog:
@@ -200,13 +214,21 @@ class AuditLog:
             self.write(b"")
         except OSError as error:
             raise UsageError(f"cannot write the audit log {path}: {error.strerror}") from error
+        self.writer = LineWriter(self.write_line, AUDIT_BACKLOG_BYTES)
 
-    def append(self, record: Record, facts: dict[str, Any]) -> None:
+    async def append(self, record: Record, facts: dict[str, Any]) -> None:
         line = {"version": AUDIT_VERSION, "time": timestamp(time.time()), "request_id": record.id} | facts
         if self.with_prompts and record.requests:
             line["prompts"] = [r.prompt if r.messages is None else r.messages for r in record.requests]
+        # A large prompt is encoded off the event loop, by the encoder that is written in Python.
+        pieces = json.JSONEncoder().iterencode(line)
+        text = await asyncio.to_thread("".join, pieces) if "prompts" in line else json.dumps(line)
+        if not self.writer.put(f"{text}\n".encode()):
+            log.warning("the audit log %s is not keeping up; its lines are lost", self.path)
+
+    def write_line(self, data: bytes) -> None:
         try:
-            self.write(json.dumps(line).encode() + b"\n")
+            self.write(data)
             self.failing = False
         except OSError as error:
             if not self.failing:
@@ -214,6 +236,7 @@ class AuditLog:
                     "cannot write the audit log %s: %s; its lines are lost", self.path, error.strerror
                 )
             self.failing = True
+            raise
 
     def write(self, data: bytes) -> None:
         """Appends in one system call, so that replicas may share the file."""
@@ -245,7 +268,7 @@ class Formatter(logging.Formatter):
 
 def configure(log_format: str) -> None:
     """Sends every library's log, and Python's warnings, to stderr in one format."""
-    handler = logging.StreamHandler()
+    handler = StderrHandler()
     handler.setFormatter(Formatter(as_json=log_format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 if TYPE_CHECKING:
+    from hybrid.serve.lines import LineWriter
     from hybrid.session import Session
 
 # From a cached prompt on a GPU to a whole context on a CPU.
@@ -23,10 +24,13 @@ class Metrics(Collector):
         session: "Callable[[], Session | None]",  # None while the model loads
         queue_depth: Callable[[], int],
         busy: Callable[[], bool] = lambda: False,
+        queue_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
         self.session = session
         self.queue_depth = queue_depth
         self.busy = busy
+        self.queue_bytes = queue_bytes
+        self.log_writers: dict[str, LineWriter] = {}  # by the log's name
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -53,6 +57,7 @@ class Metrics(Collector):
         session = self.session()
         for name, meaning, value in (
             ("queue_depth", "Requests waiting behind the running one.", self.queue_depth()),
+            ("queue_bytes", "Bytes held for requests, from their first to their reply.", self.queue_bytes()),
             ("model_loaded", "1 once the model has loaded.", session is not None),
             ("busy", "1 while a request is running.", self.busy()),
             ("on_gpu", "1 while the model runs on a GPU.", session is not None and session.on_gpu),
@@ -60,6 +65,12 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)
         fallbacks = session.fallbacks if session else 0
         yield CounterMetricFamily("hybrid_fallbacks", "Moves from the GPU to the CPU.", fallbacks)
+        dropped = CounterMetricFamily(
+            "hybrid_log_lines_dropped", "Lines that were not written.", labels=["log"]
+        )
+        for name, writer in self.log_writers.items():
+            dropped.add_metric([name], writer.dropped)
+        yield dropped
 
     def response(self) -> Response:
         return Response(generate_latest(self.registry), media_type="text/plain; version=0.0.4")

@@ -13,10 +13,12 @@ class ServeOptions:
     port: int = 8080  # 0: any free port
     api_key: str | None = field(default=None, repr=False)
     cors_origins: tuple[str, ...] = ()  # --cors-origin, once for each
-    max_queue: int = 32  # requests that may wait behind the running one
+    max_queue: int = 1024  # requests that may wait behind the running one
+    max_queue_bytes: int = 256 << 20  # that all requests together may hold, unparsed bodies included
     max_body: int = 32 << 20  # bytes
     drain_timeout: float = 30.0  # seconds that SIGTERM leaves accepted requests to finish
     stall_timeout: float = 300.0  # seconds without progress before liveness goes off
+    receive_timeout: float = 30.0  # seconds that a client may pause before its request is whole
     send_timeout: float = 10.0  # seconds that a client may leave its stream unread
     keep_alive: float = 5.0  # seconds of silence in a stream before a keep-alive is sent
     log_format: str = "text"  # text or json
@@ -33,6 +35,13 @@ class ServeOptions:
         for name in ("max_queue", "drain_timeout"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise UsageError(f"--{name.replace('_', '-')} must be 0 or more, not {getattr(self, name)}")
-        for name in ("max_body", "stall_timeout", "send_timeout", "keep_alive"):
+        for name in (
+            "max_queue_bytes",
+            "max_body",
+            "stall_timeout",
+            "receive_timeout",
+            "send_timeout",
+            "keep_alive",
+        ):
             if not 0 < getattr(self, name) < math.inf:
                 raise UsageError(f"--{name.replace('_', '-')} must be above 0, not {getattr(self, name)}")

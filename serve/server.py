@@ -10,7 +10,8 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -18,7 +19,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hybrid.errors import InferenceError, UsageError
-from hybrid.serve import logs
+from hybrid.serve import connections, logs
 from hybrid.serve.guard import Guard
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
@@ -33,6 +34,7 @@ log = logging.getLogger("hybrid.serve")
 SEND_BUFFER = 64 << 10  # the kernel's default grows to megabytes, and hides a client that has stopped reading
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep one, so that they close first
 SAVE_SECONDS = 60  # for the step in progress to end and the cache to be written
+BACKLOG = 4096  # connections that the kernel holds until they are accepted
 LAST_BYTES_SECONDS = 2
 SWITCH_SECONDS = 0.001  # how long a decode step or a probe waits for the GIL while a large request is parsed
 
@@ -57,7 +59,7 @@ def freeze_imports() -> None:
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
-        listener = socket.create_server(address, family=family)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         raise UsageError(
             f"cannot listen on {host}, port {port}: {error}; choose another --host or --port"
@@ -80,10 +82,18 @@ class Server(uvicorn.Server):
     ) -> None:
         self.options = options
         self.imported = imported  # called once the application has been imported
-        self.worker = worker = Worker(open_session, options)
-        self.metrics = Metrics(lambda: worker.session, lambda: len(worker.waiting), lambda: worker.busy)
+        self.max_connections, max_queue = connections.capacity(options)
+        self.worker = worker = Worker(open_session, replace(options, max_queue=max_queue))
+        self.metrics = Metrics(
+            lambda: worker.session,
+            lambda: len(worker.waiting),
+            lambda: worker.busy,
+            lambda: worker.budget.used,
+        )
+        self.recorder = logs.Recorder(Guard(self.dispatch, options, refuse), self.metrics, options)
         config = uvicorn.Config(
-            logs.Recorder(Guard(self.dispatch, options, refuse), self.metrics, options),
+            self.recorder,
+            http="h11",
             lifespan="off",
             ws="none",
             log_config=None,
@@ -112,10 +122,27 @@ class Server(uvicorn.Server):
         threading.Thread(target=self.work, name="worker", daemon=True).start()
         _ = self.app
         self.imported()
-        await super().startup(sockets)
+        await super().startup([])  # with no socket: `connections.accept` takes its place
+        state = self.server_state
+        connect = partial(
+            connections.Connection, self.options, config=self.config, server_state=state, app_state={}
+        )
+        self.accepting = [
+            asyncio.create_task(
+                connections.accept(listener, connect, state.connections, self.max_connections)
+            )
+            for listener in sockets or ()
+        ]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self.accepting:
+            task.cancel()
+        await asyncio.gather(*self.accepting, return_exceptions=True)
+        await super().shutdown(sockets)
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         super().run(sockets)
+        self.recorder.flush()
         if self.error:
             raise self.error
 

@@ -9,14 +9,19 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from hybrid.errors import HybridError, ModelChangedError, RequestError
 from hybrid.events import Event, Token
+from hybrid.request import Constraint, Request
 from hybrid.serve import logs
+from hybrid.serve.budget import Budget
 from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.options import ServeOptions
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
 
 log = logging.getLogger("hybrid.serve")
+
+FIRST_RELOAD, LONGEST_RELOAD = 0.5, 30.0  # seconds before a changed file is loaded; doubled at each failure
 
 
 class Job:
@@ -25,7 +30,8 @@ class Job:
     The worker never waits for a client. It appends, and wakes the loop only when there is something to send.
     """
 
-    def __init__(self, prompts: Sequence[Prepared], streamed: bool) -> None:
+    def __init__(self, session: Session, prompts: Sequence[Prepared], streamed: bool) -> None:
+        self.session = session  # that prepared the prompts
         self.prompts = prompts
         self.streamed = streamed
         self.record = logs.current()
@@ -80,6 +86,8 @@ class Worker:
         self.waiting: deque[Job] = deque()
         self.running: Job | None = None
         self.changed = threading.Condition()
+        self.budget = Budget(options.max_queue_bytes)
+        self.stale: str | None = None  # why the model must be loaded again, until it has been
         self.draining = False
         self.progressed = time.monotonic()
 
@@ -88,7 +96,7 @@ class Worker:
         """One of loading, ok, draining and stalled. Reading it takes no lock."""
         if self.running and time.monotonic() - self.progressed > self.options.stall_timeout:
             return "stalled"
-        return "draining" if self.draining else "ok" if self.session else "loading"
+        return "draining" if self.draining else "ok" if self.session and not self.stale else "loading"
 
     @property
     def busy(self) -> bool:
@@ -96,14 +104,37 @@ class Worker:
         return self.running is not None
 
     def loaded(self) -> Session:
-        if self.session is None:
-            raise Failure(503, "model_loading", "the model is still loading; try again shortly")
-        return self.session
+        """Returns the session, if it is fit for requests. It looks at files, so call it off the loop."""
+        if (session := self.session) and not self.stale:
+            try:
+                session.check_files()
+                return session
+            except ModelChangedError as error:
+                self.retire(session, error)
+        if self.stale:
+            raise self.reloading()
+        raise Failure(503, "model_loading", "the model is still loading; try again shortly")
+
+    def retire(self, session: Session, error: ModelChangedError) -> None:
+        """Has the model loaded again. Waiting jobs fail, since the new file may tokenise differently."""
+        with self.changed:
+            if session is self.session and not self.stale:
+                self.stale = f"{error.path} has been written to"
+                log.warning("%s; loading it again", self.stale)
+                for job in list(self.waiting):
+                    self.abandon(job, self.reloading())
+                self.changed.notify()
+
+    def reloading(self) -> Failure:
+        why = self.stale or "the model's file has been written to"
+        return Failure(503, "model_changed", f"{why}; the model is being loaded again, so try again shortly")
 
     def submit(self, job: Job) -> None:
         with self.changed:
             if self.draining:
                 raise shutting_down()
+            if self.stale or job.session is not self.session:
+                raise self.reloading()
             if len(self.waiting) + self.busy > self.options.max_queue:
                 message = f"the queue is at its limit of {self.options.max_queue} requests (--max-queue)"
                 raise Failure(503, "queue_full", f"{message}; try again shortly")
@@ -131,15 +162,37 @@ class Worker:
                 self.abandon(job, shutting_down())
 
     def run(self) -> None:
-        with contextlib.closing(self.open_session()) as session:
-            self.session = session
-            log.info("%s is ready on %s (%s)", session.name, session.backend, session.backend_detail)
-            while self.serve_next(session):
-                pass
+        session: Session | None = self.open_session()
+        while session:
+            with contextlib.closing(session):
+                build_grammar_tables(session)
+                with self.changed:
+                    self.session, self.stale = session, None
+                log.info("%s is ready on %s (%s)", session.name, session.backend, session.backend_detail)
+                while self.serve_next(session):
+                    pass
+            session = self.reload()
+
+    def reload(self) -> Session | None:
+        """Loads the model again, for as long as that takes. Returns None if the server is stopping."""
+        seconds, changed = FIRST_RELOAD, self.stale
+        while True:
+            with self.changed:
+                if self.changed.wait_for(lambda: self.draining, seconds):
+                    return None
+                self.session = None
+            try:
+                return self.open_session()
+            except (HybridError, OSError) as error:
+                self.stale, seconds = (
+                    f"{changed}, and does not load yet ({error})",
+                    min(2 * seconds, LONGEST_RELOAD),
+                )
+                log.error("%s", self.stale)
 
     def serve_next(self, session: Session) -> bool:
         with self.changed:
-            self.changed.wait_for(lambda: self.waiting or self.draining)
+            self.changed.wait_for(lambda: self.waiting or self.draining or self.stale)
             if not self.waiting:
                 return False
             self.progressed = time.monotonic()
@@ -160,9 +213,18 @@ class Worker:
                         self.progressed = time.monotonic()
                         job.record.see(event)
                         job.put(event)
+        except ModelChangedError as error:
+            self.retire(session, error)
+            return self.reloading()
         except BaseException as error:  # a panic in a Rust library is no Exception
             return failure_of(error)
         return None
+
+
+def build_grammar_tables(session: Session) -> None:
+    """Has llguidance index the vocabulary now. It holds the GIL meanwhile, which would stall the probes."""
+    with contextlib.suppress(RequestError):  # a model with no end token takes no constraint
+        session.prepare(Request(prompt=[0], constraint=Constraint("regex", "a")))
 
 
 def shutting_down() -> Failure:

@@ -32,7 +32,7 @@ class WatchedFile:
         if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns) or (
             now.st_ctime_ns != before.st_ctime_ns and self._sample() != self._sampled
         ):
-            raise ModelChangedError(f"{self.path} has been written to since it was loaded; load it again")
+            raise ModelChangedError(self.path)
         self._status = now
 
     def _sample(self) -> int:

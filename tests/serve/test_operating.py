@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from hybrid import validate
-from hybrid.serve import body
+from hybrid.serve import body, exchange
 from hybrid.serve.formats import completions, shared
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
@@ -21,6 +21,7 @@ def test_the_stated_limits_are_the_codes():
     ]
     assert stated == [
         ServeOptions.max_queue,
+        ServeOptions.max_queue_bytes,
         ServeOptions.max_body,
         body.MAX_NESTING,
         body.MAX_VALUES,
@@ -35,6 +36,7 @@ def test_the_stated_limits_are_the_codes():
         validate.MAX_STOPS,
         validate.MAX_STOP_LENGTH,
         validate.MAX_LOGPROBS,
+        exchange.MAX_ECHOED,
         MAX_BIASES,
         grammar.MAX_SCHEMA_CHARACTERS,
         template.MAX_SECONDS,
@@ -45,7 +47,7 @@ def test_the_stated_limits_are_the_codes():
 
 def test_the_stated_time_outs_are_the_defaults():
     stated = {flag: float(seconds) for flag, seconds in re.findall(r"`--([\w-]+)` \((\d+) s\)", MANUAL)}
-    flags = ("stall-timeout", "drain-timeout", "send-timeout", "keep-alive")
+    flags = ("stall-timeout", "drain-timeout", "receive-timeout", "send-timeout", "keep-alive")
     assert stated == {flag: getattr(ServeOptions, flag.replace("-", "_")) for flag in flags}
 
 

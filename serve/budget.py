@@ -1,0 +1,50 @@
+"""Bounds the memory that requests hold, from a body's first byte to the end of its reply."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from hybrid.serve.failure import Failure
+
+T = TypeVar("T")
+
+LARGE_BYTES = 256 << 10
+LARGE_SHARE = 0.75  # of the budget; the rest is kept for small requests, which uploads cannot then lock out
+TOKEN_BYTES = 40  # an id in a Python list
+
+
+class Budget:
+    """Counts the bytes of all requests against `--max-queue-bytes`. Use it on the event loop only."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.used = limit, 0
+        self.large_work = asyncio.Lock()
+
+    @contextlib.contextmanager
+    def account(self) -> Iterator[Callable[[int], None]]:
+        """Yields a function that adds to one request's bytes, or refuses it. A lone request always fits."""
+        held = 0
+
+        def charge(size: int) -> None:
+            nonlocal held
+            limit = self.limit * (LARGE_SHARE if held + size > LARGE_BYTES else 1)
+            if size and self.used > held and self.used + size > limit:
+                message = f"waiting requests are at their limit of {self.limit} bytes (--max-queue-bytes)"
+                raise Failure(503, "queue_full", f"{message}; try again shortly")
+            held, self.used = held + size, self.used + size
+
+        try:
+            yield charge
+        finally:
+            self.used -= held
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        """Runs work on `size` bytes of JSON off the event loop.
+
+        Large work takes turns, since it needs several times its size, and each thread delays the probes.
+        """
+        if size <= LARGE_BYTES:
+            return await asyncio.to_thread(work)
+        async with self.large_work:
+            return await asyncio.to_thread(work)
