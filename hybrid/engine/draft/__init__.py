@@ -42,7 +42,7 @@ class Drafting:
         self.ngram = Ngram() if self._most and settings.draft in ("auto", "ngram") else None
         self.network: Network | None = None
         self._runner: FallbackRunner | None = None
-        self.pace, self._odds = Pace(), Odds(0.7, memory=12)
+        self.pace, self._odds = Pace(), Odds(0.7, memory=24)
         self._unused_seconds = 0.0  # decoded since the network last proposed
         self._retry = self._from_network = False
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 ROW_COST = 0.12  # a drafted row's cost as a share of a plain step, until it has been measured
 BEST_ROW_COST = 0.03  # a lower measurement is noise, and would make any guess look worth trying
 WORST_ROW_COST = 0.9  # a near-certain draft is always tried, so that a bad measurement is corrected
+UNTRIED = 0.85  # an untimed length is given this share of the usual row cost, so that it gets tried
 MARGIN = 1.03  # a smaller expected gain is not worth the risk
 SAMPLES = 7
 STALE_POSITIONS = 2048  # attention makes steps dearer as the context grows
@@ -36,10 +37,15 @@ class Measure:
 
 
 class Pace:
-    """Models the cost of a step: verifying `k` drafted tokens takes `step * (1 + row * k)` seconds."""
+    """Models the cost of a step: verifying `k` drafted tokens takes `step * (1 + row * k)` seconds.
+
+    Each length has a `row` of its own, since the cost is not linear: the rows that fit one of the kernels'
+    tiles are nearly free, and the next starts a second pass.
+    """
 
     def __init__(self) -> None:
         self.step, self.row = Measure(), Measure(ROW_COST, ROW_COST)
+        self._rows: dict[int, Measure] = {}  # by length; `row` is measured over all lengths
         self._position = self._plain_steps = 0
 
     def known(self, position: int) -> bool:
@@ -49,28 +55,31 @@ class Pace:
     def record(self, position: int, drafted: int, seconds: float) -> None:
         if drafted:
             if self.known(position):
-                cost = (seconds / self.step.value - 1) / drafted
-                self.row.add(min(max(cost, BEST_ROW_COST), WORST_ROW_COST))
+                cost = min(max((seconds / self.step.value - 1) / drafted, BEST_ROW_COST), WORST_ROW_COST)
+                self._rows.setdefault(drafted, Measure()).add(cost)
+                self.row.add(cost)
             return
         if not self.known(position):
-            self.step = Measure()
+            self.step, self._rows = Measure(), {}
         self.step.add(seconds)
         self._position, self._plain_steps = position, self._plain_steps + 1
         if self._plain_steps % FORGET_STEPS == 0:
-            self.row.add(ROW_COST)
+            for row in (self.row, *self._rows.values()):
+                row.add(ROW_COST)
 
     def best(self, odds: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
         """Returns the draft length with the greatest expected speed-up, and that speed-up.
 
         `odds` gives each token's chance if those before it are accepted. Proposing one takes `token_seconds`.
         """
-        cost = self.row.value + token_seconds / self.step.value
+        proposing, untried = token_seconds / self.step.value, UNTRIED * min(self.row.value, ROW_COST)
         best, reach, expected = (0, MARGIN), 1.0, 1.0
         for count, chance in enumerate(odds, 1):
             reach *= chance
             expected += reach
-            if reach < cost:  # from here on, no token pays for its row
+            if reach < BEST_ROW_COST + proposing:  # from here on, no token pays for its row
                 break
-            if (speed := expected / (1 + cost * count)) > best[1]:
+            row = self._rows[count].value if count in self._rows else untried
+            if (speed := expected / (1 + (row + proposing) * count)) > best[1]:
                 best = count, speed
         return best

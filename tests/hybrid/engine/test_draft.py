@@ -308,5 +308,15 @@ def test_a_copy_with_edits_takes_long_drafts():
     assert simulated_cost(NOVEL + edited, len(NOVEL), 0.13) < 0.4
 
 
+@pytest.mark.parametrize("tile", [4, 8])
+def test_a_draft_stops_where_one_more_row_would_cost_a_second_pass(tile):
+    pace, lengths = Pace(), []
+    pace.record(0, 0, 1.0)
+    for _ in range(40):
+        lengths.append(count := pace.best([0.9] * 15)[0])
+        pace.record(0, count, 1 + 0.04 * count + count // tile)
+    assert set(lengths[20:]) == {tile - 1}
+
+
 def test_a_network_that_becomes_right_is_taken_up_again():
     assert simulated_cost(NOVEL, 1, 0.1, right=lambda at: at > 200) < 0.8
