@@ -41,7 +41,7 @@ def draw(results: list[dict[str, Any]]) -> str:
             for line, (who, figures) in enumerate(result["servers"].items()):
                 y = TOP + row * row_height + line * LINE
                 if figures is None:
-                    parts.append(text(x + 4, y + 12, f"{who} cannot run it"))
+                    parts.append(text(x + 4, y + 12, f"{who} did not start"))
                     continue
                 speed = figures[phase]
                 length = BAR * min(speed / result["limit"][phase], 1)

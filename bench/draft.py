@@ -4,10 +4,12 @@ Each figure is the median of rounds in which a session that drafts and one that 
 
 python -m bench.draft copy               copy and edit, on trained weights; target: 2x
 python -m bench.draft overhead MODEL     a reply that no drafter can guess; target: at most 3% slower
-python -m bench.draft verify MODEL       verifying 4 tokens against one step; target: 1.4 on the 4B shape
+python -m bench.draft verify MODEL       verifying 8 tokens against one step; target: 1.5 on the 4B shape
+python -m bench.draft simulate MODEL     a simulation of an MTP head that is right 70% of the time; aim: 1.6x
 """
 
 import argparse
+import random
 import statistics
 import tempfile
 import time
@@ -59,7 +61,10 @@ EDIT = [
 
 
 def compare(
-    model: str | Path, args: argparse.Namespace, ask: Callable[[hybrid.Session, int], Events]
+    model: str | Path,
+    args: argparse.Namespace,
+    ask: Callable[[hybrid.Session, int], Events],
+    prepare: Callable[[hybrid.Session, hybrid.Session], None] = lambda off, on: None,
 ) -> None:
     settings: dict[str, Any] = {"threads": args.threads, "backend": args.backend, "cache_disk": 0}
     ratios = []
@@ -68,6 +73,7 @@ def compare(
         hybrid.load(model, draft=args.draft, **settings) as on,
     ):
         print(f"{on.name} on {on.backend} ({on.backend_detail}), drafting {on.drafting}")
+        prepare(off, on)
         for turn in range(args.rounds):
             laps = race([ask(off, turn), ask(on, turn)])
             plain, reply = (fold(lap.events) for lap in laps)
@@ -114,6 +120,37 @@ def overhead(args: argparse.Namespace) -> None:
     compare(args.model, args, ask)
 
 
+def simulate(args: argparse.Namespace) -> None:
+    """Replays a known reply, since a head with random weights guesses nothing.
+
+    The head, the pacing and the decode loop all run as usual. Each of the head's guesses is then replaced:
+    by the reply's token with the chance `--acceptance`, and otherwise by a wrong one.
+    """
+    prompt, coin = [100 + at % 100 for at in range(args.prompt_tokens)], random.Random(0)
+
+    def ask(session: hybrid.Session, turn: int) -> Events:
+        options = {"temperature": 1, "top_k": 20, "seed": 0, "ignore_eos": True}
+        return session.generate(prompt, max_tokens=args.tokens, stream=True, **options)
+
+    def prepare(off: hybrid.Session, on: hybrid.Session) -> None:
+        known, runner = [*prompt, *fold(ask(off, 0)).token_ids], on._engine.runner
+        propose = runner.propose
+
+        def replay(token: int, count: int) -> list[int]:
+            propose(token, count)
+            at = len(runner.tokens) + 1
+            if known[at - 1] != token:
+                raise SystemExit("the reply is no longer the known one; this needs bit-identical steps")
+            rights = known[at : at + count]
+            return [right if coin.random() < args.acceptance else int(right == 0) for right in rights]
+
+        runner.propose = replay
+        print(f"A simulation: each drafted token is right with a chance of {args.acceptance:.0%}.")
+
+    args.draft = "mtp"
+    compare(args.model, args, ask, prepare)
+
+
 def verify(args: argparse.Namespace) -> None:
     weights = load_weights(hub.resolve(args.model, False))
     with closing(FallbackRunner(weights, Settings(backend=args.backend, threads=args.threads))) as runner:
@@ -138,7 +175,7 @@ def verify(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = {"copy": copy, "overhead": overhead, "verify": verify}
+    tasks = {"copy": copy, "overhead": overhead, "verify": verify, "simulate": simulate}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model", nargs="?", help=f"for copy, by default {TRAINED}")
@@ -150,10 +187,14 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256, help="the longest reply")
+    parser.add_argument("--acceptance", type=float, default=0.7, help="for simulate")
+    parser.add_argument("--prompt-tokens", type=int, default=64, help="for simulate")
     parser.add_argument("--show", action="store_true", help="print the last reply")
     args = parser.parse_args()
     if args.model is None and args.task != "copy":
         parser.error(f"{args.task} needs a model")
+    if args.task == "simulate" and (args.draft not in ("auto", "mtp") or not 0 <= args.acceptance <= 1):
+        parser.error("simulate drafts with mtp, and takes an --acceptance from 0 to 1")
     tasks[args.task](args)
 
 

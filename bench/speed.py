@@ -1,7 +1,7 @@
 """Measures prefill and decode beside other servers, as an HTTP client sees them.
 
     python -m bench.speed --llama LLAMA_CPP/build/bin --models FOLDER [--json OUT] [CASE ...]
-        [--peer 'ik_llama.cpp=IK/build/bin -rtr 1'] [--peer before=OLD/bin/hybrid]
+        [--peer 'ik_llama.cpp=IK/build/bin -rtr'] [--peer before=OLD/bin/hybrid]
 
 A case is SIZE-MIX, which prefills 512 tokens and decodes 64. Missing files are written to FOLDER.
     0.8b-Q4_K_M@8192                   starts after that many cached tokens
@@ -135,7 +135,7 @@ def model_file(case: Case, folder: Path) -> Path:
 
 
 def run(case: Case, peers: list[Peer], args: argparse.Namespace) -> Result:
-    """Measures a case. A peer that cannot run the file has no figures in it."""
+    """Measures a case. A peer that does not start on the file has no figures in it."""
     model, rng, count = model_file(case, args.models), random.Random(0), case.rounds or args.rounds
     with ExitStack() as running:
         servers, prefix = {}, words(rng, case.depth)
@@ -185,7 +185,7 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def cell(figures: dict[str, float] | None, form: str) -> str:
-    return form.format(**figures, gb=figures["peak_bytes"] / 1e9) if figures else "cannot run it"
+    return form.format(**figures, gb=figures["peak_bytes"] / 1e9) if figures else "did not start"
 
 
 def speed_table(results: list[Result]) -> str:
