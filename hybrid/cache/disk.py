@@ -10,28 +10,29 @@ search. A prompt may use only the start of an edge and branch off there, so no p
 
 import contextlib
 import hashlib
-import logging
+import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from hybrid.cache import records
-from hybrid.cache.folder import KV, STATE, Folder
+from hybrid.cache.folder import KV, MAX_FILES, REUSED_NS, STATE, Folder
 from hybrid.cache.identity import Identity
-from hybrid.cache.plan import NEAR, SHORT
+from hybrid.cache.plan import COSTLY, NEAR, SHORT
+from hybrid.cache.tolerance import Tolerance
 from hybrid.runtime.layout import Layout
-from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, clip, common_prefix
-
-log = logging.getLogger(__name__)
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
 STATE_NAME = re.compile(r"(\w+)-([0-9]{1,9})-([0-9a-f]{32})\.state")
 UNLIKELY_NS = 3600 * 10**9  # an unlikely checkpoint ranks as if it were this much older
 NOTE_BYTES = 64
-WARN_SECONDS = 600
+
+Rows = Callable[[int, int], Sequence[Segment]]  # gives the keys and values from a start to a stop
+States = Callable[[], Snapshot | None]  # gives a checkpoint's states, if they still exist
 
 
 @dataclass(frozen=True)
@@ -61,22 +62,9 @@ class Disk:
     def __init__(self, paths: Sequence[Path], layout: Layout, key: str, budget: int | None) -> None:
         self._layout, self._folder = layout, Folder(budget)
         self._identity = Identity(paths, self._folder)
-        self._warned: dict[object, float] = {}
+        self._edges: dict[str, tuple[tuple[int, int], Tokens]] = {}  # each file's inode and size, and tokens
+        self.tolerant = Tolerance(f"disk cache {self._folder.path}")
         self.key = key
-
-    @contextlib.contextmanager
-    def tolerant(self) -> Iterator[None]:
-        """Turns a failure into a warning. One that persists is repeated only now and then."""
-        try:
-            yield
-        except OSError as error:
-            kind, now = (type(error), error.errno), time.monotonic()
-            if isinstance(error, records.DamageError) or now >= self._warned.get(kind, now):
-                self._warned[kind] = now + WARN_SECONDS
-                reason = error.strerror or error
-                log.warning(
-                    "disk cache %s: %s; some prompts will be prefilled again", self._folder.path, reason
-                )
 
     def find(self, tokens: Tokens, beyond: int) -> list[int]:
         """Lists the positions past `beyond` that have states on disk, the furthest first.
@@ -89,74 +77,88 @@ class Disk:
 
     def known(self, tokens: Tokens) -> int:
         """Returns the length of the longest prefix of the tokens that a saved prompt shares."""
-        edges = self._follow(tokens) if self._identity.known else []
+        edges = self.edges(tokens)
         return edges[-1].stop if edges else 0
 
-    def load(self, tokens: Tokens, shared: tuple[Segment, ...] = ()) -> Snapshot:
-        """Loads the checkpoint after the tokens, reading only the keys and values that follow `shared`."""
-        layout, segments = self._layout, shared
-        for edge in self._follow(tokens):
-            if edge.stop > (covered := segments[-1].stop if segments else 0):
-                with self._open(edge.name) as reader:
-                    if common_prefix(reader.tokens, tokens[edge.start :]) < edge.stop - edge.start:
-                        raise FileNotFoundError(edge.name)  # evicted, and written anew for another prompt
-                    rows = len(reader.tokens)
-                    layers = reader.arrays([(rows, *layout.kv_row)] * layout.kv_layers, layout.kv_dtype)
-                segments += clip([Segment(edge.start, edge.start + rows, layers)], covered, edge.stop)
-        if not segments or segments[-1].stop < len(tokens):
-            raise FileNotFoundError("the keys and values have been evicted")
+    def states(self, tokens: Tokens) -> Snapshot:
+        """Loads the states after the tokens, without keys and values."""
         with self._open(self._name(Prefixes(tokens), len(tokens), STATE)) as reader:
-            states = reader.arrays(layout.states, np.float32)
-        return Snapshot(tokens.copy(), tuple(state.view(np.float32) for state in states), segments)
+            states = tuple(state.view(np.float32) for state in reader.arrays(self._layout.states, np.float32))
+        return Snapshot(tokens.copy(), states, (), int(reader.tokens[0]))
 
-    def save(
-        self,
-        tokens: Tokens,
-        likely: bool,
-        take: Callable[[int], Snapshot | None],
-        pause: Callable[[], object] = lambda: None,
-    ) -> None:
-        """Writes the checkpoint after the tokens if it is worth its bytes, or else renews the one before it.
+    def edges(self, tokens: Tokens) -> list[Edge]:
+        """Lists the edges along the tokens, up to the first that is missing or damaged."""
+        edges, prefixes, at = [], Prefixes(tokens), 0
+        with self.tolerant(), contextlib.suppress(FileNotFoundError):
+            while self._identity.known and at < len(tokens):
+                name = self._name(prefixes, at + 1, KV)
+                if not (alike := common_prefix(self._tokens_in(name), tokens[at:])):
+                    raise records.DamageError(Path(name), "it holds other tokens")
+                edges.append(Edge(name, at, at := at + alike))
+        return edges
 
-        `take(position)` gives the states, and the keys and values from that position on, if they still exist.
+    def rows(self, tokens: Tokens, edge: Edge) -> Segment:
+        """Loads the keys and values of one edge along the tokens."""
+        layout = self._layout
+        with self._open(edge.name) as reader:
+            if common_prefix(reader.tokens, tokens[edge.start :]) < edge.stop - edge.start:
+                self._edges.pop(edge.name, None)
+                raise FileNotFoundError(edge.name)  # evicted, and written anew for another prompt
+            count = len(reader.tokens)
+            layers = reader.arrays([(count, *layout.kv_row)] * layout.kv_layers, layout.kv_dtype)
+        return Segment(edge.start, edge.start + count, layers).view(edge.start, edge.stop)
+
+    def save(self, tokens: Tokens, rank: int, rows: Rows, states: States | None, gap: int = NEAR) -> int:
+        """Writes the checkpoint after the tokens, unless one on disk lies at most `gap` tokens before it.
+
+        Without `states` it writes only keys and values, if more than `gap` tokens lack them. Returns how
+        many of the tokens have their keys and values on disk.
         """
         if len(tokens) <= SHORT:
-            return
-        self._identity.digest(pause)
+            return 0
+        model = self._model()
         self._identity.check()
-        model, edges = self._model(), self._follow(tokens)
+        edges = self.edges(tokens)
         covered = edges[-1].stop if edges else 0
         before = next(iter(self._states(model, tokens[:covered], 0)), 0)
-        rank = time.time_ns() - (0 if likely else UNLIKELY_NS)
-        for edge in edges:
-            self._folder.promote(edge.name, edge_rank(rank, edge.start))
-        if len(tokens) - before <= NEAR:
-            self._folder.promote(self._name(Prefixes(tokens), before, STATE), rank)
-        else:
+        self._promote(edges, tokens[:before] if len(tokens) - before <= NEAR else None, rank)
+        if len(tokens) - (before if states else covered) > gap:
             starts = range(covered, len(tokens), records.MAX_TOKENS)
             size = self._layout.state_bytes + (len(tokens) - covered) * self._layout.token_bytes
             size += (1 + len(starts)) * records.OVERHEAD + NOTE_BYTES
-            if not self._folder.make_room(size, 2 + len(starts), rank):
-                return
-            if (snapshot := take(covered)) and len(snapshot.tokens) == len(tokens):
-                self._write(snapshot, starts, rank)
+            if not self._folder.make_room(size, 2 + len(starts), rank, {edge.name for edge in edges}):
+                return covered
+            self._write(tokens, starts, rank, rows, states)
+            covered = len(tokens)
         self._identity.note(edge_rank(rank, 0))
+        return covered
 
-    def _write(self, snapshot: Snapshot, starts: range, rank: int) -> None:
+    def renew(self, tokens: Tokens, edges: Sequence[Edge]) -> None:
+        """Ranks the checkpoint after the tokens, and its edges, as reused just now."""
+        self._promote(edges, tokens, rank_now(len(tokens), likely=True, reused=True))
+
+    def _promote(self, edges: Sequence[Edge], checkpoint: Tokens | None, rank: int) -> None:
+        for edge in edges:
+            self._folder.promote(edge.name, edge_rank(rank, edge.start))
+        if checkpoint is not None:
+            self._folder.promote(self._name(Prefixes(checkpoint), len(checkpoint), STATE), rank)
+
+    def _write(self, tokens: Tokens, starts: range, rank: int, rows: Rows, states: States | None) -> None:
         """Writes the edges and then the states, so that states are never found without keys and values."""
-        tokens, prefixes = snapshot.tokens, Prefixes(snapshot.tokens)
+        prefixes = Prefixes(tokens)
         for start in starts:
-            name, stop = self._name(prefixes, start + 1, KV), start + starts.step
-            record = records.encode(name, tokens[start:stop], self._rows(snapshot.segments, start, stop))
-            self._folder.write(name, record, edge_rank(rank, start))
-        name = self._name(prefixes, len(tokens), STATE)
-        self._folder.write(name, records.encode(name, tokens[:0], snapshot.states), rank)
-
-    def _rows(self, segments: Sequence[Segment], start: int, stop: int) -> Iterable[records.Array]:
-        inside = [segment for segment in segments if segment.start < stop and segment.stop > start]
-        for layer in range(self._layout.kv_layers):
-            for segment in inside:
-                yield segment.layers[layer][max(0, start - segment.start) : stop - segment.start]
+            stop = min(start + starts.step, len(tokens))
+            segments = rows(start, stop)  # before the name is made: copying from a GPU changes the cache key
+            name = self._name(prefixes, start + 1, KV)
+            arrays = (each.layers[layer] for layer in range(self._layout.kv_layers) for each in segments)
+            record = records.encode(name, tokens[start:stop], arrays)
+            if inode := self._folder.write(name, record, edge_rank(rank, start)):
+                size = records.OVERHEAD + (stop - start) * self._layout.token_bytes
+                self._remember(name, (inode, size), tokens[start:stop].copy())
+            segments = ()  # freed before the next are copied
+        if states and (snapshot := states()):
+            name, lag = self._name(prefixes, len(tokens), STATE), np.array([snapshot.lag], np.int32)
+            self._folder.write(name, records.encode(name, lag, snapshot.states), rank)
 
     def _family(self) -> str:
         """Returns the first part of MODEL, which is known without reading the model."""
@@ -174,16 +176,20 @@ class Disk:
         prefixes = Prefixes(tokens)
         return [position for position, digest in saved if prefixes.hash(position) == digest][::-1]
 
-    def _follow(self, tokens: Tokens) -> list[Edge]:
-        """Lists the edges along the tokens, up to the first that is missing or damaged."""
-        edges, prefixes, at = [], Prefixes(tokens), 0
-        with self.tolerant(), contextlib.suppress(FileNotFoundError):
-            while at < len(tokens):
-                with self._open(name := self._name(prefixes, at + 1, KV)) as reader:
-                    if not (alike := common_prefix(reader.tokens, tokens[at:])):
-                        raise records.DamageError(Path(name), "it holds other tokens")
-                edges.append(Edge(name, at, at := at + alike))
-        return edges
+    def _tokens_in(self, name: str) -> Tokens:
+        """Returns an edge's tokens. A file is read once, so following a known prompt reads nothing."""
+        status = os.stat(self._folder.path / name)
+        signature, known = (status.st_ino, status.st_size), self._edges.get(name)
+        if known and known[0] == signature:
+            return known[1]
+        with self._open(name) as reader:
+            self._remember(name, signature, reader.tokens)
+            return reader.tokens
+
+    def _remember(self, name: str, signature: tuple[int, int], tokens: Tokens) -> None:
+        if len(self._edges) > MAX_FILES:
+            self._edges = {}
+        self._edges[name] = signature, tokens
 
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[records.Reader]:
@@ -196,6 +202,13 @@ class Disk:
             with contextlib.suppress(OSError):
                 self._folder.remove(name)
             raise
+
+
+def rank_now(length: int, likely: bool, reused: bool) -> int:
+    """Ranks a checkpoint after `length` tokens that is in use now."""
+    if reused and likely and length >= COSTLY:
+        return time.time_ns() + REUSED_NS
+    return time.time_ns() - (0 if likely else UNLIKELY_NS)
 
 
 def edge_rank(rank: int, start: int) -> int:

@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ DEFAULT_BUDGET = 8 << 30
 SPARE = 1 << 30  # the default budget leaves this much of the disk free
 MAX_FILES = 4096  # bounds the time that a listing takes
 ABANDONED_NS = 600 * 10**9  # a partial file of this age was left by a process that died
+REUSED_NS = 4 * 86_400 * 10**9  # what has been reused ranks as if it were this much newer: a long weekend
+PROTECTED = 16  # the checkpoints of highest rank, which never make room for one of lower rank
 
 
 class Folder:
@@ -43,8 +45,12 @@ class Folder:
                 files.append((status.st_mtime_ns, status.st_size, name))
         return sorted(files)
 
-    def make_room(self, size: int, count: int, rank: int) -> bool:
-        """Removes files below `rank` until `count` more of `size` bytes in all fit. False if they cannot."""
+    def make_room(self, size: int, count: int, rank: int, needed: Collection[str] = ()) -> bool:
+        """Removes files, the lowest rank first, until `count` more of `size` bytes in all fit, if they can.
+
+        A file above `rank` goes only if PROTECTED checkpoints rank higher still, so that a folder full of
+        reused checkpoints stays open to new ones. The `needed` files never go.
+        """
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if self.path.stat().st_mode & 0o077:
             self.path.chmod(self.path.stat().st_mode & 0o700)
@@ -55,12 +61,15 @@ class Folder:
             budget = min(budget, used + shutil.disk_usage(self.path).free - SPARE)
             if budget < size <= DEFAULT_BUDGET:
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
+        ranks = [other for other, _, name in files if name.endswith(STATE)]
+        rank = max(rank, ranks[-PROTECTED]) if len(ranks) > PROTECTED else rank
         doomed, used, count = [], used + size, len(files) + count
         for other, other_size, name in files:
             if name.endswith(PARTIAL):
                 goes = other < now - ABANDONED_NS
             else:  # a time in the future, from a clock that was wrong, must not hold its room for ever
-                goes = (used > budget or count > MAX_FILES) and not rank <= other <= now + ABANDONED_NS
+                stays = name in needed or rank <= other <= now + REUSED_NS + ABANDONED_NS
+                goes = (used > budget or count > MAX_FILES) and not stays
             if goes:
                 doomed.append(name)
                 used, count = used - other_size, count - 1
@@ -70,16 +79,22 @@ class Folder:
             self.remove(name)
         return True
 
-    def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> None:
-        """Writes a file atomically. It is not synced: a torn file fails its checksum, and is a miss."""
+    def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> int | None:
+        """Writes a file atomically, and returns its inode; None if the name is taken.
+
+        The file is not synced: a torn one fails its checksum, and is a miss.
+        """
         descriptor, partial = tempfile.mkstemp(PARTIAL, dir=self.path)
         try:
             with open(descriptor, "wb") as stream:
                 stream.writelines(parts)
+                inode = os.fstat(descriptor).st_ino
             # Another process may have been quicker, and be building on its file.
-            if not (self.path / name).exists():
-                os.replace(partial, self.path / name)
-                os.utime(self.path / name, ns=(rank, rank))
+            if (self.path / name).exists():
+                return None
+            os.replace(partial, self.path / name)
+            os.utime(self.path / name, ns=(rank, rank))
+            return inode
         finally:
             Path(partial).unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import xxhash
@@ -42,10 +42,9 @@ class Identity:
             if re.fullmatch("[0-9a-f]{32}", digest) and stream.read(32) == self._seal(digest):
                 self.known = digest
 
-    def digest(self, pause: Callable[[], object] = lambda: None) -> str:
-        """Returns the digest, reading the files if it must, with a `pause` between blocks. Thread-safe."""
+    def digest(self) -> str:
+        """Returns the digest, reading the files if it must. Thread-safe."""
         while self.known is None:
-            pause()
             with self._lock:
                 if self.known is None:
                     self._advance()

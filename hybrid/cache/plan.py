@@ -14,6 +14,7 @@ LIKELY, POSSIBLE, UNLIKELY = 1.0, 0.5, 0.0
 # so a prompt may resume 2 x 28 tokens early. That leaves 8 of the 64 for a message's role header.
 NEAR = 28
 SHORT = 2 * NEAR  # a checkpoint within this many tokens of the start is not worth a file
+COSTLY = 512  # a shorter prompt is written to disk only once something has resumed from it
 HEADER = 32  # a last boundary this close to the prompt's end is taken to start the generation header
 INTERVAL, MAX_INTERVALS = 1024, 16  # the spacing of stops inside long text, and the most in one prompt
 # A second question about the same document differs only near the end of the last message, so stops go there.

@@ -1,39 +1,48 @@
 """Stores and finds checkpoints, in memory first and then on disk, and plans where to take new ones."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from hybrid import host
 from hybrid.cache import plan
-from hybrid.cache.disk import Disk
+from hybrid.cache.backlog import Backlog
+from hybrid.cache.disk import Disk, Edge, rank_now
+from hybrid.cache.nodes import Checkpoint
 from hybrid.cache.tree import Source, Tree
-from hybrid.cache.writer import DiskWriter
-from hybrid.runtime import footprint
+from hybrid.cache.writer import DiskWriter, Gather
 from hybrid.runtime.layout import Layout
-from hybrid.runtime.snapshot import Segment, Snapshot, Tokens
-from hybrid.settings import Settings
+from hybrid.runtime.slots import Range, gaps
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
 LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as prefilling this many tokens
 
 
 class PromptCache:
-    """Holds one model's checkpoints. One thread at a time may use it; `busy` is safe from any thread."""
+    """Holds one model's checkpoints. One thread at a time may use it.
 
-    def __init__(self, model_paths: Sequence[Path], layout: Layout, key: str, settings: Settings) -> None:
-        self._tree = Tree(
-            layout, footprint.default_ram_budget() if settings.cache_ram is None else settings.cache_ram
-        )
+    It copies no keys and values that a sequence holds. The owner passes them to `tree.keep` before they are
+    overwritten, and `gather` fetches them for the disk, on the writer's thread.
+    """
+
+    def __init__(
+        self, paths: Sequence[Path], layout: Layout, key: str, ram: int, disk: int | None, gather: Gather
+    ) -> None:
+        self.tree, self._ram, self._gather = Tree(layout, ram), ram, gather
+        self._backlog = Backlog(self.tree)
+        self._asked = 0  # the length of the last request's prompt
+        self._loaded = 0  # the position that the running request loaded from disk
         self._disk: Disk | None = None
         self._writer: DiskWriter | None = None
-        if settings.cache_disk != 0:
-            self._disk = Disk(model_paths, layout, key, settings.cache_disk)
-            self._writer = DiskWriter(self._tree, self._disk)
+        if disk != 0:
+            self._disk = Disk(paths, layout, key, disk)
+            self._writer = DiskWriter(self.tree, self._backlog, self._disk, gather, layout.state_bytes)
 
     @property
     def nbytes(self) -> int:
         """The bytes of the memory budget that are in use."""
-        return self._tree.nbytes
+        return self.tree.nbytes
 
     @property
     def on_disk(self) -> bool:
@@ -42,45 +51,81 @@ class PromptCache:
 
     def has_room(self, length: int) -> bool:
         """Returns whether memory or disk could take a checkpoint after this many tokens."""
-        return self.on_disk or self._tree.fits(length)
+        return self.on_disk or self.tree.fits(length)
 
     def covers(self, tokens: Tokens) -> bool:
         """Returns whether a checkpoint in memory is so near the tokens' end that a new one adds little."""
-        return len(tokens) - self._tree.match(tokens)[0] <= plan.NEAR
+        return len(tokens) - self.tree.match(tokens)[0] <= plan.NEAR
 
-    def fetch(self, tokens: Tokens, beyond: int) -> Snapshot | None:
-        """Finds the furthest checkpoint along the tokens past `beyond`. One from disk is kept in memory."""
-        if disk := self._disk:
-            for position in self._disk_positions(tokens, max(beyond, self._tree.match(tokens)[0])):
-                prefix = tokens[:position]
-                with disk.tolerant(), contextlib.suppress(FileNotFoundError):
-                    load = partial(disk.load, prefix)
-                    return self._tree.add(prefix, plan.POSSIBLE, load) or load()
-        snapshot = self._tree.nearest(tokens)
-        return snapshot if snapshot and len(snapshot.tokens) > beyond else None
-
-    def store(self, tokens: Tokens, odds: float, source: Source) -> None:
-        """Keeps a checkpoint after the tokens, calling `source` for it only once there is room.
-
-        One that is larger than the whole memory budget goes straight to disk, or nowhere.
-        """
-        if self._tree.fits(len(tokens)):
-            self._tree.add(tokens, odds, source)
-        elif self._disk:
+    def positions(self, tokens: Tokens, beyond: int) -> list[int]:
+        """Lists the checkpoints along the tokens past `beyond`, the best first."""
+        held = [node.stop for node, _ in self.tree.checkpoints(tokens) if node.stop > beyond]
+        saved: list[int] = []
+        if self._disk and len(tokens) > max([beyond, *held]) + LOAD_TOKENS:
             with self._disk.tolerant():
-                self._disk.save(tokens, odds > 0, lambda start: source((Segment(0, start, ()),)))
+                saved = self._disk.find(tokens, beyond + LOAD_TOKENS)
+        return sorted({*held, *saved}, key=lambda at: (at if at in held else at - LOAD_TOKENS, -at))[::-1]
 
-    def share(self, tokens: Tokens, source: Source) -> Snapshot:
-        """Returns a checkpoint after the tokens: the cache's own if it has room, else a separate copy."""
-        return self._tree.add(tokens, plan.POSSIBLE, source) or source(())
+    @contextmanager
+    def open(self, tokens: Tokens, missing: Sequence[Range]) -> Iterator[tuple[Snapshot, Iterator[Segment]]]:
+        """Lends the states after the tokens, and yields the `missing` rows a block at a time.
 
-    def visit(self, prompt: Tokens) -> None:
-        """Notes a request, so that the checkpoints along its prompt count as recently used."""
-        self._tree.visit(prompt)
+        States from disk are kept in memory. Raises FileNotFoundError if a part is no longer anywhere.
+        """
+        disk, held = self._disk, [(segment.start, segment.stop) for segment in self.tree.segments(tokens)]
+        needed = max((stop for rows in missing for _, stop in gaps(held, *rows)), default=0)
+        in_memory = self.tree.match(tokens)[0] == len(tokens)
+        edges = disk.edges(tokens) if disk and (missing or not in_memory) else []
+        if needed > (saved := edges[-1].stop if edges else 0):
+            if in_memory:
+                self.tree.drop(self.tree.checkpoints(tokens)[-1][0])
+            raise FileNotFoundError("the keys and values have been evicted")
+        if disk and not in_memory:
+            self.tree.add(tokens, plan.POSSIBLE, partial(disk.states, tokens))
+            self.tree.mark_saved(tokens[:saved])
+            self._loaded = len(tokens)
+            with disk.tolerant():
+                disk.renew(tokens, edges)
+        with self.tree.lend(tokens) as lent:
+            if not (snapshot := lent or (disk and disk.states(tokens))):
+                raise FileNotFoundError("the states have been evicted")
+            yield snapshot, (block for rows in missing for block in self._blocks(tokens, *rows, edges))
 
-    def dismiss(self, tokens: Tokens) -> None:
-        """Notes that no prompt is expected to continue the tokens."""
-        self._tree.dismiss(tokens)
+    def store(self, tokens: Tokens, odds: float, source: Source, in_prompt: bool = False) -> None:
+        """Keeps a checkpoint after the tokens, calling `source` for its states only once there is room.
+
+        If the memory budget is smaller than one state, a likely checkpoint goes straight to disk.
+        """
+        if checkpoint := self.tree.add(tokens, odds, source):
+            checkpoint.reused |= odds == plan.LIKELY and self._backlog.continuing
+            self._mark(checkpoint, len(tokens), odds, in_prompt)
+            if self._writer:
+                self._backlog.hasten()
+                self._writer.wake()
+        elif self._disk and not self.tree.fits(len(tokens)) and odds and self._backlog.wants(len(tokens)):
+            with self._disk.tolerant():
+                rank = rank_now(len(tokens), likely=True, reused=False)
+                self._disk.save(tokens, rank, partial(self._gather, tokens), source)
+
+    def visit(self, prompt: Tokens, held: Tokens, urgent: bool) -> None:
+        """Notes a request's prompt, which is `urgent`, or the history that is read ahead after a request.
+
+        `held` is where the last request ended. If the prompt goes on from that request with its reply
+        written differently, no prompt is expected to continue the reply as it was.
+        """
+        passed = self.tree.checkpoints(prompt)
+        if not urgent or any(c.tip and node.stop >= self._asked - plan.HEADER for node, c in passed):
+            shared = max(self._asked, common_prefix(held, prompt))
+            for node, checkpoint in self.tree.checkpoints(held):
+                if node.stop > shared and node.used == self.tree.requests:
+                    checkpoint.odds = 0.0
+                    self._backlog.forgive(checkpoint)
+        if urgent:
+            self._asked, self._loaded = len(prompt), 0
+            self.tree.visit(prompt)
+            self._backlog.begin(prompt)
+            if self._writer:
+                self._writer.begin()
 
     def plan_stops(
         self, prompt: Tokens, resumed: int, boundaries: Sequence[int], urgent: bool
@@ -90,18 +135,19 @@ class PromptCache:
         `boundaries` are the messages' starts. A request's prompt is `urgent`; a read-ahead's is not.
         """
         # The last checkpoint. One lies within NEAR of any state that was resumed from, if only on disk.
-        start = max(self._tree.match(prompt[:resumed])[0], resumed - plan.NEAR)
+        start = max(self.tree.match(prompt[:resumed])[0], resumed - plan.NEAR)
         if urgent:
-            known = self._tree.match(prompt)[1]
+            known = self.tree.match(prompt)[1]
             if self._disk and len(prompt) - known > plan.NEAR:
                 known = max(known, self._disk.known(prompt))
             stops = plan.prompt_stops(start, len(prompt), boundaries, known)
             # Each request renews the end of the system prompt, and the checkpoint that a retry would need.
-            system = min((at for at in boundaries if at > 0), default=start + 1)
+            system = min((at for at in boundaries if at > 0), default=len(prompt))
+            self._resumed(prompt[:resumed], system)
             if system <= start:
-                self._tree.favour(prompt[:system], plan.POSSIBLE)
+                self._favour(prompt[:system], plan.POSSIBLE)
             if not any(at > resumed and odds == plan.LIKELY for at, odds in stops.items()):
-                self._tree.favour(prompt[:start], plan.LIKELY)
+                self._favour(prompt[:start], plan.LIKELY)
         else:
             stops = plan.message_stops(start, len(prompt), boundaries)
         return {at: odds for at, odds in stops.items() if at > resumed and self.has_room(at)}
@@ -111,26 +157,58 @@ class PromptCache:
         if self._disk:
             self._disk.key = key
 
-    def busy(self) -> None:
-        """Pauses writing to disk, because a request has arrived."""
-        if self._writer:
-            self._writer.busy()
+    def shrink(self) -> bool:
+        """Frees half of the memory in use, because the process has run out. Returns whether any was freed."""
+        before = self.nbytes
+        self.tree.budget = before // 2
+        self.tree.thin()
+        return self.nbytes < before
 
     def idle(self) -> None:
-        """Lets writing to disk go on, because a request has ended."""
+        """Notes that a request has ended. A budget that has shrunk grows again into half of what is free."""
+        if self.tree.budget < self._ram:
+            self.tree.budget = min(self._ram, self.nbytes + host.available() // 2)
         if self._writer:
-            self._writer.idle()
+            self._backlog.rest()
+            self._writer.wake()
 
     def close(self) -> None:
         """Writes what is worth saving, and frees the memory."""
         if self._writer:
             self._writer.flush()
-        self._tree.clear()
+        self.tree.clear()
         self._disk = self._writer = None
 
-    def _disk_positions(self, tokens: Tokens, beyond: int) -> list[int]:
-        """Lists the checkpoints on disk that lie far enough past `beyond` to repay loading them."""
-        if self._disk and len(tokens) > beyond + LOAD_TOKENS:
-            with self._disk.tolerant():
-                return self._disk.find(tokens, beyond + LOAD_TOKENS)
-        return []
+    def _blocks(self, tokens: Tokens, start: int, stop: int, edges: Sequence[Edge]) -> Iterator[Segment]:
+        """Yields a prompt's rows from `start` to `stop`, each block from memory if it is there."""
+        while start < stop:
+            block = next((s for s in self.tree.segments(tokens) if s.start <= start < s.stop), None)
+            if not block:
+                edge = next((edge for edge in edges if start < edge.stop), None)
+                if not (self._disk and edge):
+                    raise FileNotFoundError("the keys and values have been evicted")
+                block = self._disk.rows(tokens, edge)
+            yield block.view(start, stop)
+            start = block.stop
+
+    def _resumed(self, tokens: Tokens, system: int) -> None:
+        """Notes whether a request resumed from the end of a conversation, or from a prefix that many share.
+
+        A file does not say which it is, so one past the system prompt is taken to end a conversation.
+        """
+        passed = self.tree.checkpoints(tokens)
+        tip = passed[-1][1].tip if passed else len(tokens) > plan.SHORT and not self.tree.fits(len(tokens))
+        if tip or self._loaded > system:
+            self._backlog.go_on(tokens)
+        else:
+            self._favour(tokens, plan.POSSIBLE)
+
+    def _favour(self, tokens: Tokens, odds: float) -> None:
+        """Raises the odds of the last checkpoint along the tokens, which the running request has reused."""
+        for node, checkpoint in self.tree.checkpoints(tokens)[-1:]:
+            checkpoint.odds, checkpoint.reused = max(checkpoint.odds, odds), True
+            self._mark(checkpoint, node.stop, odds, in_prompt=True)
+
+    def _mark(self, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool) -> None:
+        checkpoint.tip |= odds == plan.LIKELY
+        self._backlog.owe(checkpoint, length, odds, in_prompt)

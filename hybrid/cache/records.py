@@ -2,6 +2,8 @@
 
     magic and version (8 bytes) | token count (4) | tokens (4 each) | checksum (8) | arrays | checksum (8)
 
+A file of states has one number in place of tokens: the sequence's rotary lag.
+
 A checksum covers the file's name and everything before it. The arrays' shapes come from the model, never
 from the file, so a file cannot make the reader allocate or pass on anything unexpected.
 """
@@ -20,12 +22,12 @@ from hybrid.kernels.pages import allocate_together
 from hybrid.runtime.layout import Shape
 from hybrid.runtime.snapshot import Tokens
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"HYBRID" + VERSION.to_bytes(2, "little")
 HEAD = struct.Struct("<8sI")
 CHECKSUM_BYTES = 8
 OVERHEAD = HEAD.size + 2 * CHECKSUM_BYTES
-MAX_TOKENS = 1024
+MAX_TOKENS = 512  # in one file, whose keys and values are in memory while it is read or written
 
 Array = NDArray[np.generic]
 

@@ -1,67 +1,89 @@
-"""Writes checkpoints to disk on a thread of its own, while the session is idle."""
+"""Writes checkpoints to disk on a thread of its own, for which no request waits."""
 
 import contextlib
-import math
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
-from hybrid.cache.disk import Disk
+from hybrid.cache import plan
+from hybrid.cache.backlog import Backlog, Offer
+from hybrid.cache.disk import Disk, rank_now
+from hybrid.cache.nodes import Debt
 from hybrid.cache.tree import Tree
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens
 
-QUIET_SECONDS = 0.2  # of idleness before writing: requests come in bursts
-OVERDUE_SECONDS = 30.0  # after which a session that is never idle writes all the same
+Gather = Callable[[Tokens, int, int], list[Segment]]  # gives a prompt's rows from a start to a stop
+
+# How far the disk may fall behind a conversation. A kill may cost 2,048 tokens, and the rest of those allows
+# for the ones that arrive during a write.
+STRIDE = 1792
+PREFILL_SECONDS = 30.0  # between the states that are written in the middle of a long prefill
+STATES_BYTES = 512 << 20  # a conversation with this much of states on disk gets no optional ones
+POLL_SECONDS = 0.2  # between looks at whether the program has ended
 
 
 class DiskWriter:
-    def __init__(self, tree: Tree, disk: Disk) -> None:
-        self._tree, self._disk = tree, disk
+    def __init__(self, tree: Tree, backlog: Backlog, disk: Disk, gather: Gather, state_bytes: int) -> None:
+        self._tree, self._backlog, self._disk, self._gather = tree, backlog, disk, gather
+        self._most_states = STATES_BYTES // max(state_bytes, 1)
         self._changed = threading.Condition()
-        self._quiet = math.inf  # when the session will have been idle for long enough
-        self._overdue = math.inf  # finite while there may be something to write
-        self._thread: threading.Thread | None = None  # ends when nothing is left to write
+        self._thread: threading.Thread | None = None  # ends when nothing is owed
+        self._flushing = False
+        self._progress = time.monotonic()  # when the request began, or last had a state written
 
-    def busy(self) -> None:
-        with self._changed:
-            self._quiet = math.inf
+    def begin(self) -> None:
+        """Notes that a request has begun."""
+        self._progress = time.monotonic()
 
-    def idle(self) -> None:
+    def wake(self) -> None:
+        """Makes the thread look at the backlog."""
         with self._changed:
-            now = time.monotonic()
-            self._quiet, self._overdue = now + QUIET_SECONDS, min(self._overdue, now + OVERDUE_SECONDS)
-            if self._thread is None or not self._thread.is_alive():
+            if self._thread and self._thread.is_alive():
+                self._changed.notify_all()
+            elif self._backlog.next_time() is not None:
                 with contextlib.suppress(RuntimeError):  # no thread starts at exit; `flush` needs none
                     (thread := threading.Thread(target=self._run, name="hybrid-cache")).start()
                     self._thread = thread
 
     def flush(self) -> None:
-        """Writes everything that is waiting, and returns when it is done."""
+        """Writes everything that is owed, and returns when it is done."""
         with self._changed:
-            self._overdue, self._quiet, thread = 0, 0, self._thread
+            self._flushing, thread = True, self._thread
             self._changed.notify_all()
         if thread:
             thread.join()
         self._run()
 
-    def _wait(self) -> None:
-        """Blocks until the session has been idle for long enough, or the writing is overdue."""
-        with self._changed:
-            # A program that ends without closing its session waits for the writing, but for nothing else.
-            while time.monotonic() < min(self._quiet, self._overdue) and threading.main_thread().is_alive():
-                self._changed.wait(QUIET_SECONDS)
-
     def _run(self) -> None:
-        while self._save_next():
-            pass
+        while offer := self._wait():
+            with self._disk.tolerant():
+                self._save(offer)
 
-    def _save_next(self) -> bool:
-        self._wait()
+    def _wait(self) -> Offer | None:
+        """Blocks until an offer is due. Returns None when nothing is owed."""
         with self._changed:
-            if (unsaved := self._tree.take_unsaved()) is None:
-                self._overdue, self._thread = math.inf, None
-                return False
-        tokens, odds = unsaved  # not the snapshot, which must be free to go while this thread waits
-        with self._disk.tolerant(), contextlib.ExitStack() as loans:
-            self._disk.save(
-                tokens, odds > 0, lambda _: loans.enter_context(self._tree.lend(tokens)), self._wait
+            while (due := self._backlog.next_time()) is not None:
+                # A program that ends without closing its session waits for the writing, but for no rest.
+                if offer := self._backlog.take(self._flushing or not threading.main_thread().is_alive()):
+                    return offer
+                self._changed.wait(min(POLL_SECONDS, due - time.monotonic()))
+            self._thread = None
+            return None
+
+    def _save(self, offer: Offer) -> None:
+        tokens, disk = offer.tokens, self._disk
+        if offer.debt == Debt.OPTIONAL and len(disk.find(offer.conversation, 0)) >= self._most_states:
+            return
+        with contextlib.ExitStack() as loans:
+
+            def states() -> Snapshot | None:
+                self._progress = time.monotonic()
+                return loans.enter_context(self._tree.lend(tokens))
+
+            whole = offer.debt or offer.likely or time.monotonic() > self._progress + PREFILL_SECONDS
+            rank, rows = rank_now(len(tokens), offer.likely, offer.reused), partial(self._gather, tokens)
+            saved = disk.save(
+                tokens, rank, rows, states if whole else None, plan.NEAR if offer.debt else STRIDE
             )
-        return True
+        self._tree.mark_saved(tokens[:saved])

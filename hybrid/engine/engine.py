@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from hybrid.engine.ahead import ReadAhead
 from hybrid.engine.choice import ChoiceWriter
@@ -15,6 +16,7 @@ from hybrid.engine.prefill import Prefiller
 from hybrid.events import Event, Finished, Piece, Started
 from hybrid.modelfile.weights import Weights
 from hybrid.reply import fold
+from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd, Prepared
@@ -30,13 +32,14 @@ class Engine:
         """Starts loading the weights. Follow it with `finish_loading`, or with `close`."""
         self.mutex, self._closing = Mutex(), threading.Lock()
         self.ahead: ReadAhead | None = None
+        settings = replace(settings, cache_ram=footprint.cache_budget(weights, settings))
         self._weights, self._settings, self._opened = weights, settings, ExitStack()
         self.drafting = Drafting(weights, settings)
         self.runner = FallbackRunner(weights, settings, self.drafting.mtp, replay=False)
         self._opened.callback(self.runner.close)
 
     def finish_loading(self, front_end: FrontEnd) -> None:
-        """Waits for the weights, then opens the drafters and the cache, sized by the memory that is left."""
+        """Waits for the weights, then opens the drafters and the cache."""
         self._front_end = front_end
         self.runner.backend.wait()
         self._opened.callback(self.drafting.close)
@@ -54,7 +57,6 @@ class Engine:
         if self.ahead:
             self.ahead.interrupt()
         check_files()
-        self.prefiller.cache.busy()
         pieces: list[Event] = []
         try:
             self.runner.retry_gpu()
@@ -99,11 +101,11 @@ class Engine:
             return
 
         logits = logits.copy()
-        fork = prefiller.fork() if request.n > 1 else None
+        rewind = prefiller.fork() if request.n > 1 else None
         for index in range(request.n):
             start = time.perf_counter()
-            if fork and index:
-                self.runner.restore(fork)
+            if rewind and index:
+                rewind()
             writer = ChoiceWriter(prepared, index, tokenizer, self._front_end.prompter.tool_format)
             self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
             accepted, rejected = yield from decode(prefiller, self.drafting, writer, logits, cancel)

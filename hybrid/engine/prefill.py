@@ -1,31 +1,30 @@
-"""Prefills prompts from the best checkpoint on. This module alone moves state between runner and cache."""
+"""Prefills prompts from the best checkpoint on, and rebuilds the runner's state when it is lost."""
 
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
-from hybrid.cache import PromptCache, cache_key, plan
+from hybrid.cache import plan
+from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.sampling import score
 from hybrid.events import Event, Progress, PromptScored, Score
-from hybrid.kernels.kv_types import kv_as
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.layout import snapshot_layout
 from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.runner import Runner
-from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
+from hybrid.runtime.snapshot import Tokens, common_prefix
 from hybrid.settings import HOST_BACKENDS, Settings
 
 T = TypeVar("T")
 
 PASS_ROWS = 5  # a chunk of any size streams all the weights, which takes as long as this many more rows
+STEP_ROWS = 2 * VERIFY_ROWS  # the most KV slots that one step of decoding writes, with a draft
 FIRST_GUESS = 2e11  # rows x weight bytes a second, until a chunk has been timed
 
 
@@ -38,27 +37,18 @@ class Prefiller:
 
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
         self.runner, self._chunking = runner, Chunking(footprint.weights_per_token(weights))
-        self._layout = snapshot_layout(weights.config, runner.backend.name, runner.kv_type, runner.mtp)
-        key = cache_key(self._layout, runner.backend)
-        self.cache = PromptCache(weights.file.paths, self._layout, key, settings)
+        self._checkpoints = Checkpoints(runner, weights, settings)
+        self.cache = self._checkpoints.cache
 
     def resume(self, tokens: Sequence[int], urgent: bool = True) -> int:
         """Puts the runner at the longest prefix that it or the cache holds, and returns that length.
 
         A request needs the logits of its last token, so that token is always left to prefill.
         """
-        prompt, held = np.array(tokens, np.int32), self._held()
-        prefix = prompt[:-1] if urgent else prompt
-        continued = len(held) if common_prefix(held, prefix) == len(held) else 0
-        self._checkpoint_if_new(plan.LIKELY)
-        if urgent:
-            self.cache.visit(prompt)
-        elif not continued:  # the next turn will not hold the reply as it was written
-            self.cache.dismiss(held)
-        if snapshot := self.cache.fetch(prefix, beyond=continued):
-            self.runner.restore(snapshot)
-        elif not continued:
-            self.runner.reset()
+        prompt = np.array(tokens, np.int32)
+        self._checkpoints.take_if_new(plan.LIKELY)
+        self.cache.visit(prompt, self._checkpoints.sequence.keys(), urgent)
+        self._go_towards(prompt[:-1] if urgent else prompt)
         return len(self.runner.tokens)
 
     def prefill(
@@ -79,12 +69,12 @@ class Prefiller:
                 began = time.perf_counter()
                 # A GPU's logits are cheap, and reading them shows a failure before a checkpoint can keep it.
                 if end == len(tokens) or runner.backend.name not in HOST_BACKENDS:
-                    logits = self.recovering(partial(runner.extend, tokens[at:end]))
+                    logits = self.recovering(partial(runner.extend, tokens[at:end]), rows=end - at)
                 else:
-                    runner.advance(tokens[at:end])
+                    self.recovering(partial(runner.advance, tokens[at:end]), rows=end - at)
                 self._chunking.record(end - at, time.perf_counter() - began)
                 if end in stops:
-                    self._checkpoint(stops[end])
+                    self._checkpoints.take(stops[end], in_prompt=urgent)
                 yield Progress(end, len(tokens))
         return logits
 
@@ -92,6 +82,7 @@ class Prefiller:
         self, tokens: Sequence[int], alternatives: int, vocab: int, cancel: threading.Event
     ) -> Generator[Event, None, Floats | None]:
         """Prefills the prompt from its start, scoring every token. Returns what `prefill` does."""
+        self.cache.visit(np.array(tokens, np.int32), self._checkpoints.sequence.keys(), urgent=True)
         self.runner.reset()
         scores: list[Score] = []
         for at in range(0, len(tokens), VERIFY_ROWS):
@@ -106,21 +97,28 @@ class Prefiller:
         yield PromptScored(tuple(scores))
         return logits
 
-    def recovering(self, call: Callable[[], T], again: Callable[[], T] | None = None) -> T:
-        """Makes a call on the runner, and survives the GPU's failure during it.
+    def recovering(
+        self, call: Callable[[], T], again: Callable[[], T] | None = None, rows: int = STEP_ROWS
+    ) -> T:
+        """Makes a call on the runner that writes at most `rows` KV slots past its tokens.
 
-        The runner is then on the CPU, and empty. Its state is rebuilt from the nearest checkpoint, and
-        `again` is called, or else `call` once more.
+        It survives the GPU's failure, and running out of memory while the cache holds some. Either empties
+        the runner. Its state is rebuilt from the nearest checkpoint, and `again` is called, or else `call`.
         """
-        try:
-            return call()
-        except StateLost as lost:
-            tokens = lost.tokens
-        if snapshot := self.cache.fetch(np.array(tokens, np.int32), beyond=0):
-            self.runner.restore(snapshot)
-        if rest := tokens[len(self.runner.tokens) :]:
-            self.runner.extend(rest)
-        return (again or call)()
+        held, count = self.runner.tokens, len(self.runner.tokens)
+        lost = False
+        while True:
+            try:
+                if lost:
+                    self._rebuild(held[:count])
+                with self._checkpoints.stepping(rows):
+                    return (again or call)() if lost else call()
+            except StateLost:
+                lost = True
+            except MemoryError:
+                if not self.cache.shrink():
+                    raise
+                lost = True
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Commits the first tokens of the last `verify`. If the GPU fails, the CPU prefills them instead."""
@@ -129,45 +127,46 @@ class Prefiller:
     def decoded(self, count: int) -> None:
         """Takes a checkpoint if the last `count` tokens of a reply crossed a multiple of the interval."""
         if len(self.runner.tokens) % plan.INTERVAL < count:
-            self._checkpoint_if_new(plan.UNLIKELY)
+            self._checkpoints.take_if_new(plan.UNLIKELY)
 
-    def fork(self) -> Snapshot:
-        """Returns the runner's state for later choices to start from, even if the cache has no room."""
-        return self.recovering(lambda: self.cache.share(self._held(), self._snapshot))
+    def fork(self) -> Callable[[], None]:
+        """Returns a function that brings the runner back to its present state, for the later choices."""
+        tokens, snapshot = list(self.runner.tokens), self._checkpoints.share()
+
+        def rewind() -> None:
+            if not (snapshot and self._checkpoints.rewind(snapshot)):
+                self._rebuild(tokens)
+
+        return rewind
 
     def idle(self) -> None:
         """Keeps the state in which a request left the runner, however it ended, and lets the disk write."""
-        self._checkpoint_if_new(plan.LIKELY)
+        self._checkpoints.take_if_new(plan.LIKELY)
         self.cache.idle()
 
     def close(self) -> None:
         """Saves the runner's state and the cache to disk, and frees the cache's memory."""
         try:
             if self.cache.on_disk:
-                self._checkpoint_if_new(plan.LIKELY)
+                self._checkpoints.take_if_new(plan.LIKELY)
         finally:
             self.cache.close()
 
-    def _held(self) -> Tokens:
-        return np.array(self.runner.tokens, np.int32)
+    def _go_towards(self, keys: Tokens) -> None:
+        """Puts the runner at the longest prefix of the keys that it or the cache holds."""
+        if not self._checkpoints.restore(keys, beyond=self._continued(keys)) and not self._continued(keys):
+            self.runner.reset()
 
-    def _checkpoint_if_new(self, odds: float) -> None:
-        if not self.cache.covers(self._held()):
-            self._checkpoint(odds)
+    def _continued(self, keys: Tokens) -> int:
+        """Returns the runner's length if the keys continue it, or else 0."""
+        held = self._checkpoints.sequence.keys()
+        return len(held) if common_prefix(held, keys) == len(held) else 0
 
-    def _checkpoint(self, odds: float) -> None:
-        self.recovering(lambda: self.cache.store(self._held(), odds, self._snapshot))
-
-    def _snapshot(self, shared: tuple[Segment, ...]) -> Snapshot:
-        """Copies the runner's state in the cache's layout, though the back end may have changed since."""
-        if self.runner.backend.name not in HOST_BACKENDS:
-            # Never changed back: a state that builds on a GPU's work is not bit-identical to the CPU's own.
-            self.cache.set_key(cache_key(self._layout, self.runner.backend))
-        snapshot = self.runner.snapshot(shared)
-        for new in snapshot.segments[len(shared) :]:
-            layers = tuple(kv_as(layer, self._layout.kv_dtype) for layer in new.layers)
-            shared += (replace(new, layers=layers),)
-        return replace(snapshot, segments=shared)
+    def _rebuild(self, tokens: Sequence[int]) -> None:
+        """Brings the runner to the end of the tokens, from the nearest checkpoint."""
+        self._go_towards(np.array(tokens, np.int32))
+        if rest := tokens[len(self.runner.tokens) :]:
+            self.recovering(partial(self.runner.extend, rest), rows=len(rest))
 
 
 class Chunking:

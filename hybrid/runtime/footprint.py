@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 PROGRAM = 128 << 20  # the interpreter, its libraries and a tokenizer
 CHUNK_ROWS = 256
+LEAST_STATES, LARGEST_CACHE = 4, 4 << 30  # bound the prompt cache's default budget
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Plan:
     fits: bool  # whether `total` does
     runs: bool  # at all, if only from the file's mapping
     tokens_that_fit: int  # beside the weights and a full prompt cache, up to the context length
+
+
+def weight_bytes(weights: Weights) -> int:
+    return sum(tensor.data.nbytes for tensor in weights.tensors.values())
 
 
 def weights_per_token(weights: Weights) -> int:
@@ -60,9 +65,17 @@ def buffer_bytes(c: Config) -> int:
     return 4 * (CHUNK_ROWS * (6 * c.hidden + mixers + c.ffn + c.top_k * c.expert_ffn) + 32 * c.vocab)
 
 
-def default_ram_budget() -> int:
-    """The prompt cache's budget where `--cache-ram` is not given."""
-    return min(host.available() // 8, 4 << 30)
+def cache_budget(weights: Weights, settings: Settings) -> int:
+    """Returns the prompt cache's budget: `--cache-ram`, or an eighth of the memory that the model leaves.
+
+    Ask before the model is loaded, as the plan does. A model that leaves nothing runs from its file's
+    mapping, and still gets room for a few states.
+    """
+    if settings.cache_ram is not None:
+        return settings.cache_ram
+    c, room = weights.config, host.available()
+    left = room - weight_bytes(weights) - state_bytes(c) - buffer_bytes(c) - PROGRAM
+    return min(max(left // 8, min(room // 8, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
 
 
 def can_run(weights: Weights) -> bool:
@@ -78,8 +91,7 @@ def plan(weights: Weights, settings: Settings) -> Plan:
     """Sizes a session from the header. Nothing is loaded, and nothing refused."""
     c, room = weights.config, host.available()
     context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
-    size = sum(tensor.data.nbytes for tensor in weights.tensors.values())
-    cache = default_ram_budget() if settings.cache_ram is None else settings.cache_ram
+    size, cache = weight_bytes(weights), cache_budget(weights, settings)
     buffers = buffer_bytes(c) + PROGRAM
     fixed = size + state_bytes(c) + cache + buffers
     return Plan(

@@ -1,18 +1,24 @@
 """Holds what one conversation has built up on a back end: its tokens, recurrent state and KV cache."""
 
+import threading
 from collections import abc
+from dataclasses import replace
 
 import numpy as np
 
 from hybrid.errors import UsageError
 from hybrid.kernels.ops import Backend, Memory, Span, Step, text_positions
 from hybrid.modelfile.config import Config
+from hybrid.runtime import slots
 from hybrid.runtime.layout import snapshot_layout
-from hybrid.runtime.snapshot import Segment, Snapshot, common_prefix
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
 
 class Sequence:
-    """One conversation's state. Any number of sequences can share a model."""
+    """One conversation's state. Any number of sequences can share a model.
+
+    One thread advances it. Another may call `missing` and `read` while it holds `lock`.
+    """
 
     def __init__(self, c: Config, backend: Backend, kv_type: str, mtp: bool) -> None:
         if kv_type == "q8_0" and c.head_size % 32:
@@ -25,40 +31,84 @@ class Sequence:
         self.tokens: list[int] = []  # those that the state has taken in
         self.lag = 0  # by how much the next rotary position is less than the number of tokens
         self._stale = False  # whether the states hold something from before a reset
+        self._left: list[slots.Run] = []  # what earlier prompts have left in the slots past the tokens
+        self.lock = threading.RLock()
+
+    def keys(self) -> Tokens:
+        """Returns what identifies each row to the prompt cache. A row of text has its token id."""
+        return np.array(self.tokens, np.int32)
+
+    def runs(self) -> list[slots.Run]:
+        """Lists what the KV slots hold: this sequence's rows, then those left by earlier prompts."""
+        return [slots.Run(0, self.keys()), *self._left]
+
+    def missing(self, keys: Tokens, start: int = 0) -> list[slots.Range]:
+        """Lists the rows of a prompt, from `start` on, that are not in the KV slots."""
+        return slots.gaps(slots.holding(self.runs(), keys), start, len(keys))
 
     def step(self, tokens: abc.Sequence[int], ahead: int = 0) -> Step:
         """Makes the step that continues this sequence, `ahead` tokens past its end, and reserves its KV."""
         start = len(self.tokens) + ahead
         self._clear()
-        for kv in self.memory.kvs:
-            kv.reserve(start + len(tokens))
+        self._claim(start, start + len(tokens))
         span = Span(self.memory, start, range(len(tokens)))
         return Step(np.array(tokens, np.int32), text_positions(start - self.lag, len(tokens)), (span,))
+
+    def read(self, start: int, stop: int) -> Segment:
+        """Copies the keys and values in these slots."""
+        with self.lock:
+            return Segment(start, stop, tuple(kv.read(start, stop) for kv in self.memory.kvs))
+
+    def write(self, keys: Tokens, segment: Segment) -> None:
+        """Puts rows of the prompt `keys` in their slots. Overwriting the sequence's own rows resets it."""
+        with self.lock:
+            if segment.start < len(self.tokens):
+                self.reset()
+            self._claim(segment.start, segment.stop)
+            for kv, rows in zip(self.memory.kvs, segment.layers, strict=True):
+                kv.write(segment.start, rows)
+            self._left.append(slots.Run(segment.start, keys[: segment.stop]))
+
+    def checkpoint(self) -> Snapshot:
+        """Copies the states alone. The keys and values stay in their slots."""
+        with self.lock:
+            self._clear()
+            return Snapshot(self.keys(), self._backend.read_states(self.memory.states), (), self.lag)
 
     def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
         """Copies the states, and the keys and values after `shared`, the segments of the first tokens."""
         start, stop = shared[-1].stop if shared else 0, len(self.tokens)
-        self._clear()
         if stop > start:
-            shared += (Segment(start, stop, tuple(kv.read(start, stop) for kv in self.memory.kvs)),)
-        states = self._backend.read_states(self.memory.states)
-        return Snapshot(np.array(self.tokens, np.int32), states, shared, self.lag)
+            shared += (self.read(start, stop),)
+        return replace(self.checkpoint(), segments=shared)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes on a snapshot of this model from any back end. Segments already in place are not copied."""
-        in_place = common_prefix(np.array(self.tokens, np.int32), snapshot.tokens)
-        for state, values in zip(self.memory.states, snapshot.states, strict=True):
-            state.write(values)
-        for layer, kv in enumerate(self.memory.kvs):
-            kv.reserve(len(snapshot.tokens))
+        with self.lock:
+            in_place = common_prefix(self.keys(), snapshot.tokens)
+            self.reset()
             for segment in snapshot.segments:
                 if segment.stop > in_place:
-                    kv.write(segment.start, segment.layers[layer])
-        self.tokens, self.lag, self._stale = snapshot.tokens.tolist(), snapshot.lag, False
+                    self.write(snapshot.tokens, segment)
+            if missing := self.missing(snapshot.tokens):
+                raise ValueError(f"neither the snapshot nor the sequence has the rows {missing}")
+            for state, values in zip(self.memory.states, snapshot.states, strict=True):
+                state.write(values)
+            self._claim(0, len(snapshot.tokens))
+            self.tokens, self.lag, self._stale = snapshot.tokens.tolist(), snapshot.lag, False
 
     def reset(self) -> None:
-        """Forgets everything. The states are zeroed at their next use, so this cannot fail."""
-        self.tokens, self.lag, self._stale = [], 0, True
+        """Goes back to no tokens. The states are zeroed at their next use, and the rows stay until then."""
+        with self.lock:
+            self._left = [run for run in self.runs() if run.stop]
+            self.tokens, self.lag, self._stale = [], 0, True
+
+    def _claim(self, start: int, stop: int) -> None:
+        """Reserves slots that are about to be written, and forgets what they held."""
+        with self.lock:
+            for kv in self.memory.kvs:
+                kv.reserve(stop)
+            self._left = slots.overwrite(self._left, start, stop)
 
     def _clear(self) -> None:
         if self._stale:

@@ -13,18 +13,24 @@ Tokens = NDArray[np.int32]
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Keys and values for positions `start` to `stop`, shared by every snapshot that passes through them."""
+    """Keys and values for positions `start` to `stop`."""
 
     start: int
     stop: int
     layers: tuple[NDArray[np.generic], ...]  # for each attention layer: [stop - start, 2, heads, size]
+
+    def view(self, start: int, stop: int) -> "Segment":
+        """Narrows the segment to the positions that lie from `start` to `stop`, without a copy."""
+        start, stop = max(start, self.start), min(stop, self.stop)
+        rows = slice(start - self.start, stop - self.start)
+        return Segment(start, stop, tuple(layer[rows] for layer in self.layers))
 
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     tokens: Tokens
     states: tuple[Floats, ...]  # each DeltaNet layer's conv and recurrent state, then a draft head's
-    segments: tuple[Segment, ...]  # in order, covering every token
+    segments: tuple[Segment, ...]  # in order; rows that the sequence still holds may be left out
     lag: int = 0  # see `Sequence.lag`
 
 
@@ -43,6 +49,6 @@ def clip(segments: Iterable[Segment], start: int, stop: int) -> tuple[Segment, .
         if (first, last) == (segment.start, segment.stop):
             clipped.append(segment)
         elif first < last:
-            rows = slice(first - segment.start, last - segment.start)
-            clipped.append(Segment(first, last, tuple(layer[rows].copy() for layer in segment.layers)))
+            layers = segment.view(first, last).layers
+            clipped.append(Segment(first, last, tuple(layer.copy() for layer in layers)))
     return tuple(clipped)

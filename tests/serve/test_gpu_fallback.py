@@ -160,14 +160,15 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
 
 @pytest.mark.parametrize("cached", [True, False])
 def test_a_failed_commit_resumes_from_the_nearest_checkpoint_or_else_the_start(model, faults, cached):
-    weights, settings = load_weights(model), Settings(gpu=True, threads=1, cache_disk=0)
+    weights, settings = load_weights(model), Settings(gpu=True, threads=1, kv_type="f16", cache_disk=0)
     runner = FallbackRunner(weights, settings, replay=not cached)
     host, prefiller = (
-        FallbackRunner(weights, Settings(gpu=False, threads=1)),
+        FallbackRunner(weights, Settings(gpu=False, threads=1, kv_type="f16")),
         Prefiller(runner, weights, settings),
     )
     host.advance(PROMPT[:9])
-    runner.restore(prefiller.cache.share(np.array(PROMPT[:9], np.int32), host.snapshot))
+    runner.restore(host.snapshot())
+    prefiller.fork()
     runner.advance(PROMPT[9:10])
     runner.verify([PROMPT[10], 7])
     faults.lost = True

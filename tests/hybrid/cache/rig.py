@@ -33,7 +33,6 @@ class Rig:
     def ask(self, tokens, boundaries=(), reply=(), leave_at=None, urgent=True):
         """Returns how many tokens came from the cache. With `leave_at`, cancels once that many are read."""
         cancel = threading.Event()
-        self.cache.busy()
         cached = self.prefiller.resume(tokens, urgent)
         reading = self.prefiller.prefill(tokens, boundaries, cancel, urgent)
         try:
@@ -44,7 +43,7 @@ class Rig:
         except StopIteration as end:
             self.logits = None if end.value is None else end.value.copy()
         if reply and self.logits is not None:
-            self.runner.extend(reply)
+            self.prefiller.recovering(lambda: self.runner.extend(reply), rows=len(reply))
         self.prefiller.idle()
         return cached
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import hybrid
-from hybrid.cache import disk_info, writer
+from hybrid.cache import backlog, disk_info
 from hybrid.events import Progress
 from hybrid.request import Request
 from tests.hybrid.cache.rig import eventually
@@ -155,9 +155,12 @@ def test_a_long_reply_has_checkpoints_inside_it(model_path):
 
 
 def test_a_reply_that_the_template_rewrites_is_saved_only_as_rewritten(folder, monkeypatch):
-    monkeypatch.setattr(writer, "QUIET_SECONDS", 1000)
+    monkeypatch.setattr(backlog, "REPLY_SECONDS", 1000)
     with hybrid.load("demo", threads=1) as session:
-        client, chat = Client(session), [*conversation(turns=1)[:-1], user("Tell me a story.")]
+        client, chat = (
+            Client(session),
+            [{"role": "system", "content": prose("long", 400)}, user("Tell me a story.")],
+        )
         reply = client.ask(chat, max_tokens=100, ignore_eos=True)
         client.settle()
         *_, header, following, _ = client.prompt([*chat, reply.message(), user("Hello")]).boundaries
@@ -181,7 +184,7 @@ def test_several_choices_read_the_prompt_once(client, monkeypatch):
 
 
 def test_a_conversation_survives_kill_9(model_path, folder):
-    chat = conversation(turns=3)
+    chat = conversation(turns=5)
 
     def ask(url):
         body = {"messages": chat, "max_tokens": 4, "temperature": 0, "logprobs": True}

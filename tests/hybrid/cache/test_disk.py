@@ -10,13 +10,19 @@ import time
 import numpy as np
 import pytest
 
-from hybrid.cache import disk_clear, disk_info, identity, records, writer
+from hybrid.cache import backlog, disk_clear, disk_info, identity, plan, records
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
 from tests import models
 from tests.hybrid.cache.rig import eventually, text
 
 PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
+
+
+@pytest.fixture(autouse=True)
+def every_prompt_is_costly(monkeypatch):
+    """Lets short prompts stand for long ones. `test_wear.py` has the rule for short ones."""
+    monkeypatch.setattr(plan, "COSTLY", 0)
 
 
 @pytest.fixture
@@ -50,25 +56,13 @@ def test_after_a_restart_every_message_starts_within_56_tokens_of_a_checkpoint(r
     assert max(at - other.prefiller.resume([*tokens[:at], 256]) for at in boundaries) <= 56
 
 
-def test_a_running_process_sees_what_another_writes_when_idle(rig):
+def test_a_running_process_sees_what_another_writes_when_idle(rig, monkeypatch):
+    monkeypatch.setattr(backlog, "REST_SECONDS", 0.01)
     one, other = rig(), rig()
     other.ask(text(1, 20))
     one.ask(PROMPT, BOUNDARIES)
     eventually(lambda: disk_info()["checkpoints"] == 3)
     assert other.ask(PROMPT, BOUNDARIES) == 300
-
-
-def test_nothing_is_written_during_a_request_until_it_is_overdue(rig, folder, monkeypatch):
-    monkeypatch.setattr(writer, "QUIET_SECONDS", 0.01)
-    patient, overdue = rig(), rig()
-    for each, seconds, expected in ((patient, 1000, 0), (overdue, 0.05, 3)):
-        monkeypatch.setattr(writer, "OVERDUE_SECONDS", seconds)
-        list(each.prefiller.prefill(PROMPT, BOUNDARIES, None))
-        with each.cache._writer._changed:  # the next request arrives before the writer can look
-            each.prefiller.idle()
-            each.cache.busy()
-        time.sleep(0.2)
-        eventually(lambda expected=expected: disk_info()["checkpoints"] == expected)
 
 
 def test_a_short_exchange_is_not_worth_a_file(rig, folder):
@@ -101,7 +95,7 @@ def test_a_checkpoint_too_large_for_memory_goes_straight_to_disk(rig, saved):
     one.ask(PROMPT, BOUNDARIES)
     assert one.ask(PROMPT, BOUNDARIES) == 300
     assert one.cache.nbytes == 0 and np.array_equal(one.logits, saved)
-    assert len(one.cache.fetch(np.array(PROMPT[:160], np.int32), 0).tokens) == 150
+    assert one.prefiller.resume(PROMPT[:160]) == 150
 
 
 def test_files_are_private_and_counted_and_cleared(folder, saved):

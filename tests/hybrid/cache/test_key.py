@@ -19,16 +19,16 @@ def test_the_key_follows_the_layouts_values_and_not_its_class():
 
 
 def test_files_of_another_key_miss_and_give_up_their_room(rig, folder):
-    prompt, old = text(0, 200), rig()
+    prompt, old = text(0, 600), rig()
     old.cache.set_key("an earlier release's")
-    old.ask(prompt, [195])
+    old.ask(prompt, [595])
     old.close()
     stale, size = set(folder.glob("*.state")), disk_info()["bytes"]
     new = rig(disk=size + 1000)
-    assert stale and new.ask(prompt, [195]) == 0
+    assert stale and new.ask(prompt, [595]) == 0
     new.close()
     assert not any(path.exists() for path in stale)
-    assert rig().ask(prompt, [195]) == 195
+    assert rig().ask(prompt, [595]) == 595
 
 
 def test_the_key_changes_with_the_back_ends_arithmetic():

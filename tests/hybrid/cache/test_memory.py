@@ -1,7 +1,6 @@
 """The prefill loop, and checkpoints in memory."""
 
 import gc
-import threading
 import tracemalloc
 from itertools import pairwise
 
@@ -23,13 +22,17 @@ def add(tree, tokens, odds=0.0, layout=LAYOUT):
     """The keys and values are the tokens themselves, so that a mix-up shows."""
     tokens = np.array(tokens, np.int32)
 
-    def source(shared):
-        start = shared[-1].stop if shared else 0
-        rows = np.repeat(tokens[start:], 2).astype(np.float32).reshape(-1, 2, 1, 1)
-        states = tuple(np.empty(shape, np.float32) for shape in layout.states)
-        return Snapshot(tokens, states, shared + (Segment(start, len(tokens), (rows,)),) * bool(len(rows)))
+    def states():
+        return Snapshot(tokens, tuple(np.empty(shape, np.float32) for shape in layout.states), ())
 
-    return tree.add(tokens, odds, source)
+    def rows(start, stop):
+        return Segment(
+            start, stop, (np.repeat(tokens[start:stop], 2).astype(np.float32).reshape(-1, 2, 1, 1),)
+        )
+
+    checkpoint = tree.add(tokens, odds, states)
+    tree.keep(tokens, 0, len(tokens), rows)
+    return checkpoint
 
 
 def kept(tree, tokens):
@@ -56,10 +59,10 @@ def test_each_position_is_held_once_also_where_prompts_fork_inside_a_segment():
     prompts = [first, first[:300], second, first[:700]]
     for tokens in prompts:
         add(tree, tokens)
-    snapshots = [tree.nearest(np.array(tokens, np.int32)) for tokens in prompts]
-    for tokens, snapshot in zip(prompts, snapshots, strict=True):
-        assert np.concatenate([s.layers[0][:, 0, 0, 0] for s in snapshot.segments]).tolist() == tokens
-    assert sum(s.stop - s.start for s in {s for each in snapshots for s in each.segments}) == 1000
+    held = [tree.segments(np.array(tokens, np.int32)) for tokens in prompts]
+    for tokens, segments in zip(prompts, held, strict=True):
+        assert np.concatenate([s.layers[0][:, 0, 0, 0] for s in segments]).tolist() == tokens
+    assert sum(s.stop - s.start for s in {s for segments in held for s in segments}) == 1000
 
 
 def test_thinning_leaves_the_checkpoints_spread_over_the_history():
@@ -103,8 +106,8 @@ def test_a_failed_snapshot_leaves_no_trace():
     add(tree, tokens[:100])
     before = tree.nbytes
 
-    def source(shared):
-        assert len(tree.nearest(tokens).tokens) == 100
+    def source():
+        assert tree.match(tokens)[0] == 100
         raise MemoryError
 
     with pytest.raises(MemoryError):
@@ -112,16 +115,13 @@ def test_a_failed_snapshot_leaves_no_trace():
     assert (tree.nbytes, tree.match(tokens)) == (before, (100, 100))
 
 
-def test_a_checkpoint_that_is_out_on_loan_counts_against_the_budget():
+def test_a_checkpoint_that_is_out_on_loan_counts_against_the_budget_and_makes_nobody_wait():
     tree, old, new = Tree(LAYOUT, 3 * STATE // 2), text(0, 100), [256, *text(1, 999)]
     add(tree, old)
-    adding = threading.Thread(target=add, args=(tree, new, plan.LIKELY))
     with tree.lend(np.array(old, np.int32)) as lent:
         assert lent.tokens.tolist() == old
-        adding.start()
-        adding.join(0.2)
-        assert adding.is_alive()
-    adding.join()
+        assert not add(tree, new, plan.LIKELY)
+    assert add(tree, new, plan.LIKELY)
     assert (kept(tree, old), kept(tree, new)) == ([0], [0, 1000])
     with tree.lend(np.array(old, np.int32)) as lent:
         assert lent is None
@@ -248,7 +248,8 @@ def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
 def test_a_checkpoint_from_one_back_end_restores_on_another(rig, source, target):
     one, other, prompt = rig(backend=source, disk=0), rig(backend=target, disk=0), text(0, 150)
     one.ask(prompt, [70, 145])
-    other.runner.restore(one.cache.fetch(np.array(prompt[:100], np.int32), 0))
+    one.prefiller.resume(prompt[:100])
+    other.runner.restore(one.runner.snapshot())
     assert other.runner.tokens == prompt[: len(other.runner.tokens)] and len(other.runner.tokens) >= 70
     logits = other.runner.extend(prompt[len(other.runner.tokens) :])
     np.testing.assert_allclose(logits, one.logits, atol=0.05)
