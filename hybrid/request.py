@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 Json = Mapping[str, Any]
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -57,3 +59,4 @@ class Request:
     logprobs: int | None = None  # score each token, with this many alternatives
     prompt_logprobs: bool = False  # score the prompt's tokens too
     allowed_tools: Sequence[str] | None = None  # the only tools to call; the model is still shown them all
+    reasoning_effort: str | None = None  # one of EFFORTS; for the template, or else it sets a budget

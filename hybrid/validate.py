@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from os import PathLike
 
 from hybrid.errors import RequestError, UsageError
-from hybrid.request import Request, Sampling
+from hybrid.request import EFFORTS, Request, Sampling
 from hybrid.settings import (
     BACKENDS,
     DRAFT_MODES,
@@ -131,7 +131,11 @@ def check_request(request: Request, vocab: int) -> None:
         raise RequestError(
             f"constraint must be a Constraint of one kind: {', '.join(CONSTRAINTS)}", "constraint"
         )
-    for name in ("thinking_budget", "tool_name"):
+    if (effort := request.reasoning_effort) not in (None, *EFFORTS):
+        raise RequestError(
+            f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!a:.40}", "reasoning_effort"
+        )
+    for name in ("thinking_budget", "reasoning_effort", "tool_name"):
         if request.messages is None and getattr(request, name) is not None:
             raise RequestError(f"{name} needs messages: a raw prompt's reply is not parsed", name)
     check_stops(request.stop)

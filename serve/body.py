@@ -23,8 +23,9 @@ MAX_DIGITS = 40
 DISCARD_SECONDS = 0.5
 
 LONE_SURROGATE = re.compile(
-    rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].)..)"
+    rb"(?i)(?-i:\\u)d(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|[c-f](?<!\\ud[89ab]..\\ud.)[0-9a-f]{2})"
 )
+SURROGATE_START = re.compile(rb"\\u[dD][89a-fA-F]")
 BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8: one level in, one level out
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -59,6 +60,8 @@ async def read_body(request: Request, limit: int, charge: Callable[[int], None])
 def parse_json(body: bytes | bytearray) -> Any:
     """Parses a body. Every string in the result is valid Unicode, and every number fits a float."""
     check_shape(body)
+    if SURROGATE_START.search(body):  # a client that cut text inside an emoji sends that half with every turn
+        body = LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", b"\\u005c"))
     try:
         return json.loads(
             body.decode("utf-8-sig"), parse_int=whole, parse_float=real, parse_constant=not_finite
@@ -70,11 +73,6 @@ def parse_json(body: bytes | bytearray) -> Any:
 def check_shape(body: bytes | bytearray) -> None:
     """Checks the limits on the raw text, since the parser holds the GIL for as long as it takes."""
     plain = body.replace(b"\\\\", b"..").replace(b'\\"', b"..")
-    if lone := LONE_SURROGATE.search(plain):
-        escape = lone[0].decode(errors="replace")
-        raise RequestError(
-            f"the body holds a lone surrogate, {escape} at byte {lone.start()}, which is not text"
-        )
     if plain.count(b'"') > 2 * MAX_STRINGS:
         raise RequestError(f"the body holds more than the limit of {MAX_STRINGS} JSON strings and keys")
     structure = b"".join(plain.split(b'"')[::2])

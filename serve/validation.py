@@ -69,6 +69,7 @@ def client_names(names: Mapping[str, str]) -> Iterator[None]:
             raise
         name = names.get(error.param, error.param)
         message, found = re.subn(r"messages\[\d+]", lambda at: names.get(at[0], at[0]), str(error), count=1)
+        message = message.removeprefix(".")  # after a message whose fields are the body's own
         if name != error.param and not found:
             # Further into a sentence, a name such as "stop" or "messages" is an ordinary word.
             start = r"\b" if "_" in error.param else "^"

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from hybrid.cli.files import read_text
-from hybrid.request import Request, Sampling
+from hybrid.request import EFFORTS, Request, Sampling
 from hybrid.settings import BACKENDS, IMAGE_TOKENS, KV_TYPES, TOOL_FORMATS, Settings
 from hybrid.validate import check_request, check_settings
 
@@ -104,6 +104,7 @@ def reply(parser: ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="the system prompt")
     add("--thinking", type=switch, metavar="on|off", help="reason first (default: the template's choice)")
     add("--thinking-budget", type=int, metavar="N", help="close the reasoning after this many tokens")
+    add("--reasoning-effort", choices=EFFORTS, help="how hard to think; none turns thinking off")
     add("-n", "--max-tokens", type=int, metavar="N", help="the most tokens (default: the room left)")
     add("--stop", action="append", metavar="TEXT", help="end the answer at this text; may be repeated")
     add = parser.add_argument_group("sampling (default: the file's advice, or else Qwen's)").add_argument

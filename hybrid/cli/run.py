@@ -38,7 +38,7 @@ def run(args: Namespace) -> int:
 
 def build_request(args: Namespace) -> Request:
     request = flags.request_of(args)
-    for name in ("system", "thinking", "thinking_budget", "chat_template"):
+    for name in ("system", "thinking", "thinking_budget", "reasoning_effort", "chat_template"):
         if args.raw and getattr(args, name) is not None:
             raise UsageError(f"--raw uses no chat template, so --{name.replace('_', '-')} cannot apply")
     if args.json_schema is not None:

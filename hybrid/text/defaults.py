@@ -1,8 +1,9 @@
 """Fills in sampling settings: the request's, else the file's, else those that Qwen advises."""
 
 import logging
+import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hybrid.request import Sampling
@@ -15,6 +16,10 @@ NEUTRAL = Sampling(
 )
 THINKING = replace(NEUTRAL, temperature=1.0, top_p=0.95, top_k=20)
 PLAIN = replace(NEUTRAL, temperature=0.7, top_p=0.8, top_k=20)
+PRESENCE_PENALTY = 1.5
+# The temperatures and the top-p by which a file's settings are known as Qwen's recipe for a mode.
+RECIPES = {True: ((1.0, 0.6), 0.95), False: ((0.7,), 0.8)}
+NAME_KEYS = ("general.base_model.0.name", "general.basename", "general.name")
 
 PREFIX = "general.sampling."
 FILE_KEYS = {
@@ -44,7 +49,53 @@ def file_sampling(metadata: Mapping[str, Any]) -> Sampling:
     return Sampling(**found)
 
 
-def in_force(asked: Sampling, file: Sampling, thinking: bool) -> Sampling:
-    """Merges the settings, the request winning. Only `seed` and `repeat_last_n` may still be None."""
-    given = {name: value for s in (file, asked) for name, value in vars(s).items() if value is not None}
-    return replace(THINKING if thinking else PLAIN, **given)
+@dataclass(frozen=True)
+class Advice:
+    """A model's sampling defaults in one mode, thinking or not."""
+
+    sampling: Sampling
+    presence_penalty: float  # for plain chat only: it harms calls and JSON, which have to repeat tokens
+
+    def in_force(self, asked: Sampling, plain_chat: bool) -> Sampling:
+        """Merges the settings, the request winning. Only `seed` and `repeat_last_n` may still be None."""
+        if plain_chat and replace(asked, seed=None) == Sampling() and self.sampling.temperature:
+            asked = replace(asked, presence_penalty=self.presence_penalty)
+        return overlay(self.sampling, asked)
+
+
+def read_advice(metadata: Mapping[str, Any], file_name: str, has_modes: bool) -> dict[bool, Advice]:
+    """Returns the defaults with thinking on and off. `has_modes`: the template can switch between them."""
+    file, version = file_sampling(metadata), qwen_version(metadata, file_name)
+    is_qwen = str(metadata.get("general.architecture")).startswith("qwen")
+    only = recipe_mode(file) if is_qwen and has_modes else None
+    advice = {}
+    for thinking, base in ((True, THINKING), (False, PLAIN)):
+        penalised = version == 5 or (version is not None and not thinking)
+        sampling = overlay(base, file) if only in (None, thinking) else base
+        advice[thinking] = Advice(sampling, PRESENCE_PENALTY if penalised else 0.0)
+    return advice
+
+
+def recipe_mode(file: Sampling) -> bool | None:
+    """Returns whether the file's settings are Qwen's for thinking, or for not thinking. None if neither."""
+    modes = [
+        thinking
+        for thinking, (temperatures, top_p) in RECIPES.items()
+        if file.temperature in temperatures or file.top_p == top_p
+    ]
+    return modes[0] if len(modes) == 1 and file.temperature != 0 else None
+
+
+def qwen_version(metadata: Mapping[str, Any], file_name: str) -> int | None:
+    """Returns 5 for Qwen3.5, 6 for Qwen3.6 and so on, which share an architecture. None for other models."""
+    if not str(metadata.get("general.architecture")).startswith("qwen35"):
+        return None
+    for name in (*(metadata.get(key) for key in NAME_KEYS), file_name):
+        if found := re.search(r"(?i)qwen[ _-]?3[._]([5-9])(?![0-9b])", str(name)):
+            return int(found[1])
+    template = str(metadata.get("tokenizer.chat_template"))
+    return 8 if "reasoning_effort" in template else 6 if "preserve_thinking" in template else 5
+
+
+def overlay(base: Sampling, top: Sampling) -> Sampling:
+    return replace(base, **{name: value for name, value in vars(top).items() if value is not None})

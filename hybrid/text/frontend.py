@@ -1,7 +1,7 @@
 """Turns a request into what the engine runs. It needs a model file's header, but none of its weights."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hybrid.errors import RequestError
@@ -9,7 +9,7 @@ from hybrid.modelfile.config import read_config
 from hybrid.modelfile.header import ModelFile
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
-from hybrid.text.defaults import file_sampling, in_force
+from hybrid.text.defaults import read_advice
 from hybrid.text.grammar import Grammar, GrammarCompiler
 from hybrid.text.prompt import Prompt, Prompter
 from hybrid.text.tokenizer import Tokenizer
@@ -45,29 +45,32 @@ class FrontEnd:
                 self.context_length,
                 config.context_length,
             )
-        self._file_sampling = file_sampling(file.metadata)
         tokenizer = Tokenizer(file.metadata)
         self.prompter = Prompter(file.metadata, tokenizer, settings)
         self.tokenizer = tokenizer.with_end_tokens(self.prompter.end_tokens)
-        self._grammars = GrammarCompiler(self.tokenizer, self.prompter.tool_format)
+        self._advice = read_advice(file.metadata, file.paths[0].name, self.prompter.has_thinking_switch)
+        self._grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompter.tool_format)
 
     @cached_property
     def defaults(self) -> Sampling:
         """The sampling settings of a chat that sets none, and leaves thinking to the template."""
+        greeting = Request(messages=[{"role": "user", "content": "Hello"}])
         try:
-            greeting = Request(messages=[{"role": "user", "content": "Hello"}])
-            thinking = self.prompter.build(greeting, self._trained_length).in_reasoning
+            return self._sampling(greeting, self.prompter.build(greeting, self._trained_length))
         except RequestError:  # a base model has no template
-            thinking = False
-        return in_force(Sampling(), self._file_sampling, thinking)
+            return self._advice[False].sampling
 
     def prepare(self, request: Request) -> Prepared:
         """Checks, renders and tokenises a request, and compiles its grammar. Raises RequestError.
 
         Only one fault of a request can show later: a grammar that llguidance gives up on in mid-answer.
         """
+        request = without_neutral_values(request)
         check_request(request, self.tokenizer.size)
+        request = self.prompter.apply_effort(request)
         tools = resolve_tools(request)
+        if (allowed := request.allowed_tools) is not None:
+            tools = replace(tools, callable={k: v for k, v in tools.callable.items() if k in allowed})
         prompt = self.prompter.build(request, self.context_length, tools)
         room = self.context_length - len(prompt.tokens)
         return Prepared(
@@ -75,6 +78,19 @@ class FrontEnd:
             prompt,
             tools,
             max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
-            sampling=in_force(request.sampling, self._file_sampling, prompt.in_reasoning),
+            sampling=self._sampling(request, prompt),
             grammar=self._grammars.compile(request, tools),
         )
+
+    def _sampling(self, request: Request, prompt: Prompt) -> Sampling:
+        plain_chat = request.messages is not None and not request.tools and request.constraint is None
+        advice = self._advice[prompt.in_reasoning or prompt.opens_reasoning]
+        return advice.in_force(request.sampling, plain_chat)
+
+
+def without_neutral_values(request: Request) -> Request:
+    """Drops the empty stop strings and the empty list of biases with which clients say "none"."""
+    if isinstance(request.stop, list | tuple) and "" in request.stop:
+        request = replace(request, stop=[stop for stop in request.stop if stop != ""])
+    biases: object = request.sampling.logit_bias
+    return replace(request, sampling=replace(request.sampling, logit_bias={})) if biases == [] else request

@@ -1,32 +1,44 @@
 """Checks messages as agents send them, and puts them in the form that templates expect."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json
+from hybrid.text.content import read_content, split_reasoning
+from hybrid.text.results import Message, in_call_order
+
+log = logging.getLogger(__name__)
 
 MAX_MESSAGES = 10_000
 MAX_ARGUMENT_MARKS = 200_000  # commas and opening brackets in all the arguments that come as JSON text
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 ROLES |= {"tool": "tool", "function": "tool"}
-TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 # Claude Code starts its system prompt with this line, and changes it with every request.
 BILLING_LINE = re.compile(r"(?m)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+ *|.*)\s*")
 
-Message = dict[str, Any]
 
+def normalise(messages: Sequence[Json], warn: bool = True) -> list[Message]:
+    """Returns messages with four roles, string content, parsed arguments and one leading system message.
 
-def normalise(messages: Sequence[Json]) -> list[Message]:
-    """Returns messages with four roles, string content, parsed arguments and one leading system message."""
+    Tool results come in the order of their calls. With `warn`, parts that were left out are logged.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"{len(messages)} messages pass the limit of {MAX_MESSAGES}", "messages")
-    result = [normalise_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    newest = unanswered_question(messages)
+    left_out: list[str] = []
+    result = [
+        normalise_message(message, f"messages[{index}]", index == newest, left_out)
+        for index, message in enumerate(messages)
+    ]
+    if left_out and warn:
+        log.warning("left out parts of the history that the model cannot take: %.200a", sorted(set(left_out)))
     parse_arguments([call["function"] for message in result for call in message.get("tool_calls", ())])
     leading = next(
         (index for index, message in enumerate(result) if message["role"] != "system"), len(result)
@@ -34,31 +46,45 @@ def normalise(messages: Sequence[Json]) -> list[Message]:
     if leading > 1:
         texts = (message["content"] for message in result[:leading])
         result[:leading] = [{"role": "system", "content": "\n\n".join(filter(None, texts))}]
-    return result
+    return in_call_order(result)
 
 
-def normalise_message(message: Json, where: str) -> Message:
+def role_of(message: Any) -> str | None:
+    """Returns which of the four roles a message has, however it is spelt. None if it has none."""
+    role = message.get("role") if isinstance(message, Mapping) else None
+    return ROLES.get(role.lower()) if isinstance(role, str) else None
+
+
+def unanswered_question(messages: Sequence[Json]) -> int | None:
+    """Returns the index of the last user message, unless a whole turn of the assistant's follows it."""
+    for index in reversed(range(len(messages) - continues_last_message(messages, None))):
+        if (role := role_of(messages[index])) in ("user", "assistant"):
+            return index if role == "user" else None
+    return None
+
+
+def normalise_message(message: Json, where: str, awaits_reply: bool, left_out: list[str]) -> Message:
+    """Normalises one message, adding the types of the parts that it leaves out to `left_out`."""
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be an object with a role and content", "messages")
-    role = message.get("role")
-    if not isinstance(role, str) or role not in ROLES:
-        raise RequestError(f"{where} has the role {role!a:.80}; use one of {', '.join(ROLES)}", "messages")
-    if message.get("images"):
-        raise RequestError(f"{where} holds images, which are not supported: send text only", "messages")
-    result = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    result["role"] = role = ROLES[role]
-    texts = content_texts(message.get("content"), where)
-    if role == "system":
-        texts = [BILLING_LINE.sub("", text) for text in texts]
-    result["content"] = content = "".join(texts)
+    if (role := role_of(message)) is None:
+        raise RequestError(
+            f"{where} has the role {message.get('role')!a:.80}; use one of {', '.join(ROLES)}", "messages"
+        )
+    result = {k: v for k, v in message.items() if v is not None and k not in ("tool_calls", "images")}
+    content = read_content(message.get("content"), where, role, awaits_reply, message.get("images"))
+    left_out += content.left_out
+    texts = [BILLING_LINE.sub("", text) for text in content.texts] if role == "system" else content.texts
+    result |= {"role": role, "content": "".join(texts)}
     if role != "assistant":
         return result
 
-    reasoning = result.get("reasoning_content", result.get("reasoning", result.get("thinking")))
-    if reasoning is None and "</think>" in content and not re.search(r"\A\s*<think>|\n</think>\n", content):
-        reasoning = ""  # or the template would take everything before a mere mention for reasoning
-    if reasoning is not None:
-        result["reasoning_content"] = "".join(content_texts(reasoning, f"the reasoning of {where}"))
+    given = result.get("reasoning_content", result.get("reasoning", result.get("thinking")))
+    if given is not None or content.thoughts:
+        if isinstance(given, Mapping):
+            given = {**given, "type": "reasoning"}
+        apart = read_content(given, f"the reasoning of {where}", role)
+        result["reasoning_content"] = "".join(apart.texts + apart.thoughts) or "".join(content.thoughts)
     calls = message.get("tool_calls") or ([result["function_call"]] if "function_call" in result else [])
     if not isinstance(calls, list | tuple):
         raise RequestError(f"{where}.tool_calls must be a list", "messages")
@@ -67,33 +93,25 @@ def normalise_message(message: Json, where: str) -> Message:
     return result
 
 
-def content_texts(content: Any, where: str) -> list[str]:
-    if content is None:
-        return []
-    texts = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        text = part
-        if isinstance(part, Mapping):
-            kind = str(part.get("type", next(iter(part), "text")))
-            if kind not in TEXT_PARTS:
-                raise RequestError(
-                    f"{where} holds a part of type {kind!a:.80}; images, audio and files are not supported: "
-                    "send text only",
-                    "messages",
-                )
-            text = part.get(TEXT_PARTS[kind])
-        if not isinstance(text, str):
-            raise RequestError(f"the content of {where} must be a string or a list of text parts", "messages")
-        texts.append(text)
-    return texts
+def with_reasoning_apart(message: Message) -> Message:
+    """Moves the reasoning in a past reply's text to `reasoning_content`, where templates look for it."""
+    if message["role"] != "assistant" or "think>" not in (text := message["content"]):
+        return message
+    given = message.get("reasoning_content")
+    if given and not text.lstrip().startswith("<think>"):
+        return message
+    # Set even when empty, or the template would take everything before a mere mention for reasoning.
+    reasoning, answer = split_reasoning(text)
+    return message | {"reasoning_content": given or reasoning, "content": answer}
 
 
 def normalise_call(call: Any, where: str) -> Message:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
+    key = "custom" if isinstance(call, Mapping) and "custom" in call else "function"
+    function = call.get(key, call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"each of {where} must name a function", "messages")
-    arguments = function.get("arguments") or {}
-    outer = call if "function" in call else {}
+    arguments = {"input": function.get("input")} if key == "custom" else function.get("arguments")
+    outer = call if "function" in call else {"id": call["id"]} if "id" in call else {}
     return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
 
 
@@ -106,24 +124,23 @@ def parse_arguments(functions: Sequence[Message]) -> None:
             "messages",
         )
     for function in functions:
-        if isinstance(function["arguments"], str):
-            function["arguments"] = closed_json(function["arguments"])
-        if not isinstance(function["arguments"], Mapping):
-            raise RequestError(
-                f"the arguments of {function['name']!a:.80} must be a JSON object, or a string holding one",
-                "messages",
-            )
+        value = function["arguments"]
+        for _ in range(2):  # some clients encode them twice
+            value = closed_json(value) if isinstance(value, str) else value
+        # Templates need an object, and refusing an old call would end the conversation.
+        function["arguments"] = (
+            value if isinstance(value, Mapping) else {} if value in (None, []) else {"arguments": value}
+        )
 
 
 def closed_json(text: str) -> Any:
-    """Parses arguments, closing JSON that was cut off. Refusing such a call would end the conversation."""
+    """Parses arguments, closing JSON that was cut off. Text that is not JSON is returned as it is."""
     for ending in ("", '"}', "}", "null}"):
         try:
-            value = json.loads(text.strip() + ending or "{}", strict=False)
-            return {} if value is None else value
+            return json.loads(text.strip() + ending or "{}", strict=False)
         except (ValueError, RecursionError):
             continue
-    return {"arguments": text} if text.lstrip().startswith("{") else None
+    return text
 
 
 def continues_last_message(messages: Sequence[Any], constraint: Constraint | None) -> bool:
@@ -132,7 +149,6 @@ def continues_last_message(messages: Sequence[Any], constraint: Constraint | Non
     It continues an assistant's message that follows another message and makes no call. A constrained
     answer has to match from its first character, so it never does. The messages need not be checked yet.
     """
-    last = messages[-1] if len(messages) > 1 else None
-    if constraint is not None or not isinstance(last, Mapping) or last.get("role") != "assistant":
+    if constraint is not None or len(messages) < 2 or role_of(last := messages[-1]) != "assistant":
         return False
     return not last.get("tool_calls") and last.get("function_call") is None

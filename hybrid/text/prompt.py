@@ -11,8 +11,11 @@ from typing import Any
 from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageError
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
-from hybrid.text.messages import Message, continues_last_message, normalise
+from hybrid.text import effort
+from hybrid.text.content import whole_characters
+from hybrid.text.messages import continues_last_message, normalise, with_reasoning_apart
 from hybrid.text.parse import TOOL_PARSERS
+from hybrid.text.results import Message
 from hybrid.text.template import Template
 from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
 from hybrid.text.tools import Tools, is_constrained, resolve_tools
@@ -31,6 +34,7 @@ class Prompt:
     tokens: list[int]
     boundaries: tuple[int, ...] = ()  # offsets at which a message or the generation header starts
     in_reasoning: bool = False  # the reply starts inside an open <think>
+    opens_reasoning: bool = False  # the model is left to open one itself
 
 
 class Prompter:
@@ -75,13 +79,23 @@ class Prompter:
         self._takes_late_system = (
             f"{SLOT}2" in self._try("user", "assistant", "system", "user").partition(f"{SLOT}1")[2]
         )
+        self.has_thinking_switch = "enable_thinking" in self._template.variables
+        self._efforts: list[str] = []
+        if effort.VARIABLE in self._template.variables:
+            self._efforts = effort.template_levels(
+                source, lambda level: bool(self._try("user", enable_thinking=True, reasoning_effort=level))
+            )
+
+    def apply_effort(self, request: Request) -> Request:
+        """Returns the request with its reasoning effort in this template's terms."""
+        return effort.apply_effort(request, self._efforts)
 
     def build(self, request: Request, context_length: int, tools: Tools | None = None) -> Prompt:
         """Returns a prompt that leaves room for a token in `context_length`, or raises RequestError.
 
         `tools` are the request's, if the caller has resolved them already.
         """
-        in_reasoning = False
+        request, in_reasoning, opens_reasoning = self.apply_effort(request), False, False
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
@@ -89,7 +103,9 @@ class Prompter:
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
-            text, in_reasoning = self._chat_text(request, messages, tools or resolve_tools(request))
+            text, in_reasoning, opens_reasoning = self._chat_text(
+                request, messages, tools or resolve_tools(request)
+            )
             tokens = self._encode(text, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(
@@ -104,19 +120,19 @@ class Prompter:
             raise RequestError("the prompt is empty", "prompt")
         if len(tokens) >= context_length:
             raise ContextLengthError(len(tokens), context_length)
-        return Prompt(tokens, self._boundaries(tokens), in_reasoning)
+        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning)
 
     def ahead(self, request: Request, tools: Tools, reply_message: Json) -> Prompt | None:
         """Returns the history with this reply as the next turn will render it, up to the next message."""
         if request.messages is None:
             return None
         try:
-            *history, reply = normalise([*request.messages, reply_message])
+            *history, reply = normalise([*request.messages, reply_message], warn=False)
             if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
             messages = [*map(self._guard_message, [*history, reply]), following]
-            text, found, _ = self._render(request, messages, tools).partition(SLOT)
+            text, found, _ = self._render(self.apply_effort(request), messages, tools).partition(SLOT)
         except RequestError:  # the next request will be told why
             return None
         tokens = self._encode(text)
@@ -125,8 +141,8 @@ class Prompter:
         tokens = tokens[: boundaries[-1] if boundaries else -2]
         return Prompt(tokens, boundaries[:-1]) if found and tokens else None
 
-    def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool]:
-        """Renders the conversation. Returns the text, and whether it ends inside the reasoning."""
+    def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool, bool]:
+        """Renders the conversation. Returns the text, and `Prompt`'s `in_reasoning` and `opens_reasoning`."""
         if not self.template:
             raise RequestError(
                 "this model has no chat template: send a raw prompt, or give one with --chat-template",
@@ -144,18 +160,35 @@ class Prompter:
         is_open = tail is not None and tail[1] is None
         content, reasoning = begun.get("content", ""), begun.get("reasoning_content", "")
         if content.lstrip().startswith(THINK):
-            return text.removesuffix(tail[0] if tail else "") + content.lstrip(), THINK_END not in content
+            text = text.removesuffix(tail[0] if tail else "") + content.lstrip()
+            return text, THINK_END not in content, False
         if is_open and (content or thinking is False):
-            return f"{text}{reasoning.strip()}\n{THINK_END}\n\n{content}", False
+            return f"{text}{reasoning.strip()}\n{THINK_END}\n\n{content}", False, False
         if is_open:
-            return text + reasoning, True
+            return text + reasoning, True, False
         # Some models open their own reasoning, which a grammar would forbid.
         may_think = not tail and not content and thinking is not False and THINK in self.template
-        if may_think and "enable_thinking" in self._template.variables and is_constrained(request, tools):
-            return f"{text}{THINK}\n", True
-        return text + content, False
+        opens = may_think and self.has_thinking_switch
+        if opens and is_constrained(request, tools):
+            return f"{text}{THINK}\n", True, False
+        return text + content, False, opens
 
     def _render(self, request: Request, messages: Sequence[Message], tools: Tools) -> str:
+        """Renders finished turns. A template that insists on a user's turn gets an empty one."""
+        if "reasoning_content" in self.template:
+            messages = [*map(with_reasoning_apart, messages)]
+        first = int(messages[0]["role"] == "system")
+        opened = [*messages[:first], {"role": "user", "content": ""}, *messages[first:]]
+        if messages[0]["role"] == "tool":  # Qwen's template would give it no header
+            return self._run_template(request, opened, tools)
+        try:
+            return self._run_template(request, messages, tools)
+        except RequestError:
+            if any(message["role"] == "user" and not is_result(message) for message in messages):
+                raise
+            return self._run_template(request, opened, tools)
+
+    def _run_template(self, request: Request, messages: Sequence[Message], tools: Tools) -> str:
         variables = self._guard(request.template_kwargs, self._control_and_tags, "chat_template_kwargs")
         if taken := [name for name in RESERVED if name in variables]:
             raise RequestError(f"template arguments cannot set {taken[0]!r}", "chat_template_kwargs")
@@ -191,11 +224,11 @@ class Prompter:
         fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
         return {"messages": messages, **fixed, **self._named}
 
-    def _try(self, *roles: str) -> str:
+    def _try(self, *roles: str, **arguments: Any) -> str:
         """Renders a conversation whose contents are numbered slots; empty if the template refuses it."""
         messages = [{"role": role, "content": f"{SLOT}{index}"} for index, role in enumerate(roles)]
         try:
-            return self._template.render(self._variables(messages))
+            return self._template.render(self._variables(messages) | arguments)
         except RequestError:
             return ""
 
@@ -221,14 +254,12 @@ class Prompter:
 
     def _guard_message(self, message: Message) -> Message:
         """Guards a message, so that tags such as <tool_call> are tokens only in system and assistant text."""
-        role, content = message["role"], message["content"]
-        wrapped = role == "user" and content.startswith(RESULT) and content.endswith(RESULT_END)
-        authored = role in ("system", "assistant")
+        authored = message["role"] in ("system", "assistant")
         guarded: Message = self._guard(
             message, self._control if authored else self._control_and_tags, "messages"
         )
-        if wrapped:  # a client that formats its own tool results
-            guarded["content"] = self._guard(content, self._control, "messages")
+        if is_result(message):
+            guarded["content"] = self._guard(message["content"], self._control, "messages")
         return guarded
 
     def _guard(self, value: Any, token_texts: re.Pattern[str], param: str, depth: int = 0) -> Any:
@@ -236,8 +267,7 @@ class Prompter:
         if depth > MAX_NESTING:
             raise RequestError(f"{param} passes the nesting limit of {MAX_NESTING}", param)
         if isinstance(value, str):
-            check_text(value, param)
-            start = 0
+            value, start = whole_characters(value), 0
             while found := token_texts.search(value, start):
                 value = value.replace(found[0], found[0][0] + GUARD + found[0][1:])
                 start = found.start() + 1
@@ -276,6 +306,12 @@ class Prompter:
         if self._turn_start is None:
             return tuple(at + 1 for at, token in enumerate(tokens[:-1]) if token in self.end_tokens)
         return tuple(at for at, token in enumerate(tokens) if token == self._turn_start and at)
+
+
+def is_result(message: Message) -> bool:
+    """Returns whether a user's message is a tool result that the client has formatted itself."""
+    content: str = message["content"]
+    return message["role"] == "user" and content.startswith(RESULT) and content.endswith(RESULT_END)
 
 
 def file_template(metadata: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 from gguf import TokenType
 from numpy.typing import NDArray
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError
 from hybrid.modelfile.strings import Strings
@@ -37,6 +37,8 @@ def words(letters: str, number: str) -> str:
 
 # These take a word that is in the vocabulary whole, and start with BOS unless the file says otherwise.
 LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
+# Qwen's tokenizers compose text to NFC first. GGUF has no key for that.
+COMPOSING = ("qwen35", "qwen2", "deepseek-r1-qwen")
 SPLITS = {
     name: patterns
     for names, patterns in [
@@ -124,6 +126,14 @@ class Tokenizer:
         """Returns a tokenizer that has these end tokens, and shares this one's tables."""
         tokenizer = copy.copy(self)
         tokenizer.end_tokens = end_tokens
+        return tokenizer
+
+    def verbatim(self) -> "Tokenizer":
+        """Returns a tokenizer that does not normalise, for text that a grammar needs byte for byte."""
+        tokenizer = copy.copy(self)
+        tokenizer._bpe = tokenizers.Tokenizer(self._bpe.model)  # which shares the model
+        tokenizer._bpe.pre_tokenizer = self._bpe.pre_tokenizer
+        tokenizer._remembered = lru_cache(256)(partial(run_bpe, tokenizer._bpe))
         return tokenizer
 
     def encode(self, text: str, special: bool = True) -> list[int]:
@@ -317,4 +327,6 @@ def build_bpe(vocabulary: dict[str, int], merges: list[str], pre: str) -> tokeni
     bpe.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
+    if pre in COMPOSING:
+        bpe.normalizer = normalizers.NFC()
     return bpe

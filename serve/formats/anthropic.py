@@ -12,7 +12,7 @@ from hybrid.serve.formats import shared
 from hybrid.serve.formats.encoder import Encoder, new_id, sse
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas import anthropic as schema
-from hybrid.serve.schemas.base import Other, shown
+from hybrid.serve.schemas.base import Other
 from hybrid.serve.validation import client_names
 from hybrid.session import Session
 
@@ -32,6 +32,8 @@ TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "tool": "required",
 }
 SIGNATURE = "unsigned"  # clients drop a thinking block that has no signature
+
+Part = str | Json
 
 
 def error(failure: Failure) -> schema.AnthropicError:
@@ -73,8 +75,10 @@ def conversation(body: schema.CountTokensRequest) -> tuple[Request, dict[str, st
         output = body.output_config.format
     if choice.type != "tool":
         choice.ignore("tool_name")
+    if not (thinks := body.thinking.type != "disabled"):
+        body.output_config.ignore("effort")
     tools = [function for tool in body.tools for function in functions(tool)]
-    system = shared.text_parts(texts(body.system))
+    system = parts(body.system) if body.system else []
     history: list[tuple[str, Json]] = [("system", {"role": "system", "content": system})] if system else []
     history += [(turn.path, message) for turn in body.messages for message in messages(turn, tools)]
     request = Request(
@@ -83,27 +87,21 @@ def conversation(body: schema.CountTokensRequest) -> tuple[Request, dict[str, st
         tool_choice=TOOL_CHOICES[choice.type],
         tool_name=choice.need("name", choice.tool_name) if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        thinking=body.thinking.type != "disabled",
-        thinking_budget=thinking_budget(body.thinking, body.output_config),
+        thinking=thinks,
+        thinking_budget=thinking_budget(body.thinking),
+        reasoning_effort=body.output_config.effort if thinks else None,
         constraint=shared.json_constraint(output.need("schema", output.schema_)) if output.given else None,
     )
     names = shared.message_names(origin for origin, _ in history) | shared.constraint_names(output.path)
-    return request, names | {"thinking_budget": "thinking.budget_tokens"}
+    names |= {"thinking_budget": "thinking.budget_tokens", "reasoning_effort": "output_config.effort"}
+    return request, names
 
 
-def thinking_budget(thinking: schema.ThinkingConfig, config: schema.OutputConfig) -> int | None:
+def thinking_budget(thinking: schema.ThinkingConfig) -> int | None:
     if thinking.type == "enabled":
-        config.ignore("effort")
         return thinking.need("budget_tokens", thinking.budget_tokens)
     thinking.ignore("budget_tokens")
-    if thinking.type == "disabled":
-        config.ignore("effort")
-        return None
-    if config.effort not in (None, *shared.EFFORTS):
-        raise config.error(
-            "effort", f"must be one of {', '.join(shared.EFFORTS)}, not {shown(config.effort)}"
-        )
-    return shared.effort(config.effort)[1]
+    return None
 
 
 def functions(tool: schema.AnthropicTool) -> list[Json]:
@@ -111,7 +109,7 @@ def functions(tool: schema.AnthropicTool) -> list[Json]:
     if isinstance(tool, Other):
         shared.drop_tool(tool)
         return []
-    return [shared.function_tool(tool, tool.input_schema)]
+    return [shared.function_tool(tool.function_name, tool.description, tool.input_schema, tool.strict)]
 
 
 def tool_change(block: schema.ToolChangeInput, tools: list[Json]) -> str:
@@ -130,8 +128,9 @@ def messages(turn: schema.Turn, tools: list[Json]) -> Iterator[Json]:
     if not isinstance(turn.content, list):
         yield {"role": turn.role, "content": turn.content}
         return
-    parts, thoughts, calls, results = [], [], [], []
-    for block in turn.content:
+    content: list[Part] = [""] * len(turn.content)  # each in its block's place, so that errors can name it
+    thoughts, calls, results = [], [], []
+    for index, block in enumerate(turn.content):
         match block:
             case schema.ThinkingInput():
                 thoughts.append(block.thinking)
@@ -142,41 +141,50 @@ def messages(turn: schema.Turn, tools: list[Json]) -> Iterator[Json]:
             case schema.ToolResultInput():
                 results.append(tool_result(block))
             case schema.ToolChangeInput():
-                parts.append(tool_change(block, tools))
+                content[index] = tool_change(block, tools)
             case _:
-                parts.append(block_text(block))
+                content[index] = part(block)
     yield from results
-    if parts or thoughts or calls or not results:
-        extras: dict[str, Any] = {"reasoning_content": shared.text_parts(thoughts), "tool_calls": calls}
-        yield {"role": turn.role, "content": shared.text_parts(parts)} | {
-            k: v for k, v in extras.items() if v
-        }
+    if any(content) or thoughts or calls or not results:
+        extras: dict[str, Any] = {"reasoning_content": thoughts, "tool_calls": calls}
+        yield {"role": turn.role, "content": content} | {k: v for k, v in extras.items() if v}
 
 
 def tool_result(block: schema.ToolResultInput) -> Json:
-    parts = texts(block.content) or [""]
-    if block.is_error and "error" not in " ".join(parts)[:100].lower():
-        parts[0] = f"Error: {parts[0]}"
-    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": shared.text_parts(parts)}
+    content = parts(block.content)
+    start = " ".join(each for each in content if isinstance(each, str))[:100]
+    if block.is_error and "error" not in start.lower():
+        content.insert(0, "Error: ")
+    return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 
-def texts(content: schema.TextContent) -> list[str]:
-    return [content] if isinstance(content, str) else [block_text(block) for block in content]
+def parts(content: schema.TextContent) -> list[Part]:
+    return [content] if isinstance(content, str) else [part(block) for block in content]
 
 
-def block_text(block: schema.TextLike) -> str:
+def part(block: schema.TextLike) -> Part:
+    """Returns a block's text. A block that has none is handed on, for `hybrid.text.content` to judge."""
     match block:
         case schema.TextInput():
             return block.text
         case schema.ToolReferenceInput():
             return block.tool_name
+        case schema.SearchResultInput():
+            return paragraphs(block.title, block.source, *(each.text for each in block.content)) + "\n\n"
         case schema.DocumentInput(source=source) if source.type == "text":
-            return "\n\n".join(
-                [*filter(None, (block.title, block.context)), source.need("data", source.data)]
-            )
-    if block.type in ("image", "document"):
-        shared.refuse_media(block.path, block.type)
-    raise block.error("type", f"is {block.type[:60]}, which is not supported")
+            return paragraphs(block.title, block.context, source.need("data", source.data))
+        case schema.DocumentInput(source=schema.DocumentSource(content=str(text))):
+            return paragraphs(block.title, block.context, text)
+        case schema.DocumentInput(source=schema.DocumentSource(content=list(blocks))):
+            if len(texts := [each.text for each in blocks if isinstance(each, schema.TextInput)]) == len(
+                blocks
+            ):
+                return paragraphs(block.title, block.context, *texts)
+    return block.given
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def frame(event: schema.MessageEvent) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hybrid.events import Event, Finished, Progress, Reasoning, Text, Token, ToolArguments, ToolStart
 from hybrid.reply import Choice, fold
+from hybrid.request import Request
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import openai, shared
 from hybrid.serve.formats.encoder import new_id
@@ -13,23 +14,37 @@ from hybrid.serve.schemas import chat as schema
 from hybrid.serve.schemas.base import Empty
 from hybrid.serve.schemas.openai import OpenAIError
 from hybrid.session import Session
+from hybrid.text.messages import continues_last_message
 
 
 def chat(body: schema.ChatRequest, session: Session) -> Generation:
     """Answers a conversation."""
-    # A last message from the assistant is always continued, so these two can only agree with that.
-    continued = bool(body.messages) and body.messages[-1].role == "assistant"
-    body.refuse(continue_final_message=continued, add_generation_prompt=not continued)
     names = {"logprobs": "top_logprobs"}
     request = replace(
         openai.generation(body, names),
         messages=[message.given for message in body.messages],
         logprobs=shared.top_logprobs(body, body.top_logprobs, body.logprobs),
     )
+    check_continuation(body, request)
     request = openai.with_tools(
         openai.with_thinking(request, body, names), body, shared.chat_tools(body.tools)
     )
     return Generation([request], Chat(session, body, scored=request.logprobs is not None), names)
+
+
+def check_continuation(body: schema.ChatRequest, request: Request) -> None:
+    """Refuses vLLM's two switches unless they agree with what the messages and the constraint decide."""
+    messages = request.messages or ()
+    continued = continues_last_message(messages, request.constraint)
+    if not continued and continues_last_message(messages, None):
+        for field, continuing in (("continue_final_message", True), ("add_generation_prompt", False)):
+            if body.given.get(field) == continuing:
+                raise body.error(
+                    field,
+                    "asks to continue the last message, but an answer under response_format or another "
+                    "constraint must match from its first character; leave one of them out",
+                )
+    body.refuse(continue_final_message=continued, add_generation_prompt=not continued)
 
 
 class Chat(openai.ChunkEncoder):

@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hybrid.events import Event, Finished, Score, Started, Token
@@ -64,6 +64,10 @@ class Encoder(ABC):
     def begin(self, prompts: Sequence[Prepared]) -> None:
         """Takes note of the prepared requests whose events will follow."""
         self.prompts = prompts
+
+    def refusal(self, failure: Failure, headers: Mapping[str, str]) -> str | None:
+        """Returns a whole stream to send in place of an error status, to a client that needs one."""
+        return None
 
     def encode(self, events: Iterable[Event]) -> str:
         frames: list[str] = []

@@ -21,7 +21,7 @@ from hybrid.serve.schemas.base import Empty, Reply
 from hybrid.session import Session
 from hybrid.version import __version__
 
-API_VERSION = "0.12.11"  # clients compare it with Ollama's releases to learn which fields they may send
+API_VERSION = "0.13.4"  # clients compare it with Ollama's releases to learn which fields they may send
 NEVER = "2999-01-01T00:00:00Z"
 
 
@@ -41,31 +41,34 @@ def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Reply
 
 def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Reply:
     """Answers one prompt, through the chat template unless `raw` is true."""
-    refuse_images(body)
+    if body.raw or not body.prompt:
+        body.refuse(images=None)
     request, encoder = generation(body), Ollama(session, body.stream, chat=False)
     if not body.prompt:
         return encoder.loaded()
     if body.raw:
         body.refuse(system=None)
         body.ignore("think")  # there is no template for it to act on
-        request = replace(request, prompt=body.prompt, thinking=None)
+        request = replace(request, prompt=body.prompt, thinking=None, reasoning_effort=None)
     else:
-        turns = (("system", body.system), ("user", body.prompt))
-        request = replace(request, messages=[{"role": role, "content": text} for role, text in turns if text])
-    return Generation([request], encoder, names(body) | {"messages": "prompt"})
+        system = [{"role": "system", "content": body.system}] if body.system else []
+        question = {"role": "user", "content": body.prompt, "images": body.images}
+        request = replace(request, messages=[*system, question])
+    # The question's fields are the body's own.
+    renamed = {"messages": "prompt", f"messages[{int(bool(body.system))}]": ""}
+    return Generation([request], encoder, names(body) | renamed)
 
 
 def generation(body: schema.OllamaRequest) -> Request:
     """Returns a request with the fields that chat and generate share."""
     options, shape = body.options, body.format
-    thinking, budget = shared.effort(body.think) if isinstance(body.think, str) else (body.think, None)
     return Request(
         sampling=shared.sampling(options),
         constraint=None
         if shape == ""
         else shared.json_constraint(shape if isinstance(shape, dict) else None),
-        thinking=thinking,
-        thinking_budget=budget,
+        thinking=None if isinstance(body.think, str) else body.think,
+        reasoning_effort=body.think if isinstance(body.think, str) else None,
         max_tokens=None if options.num_predict in (-1, -2) else options.num_predict,
         stop=options.stop or (),
         ignore_eos=options.ignore_eos,
@@ -81,25 +84,19 @@ def names(body: schema.OllamaRequest) -> dict[str, str]:
         "max_tokens": "options.num_predict",
         "stop": "options.stop",
         "logprobs": "top_logprobs",
-        "thinking_budget": "think",
     }
 
 
 def message(turn: schema.OllamaTurn) -> Json:
-    refuse_images(turn)
     extras = {
         "reasoning_content": turn.thinking,
         "tool_calls": turn.tool_calls,
         "tool_call_id": turn.tool_call_id,
         "name": turn.tool_name,
+        "images": turn.images,
     }
     found = {"role": turn.role, "content": turn.content or ""}
     return found | {key: value for key, value in extras.items() if value}
-
-
-def refuse_images(holder: schema.OllamaTurn | schema.OllamaGenerateRequest) -> None:
-    if holder.images:
-        shared.refuse_media(holder.name("images"), "an image")
 
 
 def now() -> str:

@@ -3,7 +3,7 @@
 A function that takes `names` adds to it the client's names for the fields that it reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from hybrid.serve.schemas import openai as schema
 from hybrid.session import Session
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
+NO_BUDGET = 2**31 - 1  # more than any context holds
+CALLABLE_TYPES = ("function", "custom", "namespace", "tool_search")
 
 
 def error(failure: Failure) -> schema.OpenAIError:
@@ -41,7 +43,7 @@ def generation(body: schema.ChoicesRequest, names: dict[str, str]) -> Request:
         sampling=shared.sampling(body),
         constraint=constraint(body, body.response_format, names),
         max_tokens=None if body.max_tokens == -1 else body.max_tokens,  # llama.cpp's "no limit"
-        stop=() if body.given.get("stop") == "" else body.stop or (),
+        stop=body.stop or (),
         ignore_eos=body.ignore_eos,
         n=body.n,
     )
@@ -89,12 +91,12 @@ def with_thinking(request: Request, body: schema.ConversationRequest, names: dic
     reasoning, thinking, arguments = body.reasoning, body.thinking, body.chat_template_kwargs
     if body.reasoning_effort:
         reasoning.ignore("effort")
-    implied, implied_budget = shared.effort(body.reasoning_effort or reasoning.effort)
+    effort = body.reasoning_effort or reasoning.effort
     switches = (
         arguments.enable_thinking,
         body.enable_thinking,
         reasoning.enabled,
-        thinking.type != "disabled" if thinking.type else implied,
+        thinking.type != "disabled" if thinking.type else None,
     )
     budgets = {
         body.name("thinking_budget"): body.thinking_budget,
@@ -103,30 +105,47 @@ def with_thinking(request: Request, body: schema.ConversationRequest, names: dic
     }
     source = next((name for name, value in budgets.items() if value is not None), "thinking_budget")
     names["thinking_budget"] = source
-    budget = implied_budget if budgets.get(source) is None else budgets[source]
+    if (budget := budgets.get(source)) == -1:  # no limit, which also lifts an effort's
+        budget = NO_BUDGET if effort else None
     return replace(
         request,
         thinking=next((switch for switch in switches if switch is not None), None),
-        thinking_budget=None if budget == -1 else budget,
+        thinking_budget=budget,
+        reasoning_effort=effort,
         template_kwargs={key: value for key, value in arguments.given.items() if key != "enable_thinking"},
     )
 
 
-def with_tools(request: Request, body: schema.ConversationRequest, tools: Sequence[Json]) -> Request:
-    """Adds the tools. Chat nests each part of `tool_choice` under its type's name; Responses does not."""
+def named_function(reference: schema.ToolReference) -> list[str]:
+    if reference.type not in (None, "function"):
+        return []
+    function = reference.function or reference
+    return [function.need("name", function.function_name)]
+
+
+def with_tools(
+    request: Request,
+    body: schema.ConversationRequest,
+    tools: Sequence[Json],
+    resolve: Callable[[schema.ToolReference], list[str]] = named_function,
+) -> Request:
+    """Adds the tools. `resolve` gives the names of the functions that an entry of `tool_choice` means.
+
+    Chat nests each part of `tool_choice` under its type's name; Responses does not.
+    """
     request = replace(request, tools=tools, parallel_tool_calls=body.parallel_tool_calls)
     if isinstance(choice := body.tool_choice, str):
         return replace(request, tool_choice=choice)
     if choice.type != "allowed_tools":
         choice.ignore("mode", "tools", "allowed_tools")
-        function = choice.function or choice
-        return replace(
-            request, tool_choice="required", tool_name=function.need("name", function.function_name)
-        )
+        if not (names := resolve(choice)):
+            raise choice.error("type", f"is {choice.type}, but no such tool can be called here")
+        if len(names) == 1:
+            return replace(request, tool_choice="required", tool_name=names[0])
+        return replace(request, tool_choice="required", allowed_tools=names)
     allowed = choice.allowed_tools or choice
-    listed = {(tool.function or tool).function_name for tool in allowed.tools if tool.type}
-    tools = [tool for tool in tools if tool["function"]["name"] in listed]
-    return replace(request, tools=tools, tool_choice=allowed.mode or "auto")
+    names = [name for tool in allowed.tools if tool.type in (None, *CALLABLE_TYPES) for name in resolve(tool)]
+    return replace(request, tool_choice=allowed.mode or "auto", allowed_tools=names)
 
 
 class ChunkEncoder(Encoder):

@@ -1,16 +1,18 @@
-"""OpenAI's Responses API, without stored state: each request carries its whole history."""
+"""OpenAI's Responses API."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from hybrid.events import Event, Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
-from hybrid.serve.formats import openai, shared
+from hybrid.serve.formats import openai, response_input, shared
 from hybrid.serve.formats.encoder import Encoder, new_id, sse
+from hybrid.serve.formats.response_input import Tool, Toolbox
+from hybrid.serve.formats.response_store import ResponseStore
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas import responses as schema
-from hybrid.serve.schemas.base import Other
 from hybrid.serve.schemas.openai import OpenAIError
 from hybrid.serve.schemas.shared import TokenLogprob
 from hybrid.session import Session
@@ -18,15 +20,18 @@ from hybrid.text.frontend import Prepared
 
 ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "text", "top_logprobs")
 
-Addresses = dict[str, tuple[str, str]]  # a flattened function's name: its own name, and its namespace
+STORE = ResponseStore()  # one for the process; its ids cannot be guessed
 
 
 def respond(body: schema.ResponsesRequest, session: Session) -> Generation:
-    """Answers a conversation. Nothing is stored, so `input` holds the whole history."""
+    """Answers a conversation, which may refer to recent replies by their ids."""
     scored = (isinstance(body.include, list) and "message.output_text.logprobs" in body.include) or None
     if not scored:
         body.ignore("include")
-    history = messages(body)
+    items, tools = response_input.history(body, STORE), Toolbox(body.tools)
+    history = response_input.messages(items, tools)
+    if body.instructions:
+        history.insert(0, ("instructions", {"role": "system", "content": body.instructions}))
     names = shared.sampling_names(body) | shared.message_names(origin for origin, _ in history)
     names |= {"messages": "input", "logprobs": "top_logprobs"}
     request = Request(
@@ -38,89 +43,28 @@ def respond(body: schema.ResponsesRequest, session: Session) -> Generation:
         ignore_eos=body.ignore_eos,
         logprobs=shared.top_logprobs(body, body.top_logprobs, scored),
     )
-    addresses: Addresses = {}
     request = openai.with_tools(
-        openai.with_thinking(request, body, names), body, list(tools(body, addresses))
+        openai.with_thinking(request, body, names), body, tools.functions, tools.resolve
     )
-    return Generation([request], Responses(session, body, addresses), names)
+    return Generation([request], Responses(session, body, tools, items), names)
 
 
-def tools(holder: schema.ResponsesRequest | schema.Namespace, addresses: Addresses) -> Iterator[Json]:
-    """Yields the functions with their namespaces flattened, and records in `addresses` how to undo that."""
-    namespace = holder.namespace if isinstance(holder, schema.Namespace) else None
-    for tool in holder.tools:
-        if isinstance(tool, schema.ResponsesFunction):
-            if namespace:
-                addresses[prefix(namespace) + tool.function_name] = tool.function_name, namespace
-            yield shared.function_tool(tool, tool.parameters, prefix(namespace))
-        elif isinstance(tool, schema.Namespace):
-            yield from tools(tool, addresses)
-        else:
-            shared.drop_tool(tool)
-
-
-def prefix(namespace: str | None) -> str:
-    return namespace.rstrip("_") + "__" if namespace else ""
-
-
-def messages(body: schema.ResponsesRequest) -> list[tuple[str, dict[str, Any]]]:
-    """Returns the history as messages of OpenAI's chat, each after the path of the item that began it."""
-    found: list[tuple[str, dict[str, Any]]] = []
-    if body.instructions:
-        found.append(("instructions", {"role": "system", "content": body.instructions}))
-    if isinstance(body.input, str):
-        return [*found, ("input", {"role": "user", "content": body.input})]
-
-    def turn(path: str, *absent: str) -> dict[str, Any]:
-        """Returns the assistant message to add to: its reasoning, text and calls come as separate items."""
-        last = found[-1][1] if found else {}
-        if last.get("role") != "assistant" or any(last.get(key) for key in absent):
-            found.append((path, {"role": "assistant", "content": ""}))
-        return found[-1][1]
-
-    for item in body.input:
-        match item:
-            case schema.InputMessage(role="assistant"):
-                turn(item.path, "content")["content"] = text(item.content)
-            case schema.InputMessage():
-                found.append((item.path, {"role": item.role, "content": text(item.content)}))
-            case schema.InputReasoning():
-                if thought := text(item.content) or text(item.summary):
-                    turn(item.path, "reasoning_content", "content", "tool_calls")["reasoning_content"] = (
-                        thought
-                    )
-            case schema.InputCall():
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                call = shared.tool_call(item.call_id, prefix(item.namespace) + item.function_name, arguments)
-                turn(item.path).setdefault("tool_calls", []).append(call)
-            case schema.InputCallOutput():
-                result = {"role": "tool", "tool_call_id": item.call_id, "content": text(item.output)}
-                found.append((item.path, result))
-            case schema.InputWebSearch():
-                item.drop("a web search")
-            case Other(type="item_reference"):
-                raise item.error("type", f"is item_reference, which {schema.STATELESS}")
-            case _:
-                raise item.error("type", f"is {item.type[:60]}, which is not supported")
-    return found
-
-
-def text(content: schema.InputText) -> str | list[Json]:
-    return content if isinstance(content, str) else shared.text_parts([part_text(part) for part in content])
-
-
-def part_text(part: schema.InputPart) -> str:
-    if not part.type.endswith(("text", "refusal")):
-        shared.refuse_media(part.path, part.type[:60])
-    return part.need("refusal", part.refusal) if part.type == "refusal" else part.need("text", part.text)
+def free_text(arguments: str) -> str:
+    """Returns a custom tool's input: the only value, or else all of them, for the client to refuse."""
+    values = list(json.loads(arguments).values())
+    return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
 
 
 class Responses(Encoder):
     """Announces each output item, fills it and closes it. The stream's last event repeats them all."""
 
-    def __init__(self, session: Session, body: schema.ResponsesRequest, addresses: Addresses) -> None:
+    def __init__(
+        self, session: Session, body: schema.ResponsesRequest, tools: Toolbox, items: Sequence[schema.Input]
+    ) -> None:
         super().__init__(session, body.stream)
-        self.addresses = addresses
+        self.tools = tools.by_name
+        self.input = [item.given for item in items] if body.store else []
+        self.held: Tool | None = None  # the tool of a call that is sent only once it is whole
         self.sequence = -1
         self.item: schema.Output | None = None  # the open one
         self.pieces: list[str] = []
@@ -134,6 +78,8 @@ class Responses(Encoder):
             tools=body.given.get("tools") or [],
             tool_choice=body.given.get("tool_choice") or "auto",
             parallel_tool_calls=body.parallel_tool_calls,
+            store=body.store,
+            previous_response_id=body.previous_response_id,
             **echoed,
         )
 
@@ -162,7 +108,7 @@ class Responses(Encoder):
             f"response.{kind}",
             item_id=self.item.id,
             output_index=len(self.response.output),
-            content_index=None if isinstance(self.item, schema.OutputCall) else 0,
+            content_index=0 if isinstance(self.item, schema.OutputReasoning | schema.OutputMessage) else None,
             **fields,
         )
 
@@ -194,17 +140,24 @@ class Responses(Encoder):
                 self.pieces.append(event.text)
                 yield self.content_event("output_text.delta", delta=event.text, logprobs=scores)
             case ToolStart():
-                name, namespace = self.addresses.get(event.name, (event.name, None))
-                yield from self.open(
-                    schema.OutputCall(
-                        id=new_id("fc_"), call_id=new_id("call_"), name=name, namespace=namespace
+                yield from self.close("completed")
+                tool, self.pieces = self.tools.get(event.name), []
+                self.held = tool if tool and tool.type != "function" else None
+                if not self.held:
+                    name, namespace = (tool.name, tool.namespace) if tool else (event.name, None)
+                    yield from self.open(
+                        schema.OutputCall(
+                            id=new_id("fc_"), call_id=new_id("call_"), name=name, namespace=namespace
+                        )
                     )
-                )
             case ToolArguments():
                 self.pieces.append(event.text)
-                yield self.content_event("function_call_arguments.delta", delta=event.text)
+                if not self.held:
+                    yield self.content_event("function_call_arguments.delta", delta=event.text)
             case ToolEnd():
                 self.tokens = []
+                if self.held:
+                    yield from self.open_held(self.held, "".join(self.pieces))
                 yield from self.close("completed")
             case Finished():
                 status = "incomplete" if event.reason == "length" else "completed"
@@ -212,10 +165,36 @@ class Responses(Encoder):
                 self.response.status, self.response.usage = status, self.counts()
                 if event.reason == "length":
                     self.response.incomplete_details = schema.IncompleteDetails()
+                if self.response.store:
+                    self.store()
+
+    def open_held(self, tool: Tool, arguments: str) -> Iterator[str]:
+        """Opens a custom call or a tool search. Cut off, a client could not tell it from a whole one."""
+        call_id = new_id("call_")
+        if tool.type == "custom":
+            yield from self.open(
+                schema.OutputCustomCall(
+                    id=new_id("ctc_"), call_id=call_id, name=tool.name, namespace=tool.namespace
+                )
+            )
+            self.pieces = [free_text(arguments)]
+            yield self.content_event("custom_tool_call_input.delta", delta=self.pieces[0])
+        else:
+            yield from self.open(
+                schema.OutputToolSearch(id=new_id("tsc_"), call_id=call_id, arguments=json.loads(arguments))
+            )
+
+    def store(self) -> None:
+        output = [
+            item.model_dump(exclude={"content": {"__all__": {"logprobs"}}}) for item in self.response.output
+        ]
+        for item in output:
+            STORE.put(item["id"], [item])
+        self.response.store = STORE.put(self.response.id, [*self.input, *output])
 
     def open(self, item: schema.Output) -> Iterator[str]:
         yield from self.close("completed")
-        self.item = item
+        self.item, self.pieces = item, []
         yield self.item_event("added")
 
     def close(self, status: str) -> Iterator[str]:
@@ -225,7 +204,10 @@ class Responses(Encoder):
         if isinstance(item, schema.OutputCall):
             item.arguments = whole
             yield self.content_event("function_call_arguments.done", name=item.name, arguments=whole)
-        else:
+        elif isinstance(item, schema.OutputCustomCall):
+            item.input = whole
+            yield self.content_event("custom_tool_call_input.done", input=whole)
+        elif not isinstance(item, schema.OutputToolSearch):
             if isinstance(item, schema.OutputReasoning):
                 item.content = [schema.ReasoningText(text=whole)]
                 yield self.content_event("reasoning_text.done", text=whole)
@@ -258,6 +240,16 @@ class Responses(Encoder):
             schema.ErrorEvent, "error", code=failure.code, message=failure.message, error=error
         )
         return first + self.end()
+
+    def refusal(self, failure: Failure, headers: Mapping[str, str]) -> str | None:
+        """Tells Codex of an over-long prompt in a stream, since it does not compact after a 400."""
+        client = f"{headers.get('originator', '')} {headers.get('user-agent', '')}".lower()
+        if not (self.streamed and failure.overflow and "codex" in client):
+            return None
+        start, message = self.start(), openai.error(failure).error.message
+        self.response.status, self.response.store = "failed", False
+        self.response.error = schema.ResponseFailure(code="context_length_exceeded", message=message)
+        return start + self.end()
 
     def fold(self, events: Sequence[Event]) -> schema.Response:
         for event in events:

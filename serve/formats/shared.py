@@ -3,16 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from datetime import UTC, datetime
-from typing import Any, NoReturn
+from typing import Any
 
-from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json, Sampling
 from hybrid.serve.schemas.base import Body, Other
-from hybrid.serve.schemas.shared import ChatTool, FlatTool, SamplingFields
+from hybrid.serve.schemas.shared import ChatTool, SamplingFields
 from hybrid.session import Session
-
-# Tokens of reasoning at each effort. None: as many as the model takes.
-EFFORTS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": None, "xhigh": None, "max": None}
 
 MAX_COUNTED = 1 << 20  # tokens that a route which only counts will go to
 
@@ -50,11 +46,6 @@ def message_names(origins: Iterable[str]) -> dict[str, str]:
     return {f"messages[{index}]": origin for index, origin in enumerate(origins)}
 
 
-def effort(level: str | None) -> tuple[bool | None, int | None]:
-    """Returns whether to think at an effort, and the budget."""
-    return (None, None) if level is None else (level != "none", EFFORTS[level] or None)
-
-
 def top_logprobs(body: Body, top: int | None, wanted: bool | None) -> int | None:
     """Returns the number of alternatives to score for each token, or None for no scores."""
     if top and wanted is False:
@@ -62,25 +53,13 @@ def top_logprobs(body: Body, top: int | None, wanted: bool | None) -> int | None
     return top or (0 if wanted else None)
 
 
-def text_parts(texts: Sequence[str]) -> str | list[Json]:
-    """Returns texts as a message's content. They stay apart, since `hybrid.text.messages` joins them."""
-    if len(texts) > 1 and any(texts):
-        return [{"type": "text", "text": text} for text in texts]
-    return texts[0] if texts else ""
-
-
 def json_constraint(schema: Json | None = None) -> Constraint:
     return Constraint("json", {"type": "object"} if schema is None else schema)
 
 
-def function_tool(tool: FlatTool, parameters: Json | None, prefix: str = "") -> Json:
-    """Returns a flat tool definition in the shape of OpenAI's chat."""
-    function = {
-        "name": prefix + tool.function_name,
-        "description": tool.description,
-        "parameters": parameters,
-        "strict": tool.strict or None,
-    }
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool) -> Json:
+    """Returns a tool in the shape of OpenAI's chat."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {k: value for k, value in function.items() if value is not None}}
 
 
@@ -88,12 +67,8 @@ def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def refuse_media(name: str, kind: str) -> NoReturn:
-    raise RequestError(f"{name} is {kind}, but this server takes text only: no images, audio or files", name)
-
-
-def drop_tool(tool: Other) -> None:
-    tool.drop(f"a tool of type {tool.type}")
+def drop_tool(tool: Body) -> None:
+    tool.drop(f"a tool of type {tool.given['type']}")
 
 
 def chat_tools(given: Sequence[ChatTool]) -> list[Json]:

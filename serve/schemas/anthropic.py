@@ -40,8 +40,9 @@ class ToolReferenceInput(Body):
 
 
 class DocumentSource(Body):
-    type: Any = Field(default=None, description="Only `text` is supported.")
+    type: Any = Field(default=None, description="Only `text` and `content` are read.")
     data: str | None = None
+    content: Annotated[str | Items[Annotated[TextInput | Other, OneOf()]], OneOf()] | None = None
 
 
 class DocumentInput(Body):
@@ -51,7 +52,14 @@ class DocumentInput(Body):
     context: str | None = None
 
 
-TextLike = TextInput | ToolReferenceInput | DocumentInput | SkipJsonSchema[Other]
+class SearchResultInput(Body):
+    type: Literal["search_result"]
+    title: str | None = None
+    source: str | None = None
+    content: Items[TextInput] = Field(default_factory=list)
+
+
+TextLike = TextInput | ToolReferenceInput | DocumentInput | SearchResultInput | SkipJsonSchema[Other]
 TextContent = Annotated[str | Items[Annotated[TextLike, OneOf()]], OneOf()]
 
 
@@ -112,7 +120,7 @@ class JsonFormat(SchemaHolder):
 
 
 class OutputConfig(Body):
-    effort: str | None = Field(default=None, description="Sets the budget of adaptive thinking.")
+    effort: str | None = Field(default=None, description="The reasoning effort, when thinking is on.")
     format: JsonFormat = Field(default_factory=JsonFormat)
 
 

@@ -18,7 +18,7 @@ from hybrid.serve.schemas.base import (
 )
 from hybrid.serve.schemas.shared import ChatTool, Effort, SamplingFields, TokenLogprob
 
-Images = Annotated[Any, Field(description="Not supported; leave it out.")]
+Images = Annotated[Any, Field(description="Refused in the last user message, and left out of earlier ones.")]
 
 
 class OllamaOptions(SamplingFields):

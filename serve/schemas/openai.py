@@ -116,6 +116,7 @@ class ToolReference(FunctionName):
     """Names a function: under `function` in chat, and directly in Responses."""
 
     type: Any = None
+    namespace: str | None = None
     function: FunctionName | None = None
 
 
@@ -125,7 +126,7 @@ class AllowedTools(Body):
 
 
 class ToolChoice(ToolReference, AllowedTools):
-    type: Literal["function", "allowed_tools"] | None = None
+    type: Literal["function", "custom", "namespace", "tool_search", "allowed_tools"] | None = None
     allowed_tools: AllowedTools | None = None
 
 
@@ -139,7 +140,13 @@ class ConversationRequest(OpenAIRequest):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     thinking: ThinkingOptions = Field(default_factory=ThinkingOptions)  # DeepSeek's
     enable_thinking: bool | None = spelt("enable_thinking", "think")
-    thinking_budget: Integer | None = spelt("thinking_budget", "thinking_token_budget", "reasoning_budget")
+    thinking_budget: Integer | None = spelt(
+        "thinking_budget",
+        "thinking_token_budget",
+        "reasoning_budget",
+        "reasoning_budget_tokens",
+        "thinking_budget_tokens",
+    )
     chat_template_kwargs: TemplateArguments = Field(default_factory=TemplateArguments)
 
 

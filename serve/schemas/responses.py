@@ -3,13 +3,12 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
-from pydantic.json_schema import SkipJsonSchema
 
 from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Other, Reply, omitted, spelt
 from hybrid.serve.schemas.openai import ConversationRequest, OpenAIErrorDetail, OutputFormat
 from hybrid.serve.schemas.shared import FlatTool, TokenLogprob
 
-STATELESS = "needs stored state, which this server does not keep; send the whole history as input"
+STATELESS = "needs a kind of stored state that this server does not keep; send the history as input"
 
 
 def refuse_state(value: Any) -> Any:
@@ -22,7 +21,9 @@ Stateful = Annotated[Any, AfterValidator(refuse_state), Field(description="Not s
 
 
 class InputPart(Body):
-    type: str = Field(description="`refusal`, or a type that ends in `text`.", examples=["input_text"])
+    type: str = Field(
+        description="Text is `refusal`, or a type that ends in `text`.", examples=["input_text"]
+    )
     text: str | None = None
     refusal: str | None = None
     annotations: Any = None
@@ -30,6 +31,44 @@ class InputPart(Body):
 
 
 InputText = Annotated[str | Items[InputPart], OneOf()]
+
+
+class ResponsesFunction(FlatTool):
+    type: Literal["function"]
+    parameters: JsonObject | None = None
+
+
+class TextFormat(Body):
+    type: Any = None
+    syntax: str = ""
+    definition: str | None = None
+
+
+class FreeTextTool(Body):
+    """A tool that takes text. The model calls it as a function with one parameter."""
+
+    type: Literal["custom"]
+    function_name: str = Field(alias="name")
+    description: str | None = None
+    format: TextFormat = Field(default_factory=TextFormat)
+
+
+class ToolSearch(Body):
+    """A tool that finds more tools. It is offered to the model if the client runs it."""
+
+    type: Literal["tool_search"]
+    execution: str = "server"
+    description: str | None = None
+    parameters: JsonObject | None = None
+
+
+class Namespace(Body):
+    type: Literal["namespace"]
+    namespace: str = Field(alias="name")
+    tools: Items[Annotated[ResponsesFunction | FreeTextTool | Other, OneOf()]] = Field(default_factory=list)
+
+
+ResponsesTool = Annotated[ResponsesFunction | FreeTextTool | ToolSearch | Namespace | Other, OneOf()]
 
 
 class InputItem(Body):
@@ -60,29 +99,44 @@ class InputCall(InputItem):
 
 class InputCallOutput(InputItem):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
-    output: InputText = ""
+    call_id: str | None = None
+    output: Any = Field(default=None, description="Text, or a list of parts.")
 
 
-class InputWebSearch(Body):
-    type: Literal["web_search_call"]
+class InputTools(InputItem):
+    """Tools that join the request's own."""
+
+    type: Literal["tool_search_output", "additional_tools"]
+    call_id: str | None = None
+    tools: Items[ResponsesTool] = Field(default_factory=list)
+
+
+class ItemReference(Body):
+    """Stands for an output item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+class OtherItem(InputItem):
+    """Any other item. A call to one of OpenAI's own tools, and its output, are shown as a function's."""
+
+    type: str
+    call_id: Any = None
+    arguments: Any = None
+    action: Any = None
+    operation: Any = None
+    output: Any = None
 
 
 Input = Annotated[
-    InputMessage | InputReasoning | InputCall | InputCallOutput | InputWebSearch | SkipJsonSchema[Other],
+    InputMessage | InputReasoning | InputCall | InputCallOutput | InputTools | ItemReference | OtherItem,
     OneOf(),
 ]
 
 
-class ResponsesFunction(FlatTool):
-    type: Literal["function"]
-    parameters: JsonObject | None = None
-
-
-class Namespace(Body):
-    type: Literal["namespace"]
-    namespace: str = Field(alias="name")
-    tools: Items[Annotated[ResponsesFunction | Other, OneOf()]] = Field(default_factory=list)
+class ItemList(Body):
+    input: Items[Input]
 
 
 class TextOptions(Body):
@@ -95,18 +149,27 @@ class ResponsesRequest(ConversationRequest):
         "moderation": None,
     }
 
-    previous_response_id: Stateful = None
+    previous_response_id: str | None = None
+    store: bool = Field(default=True, description="Whether to keep the reply in memory, for later requests.")
     conversation: Stateful = None
     prompt: Stateful = None
     background: Stateful = None
-    input: Annotated[str | Items[Input], OneOf()]
+    input: Annotated[str | Items[Input], OneOf()] | None = None
     instructions: str | None = None
     max_tokens: Integer | None = spelt("max_output_tokens", "max_tokens")
-    tools: Items[Annotated[ResponsesFunction | Namespace | Other, OneOf()]] = Field(default_factory=list)
+    tools: Items[ResponsesTool] = Field(default_factory=list)
     text: TextOptions = Field(default_factory=TextOptions)
     include: Any = Field(
         default=None, description="A list; only `message.output_text.logprobs` has an effect."
     )
+
+    @classmethod
+    def flatten(cls, data: dict[str, Any]) -> None:
+        """Also gives a reference its type, which clients may leave out."""
+        super().flatten(data)
+        for item in data["input"] if isinstance(data.get("input"), list) else ():
+            if isinstance(item, dict) and "id" in item and not item.get("type") and "role" not in item:
+                item["type"] = "item_reference"
 
 
 class ReasoningText(Reply):
@@ -146,7 +209,22 @@ class OutputCall(OutputItem):
     namespace: str | None = omitted()
 
 
-Output = OutputReasoning | OutputMessage | OutputCall
+class OutputCustomCall(OutputItem):
+    type: Literal["custom_tool_call"] = "custom_tool_call"
+    call_id: str
+    input: str = ""
+    name: str
+    namespace: str | None = omitted()
+
+
+class OutputToolSearch(OutputItem):
+    type: Literal["tool_search_call"] = "tool_search_call"
+    call_id: str
+    execution: Literal["client"] = "client"
+    arguments: JsonObject
+
+
+Output = OutputReasoning | OutputMessage | OutputCall | OutputCustomCall | OutputToolSearch
 
 
 class InputTokensDetails(Reply):
@@ -167,7 +245,7 @@ class ResponseUsage(Reply):
 
 
 class ResponseFailure(Reply):
-    code: Literal["server_error"] = "server_error"
+    code: Literal["server_error", "context_length_exceeded"] = "server_error"
     message: str
 
 
@@ -187,7 +265,8 @@ class Response(Reply):
     error: ResponseFailure | None = None
     incomplete_details: IncompleteDetails | None = None
     usage: ResponseUsage | None = None
-    store: bool = False
+    store: bool
+    previous_response_id: str | None
     temperature: float | None = None
     top_p: float | None = None
     tools: list[JsonObject]
@@ -231,6 +310,7 @@ class ContentEvent(StreamEvent):
     logprobs: list[TokenLogprob] | None = omitted()
     name: str | None = omitted()
     arguments: str | None = omitted()
+    input: str | None = omitted()
 
 
 class ErrorEvent(StreamEvent):

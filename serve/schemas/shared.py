@@ -3,11 +3,13 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from hybrid.serve.schemas.base import Body, Integer, JsonObject, OneOf, Other, Reply, shown, spelt
+from hybrid.serve.schemas.base import Body, Integer, JsonObject, OneOf, Other, Reply, Strings, shown, spelt
 
 MAX_BIASES = 100_000
+# llama.cpp's samplers that are implemented, in its default order, by their one-letter names.
+SAMPLERS = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -15,7 +17,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 def check_biases(given: Any) -> Any:
     """Stops at the first wrong entry, where pydantic would list them all."""
     if not isinstance(given, dict):
-        return given
+        return {} if given == [] else given
     if len(given) > MAX_BIASES:
         raise ValueError(f"has {len(given)} entries, over the limit of {MAX_BIASES}")
     for token, bias in given.items():
@@ -23,6 +25,17 @@ def check_biases(given: Any) -> Any:
             raise ValueError(f"must have token ids as its keys, not {shown(token)}")
         if type(bias) not in (int, float):
             raise ValueError(f"must map each id to a number, not {shown(bias)}")
+    return given
+
+
+def check_samplers(given: list[str]) -> list[str]:
+    """Accepts llama.cpp's default order of any release. The samplers that we lack are off unless set."""
+    names = re.split("[;,]", given[0]) if len(given) == 1 else given
+    if len(names) == 1 and names[0] not in SAMPLERS.values():
+        names = [SAMPLERS.get(letter, "") for letter in names[0][:100]]
+    known, default = [name for name in names if name in SAMPLERS.values()], list(SAMPLERS.values())
+    if any(given) and known not in (default, default[1:]):
+        raise ValueError("is not supported in any order but llama.cpp's default; leave it out")
     return given
 
 
@@ -38,7 +51,6 @@ class SamplingFields(Body):
         "dynatemp_range": 0,
         "xtc_probability": 0,
         "dry_multiplier": 0,
-        "samplers": None,
         "min_tokens": 0,
         "length_penalty": 1,
         "use_beam_search": False,
@@ -63,6 +75,13 @@ class SamplingFields(Body):
     logit_bias: Annotated[dict[str, float], BeforeValidator(check_biases)] | None = None
     seed: Integer | None = None
     ignore_eos: bool = False
+    samplers: Annotated[Strings, AfterValidator(check_samplers)] | None = Field(
+        default=None, description="Only llama.cpp's default order is accepted, and it has no effect."
+    )
+
+    def bind(self, given: dict[str, Any], path: str) -> None:
+        super().bind(given, path)
+        self.ignore("samplers")
 
 
 class Function(Body):

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given
@@ -69,7 +70,13 @@ def message(path, response):
         ("/v1/completions", {"prompt": ["a"] * 999}, "limit of 256"),
         ("/v1/completions", {"suffix": "end"}, "suffix"),
         ("/v1/completions", {"best_of": 3}, "best_of"),
-        ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id needs stored state"),
+        (
+            "/v1/responses",
+            {"previous_response_id": "resp_1"},
+            'previous_response_id is "resp_1", which is not',
+        ),
+        ("/v1/responses", {"conversation": "conv_1"}, "conversation needs"),
+        (CHAT, {"samplers": ["temperature", "top_k"]}, "samplers is not supported"),
         ("/v1/responses", {"truncation": "auto"}, "truncation"),
         ("/v1/responses", {"input": user([{"type": "input_image"}])}, "input[0].content[0] is input_image"),
         ("/v1/messages", {"messages": user([IMAGE])}, "messages[0].content[0] is image"),
@@ -160,13 +167,9 @@ def test_json_past_a_limit_names_it(body, words):
         "".join
     )
 )
-def test_only_a_lone_surrogate_in_a_string_is_refused(text):
+def test_only_a_lone_surrogate_in_a_string_is_replaced(text):
     body = json.dumps([text]).encode()
-    if any("\ud800" <= character <= "\udfff" for character in json.loads(body)[0]):
-        with pytest.raises(RequestError, match="lone surrogate"):
-            parse_json(body)
-    else:
-        assert parse_json(body) == json.loads(body)
+    assert parse_json(body) == [re.sub("[\ud800-\udfff]", "\ufffd", json.loads(body)[0])]
 
 
 SAMPLING = {

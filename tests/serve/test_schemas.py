@@ -77,7 +77,7 @@ RESULT = {"type": "tool_result", "tool_use_id": "c"}
         (RESPONSES, {"max_output_tokens": -3}, "max_output_tokens"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": BAD_SCHEMA}}}, "text.format"),
-        (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
+        (MESSAGES, {"stop_sequences": ["a"] * 99}, "stop_sequences"),
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -3}}, "thinking.budget_tokens"),
         (MESSAGES, {"system": "s", "messages": [{"role": "robot"}]}, "messages[0]"),
         (MESSAGES, {"messages": user([RESULT | {"content": 3}])}, "messages[0].content[0].content"),

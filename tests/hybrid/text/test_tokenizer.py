@@ -1,3 +1,4 @@
+import unicodedata
 from itertools import pairwise
 
 import numpy as np
@@ -30,17 +31,32 @@ def test_the_oracle_texts_tokenise_exactly(oracle, qwen):
         list(map(int, line.split())) for line in (oracle / "vocab-qwen35.out").read_text().splitlines()
     ]
     assert len(texts) == 50
-    assert [qwen.encode(text) for text in texts] == expected
+    verbatim = qwen.verbatim()  # the ids are llama.cpp's, which leaves out Qwen's NFC
+    assert [verbatim.encode(text) for text in texts] == expected
+    assert [qwen.encode(text) for text in texts] == [
+        verbatim.encode(unicodedata.normalize("NFC", text)) for text in texts
+    ]
     assert [qwen.decode(ids) for ids in expected] == texts
 
 
 def test_the_families_split_numbers_and_marks_their_own_way():
     qwen35, qwen2, llama, smollm, gpt2 = FAMILIES
-    assert spelt(qwen35, "e\u0301") == [b"e\xcc", b"\x81"]
-    assert spelt(qwen2, "e\u0301") == [b"e", b"\xcc", b"\x81"]
+    assert spelt(qwen35, "e\u0305") == [b"e\xcc", b"\x85"]
+    assert spelt(qwen2, "e\u0305") == [b"e", b"\xcc", b"\x85"]
     assert spelt(qwen2, "123") == spelt(smollm, "123") == [b"1", b"2", b"3"]
     assert spelt(llama, "0123") == [b"0", b"12", b"3"]
     assert spelt(gpt2, "0123") == [b"0", b"123"]
+
+
+def test_only_qwens_tokenizers_compose_text_and_never_across_a_token():
+    composed = "Tiếng Việt 한국어 " * 400
+    decomposed = unicodedata.normalize("NFD", composed)
+    qwen35, qwen2, *others = FAMILIES
+    for tokenizer in (qwen35, qwen2):
+        assert tokenizer.encode(decomposed) == tokenizer.encode(composed)
+        assert spelt(tokenizer, "<think>\u0338")[0] == b"<think>"  # NFC would join the last two into one
+    for tokenizer in (qwen35.verbatim(), *others):
+        assert tokenizer.decode(tokenizer.encode(decomposed)) == decomposed
 
 
 @pytest.mark.parametrize("pre", SPLITS)
