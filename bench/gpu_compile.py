@@ -1,9 +1,13 @@
 """Compiles every launch of the published shapes ahead of time, and reports what each needs of a card.
 
-    python -m bench.gpu_compile [--shapes 0.8b 4b 27b 35b-a3b] [--cards 80 89 90] [--types] [--json]
+    python -m bench.gpu_compile [--shapes 0.8b 4b 27b 35b-a3b] [--cards 80 86 89 90 120]
+                                [--kernels NAME...] [--types] [--json]
 
 It needs no GPU, and TRITON_INTERPRET must be unset. It exits 1 if a kernel exceeds its card's shared
 memory, or if a kernel of a decoding step spills registers.
+
+Instructions are counted in the machine code, each once however often it runs, and times the kernel's warps.
+The count for a weight is that of the decoding matmul's loop, over the weights that one pass of it reads.
 """
 
 import argparse
@@ -11,8 +15,10 @@ import contextlib
 import io
 import json
 import re
+import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+import tempfile
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import gguf
@@ -21,9 +27,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hybrid.kernels.gpu import formats
+from hybrid.kernels.gpu import formats, repack
 from hybrid.kernels.gpu.backend import GpuBackend, Matrix
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
+from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.ops import Memory, Norm, Span, Step, text_positions
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.config import Config
@@ -32,7 +39,9 @@ from hybrid.modelfile.weights import Weights, block_shapes
 from hybrid.runtime.model import Model
 from hybrid.runtime.sequence import Sequence
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may have
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one block
+INSTRUCTION_BYTES, WARP = 16, 32
+TENSOR = re.compile(r"\b(HMMA|HGMMA)\.")
 SHAPES = {  # hidden, FFN, query heads, KV heads, value heads, experts
     "0.8b": (1024, 3584, 8, 2, 16, 0),
     "4b": (2560, 9216, 16, 4, 32, 0),
@@ -50,10 +59,32 @@ class Compiled:
     registers: int
     spilled_bytes: int
     shared_bytes: int
+    instructions: int
+    tensor_instructions: int
+    instructions_per_weight: float | None
 
     @property
     def acceptable(self) -> bool:
         return self.shared_bytes <= SHARED_BYTES[self.card] and not (self.decoding and self.spilled_bytes)
+
+
+def disassemble(cubin: bytes) -> list[str]:
+    """Lists a kernel's instructions, without the padding at its end."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?)\s*;", listing)
+    while code[-1] == "NOP":
+        code.pop()
+    return code
+
+
+def longest_loop(code: list[str]) -> int:
+    """Counts the instructions that the longest backward branch spans."""
+    branches = ((at, re.search(r"\bBRA\b.* 0x([0-9a-f]+)$", line)) for at, line in enumerate(code))
+    return max(at + 1 - int(found[1], 16) // INSTRUCTION_BYTES for at, found in branches if found)
 
 
 class AbsentDriver:
@@ -77,13 +108,15 @@ class Compiler(Device):
 
     where, coarse = torch.device("meta"), False
 
-    def __init__(self, card: int) -> None:
+    def __init__(self, card: int, only: list[str]) -> None:
         super().__init__()
-        self.card, self.decoding = card, False
+        self.card, self.capability, self.only, self.decoding = card, divmod(card, 10), only, False
         self.kernels: dict[str, Compiled] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: Any) -> None:
         assert 0 < grid[0] < 1 << 31 and all(0 < size < 1 << 16 for size in grid[1:]), grid
+        if self.only and kernel.__name__ not in self.only:
+            return
         with contextlib.redirect_stdout(io.StringIO()) as log:
             compiled = kernel.warmup(*args, grid=grid, **constants, enable_fp_fusion=True)
         if compiled.hash in self.kernels:
@@ -91,16 +124,22 @@ class Compiler(Device):
         (registers,) = re.findall(r"Used (\d+) registers", log.getvalue())
         spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log.getvalue())))
         names = {form: kind.name for kind, form in formats.FORMATS.items()}
-        shown = (constants[key] for key in ("F", "UP", "COLUMNS", "QUERIES") if constants.get(key))
+        shown = (constants[key] for key in ("F", "UP", "QUERIES") if constants.get(key))
         detail = " ".join(str(names.get(value, value)) for value in shown)
+        code, warps, per_weight = disassemble(compiled.asm["cubin"]), compiled.metadata.num_warps, None
+        if compiled.name == "matvec":
+            weights = constants["ROWS"] * constants["LANES"] * formats.UNIT * (2 if constants["UP"] else 1)
+            per_weight = round(longest_loop(code) * warps * WARP / weights, 1)
         self.kernels[compiled.hash] = Compiled(
-            self.card, compiled.name, detail, self.decoding, int(registers), spilled, compiled.metadata.shared
+            *(self.card, compiled.name, detail, self.decoding),
+            *(int(registers), spilled, compiled.metadata.shared),
+            *(warps * len(code), warps * sum(bool(TENSOR.search(line)) for line in code), per_weight),
         )
 
 
 class EmptyBackend(GpuBackend):
     def matrix(self, *tensors: Tensor) -> Matrix:
-        return tuple(part for part, _ in formats.allocate(self.device, tensors))
+        return tuple(part for part, _ in repack.allocate(self.device, tensors))
 
 
 def blank(name: str, kind: Type, shape: tuple[int, ...]) -> Tensor:
@@ -156,9 +195,9 @@ def record_types(backend: GpuBackend) -> None:
         program.matmul(x, y, down, add=True)
 
 
-def compile_all(card: int, shapes: list[str], types: bool) -> list[Compiled]:
+def compile_all(card: int, shapes: list[str], types: bool, only: list[str]) -> list[Compiled]:
     triton.runtime.driver.set_active(AbsentDriver(card))
-    device = Compiler(card)
+    device = Compiler(card, only)
     backend = EmptyBackend(device)
     memories: list[Memory] = []  # for each of the back end's programs
     for name in shapes:
@@ -168,7 +207,7 @@ def compile_all(card: int, shapes: list[str], types: bool) -> list[Compiled]:
     if types:
         record_types(backend)
         memories.append(Memory())
-    for rows in (1, FEW_ROWS, FEW_ROWS + 1, MAX_ROWS):
+    for rows in (1, FEW_ROWS, MATVEC_ROWS + 1, MAX_ROWS):
         device.decoding, known = rows <= FEW_ROWS, len(device.kernels)
         tokens, positions = np.zeros(rows, np.int32), text_positions(0, rows)
         for program, memory in zip(backend.programs, memories, strict=True):
@@ -182,6 +221,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
+    parser.add_argument("--kernels", nargs="+", default=[], metavar="NAME", help="only these")
     parser.add_argument("--types", action="store_true", help="also every weight type")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
@@ -190,17 +230,17 @@ def main() -> int:
     triton.knobs.compilation.always_compile = True  # ptxas reports spills only when it runs
     triton.knobs.nvidia.dump_ptxas_log = True
 
-    kernels = [kernel for card in args.cards for kernel in compile_all(card, args.shapes, args.types)]
+    kernels = [k for card in args.cards for k in compile_all(card, args.shapes, args.types, args.kernels)]
     if args.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         sys.stderr.writelines(f"fails: {kernel}\n" for kernel in kernels if not kernel.acceptable)
     else:
-        print(f"{'card':6}{'kernel':32}{'step':9}{'registers':>10}{'spilled':>9}{'shared':>8}")
+        columns = ("registers", "spilled", "shared", "total", "tensor", "a weight")
+        print(f"{'card':7}{'kernel':28}{'step':8}" + "".join(f"{name:>10}" for name in columns))
         for k in kernels:
-            print(
-                f"sm_{k.card} {k.kernel + ' ' + k.detail:32}{'decode' if k.decoding else 'prefill':9}"
-                f"{k.registers:10}{k.spilled_bytes:9}{k.shared_bytes:8}{'' if k.acceptable else '  FAILS'}"
-            )
+            name = f"sm_{k.card:<4}{k.kernel + ' ' + k.detail:28}{'decode' if k.decoding else 'prefill':8}"
+            figures = "".join(f"{'' if n is None else n:>10}" for n in astuple(k)[-len(columns) :])
+            print((name + figures).rstrip() + ("" if k.acceptable else "  FAILS"))
     return 0 if all(kernel.acceptable for kernel in kernels) else 1
 
 

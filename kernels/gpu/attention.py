@@ -8,12 +8,13 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device, blocks, power_of_two
+from hybrid.kernels.gpu.formats import PAGE
 from hybrid.kernels.gpu.memory import DeviceKV
 from hybrid.kernels.ops import AXES, KV, Attention, Norm
 
 HALF_MAX = constexpr(65504.0)
 KEYS = constexpr(32)  # positions in a tile
-PLACE_SIZE, POSITION_AXES = constexpr(PLACE), constexpr(AXES)
+PLACE_SIZE, POSITION_AXES, PAGE_SIZE = constexpr(PLACE), constexpr(AXES), constexpr(PAGE)
 MOST_SPLITS = MAX_ROWS // FEW_ROWS
 
 
@@ -22,6 +23,7 @@ class Sizes:
     head: int
     pairs: int  # how many pairs of elements rotate
     gated: bool
+    quantised: bool  # the cache
 
     @property
     def tile(self) -> int:
@@ -53,10 +55,18 @@ def rotated(
 
 
 @triton.jit
+def planes(page: tensor, kv_heads: tensor, S: constexpr) -> tuple[tensor, tensor]:
+    """Turns a page's address into pointers to its values, and to the scales that a quantised one has."""
+    kv = page.to(tl.pointer_type(tl.int8 if S.quantised else tl.float16))
+    scales = (page + PAGE_SIZE * 2 * kv_heads * S.head).to(tl.pointer_type(tl.float16))
+    return kv, scales
+
+
+@triton.jit
 def store_heads(kv: tensor, scales: tensor, head: tensor, y: tensor, live: tensor, S: constexpr) -> None:
-    """Writes `y` into the cache. `head`, [rows, 1], counts heads from the start of the cache."""
+    """Writes `y` into the cache. `head`, [rows, 1], counts heads from the start of its page."""
     at = tl.arange(0, S.tile)[None, :]
-    if scales is None:
+    if not S.quantised:
         y = tl.where(tl.abs(y) > HALF_MAX, tl.where(y < 0, -HALF_MAX, HALF_MAX), y)
     else:
         groups = tl.reshape(y, (y.shape[0], S.tile // 32, 32))
@@ -72,7 +82,7 @@ def store_heads(kv: tensor, scales: tensor, head: tensor, y: tensor, live: tenso
 def load_heads(kv: tensor, scales: tensor, head: tensor, live: tensor, S: constexpr) -> tensor:
     at = tl.arange(0, S.tile)[None, :]
     y = tl.load(kv + head * S.head + at, live & (at < S.head), 0)
-    if scales is not None:
+    if S.quantised:
         group = tl.arange(0, S.tile // 32)[None, :]
         scale = tl.load(scales + head * (S.head // 32) + group, live & (group < S.head // 32), 0.0)
         groups = tl.reshape(y.to(tl.float16), (KEYS, S.tile // 32, 32))
@@ -82,8 +92,7 @@ def load_heads(kv: tensor, scales: tensor, head: tensor, live: tensor, S: conste
 
 @triton.jit(do_not_specialize=["kv_heads", "count"])
 def append(
-    kv: tensor,
-    scales: tensor,
+    pages: tensor,
     x: tensor,
     places: tensor,
     norm: tensor,
@@ -99,7 +108,8 @@ def append(
     row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, S.tile)[None, :]
     slot, live = tl.load(places) + row, row < count
     x += row * x_stride + tl.program_id(1) * S.head
-    head = slot.to(tl.int64) * 2 * kv_heads + tl.program_id(1)
+    kv, scales = planes(tl.load(pages + slot // PAGE_SIZE, live, 0), kv_heads, S)
+    head = slot % PAGE_SIZE * 2 * kv_heads + tl.program_id(1)
     store_heads(
         kv, scales, head, rotated(x, live, places + row * PLACE_SIZE, norm, eps, frequencies, S), live, S
     )
@@ -134,8 +144,7 @@ def attend_split(
     means: tensor,
     masses: tensor,
     q: tensor,
-    kv: tensor,
-    scales: tensor,
+    pages: tensor,
     places: tensor,
     count: tensor,
     group: tensor,
@@ -164,7 +173,9 @@ def attend_split(
     total = tl.full((QUERIES, S.tile), 0, tl.float32)
     for base in range(split * span, tl.minimum(split * span + span, end), KEYS):
         key = base + tl.arange(0, KEYS)
-        head, held = key.to(tl.int64)[:, None] * 2 * kv_heads + kv_head, key[:, None] < end
+        kv, scales = planes(tl.load(pages + base // PAGE_SIZE), kv_heads, S)
+        kv, scales = tl.multiple_of(kv, 16), tl.multiple_of(scales, 16)
+        head, held = (key % PAGE_SIZE)[:, None] * 2 * kv_heads + kv_head, key[:, None] < end
         scores = tl.dot(tile, tl.trans(load_heads(kv, scales, head, held, S))) * S.head**-0.5
         scores = tl.where(key[None, :] <= start + row[:, None], scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
@@ -205,9 +216,9 @@ def combine(
     tl.store(out + row * out_stride + head * S.head + at, y, inside)
 
 
-def cache_and_sizes(layer: Attention, kv: KV) -> tuple[torch.Tensor, torch.Tensor | None, Sizes]:
+def pages_and_sizes(layer: Attention, kv: KV) -> tuple[torch.Tensor, Sizes]:
     assert isinstance(kv, DeviceKV)
-    return kv.rows, kv.scales, Sizes(layer.size, layer.frequencies.shape[1], layer.gated)
+    return kv.table, Sizes(layer.size, layer.frequencies.shape[1], layer.gated, kv.quantised)
 
 
 def rotation(layer: Attention, norm: Norm | None) -> tuple[object, ...]:
@@ -216,16 +227,16 @@ def rotation(layer: Attention, norm: Norm | None) -> tuple[object, ...]:
 
 def append_kv(device: Device, places: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV) -> None:
     """Stores one sequence's rows. `places`, [rows, PLACE], has their KV slots and rotary positions."""
-    (kv, scales, s), rows, tile = cache_and_sizes(layer, cache), len(x), device.tile(1, len(x))
+    (pages, s), rows, tile = pages_and_sizes(layer, cache), len(x), device.tile(1, len(x))
     args = (x[:, layer.q_width :], places, *rotation(layer, layer.k_norm), x.stride(0), layer.kv_heads, rows)
-    device.launch(append, (blocks(rows, tile), layer.kv_heads), kv, scales, *args, S=s, ROWS=tile)
+    device.launch(append, (blocks(rows, tile), layer.kv_heads), pages, *args, S=s, ROWS=tile)
 
 
 def attend(
     device: Device, places: torch.Tensor, out: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV
 ) -> None:
     """Attends with one sequence's rows, placed as for `append_kv`."""
-    (kv, scales, s), rows = cache_and_sizes(layer, cache), len(x)
+    (pages, s), rows = pages_and_sizes(layer, cache), len(x)
     group, few, tile = layer.heads // layer.kv_heads, rows <= FEW_ROWS, device.tile(1, rows)
     q = device.scratch("queries", MAX_ROWS, layer.heads, s.tile, dtype=torch.float16)
     means = device.scratch("means", MAX_ROWS, layer.heads, s.tile)
@@ -242,10 +253,10 @@ def attend(
     device.launch(
         attend_split,
         (blocks(rows, together), layer.kv_heads, splits),
-        *(means, masses, q, kv, scales, places, rows, group, together),
+        *(means, masses, q, pages, places, rows, group, together),
         S=s,
         QUERIES=width,
-        num_warps=4 if few else 8,
+        num_warps=4 if few or device.capability[0] == 9 else 8,  # sm_90 gives a group of 4 warps 64 queries
         num_stages=2,
     )
     args = (out, means, masses, x, out.stride(0), x.stride(0), rows, splits)

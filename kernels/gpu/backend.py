@@ -1,36 +1,51 @@
 """Back end `cuda`: records programs as lists of launches, and replays short steps from a graph."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybrid.kernels.gpu import attention, experts, formats, linear, scan
+from hybrid.kernels.gpu import attention, experts, formats, linear, repack, scan
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device
 from hybrid.kernels.gpu.vision import GpuVision
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, State, Step
+from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 log = logging.getLogger("hybrid.gpu")
 
-ARITHMETIC = 1  # raise it when a change to the kernels changes any result, so that cached prompts miss
+ARITHMETIC = 2  # raise it when a change to the kernels changes any result, so that cached prompts miss
 
 Buffer = torch.Tensor
 Matrix = tuple[Part, ...]
 
 
+class Inputs:
+    """A step's tokens and places on the device. The programs of a split model all run one step, sent once."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.values = device, device.zeros((1 + PLACE) * MAX_ROWS, dtype=torch.int32)
+        self.tokens, self.places = self.values[:MAX_ROWS], self.values[MAX_ROWS:].view(MAX_ROWS, PLACE)
+        self.step: Step | None = None
+
+    def send(self, step: Step) -> None:
+        if step is not self.step:
+            self.device.send(self.values, inputs_of(step))
+            self.step = step
+
+
 class Program:
     """A list of launches. Tokens and positions live on the device, so one graph serves every position."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self.inputs = device.zeros((1 + PLACE) * MAX_ROWS, dtype=torch.int32)
-        self.tokens, self.places = self.inputs[:MAX_ROWS], self.inputs[MAX_ROWS:].view(MAX_ROWS, PLACE)
+    def __init__(self, device: Device, inputs: Inputs) -> None:
+        self.device, self.inputs, self.tokens, self.places = device, inputs, inputs.tokens, inputs.places
         self.launches: list[Callable[[Step], None]] = []
         self.narrowed = False  # whether `last_row` has been recorded
         self.graphs: dict[tuple[object, ...], Callable[[], None]] = {}
@@ -41,9 +56,9 @@ class Program:
         key = (rows, *((span.memory, span.rows) for span in step.spans))
         replayable = rows <= FEW_ROWS and len(step.spans) == 1 and step.embeddings is None
         with device.active():
-            if self.moves != device.moves:  # the KV cache grew, and the graphs point at its old place
+            if self.moves != device.moves:  # a table of KV pages moved, and the graphs point at its old place
                 self.graphs, self.moves = {}, device.moves
-            device.send(self.inputs, inputs_of(step))
+            self.inputs.send(step)
             if replayable and key in self.graphs:
                 self.graphs[key]()
                 return
@@ -154,6 +169,7 @@ class GpuBackend:
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.detail, self.on_gpu = device, device.name, device.detail, device.on_gpu
         self.arithmetic = f"{device.name} {device.detail} {ARITHMETIC}"
+        self.inputs = Inputs(device)
         self.programs: list[Program] = []
         self.converted: set[Type] = set()
 
@@ -163,10 +179,10 @@ class GpuBackend:
             log.warning(
                 "the GPU has no kernel for %s: converting those weights to F16, which is larger", kind.name
             )
-        parts = formats.allocate(self.device, tensors)
+        parts = repack.allocate(self.device, tensors)
         with self.device.active():
             for part, run in parts:
-                formats.fill(self.device, part, run)
+                repack.fill(self.device, part, run)
         return tuple(part for part, _ in parts)
 
     def table(self, tensor: Tensor) -> Matrix:
@@ -183,17 +199,34 @@ class GpuBackend:
     def read(self, buffer: Buffer) -> Floats:
         return self.device.receive(buffer)
 
+    def export(self, buffers: Sequence[Buffer], rows: int) -> Floats:
+        with self.device.active():
+            return self.device.receive(torch.cat([buffer[:rows] for buffer in buffers], dim=1))
+
+    def store(self, buffer: Buffer, values: Floats) -> None:
+        with self.device.active():
+            self.device.send(buffer, np.ascontiguousarray(values))
+
+    def owns(self, operand: object) -> bool:
+        return isinstance(operand[0] if isinstance(operand, tuple) else operand, Buffer | Part)
+
     def state(self, *shape: int) -> DeviceState:
         return DeviceState(self.device, shape)
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
-        return tuple(state.read() for state in states)
+        sizes = [math.prod(state.shape) for state in states]
+        (block,) = allocate_together([(sum(sizes),)], np.float32)
+        self.device.gather(map(on_device, states), block)
+        ends = accumulate(sizes)
+        return tuple(
+            block[end - n : end].reshape(s.shape) for s, n, end in zip(states, sizes, ends, strict=True)
+        )
 
     def kv(self, heads: int, size: int, kv_type: str) -> DeviceKV:
         return DeviceKV(self.device, heads, size, kv_type)
 
     def program(self) -> Program:
-        self.programs.append(Program(self.device))
+        self.programs.append(Program(self.device, self.inputs))
         return self.programs[-1]
 
     def vision(self) -> GpuVision:

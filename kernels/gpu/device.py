@@ -1,8 +1,10 @@
 """Provides memory, launches and graphs: on a card, or on the host under Triton's interpreter."""
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,16 @@ import torch
 import triton
 from numpy.typing import NDArray
 
+from hybrid.display import format_bytes
 from hybrid.errors import BackendError
+from hybrid.kernels.gpu.formats import MAX_ROWS as MAX_ROWS
 from hybrid.kernels.ops import AXES
 
-MAX_ROWS = 512
 FEW_ROWS = 8  # up to here a step runs the decoding kernels, from a graph
 PLACE = 1 + AXES  # integers that place a row: its KV slot, then its rotary position
 OLDEST_CARD = (8, 0)
 COARSEST_TILE = 1024
+STAGED_BYTES = 32 << 20  # that leave the card in one copy
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -33,10 +37,12 @@ class Device:
 
     name, detail, on_gpu = "triton-interpreter", "Triton's interpreter", False
     where = torch.device("cpu")
+    capability = OLDEST_CARD
     coarse = True  # the interpreter pays for each program, not for each element
 
     def __init__(self) -> None:
         self.moves = 0  # how often memory that a graph may point to has moved
+        self.taken, self.budget = 0, math.inf  # bytes of `zeros`: so far, and at most
         self._owned: dict[int, torch.Tensor] = {}
         self._scratch: dict[tuple[object, ...], torch.Tensor] = {}
 
@@ -48,8 +54,11 @@ class Device:
         return max(size, min(power_of_two(extent), COARSEST_TILE)) if self.coarse else size
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        if self.taken + (size := math.prod(shape) * dtype.itemsize) > self.budget:
+            raise MemoryError(f"{format_bytes(size)} more would exceed --gpu-memory")
         with self.active():
             tensor = torch.zeros(shape, dtype=dtype, device=self.where)
+        self.taken += size
         self._owned[id(tensor)] = tensor
         return tensor
 
@@ -60,9 +69,15 @@ class Device:
             self._scratch[key] = self.zeros(*shape, dtype=dtype)
         return self._scratch[key]
 
+    @cached_property
+    def counting(self) -> torch.Tensor:
+        """The integers 0 to 3."""
+        return self.zeros(4, dtype=torch.int32).copy_(self.upload(np.arange(4, dtype=np.int32)))
+
     def free(self, tensor: torch.Tensor) -> None:
         """Frees it now, whichever views and tracebacks still refer to it."""
         self.moves += 1
+        self.taken -= tensor.nbytes
         self._owned.pop(id(tensor)).untyped_storage().resize_(0)
 
     def upload(self, values: NDArray[Any]) -> torch.Tensor:
@@ -74,8 +89,19 @@ class Device:
         with self.active():
             return tensor.to("cpu", copy=True).numpy()
 
-    def send(self, out: torch.Tensor, values: NDArray[np.int32]) -> None:
-        """Writes a step's few integers, without waiting. CUDA stages pageable memory before it returns."""
+    def gather(self, tensors: Iterable[torch.Tensor], out: NDArray[Any]) -> None:
+        """Copies tensors end to end into `out`. Joined on the card, they cross in a few pinned copies."""
+        flat, batch = torch.from_numpy(out.reshape(-1)), list[torch.Tensor]()
+        with self.active():
+            for tensor in tensors:
+                batch.append(tensor.flatten())
+                size = sum(map(len, batch))
+                if size == len(flat) or size * out.itemsize >= STAGED_BYTES:
+                    flat[:size] = torch.from_numpy(self.receive(torch.cat(batch)))
+                    flat, batch = flat[size:], []
+
+    def send(self, out: torch.Tensor, values: NDArray[Any]) -> None:
+        """Writes a step's inputs, without waiting. CUDA stages pageable memory before it returns."""
         out[: len(values)].copy_(torch.from_numpy(values), non_blocking=True)
 
     def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
@@ -112,7 +138,8 @@ class Card(Device):
             raise BackendError(f"--device is {index}, but {count} CUDA device(s) are visible, counted from 0")
         self.where = torch.device("cuda", index)
         self.detail = torch.cuda.get_device_name(index)
-        if (capability := torch.cuda.get_device_capability(index)) < OLDEST_CARD:
+        self.capability = capability = torch.cuda.get_device_capability(index)
+        if capability < OLDEST_CARD:
             raise BackendError(
                 f"{self.detail} has compute capability {capability[0]}.{capability[1]}; the kernels need 8.0"
             )

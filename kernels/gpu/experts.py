@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
-from hybrid.kernels.gpu.linear import Routing, multiply
+from hybrid.kernels.gpu.device import MAX_ROWS, Device, blocks, power_of_two
+from hybrid.kernels.gpu.linear import MATVEC_ROWS, Routing, multiply
 from hybrid.kernels.ops import Experts
 
 
@@ -97,7 +97,7 @@ def add_experts(
     args = (chosen, weights, route, rows, route.stride(0))
     sizes = {"EXPERTS": layer.count, "TOP_K": k, "ROWS": tile, "WIDTH": power_of_two(layer.count)}
     device.launch(choose, (blocks(rows, tile),), *args, **sizes, num_warps=1)
-    if rows > FEW_ROWS:
+    if rows > MATVEC_ROWS:
         sizes = {"GROUP": groups.stride(0), "SLOTS": power_of_two(slots)}
         device.launch(group, (layer.count,), groups, chosen, rows * k, **sizes)
     multiply(device, rows, hidden, x, layer.gate, layer.up[0], routing=Routing(chosen, groups, k, share=k))

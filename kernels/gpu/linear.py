@@ -7,16 +7,17 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
+from hybrid.kernels.gpu.device import MAX_ROWS, Device, blocks, power_of_two
 from hybrid.kernels.gpu.formats import SECTOR_WORDS, TILE_ROWS, UNIT, Part
 from hybrid.kernels.gpu.matmul import STEP, matmul, to_halves
-from hybrid.kernels.gpu.matvec import matvec
-from hybrid.kernels.gpu.unpack import ONE, column, weights
+from hybrid.kernels.gpu.matvec import SLOTS, matvec
+from hybrid.kernels.gpu.unpack import column, weights
 from hybrid.kernels.ops import Norm
 
-WARP = 32
-BUSY_BYTES = 3 << 20  # loads in flight that fill a large card's memory bus: its bandwidth times its latency
-THREAD_WORDS = 72  # weight words that a thread may hold without spilling
+MATVEC_ROWS = 16  # up to here `matmul`'s tiles would be mostly empty, and too few to fill a card
+MATVEC_TILE, MATVEC_LANES, MATVEC_WARPS = 32, 16, 4
+
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # what `to_halves` writes
 
 
 @dataclass(frozen=True)
@@ -101,86 +102,68 @@ def multiply(
     routing: Routing | None = None,
 ) -> None:
     """out (+)= parts · norm(x); with `up`, SwiGLU."""
-    halves = None if rows <= FEW_ROWS else split_input(device, rows, x, norm, routing)
-    at = 0
+    inputs, at = split_input(device, rows, x, norm, routing), 0
+    launch = few_rows if rows <= MATVEC_ROWS else many_rows
     for part in parts:
-        target = out[:, at : at + part.rows]
-        if halves is None:
-            few_rows(device, rows, target, x, part, up, norm, add, routing)
-        else:
-            many_rows(device, rows, target, halves, part, up, add, routing)
+        launch(device, rows, out[:, at : at + part.rows], inputs, part, up, add, routing)
         at += part.rows
-
-
-def matvec_tile(part: Part, up: Part | None, copies: int) -> tuple[int, int]:
-    """Picks rows and lanes. More rows reuse the input; more lanes keep a matrix with few rows busy."""
-    words = sum(each.format.low + each.format.high + 4 * each.format.lookup for each in (part, up) if each)
-    rows = power_of_two(THREAD_WORDS // words + 1) // 2
-    rows = max(1, min(rows, 16 if part.rows >= max(4096, part.columns // 2) else 8))
-    units = blocks(part.columns, UNIT)
-    lanes = min(WARP, power_of_two(units))
-    while lanes < min(units, 4 * WARP) and copies * part.rows * lanes * words * 4 < BUSY_BYTES:
-        lanes *= 2
-    return rows, lanes
 
 
 def few_rows(
     device: Device,
     rows: int,
     out: torch.Tensor,
-    x: torch.Tensor,
+    inputs: Inputs,
     part: Part,
     up: Part | None,
-    norm: Norm | None,
     add: bool,
     routing: Routing | None,
 ) -> None:
     """Launches a decoding matmul. Its tile ignores `rows`, so verified and decoded rows are bit-identical."""
-    top_k = routing.top_k if routing else 1
-    tile, lanes = matvec_tile(part, up, top_k)
-    tile = device.tile(tile, part.rows)
+    tile, units = device.tile(MATVEC_TILE // (2 if up else 1), part.rows), blocks(part.columns, UNIT)
     device.launch(
         matvec,
-        (rows * top_k * blocks(part.rows, tile),),
-        *(out, x, part.data, up and up.data, norm and norm.weight, routing and routing.experts),
-        *(rows * top_k, part.rows, out.stride(0), x.stride(0), norm.eps if norm else 0.0, ONE.value),
-        COLUMNS=part.columns,
+        (blocks(part.rows, tile), rows * routing.top_k if routing else blocks(rows, SLOTS.value)),
+        *(out, *inputs, part.data, up and up.data, routing and routing.experts, device.counting),
+        *(rows, part.rows, units, out.stride(0), sectors(part), sectors(up or part)),
+        routing.share if routing else 1,
         F=part.format,
-        STRIDE=part.data.stride(0),
         UP=up and up.format,
-        UP_STRIDE=up and up.data.stride(0),
-        SHARE=routing.share if routing else 1,
         ADD=add,
         ROWS=tile,
-        LANES=lanes,
-        num_warps=blocks(lanes, WARP),
+        LANES=min(MATVEC_LANES, power_of_two(units)) if device.coarse else MATVEC_LANES,
+        num_warps=MATVEC_WARPS,
+        maxnreg=255,  # or the assembler may spill a little to fit one more program on a processor
         num_stages=1,
     )
 
 
 def split_input(
     device: Device, rows: int, x: torch.Tensor, norm: Norm | None, routing: Routing | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> Inputs:
     width, per_row = x.shape[1], routing.top_k // routing.share if routing else 1
     padded = blocks(width, STEP.value) * STEP.value
     halves = device.scratch("halves", MAX_ROWS * per_row, 2, padded, dtype=torch.float16)
     factors = device.scratch("factors", MAX_ROWS * per_row)
+    totals = device.scratch("totals", MAX_ROWS * per_row, padded // 16)
     count, tile = rows * per_row, device.tile(1, rows)
     device.launch(
         to_halves,
         (blocks(count, tile),),
-        *(halves, factors, x, norm and norm.weight, count, width, x.stride(0), norm.eps if norm else 0.0),
+        *(halves, factors, totals, x, norm and norm.weight),
+        *(count, width, x.stride(0), norm.eps if norm else 0.0),
         ROWS=tile,
-        BLOCK=min(1024, power_of_two(padded)),
+        BLOCK=min(2048, power_of_two(padded)),
+        num_warps=8,
     )
-    return halves, factors
+    return halves, factors, totals
 
 
 def many_rows(
     device: Device,
     rows: int,
     out: torch.Tensor,
-    halves: tuple[torch.Tensor, torch.Tensor],
+    inputs: Inputs,
     part: Part,
     up: Part | None,
     add: bool,
@@ -191,7 +174,7 @@ def many_rows(
     device.launch(
         matmul,
         (1, grid[1], len(routing.groups)) if routing else grid,
-        *(out, *halves, part.data, up and up.data, routing and routing.groups),
+        *(out, *inputs[:2], part.data, up and up.data, routing and routing.groups),
         *(rows, part.rows, blocks(part.columns, UNIT), out.stride(0), sectors(part), sectors(up or part)),
         F=part.format,
         UP=up and up.format,

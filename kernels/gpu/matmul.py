@@ -14,6 +14,7 @@ PEAK = constexpr(16384.0)  # what a row's largest input is scaled to
 def to_halves(
     out: tensor,
     factors: tensor,
+    totals: tensor,
     x: tensor,
     norm: tensor,
     count: tensor,
@@ -25,7 +26,7 @@ def to_halves(
 ) -> None:
     """norm(x) = factor * (high + low): two float16 rows, [rows, 2, padded width], in the weights' order.
 
-    Each row has its own factor, so no input overflows float16.
+    Each row has its own factor, so no input overflows float16. `totals` gets the sum of each 16 inputs.
     """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     x += row * x_stride
@@ -56,6 +57,9 @@ def to_halves(
         inside = (row < count) & (at < padded)
         tl.store(out + 2 * row * padded + at, high, inside)
         tl.store(out + (2 * row + 1) * padded + at, (values - high.to(tl.float32)).to(tl.float16), inside)
+        half = start // 16 + tl.arange(0, BLOCK // 16)[None, :]
+        total = tl.sum(tl.reshape(values, (ROWS, BLOCK // 16, 16)), 2)
+        tl.store(totals + row * (padded // 16) + half, total, (row < count) & (half < padded // 16))
 
 
 @triton.jit

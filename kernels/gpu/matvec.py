@@ -1,91 +1,133 @@
-"""Runs decoding's matmuls: each weight is read once, and everything else stays in registers."""
+"""Runs decoding's matmuls on tensor cores. Up to `SLOTS` rows share the work of unpacking each weight.
+
+No weight is rounded: the codes enter the dot as they are, and the scales multiply its float32 results.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.unpack import half
+from hybrid.kernels.gpu.matmul import STEP
+from hybrid.kernels.gpu.unpack import code_halves, floats, scales
+
+SLOTS = constexpr(8)  # the columns of the smallest tensor instruction
 
 
 @triton.jit
-def half_dot(row: tensor, inputs: tensor, UNITS: constexpr, H: constexpr, F: constexpr) -> tensor:
-    """Sums half of each unit. The scale multiplies 16 products at once, and the offset the inputs' total."""
-    unit, xs, total, one = inputs
-    values, scale, offset = half(row, unit, UNITS, one, H, F)
-    products = values[0] * xs[0] + values[1] * xs[1] + values[2] * xs[2] + values[3] * xs[3]
-    sums = tl.sum(products, 2, keep_dims=True)
-    if not F.floats:
-        sums = sums * scale - total * offset
+def by_lane(values: tensor, LANES: constexpr) -> tensor:
+    """Turns [rows * LANES * n] values into [LANES, rows, n], with n = 16 for weights and 1 for scales."""
+    N: constexpr = 16 if len(values.shape) == 2 else 1
+    return tl.permute(tl.reshape(values, (values.numel // (LANES * N), LANES, N)), (1, 0, 2))
+
+
+@triton.jit
+def add_floats(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: constexpr) -> tensor:
+    at, units, _, highs, lows, _ = inputs
+    row = w + tl.arange(0, sums.shape[1])[None, :, None] * stride
+    unit = tl.minimum(at + tl.arange(0, sums.shape[0])[:, None, None], units - 1)
+    for H in tl.static_range(2):
+        exact = floats(row, unit, H, F)
+        rounded = exact.to(tl.float16)
+        sums = tl.dot(rounded, highs[H], tl.dot(rounded, lows[H], sums))
+        if F.scales == "f32":
+            sums = tl.dot((exact - rounded.to(tl.float32)).to(tl.float16), highs[H], sums)
     return sums
 
 
-@triton.jit(do_not_specialize=["slots", "outputs"])
+@triton.jit
+def add_codes(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: constexpr) -> tensor:
+    LANES: constexpr = sums.shape[0]
+    at, units, which, highs, lows, totals = inputs
+    # Rows and lanes share one axis. Given two, Triton's versions disagree on which to spread over a warp.
+    pair = tl.arange(0, sums.shape[1] * LANES)[None, :, None]
+    row, unit = w + pair // LANES * stride, tl.minimum(at + pair % LANES, units - 1)
+    for H in tl.static_range(2):
+        if H == 0 or F.scaled_by_half:
+            total = totals[H] if F.scaled_by_half else totals[0] + totals[1]
+            dots = tl.zeros(sums.shape, tl.float32)
+            if not F.has_minimum:  # the offset is then a fixed multiple of the scale
+                dots = tl.broadcast_to(total * -(1 + F.zero / (1 << F.bits)), sums.shape)
+        halves = by_lane(code_halves(row, unit, units, which, H, F), LANES)
+        dots = tl.dot(halves, highs[H], tl.dot(halves, lows[H], dots))
+        if H == 1 or F.scaled_by_half:
+            scale, offset = scales(row, unit, units, H, F)
+            if F.has_minimum:
+                sums = tl.fma(total, by_lane(-offset, LANES), sums)
+            sums = tl.fma(dots, by_lane(scale, LANES), sums)
+    return sums
+
+
+@triton.jit
+def add_units(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: constexpr) -> tensor:
+    """Adds one unit's products for each lane to `sums`, [lanes, rows, slots]. Spare lanes add zero."""
+    return add_floats(sums, w, stride, inputs, F) if F.floats else add_codes(sums, w, stride, inputs, F)
+
+
+@triton.jit(do_not_specialize=["count", "outputs", "units", "sectors", "up_sectors", "share"])
 def matvec(
     out: tensor,
     x: tensor,
+    factors: tensor,
+    totals: tensor,
     w: tensor,
     up: tensor,
-    norm: tensor,
     experts: tensor,
-    slots: tensor,
+    counting: tensor,
+    count: tensor,
     outputs: tensor,
+    units: tensor,
     out_stride: tensor,
-    x_stride: tensor,
-    eps: tensor,
-    one: tensor,
-    COLUMNS: constexpr,
+    sectors: tensor,
+    up_sectors: tensor,
+    share: tensor,
     F: constexpr,
-    STRIDE: constexpr,
     UP: constexpr,
-    UP_STRIDE: constexpr,
-    SHARE: constexpr,
     ADD: constexpr,
     ROWS: constexpr,
     LANES: constexpr,
 ) -> None:
-    """Computes `ROWS` outputs of one slot, a row of `out`. `SHARE` slots in turn read one row of `x`.
+    """Computes `ROWS` outputs of `SLOTS` slots, or with `experts`, of one slot from its own expert.
 
-    A thread takes one unit of every row. Slots vary fastest, so all but one find the weights in cache.
+    A slot is a row of `out`, and `share` slots in turn read one row of `x`, `factors` and `totals`, which
+    `to_halves` wrote. `LANES` units are read at a time, each by a dot of its own, so that the warps share out
+    the columns and even a matrix of few rows fills the card. A slot's result does not depend on the others.
+    `counting` holds 0 to 3.
     """
-    UNITS: constexpr = (COLUMNS + 31) // 32
-    slot = tl.program_id(0) % slots
-    start = tl.program_id(0) // slots * ROWS
-    first = start.to(tl.int64)
+    start = tl.program_id(0) * ROWS
+    first, slot = start.to(tl.int64), tl.program_id(1) * SLOTS + tl.arange(0, SLOTS)[None, None, :]
     if experts is not None:
-        first += tl.load(experts + slot).to(tl.int64) * outputs
-    x += slot // SHARE * x_stride
-    # Rows and lanes share one axis. Given two, Triton's versions disagree on which to spread over a warp.
-    pair = tl.arange(0, ROWS * LANES)[None, :, None]
-    row = pair // LANES
+        first += tl.load(experts + tl.program_id(1)).to(tl.int64) * outputs
+        slot, count = tl.program_id(1) + tl.arange(0, SLOTS)[None, None, :], tl.program_id(1) + 1
+    padded = (units + 3) // 4 * STEP
+    x += slot // share * 2 * padded + tl.arange(0, 16)[None, :, None]
+    totals += slot // share * (padded // 16)
+    # Triton hands the packed words to the threads that unpack them only if their shifts are loaded too.
+    which = tl.load(counting + tl.arange(0, 4)[None, None, :])
 
-    sums = tl.full((1, ROWS * LANES, 1), 0, tl.float32)
+    sums = tl.zeros((LANES, ROWS, SLOTS), tl.float32)
     up_sums = sums
-    squares = tl.full((1, LANES, 4), 0, tl.float32)
-    for at in range(0, UNITS, LANES):
-        unit = tl.minimum(at + pair % LANES, UNITS - 1)  # spare lanes multiply the last unit by zero
-        columns = (at + tl.arange(0, LANES)[None, :, None]) * 32 + tl.arange(0, 4)[None, None, :]
-        for H in tl.static_range(2):
-            xs = ()  # type: tuple[tensor, ...]
-            for b in tl.static_range(4):
-                column = columns + (16 * H + 4 * b)
-                values = tl.load(x + column, column < COLUMNS, 0.0)
-                if norm is not None:
-                    squares += values * values
-                    values *= tl.load(norm + column, column < COLUMNS, 0.0)
-                xs += (tl.reshape(tl.broadcast_to(values, (ROWS, LANES, 4)), (1, ROWS * LANES, 4)),)
-            inputs = (unit, xs, tl.sum(xs[0] + xs[1] + xs[2] + xs[3], 2, keep_dims=True), one)
-            sums += half_dot(w + first * STRIDE + row * STRIDE, inputs, UNITS, H, F)
-            if up is not None:
-                up_sums += half_dot(up + first * UP_STRIDE + row * UP_STRIDE, inputs, UNITS, H, UP)
+    for at in range(0, units, LANES):
+        lane = at + tl.arange(0, LANES)[:, None, None]
+        half, live = (lane >> 2) * 8 + (lane & 3), (lane < units) & (slot < count)
+        inputs = (
+            at,
+            units,
+            which,
+            (tl.load(x + half * 16, live, 0.0), tl.load(x + half * 16 + 64, live, 0.0)),
+            (tl.load(x + padded + half * 16, live, 0.0), tl.load(x + padded + half * 16 + 64, live, 0.0)),
+            (tl.load(totals + half, live, 0.0), tl.load(totals + half + 4, live, 0.0)),
+        )
+        sums = add_units(sums, w + first * sectors * 8, sectors * 8, inputs, F)
+        if up is not None:
+            up_sums = add_units(up_sums, up + first * up_sectors * 8, up_sectors * 8, inputs, UP)
 
-    factor = 1.0
-    if norm is not None:
-        factor = tl.rsqrt(tl.sum(squares) / COLUMNS + eps)
-    y = tl.sum(tl.reshape(sums, (ROWS, LANES)), 1) * factor
+    factor = tl.load(factors + slot // share, slot < count)
+    y = tl.sum(sums, 0, keep_dims=True) * factor
     if up is not None:
-        y = y / (1 + tl.exp(-y)) * (tl.sum(tl.reshape(up_sums, (ROWS, LANES)), 1) * factor)
-    rows = tl.arange(0, ROWS)
-    out += slot * out_stride + start + rows
+        y = y / (1 + tl.exp(-y)) * (tl.sum(up_sums, 0, keep_dims=True) * factor)
+    output = start + tl.arange(0, ROWS)[None, :, None]
+    inside = (slot < count) & (output < outputs)
+    out += slot * out_stride + output
     if ADD:
-        y += tl.load(out, start + rows < outputs)
-    tl.store(out, y, start + rows < outputs)
+        y += tl.load(out, inside)
+    tl.store(out, y, inside)

@@ -1,18 +1,21 @@
 """Keeps a sequence's recurrent state, keys and values on the device."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from hybrid.errors import UsageError
-from hybrid.kernels.gpu.device import Device
+from hybrid.kernels.gpu.device import Device, blocks
+from hybrid.kernels.gpu.formats import PAGE
 from hybrid.kernels.kv_types import kv_as
 from hybrid.kernels.ops import State
+from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats
 
 Q8_BLOCK = 32
-FIRST_POSITIONS = 1024
-LARGEST_GROWTH = 16_384  # positions: doubling a long context could fail where the context itself fits
+TABLE_PAGES = 1024  # at first; a longer context moves the table
 
 
 class DeviceState:
@@ -26,6 +29,10 @@ class DeviceState:
         with self.device.active():
             self.values.copy_(self.device.upload(values))
 
+    def clear(self) -> None:
+        with self.device.active():
+            self.values.zero_()
+
 
 def on_device(state: State) -> torch.Tensor:
     assert isinstance(state, DeviceState)
@@ -33,44 +40,66 @@ def on_device(state: State) -> torch.Tensor:
 
 
 class DeviceKV:
-    """A KV cache, `[positions, 2, heads, size]` in float16, or in int8 with a float16 scale for each 32."""
+    """A KV cache in pages that never move. Kernels find them in `table`, so graphs outlive its growth.
+
+    A page is `[PAGE, 2, heads, size]` in float16; or that in int8, then a float16 scale for each 32.
+    """
 
     def __init__(self, device: Device, heads: int, size: int, kv_type: str) -> None:
-        if kv_type == "q8_0" and size % Q8_BLOCK:
+        self.device, self.quantised, self.row_shape = device, kv_type == "q8_0", (2, heads, size)
+        if self.quantised and size % Q8_BLOCK:
             raise UsageError(f"--kv-type q8_0 needs a head size that is a multiple of 32, not {size}")
-        self.device = device
-        quantised = kv_type == "q8_0"
-        self.rows = device.zeros(0, 2, heads, size, dtype=torch.int8 if quantised else torch.float16)
-        self.scales = device.zeros(0, 2, heads, size // Q8_BLOCK, dtype=torch.float16) if quantised else None
+        self.elements = PAGE * 2 * heads * size
+        self.page_bytes = self.elements + 2 * self.elements // (Q8_BLOCK if self.quantised else 2)
+        self.pages: list[torch.Tensor] = []
+        self.table = device.zeros(TABLE_PAGES, dtype=torch.int64)
 
     def reserve(self, positions: int) -> None:
-        if positions > len(self.rows):
-            room = max(FIRST_POSITIONS, positions + min(positions, LARGEST_GROWTH))
-            if self.scales is not None:
-                self.scales = self._grown(self.scales, room)
-            self.rows = self._grown(self.rows, room)
+        held, wanted, device = len(self.pages), blocks(positions, PAGE), self.device
+        if wanted <= held:
+            return
+        with device.active():
+            if wanted > len(self.table):
+                short, self.table = self.table, device.zeros(2 * wanted, dtype=torch.int64)
+                self.table[:held] = short[:held]
+                device.free(short)
+            pages = device.zeros(wanted - held, self.page_bytes, dtype=torch.uint8).unbind()
+            self.table[held:wanted] = device.upload(np.array([page.data_ptr() for page in pages], np.int64))
+        self.pages += pages
 
     def read(self, start: int, stop: int) -> NDArray[np.generic]:
-        rows = self.device.download(self.rows[start:stop])
-        if self.scales is None:
-            return rows
-        scales = self.device.download(self.scales[start:stop])[..., None].view(np.uint8)
-        codes = rows.view(np.uint8).reshape(*scales.shape[:-1], Q8_BLOCK)
-        return np.concatenate([scales, codes], axis=-1).reshape(*rows.shape[:-1], -1)
+        parts = [self._planes(page, rows) for page, rows, _ in self._pieces(start, stop)]
+        if not self.quantised:
+            (halves,) = allocate_together([(stop - start, *self.row_shape)], np.float16)
+            self.device.gather([values for (values,) in parts], halves)
+            return halves
+        _, heads, size = self.row_shape
+        shape = (stop - start, 2, heads, size // Q8_BLOCK * (2 + Q8_BLOCK))
+        (packed,) = allocate_together([shape], np.uint8)
+        self.device.gather((torch.cat(planes, dim=1) for planes in parts), packed)
+        return packed
 
     def write(self, start: int, rows: NDArray[np.generic]) -> None:
-        where, upload = slice(start, start + len(rows)), self.device.upload
         with self.device.active():
-            if self.scales is None:
-                self.rows[where] = upload(kv_as(rows, np.float16))
-                return
-            blocks = kv_as(rows, np.uint8).reshape(*rows.shape[:-1], -1, 2 + Q8_BLOCK)
-            self.scales[where] = upload(blocks[..., :2]).view(torch.float16)[..., 0]
-            self.rows[where] = upload(blocks[..., 2:]).view(torch.int8).flatten(-2)
+            for page, where, source in self._pieces(start, start + len(rows)):
+                values = self.device.upload(kv_as(rows[source], np.uint8 if self.quantised else np.float16))
+                parts = values.view(-1, 2 + Q8_BLOCK).split([2, Q8_BLOCK], 1) if self.quantised else [values]
+                for plane, part in zip(self._planes(page, where), parts, strict=True):
+                    plane.copy_(part.reshape(plane.shape))
 
-    def _grown(self, old: torch.Tensor, positions: int) -> torch.Tensor:
-        new = self.device.zeros(positions, *old.shape[1:], dtype=old.dtype)
-        with self.device.active():
-            new[: len(old)] = old
-            self.device.free(old)
-        return new
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[torch.Tensor, slice, slice]]:
+        """Cuts positions at the pages' edges: each page, its rows, and those rows counted from `start`."""
+        for base in range(start - start % PAGE, stop, PAGE):
+            first, last = max(start, base), min(stop, base + PAGE)
+            yield (
+                self.pages[base // PAGE],
+                slice(first - base, last - base),
+                slice(first - start, last - start),
+            )
+
+    def _planes(self, page: torch.Tensor, rows: slice) -> tuple[torch.Tensor, ...]:
+        """Views some rows of a page: their float16 values, or each Q8_0 block's scale bytes and its codes."""
+        if not self.quantised:
+            return (page.view(torch.float16).view(PAGE, -1)[rows],)
+        codes, scales = (plane.view(PAGE, -1)[rows] for plane in page.split(self.elements))
+        return scales.view(-1, 2), codes.view(-1, Q8_BLOCK)

@@ -31,6 +31,7 @@ from hybrid.kernels.ops import Delta
 LEVELS = constexpr(5)
 CHUNK = constexpr(1 << LEVELS.value)
 SLICE = constexpr(32)  # columns of a head in registers at a time
+SCAN_WARPS = CHUNK.value // 16  # a warp takes 16 rows of a chained dot, so more would repeat its work
 # Three TF32 products give float32's accuracy and range. The default, one, keeps 10 bits of the state.
 PRECISION = constexpr("tf32x3")
 LEAST_LOG_DECAY = constexpr(-40.0)  # as good as zero, and it keeps G's differences accurate
@@ -285,11 +286,17 @@ def chunked(
     grid = (blocks(rows, tile), 2 * layer.key_heads + heads)
     device.launch(activate, grid, qkv, x, history, layer.conv, *counts, S=s, ROWS=tile)
     args: tuple[object, ...] = (*prepared, qkv, x, layer.a, layer.dt_bias, *counts)
-    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_stages=1)
-    columns = device.tile(32, s.value_tile)
+    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_warps=SCAN_WARPS, num_stages=1)
+    columns = device.tile(16, s.value_tile)
     args = (o, state, *prepared, heads, rows, int(update))
     device.launch(
-        carry, (heads, s.value_tile // columns), *args, S=s, COLUMNS=columns, num_warps=8, num_stages=1
+        carry,
+        (heads, s.value_tile // columns),
+        *args,
+        S=s,
+        COLUMNS=columns,
+        num_warps=SCAN_WARPS,
+        num_stages=1,
     )
     if out is not None:
         args = (out, o, x[:, layer.channels :], layer.norm.weight, out.stride(0), x.stride(0), rows)

@@ -4,12 +4,12 @@ import pytest
 from hybrid.errors import UsageError
 from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Norm
-from tests.gpu import assert_agrees, gpu_backend, normal
+from tests.gpu import assert_agrees, formats, gpu_backend, memory, normal
 from tests.steps import frequencies_by_axis, step_of
 
 
 def attention(rows, past, heads=(4, 2), size=32, turning=8, gated=True, kv_type="f16", last_row=False):
-    """The output and the cache, after `past` positions that were written from the host and then moved."""
+    """The output and the cache, after `past` positions that were written from the host and then grown."""
 
     def compute(backend):
         norms = [
@@ -22,7 +22,7 @@ def attention(rows, past, heads=(4, 2), size=32, turning=8, gated=True, kv_type=
         )
         kv.reserve(past + 1)
         kv.write(0, normal(2, past + 1, 2, heads[1], size))
-        kv.reserve(4000)
+        kv.reserve(past + 2000)
         x = backend.constant(normal(3, rows, layer.q_width + 2 * heads[1] * size))
         out, program = backend.buffer(rows + 1, heads[0] * size), backend.program()
         program.append_kv(x, layer)
@@ -59,6 +59,12 @@ def test_the_last_row_attends_from_its_own_position(rows):
 @pytest.mark.parametrize("rows", [1, 20])
 def test_a_q8_0_cache_matches_to_a_rounding_step(rows):
     assert_agrees(attention(rows, 40, size=96, kv_type="q8_0"), 1e-2)
+
+
+@pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", 2e-3), ("q8_0", 1e-2)])
+def test_rows_cross_the_edge_of_a_page_and_outlive_a_move_of_the_table(monkeypatch, kv_type, tolerance):
+    monkeypatch.setattr(memory, "TABLE_PAGES", 1)
+    assert_agrees(attention(9, formats.PAGE - 4, heads=(1, 1), kv_type=kv_type), tolerance)
 
 
 def test_a_q8_0_cache_needs_whole_blocks():

@@ -8,16 +8,15 @@ import pytest
 
 pytest.importorskip("triton")
 
-DECODING = {"embed_rows", "matvec", "recur", "append", "queries", "attend_split", "combine"}
-PREFILL = {"to_halves", "matmul", "activate", "prepare", "carry", "gated_norm", "attend_split"}
+DECODING = {"embed_rows", "to_halves", "matvec", "recur", "append", "queries", "attend_split", "combine"}
+PREFILL = {"matmul", "activate", "prepare", "carry", "gated_norm", "attend_split"}
 
 
-@pytest.mark.parametrize("card", [80, 89, 90])
-def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(card, tmp_path):
-    """In a process of its own: the compiler does not work while the interpreter is on."""
-    command = [sys.executable, "-m", "bench.gpu_compile", "--json", f"--cards={card}"]
+def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(tmp_path):
+    """In a process of its own, as the interpreter stops the compiler. `.ci/run` compiles for every card."""
+    command = [sys.executable, "-m", "bench.gpu_compile", "--json", "--cards=86"]
     result = subprocess.run(
-        [*command, "--shapes", "0.8b", "4b", "27b"],
+        [*command, "--shapes", "4b"],
         cwd=Path(__file__).resolve().parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,
@@ -29,3 +28,6 @@ def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(ca
     assert {k["kernel"] for k in kernels if not k["decoding"]} >= PREFILL
     assert not [k for k in kernels if k["decoding"] and k["spilled_bytes"]]
     assert [k["kernel"] for k in kernels].count("recur") == 1  # so committing rounds as decoding does
+    # These grow by half or more if Triton unpacks through shared memory, or if warps repeat the scan's work.
+    assert all(k["instructions_per_weight"] < 6 for k in kernels if k["kernel"] == "matvec")
+    assert all(k["tensor_instructions"] < 800 for k in kernels if k["kernel"] in ("prepare", "carry"))

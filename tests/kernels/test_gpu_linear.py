@@ -4,13 +4,16 @@ import torch
 
 from hybrid.kernels.ops import Experts, Norm
 from hybrid.kernels.tensor import Type
-from tests.gpu import assert_agrees, gpu_backend, normal, random_tensor
+from hybrid.modelfile.weights import is_readable
+from tests.gpu import assert_agrees, formats, gpu_backend, normal, random_tensor
 from tests.steps import step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 BY_32 = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL]
 BY_256 = [Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS]
-WIDTHS = dict.fromkeys(FLOATS, 77) | dict.fromkeys(BY_32, 160) | dict.fromkeys(BY_256, 512)
+WIDENED = [kind for kind in Type if is_readable(kind) and kind not in FLOATS + BY_32 + BY_256]
+WIDTHS = dict.fromkeys(FLOATS, 77) | dict.fromkeys(BY_32, 160) | dict.fromkeys(BY_256 + WIDENED, 512)
+MANY = 17  # the fewest rows that the prefill kernel takes
 EXACT, HALF = 2e-5, 1e-3  # float32 throughout; operands rounded to float16
 
 
@@ -41,40 +44,50 @@ def test_every_type_is_read_directly(kind, caplog):
         program.run(step_of(range(18, -1, -1)))
         np.testing.assert_allclose(backend.read(out), w.floats()[::-1], atol=EXACT)
     assert_agrees(product([w], normal(0, 1, WIDTHS[kind])), EXACT)
-    assert_agrees(product([w], normal(0, 9, WIDTHS[kind])), EXACT if kind in FLOATS else HALF)
+    assert_agrees(product([w], normal(0, MANY, WIDTHS[kind])), EXACT if kind in FLOATS else HALF)
     assert not caplog.records
 
 
-@pytest.mark.parametrize("kind", BY_32 + BY_256, ids=lambda kind: kind.name)
-def test_weights_take_about_the_memory_that_they_do_in_the_file(kind):
+@pytest.mark.parametrize("kind", BY_32 + BY_256 + WIDENED, ids=lambda kind: kind.name)
+def test_weights_take_about_their_size_in_the_file_or_five_bits_each(kind):
     w = random_tensor(kind, 64, 4096)
     with gpu_backend() as backend:
         (part,) = backend.matrix(w)
-        assert part.data.nbytes <= 1.1 * w.data.nbytes
+        assert part.data.nbytes <= (64 * 4096 * 5 / 8 if kind in WIDENED else 1.1 * w.data.nbytes)
+        assert part.data.nbytes == formats.packed_bytes(w)
 
 
-def test_a_type_without_a_kernel_is_converted_and_logged_once(caplog):
+def test_a_type_without_a_kernel_is_converted_and_logged_once(caplog, monkeypatch):
+    monkeypatch.delitem(formats.FORMATS, Type.IQ2_XS)
     tensors = [random_tensor(Type.IQ2_XS, 5, 256, seed=seed) for seed in (0, 1)]
     assert_agrees(product(tensors, normal(0, 1, 256)), HALF)
     assert [record.getMessage().count("IQ2_XS") for record in caplog.records] == [1]
 
 
-@pytest.mark.parametrize("rows", [2, 65])
+@pytest.mark.parametrize("rows", [10, 65])
 def test_a_stack_of_mixed_types_is_normed_and_added_in_a_cards_tiles(rows):
-    sizes = [(Type.Q6_K, 3), (Type.Q4_K, 7), (Type.Q4_K, 2 if rows == 2 else 60)]
+    sizes = [(Type.Q6_K, 3), (Type.Q4_K, 7), (Type.Q4_K, 2 if rows == 10 else 60)]
     tensors = [random_tensor(kind, count, 256, seed=count) for kind, count in sizes]
     assert_agrees(product(tensors, normal(0, rows, 256), normed=True, add=True), HALF, card_tiles=True)
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, MANY])
 def test_swiglu_takes_two_types_and_rows_longer_than_a_tile(rows):
     gate, up = random_tensor(Type.Q4_0, 6, 4192), random_tensor(Type.Q8_0, 6, 4192)
     assert_agrees(product([gate], normal(0, rows, 4192), up, normed=True), 2 * HALF, card_tiles=True)
 
 
+def test_a_row_of_a_short_step_is_bit_identical_to_that_row_alone():
+    w, x = random_tensor(Type.Q4_K, 5, 256), normal(0, 16, 256)
+    with gpu_backend() as backend:
+        (together,), (alone,) = (product([w], rows, normed=True)(backend) for rows in (x, x[11:12]))
+    np.testing.assert_array_equal(together[11, 1:-2], alone[0, 1:-2])
+
+
+@pytest.mark.parametrize("rows", [1, MANY])
 @pytest.mark.parametrize("scale", [1e9, 1e-9, 0])
-def test_inputs_outside_float16s_range_keep_their_accuracy(scale):
-    compute = product([random_tensor(Type.Q8_0, 8, 64)], normal(0, 9, 64, scale=scale))
+def test_inputs_outside_float16s_range_keep_their_accuracy(scale, rows):
+    compute = product([random_tensor(Type.Q8_0, 8, 64)], normal(0, rows, 64, scale=scale))
     assert_agrees(lambda backend: [compute(backend)[0][:-1, 1:-2]], HALF)
 
 

@@ -82,8 +82,6 @@ def faults(monkeypatch):
     monkeypatch.setattr(Device, "on_gpu", True)
     monkeypatch.setattr(gpu_check, "check_against_cpu", lambda *args: None)
     monkeypatch.setattr(gpu_check, "check_replay", lambda *args: None)
-    monkeypatch.setattr(memory, "FIRST_POSITIONS", 1)
-    monkeypatch.setattr(memory, "LARGEST_GROWTH", 1)
     monkeypatch.setattr(fallback, "FIRST_RETRY", 1e6)
     with triton_mode():
         yield Faults(monkeypatch)
@@ -92,8 +90,8 @@ def faults(monkeypatch):
 STAGES = {
     "prefill": (backend.Program, "run", lambda program, step: PROMPT[-1] in step.tokens, True),
     "decoding": (backend.Program, "run", lambda program, step: step.spans[0].start >= 14, True),
-    "growing": (memory.DeviceKV, "_grown", lambda kv, old, positions: positions > 15),
-    "checkpoint": (memory.DeviceState, "read", lambda state: True),
+    "growing": (memory.DeviceKV, "reserve", lambda kv, positions: positions == 15),
+    "checkpoint": (backend.GpuBackend, "read_states", lambda *args: True),
 }
 
 

@@ -13,7 +13,7 @@ from hybrid.errors import BackendError
 from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.runner import Runner
-from tests.gpu import NAME, ON_CARD, backend, gpu_backend, tiny_hybrid, triton_mode
+from tests.gpu import NAME, ON_CARD, backend, gpu_backend, memory, tiny_hybrid, triton_mode
 from tests.models import log_softmax
 
 
@@ -82,7 +82,8 @@ def played_card(cuda, patch):
     return card
 
 
-def test_another_thread_decodes_from_a_graph_until_the_cache_moves(tmp_path, request, monkeypatch):
+def test_another_thread_decodes_from_a_graph_that_outlives_the_caches_growth(tmp_path, request, monkeypatch):
+    monkeypatch.setattr(memory, "TABLE_PAGES", 4)
     tiny, tokens = tiny_hybrid(tmp_path), [5, 17, 99, 3]
     expected, calls = tiny.logprobs(tokens), []
     card = Card(0) if ON_CARD else played_card(request.getfixturevalue("cuda"), monkeypatch)
@@ -92,14 +93,13 @@ def test_another_thread_decodes_from_a_graph_until_the_cache_moves(tmp_path, req
             getattr(spy, name).side_effect = getattr(card, name)
             setattr(card, name, getattr(spy, name))
         for at, token in enumerate(tokens):
-            if at == 2:
-                runner.sequence.memory.kvs[0].reserve(5000)
+            runner.sequence.memory.kvs[0].reserve(1500 * at)  # the last outgrows the table of pages
             spy.reset_mock()
             logits = pool.submit(runner.extend, [token]).result()
             np.testing.assert_allclose(log_softmax(logits), expected[at], atol=0.02)
             calls.append([name for name, *_ in spy.mock_calls])
-    assert [step.count("capture") for step in calls] == [1, 0, 1, 0]
-    assert calls[1] == calls[3] == ["receive"]  # no launch, and one wait
+    assert [step.count("capture") for step in calls] == [1, 0, 0, 1]
+    assert calls[1] == calls[2] == ["receive"]  # no launch, and one wait
 
 
 def test_a_card_is_chosen_by_number_and_a_missing_or_old_one_is_refused(cuda):
