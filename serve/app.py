@@ -11,6 +11,7 @@ from hybrid.serve import openapi, page
 from hybrid.serve.exchange import RETRY_SECONDS, Endpoint, error_response, json_response
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import WIRE_FORMATS
+from hybrid.serve.markup_route import OPERATION, MarkdownEndpoint
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.schemas.health import Health
@@ -71,6 +72,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
         "GET", page.SCHEMA_PATH, app.schema_response, openapi.text("Gives this document.", "application/json")
     )
     add("GET", page.DOCS_PATH, openapi.docs_page, openapi.text("Shows this document.", "text/html"))
+    add("POST", page.MARKDOWN_PATH, MarkdownEndpoint(options.max_body).respond, OPERATION)
     for path in page.FILES:
         add(
             "GET",

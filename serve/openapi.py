@@ -20,6 +20,7 @@ from hybrid.serve.formats import WIRE_FORMATS
 from hybrid.serve.formats.wire import Route, Wire
 from hybrid.serve.schemas.base import Schema
 from hybrid.serve.schemas.health import Health
+from hybrid.serve.schemas.markup import MarkdownReply, MarkdownRequest
 from hybrid.serve.schemas.openai import OpenAIError
 
 REFERENCE = "#/components/schemas/{model}"
@@ -60,7 +61,7 @@ class AnyOfUnions(GenerateJsonSchema):
 
 
 def model_schemas() -> dict[str, Any]:
-    models: list[type[Schema] | None] = [Health]
+    models: list[type[Schema] | None] = [Health, MarkdownRequest, MarkdownReply]
     for wire in WIRE_FORMATS:
         for route in wire.routes:
             models += [wire.error_model, route.reply, *route.events]

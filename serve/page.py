@@ -13,6 +13,7 @@ FILES = {
     if file.suffix in TYPES
 }
 SCHEMA_PATH, DOCS_PATH = "/openapi.json", "/docs"
+MARKDOWN_PATH = "/markdown"  # the page calls it several times a second; it needs the key
 DOCS_FILES = ("/docs/swagger-ui-bundle.js", "/docs/swagger-ui.css", "/docs/favicon.png")
 PAGE_PATHS = frozenset({*FILES, SCHEMA_PATH, DOCS_PATH, *DOCS_FILES})
 HEADERS = {

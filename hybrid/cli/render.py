@@ -47,7 +47,7 @@ class Item(markdown.ListItem):
         item.number = int(token.info or 0)
         return item
 
-    def render_number(self, console: Console, options: ConsoleOptions, *_: int, **__: int) -> RenderResult:  # type: ignore[override]
+    def render_number(self, console: Console, options: ConsoleOptions, *_: int, **__: int) -> RenderResult:
         return super().render_number(console, options, self.number, self.number)
 
 

@@ -22,7 +22,7 @@ MATHS = re.compile(
       | \\\[(?P<bracketed>(?:\\[^][]|[^\\`]){1,4000}+)\\\]
       | \\\((?P<round>(?:\\[^()]|[^\\`]){1,1000}+)\\\)
       # Prices and shell variables are not maths: $5 or $6, cost ($), $HOME/$USER.
-      | (?<![0-9A-Za-z$])\$(?![\s)])(?P<tight>(?:\\.|[^\\$`\n]){1,1000}+)(?<!\s)\$(?!(?!th\b)[0-9A-Za-z{])
+      | (?<![0-9A-Za-z$}])\$(?![\s)])(?P<tight>(?:\\.|[^\\$`\n]){1,1000}+)(?<![\s(])\$(?!(?!th\b)[0-9A-Za-z{])
       | (?<![0-9A-Za-z$])\$[ ](?P<spaced>[A-Za-z]|(?=[^$\n]{0,1000}[\\^_=(])[^$`\n]{1,1000})[ ]\$(?![0-9])""",
     re.VERBOSE | re.DOTALL,
 )
@@ -141,6 +141,7 @@ class Parser(MarkdownIt):
         super().__init__("gfm-like", {"html": False})
         # Each of these would drop or change characters. Without `image`, a picture is a link.
         self.disable(["reference", "lheading", "entity", "newline", "image"])
+        assert self.linkify
         self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is not a site
         self.core.ruler.before("block", "hide_pipes", hide_pipes)
         self.core.ruler.after("block", "show_pipes", show_pipes)

@@ -1,0 +1,49 @@
+"""Serves `POST /markdown` for the chat page. It needs no model, and never enters the queue."""
+
+import asyncio
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from hybrid.serve import openapi
+from hybrid.serve.body import parse_json, read_body
+from hybrid.serve.exchange import client_left, error_response, json_response
+from hybrid.serve.failure import failure_of
+from hybrid.serve.page import MARKDOWN_PATH
+from hybrid.serve.schemas.markup import MarkdownReply, MarkdownRequest
+from hybrid.serve.schemas.openai import OpenAIError
+from hybrid.serve.validation import validate
+
+OPERATION: dict[str, Any] = {
+    "tags": ["Server"],
+    "summary": "Turns Markdown into the elements that the chat page shows.",
+    "security": openapi.SECURITY,
+    "requestBody": {"required": True, "content": openapi.as_json(MarkdownRequest)},
+    "responses": {"200": {"description": "The elements", "content": openapi.as_json(MarkdownReply)}}
+    | openapi.failures(openapi.ACCESS_ERRORS | openapi.BODY_ERRORS, OpenAIError),
+}
+
+
+class MarkdownEndpoint:
+    """Renders one text at a time, off the event loop, so that a flood takes one thread from the API's."""
+
+    def __init__(self, max_body: int) -> None:
+        self.max_body = max_body
+        self.turn = asyncio.Lock()
+
+    async def respond(self, request: Request) -> Response:
+        try:
+            body = await read_body(request, self.max_body)
+            async with self.turn:
+                return await asyncio.to_thread(answer, body)
+        except ClientDisconnect:
+            return error_response(MARKDOWN_PATH, client_left())
+        except Exception as error:
+            return error_response(MARKDOWN_PATH, failure_of(error))
+
+
+def answer(body: bytearray) -> Response:
+    from hybrid.serve.markup import render  # a server whose page is never opened does not load its libraries
+
+    return json_response(render(validate(MarkdownRequest, parse_json(body)).text))
