@@ -28,6 +28,7 @@ def test_any_bytes_are_read_back_string_by_string(strings, after, plain):
     strings = [b"a"] * plain + strings
     found = find_strings(mapped(strings, after=after), 3, len(strings))
     assert list(found) == [each.decode(errors="replace") for each in strings]
+    assert [found[index] for index in range(len(found))] == list(found)
     assert found.offsets[-1] == 3 + sum(8 + len(each) for each in strings)
 
 
