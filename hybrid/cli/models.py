@@ -6,6 +6,7 @@ from dataclasses import asdict
 from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.display import format_bytes
+from hybrid.hub.names import tower_beside
 from hybrid.modelfile.describe import describe, report
 from hybrid.modelfile.weights import read_weights
 from hybrid.runtime import footprint
@@ -13,7 +14,7 @@ from hybrid.settings import DRAFT_MODES
 
 
 def pull(args: Namespace) -> None:
-    terminal.say(str(hub.pull(args.model, args.offline)))
+    terminal.say(str(hub.pull(args.model, args.offline, args.images)))
 
 
 def list_models(args: Namespace) -> None:
@@ -21,10 +22,11 @@ def list_models(args: Namespace) -> None:
     if args.json:
         terminal.say_json([asdict(model) | {"path": str(model.path)} for model in models])
         return
-    rows = [("NAME", "SIZE", "SOURCE"), *((m.name, format_bytes(m.size), m.source) for m in models)]
-    width = max(len(name) for name, _, _ in rows)
-    for name, size, source in rows:
-        terminal.say(f"{name:<{width}}  {size:>10}  {source}")
+    rows = [("NAME", "SIZE", "SOURCE", "VISION")]
+    rows += ((m.name, format_bytes(m.size), m.source, "yes" if m.vision else "") for m in models)
+    width = max(len(row[0]) for row in rows)
+    for name, size, source, vision in rows:
+        terminal.say(f"{name:<{width}}  {size:>10}  {source:<11}  {vision}".rstrip())
     for name, kept in hub.unfinished().items():
         terminal.note(f"{name} is unfinished, at {format_bytes(kept)}: pull goes on with it, rm deletes it.")
 
@@ -34,7 +36,7 @@ def remove(args: Namespace) -> None:
 
 
 def inspect(args: Namespace) -> None:
-    facts = describe(hub.peek(args.model, args.offline))
+    facts = describe(*hub.peek_with_tower(args.model, flags.settings_of(args)))
     if args.json:
         terminal.say_json(facts)
     else:
@@ -43,7 +45,8 @@ def inspect(args: Namespace) -> None:
 
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
-    needs = footprint.plan(read_weights(hub.peek(args.model, args.offline)), settings)
+    file, tower = hub.peek_with_tower(args.model, settings)
+    needs = footprint.plan(read_weights(file), settings, tower)
     if settings.gpu or settings.backend == "cuda":
         terminal.complain("the plan is for this machine's main memory, not its GPU's", "warning")
     if settings.draft not in DRAFT_MODES:
@@ -55,7 +58,10 @@ def plan(args: Namespace) -> None:
 
 
 def convert(args: Namespace) -> None:
-    from hybrid.convert import convert  # the other verbs do without its libraries
+    from hybrid.convert import convert, convert_tower  # the other verbs do without its libraries
 
-    convert(hub.safetensors_folder(args.source, args.offline), args.out, args.type)
+    folder = hub.safetensors_folder(args.source, args.offline)
+    convert(folder, args.out, args.type)
     terminal.say(f"Wrote {args.out}, {format_bytes(args.out.stat().st_size)}.")
+    if args.images and convert_tower(folder, mmproj := tower_beside(args.out), args.type):
+        terminal.say(f"Wrote {mmproj}, {format_bytes(mmproj.stat().st_size)}: its vision tower.")

@@ -63,6 +63,7 @@ def serve(parser: ArgumentParser) -> None:
 
 def inspect(parser: ArgumentParser) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
+    parser.add_argument("--mmproj", metavar="FILE", help="describe this vision tower with the model")
 
 
 def convert(parser: ArgumentParser) -> None:
@@ -101,11 +102,13 @@ VERBS = {
     "serve plan": Verb(
         "models.plan", "show the memory that a model needs", (model, as_json, offline, session)
     ),
-    "pull": Verb("models.pull", "download a model, and print its path", (model, offline)),
+    "pull": Verb("models.pull", "download a model, and print its path", (model, offline, flags.no_images)),
     "list": Verb("models.list_models", "list the models on this machine", (as_json,)),
     "rm": Verb("models.remove", "delete a downloaded model", (model,)),
     "inspect": Verb("models.inspect", "describe a model from its header", (model, inspect, as_json, offline)),
-    "convert": Verb("models.convert", "write a safetensors model as GGUF", (convert, offline)),
+    "convert": Verb(
+        "models.convert", "write a safetensors model as GGUF", (convert, offline, flags.no_images)
+    ),
     "perplexity": Verb("measure.perplexity", "score a text", (model, perplexity, as_json, offline, backend)),
     "bench": Verb(
         "measure.bench", "measure speed on this machine", (model, bench, as_json, offline, backend)

@@ -16,12 +16,14 @@ import numpy as np
 from hybrid.convert.metadata import Options, model_keys, read_options, rope_divisors, sampling_keys
 from hybrid.convert.source import read_json, read_tensors
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, whole
+from hybrid.convert.tower import tower_keys, tower_plan
 from hybrid.convert.vocabulary import tokenizer_keys
 from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, ModelError, NotFoundError, UsageError
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.config import Config, read_config
 from hybrid.modelfile.header import ModelFile, read_gguf
+from hybrid.modelfile.tower import read_tower
 from hybrid.modelfile.weights import file_name, gather
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,52 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
     """
     if kind is not None and kind not in TYPES:
         raise UsageError(f"the type {kind!r} is not one of {', '.join(TYPES)}")
+    with writing(folder, out) as partial:
+        plan = write_header(folder, partial, TYPES[kind] if kind else None, name)
+        write_weights(plan, partial, out.name)
+    narrow = [each for each, (_, stored) in plan.items() if stored == Type.F16]
+    if narrow and kind in ("q8_0", "q4_0"):
+        log.warning("%d tensors, such as %s, stay F16: rows must be a multiple of 32", len(narrow), narrow[0])
+
+
+def convert_tower(folder: Path, out: Path, kind: str | None = None, name: str | None = None) -> bool:
+    """Writes the model's vision tower as an mmproj, if it has one. Says whether it did.
+
+    A faulty tower is left out with a warning, since the text does without it.
+    """
+    with leaving_out_faults():
+        if tensors := tower_tensors(folder):
+            with writing(folder, out) as partial:
+                plan = write_tower_header(folder, tensors, partial, TYPES[kind] if kind else None, name)
+                write_weights(plan, partial, out.name)
+            return True
+    return False
+
+
+def preview_tower(folder: Path, scratch: Path, name: str | None = None) -> None:
+    """Writes the file that `convert_tower` would, with zeros for its weights."""
+    with leaving_out_faults():
+        if tensors := tower_tensors(folder):
+            with writing(folder, scratch) as partial:
+                write_tower_header(folder, tensors, partial, None, name)
+
+
+def tower_tensors(folder: Path) -> dict[str, Tensor]:
+    with reading(folder):
+        return read_tensors(folder, tower=True)
+
+
+@contextmanager
+def leaving_out_faults() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        log.warning("the model's vision tower is left out: %s", error)
+
+
+@contextmanager
+def writing(folder: Path, out: Path) -> Iterator[Path]:
+    """Yields a temporary file, which replaces `out` if the block succeeds."""
     if out.is_dir():
         raise UsageError(f"{out} is a folder; name the file to write")
     if out.exists() and not replaceable(out):
@@ -46,14 +94,8 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with reading(folder):
-            plan = write_header(folder, partial, TYPES[kind] if kind else None, name)
-            write_weights(plan, partial, out.name)
+            yield partial
         partial.replace(target)
-        narrow = [each for each, (_, stored) in plan.items() if stored == Type.F16]
-        if narrow and kind in ("q8_0", "q4_0"):
-            log.warning(
-                "%d tensors, such as %s, stay F16: rows must be a multiple of 32", len(narrow), narrow[0]
-            )
     except OSError as error:
         failure = NotFoundError if isinstance(error, FileNotFoundError) else HybridError
         raise failure(f"cannot convert {folder} to {out}: {error.strerror}") from None
@@ -106,11 +148,7 @@ def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) 
     embeddings = plan["token_embd"][0]
     main = embeddings.parts[0].type if kind is None else kind
     common = {
-        "general.name": name or folder.resolve().name,
-        "general.file_type": int(
-            gguf.LlamaFileType[f"{'ALL' if main == Type.F32 else 'MOSTLY'}_{main.name}"]
-        ),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **general_keys(name or folder.resolve().name, main),
         **sampling_keys(generation),
         **tokenizer_keys(folder, embeddings.shape[0], [generation, options.values]),
     }
@@ -125,6 +163,27 @@ def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) 
             log.warning("the model's MTP draft head is left out: %s", error)
         lay_out(path, options.architecture, keys | common, plan)
     return plan
+
+
+def write_tower_header(
+    folder: Path, tensors: dict[str, Tensor], path: Path, kind: Type | None, name: str | None
+) -> Plan:
+    """Does for the tower what `write_header` does for the text model."""
+    keys = tower_keys(folder)
+    plan = tower_plan(tensors, keys["clip.vision.embedding_length"], kind)
+    main = plan["mm.0"][1] if "mm.0" in plan else Type.F16
+    read_tower(write_zeros(path, "clip", keys | general_keys(name or folder.resolve().name, main), plan))
+    return plan
+
+
+def general_keys(name: str, main: Type) -> dict[str, Any]:
+    return {
+        "general.name": name,
+        "general.file_type": int(
+            gguf.LlamaFileType[f"{'ALL' if main == Type.F32 else 'MOSTLY'}_{main.name}"]
+        ),
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+    }
 
 
 def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -> Plan:
@@ -146,6 +205,11 @@ def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -
 
 
 def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> Config:
+    file = write_zeros(path, architecture, keys, plan)
+    return gather(file, read_config(file)).config
+
+
+def write_zeros(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> ModelFile:
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in keys.items():
             add_key(writer, key, value)
@@ -155,8 +219,7 @@ def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> 
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     os.truncate(path, padded(path.stat().st_size) + data_size(plan))
-    file = read_gguf(path)
-    return gather(file, read_config(file)).config
+    return read_gguf(path)
 
 
 def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:

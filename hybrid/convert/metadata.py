@@ -131,7 +131,7 @@ def model_keys(o: Options, mtp_layers: int) -> dict[str, Any]:
                 raise ModelError(f"config.json lists {len(kinds)} layer_types for {layers} layers")
             recurrent = [kind == "linear_attention" for kind in kinds]
             keys["attention.recurrent_layers"] = recurrent + [False] * mtp_layers
-    if o.architecture in ("qwen35", "qwen35moe"):  # no matter for text, but llama.cpp requires it
+    if o.architecture in ("qwen35", "qwen35moe"):
         keys["rope.dimension_sections"] = [*o.values.get("mrope_section", (11, 11, 10)), 0][:4]
     return {f"{o.architecture}.{key}": value for key, value in keys.items()}
 

@@ -6,13 +6,15 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hybrid.errors import HybridError, NotFoundError, UsageError
 from hybrid.hub import names, ollama, store
 from hybrid.hub.names import Name
-from hybrid.modelfile.header import split_names
+from hybrid.hub.towers import find_tower
+from hybrid.modelfile.header import read_model, split_names
+from hybrid.settings import Settings
 
 DEMO = Path(__file__).parents[1] / "demo.gguf"
 
@@ -21,8 +23,9 @@ DEMO = Path(__file__).parents[1] / "demo.gguf"
 class LocalModel:
     name: str  # a form of MODEL that needs no network
     path: Path
-    size: int  # on disk: all split files, or a safetensors model and its conversion
+    size: int  # on disk: all split files and the mmproj, or a safetensors model and its conversion
     source: str  # built-in, hybrid, huggingface or ollama
+    vision: bool = False  # whether it has a vision tower
 
 
 def size_of(*paths: Path) -> int:
@@ -31,6 +34,22 @@ def size_of(*paths: Path) -> int:
 
 
 def local_models() -> list[LocalModel]:
+    return [with_tower(model) for model in text_models()]
+
+
+def with_tower(model: LocalModel) -> LocalModel:
+    if model.path.is_dir():
+        return replace(model, vision=store.has_vision_config(model.path))
+    with suppress(HybridError, OSError):
+        file = read_model(model.path)
+        if tower := find_tower(file, Settings()):
+            extra = 0 if tower.file is file else size_of(*tower.file.paths)
+            return replace(model, size=model.size + extra, vision=True)
+    return model
+
+
+def text_models() -> list[LocalModel]:
+    """Lists the models without reading their headers, and so without their towers."""
     found = [LocalModel("demo", DEMO, size_of(DEMO), "built-in")]
     for repo, folder, ours in store.repositories():
         with suppress(OSError):
@@ -81,7 +100,7 @@ def unfinished() -> dict[str, int]:
 
 
 def available_locally(most: int = 8) -> str:
-    found = [model.name for model in local_models()]
+    found = [model.name for model in text_models()]
     more = f" and {len(found) - most} more (`hybrid list`)" if len(found) > most else ""
     return f"available locally: {', '.join(found[:most])}{more}"
 
@@ -110,7 +129,7 @@ def remove(model: str) -> int:
 
 def is_foreign(model: str) -> bool:
     spellings = {model, str(names.parse(model) or model)}
-    return model.startswith(ollama.SCHEME) or any(each.name in spellings for each in local_models())
+    return model.startswith(ollama.SCHEME) or any(each.name in spellings for each in text_models())
 
 
 def own_files(model: str) -> list[Path]:
@@ -118,11 +137,20 @@ def own_files(model: str) -> list[Path]:
     name = None if path.exists() else names.parse(model)
     if name is None:
         if path.is_file():
-            return [path.with_name(part) for part in split_names(path.name)]
+            return with_towers(path.parent, split_names(path.name))
         return [store.conversion_folder(str(path.resolve()))]
     folder = store.own_folder(name.repo)
     if not name.file and not name.quant:
         return [folder, store.conversion_folder(str(name))]
     begun = {store.final_name(file) for file in store.files_in(folder)}
-    paths = [folder / file for file in names.choose(name, begun)]
-    return [each for path in paths for each in (path, *store.partial_files(path))]
+    return with_towers(folder, names.choose(name, begun))
+
+
+def with_towers(folder: Path, files: list[str]) -> list[Path]:
+    """Lists the files and their unfinished parts, with each mmproj that no other model here would use."""
+    ours = folder.resolve().is_relative_to(store.root().resolve())
+    begun = {store.final_name(file) for file in store.files_in(folder)} if ours else set()
+    if names.models_among(files) and begun & set(files):
+        kept = {names.choose_tower(model, begun) for model in names.models_among(begun - set(files))}
+        files = [*files, *(tower for tower in names.towers_among(begun) if tower not in kept)]
+    return [each for file in files for each in (folder / file, *store.partial_files(folder / file))]

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
 from hybrid.errors import NotFoundError, UsageError
 from hybrid.modelfile.header import split_names
@@ -13,12 +14,15 @@ ALIASES = {
     for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B")
 }
 PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+TOWER_TYPES = ("F32", "Q8_0", "BF16", "F16")  # the best last
 SIDE_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "model.safetensors.index.json",
 )
 
@@ -87,6 +91,35 @@ def models_among(files: Collection[str]) -> list[str]:
     """Lists the first GGUF file of each model, leaving out vision projectors, MTP heads and the like."""
     ggufs = (file for file in files if file.lower().endswith(".gguf") and not COMPANION.search(file))
     return sorted({split_names(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
+
+
+def towers_among(files: Collection[str]) -> list[str]:
+    """Lists the mmproj files. Names that begin with a dot are other programs' leftovers."""
+    return sorted(
+        file for file in files if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file, re.IGNORECASE)
+    )
+
+
+def tower_rank(tower: str, model: str) -> tuple[int, int]:
+    """Ranks an mmproj by the words that its name shares with the model's, less its others; then by type."""
+
+    def words(file: str) -> set[str]:
+        plain = QUANT.sub("", os.path.basename(file)).lower()
+        return set(re.split(r"[-_ ]|\.(?!\d)", plain)) - {"", "mmproj", "model", "gguf"}
+
+    kind = TOWER_TYPES.index(quant_of(tower)) if quant_of(tower) in TOWER_TYPES else -1
+    return len(words(tower) & words(model)) - len(words(tower) - words(model)), kind
+
+
+def choose_tower(model: str, files: Collection[str]) -> str | None:
+    """Picks the mmproj for a model's file, from its own folder or from the top of the repository."""
+    near = [file for file in towers_among(files) if os.path.dirname(file) in ("", os.path.dirname(model))]
+    return max(near, key=lambda file: tower_rank(file, model), default=None)
+
+
+def tower_beside(model: Path) -> Path:
+    """Names the mmproj that is written beside a converted model."""
+    return model.with_name(f"mmproj-{model.name.removesuffix('.gguf')}.gguf")
 
 
 def choose(name: Name, files: Collection[str]) -> list[str]:

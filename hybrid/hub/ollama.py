@@ -12,6 +12,7 @@ from hybrid.errors import HybridError, ModelError, NotFoundError
 SCHEME = "ollama://"
 DEFAULT_PATH = ("registry.ollama.ai", "library")
 MODEL_LAYER = "application/vnd.ollama.image.model"
+PROJECTOR_LAYER = "application/vnd.ollama.image.projector"
 
 
 def stores() -> list[Path]:
@@ -34,10 +35,10 @@ def shortest(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
-def blob(manifest: Path) -> Path:
+def blob(manifest: Path, kind: str = MODEL_LAYER) -> Path:
     try:
         layers = json.loads(manifest.read_bytes())["layers"]
-        digests = [layer["digest"] for layer in layers if layer["mediaType"] == MODEL_LAYER]
+        digests = [layer["digest"] for layer in layers if layer["mediaType"] == kind]
         if len(digests) != 1 or not re.fullmatch(r"sha256[:-]\w+", digests[0]):
             raise ModelError(f"Ollama's manifest {manifest} does not name one GGUF file")
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -58,6 +59,16 @@ def find(model: str) -> Path:
     raise NotFoundError(
         f"{name} is not in Ollama's store ({places}); run `ollama pull {name}`; it has: {held}"
     )
+
+
+def projectors(model: Path) -> list[Path]:
+    """Lists the mmproj files that manifests name together with this blob."""
+    found = []
+    for _, manifest in manifests() if model.name.startswith("sha256-") else ():
+        with suppress(HybridError):
+            if blob(manifest).name == model.name:
+                found.append(blob(manifest, PROJECTOR_LAYER))
+    return found
 
 
 def models() -> Iterator[tuple[str, Path]]:

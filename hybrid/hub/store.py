@@ -1,12 +1,13 @@
 """Keeps models in our own folder, and finds them there and in Hugging Face's cache, which we only read.
 
 HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
-HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, and source.json to say what it was made from
+HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, any mmproj-NAME.gguf, and source.json, their origin
 """
 
 import glob
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +15,9 @@ from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
-from hybrid.hub.names import Name, choose, is_plain, safetensors_files
+from hybrid.hub.names import Name, choose, is_plain, safetensors_files, tower_beside
+
+log = logging.getLogger(__name__)
 
 
 def root() -> Path:
@@ -43,6 +46,17 @@ def folders(repo: str) -> Iterator[Path]:
     yield own_folder(repo)
     if shared := shared_folder(repo):
         yield shared
+
+
+def repository_of(path: Path) -> str | None:
+    """Names the repository that a file was downloaded from, into our folder or Hugging Face's cache."""
+    parts = path.absolute().parts
+    for at, part in enumerate(parts[:-3]):
+        if parts[at : at + 3] == ("models", "v1", "hub") and len(parts) > at + 5:
+            return "/".join(parts[at + 3 : at + 5])
+        if part.startswith("models--") and parts[at + 1] == "snapshots":
+            return part.removeprefix("models--").replace("--", "/", 1)
+    return None
 
 
 def repositories() -> Iterator[tuple[str, Path, bool]]:
@@ -105,12 +119,23 @@ def conversion_folder(source: str) -> Path:
 def conversions() -> Iterator[tuple[str, Path]]:
     """Yields the source and the GGUF file of each conversion."""
     for path in sorted((root() / "converted").glob("*/*.gguf")):
+        if path.name.startswith("mmproj-") and path.with_name(path.name.removeprefix("mmproj-")).exists():
+            continue
         with suppress(OSError, ValueError, LookupError):
             yield json.loads(path.with_name("source.json").read_bytes())["source"], path
 
 
-def converted(folder: Path, source: str) -> Path:
-    """Returns a safetensors model's GGUF file, converting it again only if one of its files has changed."""
+def has_vision_config(folder: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        return "vision_config" in json.loads((folder / "config.json").read_bytes())
+    return False
+
+
+def converted(folder: Path, source: str, images: bool = False) -> Path:
+    """Returns a safetensors model's GGUF file, converting it again only if one of its files has changed.
+
+    With `images`, its vision tower is converted too, also beside an earlier conversion that has none.
+    """
     out = conversion_folder(source) / f"{Path(source).name}.gguf"
     inputs = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
     stamps = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in inputs if path.exists()}
@@ -126,6 +151,16 @@ def converted(folder: Path, source: str) -> Path:
             if not is_current():
                 for leftover in out.parent.glob(".*.partial"):
                     leftover.unlink()
+                tower_beside(out).unlink(missing_ok=True)
                 convert(folder, out, name=out.stem)
                 record.write_bytes(expected)
+    if images and not tower_beside(out).exists() and has_vision_config(folder):
+        from hybrid.convert import convert_tower
+
+        try:
+            with locked(out.parent):
+                if not tower_beside(out).exists():
+                    convert_tower(folder, tower_beside(out), name=out.stem)
+        except HybridError as error:  # a full or read-only store still serves text
+            log.warning("the model's vision tower is left out: %s", error)
     return out

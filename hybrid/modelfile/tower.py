@@ -76,6 +76,16 @@ def has_tower(file: ModelFile) -> bool:
     return any(name.startswith("v.") for name in file.tensors)
 
 
+def is_foreign(file: ModelFile) -> bool:
+    """Says whether this is the mmproj of another family of models, such as Gemma or Qwen3-VL."""
+    is_ours = str(file.metadata.get("general.architecture")) in SEEING or projector_of(file) == PROJECTOR
+    return not is_ours or any("deepstack" in name for name in file.tensors)
+
+
+def projector_of(file: ModelFile) -> str:
+    return str(file.metadata.get("clip.projector_type", file.metadata.get("clip.vision.projector_type")))
+
+
 def read_tower(file: ModelFile) -> TowerWeights:
     """Reads the header alone; tensors are views of the mapped file."""
     try:
@@ -96,8 +106,7 @@ def common_name(name: str) -> str:
 def read_tower_config(file: ModelFile, found: Tensors) -> TowerConfig:
     architecture = str(file.metadata.get("general.architecture"))
     if architecture == "clip":
-        projector = file.metadata.get("clip.projector_type", file.metadata.get("clip.vision.projector_type"))
-        if str(projector) != PROJECTOR:
+        if (projector := projector_of(file)) != PROJECTOR:
             raise ModelError(f"clip.projector_type is {shown(projector)}; only {PROJECTOR} is implemented")
         if file.metadata.get("clip.use_gelu", True) is not True:
             raise ModelError("clip.use_gelu is not true; only GELU is implemented")

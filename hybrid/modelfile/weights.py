@@ -48,7 +48,7 @@ def read_weights(file: ModelFile) -> Weights:
 
 
 def file_name(name: str) -> str:
-    return name if name.endswith(("ssm_a", ".bias")) else f"{name}.weight"
+    return name if name.endswith(("ssm_a", ".bias", ".weight.1")) else f"{name}.weight"
 
 
 def block_shapes(c: Config, recurrent: bool) -> Shapes:

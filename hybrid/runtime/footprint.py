@@ -7,9 +7,11 @@ from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.modelfile.config import Config
+from hybrid.modelfile.tower import TowerWeights
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.layout import snapshot_layout
 from hybrid.settings import Settings
+from hybrid.vision.tower import working_bytes
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Plan:
     fits: bool  # whether `total` does
     runs: bool  # at all, if only from the file's mapping
     tokens_that_fit: int  # beside the weights and a full prompt cache, up to the context length
+    vision: int = 0  # the tower and the work on one picture, from the first picture on
 
 
 def weight_bytes(weights: Weights) -> int:
@@ -87,13 +90,14 @@ def can_run(weights: Weights) -> bool:
     return weights_per_token(weights) + private <= host.physical() and private <= host.available()
 
 
-def plan(weights: Weights, settings: Settings) -> Plan:
+def plan(weights: Weights, settings: Settings, tower: TowerWeights | None = None) -> Plan:
     """Sizes a session from the header. Nothing is loaded, and nothing refused."""
     c, room = weights.config, host.available()
     context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
     size, cache = weight_bytes(weights), cache_budget(weights, settings)
     buffers = buffer_bytes(c) + PROGRAM
-    fixed = size + state_bytes(c) + cache + buffers
+    vision = 2 * tower.parameters + working_bytes(tower.config, settings.image_tokens) if tower else 0
+    fixed = size + state_bytes(c) + cache + buffers + vision
     return Plan(
         context_length=context,
         weights=size,
@@ -107,6 +111,7 @@ def plan(weights: Weights, settings: Settings) -> Plan:
         fits=fixed + context * per_token <= room,
         runs=can_run(weights),
         tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
+        vision=vision,
     )
 
 
@@ -117,6 +122,7 @@ def report(p: Plan) -> str:
         ("KV", p.kv, f"at a context of {p.context_length} tokens; grows with use"),
         ("cache", p.cache, "checkpoints, at most (--cache-ram)"),
         ("buffers", p.buffers, "activations and the program, estimated"),
+        *[("vision", p.vision, "the tower and one picture, from the first picture on")] * bool(p.vision),
         ("total", p.total, ""),
         ("available", p.available, ""),
     ]
@@ -124,6 +130,8 @@ def report(p: Plan) -> str:
         verdict = "It fits."
     elif p.tokens_that_fit:
         verdict = f"It fits up to about {p.tokens_that_fit} tokens of context."
+    elif p.weights + p.state + p.buffers <= p.available < p.weights + p.state + p.buffers + p.vision:
+        verdict = "The model fits, but not with its vision tower: use --no-images."
     elif p.weights + p.state + p.buffers <= p.available:
         verdict = "The model fits, but a full cache does not: lower --cache-ram."
     elif p.runs:
