@@ -1,7 +1,7 @@
 """Trains hybrid/mmproj-demo.gguf on one thread: `python -m bench.train_demo_tower`.
 
 The demo model stays frozen, so its replies to text do not change. The tower learns embeddings that make it
-name a plain picture's colour. tests/hybrid/vision/test_demo.py says whether a new file is good enough.
+name a plain picture's colour. tests/hybrid/vision/test_tower.py says whether a new file is good enough.
 """
 
 import argparse
