@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import json
+import json.scanner
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,12 +21,14 @@ MAX_VALUES = 1_000_000
 MAX_STRINGS = 200_000
 MAX_CONTAINERS = 50_000
 MAX_DIGITS = 40
+BLOCK = 128 << 10  # bytes that one call works on, while it holds the GIL
+QUICK_STRINGS = 20_000  # that the C parser reads in a few milliseconds
+PAIR_BYTES = 12  # of an escaped surrogate pair
 DISCARD_SECONDS = 0.5
 
 LONE_SURROGATE = re.compile(
-    rb"(?i)(?-i:\\u)d(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|[c-f](?<!\\ud[89ab]..\\ud.)[0-9a-f]{2})"
+    rb"\\u(?i:d(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|[c-f](?<!\\ud[89ab]..\\ud.)[0-9a-f]{2}))"
 )
-SURROGATE_START = re.compile(rb"\\u[dD][89a-fA-F]")
 BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8: one level in, one level out
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -59,23 +62,40 @@ async def read_body(request: Request, limit: int, charge: Callable[[int], None])
 
 def parse_json(body: bytes | bytearray) -> Any:
     """Parses a body. Every string in the result is valid Unicode, and every number fits a float."""
-    check_shape(body)
-    if SURROGATE_START.search(body):  # a client that cut text inside an emoji sends that half with every turn
-        body = LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", b"\\u005c"))
+    plain = b"".join(plain_blocks(body))
+    decoder: Any = json.JSONDecoder(parse_int=whole, parse_float=real, parse_constant=not_finite)
+    if check_shape(plain) > QUICK_STRINGS:  # the parser that is written in Python lets other threads run
+        decoder.object_pairs_hook = lambda pairs: dict(pair for pair in pairs)
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
+    body = bytearray(body)
+    for start in range(0, len(plain), BLOCK):
+        # A client that cut text inside an emoji sends that half with every turn.
+        for lone in LONE_SURROGATE.finditer(plain, start, start + BLOCK + PAIR_BYTES):
+            if lone.start() < start + BLOCK:
+                body[lone.start() : lone.end()] = rb"\ufffd"
     try:
-        return json.loads(
-            body.decode("utf-8-sig"), parse_int=whole, parse_float=real, parse_constant=not_finite
-        )
+        return decoder.decode(body.decode("utf-8-sig"))
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
 
 
-def check_shape(body: bytes | bytearray) -> None:
-    """Checks the limits on the raw text, since the parser holds the GIL for as long as it takes."""
-    plain = body.replace(b"\\\\", b"..").replace(b'\\"', b"..")
-    if plain.count(b'"') > 2 * MAX_STRINGS:
-        raise RequestError(f"the body holds more than the limit of {MAX_STRINGS} JSON strings and keys")
-    structure = b"".join(plain.split(b'"')[::2])
+def plain_blocks(body: bytes | bytearray) -> Iterator[bytes]:
+    """Yields the body in blocks, with its escaped backslashes and quotes blanked out."""
+    carried = b""  # a backslash whose escape ends in the next block
+    for start in range(0, len(body), BLOCK):
+        block = (carried + body[start : start + BLOCK]).replace(b"\\\\", b"..").replace(b'\\"', b"..")
+        carried = b"\\" * block.endswith(b"\\")
+        yield block.removesuffix(carried)
+
+
+def check_shape(plain: bytes) -> int:
+    """Checks the limits on the text, before the parser spends time on it. Returns its count of strings."""
+    structure, quotes = bytearray(), 0  # the text outside strings
+    for start in range(0, len(plain), BLOCK):
+        parts = plain[start : start + BLOCK].split(b'"')
+        structure += b"".join(parts[quotes % 2 :: 2])
+        if (quotes := quotes + len(parts) - 1) > 2 * MAX_STRINGS:
+            raise RequestError(f"the body holds more than the limit of {MAX_STRINGS} JSON strings and keys")
     steps = np.frombuffer(structure.translate(BRACKETS, NOT_BRACKETS), np.int8)[: 2 * MAX_CONTAINERS + 1]
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
         raise RequestError(f"the body's JSON is nested deeper than the limit of {MAX_NESTING} levels")
@@ -83,6 +103,7 @@ def check_shape(body: bytes | bytearray) -> None:
         raise RequestError(f"the body holds more than the limit of {MAX_CONTAINERS} JSON objects and lists")
     if structure.count(b",") + structure.count(b":") > MAX_VALUES:  # a key is a value too
         raise RequestError(f"the body holds more than the limit of {MAX_VALUES} JSON values")
+    return quotes // 2
 
 
 def whole(text: str) -> int:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -23,7 +24,7 @@ from hybrid.serve.formats import error_body
 from hybrid.serve.formats.encoder import Encoder
 from hybrid.serve.formats.wire import Generation, Route
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.pieces import dismantle, json_pieces
+from hybrid.serve.pieces import json_pieces
 from hybrid.serve.schemas.base import Reply
 from hybrid.serve.validation import report_unused, validate
 from hybrid.serve.worker import Job, Worker
@@ -79,6 +80,14 @@ def error_response(path: str, failure: Failure) -> Response:
     return response
 
 
+def refusal(request: Request, failure: Failure, encoder: Encoder | None) -> Response:
+    """Returns a failure as an error status, or as a stream to a client that understands only that."""
+    if encoder and (text := encoder.refusal(failure, request.headers)) is not None:
+        note(failure)
+        return Response(text, media_type=encoder.media_type)
+    return error_response(request.scope["path"], failure)
+
+
 def note(failure: Failure) -> None:
     if failure.status == 500:
         logs.current().failed()
@@ -127,13 +136,12 @@ class Endpoint:
             body = (
                 await read_body(request, self.options.max_body, charge) if request.method == "POST" else None
             )
-            session, reply = await self.worker.budget.run(
-                len(body or b""), partial(self.handle, request, body)
-            )
+            reply = await self.worker.budget.run(len(body or b""), partial(self.handle, request, body))
             del body  # its text lives on in the prompts, so its bytes stay charged
-            if isinstance(reply, Encoder):
-                charge(TOKEN_BYTES * sum(len(each.prompt.tokens) for each in reply.prompts))
-                job = Job(session, reply.prompts, reply.streamed)
+            if not isinstance(reply, Response):
+                session, encoder = reply
+                charge(TOKEN_BYTES * sum(len(each.prompt.tokens) for each in encoder.prompts))
+                job = Job(session, encoder.prompts, encoder.streamed)
                 self.worker.submit(job)
         except ClientDisconnect:
             reply = error_response(scope["path"], client_left())
@@ -144,25 +152,34 @@ class Endpoint:
             return
         watcher = asyncio.create_task(self.watch(job, receive))
         try:
-            if reply.streamed:
-                await self.stream(job, reply, send)
+            if encoder.streamed:
+                await self.stream(job, encoder, send)
             else:
-                await (await self.collect(job, reply, scope["path"]))(scope, receive, send)
+                await (await self.collect(job, encoder, scope["path"]))(scope, receive, send)
         finally:
             watcher.cancel()
             if not job.done:
                 self.worker.abandon(job, client_left())
 
-    def handle(self, request: Request, body: bytearray | None) -> tuple[Session, Encoder | Response]:
+    def handle(
+        self, request: Request, body: bytearray | None, built: list[Any]
+    ) -> Response | tuple[Session, Encoder]:
         """Parses, validates, renders and tokenises, off the event loop and without the session's mutex."""
-        session = self.worker.loaded()
-        given = validate(self.route.request, request.path_params if body is None else parse_json(body))
-        reply = self.route.handler(given, session)
-        if isinstance(reply, Generation):
-            reply.encoder.begin(reply.prepare(session))
-            check_echo(reply.encoder.prompts)
-        report_unused(given, request.scope["path"], self.reported)
-        return session, reply.encoder if isinstance(reply, Generation) else json_response(reply)
+        reply = None
+        try:
+            session = self.worker.loaded()
+            built.append(data := request.path_params if body is None else parse_json(body))
+            built.append(given := validate(self.route.request, data))
+            reply = self.route.handler(given, session)
+            if isinstance(reply, Generation):
+                reply.encoder.begin(reply.prepare(session))
+                check_echo(reply.encoder.prompts)
+            report_unused(given, request.scope["path"], self.reported)
+            return (session, reply.encoder) if isinstance(reply, Generation) else json_response(reply)
+        except Exception as error:  # here, or its traceback would take all that was built to the event loop
+            return refusal(
+                request, failure_of(error), reply.encoder if isinstance(reply, Generation) else None
+            )
 
     async def watch(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -223,11 +240,9 @@ class Endpoint:
             self.worker.abandon(job, Failure(408, "client_not_reading", message))
 
 
-def encode_whole(encoder: Encoder, events: list[Event]) -> Response:
-    reply = encoder.whole(events)
-    response = json_response(reply)
-    dismantle(reply)
-    return response
+def encode_whole(encoder: Encoder, events: list[Event], built: list[Any]) -> Response:
+    built.append(reply := encoder.whole(events))
+    return json_response(reply)
 
 
 def encode_some(encoder: Encoder, events: deque[Event]) -> str:

@@ -43,20 +43,6 @@ def value_pieces(value: Any, dumps: Dumps) -> Iterator[str]:
         yield dumps(value)
 
 
-def dismantle(value: Any) -> None:
-    """Empties a reply's large lists bit by bit, because freeing them at once would hold the GIL too."""
-    if size(value) <= PIECE_VALUES:
-        return
-    if isinstance(value, BaseModel):
-        for field in vars(value).values():
-            dismantle(field)
-    elif isinstance(value, list):
-        count = max(1, PIECE_VALUES // item_size(value))
-        while value:
-            dismantle(value[-1])
-            del value[-count:]
-
-
 def size(value: Any) -> int:
     """Estimates how many JSON values a value holds."""
     if type(value) is list:
