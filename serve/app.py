@@ -72,7 +72,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
         "GET", page.SCHEMA_PATH, app.schema_response, openapi.text("Gives this document.", "application/json")
     )
     add("GET", page.DOCS_PATH, openapi.docs_page, openapi.text("Shows this document.", "text/html"))
-    add("POST", page.MARKDOWN_PATH, MarkdownEndpoint(options.max_body).respond, OPERATION)
+    add("POST", page.MARKDOWN_PATH, MarkdownEndpoint(worker.budget, options.max_body).respond, OPERATION)
     for path in page.FILES:
         add(
             "GET",

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from hybrid.serve import openapi
 from hybrid.serve.body import parse_json, read_body
+from hybrid.serve.budget import Budget
 from hybrid.serve.exchange import client_left, error_response, json_response
 from hybrid.serve.failure import failure_of
 from hybrid.serve.page import MARKDOWN_PATH
@@ -28,15 +29,16 @@ OPERATION: dict[str, Any] = {
 class MarkdownEndpoint:
     """Renders one text at a time, off the event loop, so that a flood takes one thread from the API's."""
 
-    def __init__(self, max_body: int) -> None:
-        self.max_body = max_body
+    def __init__(self, budget: Budget, max_body: int) -> None:
+        self.budget, self.max_body = budget, max_body
         self.turn = asyncio.Lock()
 
     async def respond(self, request: Request) -> Response:
         try:
-            body = await read_body(request, self.max_body)
-            async with self.turn:
-                return await asyncio.to_thread(answer, body)
+            with self.budget.account() as charge:
+                body = await read_body(request, self.max_body, charge)
+                async with self.turn:
+                    return await asyncio.to_thread(answer, body)
         except ClientDisconnect:
             return error_response(MARKDOWN_PATH, client_left())
         except Exception as error:
