@@ -57,7 +57,7 @@ def token_scripts(token_texts: list[str]) -> Ids:
         return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
     stored = {ord(character): byte for byte, character in bytes_to_unicode().items() if byte}
-    to_byte = np.uint8([stored.get(point, ord("?")) for point in range(max(stored) + 2)])
+    to_byte = np.array([stored.get(point, ord("?")) for point in range(max(stored) + 2)], np.uint8)
     raw = to_byte.take(code_points("".join(f"{text}?" for text in token_texts)), mode="clip")
     raw[np.cumsum(np.fromiter(map(len, token_texts), np.intp) + 1) - 1] = (
         0  # the only zeros: each token's end
