@@ -32,8 +32,6 @@ def assert_agrees(open_cpu, compute):
 )
 def test_linear_agrees(open_cpu, rows, outputs, columns, kind, ending, runs):
     x, matrix = normal(0, rows, columns), normal(1, outputs, columns) * columns**-0.5
-    x[:, 0] *= 300  # trained towers have such outliers
-    matrix[:, 0] /= 100
     norm = LayerNorm(*normal(2, 2, columns // runs), 1e-6) if runs else None
 
     def compute(ops):
@@ -42,6 +40,17 @@ def test_linear_agrees(open_cpu, rows, outputs, columns, kind, ending, runs):
         return out
 
     assert_agrees(open_cpu, compute)
+
+
+def test_an_outlier_costs_only_its_share_of_the_rows_norm(open_cpu):
+    """Rounding both sides to 1/32,700 of their norms gives a deviation of 1.25e-5 of the norms' product."""
+    x, matrix, backend = normal(0, 13, 288), normal(1, 33, 288), open_cpu()
+    x[:, 0] *= 300
+    ops, out = backend.vision(), np.zeros((13, 33), np.float32)
+    ops.linear(out, x, ops.weights(tensor(matrix), np.zeros(33, np.float32)))
+    backend.close()
+    norms = np.outer(*(np.linalg.norm(each, axis=1) for each in (x, matrix)))
+    assert (np.abs(out - x @ matrix.T) / norms).max() < 5e-5
 
 
 def test_parallel_rows_do_not_overflow(open_cpu):
