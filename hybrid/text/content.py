@@ -36,7 +36,7 @@ def read_content(
     """
     found = Content()
     parts = listed(content)
-    if role == "tool" and parts and not any(map(part_type, parts)):  # a result given as data
+    if role == "tool" and is_data(content):
         parts = [as_json(content, where)]
     placed = [(f"content[{index}]", part) for index, part in enumerate(parts)]
     placed += [(f"images[{index}]", {"image": image}) for index, image in enumerate(listed(images or None))]
@@ -81,9 +81,17 @@ def part_type(part: Any) -> str | None:
     return next((key for key in (*TEXT_PARTS, "image", "image_url", "audio", "video") if key in part), None)
 
 
+def is_data(result: Any) -> bool:
+    """Returns whether a tool's result is JSON data of its own, rather than text or parts."""
+    if isinstance(result, Mapping):
+        kind = str(result.get("type", part_type(result) if len(result) == 1 else None))
+        return kind not in TEXT_PARTS and not MEDIA.search(kind)
+    return bool(parts := listed(result)) and not all(map(part_type, parts))
+
+
 def reasoning_texts(part: Mapping[str, Any]) -> list[str]:
     """Returns the texts of a reasoning part, which holds a string or a list of text parts."""
-    held = next(filter(None, map(part.get, REASONING_KEYS)), [])
+    held: Any = next(filter(None, map(part.get, REASONING_KEYS)), [])
     texts = (piece.get("text") if isinstance(piece, Mapping) else piece for piece in listed(held))
     return [text for text in texts if isinstance(text, str)]
 

@@ -65,7 +65,10 @@ def test_results_are_shown_in_the_order_of_their_calls(model):
             [calls("a"), HI, calls("b"), result("a"), result("b")],
             ["for b", '[From the earlier call to fa with {"city": "a"}]\nfor a'],
         ),
-        ([calls("a"), result("a", {"degrees": 3})], ['{"degrees": 3}']),
+        *(
+            ([calls("a"), result("a", data)], [json.dumps(data)])
+            for data in ({"degrees": 3}, {"type": "rain"}, {"text": "a", "page": 2}, ["a", 1])
+        ),
     ],
 )
 def test_no_result_takes_another_calls_place(model, messages, shown):
