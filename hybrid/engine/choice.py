@@ -7,6 +7,7 @@ from hybrid.engine.sampling import Sampler, score
 from hybrid.events import Event, FinishReason, Token
 from hybrid.kernels.tensor import Floats
 from hybrid.text.frontend import Prepared
+from hybrid.text.grammar import Matcher
 from hybrid.text.parse import ReplyParser
 from hybrid.text.tokenizer import Tokenizer
 
@@ -24,8 +25,11 @@ class ChoiceWriter:
         self.request, self.tokenizer, self.room = prepared.request, tokenizer, prepared.max_tokens
         self.context = Context(prepared.prompt.tokens)
         self.sampler = Sampler(prepared.sampling, index, len(prepared.prompt.tokens))
-        self.parser = ReplyParser(prepared.request, prepared.tools, tool_format, prepared.prompt.in_reasoning)
         self.matcher = prepared.grammar.matcher() if prepared.grammar else None
+        fits = self.matcher.fits if self.matcher else None
+        self.parser = ReplyParser(
+            self.request, prepared.tools, tool_format, prepared.prompt.in_reasoning, fits
+        )
         self.reason: FinishReason | None = None if self.room else "length"
         self.reasoning_tokens = 0
         self._decoder, self._unfinished = tokenizer.decoder(), 0
@@ -34,10 +38,18 @@ class ChoiceWriter:
         self._part: Literal["reasoning", "answer", "end"] = "answer"
         self._watch_budget()
 
+    @property
+    def _binding(self) -> Matcher | None:
+        """The matcher, unless the model is reasoning or quoting, where any markup is only text."""
+        return (
+            self.matcher if self.matcher and not (self.parser.in_reasoning or self.parser.quoting) else None
+        )
+
     def write(self, logits: Floats) -> int:
         """Picks the next token, and sets `reason` if it is the last."""
         logits, thinking = logits[: self.tokenizer.size], self.parser.in_reasoning
-        token = self._pick(logits)
+        matcher = self._binding
+        token = self._pick(logits, matcher)
         self.context.append(token)
         self.room -= 1
 
@@ -49,6 +61,8 @@ class ChoiceWriter:
         pieces = self.parser.feed(text) if text else []
         if thinking and not self.parser.in_reasoning:
             self._leave_reasoning()
+        elif not matcher and (matcher := self._binding):  # a quotation has ended; a call may start here
+            matcher.restart("".join(text.rpartition("<tool_call>" if "<tool_call>" in text else "<")[1:]))
         # The blank line after the reasoning belongs to it, so that the answer's tokens spell the answer.
         gap = self._part == "reasoning" and not pieces and set(text) == {"\n"}
         self._part = (
@@ -71,9 +85,8 @@ class ChoiceWriter:
 
     def forced(self) -> list[int]:
         """Returns the tokens that a grammar or a thinking budget forces next."""
-        if self._closing or self.matcher is None or self.parser.in_reasoning:
-            return list(self._closing)
-        return self.matcher.forced()
+        matcher = self._binding
+        return matcher.forced() if matcher and not self._closing else list(self._closing)
 
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, releasing any text that was held back."""
@@ -89,16 +102,17 @@ class ChoiceWriter:
         events, self._events = self._events, []
         return events
 
-    def _pick(self, logits: Floats) -> int:
+    def _pick(self, logits: Floats, matcher: Matcher | None) -> int:
         if self._closing:
             return self._closing.pop(0)
-        if self.matcher and not self.parser.in_reasoning:
-            token = self.sampler.pick(logits, self.context.tokens, self.matcher.mask)
+        if matcher:
+            token = self.sampler.pick(logits, self.context.tokens, matcher.mask)
             if token not in self.tokenizer.end_tokens:
-                self.matcher.accept(token)
+                matcher.accept(token)
             return token
         token = self.sampler.pick(logits, self.context.tokens)
-        if self.matcher and token in self.tokenizer.end_tokens:  # the constrained answer is still owed
+        stops_early = self.matcher and self.parser.in_reasoning and token in self.tokenizer.end_tokens
+        if stops_early and not self.parser.ends_in_calls():  # the constrained answer is still owed
             token, *self._closing = self._ending()
         return token
 
@@ -120,8 +134,8 @@ class ChoiceWriter:
         if budget is None or self.reasoning_tokens < budget or self._closing:
             return
         mid_character = 0 < self._unfinished <= CHARACTER_GRACE
-        if self.parser.in_reasoning and not self.parser.in_tool_call and not mid_character:
-            self._closing, self.parser.interrupted = self._ending(), True
+        if self.parser.in_reasoning and not mid_character and not self.parser.may_be_calling:
+            self._closing = self._ending()
 
     def _ending(self) -> list[int]:
         """Returns the tokens that close the reasoning, starting on a line of their own."""

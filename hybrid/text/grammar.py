@@ -1,8 +1,10 @@
 """Constrains an answer to a schema, a pattern or a tool call, with llguidance."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +13,21 @@ from numpy.typing import NDArray
 
 from hybrid.errors import RequestError
 from hybrid.kernels.tensor import Floats
-from hybrid.request import Constraint, Json, Request
-from hybrid.text.parse import TOOL_PARSERS
+from hybrid.request import Constraint, Request
+from hybrid.text.lark import json_grammar, tool_grammar
 from hybrid.text.parse.loose_json import quoted
 from hybrid.text.parse.sections import GAP
-from hybrid.text.parse.values import as_list, declared_properties, resolve
+from hybrid.text.schema import enforceable
 from hybrid.text.tokenizer import Tokenizer, check_text
 from hybrid.text.tools import Tools, is_constrained
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_SCHEMA_CHARACTERS = 262_144  # of a constraint, or of the schemas of all constrained tools
+MAX_SCHEMA_CHARACTERS = (
+    262_144  # of a constraint, or of the schemas of all constrained tools, less their annotations
+)
 TRIAL_STEPS = 4
-# One layout: free white space lets a weak model pad for ever, and fixed punctuation can be drafted.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Text to a grammar, even in a file that calls them control tokens.
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -34,16 +36,26 @@ class Matcher:
     """Follows one answer through the grammar."""
 
     def __init__(self, matcher: "LLMatcher", tokenizer: Tokenizer) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
+        self._start, self._matcher, self._tokenizer = matcher, matcher.deep_copy(), tokenizer
 
     def enter(self, closed_by: str) -> list[int]:
         """Starts the answer, given the text that closed the reasoning. Returns tokens to force before it."""
         start = closed_by.removeprefix("</think>")
         if GAP.startswith(start):
             return self._tokenizer.encode(GAP.removeprefix(start))
-        for token in self._tokenizer.encode(start.removeprefix("\n").removeprefix("\n")):
-            self.accept(token)
+        self.restart(start.removeprefix("\n").removeprefix("\n"))
         return []
+
+    def restart(self, text: str) -> None:
+        """Goes back to the grammar's start, and follows `text` from there."""
+        self._matcher = self._start.deep_copy()
+        for token in self._tokenizer.encode(text):
+            self.accept(token)
+
+    def fits(self, answer: str) -> bool:
+        """Returns whether the grammar allows this as a whole answer."""
+        trial, tokens = self._start.deep_copy(), self._tokenizer.encode(answer)
+        return trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting()
 
     def mask(self, logits: Floats) -> None:
         """Sets the logit of every token that cannot come next to minus infinity."""
@@ -69,7 +81,7 @@ class Grammar:
         self._start, self._tokenizer = start, tokenizer
 
     def matcher(self) -> Matcher:
-        return Matcher(self._start.deep_copy(), self._tokenizer)
+        return Matcher(self._start, self._tokenizer)
 
 
 class GrammarCompiler:
@@ -84,15 +96,25 @@ class GrammarCompiler:
         """Returns the grammar that binds the request's answer, if any. A bad one raises RequestError."""
         if not is_constrained(request, tools):
             return None
+        grammars = [{"name": "answer", **answer_grammar(request.constraint)}] if request.constraint else []
+        if not tools.callable:
+            return self._build(grammars, "the constraint", "response_format")
+        check_size(tools.enforced, "tools")
+        reply = {"name": "reply", "lark_grammar": tool_grammar(request, tools, self._tool_format)}
+        try:
+            return self._build([reply, *grammars], "the tools' schemas together", "tools")
+        except RequestError:  # name the part that is at fault, if one is
+            if grammars:
+                self._build(grammars, "the constraint", "response_format")
+            for name in tools.enforced:
+                alone = replace(tools, callable={name: tools.callable[name]}, required=True)
+                lark = tool_grammar(request, alone, self._tool_format)
+                self._build([{"lark_grammar": lark}], f"the schema of the tool {name!r}", "tools")
+            raise
+
+    def _build(self, grammars: list[dict[str, Any]], what: str, param: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        grammars = [{"name": "answer", **answer_grammar(request.constraint)}] if request.constraint else []
-        param, what = "response_format", "the constraint"
-        if tools.callable:
-            lark = tool_grammar(request, tools, self._tool_format)
-            grammars.insert(0, {"name": "reply", "lark_grammar": lark})
-            param = "tools"
-            what = "the constraint or a tool's schema" if request.constraint else "a tool's schema"
         source, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
         try:
             with self._lock:
@@ -102,9 +124,11 @@ class GrammarCompiler:
             error = try_out(start.deep_copy())
         except ValueError as refusal:
             error = str(refusal)
-        if error:
-            raise RequestError(f"{what} cannot be enforced: {summary(error)}", param)
-        return Grammar(start, self._tokenizer)
+        if not error:
+            return Grammar(start, self._tokenizer)
+        if param == "tools" or "%json" in source:  # the lines that llguidance quotes are not the user's
+            error = re.sub(r"(?m)^\s*\d* *\|.*|at \d+\(\d+\): ", "", error)
+        raise RequestError(f"{what} cannot be enforced: {summary(error)}", param)
 
 
 def try_out(matcher: "LLMatcher") -> str:
@@ -135,8 +159,7 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
             raise RequestError(f"the schema is not valid JSON: {error}", "response_format") from None
         if not isinstance(schema, Mapping):
             raise RequestError("a JSON schema must be an object", "response_format")
-        check_finite(schema, "the schema", "response_format")
-        return {"json_schema": {**schema, "x-guidance": LAYOUT}}
+        return {"lark_grammar": json_grammar(enforceable(schema, "the schema", "response_format"))}
     if kind == "choice":
         if (
             not isinstance(value, list | tuple)
@@ -159,32 +182,6 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
         ) from None
 
 
-def tool_grammar(request: Request, tools: Tools, tool_format: str) -> str:
-    """Writes the Lark grammar for calls that are required, replace a constrained answer, or stand in text."""
-    form, functions, forced = TOOL_PARSERS[tool_format], tools.callable, tools.required
-    check_size([tool.get("parameters") for tool in functions.values()], "tools")
-    several = request.parallel_tool_calls and request.tool_name is None
-    opening, closing = quoted(form.OPENING), quoted(form.CLOSING)
-    if forced or request.constraint:
-        more = f" ({quoted(chr(10) + form.OPENING)} call)*" if several else ""
-        rules = f"start: {opening} call{more}{'' if forced else ' | @answer'}\n"
-    else:
-        rules = "start: (lead call)* TEXT\n" if several else "start: lead call | TEXT\n"
-        rules += f"lead[lazy]: TEXT {opening}\nTEXT: /(?s:.*)/\n"
-    rules += f"call: ({' | '.join(f'tool{index}' for index in range(len(functions)))}) {closing}\n"
-    for index, (name, tool) in enumerate(functions.items()):
-        schema = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
-        if declared_properties(schema) is not None:  # or a weak model makes up parameters
-            schema.setdefault("additionalProperties", False)
-        if schema["type"] != "object":
-            raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
-        check_finite(schema, f"the schema of the tool {name!r}", "tools")
-        # A tool that only shares the request with a strict one is not refused for a keyword we lack.
-        options = {"x-guidance": {**LAYOUT, "lenient": not (forced or tool.get("strict"))}}
-        rules += form.lark(f"tool{index}", name, schema, options)
-    return rules
-
-
 def check_size(value: Any, param: str) -> None:
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -196,38 +193,6 @@ def check_size(value: Any, param: str) -> None:
             param,
         )
     check_text(text, param)
-
-
-def check_finite(root: Json, what: str, param: str) -> None:
-    """Refuses a schema whose every value must contain itself, which llguidance would follow for ever."""
-    finite: set[int] = set()
-
-    def ends(schema: Any, tried: set[int]) -> bool:
-        if not isinstance(schema, Mapping) or id(schema) in finite:
-            return True
-        if id(schema) in tried:
-            return False
-        tried.add(id(schema))
-        inside = {"object": [], "array": [schema.get("items")] if schema.get("minItems") else []}
-        if isinstance(properties := schema.get("properties"), Mapping):
-            inside["object"] = [properties.get(str(key)) for key in as_list(schema.get("required"))]
-        choices = [  # of each choice, one way must end in all its parts
-            [[resolve(schema.get("$ref"), root), *as_list(schema.get("allOf"))]],
-            [inside.get(str(kind), []) for kind in as_list(schema.get("type"))],
-            *([[part] for part in as_list(schema.get(key))] for key in ("anyOf", "oneOf")),
-        ]
-        if all(any(all(ends(part, tried) for part in way) for way in ways) for ways in choices if ways):
-            finite.add(id(schema))
-        return id(schema) in finite
-
-    try:
-        known = -1
-        while known < (known := len(finite)):  # what failed inside a cycle may succeed with what was learnt
-            if ends(root, set()):
-                return
-    except RecursionError:
-        raise RequestError(f"the references in {what} are nested too deeply", param) from None
-    raise RequestError(f"no value fits {what}: through $ref, it requires itself without end", param)
 
 
 def summary(error: str) -> str:

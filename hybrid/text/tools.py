@@ -6,23 +6,21 @@ from dataclasses import dataclass, field
 
 from hybrid.errors import RequestError
 from hybrid.request import Json, Request
+from hybrid.text.schema import enforceable, own_properties, resolve
 
 TOOL_NAME = re.compile(r"(?!\s)[^\0-\x1f<>\"'=\\\ud800-\udfff]{1,128}(?<!\s)")
 
 
 @dataclass(frozen=True)
 class Tools:
-    """A request's tools, checked and narrowed by its `tool_choice`."""
+    """A request's tools, checked and narrowed by its `tool_choice` and `allowed_tools`."""
 
     shown: tuple[Json, ...] = ()  # what the template gets: every function tool, in OpenAI's shape
     callable: Mapping[str, Json] = field(default_factory=dict)  # the functions that the reply may call
     required: bool = False  # the reply must be a call
     skipped_types: tuple[str, ...] = ()  # of the tools that are not functions, which only a vendor can run
-
-    @property
-    def constrained(self) -> bool:
-        """Whether a grammar holds the calls to their schemas."""
-        return any(self.required or function.get("strict") for function in self.callable.values())
+    enforced: Mapping[str, Json] = field(default_factory=dict)  # the schemas to which calls are held
+    constrained: bool = False  # a grammar holds the reply to the callable tools
 
 
 def resolve_tools(request: Request) -> Tools:
@@ -51,18 +49,49 @@ def resolve_tools(request: Request) -> Tools:
         functions[name] = function
         shown.append(tool if "function" in tool else {"type": "function", "function": function})
 
+    declared = len(functions)
+    if (allowed := request.allowed_tools) is not None:
+        if not isinstance(allowed, list | tuple):
+            raise RequestError("allowed_tools must be a list of tools' names", "tool_choice")
+        for name in allowed:
+            if not isinstance(name, str) or name not in functions:
+                raise RequestError(f"allowed_tools names {name!a:.80}, which is not in tools", "tool_choice")
+        functions = {name: functions[name] for name in allowed}
     if (chosen := request.tool_name) is not None:
         if not isinstance(chosen, str) or chosen not in functions:
-            raise RequestError(f"tool_choice names {chosen!a:.80}, which is not in tools", "tool_choice")
+            among = "tools" if allowed is None else "allowed_tools"
+            raise RequestError(f"tool_choice names {chosen!a:.80}, which is not in {among}", "tool_choice")
         functions = {chosen: functions[chosen]}
     if request.tool_choice == "required" and not functions:
         raise RequestError("tool_choice requires a call, but there is no function in tools", "tool_choice")
+    functions = {} if request.tool_choice == "none" else functions
+    required = request.tool_choice == "required" or chosen is not None
+    enforced = {
+        name: arguments_schema(name, function)
+        for name, function in functions.items()
+        if required or request.constraint or function.get("strict")
+    }
     return Tools(
         shown=tuple(shown),
-        callable={} if request.tool_choice == "none" else functions,
-        required=request.tool_choice == "required" or chosen is not None,
+        callable=functions,
+        required=required,
         skipped_types=tuple(sorted(skipped)),
+        enforced=enforced,
+        constrained=bool(enforced) or 0 < len(functions) < declared,
     )
+
+
+def arguments_schema(name: str, function: Json) -> Json:
+    """Returns the schema to which a grammar holds a function's arguments."""
+    what = f"the schema of the tool {name!r}"
+    schema = enforceable(function.get("parameters") or {"properties": {}}, what, "tools")
+    if schema.keys() - {"type"} == {"$ref", "$defs"} and (target := resolve(schema["$ref"], schema)):
+        schema = {**target, "$defs": schema["$defs"]}  # as pydantic writes a recursive model
+    schema = {"type": "object", **schema}
+    if schema["type"] != "object":
+        raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
+    # Unless the schema speaks of other parameters there are none, or a weak model makes some up.
+    return {"additionalProperties": False, **schema} if own_properties(schema) is not None else schema
 
 
 def is_constrained(request: Request, tools: Tools) -> bool:

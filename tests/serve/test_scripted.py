@@ -30,6 +30,8 @@ WIDE = 'Žluťoučký 日本語 🦙 "quoted" \\n \u2028 end'
 FRAMES = "one\n\ndata: [DONE]\n\nevent: error\r\ntwo"
 CODE = 'if a < b and c > d:\n\n    print("<b>\\n</b>")\n'
 FENCED = f"A call looks like this:\n```\n{OSLO}\n```\nThat is all."
+TILDES = FENCED.replace("```", "~~~")
+MANUAL = f"{OSLO}\n{markup('ping')}\n".replace("\n", "\r\n")
 
 # For each message: what the model writes, then the text and the calls that a client must get.
 CASES = {
@@ -38,6 +40,23 @@ CASES = {
     "text like a stream's frames": (FRAMES, FRAMES, []),
     "text like the start of a tag": ("a <tool> b <tool_c", "a <tool> b <tool_c", []),
     "a quoted call": (FENCED, FENCED, []),
+    "a call between tildes": (TILDES, TILDES, []),
+    "a stray end of reasoning": ("</think>\n\nHi", "Hi", []),
+    "spare closing tags": (
+        OSLO.replace("</parameter>", "</parameter>\n</parameter>") + "\n</tool_call>",
+        "",
+        [IN_OSLO],
+    ),
+    "a file of calls": (
+        markup("save", text=MANUAL, path="a"),
+        "",
+        [call("save", {"text": MANUAL, "path": "a"})],
+    ),
+    "broken JSON": (
+        markup("book", names='["f("a", "b")"]'),
+        "",
+        [call("book", {"names": '["f("a", "b")"]'})],
+    ),
     "a call": (OSLO, "", [IN_OSLO]),
     "a call in whole tags": (["<tool_call>", OSLO[11:-12], "</tool_call>"], "", [IN_OSLO]),
     "words and a call": (f"I will look.\n\n{OSLO}", "I will look.", [IN_OSLO]),

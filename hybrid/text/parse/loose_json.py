@@ -1,125 +1,117 @@
-"""Reads JSON as models write it and writes valid JSON, a piece at a time.
+"""Reads JSON as models write it, mending only the slips that have one reading.
 
-It takes Python's quotes and constants, bare words, raw newlines, and missing or extra commas. What
-is still open at a `<` or at the end is closed.
+Those are Python's quotes, constants and tuples, bare keys, raw line breaks, a comma before a closing
+bracket, and quotes or backslashes that can only be part of a string.
 """
 
 import json
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import accumulate
 
-from hybrid.text.parse.stream import ENDED, LAST, SPACE, Reading, Sink, Stream, Tag
-
-MAX_DEPTH = 64
+MAX_DEPTH = 100
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null", "": "null"}
-ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
-QUOTES, OPENERS, CLOSERS = "\"'", "{[(", "}])"
-
-HEX = re.compile("[0-9a-fA-F]")
-BACKSLASH = Tag("\\")
-ESCAPE = Tag("\\", re.compile(r"""["'\\/bfnrt]"""))
-UNICODE = Tag("\\u", HEX, HEX, HEX, HEX)
-LOW_SURROGATE = Tag("\\u", re.compile("[dD]"), re.compile("[c-fC-F]"), HEX, HEX)
-# A quote that no punctuation follows is one that the model forgot to escape.
-STRING_END = {
-    quote: Tag(quote, re.compile("[ \t]{0,64}"), re.compile(rf"[\r\n,:}}\]){LAST}]")) for quote in QUOTES
+CONSTANTS = {
+    "true": "true",
+    "false": "false",
+    "null": "null",
+    "True": "true",
+    "False": "false",
+    "None": "null",
 }
-KEY_END, WORD_END = Tag(re.compile(r"[:=\n,}\])<]")), Tag(re.compile(r"[\n,}\])<]"))
-COLON = Tag(SPACE, re.compile("[:=]"))
+NESTING = {"{": 1, "[": 1, "(": 1, "}": -1, "]": -1, ")": -1}
+
+# A quote that no punctuation follows cannot end its string, so the model forgot to escape it.
+DOUBLE = r'"(?:[^"\\]++|\\.|"(?!\s*(?:[,:}\]]|\Z)))*+"'
+SIMPLE = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
+WORD = r"""[^\s"'{}\[\](),:]+"""
+TOKENS = [re.compile(rf"(?s){strings}|{WORD}|\S") for strings in (SIMPLE, f"{DOUBLE}|{SIMPLE}")]
+ESCAPE = re.compile(r'(?s)\\u[0-9a-fA-F]{4}|\\.|"')
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def escaping(write: Sink) -> Sink:
-    """Wraps a sink, escaping text for the inside of a JSON string."""
-    return lambda text: write(quoted(text)[1:-1])
-
-
-def read_value(stream: Stream, write: Sink, depth: int = 0) -> Reading[None]:
-    first = yield from stream.visible()
-    if first == "{" and depth < MAX_DEPTH:
-        yield from read_object(stream, write, lambda key: read_value(stream, write, depth + 1))
-    elif first in OPENERS and depth < MAX_DEPTH:
-        yield from read_items(stream, write, "[]", lambda: read_value(stream, write, depth + 1))
-    elif first in QUOTES:
-        write('"')
-        yield from read_string(stream, escaping(write))
-        write('"')
-    else:
-        word = yield from read_text(stream)
-        write(word if NUMBER.fullmatch(word) else CONSTANTS.get(word.lower()) or quoted(word))
-
-
-def read_object(stream: Stream, write: Sink, read_member: Callable[[str], Reading[None]]) -> Reading[None]:
-    """Reads an object from its opening brace. `read_member` reads and writes the given key's value."""
-
-    def member() -> Reading[None]:
-        key = yield from read_text(stream, KEY_END)
-        yield from stream.take(COLON)
-        write(f"{quoted(key)}: ")
-        yield from read_member(key)
-
-    yield from read_items(stream, write, "{}", member)
-
-
-def read_items(
-    stream: Stream, write: Sink, brackets: str, read_item: Callable[[], Reading[None]]
-) -> Reading[None]:
-    stream.consume(1)
-    write(brackets[0])
-    separator = ""
-    while (first := (yield from stream.visible())) not in CLOSERS + "<" + ENDED:
-        if first == ",":
-            stream.consume(1)
+def read(text: str) -> str | None:
+    """Rewrites one value as valid JSON, keeping its numbers' digits. None if it has no certain reading."""
+    for pattern in TOKENS:
+        tokens = pattern.findall(text)
+        if max(accumulate(NESTING.get(token, 0) for token in tokens), default=0) > MAX_DEPTH:
+            return None
+        try:
+            result = "".join(rewrite(tokens))
+            json.loads(result)
+        except ValueError:
             continue
-        write(separator)
-        separator = ", "
-        yield from read_item()
-    stream.consume(first in CLOSERS)
-    write(brackets[1])
+        return result
+    return None
 
 
-def read_text(stream: Stream, end: Tag = WORD_END) -> Reading[str]:
-    """Reads a whole string, or a bare word."""
-    parts: list[str] = []
-    if stream.text[0] in QUOTES:
-        yield from read_string(stream, parts.append)
-        return "".join(parts)
-    yield from stream.until((end,), parts.append)
-    stream.check()
-    return "".join(parts).strip()
+def rewrite(tokens: list[str]) -> Iterator[str]:
+    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
+        if token in NESTING:
+            yield {"(": "[", ")": "]"}.get(token, token)
+        elif token in (",", ":"):
+            trailing = token == "," and NESTING.get(after) == -1 and NESTING.get(before) != 1
+            yield "" if trailing else f"{token} "
+        elif NESTING.get(after, -1) == 1 or after not in ("", ",", ":", *NESTING):
+            raise ValueError("two values with nothing between them")
+        elif token[0] in "\"'":
+            yield quoted(string(token))
+        elif after == ":" and re.fullmatch(r"[\w$-]+", token):
+            yield quoted(token)
+        elif token in CONSTANTS or (NUMBER.fullmatch(token) and math.isfinite(float(token))):
+            yield CONSTANTS.get(token, token)
+        else:
+            raise ValueError("a bare word")
 
 
-def read_string(stream: Stream, sink: Sink) -> Reading[None]:
-    """Reads a string from its opening quote. `sink` gets the characters that it stands for."""
-    end = STRING_END[stream.consume(1)]
-    while (tag := (yield from stream.until((BACKSLASH, end), sink))) is BACKSLASH:
-        if escape := (yield from stream.take(ESCAPE)):
-            sink(ESCAPES[escape[0][1]])
-        elif escape := (yield from stream.take(UNICODE)):
-            low = (
-                (yield from stream.take(LOW_SURROGATE)) if 0xD800 <= int(escape[0][2:], 16) < 0xDC00 else None
-            )
-            units = bytes.fromhex(escape[0][2:] + (low[0][2:] if low else ""))
-            sink(units.decode("utf-16-be", errors="replace"))
-        else:  # a regex or a Windows path, written without doubling
-            sink(stream.consume(1))
-    stream.check()
-    stream.consume(tag is end)
+def string(token: str) -> str:
+    """Decodes a string in either kind of quotes. Raises ValueError if it has two readings."""
+    quote, body = token[0], token[1:-1]
+    marks = ESCAPE.findall(body)
+    unknown = {mark for mark in marks if len(mark) == 2 and mark[1] not in f'"\\/bfnrt{quote}'}
+    # Beside a backslash that was not doubled, \n may be a line break or the start of a folder's name.
+    if unknown and (quote == "'" or any(mark[1:] in tuple("\\bfnrt'") for mark in marks)):
+        raise ValueError("escapes of two kinds")
+    # An odd quote suggests that the string was cut short, and `" "` that a comma is missing.
+    bare = quote == '"' and marks.count('"')
+    if len(token) < 2 or bare % 2 or (bare and re.search(r'(?<!\\)"\s*"(?!\Z)', body)):
+        raise ValueError("a string with no certain end")
+    escaped = {'"': '\\"', "\\'": "'"} | {mark: "\\" + mark for mark in unknown}
+    text: str = json.loads(f'"{ESCAPE.sub(lambda mark: escaped.get(mark[0], mark[0]), body)}"', strict=False)
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def repair(text: str) -> str | None:
-    """Rewrites `text` as valid JSON; None if it holds more than one value."""
-    parts: list[str] = []
-    whole = False
+def members(text: str) -> tuple[dict[str, str], str] | None:
+    """Splits an object, from after its opening brace, into its values as JSON and the text that follows it.
 
-    def parser(stream: Stream) -> Reading[None]:
-        nonlocal whole
-        yield from read_value(stream, parts.append)
-        whole = (yield from stream.visible()) == ENDED
+    The closing brace may be missing. None if the object has no certain reading.
+    """
+    for pattern in TOKENS:
+        depth, rest = 0, ""
+        groups: list[list[re.Match[str]]] = [[]]
+        for token in pattern.finditer(text):
+            depth += NESTING.get(token[0], 0)
+            if depth < 0:
+                rest = text[token.end() :]
+                break
+            if token[0] == "," and not depth:
+                groups.append([])
+            else:
+                groups[-1].append(token)
+        pairs = [pair for group in groups if group and (pair := member(group))]
+        if len(dict(pairs)) == sum(map(bool, groups)):
+            return dict(pairs), rest
+    return None
 
-    Stream(parser).push(text + ENDED)
-    return "".join(parts) if whole else None
+
+def member(tokens: list[re.Match[str]]) -> tuple[str, str] | None:
+    if len(tokens) < 3:
+        return None
+    text = tokens[2].string[tokens[2].start() : tokens[-1].end()]
+    key = read(f"{{{tokens[0][0]} {tokens[1][0]} 0}}")
+    value = read(text) or (quoted(text) if re.fullmatch(WORD, text) else None)
+    return (next(iter(json.loads(key))), value) if key and value else None

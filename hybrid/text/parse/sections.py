@@ -1,60 +1,71 @@
 """Parses a reply into its sections: reasoning, then answer text and tool calls."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Request
+from hybrid.text.bare import notations
 from hybrid.text.parse import hermes, qwen3_coder
+from hybrid.text.parse.quoting import Markdown
 from hybrid.text.parse.stops import Stops
-from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Sink, Stream, Tag
+from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Stream, Tag
 from hybrid.text.parse.values import Signature
 from hybrid.text.tools import Tools, is_constrained
 
-# A format is a module with OPENING, CLOSING, STARTS, `announce`, `read_call` and `lark`.
+# A format is a module with OPENING, CLOSING, STARTS, `announce` and `read_call`.
 TOOL_PARSERS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}
-LOOKAHEAD = 2000  # characters after a call's start in which it may turn out to be a quotation
 
 OPENINGS = {name: Tag(form.OPENING) for name, form in TOOL_PARSERS.items()}
 THINK = Tag(SPACE, "<think>", re.compile(r"\n|(?=<)"))
 THINK_END = Tag("</think>")
 THINK_END_OF_LINE = Tag("</think>", re.compile(rf"[\n{LAST}]"))
-LATE_THINK_END = Tag(SPACE, "</think>")
-ANSWER_FOLLOWS = Tag("\n</think>", SPACE, re.compile(rf"[^\s{LAST}]"))
-CALL = Tag("<tool_call>")
-FENCE = Tag("```")
+CLOSING_TAGS = (THINK_END, Tag("</tool_call>"), Tag("</function>"), Tag("</parameter>"))
+CALL_MARKS = re.compile(r"(?P<start><function=[^<>\n]+>|<tool_call>\s*\{)|</function>|\}\s*</tool_call>")
+AFTER_CALL = re.compile(r"\s*(</?(tool_call|function)>\s*)*(<[^>]*)?")  # nothing but more markup
 NEWLINE = Tag("\n")
 BLANKS = Tag(re.compile("[ \t]{0,64}"), re.compile("(?=[^ \t])"))
 VISIBLE = Tag(re.compile(r"\S"))
+MENTIONING = tuple(" `'\"(")  # a tag that follows one of these in its line is being talked about
 GAP = "\n\n"  # between </think> and the answer
 
 
 class ReplyParser:
     """Turns one choice's text into pieces, the same ones however it is chunked.
 
-    `in_reasoning` and `in_tool_call` say where the text fed so far ends. `stop` is the stop string that
-    matched and `calls` the number of finished calls. Once `done`, further text is ignored. `closed_by` is
-    the text from the tag that ended the reasoning onwards, which a grammar's matcher starts from.
-    Whoever ends the reasoning for the model sets `interrupted`, so that the model's own ending is dropped.
+    `in_reasoning` says where the text fed so far ends. `stop` is the stop string that matched and `calls`
+    the number of finished calls. Once `done`, further text is ignored. `closed_by` is the text from the tag
+    that ended the reasoning onwards, which a grammar's matcher starts from. `fits` says whether that grammar
+    allows some calls, for those that were written where it did not bind.
     """
 
-    def __init__(self, request: Request, tools: Tools, tool_format: str, in_reasoning: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        tools: Tools,
+        tool_format: str,
+        in_reasoning: bool,
+        fits: Callable[[str], bool] | None = None,
+    ) -> None:
         self.in_reasoning = in_reasoning
-        self.in_tool_call = False
         self.calls = 0
         self.closed_by = ""
-        self.interrupted = False
-        self._request = request
-        self._tools = tools.callable
+        self._request, self._tools, self._tool_format, self._fits = request, tools, tool_format, fits
         self._exact = is_constrained(request, tools)  # under a grammar, no markup is a slip to mend
+        self._is_prose = request.messages is not None and request.constraint is None
         self._format = TOOL_PARSERS[tool_format]
-        self._starts = (OPENINGS[tool_format],) if self._exact else self._format.STARTS
+        starts = (OPENINGS[tool_format],) if self._exact else self._format.STARTS
+        self._starts: tuple[Tag, ...] = starts if tools.callable else ()
         self._stops = Stops(request.stop)
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # white space that is dropped if markup follows it
         self._spoken = False  # this part of the reply has had visible text
-        self._line, self._last, self._fenced = "", "\n", False
+        self._markdown = Markdown()
+        self._in_doubt = False  # the stream starts at a call that may be only quoted
+        self._last_calls: int | None = None  # the offset of the calls that no text has followed yet
+        self._is_trial = False
         self._stream = Stream(self._reply)
 
     @property
@@ -64,6 +75,24 @@ class ReplyParser:
     @property
     def done(self) -> bool:
         return self.stop is not None or (self.calls > 0 and not self._request.parallel_tool_calls)
+
+    @property
+    def quoting(self) -> bool:
+        """Whether the answer is in a code block or quotation, where a grammar must leave markup alone."""
+        return self._is_prose and self._markdown.quoting
+
+    @property
+    def may_be_calling(self) -> bool:
+        """Whether the reasoning has come to a call, and no words have followed that yet."""
+        text = self._stream.text
+        if not self._in_doubt:
+            return text.startswith(("<tool_call>", "<function"))
+        end = max((mark.end() for mark in CALL_MARKS.finditer(text)), default=0)
+        return not end or is_in_call(text) or bool(AFTER_CALL.fullmatch(text, end))
+
+    def ends_in_calls(self) -> bool:
+        """Returns whether reasoning that stopped here, unclosed, would end in calls that count."""
+        return self._in_doubt and self._final_calls(self._stream.text) is not None
 
     def feed(self, text: str) -> list[Piece]:
         self._stream.push(text)
@@ -80,128 +109,171 @@ class ReplyParser:
                 self.in_reasoning = True
             if self.in_reasoning:
                 yield from self._reasoning(stream)
-        if not self._tools:
-            yield from self._until(stream, (), self._text)
-        else:
-            try:
-                yield from self._answer(stream)
-            except CutOff:
-                return
+        try:
+            yield from self._answer(stream)
+        except CutOff:
+            return
         self._emit(Text(self._stops.flush()))
 
     def _reasoning(self, stream: Stream) -> Reading[None]:
-        starts = () if not self._tools else (CALL,) if self._exact else self._starts
-        while (tag := (yield from stream.until((THINK_END, *starts), self._prose))) is not THE_END:
+        """Consumes the reasoning. Calls at its very end are left for the answer, if no other follows."""
+        while (tag := (yield from stream.until((THINK_END, *self._starts), self._thought))) is not THE_END:
             if tag is THINK_END:
-                ends = self._last not in " `'\"(" or (
-                    not self._exact and (yield from stream.peek(THINK_END_OF_LINE))
-                )
-            elif self._exact:
-                ends = self._last == "\n" and not self._fenced
-            else:
-                ends = bool((yield from self._announce(stream)))
-            if ends:
-                self.in_reasoning, self.closed_by = False, stream.text
-                self._space, self._spoken, self._line, self._last, self._fenced = [], False, "", "\n", False
-                if tag is THINK_END:
-                    yield from self._gap(stream)
-                return
-            self._prose(stream.consume(1))
+                if (yield from self._closes_reasoning(stream, 0)):
+                    self._leave_reasoning(stream.text)
+                    break
+            elif (yield from self._announce(stream)):
+                if (yield from self._call_in_reasoning(stream)):
+                    return
+                break
+            self._thought(stream.consume(1))
+        self._space, self._spoken, self._markdown = [], False, Markdown()
+        if (yield from stream.take(THINK_END)):
+            yield from self._gap(stream)
+
+    def _leave_reasoning(self, closed_by: str) -> None:
+        self.in_reasoning, self.closed_by = False, closed_by
+
+    def _closes_reasoning(self, stream: Stream, at: int) -> Reading[bool]:
+        if not (stream.text[:at] or self._markdown.line).endswith(MENTIONING):
+            return True
+        return not self._exact and bool((yield from stream.peek(THINK_END_OF_LINE, at=at)))
+
+    def _call_in_reasoning(self, stream: Stream) -> Reading[bool]:
+        """Consumes the rest of the reasoning, up to any calls that count. Returns whether some do."""
+        end = yield from self._quotation_end(stream, THINK_END)
+        after, markdown = end, self._markdown
+        if (yield from stream.peek(THINK_END, at=end)):
+            self._leave_reasoning(stream.text[end:])
+            self._markdown = Markdown()
+            after, _ = yield from stream.find((VISIBLE,), at=end + len("</think>"))
+        self._markdown = markdown
+        start = self._final_calls(stream.text[:end]) if stream.text[after] == ENDED else None
+        self._thought(stream.consume(end if start is None else start))
+        if start is not None:
+            self.in_reasoning, self._space, self._spoken, self._markdown = False, [], False, Markdown()
+        return start is not None
+
+    def _quotation_end(self, stream: Stream, closer: Tag) -> Reading[int]:
+        """Finds the tag that closes the reasoning or code around this call, or else the reply's end.
+
+        A tag inside a call's arguments is passed over if the call goes on to close. Under a grammar the
+        first one counts, since the grammar has to bind what follows it.
+        """
+        self._in_doubt = True
+        at, first = 0, None
+        while True:
+            at, tag = yield from stream.find((closer,), at=at + 1)
+            if tag is THINK_END and not (yield from self._closes_reasoning(stream, at)):
+                continue
+            inside = not self._exact and is_in_call(stream.text[:at])
+            if tag is THE_END or not inside:
+                self._in_doubt = False
+                return (first or at) if inside else at
+            first = first or at
+
+    def _final_calls(self, text: str) -> int | None:
+        """Returns the offset of the calls with which `text` ends, if it does and the grammar allows them."""
+        if self._is_trial:
+            return None
+        request = replace(self._request, stop=(), parallel_tool_calls=True)
+        trial = ReplyParser(request, self._tools, self._tool_format, False)
+        trial._is_trial = True
+        trial.feed(text + ENDED)
+        start = trial._last_calls
+        return None if start is None or (self._fits and not self._fits(text[start:].rstrip())) else start
 
     def _gap(self, stream: Stream) -> Reading[None]:
-        """Consumes </think> and the blank lines after it; under a grammar, only as many as it allows."""
-        yield from stream.take(THINK_END)
+        """Consumes the blank lines after </think>; under a constraint, only as many as it allows."""
         if not self._exact:
             yield from stream.take(BLANKS)
         for _ in range(len(GAP) if self._exact else 64):
             if not (yield from stream.take(NEWLINE)):
                 break
 
-    def _until(self, stream: Stream, tags: tuple[Tag, ...], sink: Sink) -> Reading[Tag]:
-        """Consumes answer text up to one of `tags`, dropping a </think> that follows a forced one."""
-        late = (THINK_END_OF_LINE,) if self.interrupted and self._request.constraint is None else ()
-        while (tag := (yield from stream.until((*tags, *late), sink))) in late:
-            yield from self._gap(stream)
-        return tag
-
     def _answer(self, stream: Stream) -> Reading[None]:
-        sink = self._prose if self._request.constraint is None else self._text
-        while (yield from self._until(stream, self._starts, sink)) is not THE_END:
-            if not (call := (yield from self._announce(stream))):
-                sink(stream.consume(1))
-                continue
-            yield from self._call(stream, *call)
-            if self.done:
+        while not self.done:
+            spare = CLOSING_TAGS[: None if self.calls else 1] if self._is_prose else ()
+            if (tag := (yield from stream.until((*self._starts, *spare), self._prose))) is THE_END:
+                self._text("".join(self._space) if self._last_calls is None else "")
                 return
-            if self.closed_by and not self.closed_by.startswith("</think>"):
-                yield from stream.take(LATE_THINK_END)
-            after: list[str] = []
-            yield from stream.until((VISIBLE,), after.append)
-            self._space = (self._space or after) if self._spoken else []
-            self._line, self._last = "", "\n"
-            if stream.text in LAST:
-                return
-        self._text("".join(self._space))
+            line = self._markdown.line
+            if tag in spare:
+                if self.quoting or (line.strip() and line.endswith(MENTIONING)):
+                    self._prose(stream.consume(1))
+                    continue
+                yield from stream.take(tag)
+                if not line.strip():
+                    yield from self._gap(stream)
+            elif not (call := (yield from self._announce(stream))):
+                self._prose(stream.consume(1))
+            elif self.quoting:
+                yield from self._call_in_code(stream)
+            else:
+                yield from self._call(stream, *call)
+
+    def _call_in_code(self, stream: Stream) -> Reading[None]:
+        """Consumes code as text, unless it is never closed and the reply ends with its calls."""
+        end = yield from self._quotation_end(stream, self._markdown.closing_tag())
+        if stream.text[end] == ENDED and self._final_calls(stream.text[:end]) == 0:
+            self._markdown = Markdown()
+        else:
+            self._prose(stream.consume(end))
 
     def _announce(self, stream: Stream) -> Reading[tuple[str, Any] | None]:
         """Returns the name and format of the call that starts here; None if its markup is only mentioned."""
-        if self._last == "`" and not self._exact:
+        if self._markdown.indented:
             return None
-        self.in_tool_call = True
         # Models that were taught the XML form fall back on the JSON one that they knew before.
         for form in dict.fromkeys([self._format, hermes]):
-            if name := (yield from form.announce(stream, self._tools)):
-                break
-        if name and not self._exact and (yield from self._is_quotation(stream, name)):
-            name = None
-        self.in_tool_call = bool(name)
-        return (name, form) if name else None
-
-    def _is_quotation(self, stream: Stream, name: str) -> Reading[bool]:
-        """Returns whether the call that starts here is only quoted.
-
-        It is if it names an undeclared function in mid-line or in the reasoning, or if a code block or the
-        reasoning around it goes on to close.
-        """
-        if name not in self._tools and (self._line or self.in_reasoning):
-            return True
-        closers = (FENCE,) * self._fenced + (ANSWER_FOLLOWS,) * self.in_reasoning
-        at, tag = (yield from stream.find(closers, LOOKAHEAD)) if closers else (0, None)
-        if tag not in closers:
-            return False
-        in_value = stream.text.rfind("<parameter=", 0, at) > stream.text.rfind("</parameter>", 0, at)
-        return not (in_value and (yield from qwen3_coder.goes_on(stream, at)))
+            if name := (yield from form.announce(stream, self._tools.callable)):
+                in_passing = self.in_reasoning or self._markdown.line.strip()
+                return None if name not in self._tools.callable and in_passing else (name, form)
+        return None
 
     def _call(self, stream: Stream, name: str, form: Any) -> Reading[None]:
         if self.done:
             return
+        if self._last_calls is None:
+            self._last_calls = stream.consumed
         self._emit(Text(self._stops.flush()))
         self._emit(ToolStart(self.calls, name))
-        signature = Signature(self._tools.get(name, {}))
+        signature = Signature(self._tools.callable.get(name, {}), notations(self._tools.enforced.get(name)))
         yield from form.read_call(
             stream, signature, lambda text: self._emit(ToolArguments(self.calls, text)), self._exact
         )
         self._emit(ToolEnd(self.calls))
         self.calls += 1
-        self.in_tool_call = False
+        self._markdown = Markdown()
+        if not self.done:
+            after: list[str] = []
+            yield from stream.until((VISIBLE,), after.append)
+            self._space = (self._space or after) if self._spoken else []
+
+    def _thought(self, text: str) -> None:
+        if whole := self._hold_space(text):
+            self._emit(Reasoning(whole if self._spoken else whole.lstrip()))
+            self._spoken = True
 
     def _prose(self, text: str) -> None:
-        """Emits reasoning or answer text. Trailing white space is held, and dropped if markup follows."""
-        *lines, rest = text.split("\n")
-        for line in lines:
-            self._fenced ^= (self._line + line).lstrip().startswith("```")
-            self._line = ""
-        self._line, self._last = (self._line + rest).lstrip()[:3], text[-1]
+        if not self._is_prose:
+            self._last_calls = None if text.strip() else self._last_calls
+            self._text(text)
+        elif not self._starts:
+            self._markdown.feed(text)
+            self._text(text)
+        elif whole := self._hold_space(text):
+            self._text(whole)
+            self._spoken, self._last_calls = True, None
 
-        if visible := text.rstrip():
+    def _hold_space(self, text: str) -> str:
+        """Returns the text that can be sent. Trailing white space is held, and dropped if markup follows."""
+        self._markdown.feed(text)
+        whole = visible = text.rstrip()
+        if visible:
             whole, self._space = "".join(self._space) + visible, []
-            if self.in_reasoning:
-                self._emit(Reasoning(whole if self._spoken else whole.lstrip()))
-            else:
-                self._text(whole)
-            self._spoken = True
-        if space := text[len(visible) :]:
-            self._space.append(space)
+        self._space += filter(None, [text[len(visible) :]])
+        return whole
 
     def _text(self, text: str) -> None:
         self._emit(Text(self._stops.feed(text)))
@@ -214,3 +286,11 @@ class ReplyParser:
                 self._pieces[-1] = replace(piece, text=last.text + piece.text)
                 return
         self._pieces.append(piece)
+
+
+def is_in_call(text: str) -> bool:
+    """Returns whether `text` leaves a call open."""
+    depth = 0
+    for mark in CALL_MARKS.finditer(text):
+        depth = max(0, depth + (1 if mark["start"] else -1))
+    return depth > 0

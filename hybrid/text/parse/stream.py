@@ -5,6 +5,7 @@ text could not change the answer, so every chunking of an output parses alike.
 """
 
 import re
+import sys
 from collections.abc import Callable, Generator
 from functools import cache, cached_property
 from typing import TypeVar
@@ -60,6 +61,7 @@ class Stream:
 
     def __init__(self, parser: Callable[["Stream"], Reading[object]]) -> None:
         self.text = ""
+        self.consumed = 0
         self._parser: Reading[object] | None = parser(self)
 
     def push(self, text: str) -> None:
@@ -74,6 +76,7 @@ class Stream:
 
     def consume(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
+        self.consumed += len(taken)
         return taken
 
     def peek(self, *tags: Tag, at: int = 0) -> Reading[re.Match[str] | None]:
@@ -100,7 +103,9 @@ class Stream:
                 return tag
             yield
 
-    def find(self, tags: tuple[Tag, ...], limit: int, at: int = 0) -> Reading[tuple[int, Tag | None]]:
+    def find(
+        self, tags: tuple[Tag, ...], limit: int = sys.maxsize, at: int = 0
+    ) -> Reading[tuple[int, Tag | None]]:
         """Finds where one of `tags` or THE_END next stands, if that is before `limit`. Consumes nothing."""
         while True:
             at, tag = self._search((*tags, THE_END), at)
@@ -109,15 +114,6 @@ class Stream:
             if tag:
                 return at, tag
             yield
-
-    def visible(self) -> Reading[str]:
-        """Consumes white space and returns the next character. Only for use inside a call."""
-        while not (text := self.text.lstrip()):
-            self.text = ""
-            yield
-        self.text = text
-        self.check()
-        return text[0]
 
     def check(self) -> None:
         if self.text == CUT_OFF:

@@ -89,3 +89,33 @@ def test_without_parallel_calls_the_first_ends_the_reply(session):
 def test_the_end_of_a_constraint_ends_the_reply_even_with_ignore_eos(session):
     choice = written(session, "Hm.\n</think>\n\nyes", constraint=Constraint("regex", "yes"), ignore_eos=True)
     assert (choice.text, choice.finished.reason) == ("yes", "stop")
+
+
+STRICT = [{"type": "function", "function": TOOL | {"strict": True}}]
+UNFIT = CALL.replace("=city", "=town")
+
+
+@pytest.mark.parametrize("example", [CALL, UNFIT, CALL.replace("weather", "other")])
+def test_a_grammar_leaves_calls_in_reasoning_and_in_code_alone(session, example):
+    thought, answer = f"{example}\nbut no.", f"Like this:\n~~~\n{example}\n~~~\nDone."
+    choice = written(session, f"{thought}\n</think>\n\nNo.", tools=STRICT)
+    assert (choice.reasoning, choice.text, choice.tool_calls) == (thought, "No.", ())
+    choice = written(session, answer, tools=STRICT, thinking=False)
+    assert (choice.text, choice.tool_calls) == (answer, ())
+
+
+def test_a_grammar_binds_again_after_code(session):
+    choice = written(session, f"```\nls\n```\n{UNFIT}", tools=STRICT, thinking=False)
+    assert choice.tool_calls and "town" not in choice.tool_calls[0].arguments
+
+
+def test_a_call_in_unclosed_reasoning_counts_only_if_it_fits_a_strict_tool(session):
+    choice = written(session, f"Hm.\n{UNFIT}", tools=STRICT)
+    assert (choice.reasoning, choice.tool_calls) == (f"Hm.\n{UNFIT}", ())
+    choice = written(session, f"Hm.\n{CALL}", tools=STRICT)
+    assert (choice.reasoning, choice.tool_calls[0].arguments) == ("Hm.", '{"city": "Oslo"}')
+
+
+def test_a_budget_ends_reasoning_that_goes_on_after_a_call(session):
+    choice = written(session, f"{CALL}\nbut no, since there is more to say", tools=TOOLS, thinking_budget=5)
+    assert "more" not in choice.reasoning and (choice.text, choice.tool_calls) == ("Done.", ())

@@ -184,13 +184,16 @@ def test_the_answer_starts_after_the_blank_line_that_follows_the_reasoning(thoug
     assert parser.feed(owed + TOKENIZER.decode(matcher.forced())) == [Text("\na")]
 
 
-def test_a_call_that_leaves_the_reasoning_unclosed_is_bound_too():
-    request = Request(messages=HI, tools=tools_of(PAIR, strict=True), tool_choice="required")
-    matcher = grammar_of(request, "qwen3_coder").matcher()
-    parser = ReplyParser(request, resolve_tools(request), "qwen3_coder", True)
-    parser.feed("Hm.\n<tool_call>")
-    assert not parser.in_reasoning and matcher.enter(parser.closed_by) == []
-    assert TOKENIZER.decode(matcher.forced()) == "\n<function=f0>\n<parameter="
+@WRITERS
+def test_allowed_tools_are_the_only_ones_that_can_be_called(form, call):
+    fields = {"tools": tools_of(PAIR, PAIR), "allowed_tools": ["f1"]}
+    for choice in ("auto", "required"):
+        grammar = compiled(form, **fields, tool_choice=choice)
+        assert accepts(grammar, call("f1", a=1)) and not accepts(grammar, call("f0", a=1))
+        assert accepts(grammar, "Hi") == (choice == "auto")
+    assert list(resolve_tools(Request(messages=HI, **fields)).shown) == fields["tools"]
+    with pytest.raises(RequestError, match="allowed_tools names 'f2'"):
+        compiled(form, tools=tools_of(PAIR), allowed_tools=["f2"])
 
 
 def nested(depth):
@@ -202,7 +205,7 @@ def nested(depth):
     [
         ("json", {"type": "nothing"}, "nothing"),
         ("json", {"$ref": "#/$defs/Gone"}, "Gone"),
-        ("json", {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ("json", {"type": "string", "pattern": "(a"}, "unclosed group"),
         ("json", {"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ("json", {"const": float("nan")}, "not plain JSON"),
         ("json", {"const": "\ud800"}, "surrogate"),
@@ -250,8 +253,9 @@ def test_a_bad_constraint_is_refused_with_its_cause(kind, value, cause):
     ids=str,
 )
 def test_a_bad_schema_of_a_strict_tool_is_refused(form, schema):
-    with pytest.raises(RequestError, match="tool"):
-        compiled(form, tools=tools_of(schema, strict=True))
+    with pytest.raises(RequestError, match="the tool 'f1'") as refusal:
+        compiled(form, tools=tools_of(PAIR, schema, strict=True))
+    assert not re.search(r"%json|rule\d|x-guidance|\d \|", str(refusal.value))
 
 
 def test_a_recursive_schema_with_a_way_out_is_followed():

@@ -1,0 +1,122 @@
+"""Finds where a value ends in `qwen3_coder` markup, which escapes nothing, given the rest of the reply.
+
+The tags of a quoted call pair up with each other, so they are text. Of the others, the last well-formed
+ending closes the call, and the value runs to that or to the first parameter that is not written again.
+"""
+
+import re
+from collections.abc import Container
+
+from hybrid.text.parse.stream import CUT_OFF, LAST
+from hybrid.text.parse.values import Signature
+
+Mark = re.Match[str]
+
+CLOSE = r"(?:</parameter>|(?<=\n)</param[a-z ]{0,8}(?:>|(?=\r?\n)))"
+OPEN = r"<parameter[=: ](?P<name>[^<>\n]{1,200})[>\n]"
+NO_MORE = rf"\s*(?:<[^<>\s{LAST}]*)?[{LAST}]"  # the reply ends, perhaps part of the way through a tag
+MARKS = re.compile(
+    r"(?P<empty><function=[^<>\n]+>\s*</function>)"
+    r"|(?P<head><function[= ][^<>\n]+>?(?=\s*<parameter[= ]))"
+    rf"|(?P<cut>(?:(?P<closed>{CLOSE})\s*|(?<=\n)){OPEN})"
+    rf"|(?P<end>{CLOSE}(?:\s*</func[^<>\n]*>(?:\s*</tool_call>)?|\s*</tool_call>"
+    rf"|(?=\s*<tool_call>\s*<function=|{NO_MORE})))"
+    rf"|(?P<unclosed></function>\s*</tool_call>|</(?:function|tool_call)>(?={NO_MORE}))"
+)
+WELL_FORMED = re.compile(r"(?<=\n)</parameter>\r?\n</function>\r?\n</tool_call>")
+SPARE = re.compile(r"(?:[ \t\r]*\n?[ \t]*</(?:parameter|function|tool_call)>)*[ \t\r]*\n?")
+TAGS = re.compile(rf"(?P<open><parameter(?:[= ][^<>\n]*)?(?<!/)>)|{CLOSE}")
+ENDS_HERE = re.compile(NO_MORE)
+
+
+def name_in(text: str) -> str:
+    """Extracts the name from a tag that has `=x`, `="x"` or ` name="x"`."""
+    return re.sub(r"\A\s*(name\s*)?=", "", text).strip(" \t\r\"'")
+
+
+def value_end(text: str, signature: Signature, seen: Container[str], is_text: bool) -> tuple[int, int]:
+    """Returns the offsets at which the value ends and the markup goes on. `text` runs to the reply's end."""
+    end, cuts = call_end(text)
+    limit = end.start() if end else len(text) - 1
+    closed = unpaired(text, [cut for cut in cuts if cut["closed"]], limit)
+    last = {name_in(cut["name"]): cut for cut in closed}
+    # A parameter's tag with no </parameter> before it is text, unless the call cannot be read that way.
+    never_closes = not closed and not (end and end["end"])
+    for cut in cuts:
+        name = name_in(cut["name"])
+        declared = name in signature.properties
+        if name in seen or cut["name"] in seen:
+            continue
+        if last.get(name) is cut and (declared or cut[0].endswith(f"<parameter={cut['name']}>")):
+            return without_spare_tags(text, cut.start()), cut.end("closed")
+        needed = never_closes or not is_text or name in signature.required
+        if not cut["closed"] and declared and needed and name not in last:
+            return cut.start(), cut.start()
+    if end and end["end"]:
+        closer = TAGS.match(text, limit)
+        assert closer
+        return without_spare_tags(text, limit), closer.end()
+    return limit, limit
+
+
+def call_end(text: str) -> tuple[Mark | None, list[Mark]]:
+    """Returns the tags that end the call, if any do, and those before them that may start a parameter."""
+    cuts: list[Mark] = []
+    heads: list[int] = []  # for each quoted call that is open, the number of cuts before it
+    end = unclosed = previous = None
+    unquoted: list[Mark] = []
+    for mark in MARKS.finditer(text):
+        if mark["head"]:
+            heads.append(len(cuts))
+        elif mark["cut"]:
+            cuts.append(mark)
+        elif mark["end"] or mark["unclosed"]:
+            if heads:
+                start = heads.pop()
+                unquoted = cuts[start:]
+                del cuts[start:]
+            elif mark["unclosed"]:
+                unclosed = unclosed or mark
+            elif not end or (WELL_FORMED.match(text, mark.start()) and not is_spare(text, previous, mark)):
+                end = mark
+            previous = mark
+    if not end and text[-1] != CUT_OFF:
+        end = unclosed
+        if not end and previous and ENDS_HERE.match(text, previous.end()):  # a quoted call was left open
+            end, cuts = previous, cuts + unquoted
+    return end, [cut for cut in cuts if not end or cut.start() < end.start()]
+
+
+def is_spare(text: str, previous: Mark | None, mark: Mark) -> bool:
+    """Returns whether an ending only repeats the one before it."""
+    if not previous or text[previous.start() - 1] != "\n":
+        return False
+    return bool(SPARE.fullmatch(text, previous.end(), mark.start()))
+
+
+def unpaired(text: str, cuts: list[Mark], limit: int) -> list[Mark]:
+    """Leaves out the cuts whose </parameter> closes a tag in the value, as far as the tags pair up."""
+    starts = {cut.start(): cut for cut in cuts}
+    found: list[Mark] = []
+    depth = 0
+    for tag in TAGS.finditer(text, 0, limit):
+        if found and tag.start() < found[-1].end():
+            continue
+        if not depth and tag.start() in starts:
+            found.append(starts[tag.start()])
+        depth = max(0, depth + (1 if tag["open"] else -1))
+    return found + [cut for cut in cuts if depth and (not found or cut.start() > found[-1].start())]
+
+
+def without_spare_tags(text: str, end: int) -> int:
+    """Moves a value's end back over each </parameter> that closes nothing and is only written twice."""
+    depth, start, last = 0, None, 0
+    framed = text[end - 1 : end] == "\n"
+    for tag in TAGS.finditer(text, 0, end):
+        on_own_line = text[tag.start() - 1] == "\n"
+        if depth or tag[0] != "</parameter>" or (framed and not on_own_line):
+            start = None
+        elif start is None or not SPARE.fullmatch(text, last, tag.start()):
+            start = tag.start()
+        depth, last = max(0, depth + (1 if tag["open"] else -1)), tag.end()
+    return start if start is not None and text[last:end].strip(" \t\r") in ("", "\n") else end

@@ -1,0 +1,65 @@
+"""Follows Markdown as it is written, to tell whether the next character is quoted or code."""
+
+import re
+
+from hybrid.text.parse.stream import LAST, Tag
+
+FENCE = re.compile(r"(?:[ \t>]|[-+*] |\d{1,9}[.)] )*+(`{3,}(?!.*`)|~{3,})(.*)")
+INDENTED = re.compile(r" {4}| {0,3}[\t>]")
+SPAN = re.compile(r"(?<![`\\])(`++)(?:.*?(?<!`)\1(?!`)|(?P<open>.*))")
+HTML = re.compile(r"(?i)\s*<(pre|code)[ >]")
+
+
+class Markdown:
+    """Tracks code blocks of every kind, block quotes and code spans."""
+
+    def __init__(self) -> None:
+        self.line = ""  # the last one, so far
+        self._block = ""  # the fence or HTML tag that will close the open block
+        self._indent = 0  # of that block's opening fence
+
+    def feed(self, text: str) -> None:
+        *lines, rest = text.split("\n")
+        for line in lines:
+            self._end_line(self.line + line)
+            self.line = ""
+        self.line += rest
+
+    @property
+    def indented(self) -> bool:
+        """Whether the line is indented as code, or is part of a block quote."""
+        return bool(INDENTED.match(self.line))
+
+    @property
+    def closer(self) -> str:
+        """The text that would close the block or span that is open; empty if none is."""
+        return self._block or self._opened(self.line) or self._span()
+
+    @property
+    def quoting(self) -> bool:
+        return self.indented or bool(self.closer)
+
+    def closing_tag(self) -> Tag:
+        """Matches what closes the open block or span."""
+        closer = self.closer
+        if not self._block or closer[0] == "<":
+            return Tag(closer)
+        return Tag(closer, re.compile(rf"[{closer[0]} \t\r]{{0,64}}"), re.compile(rf"(?=[\n{LAST}])"))
+
+    def _span(self) -> str:
+        return next((span[1] for span in SPAN.finditer(self.line) if span["open"] is not None), "")
+
+    def _opened(self, line: str) -> str:
+        if fence := FENCE.match(line):
+            return fence[1]
+        tag = HTML.match(line)
+        return closer if tag and (closer := f"</{tag[1]}>") not in line else ""
+
+    def _end_line(self, line: str) -> None:
+        fence = FENCE.match(line)
+        if not self._block:
+            self._block, self._indent = self._opened(line), fence.start(1) if fence else 0
+        elif self._block[0] == "<":
+            self._block = "" if self._block in line else self._block
+        elif fence and fence[1].startswith(self._block) and not fence[2].strip():
+            self._block = self._block if fence.start(1) > self._indent + 3 else ""

@@ -1,0 +1,298 @@
+"""Reduces a JSON schema to what llguidance can enforce, and says what had to be left out."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import combinations
+from typing import Any
+from urllib.parse import unquote
+
+from hybrid.errors import RequestError
+from hybrid.request import Json
+from hybrid.text.patterns import without_assertions
+
+log = logging.getLogger("hybrid")
+
+REFERENCE = "#/$defs/"
+KEPT = ("type", "enum", "const", "required", "minLength", "maxLength", "minItems", "maxItems")
+BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+UNSUPPORTED = (
+    *("uniqueItems", "contains", "unevaluatedItems", "unevaluatedProperties", "if", "contentSchema"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+)
+
+
+def enforceable(schema: Json, what: str, param: str) -> Json:
+    """Returns the schema without annotations or keywords that cannot be enforced, and warns of the latter.
+
+    Every reference in the result is to its own `$defs`. Raises RequestError, naming `what`, if it is broken.
+    """
+    try:
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{what} is not plain JSON: {error}", param) from None
+    try:
+        reducer = Reducer(json.loads(text))
+        result = reducer.reduce_root()
+    except LookupError as error:
+        raise RequestError(
+            f"{what} refers to {error.args[0]!a:.80}, which it does not define", param
+        ) from None
+    except TypeError as error:
+        raise RequestError(f"{what} is not valid: {error}", param) from None
+    except RecursionError:
+        raise RequestError(f"{what} is nested too deeply: it passes the recursion limit", param) from None
+    check_finite(result, what, param)
+    if fault := refusal(result):
+        raise RequestError(f"{what} is not valid: {' '.join(fault.split())[:300]}", param)
+    for keyword in sorted(reducer.skipped):
+        warn_once(what, keyword)
+    return result
+
+
+@lru_cache(maxsize=4096)
+def warn_once(what: str, keyword: str) -> None:
+    log.warning("%s has the keyword %s, which cannot be fully enforced; the rest is", what, keyword)
+
+
+def refusal(schema: Json) -> str:
+    """Returns llguidance's reason for refusing a schema; empty if it takes it."""
+    from llguidance import LLMatcher
+
+    try:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(
+            json.dumps({"grammars": [{"json_schema": schema}]})
+        )
+    except ValueError as error:
+        return str(error)
+    return messages[0] if failed else ""
+
+
+class Reducer:
+    """Rewrites one schema. `skipped` gathers the keywords that the result does not fully enforce.
+
+    A keyword with a value of the wrong kind is passed on, for llguidance to refuse.
+    """
+
+    def __init__(self, root: Json) -> None:
+        self.skipped: set[str] = set()
+        self._root = root
+        self._targets: list[Any] = []
+        self._numbers: dict[int, int] = {}
+
+    def reduce_root(self) -> Json:
+        result = self.reduce(self._root)
+        result = dict(result) if isinstance(result, Mapping) else {"enum": []}
+        # The list grows as it is walked.
+        definitions = {str(number): self.reduce(target) for number, target in enumerate(self._targets)}
+        return result | {"$defs": definitions} if definitions else result
+
+    def reduce(self, schema: Any) -> Any:
+        if not isinstance(schema, Mapping):
+            return {} if schema is True else schema
+        if schema.get("not") in ({}, True):  # zod's `never`
+            return False
+        self.skipped |= {key for key in (*UNSUPPORTED, "not") if schema.get(key)}
+        if schema.get("unevaluatedProperties") is False:
+            self.skipped.add("unevaluatedProperties")
+        result = {key: schema[key] for key in KEPT if key in schema}
+        for key in ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf"):
+            if key in schema:
+                part = schema[key]
+                result[key] = [*map(self.reduce, part)] if isinstance(part, list) else self.reduce(part)
+        for key in ("properties", "patternProperties"):
+            if isinstance(parts := schema.get(key), Mapping):
+                result[key] = {name: self.reduce(part) for name, part in parts.items()}
+            elif parts is not None:
+                raise TypeError(f"{key} must be an object")
+        if "$ref" in schema:
+            result["$ref"] = self._reference(schema["$ref"])
+        if "oneOf" in schema:
+            options = as_list(schema["oneOf"])
+            if not all(exclusive(*pair, self._root) for pair in combinations(options, 2)):
+                self.skipped.add("oneOf")
+            result["allOf"] = [*as_list(result.get("allOf")), {"anyOf": [*map(self.reduce, options)]}]
+        self._add_limits(schema, result)
+        self._add_text_rules(schema, result)
+        self._add_key_rules(schema, result)
+        if len(parts := as_list(result.get("allOf"))) == 1 and isinstance(parts[0], Mapping):
+            rest = {key: value for key, value in result.items() if key != "allOf"}
+            result = {**rest, **parts[0]} if rest.keys() <= {"type"} - parts[0].keys() else result
+        return {"anyOf": [result, {"type": "null"}]} if schema.get("nullable") is True else result
+
+    def _reference(self, reference: Any) -> str:
+        if (target := resolve(reference, self._root)) is None:
+            raise LookupError(reference)
+        if id(target) not in self._numbers:
+            self._numbers[id(target)] = len(self._targets)
+            self._targets.append(target)
+        return f"{REFERENCE}{self._numbers[id(target)]}"
+
+    def _add_limits(self, schema: Json, result: dict[str, Any]) -> None:
+        for key in (key for key in BOUNDS if key in schema):
+            value = schema[key]
+            too_fine = type(value) in (int, float) and refusal({"type": "number", key: value})
+            if too_fine or (type(value) in (int, float) and abs(value) >= 1e18):
+                self.skipped.add(key)
+            else:
+                result[key] = value
+
+    def _add_text_rules(self, schema: Json, result: dict[str, Any]) -> None:
+        if "string" not in as_list(schema.get("type", "string")):
+            return
+        if isinstance(name := schema.get("format"), str):
+            known = re.sub(r"^uuid\d$", "uuid", name)
+            if not refusal({"type": "string", "format": known}):
+                result["format"] = known
+            # zod spells its own formats out as patterns.
+            if result.get("format") != name and not schema.keys() & {"pattern", "allOf"}:
+                self.skipped.add(f"format ({name!a:.40})")
+        if (pattern := schema.get("pattern")) is None:
+            return
+        if not isinstance(pattern, str) or not refusal({"type": "string", "pattern": pattern}):
+            result["pattern"] = pattern
+            return
+        self.skipped.add("pattern")
+        weaker = without_assertions(pattern)
+        fault = refusal({"type": "string", "pattern": weaker})
+        if not fault or re.search("(unclosed|unopened) group", fault):  # broken in every dialect
+            result["pattern"] = weaker
+
+    def _add_key_rules(self, schema: Json, result: dict[str, Any]) -> None:
+        names = self.reduce(schema.get("propertyNames", True))
+        if isinstance(names, Mapping) and names.keys() == {"$ref"}:
+            names = self.reduce(resolve(schema["propertyNames"].get("$ref"), self._root) or names)
+        if names not in ({}, {"type": "string"}):
+            keys = set(names) - {"type"} if isinstance(names, Mapping) else set()
+            values = result.get("additionalProperties", {})
+            if result.keys() & {"properties", "patternProperties"} or keys not in ({"enum"}, {"pattern"}):
+                self.skipped.add("propertyNames")
+            elif "enum" in keys:
+                result["properties"] = {str(name): values for name in as_list(names["enum"])}
+                result["additionalProperties"] = False
+            else:
+                result["patternProperties"] = {str(names["pattern"]): values}
+                result["additionalProperties"] = False
+        patterns = result.get("patternProperties")
+        if isinstance(patterns, Mapping) and refusal({"patternProperties": dict.fromkeys(patterns, True)}):
+            self.skipped.add("patternProperties")
+            del result["patternProperties"]
+            result.pop("additionalProperties", None)
+        for key in (key for key in ("minProperties", "maxProperties") if key in schema):
+            outline = {"type": "object", key: schema[key], "required": as_list(result.get("required"))}
+            if isinstance(result.get("properties"), Mapping):
+                outline["properties"] = dict.fromkeys(result["properties"], True)
+            if "only supported" in refusal(outline):
+                self.skipped.add(key)
+            else:
+                result[key] = schema[key]
+
+
+def exclusive(one: Any, other: Any, root: Json, nested: bool = False) -> bool:
+    """Returns whether no value fits both schemas, going by their types, constants or a discriminator."""
+    one, other = (
+        resolve(each.get("$ref"), root) or each if isinstance(each, Mapping) else {} for each in (one, other)
+    )
+    if not isinstance(one, Mapping) or not isinstance(other, Mapping):
+        return False
+    for facts in (
+        [
+            [kind.replace("integer", "number") for kind in map(str, as_list(e.get("type")))]
+            for e in (one, other)
+        ],
+        [[each["const"]] if "const" in each else as_list(each.get("enum")) for each in (one, other)],
+    ):
+        if all(facts) and not any(fact in facts[1] for fact in facts[0]):
+            return True
+    ours, theirs = one.get("properties"), other.get("properties")
+    if nested or not isinstance(ours, Mapping) or not isinstance(theirs, Mapping):
+        return False
+    return any(exclusive(ours[key], theirs[key], root, True) for key in ours.keys() & theirs.keys())
+
+
+def check_finite(root: Json, what: str, param: str) -> None:
+    """Refuses a schema whose every value must contain itself, which llguidance would follow for ever."""
+    finite: set[int] = set()
+
+    def ends(schema: Any, tried: set[int]) -> bool:
+        if not isinstance(schema, Mapping) or id(schema) in finite:
+            return True
+        if id(schema) in tried:
+            return False
+        tried.add(id(schema))
+        inside = {"object": [], "array": [schema.get("items")] if schema.get("minItems") else []}
+        if isinstance(properties := schema.get("properties"), Mapping):
+            inside["object"] = [properties.get(str(key)) for key in as_list(schema.get("required"))]
+        choices = [  # of each choice, one way must end in all its parts
+            [[resolve(schema.get("$ref"), root), *as_list(schema.get("allOf"))]],
+            [inside.get(str(kind), []) for kind in as_list(schema.get("type"))],
+            *([[part] for part in as_list(schema.get(key))] for key in ("anyOf", "oneOf")),
+        ]
+        if all(any(all(ends(part, tried) for part in way) for way in ways) for ways in choices if ways):
+            finite.add(id(schema))
+        return id(schema) in finite
+
+    try:
+        known = -1
+        while known < (known := len(finite)):  # what failed inside a cycle may succeed with what was learnt
+            if ends(root, set()):
+                return
+    except RecursionError:
+        raise RequestError(f"the references in {what} are nested too deeply", param) from None
+    raise RequestError(f"no value fits {what}: through $ref, it requires itself without end", param)
+
+
+def own_properties(schema: Json) -> Json | None:
+    """Returns an enforceable object's properties, if each can be constrained apart from the others."""
+    properties = schema.get("properties")
+    simple = schema.keys() <= {"type", "properties", "required", "additionalProperties", "$defs"}
+    if not simple or schema.get("type") != "object" or not isinstance(properties, Mapping):
+        return None
+    if not all(properties.get(str(key), False) is not False for key in as_list(schema.get("required"))):
+        return None
+    return {key: part for key, part in properties.items() if part is not False}
+
+
+def branches(schema: Any, root: Json) -> Iterator[Json]:
+    """Yields a schema and all that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`, once each."""
+    waiting, seen = [schema], set()
+    while waiting:
+        if isinstance(branch := waiting.pop(), Mapping) and id(branch) not in seen:
+            seen.add(id(branch))
+            yield branch
+            waiting.append(resolve(branch.get("$ref"), root))
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += as_list(branch.get(keyword))
+
+
+def resolve(reference: Any, root: Json) -> Any:
+    """Returns what a reference within the document points to, or None."""
+    if not isinstance(reference, str):
+        return None
+    base, _, pointer = reference.partition("#")
+    target: Any = named(root, "$id", base) if base else root
+    if pointer and not pointer.startswith("/"):
+        return named(target, "$anchor", pointer)
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = (
+            target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
+        )
+    return target
+
+
+def named(root: Any, keyword: str, name: str) -> Any:
+    """Returns the part of a document that has this `$id` or `$anchor`, or None."""
+    waiting = [root]
+    while waiting:
+        if isinstance(part := waiting.pop(), Mapping) and part.get(keyword) == name:
+            return part
+        waiting += part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else []
+    return None
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
