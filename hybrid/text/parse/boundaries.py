@@ -77,7 +77,9 @@ def call_end(text: str) -> tuple[Mark | None, list[Mark]]:
                 del cuts[start:]
             elif mark["unclosed"]:
                 unclosed = unclosed or mark
-            elif not end or (WELL_FORMED.match(text, mark.start()) and not is_spare(text, previous, mark)):
+            elif not end or (
+                WELL_FORMED.match(text, mark.start()) and not is_spare(text, end, previous or end, mark)
+            ):
                 end = mark
             previous = mark
     if not end and text[-1] != CUT_OFF:
@@ -87,11 +89,10 @@ def call_end(text: str) -> tuple[Mark | None, list[Mark]]:
     return end, [cut for cut in cuts if not end or cut.start() < end.start()]
 
 
-def is_spare(text: str, previous: Mark | None, mark: Mark) -> bool:
-    """Returns whether an ending only repeats the one before it."""
-    if not previous or text[previous.start() - 1] != "\n":
-        return False
-    return bool(SPARE.fullmatch(text, previous.end(), mark.start()))
+def is_spare(text: str, end: Mark, previous: Mark, mark: Mark) -> bool:
+    """Returns whether `mark` only repeats the ending before it, given that the call can stop at `end`."""
+    sound = text[end.start() - 1] == "\n" and (previous is end or WELL_FORMED.match(text, end.start()))
+    return bool(sound and SPARE.fullmatch(text, previous.end(), mark.start()))
 
 
 def unpaired(text: str, cuts: list[Mark], limit: int) -> list[Mark]:

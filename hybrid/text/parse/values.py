@@ -53,7 +53,8 @@ class Parameter:
         # Encoded twice, with or without the outer quotes.
         encoded = read(word) if word.startswith(('"', "'")) else read(f'"{word}"') if '\\"' in word else None
         inner = json.loads(encoded) if encoded else word
-        return value if inner != word and (value := self.json(inner))[0] != '"' else quoted(text)
+        decoded = self.json(inner) if inner != word else quoted(text)
+        return quoted(text) if decoded[0] == '"' else decoded
 
     def typed(self, value: str) -> str:
         """Converts valid JSON that is a string where none is wanted, or the reverse."""
