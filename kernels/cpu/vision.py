@@ -60,7 +60,7 @@ class CpuVision:
     def kv(self, patches: int, heads: int, size: int) -> Held:
         expect((size,), (min(round_up(size, 2), SLAB),))
         blocks, padded = heads * round_up(patches, PATCH_BLOCK) // PATCH_BLOCK, round_up(size, TALL)
-        memory = (
+        memory: tuple[NDArray[Any], ...] = (
             *allocate_together([(blocks, PATCH_BLOCK, size), (blocks, padded, PATCH_BLOCK)], np.int16),
             *(np.zeros((blocks, count), np.float32) for count in (PATCH_BLOCK, padded)),
         )
