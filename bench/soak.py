@@ -1,6 +1,9 @@
 """Soak-tests one server with mixed requests from many clients, with disconnects, bad input and overload.
 
-    python -m bench.soak [--clients 32] [--requests 5000] [--minutes 20]
+    python -m bench.soak [--clients 32] [--requests 5000] [--minutes 20] [--model FILE] [--memory MIB]
+
+The server has few descriptors, nobody reads its log, hundreds of connections go silent, and at the end its
+model's file is overwritten. For the 9B's sizes, give it a file from `bench.thin_model`.
 
 Each reply is compared with its solo run, made beforehand by a server with no cache and no drafting. The exit
 status is 1 if a target is missed. It reads the server's memory from /metrics, which needs Linux.
@@ -13,6 +16,8 @@ import json
 import multiprocessing
 import os
 import random
+import resource
+import shutil
 import socket
 import statistics
 import subprocess
@@ -28,7 +33,13 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-CASES = 240
+import hybrid
+
+MODEL = "model.gguf"  # the name of the copy that is served
+CONTEXT = 16_384
+OPEN_FILES, SILENT = 256, 300  # the server's limit, and the connections that never finish a request
+SILENT_SECONDS = 60
+SETTLE_SECONDS = 2
 PATIENCE = 120  # seconds of silence that count as a deadlock
 HEALTH_MS = 50
 GROWTH = 0.05  # of the resident memory, from the run's second quarter to its last
@@ -40,7 +51,7 @@ TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": SC
 # What a reply says, in any wire format. Ids, timings and cache counts differ from run to run.
 SUBSTANCE = {
     *("content", "text", "delta", "reasoning_content", "thinking", "name", "arguments", "city", "logprob"),
-    *("token_ids", "token_id", "num_generated", "completion_tokens"),
+    *("token_logprobs", "token_ids", "token_id", "num_generated", "completion_tokens"),
     *("finish_reason", "stop_reason", "done_reason"),
 }
 
@@ -70,6 +81,10 @@ def good_case(rng: random.Random) -> Case:
         (CHAT, chat | {"tools": [TOOL], "tool_choice": rng.choice(("auto", "required"))}),
         (CHAT, chat | {"guided_json": SCHEMA, "chat_template_kwargs": {"enable_thinking": False}}),
         ("/v1/completions", raw),
+        (
+            "/v1/completions",
+            raw | {"prompt": question * 4, "echo": True, "logprobs": 100, "n": 4, "max_tokens": 4},
+        ),
         ("/v1/responses", {"input": messages, "max_output_tokens": limit, "temperature": 0}),
         ("/v1/messages", {"system": system, "messages": turns, "max_tokens": limit, "temperature": 0}),
         ("/api/chat", {"messages": messages, "options": {"num_predict": limit} | seeded}),
@@ -87,7 +102,8 @@ def bad_cases() -> list[Case]:
 
     return [
         *(Case(CHAT, body, 400) for body in (b"", b'{"messages": [', b"\xff\xfe", b"[" * 100_000, b"[]")),
-        *(chat(text) for text in ("\ud800", "word " * 40_000, "word " * 1_600_000)),
+        *(chat(text) for text in ("word " * 40_000, "word " * 1_600_000)),
+        chat(n=0, **{f"key{index:036}": 1 for index in range(190_000)}),
         chat(temperature=float("nan")),
         chat(n=10**6),
         chat(stop=["x"] * 10_000),
@@ -143,23 +159,23 @@ def scrape(port: int) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def server(home: Path, *flags: str) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+def server(
+    home: Path, args: argparse.Namespace, *flags: str
+) -> Iterator[tuple[int, subprocess.Popen[bytes]]]:
+    """Runs a server on the copy of the model, under the limits. Nobody reads its stderr yet."""
+
+    def limit() -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
+        if args.memory:
+            resource.setrlimit(resource.RLIMIT_DATA, (args.memory << 20, args.memory << 20))
+
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "hybrid",
-        "serve",
-        "demo",
-        "--backend",
-        "cpu",
-        "--port",
-        str(port),
-        *flags,
-    ]
+    command = [sys.executable, "-m", "hybrid", "serve", str(home / MODEL), "--backend", "cpu"]
+    command += ["--port", str(port), "--context-length", str(CONTEXT), *flags]
+    command += ["--threads", str(args.threads)] if args.threads else []
     env = os.environ | {"HYBRID_HOME": str(home), "HYBRID_API_KEY": "", "APR_API_KEY": ""}
-    with (home / "log").open("w") as log, subprocess.Popen(command, env=env, stderr=log) as process:
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, preexec_fn=limit) as process:
         try:
             for _ in range(PATIENCE * 10):
                 with contextlib.suppress(ConnectionError):
@@ -167,10 +183,45 @@ def server(home: Path, *flags: str) -> Iterator[tuple[int, subprocess.Popen[byte
                         break
                 time.sleep(0.1)
             if process.poll() is not None:
-                raise SystemExit((home / "log").read_text())
+                raise SystemExit(process.communicate()[1].decode())
             yield port, process
         finally:
             process.kill()
+
+
+def go_silent(port: int, stack: contextlib.ExitStack) -> list[socket.socket]:
+    """Opens more connections than the server can hold, and sends nothing, half a header or half a body."""
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n".encode()
+    sockets = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(SILENT)]
+    for index, each in enumerate(sockets):
+        each.sendall((b"", head[:30], head + b"{")[index % 3])
+    return sockets
+
+
+def all_closed(sockets: list[socket.socket], deadline: float) -> bool:
+    """Returns whether the server has closed all of these by the deadline."""
+    try:
+        for each in sockets:
+            each.settimeout(max(0.01, deadline - time.monotonic()))
+            with contextlib.suppress(ConnectionError):
+                each.recv(1)
+    except TimeoutError:
+        return False
+    return True
+
+
+def survives_overwriting(port: int, model: Path, case: Case, solo: dict[str, str]) -> bool:
+    """Truncates the model's file and writes it again. Only a refusal by name or the right reply may come."""
+    time.sleep(SETTLE_SECONDS)  # a file that shrinks in the middle of a step kills any process that maps it
+    whole = model.read_bytes()
+    os.truncate(model, 1000)
+    status, body = call(port, case.path, case.body)
+    refused = status == 503 and MODEL.encode() in body
+    model.write_bytes(whole)
+    give_up = time.monotonic() + PATIENCE
+    while (answer := call(port, case.path, case.body))[0] == 503 and time.monotonic() < give_up:
+        time.sleep(0.2)
+    return refused and substance(answer[1]) == solo
 
 
 def attempt(port: int, case: Case, solo: dict[str, str], rng: random.Random, tally: list[str]) -> str:
@@ -219,10 +270,10 @@ def watch(port: int, stop: Path) -> tuple[list[float], list[float]]:
 
 def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
     rng, bad = random.Random(args.seed), bad_cases()
-    good = [good_case(rng) for _ in range(CASES)]
-    threads = ("--threads", str(args.threads)) if args.threads else ()
+    good = [good_case(rng) for _ in range(args.cases)]
+    shutil.copyfile(args.model, home / MODEL)
     solos = {}
-    with server(home, *threads, "--cache-ram", "0", "--cache-disk", "0", "--draft", "off") as (port, _):
+    with server(home, args, "--cache-ram", "0", "--cache-disk", "0", "--draft", "off") as (port, _):
         for case in good:
             status, body = call(port, case.path, case.body)
             solos[case] = substance(body)
@@ -230,12 +281,27 @@ def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
                 raise SystemExit(f"a solo run failed: {case.path} {case.body!r} gave {status} {body!r}")
 
     # Budgets this small fill early, so that eviction runs all along and memory has no reason to grow.
-    flags = ("--cache-ram", "8M", "--cache-disk", "32M", "--max-queue", str(args.clients * 3 // 4))
+    flags = (
+        "--cache-ram",
+        args.cache_ram,
+        "--cache-disk",
+        args.cache_disk,
+        "--max-queue",
+        str(args.clients * 3 // 4),
+    )
     tally: list[str] = []
     with (
-        server(home, *threads, *flags) as (port, process),
+        server(home, args, *flags) as (port, process),
+        contextlib.ExitStack() as stack,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as watcher,
     ):
+        silent = go_silent(port, stack)
+        closing = stack.enter_context(ThreadPoolExecutor(1)).submit(
+            all_closed, silent, time.monotonic() + SILENT_SECONDS
+        )
+        live = call(port, "/health/live")[0] == 200
+        for _ in range(200):  # fills the pipe
+            call(port, "/" + "%C3%A9" * 100)
         watching = watcher.submit(watch, port, home / "stop")
         start = time.monotonic()
 
@@ -256,9 +322,11 @@ def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
         seconds = time.monotonic() - start
         latencies, memory = watching.result()
         right_after = substance(call(port, good[0].path, good[0].body)[1]) == solos[good[0]]
+        closed = closing.result()
+        reloaded = survives_overwriting(port, home / MODEL, good[0], solos[good[0]])
         metrics = scrape(port)
         process.terminate()
-        exit_code = process.wait(PATIENCE)
+        log = process.communicate(timeout=PATIENCE)[1].decode()
 
     counts = Counter(tally)
     print(f"{args.requests} requests from {args.clients} clients in {seconds:.0f} s")
@@ -269,7 +337,7 @@ def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
             f"{metrics[f'hybrid_tokens_{k}_total']:.0f} tokens {k}" for k in ("read", "cached", "generated")
         )
     )
-    tracebacks = (home / "log").read_text().count("Traceback")
+    tracebacks = log.count("Traceback")
     slow = statistics.quantiles(latencies, n=100)[-1]
     quarter = max(1, len(memory) // 4)
     early, late = (
@@ -281,9 +349,13 @@ def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
         "the queue overflowed": counts["overloaded, and sent again"] > 0,
         f"no 500: {metrics['error']:.0f} errors, {tracebacks} tracebacks": not metrics["error"] + tracebacks,
         "no deadlock: right, idle and stoppable afterwards": (
-            right_after and not metrics["hybrid_queue_depth"] and exit_code == 0
+            right_after and not metrics["hybrid_queue_depth"] and process.returncode == 0
         ),
-        f"flat memory: {early:.0f} MiB, then {late:.0f} MiB": 0 < late <= early * (1 + GROWTH),
+        f"live beside {SILENT} silent connections, all closed within {SILENT_SECONDS} s": live and closed,
+        "an overwritten model is refused by name, then loaded again": reloaded,
+        f"flat memory: {early:.0f} MiB, then {late:.0f} MiB, at most {max(memory):.0f}": 0
+        < late
+        <= early * (1 + GROWTH),
         f"/health under {HEALTH_MS} ms at the 99th percentile: {slow:.1f} ms": slow < HEALTH_MS,
     }
 
@@ -292,6 +364,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--cases", type=int, default=240, help="different valid requests")
+    parser.add_argument("--model", type=Path, default=Path(hybrid.__file__).with_name("demo.gguf"))
+    parser.add_argument("--memory", type=int, help="the server's `ulimit -d`, in MiB")
+    parser.add_argument("--cache-ram", default="8M")
+    parser.add_argument("--cache-disk", default="32M")
     parser.add_argument("--minutes", type=float, default=20, help="no request starts later than this")
     parser.add_argument("--threads", type=int, help="the server's")
     parser.add_argument("--seed", type=int, default=0)
