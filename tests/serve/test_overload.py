@@ -223,3 +223,11 @@ def test_a_body_means_the_same_however_it_is_cut_into_blocks(monkeypatch, block)
 
 def test_the_default_time_outs_drop_a_silent_client_within_a_minute():
     assert ServeOptions.receive_timeout + ServeOptions.send_timeout <= 60
+
+
+def test_a_refusal_comes_as_a_stream_to_a_client_that_needs_one(rig):
+    asked = {"input": "1 " * 17_000, "stream": True}
+    assert rig.client.post("/v1/responses", json=asked).status_code == 400
+    reply = rig.client.post("/v1/responses", json=asked, headers={"originator": "codex_cli_rs"})
+    assert reply.status_code == 200
+    assert frames(reply.text)[-1]["response"]["error"]["code"] == "context_length_exceeded"
