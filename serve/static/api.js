@@ -9,36 +9,28 @@ async function call(path, { headers = {}, ...options } = {}) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  const message = body?.error?.message ?? body?.error ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status, code: body?.error?.code });
 }
 
 export const get = async (path) => (await call(path)).json();
+
+export async function post(path, body) {
+  const headers = { "Content-Type": "application/json" };
+  return (await call(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
+}
 
 // A 503 has a body too, which says whether the server is loading or draining. Null: no answer.
 export const health = () =>
   fetch("health", { signal: AbortSignal.timeout(10_000) }).then((response) => response.json()).catch(() => null);
 
 // Yields the chunks of a chat completion, and throws unless the stream ends as it should.
-export async function* complete(chat, settings, signal) {
-  const messages = chat.messages.map(({ role, content, reasoning }) => ({
-    role,
-    content,
-    reasoning_content: reasoning || undefined,
-  }));
-  if (chat.system) messages.unshift({ role: "system", content: chat.system });
-  const request = {
-    ...settings.sampling,
-    messages,
-    stream: true,
-    return_progress: true,
-    stream_options: { include_usage: true, continuous_usage_stats: true },
-    chat_template_kwargs: settings.thinking ? { enable_thinking: settings.thinking === "on" } : undefined,
-  };
+export async function* complete(request, conversation, signal) {
+  const streaming = { stream: true, return_progress: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   const response = await call("v1/chat/completions", {
     method: "POST",
-    headers: { "Content-Type": "application/json", "X-Conversation-Id": chat.id },
-    body: JSON.stringify(request),
+    headers: { "Content-Type": "application/json", "X-Conversation-Id": conversation },
+    body: JSON.stringify({ ...request, ...streaming }),
     signal,
   });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

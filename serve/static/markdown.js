@@ -1,137 +1,83 @@
-// The Markdown that models write, as DOM nodes. HTML stays text, and an image becomes a link, so a reply can
-// neither run nor fetch anything. Any prefix of a text renders sensibly, as a stream needs.
+// Shows a growing text as Markdown. The server parses it, and is sent only the blocks that can still change.
+// Text that it has not parsed yet is shown as it is, so nothing waits for the server or is lost without it.
 
-import { button, el } from "./dom.js";
+import * as api from "./api.js";
+import { actions, button, copy, el, fill, patch } from "./dom.js";
 
-const MAX_DEPTH = 12; // of lists, quotes and emphasis; anything deeper stays text
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const DIVIDER = /^:?-+:?$/;
-const SAFE_LINK = /^(?:https?:\/\/|mailto:)/i;
+const MAX_CHARACTERS = 200_000; // the server's limit
+const PAUSE_MS = 60;
+const REST = 4; // parsing competes with the model, so it rests this many times as long as it took
+const RETRY_MS = 2000;
+const MATHML = "http://www.w3.org/1998/Math/MathML";
+const OPEN_ENDED = "ul, ol, li, blockquote, p, figure, pre, pre > code, h2, h3, h4, h5, h6";
 
-// Every span is bounded, so that a flood of unmatched markers costs linear time.
-const INLINE = new RegExp(
-  [
-    /\\(?<escaped>[!-'*+,\-./:-@\\^_`{-~])/, // but for brackets, so that \( LaTeX \) stays readable
-    /(?<!`)(?<ticks>`+)(?!`)(?<code>.{1,999}?)(?<!`)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]]{0,999})\]\((?<target>(?:[^\s()]|\([^\s()]{0,99}\)){1,999})(?: "[^"]{0,99}")?\)/,
-    /\b(?<url>https?:\/\/(?:[^\s<>()`*]|\([^\s<>()]{0,99}\)){1,999}(?<![.,:;!?'"\]]))/,
-    /\*\*(?=\S)(?<strong>.{1,999}?)(?<=\S)\*\*(?!\*)/,
-    /(?<![\w*])\*(?=[^\s*])(?<starred>(?:\*\*|[^*]){1,999}?)(?<=\S)\*(?!\*)/,
-    /(?<!\w)_(?=[^\s_])(?<underscored>[^_]{1,999})(?<=\S)_(?!\w)/,
-    /~~(?=\S)(?<struck>.{1,999}?)(?<=\S)~~/,
-  ].map((part) => part.source).join("|"),
-  "gs",
-);
+function build(element, inMaths = false) {
+  if (typeof element === "string") return new Text(element);
+  const { tag, attributes, children } = element;
+  const maths = inMaths || tag === "math";
+  const node = maths ? document.createElementNS(MATHML, tag) : document.createElement(tag);
+  fill(node, attributes, children.map((child) => build(child, maths)));
+  if (tag === "figcaption") node.append(button("copyCode", "Copy code"));
+  if (tag === "pre") node.tabIndex = 0;
+  return node;
+}
 
-export const markdown = (text) => blocks(text.split(/\r?\n/), 0);
+actions.copyCode = (pressed) => copy(pressed, pressed.closest("figure").querySelector("code").textContent);
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [el("p", {}, lines.join("\n"))];
-  const nodes = [];
-  for (let at = 0; at < lines.length; ) {
-    if (!lines[at].trim()) {
-      at++;
-      continue;
+export class Markdown {
+  #text = "";
+  #settled = { length: 0, blocks: 0 };
+  #parsed = 0; // how much of the text the blocks show
+  #pending = el("span", { class: "pending" }); // the rest, which goes on in the last block
+  #beyond = el("p", { class: "pending" }); // or, from a fence onwards, below it
+  #busy = false;
+  #failed = -Infinity; // when a request last did
+
+  constructor(node) {
+    this.node = node;
+  }
+
+  // `text` begins with the text that was shown before, if it is longer than that. Text that is not
+  // `visible` is not parsed yet.
+  show(text, visible = true) {
+    if (text.length > this.#text.length) {
+      this.#text = text;
+      this.#drawPending();
     }
-    const [node, end] = (readerAt(lines, at) ?? paragraph)(lines, at, depth);
-    nodes.push(node);
-    at = end;
+    if (visible && !this.#busy && performance.now() - this.#failed > RETRY_MS) this.#catchUp();
   }
-  return nodes;
-}
 
-// A reader takes the lines and where its block starts, and gives the node and where the next block starts.
-function readerAt(lines, at) {
-  const line = lines[at];
-  if (FENCE.test(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return () => [el("hr"), at + 1];
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  const below = lines[at + 1] ?? "";
-  if (line.includes("|") && below.includes("|") && cells(below).every((c) => DIVIDER.test(c))) return table;
-  return null;
-}
-
-function endOf(lines, at, continues) {
-  while (at < lines.length && continues(lines[at], at)) at++;
-  return at;
-}
-
-const indentOf = (line) => line.match(/^ */)[0].length;
-const outdent = (line, most) => line.slice(Math.min(most, indentOf(line)));
-const cells = (line) =>
-  line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((c) => c.trim().replaceAll("\\|", "|"));
-
-function paragraph(lines, at) {
-  const end = endOf(lines, at + 1, (line, index) => line.trim() && !readerAt(lines, index));
-  return [el("p", { dir: "auto" }, inline(lines.slice(at, end).join("\n").trim())), end];
-}
-
-function heading(lines, at) {
-  const [, marks, text] = lines[at].match(HEADING);
-  return [el(`h${Math.min(6, marks.length + 1)}`, { dir: "auto" }, inline(text)), at + 1]; // h1 is the page's
-}
-
-function code(lines, at) {
-  const [, indent, fence, language] = lines[at].match(FENCE);
-  const closing = new RegExp(`^ {0,${indent.length + 3}}${fence[0]}{${fence.length},} *$`);
-  const end = endOf(lines, at + 1, (line) => !closing.test(line));
-  const text = lines.slice(at + 1, end).map((line) => outdent(line, indent.length)).join("\n");
-  const caption = el("figcaption", {}, el("span", {}, language), button("copyCode", "Copy code"));
-  return [el("figure", {}, caption, el("pre", { tabindex: 0 }, el("code", {}, text))), end + 1];
-}
-
-function quote(lines, at, depth) {
-  const end = endOf(lines, at, (line) => QUOTE.test(line));
-  return [el("blockquote", {}, blocks(lines.slice(at, end).map((l) => l.replace(QUOTE, "")), depth + 1)), end];
-}
-
-function list(lines, at, depth) {
-  const [, indent, start] = lines[at].match(ITEM);
-  const node = start ? el("ol", { start }) : el("ul");
-  for (let item; (item = lines[at]?.match(ITEM)) && !item[2] === !start && !RULE.test(lines[at]); ) {
-    const width = item[0].length;
-    const end = endOf(lines, at + 1, (line) => !line.trim() || indentOf(line) > indent.length + 1);
-    const body = [lines[at].slice(width), ...lines.slice(at + 1, end).map((line) => outdent(line, width))];
-    node.append(el("li", {}, blocks(body, depth + 1)));
-    at = end;
+  #drawPending() {
+    if (this.#parsed === this.#text.length) return;
+    if (!this.#pending.parentNode) {
+      let parent = this.node;
+      while (parent.lastChild?.matches?.(OPEN_ENDED)) parent = parent.lastChild;
+      parent.append(this.#pending);
+    }
+    const from = this.#text.slice(0, this.#parsed).trimEnd().length; // the parser drops white space at the end
+    const rest = this.#text.slice(from);
+    const fence = rest.search(/\n[ \t]*(```|~~~)|$/);
+    patch(this.#pending, [new Text(rest.slice(0, fence))]);
+    patch(this.#beyond, [new Text(rest.slice(fence + 1))]);
+    if (fence < rest.length && !this.#beyond.parentNode) this.node.append(this.#beyond);
   }
-  return [node, at];
-}
 
-function table(lines, at) {
-  const end = endOf(lines, at + 2, (line) => line.includes("|"));
-  const aligns = cells(lines[at + 1]).map((c) => (c.endsWith(":") ? (c[0] === ":" ? "center" : "right") : ""));
-  const row = (tag, line) =>
-    el("tr", {}, cells(line).map((text, column) => el(tag, { class: aligns[column] ?? "" }, inline(text))));
-  const body = el("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)));
-  return [el("div", { class: "table" }, el("table", {}, el("thead", {}, row("th", lines[at])), body)), end];
-}
-
-function inline(text, depth = 0) {
-  if (depth > MAX_DEPTH) return [text];
-  const nodes = [];
-  let at = 0;
-  for (const match of text.matchAll(INLINE)) {
-    nodes.push(text.slice(at, match.index), span(match.groups, depth + 1) ?? match[0]);
-    at = match.index + match[0].length;
+  async #catchUp() {
+    this.#busy = true;
+    try {
+      for (let end; (end = Math.min(this.#text.length, this.#settled.length + MAX_CHARACTERS)) > this.#parsed; ) {
+        const [began, settled] = [performance.now(), this.#settled];
+        const reply = await api.post("markdown", { text: this.#text.slice(settled.length, end).toWellFormed() });
+        for (const node of [this.#pending, this.#beyond]) node.remove();
+        patch(this.node, reply.blocks.map((block) => build(block)), settled.blocks);
+        this.#settled = { length: settled.length + reply.settled_length, blocks: settled.blocks + reply.settled_blocks };
+        this.#parsed = end;
+        this.#drawPending();
+        await new Promise((resolve) => setTimeout(resolve, Math.max(PAUSE_MS, Math.min(RETRY_MS, REST * (performance.now() - began)))));
+      }
+    } catch {
+      this.#failed = performance.now(); // the status strip and the key's dialog say why
+    }
+    this.#busy = false;
   }
-  return [...nodes, text.slice(at)];
 }
-
-function span({ escaped, code, label, target, url, strong, starred, underscored, struck }, depth) {
-  if (escaped) return escaped;
-  if (code) return el("code", {}, code.replace(/^ (.+) $/s, "$1"));
-  if (url) return link(url, url);
-  if (target) return SAFE_LINK.test(target) ? link(target, inline(label || target, depth)) : null;
-  if (strong) return el("strong", {}, inline(strong, depth));
-  if (struck) return el("del", {}, inline(struck, depth));
-  return el("em", {}, inline(starred ?? underscored, depth));
-}
-
-const link = (href, label) => el("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);

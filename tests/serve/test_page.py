@@ -1,12 +1,16 @@
 """The chat page in a real browser, against a real server."""
 
+import base64
 import json
 import queue
+import re
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import hybrid
+from hybrid.cli import conversation
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Progress, Reasoning, Started, Text, Token
 from tests.programs import program
@@ -99,7 +103,6 @@ def visit(browser, model):
 
 
 def send(page, text):
-    expect(page.get_by_label("Send", exact=True)).to_be_visible()
     page.get_by_label("Message", exact=True).fill(text)
     page.get_by_label("Send", exact=True).click()
 
@@ -110,6 +113,31 @@ def press(page, name):
 
 def settled(page, *answers):
     expect(page.locator("[aria-busy=false] .answer")).to_have_text(list(answers))
+
+
+def chat(page, text):
+    """Sends a message, and waits for the end of its reply."""
+    replies = page.locator("[aria-busy=false]")
+    count = replies.count()
+    send(page, text)
+    expect(replies).to_have_count(count + 1)
+
+
+def save_settings(page, typed=(), **chosen):
+    press(page, "Settings")
+    for label in typed:
+        page.get_by_label(label).fill(typed[label])
+    for label, value in chosen.items():
+        page.get_by_label(label).select_option(value)
+    press(page, "Save")
+
+
+def manage(page, name, answer=""):
+    """Presses a button in the list of chats, such as "Delete Hello", and accepts any question."""
+    if not name.startswith("Export"):
+        page.once("dialog", lambda dialog: dialog.accept(answer))
+    page.get_by_role("link", name=name.partition(" ")[2]).hover()
+    press(page, name)
 
 
 def test_a_conversation_by_keyboard_alone_is_edited_and_survives_a_reload(visit, model):
@@ -185,7 +213,7 @@ def test_model_output_and_titles_stay_text(visit, model):
     reply = f"{markup}\n\n{links} ![picture](http://127.0.0.1:9/p.png)\n\n```{markup}\n{markup}"
     model.say(Reasoning(markup), Text(reply), Finished("stop"))
     send(page, markup)
-    expect(page.locator("[aria-busy=false] .answer")).to_contain_text(markup)
+    expect(page.locator("[aria-busy=false] .answer:not(:has(.pending))")).to_contain_text(markup)
     expect(page.locator(".answer")).to_contain_text(links)
     expect(page.locator("#chats a")).to_have_text(markup)
     assert page.locator("#messages :is(img, script), #chats :is(img, script)").count() == 0
@@ -195,41 +223,61 @@ def test_model_output_and_titles_stay_text(visit, model):
     assert page.evaluate("window.ran") is None
 
 
-MARKDOWN = {
-    "**a *b*** and ~~c~~": "<p><strong>a <em>b</em></strong> and <del>c</del></p>",
-    "snake_case_name, __init__, 2*3*4, a * b": "<p>snake_case_name, __init__, 2*3*4, a * b</p>",
-    r"`**a**` `` `b` `` \*c\* \(x\)": r"<p><code>**a**</code> <code>`b`</code> *c* \(x\)</p>",
-    "# Title\ntext\n\n---": "<h2>Title</h2><p>text</p><hr>",
-    "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
-    "1. a\n   - b\n\n2. c": "<ol><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>",
-    "- ```\n  x\n\n    y\n  ```": "<ul><li><figure><pre><code>x\n\n  y</code></pre></figure></li></ul>",
-    "````md\n```\n# x\n```\n````": "<figure><pre><code>```\n# x\n```</code></pre></figure>",
-    "| a | b |\n|--|--:|\n| 1 \\| 2 | **3** |": (
-        "<div><table><thead><tr><th>a</th><th>b</th></tr></thead>"
-        "<tbody><tr><td>1 | 2</td><td><strong>3</strong></td></tr></tbody></table></div>"
-    ),
-    "(see https://a.example/x_(y)_z). [**b**](https://b.example)": (
-        "<p>(see <a>https://a.example/x_(y)_z</a>). <a><strong>b</strong></a></p>"
-    ),
-}
-RENDER = """async (texts) => {
-  const { markdown } = await import("/static/markdown.js");
-  const { el, patch } = await import("/static/dom.js");
-  return texts.map((text) => {
-    const root = el("div");
-    for (let end = text.length > 200 ? text.length : 0; end <= text.length; end++)
-      patch(root, markdown(text.slice(0, end)));
-    for (const caption of root.querySelectorAll("figcaption")) caption.remove();
-    return root.innerHTML.replace(/<(\\w+) [^>]*>/g, "<$1>");
-  });
-}"""
+REPLY = r"""2**3 and 3**2, (a+b)*(c+d)*(e+f) 🦙 in C:\Users\me\.ssh
+
+$\hat{y}_{i} - \bar{y}_{i}$ is
+$$
+x
+- 3x
++ 2
+$$
+
+1. Run:
+→- this
+→  ```python
+→  if a:
+→      b()
+→  ```
+
+| a | b |
+|---|---|
+| $|x|$ | end |""".replace("→", "\t")
 
 
-def test_markdown_streamed_a_character_at_a_time_ends_as_it_should(visit):
+def test_maths_paths_and_nested_code_end_the_same_streamed_as_reloaded(visit, model):
     page = visit()
-    assert page.evaluate(RENDER, list(MARKDOWN)) == list(MARKDOWN.values())
-    floods = [unit * 5000 + "\nend" for unit in ("> ", "- ", "*", "**a ", "[", "`", "_a ", "1. ", "[a](")]
-    assert all("end" in html for html in page.evaluate(RENDER, floods))
+    model.say()
+    send(page, "Hello")
+    for at in range(0, len(REPLY), 40):
+        with page.expect_response("**/markdown"):
+            model.say(Text(REPLY[at : at + 40]))
+    model.say(Finished("stop"))
+    answer = page.locator("[aria-busy=false] .answer:not(:has(.pending))")
+    expect(answer.locator("p").first).to_have_text(REPLY.partition("\n")[0])
+    expect(answer.locator("math msub")).to_have_count(2)
+    expect(answer.locator("math[display=block]")).to_have_text("x\N{MINUS SIGN}3x+2")
+    assert answer.locator("ol ul pre").text_content() == "if a:\n    b()"
+    expect(answer.locator("pre .keyword")).to_have_text("if")
+    expect(answer.locator("td")).to_have_text(["|x|", "end"])
+    streamed = answer.inner_html()
+    page.reload()
+    assert answer.inner_html() == streamed
+
+
+def test_a_long_reply_is_parsed_once_shows_without_the_parser_and_prints_whole(visit, model):
+    page, sent = visit(), []
+    page.on(
+        "request", lambda call: call.url.endswith("/markdown") and sent.append(call.post_data_json["text"])
+    )
+    model.say(Text(f"{'word ' * 100}\n\n" * 60 + "*first*\n"))
+    send(page, "Hello")
+    expect(page.locator(".answer em")).to_have_text("first")
+    page.route("**/markdown", lambda route: route.abort())
+    with page.expect_request("**/markdown"):
+        model.say(Text("and *second*"), Finished("stop"))
+    expect(page.locator("[aria-busy=false] p").last).to_have_text("first and *second*")
+    assert sent[1] == "*first*\nand *second*"
+    assert page.pdf().count(b"/Type /Page\n") > 3
 
 
 def test_settings_reach_the_model_and_outlive_the_page(visit, model):
@@ -237,17 +285,8 @@ def test_settings_reach_the_model_and_outlive_the_page(visit, model):
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
-    press(page, "Settings")
-    for label, value in {
-        "System prompt": "Be brief.",
-        "Temperature": "0",
-        "Top-k": "7",
-        "Max tokens": "3",
-    }.items():
-        page.get_by_label(label).fill(value)
-    page.get_by_label("Thinking").select_option("Off")
-    page.get_by_label("Theme").select_option("Light")
-    press(page, "Save")
+    typed = {"System prompt": "Be brief.", "Temperature": "0", "Top-k": "7", "Max tokens": "3"}
+    save_settings(page, typed, Thinking="Off", Theme="Light")
     page.reload()
     send(page, "Hello")
     expect(page.get_by_text("Cut off")).to_be_visible()
@@ -273,9 +312,6 @@ def test_a_failure_is_shown_and_loses_nothing(visit, model):
     expect(page.locator(".answer")).to_have_text("Unfinished")
     page.reload()
     settled(page, "Unfinished")
-    send(page, "word " * 20_000)
-    expect(page.locator(".error")).to_contain_text("context length of 16384")
-    expect(page.locator(".bubble")).to_have_count(2)
 
 
 def test_tabs_share_versioned_chats_and_leave_alone_what_they_cannot_read(visit):
@@ -293,12 +329,219 @@ def test_tabs_share_versioned_chats_and_leave_alone_what_they_cannot_read(visit)
     settled(page)
     page.get_by_role("link", name="What is").click()
     settled(page, "2 + 3 = 5.")
-    page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "Delete Hello")
+    manage(page, "Delete Hello")
     expect(other.locator("#chats a")).to_have_text(["What is 2 + 3?"])
-    stored = page.evaluate("({ ...localStorage })")
-    assert [json.loads(stored[name])["version"] for name in stored.keys() - foreign.keys()] == [1]
-    assert foreign.items() <= stored.items()
+    assert page.evaluate("({ ...localStorage })") == foreign
+
+    page.get_by_label("Search chats").fill("= 5.")
+    expect(page.locator("#chats a")).to_have_count(1)
+    page.get_by_label("Search chats").fill("absent")
+    expect(page.locator("#chats a")).to_have_count(0)
+
+
+def test_the_theme_changes_no_system_prompt_and_a_wild_temperature_is_refused(visit, model):
+    page = visit()
+    chat(page, "Hello")
+    press(page, "New chat")
+    settled(page)
+    save_settings(page, {"System prompt": "Be brief."})
+    page.get_by_role("link", name="Hello").click()
+    settled(page, GREETING)
+    save_settings(page, Theme="Dark")
+    chat(page, "Hello")
+    assert model.history() == ["Hello", GREETING, "Hello"]
+    press(page, "New chat")
+    settled(page)
+    chat(page, "Hello")
+    assert model.history() == ["Be brief.", "Hello"]
+    save_settings(page, {"Temperature": "500"})
+    expect(page.locator("#settings input:invalid")).to_be_visible()
+
+
+def test_two_tabs_take_turns_in_one_chat_and_a_deleted_chat_stays_deleted(visit, model):
+    page = visit()
+    model.say(Text("One"))
+    send(page, "First")
+    expect(page.locator(".answer")).to_have_text("One")
+    other = page.context.new_page()
+    other.goto(page.url)
+    send(other, "Second")
+    expect(other.get_by_text("Waiting for the reply before it")).to_be_visible()
+    model.say(Text(" more"), Finished("stop"), Text("Two"), Finished("stop"))
+    for tab in (page, other):
+        settled(tab, "One more", "Two")
+    assert model.history() == ["First", "One more", "Second"]
+
+    press(other, "Settings")
+    other.get_by_label("System prompt").fill("Be brief.")
+    manage(page, "Delete First")
+    expect(page.locator("#chats a")).to_have_count(0)
+    press(other, "Save")
+    other.reload()
+    expect(other.locator("#welcome")).to_be_visible()
+    expect(other.locator("#chats a")).to_have_count(0)
+
+
+def test_edits_and_regenerations_are_versions_even_if_they_fail_or_stop(visit, model):
+    page = visit()
+    for _ in range(3):
+        chat(page, "Hello")
+    page.route("**/completions", lambda route: route.abort())
+    page.get_by_role("button", name="Edit", exact=True).first.click()
+    page.get_by_label("Edit message").fill("Changed")
+    press(page, "Resend")
+    expect(page.locator(".error")).to_contain_text("cannot be reached")
+    page.unroute("**/completions")
+    page.reload()
+    expect(page.locator(".bubble")).to_have_text(["Changed"])
+    press(page, "Previous version")
+    settled(page, *[GREETING] * 3)
+
+    model.say()
+    press(page, "Regenerate")
+    until(lambda: page.title() and len(model.requests) == 4)
+    press(page, "Stop")
+    settled(page, *[GREETING] * 3)
+    press(page, "Regenerate")
+    until(lambda: page.title() and len(model.requests) == 5)
+    model.say(Text("Half"))
+    expect(page.locator(".answer").last).to_have_text("Half")
+    press(page, "Stop")
+    settled(page, GREETING, GREETING, "Half")
+    expect(page.locator(".version")).to_have_text(["1 / 2", "2 / 2"])
+    press(page, "Previous version")
+    settled(page, *[GREETING] * 3)
+
+
+def test_each_chat_keeps_its_draft_and_its_open_edit(visit):
+    page = visit()
+    box = page.get_by_label("Message", exact=True)
+    chat(page, "Hello")
+    box.fill("For the first")
+    press(page, "Edit")
+    page.get_by_label("Edit message").fill("Half edited")
+    save_settings(page, Theme="Dark")
+    expect(page.get_by_label("Edit message")).to_have_value("Half edited")
+    press(page, "New chat")
+    expect(box).to_have_value("")
+    box.fill("For a new one")
+    page.reload()
+    expect(box).to_have_value("For a new one")
+    page.get_by_role("link", name="Hello").click()
+    expect(box).to_have_value("For the first")
+    expect(page.get_by_label("Edit message")).to_have_value("Half edited")
+
+
+def test_a_double_click_sends_once_and_another_chat_queues_behind_it(visit, model):
+    page = visit()
+    model.say(Text("One"))
+    page.get_by_label("Message", exact=True).fill("First")
+    page.get_by_label("Send", exact=True).dblclick(delay=50)
+    expect(page.locator("[aria-busy=true] .answer")).to_have_text("One")
+    press(page, "New chat")
+    expect(page.get_by_label("Stop")).to_be_hidden()
+    page.keyboard.type("Second\n")
+    expect(page.get_by_text("Waiting")).not_to_have_count(0)
+    press(page, "Stop")
+    expect(page.get_by_text("Get a reply")).to_be_visible()
+    page.get_by_role("link", name="First").click()
+    model.say(Text(" more"), Finished("stop"))
+    settled(page, "One more")
+    expect(page.locator(".bubble")).to_have_text(["First"])
+
+
+def test_an_overlong_message_or_chat_has_a_way_on(visit, model):
+    page = visit()
+    chat(page, "Hello")
+    send(page, "word " * 20_000)
+    expect(page.locator(".error")).to_contain_text("context length of 16384")
+    press(page, "Edit the message")
+    expect(page.get_by_label("Edit message")).to_be_focused()
+    model.say(*[Text("Yes"), Finished("stop")] * 3)
+    chat(page, "Short")
+    assert model.history() == ["Hello", GREETING, "Short"]
+    chat(page, "1 " * 5000)
+    send(page, "2 " * 5000)
+    for _ in range(2):
+        press(page, "Leave out the oldest turns")
+    settled(page, GREETING, "Yes", "Yes", "Yes")
+    assert model.history() == ["2 " * 5000]
+
+
+PNG = (  # two red pixels
+    "iVBORw0KGgoAAAANSUhEUgAAAAIAAAABCAIAAAB7QOjdAAAADUlEQVR4nGP4z8AARAAI/gH/xp559wAAAABJRU5ErkJggg=="
+)
+HAND_IN = """(box, [kind, name, text]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([text], name));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  box.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+
+
+def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, tmp_path):
+    page = visit()
+    page.route(
+        "**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "blind"}, {"id": "seeing"}]})
+    )
+    page.route(
+        "**/props?*",
+        lambda route: route.fulfill(json={"modalities": {"vision": "seeing" in route.request.url}}),
+    )
+    reply = 'data: {"choices": [{"delta": {"content": "Red"}}]}\n\ndata: [DONE]\n\n'
+    page.route("**/completions", lambda route: route.fulfill(body=reply))
+    page.reload()
+    files = {"red.png": base64.b64decode(PNG), "torn.png": b"PNG", "a.bin": b"\xff\x00"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with page.expect_file_chooser() as chooser:
+        press(page, "Attach")
+    chooser.value.set_files([tmp_path / name for name in files])
+    expect(page.locator("#notice")).to_contain_text(re.compile("torn.png.*damaged.*a.bin.*not UTF-8"))
+    for handed in (["paste", "a.txt", "café\n"], ["drop", "b.md", "```"]):
+        page.get_by_label("Message", exact=True).evaluate(HAND_IN, handed)
+    send(page, "What?")
+    expect(page.locator("#notice")).to_contain_text("blind cannot see pictures")
+    page.reload()
+    expect(page.locator("#attached .file")).to_have_count(3)
+    with page.expect_response("**/props?model=seeing"):
+        page.get_by_label("Model").select_option("seeing")
+    with page.expect_request("**/completions") as call:
+        press(page, "Send")
+    content = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
+        {"type": "text", "text": "a.txt:\n```\ncafé\n```\n\nb.md:\n````\n```\n````\n\nWhat?"},
+    ]
+    body = call.value.post_data_json
+    assert (body["model"], body["messages"]) == ("seeing", [{"role": "user", "content": content}])
+    settled(page, "Red")
+
+    def exported(title):
+        with page.expect_download() as download:
+            manage(page, f"Export {title}")
+        return conversation.load(str(download.value.path()))
+
+    manage(page, "Rename What?", "Colours")
+    saved = exported("Colours")
+    assert (saved.title, [turn["content"] for turn in saved.turns]) == ("Colours", [content, "Red"])
+    saved = replace(saved, title="Again", system="Be brief.", thinking=False)
+    conversation.save(str(tmp_path / "chat.json"), saved, "seeing")
+    page.locator("#import").set_input_files([tmp_path / "chat.json", tmp_path / "torn.png"])
+    expect(page.locator("#notice")).to_contain_text("Could not import torn.png")
+    expect(page.locator("#messages canvas")).to_have_attribute("width", "2")
+    assert exported("Again") == saved
+
+
+def test_without_a_database_the_page_warns_goes_on_and_erases_no_old_chat(visit):
+    page = visit()
+    old = json.dumps({"version": 1, "id": "a", "messages": [{"role": "user", "content": "Old"}]})
+    page.evaluate("old => localStorage['hybrid.chat.a'] = old", old)
+    page.add_init_script("indexedDB.open = () => { throw new DOMException('', 'SecurityError') }")
+    page.reload()
+    chat(page, "Hello")
+    expect(page.locator("#notice")).to_contain_text("storage is full or off")
+    expect(page.locator("#chats a")).to_have_text(["Hello", "Old"])
+    assert page.evaluate("localStorage['hybrid.chat.a']") == old
 
 
 def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(visit, model):
@@ -314,19 +557,37 @@ def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(visit, model):
     press(page, "New chat")
     expect(page.get_by_role("navigation")).to_be_hidden()
     settled(page)
+    press(page, "Conversations")
+    page.set_viewport_size({"width": 900, "height": 360})
+    page.get_by_role("button", name="Settings").tap()
+    expect(page.locator("#settings")).to_be_visible()
 
 
-def test_the_page_asks_for_the_key_and_keeps_it_for_the_tab_only(visit):
+def test_the_page_asks_for_the_key_keeps_it_for_the_tab_only_and_follows_the_server(visit):
     with serving(lambda: hybrid.load("demo", gpu=False, threads=1, cache_disk=0), api_key="sesame") as url:
         page = visit(url)
+        press(page, "Cancel")
+        send(page, "Hello")
+        expect(page.locator(".error")).to_contain_text("API key")
         for hint, key in (("needs a key", "wrong"), ("refused that key", "sesame")):
             expect(page.get_by_text(hint)).to_be_visible()
             page.keyboard.type(f"{key}\n")
         expect(page.locator("h1")).to_have_text("demo")
+        expect(page.locator(".error")).to_have_count(0)
+        page.clock.install()
         page.reload()
-        send(page, "Hello")
+        press(page, "Get a reply")
         settled(page, GREETING)
         assert "sesame" not in page.evaluate("JSON.stringify(localStorage)")
+
+        # Another server takes the port between two polls.
+        page.route(
+            "**/health", lambda route: route.fulfill(json={"status": "ok", "uptime_sec": -60}), times=1
+        )
+        page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "other"}]}))
+        page.clock.fast_forward(3000)
+        expect(page.locator("h1")).to_have_text("other")
+    page.clock.fast_forward(3000)
     expect(page.locator("#backend")).to_have_text("offline")
 
 
