@@ -69,8 +69,6 @@ class FrontEnd:
         check_request(request, self.tokenizer.size)
         request = self.prompter.apply_effort(request)
         tools = resolve_tools(request)
-        if (allowed := request.allowed_tools) is not None:
-            tools = replace(tools, callable={k: v for k, v in tools.callable.items() if k in allowed})
         prompt = self.prompter.build(request, self.context_length, tools)
         room = self.context_length - len(prompt.tokens)
         return Prepared(
