@@ -176,7 +176,8 @@ class Chat:
         terminal.note(f"Thinking is {'on' if self.now.thinking else 'off'}.")
 
     def thinks(self) -> bool:
-        probe = Request(messages=[{"role": "user", "content": "Hello"}], thinking=self.now.thinking)
+        greeting = [{"role": "user", "content": "Hello"}]
+        probe = replace(self.request, messages=greeting, thinking=self.now.thinking)
         return self.session.prepare(probe).prompt.in_reasoning
 
     def retry(self, _: str) -> None:
