@@ -30,6 +30,7 @@ class ChoiceWriter:
         self.parser = ReplyParser(
             self.request, prepared.tools, tool_format, prepared.prompt.in_reasoning, fits
         )
+        self._may_be_prose = self.request.constraint is None and not prepared.tools.required
         self.reason: FinishReason | None = None if self.room else "length"
         self.reasoning_tokens = 0
         self._decoder, self._unfinished = tokenizer.decoder(), 0
@@ -122,9 +123,12 @@ class ChoiceWriter:
         If the model closed the reasoning before our forced ending did, the rest of ours is dropped.
         """
         closed_by = self.parser.closed_by
-        if self.matcher:
+        if self.matcher and not self._may_be_prose:
             self._closing = self.matcher.enter(closed_by)
-        elif self._closing:
+            return
+        if self.matcher:
+            self.matcher.restart(closed_by)
+        if self._closing:
             rest = END_OF_REASONING[len(closed_by) :] if END_OF_REASONING.startswith(closed_by) else ""
             self._closing = self.tokenizer.encode(rest)
 

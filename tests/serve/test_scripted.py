@@ -103,6 +103,14 @@ def test_a_client_gets_the_reasoning_text_and_calls_that_the_model_wrote(url, pr
         assert len(set(answer.ids)) == len(answer.ids)
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
+def test_a_strict_tool_changes_no_call_or_quotation(url, protocol):
+    tools = [*TOOLS[:1], *({**each, "function": each["function"] | {"strict": True}} for each in TOOLS[1:])]
+    for message in ("a call between tildes", "a file of calls", "typed values"):
+        answer = protocol.ask(url, user(message), tools, True, True)
+        assert (answer.content, answer.calls) == CASES[message][1:], message
+
+
 @pytest.mark.parametrize("backend", ["auto", "numpy"])
 def test_a_scripted_model_keeps_to_its_text_when_sampled(tmp_path, backend):
     path = scripted.build(tmp_path / "model.gguf", {"echo": "aaaa aaaa", "": "Pardon?"}, token_bytes=1)

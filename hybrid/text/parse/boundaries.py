@@ -71,6 +71,8 @@ def call_end(text: str) -> tuple[Mark | None, list[Mark]]:
         elif mark["cut"]:
             cuts.append(mark)
         elif mark["end"] or mark["unclosed"]:
+            if end and mark["unclosed"]:
+                continue
             if heads:
                 start = heads.pop()
                 unquoted = cuts[start:]
@@ -105,6 +107,8 @@ def unpaired(text: str, cuts: list[Mark], limit: int) -> list[Mark]:
             continue
         if not depth and tag.start() in starts:
             found.append(starts[tag.start()])
+        if text[tag.start() - 1] not in "\n" + LAST or text[tag.end()] not in "\r\n":
+            continue  # only a tag on a line of its own is markup that is being shown
         depth = max(0, depth + (1 if tag["open"] else -1))
     return found + [cut for cut in cuts if depth and (not found or cut.start() > found[-1].start())]
 

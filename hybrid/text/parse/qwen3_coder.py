@@ -111,7 +111,10 @@ def read_value(
         return
     # A value that is not a file's text may be closed early, so that a long one after it can stream.
     early = not (value.is_text and value.has_lines) and (yield from stream.peek(NEXT_PARAMETER, NEXT_CALL))
-    if early and not (yield from stream.find((), SHORT))[1]:
+    if early and not value.is_text:
+        end = early[0].index("<")
+        resume = end + len("</parameter>")
+    elif early and not (yield from stream.find((), SHORT))[1]:
         end, resume = value_end(stream.text[:SHORT] + CUT_OFF, signature, seen, value.is_text)
     else:
         end = resume = len(stream.text)

@@ -152,6 +152,13 @@ def test_a_file_that_holds_markup_stays_exactly_itself(text, newline):
         assert parse(f"{xml('write', **arguments)}\n{CALL}") == Parsed("", [("write", arguments), PARIS])
 
 
+def test_tags_that_different_values_mention_do_not_pair_up():
+    first = {"text": "a\nthe <parameter=x> tag", "path": "and </parameter> too", "count": 1}
+    second = {"text": "a\n</function>\n</tool_call>\nb"}
+    raw = f"{xml('write', **first)}\n{xml('write', **second)}"
+    assert parse(raw, tools=TOOLS) == Parsed("", [("write", first), ("write", second)])
+
+
 def test_a_missing_closing_tag_is_mended_where_the_call_would_otherwise_be_invalid():
     weather = tool("weather", city=STRING, days={"type": "integer"})
     weather["function"]["parameters"]["required"] = ["city", "days"]
@@ -188,7 +195,7 @@ def is_ambiguous(value):
     """The cases that docs/tools.md lists, all of which need a tag outside any whole quoted call."""
     text = value if isinstance(value, str) else json.dumps(value)
     for call in sorted(QUOTED, key=len, reverse=True):
-        text = text.replace(call, "call")
+        text = text.replace(call, "<tool_call>whole")
     closes = r"</parameter>\s*(<parameter=|</function>|</tool_call>|<tool_call>|\Z)"
     return re.search(rf"{closes}|<function=\w+>\s*(<parameter|\Z)", text)
 
