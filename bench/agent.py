@@ -2,13 +2,15 @@
 
     python -m bench.agent MODEL [--llama LLAMA_CPP/build/bin] [--json OUT] [--only PART]
 
-trace    30 requests of an agent, with edits, a sub-agent and a `kill -9`, beside llama-server
+trace    30 requests of an agent, with edits, a sub-agent and a `kill -9`, beside llama-server;
+         also the bytes written to disk (Linux only)
 cold     what checkpoints add to a cold prefill
 memory   the server's resident memory over 1,000 requests, beside its budget (Linux only)
 """
 
 import argparse
 import json
+import os
 import random
 import signal
 import string
@@ -21,6 +23,8 @@ from itertools import zip_longest
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+import psutil
 
 import hybrid
 from bench.peers import Server, hybrid_server, llama_server
@@ -39,7 +43,7 @@ TRACE = (
 )
 SYSTEM, SUB_SYSTEM, MESSAGE, REPLY = 3000, 800, (40, 240), 24  # tokens
 EDIT_TURNS = 4  # how far back an edit goes; the turns after it are dropped
-TOOL_SECONDS, RESTART_SECONDS = 0.5, 2.0  # idle time before a request, and before the kill
+TOOL_SECONDS, RESTART_SECONDS = 0.5, 30.0  # idle time before a request, and before the kill
 MIB = 1 << 20
 
 
@@ -57,10 +61,26 @@ class Author:
         }
 
 
-def ask(server: Server, chat: Chat, reply: int) -> tuple[dict[str, str], dict[str, float]]:
+def written(server: Server) -> int:
+    """Returns the bytes that a server has written to files and sockets."""
+    return int(psutil.Process(server.process.pid).io_counters().write_chars)
+
+
+def stop(server: Server, how: signal.Signals) -> int:
+    """Ends a server, and returns all that it wrote, including what it saved on the way out."""
+    server.process.send_signal(how)
+    os.waitid(os.P_PID, server.process.pid, os.WEXITED | os.WNOWAIT)  # its counters last until it is reaped
+    total = written(server)
+    server.process.wait()
+    return total
+
+
+def ask(
+    server: Server, chat: Chat, reply: int, thinking: bool = False
+) -> tuple[dict[str, str], dict[str, float]]:
     """Sends one request, and returns the reply and the request's figures."""
     body = {"messages": chat, "max_tokens": reply, "temperature": 0, "ignore_eos": True, "stream": True}
-    body |= {"stream_options": {"include_usage": True}, "chat_template_kwargs": {"enable_thinking": False}}
+    body |= {"stream_options": {"include_usage": True}, "chat_template_kwargs": {"enable_thinking": thinking}}
     start, first, text, chunk = time.perf_counter(), None, "", {}
     with server.client.stream("POST", "/v1/chat/completions", json=body) as response:
         response.raise_for_status()
@@ -77,16 +97,16 @@ def ask(server: Server, chat: Chat, reply: int) -> tuple[dict[str, str], dict[st
 def play(start: Callable[[], AbstractContextManager[Server]], author: Author) -> Iterator[dict[str, float]]:
     """Yields each request's figures. The server is frozen meanwhile, so it gains no idle time from that.
 
-    Each server gets its own replies back, as it would from a client.
+    Each server gets its own replies back, as it would from a client. `written` is a running total, and the
+    last includes a clean stop.
     """
     main, sub = [author.message("system", SYSTEM)], [author.message("system", SUB_SYSTEM)]
     with ExitStack() as servers:
-        server = servers.enter_context(start())
+        server, earlier = servers.enter_context(start()), 0
         for step, following in zip_longest(TRACE, TRACE[1:]):
             chat = [] if step == "title" else sub if step.endswith("sub-agent") else main
             if step == "restart":
-                server.process.kill()
-                server.process.wait()
+                earlier += stop(server, signal.SIGKILL)
                 server = servers.enter_context(start())
             elif step == "new sub-agent":
                 del chat[1:]
@@ -99,6 +119,7 @@ def play(start: Callable[[], AbstractContextManager[Server]], author: Author) ->
             reply, figures = ask(server, chat, REPLY)
             chat.append(reply)
             time.sleep(RESTART_SECONDS if following == "restart" else TOOL_SECONDS)
+            figures["written"] = earlier + (written(server) if following else stop(server, signal.SIGTERM))
             server.process.send_signal(signal.SIGSTOP)
             try:
                 yield figures
@@ -120,11 +141,14 @@ def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
     runs = dict(zip(servers, zip(*steps, strict=True), strict=True))
     totals = {
         name: {key: sum(row[key] for row in rows) for key in ("prompt", "read", "seconds")}
+        | {"written": rows[-1]["written"]}
         for name, rows in runs.items()
     }
     print(f"{'':14}" + "".join(f"{name + ': read, of, first token':>38}" for name in runs))
     for step, *rows in [*zip(TRACE, *runs.values(), strict=True), ("total", *totals.values())]:
         print(f"{step:14}" + "".join(f"{r['read']:20} {r['prompt']:7} {r['seconds']:7.2f} s" for r in rows))
+    for name, total in totals.items():
+        print(f"{name} wrote {total['written'] / MIB:.0f} MiB")
     if args.llama:
         share = totals["hybrid"]["seconds"] / totals["llama-server"]["seconds"]
         print(f"time to first token: {share:.3f} of llama-server's (target: at most 0.2)")
@@ -134,7 +158,7 @@ def trace(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
 def cold(args: argparse.Namespace, tokenizer: Tokenizer) -> dict[str, Any]:
     """Times a cold prefill with checkpoints and without, in turns, chunk by chunk.
 
-    The disk cache is off, because it is only written between requests.
+    The disk cache is off, because another thread writes it.
     """
     author, results = Author(tokenizer, 1), {}
     turns = [("user", 160), ("assistant", 160)] * 8

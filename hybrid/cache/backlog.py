@@ -8,6 +8,7 @@ it rests, and the next turn cancels that.
 import math
 import time
 from dataclasses import dataclass
+from weakref import WeakSet
 
 from hybrid.cache import plan
 from hybrid.cache.nodes import Checkpoint, Debt, Node
@@ -37,11 +38,16 @@ class Backlog:
         self._tree = tree
         self._lasting = False  # whether the running request is worth writing
         self.continuing = False  # whether it resumed from the end of a conversation
+        self._brief = 0  # if it only adds a short question to a known prefix, that prefix's length
+        # Such a request's checkpoints are owed only until the next. Those that are evicted drop out.
+        self._provisional: WeakSet[Checkpoint] = WeakSet()
 
     def begin(self, prompt: Tokens) -> None:
         """Notes a request. The checkpoints along it no longer end their conversation, nor does that rest."""
-        self._lasting, self.continuing = len(prompt) >= plan.COSTLY, False
+        self._lasting, self.continuing, self._brief = len(prompt) >= plan.COSTLY, False, 0
         with self._tree.lock:
+            while self._provisional:
+                self.forgive(self._provisional.pop())
             self.rest()
             for _, checkpoint in self._tree.checkpoints(prompt):
                 checkpoint.due = math.inf
@@ -56,6 +62,10 @@ class Backlog:
                 if not checkpoint.offered:
                     checkpoint.debt = Debt.OPTIONAL
 
+    def branch(self, resumed: int, length: int) -> None:
+        """Notes that a request of `length` tokens begins a conversation after a known prefix."""
+        self._brief = resumed if length - resumed < plan.COSTLY else 0
+
     def wants(self, length: int) -> bool:
         """Returns whether the running request's checkpoint after this many tokens is worth a file."""
         return self._lasting or length >= 2 * plan.COSTLY
@@ -69,10 +79,14 @@ class Backlog:
         firm = odds == plan.LIKELY or (odds > 0 and (checkpoint.reused or not self.continuing))
         with self._tree.lock:
             checkpoint.debt = max(checkpoint.debt, Debt.FIRM if firm else Debt.OPTIONAL)
+            if self._brief and 0 < length - self._brief < 2 * plan.COSTLY:
+                self._provisional.add(checkpoint)
+                return
             if in_prompt or odds > 0:
                 checkpoint.early = time.monotonic() + (0 if in_prompt else REPLY_SECONDS)
-            if in_prompt and odds == plan.LIKELY and not self.continuing:
-                checkpoint.due = 0  # a first prompt is often a conversation's longest, and often its last
+            # Neither a first prompt, often a conversation's longest, nor a shared prefix waits for a rest.
+            if in_prompt and not self.continuing and (odds == plan.LIKELY or checkpoint.reused):
+                checkpoint.due = 0
 
     def forgive(self, checkpoint: Checkpoint) -> None:
         with self._tree.lock:

@@ -139,11 +139,12 @@ class PromptCache:
         if urgent:
             known = self.tree.match(prompt)[1]
             if self._disk and len(prompt) - known > plan.NEAR:
-                known = max(known, self._disk.known(prompt))
+                with self._disk.tolerant():
+                    known = max(known, self._disk.known(prompt))
             stops = plan.prompt_stops(start, len(prompt), boundaries, known)
             # Each request renews the end of the system prompt, and the checkpoint that a retry would need.
             system = min((at for at in boundaries if at > 0), default=len(prompt))
-            self._resumed(prompt[:resumed], system)
+            self._resumed(prompt[:resumed], len(prompt), system)
             if system <= start:
                 self._favour(prompt[:system], plan.POSSIBLE)
             if not any(at > resumed and odds == plan.LIKELY for at, odds in stops.items()):
@@ -191,7 +192,7 @@ class PromptCache:
             yield block.view(start, stop)
             start = block.stop
 
-    def _resumed(self, tokens: Tokens, system: int) -> None:
+    def _resumed(self, tokens: Tokens, length: int, system: int) -> None:
         """Notes whether a request resumed from the end of a conversation, or from a prefix that many share.
 
         A file does not say which it is, so one past the system prompt is taken to end a conversation.
@@ -201,6 +202,7 @@ class PromptCache:
         if tip or self._loaded > system:
             self._backlog.go_on(tokens)
         else:
+            self._backlog.branch(len(tokens), length)
             self._favour(tokens, plan.POSSIBLE)
 
     def _favour(self, tokens: Tokens, odds: float) -> None:

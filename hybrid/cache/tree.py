@@ -211,7 +211,8 @@ class Tree:
         A hit saves the tokens back to the checkpoint before. A hit comes if the conversation resumes here, or
         is edited between here and the next checkpoint. So the score grows with the gaps on both sides:
         crowded checkpoints go first, and those that remain are spread out. A leaf has no gap after it, and
-        counts the one before it twice.
+        counts the one before it twice. A conversation's end counts a whole interval, so that the stops just
+        before it go first.
         """
         serving = {self._root: self._root}  # for each node, the checkpoint at or before it
         saved: dict[Node, int] = {}
@@ -229,6 +230,8 @@ class Tree:
             age: float = self.requests - node.used
             if checkpoint.reused and checkpoint.odds >= plan.POSSIBLE and node.stop >= plan.COSTLY:
                 odds, age = odds * REUSED_GAIN, age * REUSED_AGEING
+            if checkpoint.odds == plan.LIKELY:
+                tokens = max(tokens, min(node.stop, plan.INTERVAL))
             freed = self._state_bytes if node.children else self._size(node)
             worth[node] = tokens * odds / (1 + age) / freed
             if checkpoint.states is None and checkpoint.odds == plan.LIKELY and len(saved) > FEW:

@@ -104,6 +104,8 @@ class Checkpoints:
                 if not self._mirrored(len(keys)):
                     tree.release(keys[: block.stop], block.start)
             self._runner.restore(snapshot)
+        if not self._mirrored(len(keys)):
+            tree.release(keys)
 
     def _rescue(self, start: int, stop: int) -> None:
         """Gives the cache the rows in these slots that its checkpoints need."""
