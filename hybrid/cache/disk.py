@@ -19,10 +19,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hybrid.cache import records
+from hybrid.cache import plan, records
 from hybrid.cache.folder import KV, MAX_FILES, REUSED_NS, STATE, Folder
 from hybrid.cache.identity import Identity
-from hybrid.cache.plan import COSTLY, NEAR, SHORT
 from hybrid.cache.tolerance import Tolerance
 from hybrid.runtime.layout import Layout
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
@@ -108,20 +107,20 @@ class Disk:
             layers = reader.arrays([(count, *layout.kv_row)] * layout.kv_layers, layout.kv_dtype)
         return Segment(edge.start, edge.start + count, layers).view(edge.start, edge.stop)
 
-    def save(self, tokens: Tokens, rank: int, rows: Rows, states: States | None, gap: int = NEAR) -> int:
+    def save(self, tokens: Tokens, rank: int, rows: Rows, states: States | None, gap: int = plan.NEAR) -> int:
         """Writes the checkpoint after the tokens, unless one on disk lies at most `gap` tokens before it.
 
         Without `states` it writes only keys and values, if more than `gap` tokens lack them. Returns how
         many of the tokens have their keys and values on disk.
         """
-        if len(tokens) <= SHORT:
+        if len(tokens) <= plan.SHORT:
             return 0
         model = self._model()
         self._identity.check()
         edges = self.edges(tokens)
         covered = edges[-1].stop if edges else 0
         before = next(iter(self._states(model, tokens[:covered], 0)), 0)
-        self._promote(edges, tokens[:before] if len(tokens) - before <= NEAR else None, rank)
+        self._promote(edges, tokens[:before] if len(tokens) - before <= plan.NEAR else None, rank)
         if len(tokens) - (before if states else covered) > gap:
             starts = range(covered, len(tokens), records.MAX_TOKENS)
             size = self._layout.state_bytes + (len(tokens) - covered) * self._layout.token_bytes
@@ -206,7 +205,7 @@ class Disk:
 
 def rank_now(length: int, likely: bool, reused: bool) -> int:
     """Ranks a checkpoint after `length` tokens that is in use now."""
-    if reused and likely and length >= COSTLY:
+    if reused and likely and length >= plan.COSTLY:
         return time.time_ns() + REUSED_NS
     return time.time_ns() - (0 if likely else UNLIKELY_NS)
 

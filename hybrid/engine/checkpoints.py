@@ -4,6 +4,7 @@ Keys and values are held once. They stay in the sequence's slots until something
 and only then does the cache get a copy. They come back a block at a time.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,14 +35,16 @@ class Checkpoints:
         self.cache = PromptCache(weights.file.paths, layout, key, ram, settings.cache_disk, self._gather)
         # The slot up to which rows have been rescued. It holds until the sequence gets a new list of tokens.
         self._rescued: tuple[list[int], int] = [], 0
-        self._latest = self.sequence  # for the writer's thread, which must not make the runner a new one
+        # For the writer's thread. It is weak, so that closing the runner frees the keys and values at once.
+        self._latest = weakref.ref(self.sequence)
 
     @property
     def sequence(self) -> Sequence:
         """The runner's sequence, which changes with its back end."""
         runner = self._runner
-        self._latest = (runner if isinstance(runner, Runner) else runner._current()).sequence
-        return self._latest
+        sequence = (runner if isinstance(runner, Runner) else runner._current()).sequence
+        self._latest = weakref.ref(sequence)
+        return sequence
 
     def take(self, odds: float, in_prompt: bool = False) -> None:
         """Keeps the sequence's state as a checkpoint, which a prompt will resume from with these odds."""
@@ -121,7 +124,9 @@ class Checkpoints:
 
     def _gather(self, keys: Tokens, start: int, stop: int) -> list[Segment]:
         """Collects a prompt's rows from the cache's memory and the sequence. Safe from any thread."""
-        with (sequence := self._latest).lock:
+        if not (sequence := self._latest()):
+            raise FileNotFoundError("the sequence has gone with its back end")
+        with sequence.lock:
             held = [s.view(start, stop) for s in self.cache.tree.segments(keys[:stop]) if s.stop > start]
             for first, last in gaps([(s.start, s.stop) for s in held], start, stop):
                 if sequence.missing(keys[:last], first):

@@ -78,7 +78,7 @@ def cache_budget(weights: Weights, settings: Settings) -> int:
         return settings.cache_ram
     c, room = weights.config, host.available()
     left = room - weight_bytes(weights) - state_bytes(c) - buffer_bytes(c) - PROGRAM
-    return min(max(left // 8, min(room // 8, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
+    return min(max(left // 8, min(room // 5, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
 
 
 def can_run(weights: Weights) -> bool:
