@@ -3,6 +3,7 @@
 import atexit
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -44,7 +45,8 @@ class Engine:
         self.runner.backend.wait()
         self._opened.callback(self.drafting.close)
         self.drafting.open(self.runner)
-        self.prefiller = Prefiller(self.runner, self._weights, self._settings)
+        # Weak, because the cache and its checkpoints refer to each other, and would keep the weights alive.
+        self.prefiller = Prefiller(weakref.proxy(self.runner), self._weights, self._settings)
         self._opened.callback(self.prefiller.close)
 
     def serve(
