@@ -25,6 +25,8 @@ def test_the_page_shows_the_stored_chats_and_settings():
         items = [{"name": name, "value": value} for name, value in STORED.items()]
         page = browser.new_page(storage_state={"origins": [{"origin": url, "localStorage": items}]})
         page.goto(url)
+        expect(page.locator("#chats a")).to_have_count(2)
+        page.reload()  # what follows comes from the migrated copies
         for chat in chats:
             page.locator("#chats").get_by_text(chat["messages"][0]["content"], exact=True).click()
             for message in chat["messages"]:
