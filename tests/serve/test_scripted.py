@@ -104,9 +104,10 @@ def test_a_client_gets_the_reasoning_text_and_calls_that_the_model_wrote(url, pr
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
-def test_a_strict_tool_changes_no_call_or_quotation(url, protocol):
+def test_a_strict_tool_leaves_prose_and_quoted_calls_alone(url, protocol):
     tools = [*TOOLS[:1], *({**each, "function": each["function"] | {"strict": True}} for each in TOOLS[1:])]
-    for message in ("a call between tildes", "a file of calls", "typed values"):
+    # A scripted model cannot write a constrained call: a grammar allows one tokenisation of forced text.
+    for message in ("a call between tildes", "a stray end of reasoning"):
         answer = protocol.ask(url, user(message), tools, True, True)
         assert (answer.content, answer.calls) == CASES[message][1:], message
 
