@@ -58,7 +58,7 @@ def limits(weights: Weights, settings: Settings) -> Limits:
         probe.fill(1)
         return Limits(
             max(call("peak") for _ in range(PROBES)),
-            max(call("bandwidth", probe.ctypes.data, len(probe)) for _ in range(4 * PROBES)),
+            max(call("bandwidth", probe.ctypes.data, len(probe)) for _ in range(2 * PROBES)),
         )
 
 

@@ -49,7 +49,7 @@ INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int b
     if (columns < SLAB) memset(out, 0, sizeof *out);
     for (int i = 0; i < columns / block; i++)
         out->scale[i] = quantise(out->q + i * block, x + i * block, block);
-    Partial by_4[SLAB / 4][HALVES], by_8[SLAB / 8][HALVES], groups[SLAB / 8][HALVES] = {0};
+    Partial by_4[SLAB / 4][HALVES], by_8[SLAB / 8][HALVES], groups[GROUPS + 16][HALVES] = {0};
     for (int i = 0; i < SLAB / 4; i += LANES)
         store((float *)by_4[i], (vf)dot((vi){0}, splat_i(EACH_BYTE(1)), (vi)load_u32(out->q + 4 * i)));
     add_neighbours(by_8, by_4, SLAB / 8);
@@ -58,6 +58,7 @@ INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int b
     FLAT_FOR(int g = 0; g < GROUPS; g++)
     out->pairs[pair_order(g)] = (int16_t)(groups[g][0] + (HALVES - 1) * groups[g][HALVES - 1]);
     if (!form.offset) return;
+    // The longer runs use only the first starts; `groups` has room for the rest to be read.
     const Partial *sums = form.run == 8 ? *by_8 : groups[first_group(form.run)];
     for (int i = 0; i < SLAB / SHORTEST_RUN * HALVES; i++)
         ((Partial *)out->start)[i] = sums[i] * (Partial)-form.offset;

@@ -84,7 +84,7 @@ INLINE void expand_block(int type, const uint8_t *b, const uint16_t *restrict gr
         lookup_halves(grid, CODEBOOKS[type].entries, indices, found);
         UNROLLED_FOR (int i = 0, pair = first; i < LOOKUP_BATCH; i++, pair++) {
             UNROLLED_FOR (int line = pair * lines / pairs; line < (pair + 1) * lines / pairs; line++)
-                __builtin_prefetch(b + 2 * AHEAD + line * LINE);
+                fetch_ahead(b + line * LINE);
             // Afterwards byte k has element k: of the first entry in its low nibble, of the second in its
             // high.
             const vu swapped = (found[i] ^ found[i] >> 12) & 0xf0f0,

@@ -55,7 +55,8 @@ INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const
     vf read[STRIP_VECTORS], recall[STRIP_VECTORS];
     EACH_COLUMN (c) read[c] = recall[c] = (vf){0};
     for (int i = 0; i < size; i++, from += STRIP_VECTORS, to += STRIP_VECTORS) {
-        if (!next_k) prefetch((const uint8_t *)(later + i * STRIP_VECTORS), STRIP * sizeof(float));
+        UNROLLED_FOR (size_t line = 0; line < STRIP * sizeof(float); line += LINE)
+            if (!next_k) __builtin_prefetch((const uint8_t *)(later + i * STRIP_VECTORS) + line, 0, LOCALITY);
         const vf k_i = splat(k[i]), q_i = splat(q[i]), next_i = splat(next_k ? next_k[i] : 0);
         EACH_COLUMN (c) {
             vf s = to[c] = fmadd(k_i, change[c], from[c] * decay);

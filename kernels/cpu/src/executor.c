@@ -184,13 +184,14 @@ EXPORT void hybrid_copy_states(Executor *e, const StateCopy *each, int count) {
 
 // The machine's limits, for `hybrid bench`.
 
-enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, STREAMS = 4, READ_AHEAD = 1024 };
+enum { LIMIT_TASKS = 256, BURN_ROUNDS = 200000, STREAMS = 4 };
 
 typedef struct {
     const Isa *isa;
     const uint8_t *data;
     int64_t share;
     int64_t *results;
+    bool far; // prefetch early, and only into the L2 cache
 } Limit;
 
 static void burn_task(const void *job, int begin, int end, int thread) {
@@ -203,8 +204,11 @@ static void read_task(const void *job, int begin, int end, int thread) {
     int64_t sum = 0;
     const int64_t length = (end - begin) * l->share / STREAMS;
     for (const uint8_t *p = l->data + begin * l->share, *stop = p + length; p < stop; p += LINE)
-        for (int s = 0; s < STREAMS; s++)
-            __builtin_prefetch(p + s * length + READ_AHEAD), sum += p[s * length];
+        for (int s = 0; s < STREAMS; s++) {
+            if (l->far) __builtin_prefetch(p + s * length + 4096, 0, 2);
+            else __builtin_prefetch(p + s * length + 1024);
+            sum += p[s * length];
+        }
     l->results[begin] = sum;
 }
 
@@ -216,10 +220,15 @@ EXPORT double hybrid_peak(Executor *e) {
     return (double)done[0] * LIMIT_TASKS / (now() - start);
 }
 
-// Bytes a second, touching each cache line of `data` once.
+// Bytes a second, touching each cache line of `data` once: the better of two ways to prefetch.
 EXPORT double hybrid_bandwidth(Executor *e, const uint8_t *data, int64_t size) {
     int64_t sums[LIMIT_TASKS], share = size / LIMIT_TASKS / LINE * LINE;
-    double start = now();
-    parallel(e->pool, LIMIT_TASKS, read_task, &(Limit){.data = data, .share = share, .results = sums});
-    return (double)share * LIMIT_TASKS / (now() - start);
+    double best = 0;
+    for (int far = 0; far < 2; far++) {
+        const double start = now();
+        parallel(e->pool, LIMIT_TASKS, read_task,
+                 &(Limit){.data = data, .share = share, .results = sums, .far = far});
+        best = fmax(best, (double)share * LIMIT_TASKS / (now() - start));
+    }
+    return best;
 }

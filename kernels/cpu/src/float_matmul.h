@@ -22,7 +22,7 @@ INLINE void float_rows(int type, int rows, Slab w, const float *x, int stride, i
     EACH_OUTPUT (rows) held[t][v] = mode & ADD ? load(out + t * out_stride + v * LANES) : (vf){0};
     PAIRED_FOR (size_t k = 0; k < (size_t)depth; k++) {
         UNROLLED_FOR (int v = 0; v < 2; v++)
-            if (mode & FETCH) __builtin_prefetch(w.stream[v] + k * BLOCKS[type].bytes * LANES + AHEAD);
+            if (mode & FETCH) fetch_ahead(w.stream[v] + k * BLOCKS[type].bytes * LANES);
         const vf weights[2] = {load_weights(type, w.stream[0], k), load_weights(type, w.stream[1], k)};
         EACH_OUTPUT (rows) held[t][v] = fmadd(weights[v], splat(x[t * stride + k]), held[t][v]);
     }

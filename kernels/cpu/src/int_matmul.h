@@ -62,7 +62,7 @@ INLINE int step_bytes(int type) { return BLOCKS[type].bytes * LANES * step_size(
 INLINE void prefetch_quad(int type, Slab slab, int step, int i) {
     const int lines = 2 * CEIL_DIV(step_bytes(type), LINE), quads = step_size(type) / 4;
     UNROLLED_FOR (int line = i * lines / quads; line < (i + 1) * lines / quads; line++)
-        __builtin_prefetch(slab.stream[line % 2] + AHEAD + step * step_bytes(type) + line / 2 * LINE);
+        fetch_ahead(slab.stream[line % 2] + step * step_bytes(type) + line / 2 * LINE);
 }
 
 // A sweep fetches the next rows of activations, and the next slab, which an unpacking reads all at once.

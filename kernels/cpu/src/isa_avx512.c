@@ -20,7 +20,7 @@
 #define PARTIAL_BITS 32
 #define SIGNED_BIAS 128
 #define LOOKUP_BATCH 4
-#define ENCODING ""
+#define VNNI_ENCODING ""
 #include "vector.h"
 #include "vnni.h"
 

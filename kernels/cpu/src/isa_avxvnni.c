@@ -13,9 +13,9 @@
 #endif
 
 #ifdef EVEX_VNNI
-#define ENCODING ""
+#define VNNI_ENCODING ""
 #else
-#define ENCODING "%{vex%} "
+#define VNNI_ENCODING "%{vex%} "
 #endif
 
 #define ISA isa_avxvnni

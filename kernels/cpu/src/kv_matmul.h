@@ -86,11 +86,11 @@ typedef enum { HALVES_IN_CACHE, HALVES_IN_MEMORY, KEY_BYTES, VALUE_BYTES } Readi
 INLINE vi read_pair(Reading how, Strip s, int v, size_t k, bool odd_pair) {
     if (how < KEY_BYTES) {
         const uint8_t *at = s.slab.stream[v] + k * 2 * LANES;
-        if (how == HALVES_IN_MEMORY) __builtin_prefetch(at + AHEAD);
+        if (how == HALVES_IN_MEMORY) fetch_ahead(at);
         return (vi)load_u32(at);
     }
     const uint8_t *at = s.slab.stream[v] + (k - 2 * odd_pair) * LANES;
-    if (!odd_pair) __builtin_prefetch(at + AHEAD);
+    if (!odd_pair) fetch_ahead(at);
     const vuh bytes = (vuh)load_u32(at);
     const vi factor = how == KEY_BYTES ? (vi)load_u32((const uint32_t *)s.factors + k / 32 * PAGE + v * LANES)
                                        : splat_i((int32_t)read_u32((const int16_t *)s.factors + k));
@@ -140,7 +140,7 @@ INLINE Slab widen_bytes(Reading how, Strip s, float *out) {
 INLINE Slab widen_halves(Slab strip, int depth, float *out) {
     for (int k = 0; k < depth; k++) {
         UNROLLED_FOR (int v = 0; v < 2; v++) {
-            __builtin_prefetch(strip.stream[v] + k * 2 * LANES + AHEAD);
+            fetch_ahead(strip.stream[v] + k * 2 * LANES);
             store(out + (v * depth + k) * LANES, load_weights(F16, strip.stream[v], k));
         }
     }

@@ -105,7 +105,7 @@ INLINE void recode_fp4(int type, const vu *b, int part, uint8_t *to) {
         const vu exponent = take(b, 0, 0, 8);
         put_halves(to, 0, (exponent - 1) << 7 & (vu)(exponent > 0));
     }
-    UNROLLED_FOR (int g = 0; g < 2 * (type == NVFP4); g++) {
+    for (int g = 0; type == NVFP4 && g < 2; g++) {
         const vu code = take(b, 2 * part + g, 0, 8), low = code & 0x7f;
         const vu tiny = ((vu)to_float((vi)low) >> 13) - ((112 + 10) << 10), normal = (low << 7) + (7 << 10);
         put_halves(to, 2 * g,

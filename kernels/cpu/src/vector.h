@@ -46,7 +46,14 @@ INLINE vi scale_halves(vi a, vi b);
 // table[byte] for each byte, all below 16.
 INLINE vu lookup(const uint8_t table[16], vu bytes);
 
-enum { AHEAD = 1536 }; // bytes of a stream between a weight being asked for and being used
+// `fetch_ahead` asks for the line of a stream that is AHEAD bytes on. The CPUs that have VNNI can have more
+// misses under way in their L2 cache than in L1, so there it asks early, and only for L2.
+#ifdef VNNI_ENCODING
+enum { AHEAD = 4096, LOCALITY = 2 };
+#else
+enum { AHEAD = 1536, LOCALITY = 3 };
+#endif
+INLINE void fetch_ahead(const uint8_t *p) { __builtin_prefetch(p + AHEAD, 0, LOCALITY); }
 
 INLINE void prefetch(const uint8_t *p, int bytes) {
     UNROLLED_FOR (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);

@@ -9,12 +9,12 @@ INLINE vi fold_unscaled(vi total, vi partial) { return total + partial; }
 INLINE vi fold(vi total, vi partial, vi scale) { return total + partial * scale; }
 #else
 INLINE vi dot(vi partial, vi w, vi a) {
-    __asm__ volatile(ENCODING "vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(w), "v"(a));
+    __asm__ volatile(VNNI_ENCODING "vpdpbusd %2, %1, %0" : "+v"(partial) : "v"(w), "v"(a));
     return partial;
 }
 
 INLINE vi dot_halves(vi total, vi a, vi b) {
-    __asm__ volatile(ENCODING "vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    __asm__ volatile(VNNI_ENCODING "vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
     return total;
 }
 

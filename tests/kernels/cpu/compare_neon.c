@@ -36,7 +36,7 @@ static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
         data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
     for (int i = 0; i < 2048; i++) grid[i] = rand() & (rand() % 2 ? 0x5555 : 0x2222);
     Part part = {data, grid, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
-    Part target = {packed, NULL, ROOM, e->isa->packed_bytes(type, WIDTH), type, true, 1, OUTPUTS, WIDTH};
+    Part target = {packed, grid, ROOM, e->isa->packed_bytes(type, WIDTH), type, true, 1, OUTPUTS, WIDTH};
     e->isa->pack(e, &part, &target), part = target;
     Op op = {MATMUL, .out = {zeros(), WIDTH, OUTPUTS}, .x = input(), .w = {&part, 1}};
     run(e, &op, 1, (Span){.rows = rows});

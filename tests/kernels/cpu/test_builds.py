@@ -15,6 +15,7 @@ from tests.programs import program
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[2] / "kernels" / "cpu" / "src"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread"]
+PLAIN = ["-O0", "-DINLINE=static"]  # optimising the unrolled loops would take minutes
 
 
 def output(*command, **options):
@@ -30,8 +31,7 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
     for source in SOURCE.glob("*.c"):
         emulate = ["-include", HERE / "emulate_vnni.h", "-mavx2", "-mfma", "-mf16c"]
         extra = ["-DEMULATE_VNNI", *(emulate if source.stem in ("isa_avx512", "isa_avxvnni") else ())]
-        # Unoptimised and not inlined: the sanitisers take many minutes over the unrolled loops.
-        output("gcc", *FLAGS, *checks, "-O0", "-DINLINE=static", "-fPIC", *extra, "-c", source, cwd=tmp_path)
+        output("gcc", *FLAGS, *checks, *PLAIN, "-fPIC", *extra, "-c", source, cwd=tmp_path)
     library = tmp_path / "checked.so"
     output("gcc", "-shared", *checks, *tmp_path.glob("*.o"), "-lm", "-o", library)
     env = os.environ | {
@@ -46,7 +46,7 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
 def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
     compiler, qemu = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
     binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*.c")]
-    output(compiler, *FLAGS, "-O2", "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
+    output(compiler, *FLAGS, *PLAIN, "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
     types = ["{}:{}:{}".format(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in FLOATS + QUANTISED]
     for isa, cpu in {"neon": "neoverse-n1", "i8mm": "max"}.items():
         report = output(qemu, "-cpu", cpu, binary, *types, env=os.environ | {"ISA": isa})
