@@ -184,7 +184,8 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
 
 def check_size(value: Any, param: str) -> None:
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        # Not `dumps`, which holds the GIL to its end.
+        text = "".join(json.JSONEncoder(ensure_ascii=False, allow_nan=False).iterencode(value))
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"the schema is not plain JSON: {error}", param) from None
     if len(text) > MAX_SCHEMA_CHARACTERS:
