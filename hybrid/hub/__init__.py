@@ -12,6 +12,7 @@ from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError, 
 from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, available_locally, local_models, remove, unfinished
 from hybrid.hub.names import Name
+from hybrid.hub.ollama import defaults_of
 from hybrid.hub.towers import can_see, find_tower, why_no_tower
 from hybrid.modelfile.header import ModelFile, read_gguf, read_model
 from hybrid.modelfile.tower import TowerWeights
@@ -20,6 +21,7 @@ from hybrid.settings import Settings
 
 __all__ = [
     "DEMO",
+    "defaults_of",
     "load",
     "local_models",
     "peek",
