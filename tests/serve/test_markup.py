@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from hybrid.serve.markup import render
 from hybrid.serve.schemas.markup import MAX_CHARACTERS
+from tests.serve.servers import until
 
 
 def outline(node):
@@ -123,8 +124,15 @@ def test_a_flood_of_marks_loses_no_text(unit):
     assert "end" in shown(unit * 300 + "\nend" + " a**" * 300)
 
 
-def test_the_route_renders_and_refuses_too_long_a_text(client):
+def test_the_route_renders_without_a_log_line_and_refuses_too_long_a_text(client, caplog):
+    caplog.set_level("INFO", "hybrid.serve")
     (block,) = client.post("/markdown", json={"text": "a"}).json()["blocks"]
     assert (block["tag"], block["children"]) == ("p", ["a"])
     refused = client.post("/markdown", json={"text": "a" * (MAX_CHARACTERS + 1)})
     assert refused.status_code == 400 and str(MAX_CHARACTERS) in refused.json()["error"]["message"]
+
+    def logged():
+        facts = (getattr(record, "facts", {}) for record in caplog.records)
+        return [each["status"] for each in facts if each.get("path") == "/markdown"]
+
+    assert until(logged) == [400]
