@@ -211,7 +211,7 @@ def build_vocabulary(tokenizer: Tokenizer) -> "LLTokenizer":
     special = {token for name, token in tokenizer.control.items() if name not in CALL_TAGS} | {*ends}
     table: Any = Vocabulary(
         is_tokenizer_wrapper=True,
-        tokens=[tokenizer.piece(token) for token in range(tokenizer.size)],
+        tokens=tokenizer.pieces(),
         special_token_ids=sorted(special),
         eos_token_id=ends[0],
         bos_token_id=None,

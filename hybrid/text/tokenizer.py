@@ -7,7 +7,7 @@ import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, lru_cache, partial
-from itertools import groupby, repeat
+from itertools import groupby, pairwise, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -77,7 +77,7 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         pre = pre_tokenizer_name(metadata)
         token_texts = strings(metadata, "tokens")
-        self.size = len(token_texts)
+        self.size, self._metadata = len(token_texts), metadata
         types = integers(metadata, "token_type", np.full(self.size, TokenType.NORMAL))
         if len(types) != self.size:
             raise ModelError(f"tokenizer.ggml.token_type has {len(types)} entries for {self.size} tokens")
@@ -189,6 +189,23 @@ class Tokenizer:
             raise RequestError(f"the token id {token} is outside the vocabulary of {self.size} tokens")
         known = self._bytes.get(token)
         return to_bytes(self._bpe.id_to_token(token) or "") if known is None else known
+
+    def pieces(self) -> list[bytes]:
+        """Returns every token's bytes, several times faster than `piece` would."""
+        texts = strings(self._metadata, "tokens")
+        points = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
+        last = max(TO_BYTES)
+        raw = (
+            np.uint8([TO_BYTES.get(point, point) for point in range(last + 1)])
+            .take(points, mode="clip")
+            .tobytes()
+        )
+        ends = np.cumsum([0, *map(len, texts)])
+        pieces = [raw[start:end] for start, end in pairwise(ends.tolist())]
+        foreign = np.unique(ends.searchsorted(np.flatnonzero(points > last), side="right") - 1).tolist()
+        for token in (*foreign, *self._bytes):
+            pieces[token] = self.piece(token)
+        return pieces
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.piece, ids)).decode(errors="replace")

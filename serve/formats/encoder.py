@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from hybrid.events import Event, Finished, Score, Started, Token
 from hybrid.serve.failure import Failure
+from hybrid.serve.pieces import json_pieces
 from hybrid.serve.schemas.base import Reply
 from hybrid.serve.schemas.shared import Logprob, TokenLogprob
 from hybrid.session import Session
@@ -117,7 +118,7 @@ class Encoder(ABC):
 
 def sse(data: Reply, event: str | None = None, exclude: set[str] | None = None) -> str:
     """Formats one server-sent event."""
-    line = f"data: {dumps(data.model_dump(exclude=exclude))}\n\n"
+    line = f"data: {''.join(json_pieces(data, dumps, exclude))}\n\n"
     return f"event: {event}\n{line}" if event else line
 
 

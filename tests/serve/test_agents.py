@@ -8,7 +8,7 @@ import pytest
 import hybrid
 from hybrid.serve.formats.response_store import ENTRY_BYTES, ResponseStore
 from tests import scripted
-from tests.serve.protocols import PROTOCOLS, WEATHER, bodies, openai_client, user
+from tests.serve.protocols import PROTOCOLS, WEATHER, bodies, frames, openai_client, user
 from tests.serve.servers import local_client, serving
 from tests.serve.test_scripted import markup
 
@@ -249,3 +249,19 @@ def test_a_tool_that_the_clients_search_found_can_be_called(served):
     reply = served.respond(input=[*user("search"), call.to_dict(), found, *user("visit")], tools=tools)
     assert (reply.output[-1].namespace, reply.output[-1].name) == ("maps", "visit")
     assert "<function=tool_search>" in served.prompt and "Tools found: maps__visit" in served.prompt
+
+
+@pytest.mark.parametrize(
+    ("headers", "stream", "status"),
+    [
+        ({"originator": "codex_exec"}, True, 200),
+        ({"user-agent": "codex_cli_rs/0.177.3"}, True, 200),
+        ({"originator": "codex_exec"}, False, 400),
+        ({}, True, 400),
+    ],
+)
+def test_only_codex_is_told_of_an_overlong_prompt_in_a_stream(served, headers, stream, status):
+    response = served.client.post(RESPONSES, json={"input": "x" * 5000, "stream": stream}, headers=headers)
+    last = frames(response.text)[-1]
+    assert (response.status_code, last.get("type", "response.failed")) == (status, "response.failed")
+    assert last.get("response", last)["error"]["code"] == "context_length_exceeded"

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hybrid import hub
 from hybrid.errors import ContextLengthError, ModelError, RequestError
 from hybrid.modelfile.header import read_gguf
 from hybrid.text import tokenizer as module
@@ -168,3 +169,13 @@ def test_a_long_prompt_that_just_fits_is_not_refused(unit):
     text = unit * (270_001 // len(unit))
     ids = TOKENIZER.encode(text)
     assert TOKENIZER.encode_prompt(text, len(ids) + 1) == ids
+
+
+def test_all_pieces_at_once_are_those_of_each_token():
+    metadata = dict(read_gguf(hub.resolve("demo")).metadata)
+    texts = list(metadata["tokenizer.ggml.tokens"])
+    types = metadata["tokenizer.ggml.token_type"].tolist()
+    metadata["tokenizer.ggml.tokens"] = [*texts, "añ日Ġ", "", texts[300], "Ġñ"]
+    metadata["tokenizer.ggml.token_type"] = np.array([*types, 1, 1, 1, 1])
+    tokenizer = Tokenizer(metadata)
+    assert tokenizer.pieces() == [tokenizer.piece(token) for token in range(tokenizer.size)]
