@@ -3,7 +3,8 @@
     python -m bench.gpu [--model FILE] [--skip-tests]
 
 It builds the C kernels if the checkout lacks them, and without a model it writes the 4B Q4_K_M shape to a
-temporary folder. It exits 1 if a test fails.
+temporary folder. It also writes the `moe` shape, to run with its experts on the CPU. It exits 1 if a
+test fails.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,6 +23,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import hybrid
 from bench import shape_model
 from hybrid.errors import HybridError
 from hybrid.kernels.cpu import abi
@@ -28,13 +31,15 @@ from hybrid.kernels.gpu import scan
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, open_device
 from hybrid.kernels.ops import Delta, Norm
-from hybrid.measure.speed import measure, report
+from hybrid.measure.speed import measure, report, timed
 from hybrid.modelfile.weights import load_weights
+from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
 KEY_HEADS, HEADS, SIZE, TAPS = 16, 32, 128, 4  # the 4B's DeltaNet
-BANDWIDTH_TARGET = 0.7
+BANDWIDTH_TARGET, CHECKPOINT_TARGET, VERIFY_TARGET = 0.7, 0.05, 1.3
+SERVED_TOKENS, DEPTH, ROUNDS = 8192, 512, 5
 PROBE_BYTES = 1 << 30  # far more than any cache holds
 PEERS = {
     "flash-linear-attention": ("fla.ops.gated_delta_rule", "chunk_gated_delta_rule"),
@@ -101,10 +106,56 @@ def compare_scans(device: Device) -> None:
             print(f"{peer:24}{theirs * 1e6:9.0f} us  {theirs / ours:.2f} times ours")
 
 
-def benchmark(device: Device, model: Path) -> None:
-    result = measure(load_weights(model), Settings(gpu=True), decode_tokens=128)
-    if result["backend"] != device.name:
+def stayed_on_card(stayed: bool) -> None:
+    if not stayed:
         raise SystemExit("the GPU failed during the benchmark, so there is no figure")
+
+
+def served_prefill(model: Path, **cache: int) -> float:
+    """Times a session's prefill of new prompts, in tokens a second. The first request is a warm-up."""
+    with hybrid.load(model, gpu=True, draft="off", cache_disk=0, **cache) as session:
+        prompts = np.random.default_rng(0).integers(session.config.vocab, size=(1 + ROUNDS, SERVED_TOKENS))
+        replies = [session.generate(prompt, max_tokens=1) for prompt in prompts.tolist()]
+        stayed_on_card(not session.fallbacks)
+    return SERVED_TOKENS / median(reply.choices[0].finished.prefill_seconds for reply in replies[1:])
+
+
+def compare_checkpoints(model: Path) -> None:
+    kept, bare = served_prefill(model), served_prefill(model, cache_ram=0)
+    print(
+        f"served prefill of {SERVED_TOKENS} tokens: {kept:.0f} tokens/s with checkpoints and {bare:.0f} "
+        f"without, a cost of {bare / kept - 1:.1%}; the target is {CHECKPOINT_TARGET:.0%}"
+    )
+
+
+def compare_verification(model: Path) -> None:
+    """Times verifying and committing a draft, in decoding steps. Each first run captures a graph."""
+    with closing(FallbackRunner(load_weights(model), Settings(gpu=True))) as runner:
+
+        def step(rows: int) -> None:
+            if rows == 1:
+                runner.extend([0])
+                return
+            runner.verify(range(rows))
+            runner.commit(rows)  # which the next step waits for
+
+        runner.extend([0] * DEPTH)
+        times = {rows: median([timed(step, rows) for _ in range(1 + 4 * ROUNDS)][1:]) for rows in (1, 4, 8)}
+        stayed_on_card(not runner.fallbacks)
+    print(
+        f"verifying 4 tokens takes {times[4] / times[1]:.2f} steps, and 8 take {times[8] / times[1]:.2f}; "
+        f"the target for 4 is {VERIFY_TARGET}"
+    )
+
+
+def measure_on_card(device: Device, model: Path, settings: Settings) -> dict[str, Any]:
+    result = measure(load_weights(model), settings, decode_tokens=128)
+    stayed_on_card(result["backend"] == device.name)
+    return result
+
+
+def benchmark(device: Device, model: Path, mixture: Path) -> None:
+    result = measure_on_card(device, model, Settings(gpu=True))
     with device.active(), torch.inference_mode():
         bandwidth = read_bandwidth(device)
         print(report(result))
@@ -112,6 +163,11 @@ def benchmark(device: Device, model: Path) -> None:
             f"decoding uses {result['decode_gb_per_sec'] * 1e9 / bandwidth:.0%} of the measured read "
             f"bandwidth, {bandwidth / 1e9:.0f} GB/s; the target is {BANDWIDTH_TARGET:.0%}"
         )
+    compare_checkpoints(model)
+    compare_verification(model)
+    print("\nwith the experts on the CPU")
+    print(report(measure_on_card(device, mixture, Settings(gpu=True, cpu_experts="all"))))
+    with device.active(), torch.inference_mode():
         compare_scans(device)
 
 
@@ -122,7 +178,7 @@ def succeeds(*arguments: str | Path) -> bool:
 def tests_pass() -> bool:
     """Side by side where possible, as most of their time goes on compiling. Each holds card memory."""
     spread = ["--numprocesses=auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
-    return succeeds("-m", "pytest", *spread, *sorted(ROOT.glob("tests/**/test_gpu*.py")))
+    return succeeds("-m", "pytest", *spread, "-m", "", *sorted(ROOT.glob("tests/**/test_gpu*.py")))
 
 
 def main() -> int:
@@ -146,7 +202,8 @@ def main() -> int:
         model = args.model or Path(folder) / "4b-Q4_K_M.gguf"
         if not args.model:
             shape_model.write("4b", "Q4_K_M", str(model))
-        benchmark(device, model)
+        shape_model.write("moe", "Q4_K_M", str(mixture := Path(folder) / "moe-Q4_K_M.gguf"))
+        benchmark(device, model, mixture)
     return 0 if passed else 1
 
 

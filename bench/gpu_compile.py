@@ -1,7 +1,7 @@
 """Compiles every launch of the published shapes ahead of time, and reports what each needs of a card.
 
     python -m bench.gpu_compile [--shapes 0.8b 4b 27b 35b-a3b] [--cards 80 86 89 90 120]
-                                [--kernels NAME...] [--types] [--json]
+                                [--kernels NAME...] [--types [TYPE...]] [--json]
 
 It needs no GPU, and TRITON_INTERPRET must be unset. It exits 1 if a kernel exceeds its card's shared
 memory, or if a kernel of a decoding step spills registers.
@@ -184,18 +184,18 @@ def record_model(backend: GpuBackend, weights: Weights, kv_type: str) -> Sequenc
     return Sequence(weights.config, backend, kv_type, mtp=True)
 
 
-def record_types(backend: GpuBackend) -> None:
-    """Every weight type, in the 4B's FFN."""
+def record_types(backend: GpuBackend, types: list[Type]) -> None:
+    """Records each weight type, in the 4B's FFN."""
     hidden, ffn, *_ = SHAPES["4b"]
     program, x, y = backend.program(), backend.buffer(MAX_ROWS, hidden), backend.buffer(MAX_ROWS, ffn)
-    for kind in formats.FORMATS:
+    for kind in types:
         up, down = (backend.matrix(blank("ffn", kind, shape)) for shape in ((ffn, hidden), (hidden, ffn)))
         program.embed(x, up)
         program.swiglu(y, x, up, up, Norm(backend.constant(np.ones(hidden, np.float32)), 1e-6))
         program.matmul(x, y, down, add=True)
 
 
-def compile_all(card: int, shapes: list[str], types: bool, only: list[str]) -> list[Compiled]:
+def compile_all(card: int, shapes: list[str], types: list[Type], only: list[str]) -> list[Compiled]:
     triton.runtime.driver.set_active(AbsentDriver(card))
     device = Compiler(card, only)
     backend = EmptyBackend(device)
@@ -205,7 +205,7 @@ def compile_all(card: int, shapes: list[str], types: bool, only: list[str]) -> l
             memory = record_model(backend, shape_weights(name), kv_type).memory
             memories += [memory] * (len(backend.programs) - len(memories))
     if types:
-        record_types(backend)
+        record_types(backend, types)
         memories.append(Memory())
     for rows in (1, FEW_ROWS, MATVEC_ROWS + 1, MAX_ROWS):
         device.decoding, known = rows <= FEW_ROWS, len(device.kernels)
@@ -222,7 +222,8 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--cards", nargs="+", type=int, choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--kernels", nargs="+", default=[], metavar="NAME", help="only these")
-    parser.add_argument("--types", action="store_true", help="also every weight type")
+    known = [kind.name for kind in formats.FORMATS]
+    parser.add_argument("--types", nargs="*", choices=known, metavar="TYPE", help="also these, or else all")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if triton.knobs.runtime.interpret:
@@ -230,7 +231,8 @@ def main() -> int:
     triton.knobs.compilation.always_compile = True  # ptxas reports spills only when it runs
     triton.knobs.nvidia.dump_ptxas_log = True
 
-    kernels = [k for card in args.cards for k in compile_all(card, args.shapes, args.types, args.kernels)]
+    types = [] if args.types is None else [Type[name] for name in args.types or known]
+    kernels = [k for card in args.cards for k in compile_all(card, args.shapes, types, args.kernels)]
     if args.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         sys.stderr.writelines(f"fails: {kernel}\n" for kernel in kernels if not kernel.acceptable)

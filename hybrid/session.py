@@ -18,7 +18,6 @@ from hybrid.modelfile.watch import WatchedFile
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
-from hybrid.runtime import footprint
 from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.stream import Events, Stream
 from hybrid.text.frontend import FrontEnd, Prepared
@@ -26,21 +25,22 @@ from hybrid.validate import check_settings
 
 
 @dataclass(frozen=True)
-class Placement:
+class Whereabouts:
     """Where a model runs, and what drafts for it."""
 
     backend: str
     backend_detail: str
     on_gpu: bool
+    placement: dict[str, Any]
     fallback_reason: str | None
     fallbacks: int
     drafting: dict[str, Any]
 
 
-def placement(engine: Engine) -> Placement:
+def whereabouts(engine: Engine) -> Whereabouts:
     runner, backend = engine.runner, engine.runner.backend
-    where = (backend.name, backend.detail, backend.on_gpu)
-    return Placement(*where, runner.fallback_reason, runner.fallbacks, engine.drafting.describe())
+    where = (backend.name, backend.detail, backend.on_gpu, runner.placement.facts())
+    return Whereabouts(*where, runner.fallback_reason, runner.fallbacks, engine.drafting.describe())
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,6 @@ class Session:
         self._reloading, self._forking_busy = threading.Lock(), False
         files = [WatchedFile(path) for path in weights.file.paths]
         with memory_errors(), ExitStack() as on_failure:
-            footprint.check_fit(weights, settings)
             engine = Engine(weights, settings)
             on_failure.callback(engine.close)
             self.front_end = front_end = FrontEnd(weights.file, settings)  # while the weights are repacked
@@ -73,7 +72,7 @@ class Session:
             on_failure.pop_all()
         self.context_length = front_end.context_length
         self.tokenizer, self.prompter = front_end.tokenizer, front_end.prompter
-        self._state: Loaded | Placement  # once closed, only where it last ran
+        self._state: Loaded | Whereabouts  # once closed, only where it last ran
         self._adopt(Loaded(weights, engine, files))
 
     def _adopt(self, loaded: Loaded) -> None:
@@ -107,8 +106,8 @@ class Session:
         return self._loaded.engine
 
     @property
-    def _placement(self) -> Placement:
-        return placement(state.engine) if isinstance(state := self._state, Loaded) else state
+    def _whereabouts(self) -> Whereabouts:
+        return whereabouts(state.engine) if isinstance(state := self._state, Loaded) else state
 
     @property
     def weights(self) -> Weights:
@@ -116,27 +115,32 @@ class Session:
 
     @property
     def backend(self) -> str:
-        return self._placement.backend
+        return self._whereabouts.backend
 
     @property
     def backend_detail(self) -> str:
-        return self._placement.backend_detail
+        return self._whereabouts.backend_detail
 
     @property
     def on_gpu(self) -> bool:
-        return self._placement.on_gpu
+        return self._whereabouts.on_gpu
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """Which of the model's parts are on the GPU now."""
+        return self._whereabouts.placement
 
     @property
     def fallback_reason(self) -> str | None:
-        return self._placement.fallback_reason
+        return self._whereabouts.fallback_reason
 
     @property
     def fallbacks(self) -> int:
-        return self._placement.fallbacks
+        return self._whereabouts.fallbacks
 
     @property
     def drafting(self) -> dict[str, Any]:
-        return self._placement.drafting
+        return self._whereabouts.drafting
 
     @property
     def busy(self) -> bool:
@@ -217,7 +221,7 @@ class Session:
         """Stops any request, saves the cache and frees the model. Also done at exit, or once unreferenced."""
         self._dropped.detach()
         if isinstance(state := self._state, Loaded):
-            last = placement(state.engine)
+            last = whereabouts(state.engine)
             with memory_errors():
                 if not state.engine.mutex.disowned:
                     state.engine.close()

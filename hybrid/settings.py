@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from os import PathLike
+from typing import Literal
 
 HOST_BACKENDS = ("cpu", "numpy")
 BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
@@ -34,3 +35,6 @@ class Settings:
     )
     images: bool = True  # False neither downloads nor loads a tower, and refuses pictures
     image_tokens: int = IMAGE_TOKENS  # the most for one picture
+    gpu_layers: int | None = None  # the last so many go on the card; None: as many as fit
+    cpu_experts: int | Literal["all"] | None = None  # layers whose routed experts stay on the CPU
+    gpu_memory: int | None = None  # bytes of the card that the model may take

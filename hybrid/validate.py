@@ -40,6 +40,8 @@ COUNT: Range = (Integral, 0, math.inf)
 BIAS: Range = (Real, -10_000, 10_000)
 SETTING_RANGES: dict[str, Range] = {
     "device": COUNT,
+    "gpu_layers": COUNT,
+    "gpu_memory": (Integral, 1, math.inf),
     "threads": (Integral, 1, MAX_THREADS),
     "context_length": (Integral, 2, 2**31 - 1),
     "cache_ram": COUNT,
@@ -96,6 +98,10 @@ def check_settings(settings: Settings) -> None:
         raise UsageError("--no-images contradicts --mmproj")
     if settings.gpu and settings.backend in HOST_BACKENDS:
         raise UsageError(f"--gpu contradicts --backend {settings.backend}")
+    if settings.cpu_experts not in (None, "all") and (wrong := fault(settings.cpu_experts, COUNT)):
+        raise UsageError(f"--cpu-experts {wrong}, or all")
+    if settings.gpu_layers == 0 and (settings.gpu or settings.backend == "cuda"):
+        raise UsageError(f"--gpu-layers 0 contradicts {'--gpu' if settings.gpu else '--backend cuda'}")
     for name in ("backend", "draft_backend"):
         if settings.gpu is False and getattr(settings, name) == "cuda":
             raise UsageError(f"--no-gpu contradicts {flag(name)} cuda")

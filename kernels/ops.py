@@ -43,6 +43,9 @@ class State(Protocol):
 
     def write(self, values: Floats) -> None: ...
 
+    def clear(self) -> None:
+        """Sets the values to zero."""
+
 
 class KV(Protocol):
     """One attention layer's keys and values.

@@ -134,6 +134,9 @@ class HostState:
     def write(self, values: Floats) -> None:
         self.values[...] = values
 
+    def clear(self) -> None:
+        self.values.fill(0)
+
 
 class HostKV:
     """Keys and values in float32 where other back ends keep 16 bits, so the reference adds no rounding."""

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from hybrid.runtime.fallback import card_present
+from hybrid.runtime.devices import card_present
 
 ORACLE = Path(__file__).resolve().parents[2] / "shared" / "oracle"
 

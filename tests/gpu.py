@@ -11,7 +11,7 @@ import pytest
 
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
-from hybrid.runtime.fallback import card_present
+from hybrid.runtime.devices import card_present
 
 pytest.importorskip("triton")
 
@@ -34,8 +34,10 @@ with triton_mode():
     from hybrid.kernels.gpu import backend as backend
     from hybrid.kernels.gpu import formats as formats
     from hybrid.kernels.gpu import memory as memory
+    from hybrid.kernels.gpu.device import Device as Device
     from hybrid.kernels.gpu.device import open_device
     from hybrid.runtime import gpu_check as gpu_check
+    from hybrid.runtime import gpu_load as gpu_load
 
 
 first_call, called = InterpretedFunction.__call__, set()
@@ -88,11 +90,11 @@ def random_tensor(kind, *shape, seed=0):
     return Tensor("w", kind, pool[picks].reshape(*shape[:-1], -1))
 
 
-def tiny_hybrid(folder):
+def tiny_hybrid(folder, kinds=("linear_attention", "full_attention")):
     """One layer of each kind, one head of each kind, and a draft head: the interpreter is slow."""
     from tests.models import build
 
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     heads |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    layers = {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
     return build(folder, "dense", mtp=True, **heads, **layers)

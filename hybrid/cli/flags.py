@@ -35,6 +35,12 @@ def at_least(least: int) -> Callable[[str], int]:
     return count
 
 
+def count_or_all(text: str) -> int | str:
+    if not re.fullmatch(r"all|\d{1,9}", text):
+        raise ArgumentTypeError(f"{text!r} is neither a number of layers nor all")
+    return text if text == "all" else int(text)
+
+
 def switch(text: str) -> bool:
     if text not in ("on", "off"):
         raise ArgumentTypeError(f"{text!r} is neither on nor off")
@@ -61,10 +67,13 @@ def as_json(parser: ArgumentParser) -> None:
 def backend(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("back end")
     add, either = group.add_argument, group.add_mutually_exclusive_group().add_argument
-    add("--backend", choices=BACKENDS, help="auto takes a GPU when one works and the model fits")
+    add("--backend", choices=BACKENDS, help="auto puts as much as fits on a GPU, if one works")
     either("--gpu", action="store_const", const=True, help="fail if no GPU can be used")
     either("--no-gpu", dest="gpu", action="store_const", const=False, help="never touch a GPU")
     add("--device", type=int, metavar="N", help="the GPU to use (default: 0)")
+    add("--gpu-layers", type=int, metavar="N", help="layers on the GPU (default: as many as fit)")
+    add("--cpu-experts", type=count_or_all, metavar="N|all", help="layers whose experts stay on the CPU")
+    add("--gpu-memory", type=size, metavar="SIZE", help="the most GPU memory to take, such as 10G")
     add("--threads", type=int, metavar="N", help="CPU threads (default: the physical cores)")
     add("--kv-type", choices=KV_TYPES, help="auto takes 16 bits an element, and q8_0 half that")
 

@@ -6,7 +6,6 @@ from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.cli.files import read_text
 from hybrid.modelfile.weights import load_weights
-from hybrid.runtime import footprint
 
 
 def perplexity(args: Namespace) -> None:
@@ -25,7 +24,6 @@ def bench(args: Namespace) -> None:
 
     settings = flags.settings_of(args)
     weights = load_weights(hub.resolve(args.model, args.offline))
-    footprint.check_fit(weights, settings)
     result = measure(weights, settings, args.prompt_tokens, args.decode_tokens, args.depth, args.profile)
     if args.json:
         terminal.say_json({"model": args.model} | result)

@@ -6,11 +6,14 @@ from dataclasses import asdict
 from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.display import format_bytes
+from hybrid.errors import BackendError
 from hybrid.hub.names import tower_beside
 from hybrid.modelfile.describe import describe, report
-from hybrid.modelfile.weights import read_weights
-from hybrid.runtime import footprint
-from hybrid.settings import DRAFT_MODES
+from hybrid.modelfile.weights import Weights, read_weights
+from hybrid.runtime import fallback, footprint
+from hybrid.runtime.devices import allows_card, wants_card, warn_of_gpu_settings
+from hybrid.runtime.placement import Needs, Placement, first_context, place
+from hybrid.settings import DRAFT_MODES, Settings
 
 
 def pull(args: Namespace) -> None:
@@ -46,15 +49,33 @@ def inspect(args: Namespace) -> None:
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
     file, tower = hub.peek_with_tower(args.model, settings)
-    needs = footprint.plan(read_weights(file), settings, tower)
-    if settings.gpu or settings.backend == "cuda":
-        terminal.complain("the plan is for this machine's main memory, not its GPU's", "warning")
+    weights = read_weights(file)
+    placement = planned_placement(weights, settings, footprint.tower_bytes(tower, settings))
+    needs = footprint.plan(weights, settings, tower, placement)
     if settings.draft not in DRAFT_MODES:
         terminal.complain(f"the plan leaves out the draft model; add that of {settings.draft}", "warning")
     if args.json:
-        terminal.say_json(asdict(needs))
+        terminal.say_json(asdict(needs) | {"placement": placement.facts()})
     else:
-        terminal.say(footprint.report(needs))
+        heading = f"{placement}.\nIn main memory:\n" if placement.gpu_layers else ""
+        terminal.say(heading + footprint.report(needs))
+
+
+def planned_placement(weights: Weights, settings: Settings, tower_bytes: int) -> Placement:
+    """Places the model on a card of `--gpu-memory`, or else on the card at hand."""
+    c = weights.config
+    if not (allows_card(settings) if settings.gpu_memory else wants_card(settings)):
+        warn_of_gpu_settings(settings)
+        return Placement.on_host(c)
+    mtp = c.mtp and settings.draft in ("auto", "mtp") and settings.draft_max != 0
+    try:
+        room = settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
+        return place(weights, settings, Needs(first_context(c, settings), mtp, tower_bytes), room)
+    except (BackendError, RuntimeError) as error:  # torch raises the second for a faulty driver
+        terminal.complain(
+            f"the plan is for the CPU, as the GPU cannot be used: {fallback.describe(error)}", "warning"
+        )
+        return Placement.on_host(c)
 
 
 def convert(args: Namespace) -> None:

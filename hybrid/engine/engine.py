@@ -62,6 +62,7 @@ class Engine:
         pieces: list[Event] = []
         try:
             self.runner.retry_gpu()
+            self.runner.make_room(len(prepared.prompt.tokens))
             with closing(self._respond(prepared, cancel)) as events:
                 for event in events:
                     if isinstance(event, Finished):

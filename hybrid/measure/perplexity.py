@@ -12,7 +12,6 @@ from hybrid.display import progress
 from hybrid.errors import RequestError, UsageError
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import load_weights
-from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.runner import Runner
@@ -37,7 +36,6 @@ def perplexity(model: str, text: str, settings: Settings, window: int = 512) -> 
     if window < 2:
         raise UsageError(f"the window is {window}; it must be at least 2 tokens")
     weights = load_weights(hub.resolve(model, settings.offline))
-    footprint.check_fit(weights, settings)
     tokenizer = Tokenizer(weights.file.metadata)
     start = [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
     tokens = start + tokenizer.encode(text)

@@ -1,7 +1,11 @@
-"""Chooses and opens a back end that runs on the host."""
+"""Finds out whether to try a card, and opens a back end that runs on the host."""
 
+import ctypes
 import logging
 import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from hybrid import host
 from hybrid.display import format_bytes
@@ -11,12 +15,52 @@ from hybrid.kernels.cpu import CpuBackend, Mapped, abi
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.modelfile.weights import Weights
+from hybrid.runtime import footprint
 from hybrid.settings import Settings
+from hybrid.validate import flag
 
 log = logging.getLogger(__name__)
 
 # Packed weights cannot be paged out to their file, so they may take only this share of the free memory.
 PACKED_SHARE = 0.85
+CUDA_STUB_LIBRARY, CUDA_NO_DEVICE = 34, 100
+
+
+def card_present() -> bool:
+    """Asks the NVIDIA driver, which honours CUDA_VISIBLE_DEVICES. Importing torch would take seconds."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) not in (CUDA_STUB_LIBRARY, CUDA_NO_DEVICE)
+
+
+def insists_on_card(settings: Settings) -> bool:
+    return bool(settings.gpu) or settings.backend == "cuda"
+
+
+def allows_card(settings: Settings) -> bool:
+    return settings.gpu is not False and settings.backend in ("auto", "cuda") and settings.gpu_layers != 0
+
+
+def wants_card(settings: Settings) -> bool:
+    return insists_on_card(settings) or (allows_card(settings) and card_present())
+
+
+def warn_of_gpu_settings(settings: Settings) -> None:
+    for name in ("device", "gpu_layers", "cpu_experts", "gpu_memory"):
+        if getattr(settings, name):
+            log.warning("%s has no effect: this model runs on the CPU", flag(name))
+
+
+def open_host_part(
+    weights: Weights, settings: Settings, on_host: Callable[[str], bool], held: Iterable[tuple[str, ...]]
+) -> Backend:
+    """Opens a back end for the host's tensors, if they fit beside those that it has `held` already."""
+    wanted = set(filter(on_host, weights.tensors)).difference(*held)
+    footprint.check_fit(weights, wanted.__contains__)
+    part = replace(weights, tensors={name: weights.tensors[name] for name in wanted})
+    return open_host_backend(part, settings)
 
 
 def open_host_backend(weights: Weights, settings: Settings) -> Backend:

@@ -1,50 +1,68 @@
-"""Chooses between GPU and CPU, and moves a sequence to the CPU when the GPU fails under it."""
+"""Moves a sequence between the GPU and the CPU: as it outgrows the card, and when the card fails under it."""
 
 import contextlib
-import ctypes
 import logging
-import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 from hybrid.errors import BackendError, HybridError, UsageError
 from hybrid.kernels.ops import Backend
+from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime.devices import open_host_backend
+from hybrid.runtime.devices import insists_on_card, open_host_part, wants_card, warn_of_gpu_settings
+from hybrid.runtime.model import Matrices
+from hybrid.runtime.placement import Needs, Placement, first_context, next_context
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.snapshot import Segment, Snapshot
 from hybrid.settings import Settings
+
+if TYPE_CHECKING:
+    from hybrid.runtime.gpu_load import GpuModel
 
 log = logging.getLogger("hybrid.gpu")
 T = TypeVar("T")
 
 FIRST_RETRY, LONGEST_RETRY = 10.0, 1800.0  # seconds; the wait doubles with each failure
-CUDA_STUB_LIBRARY, CUDA_NO_DEVICE = 34, 100
 
 
-def card_present() -> bool:
-    """Asks the NVIDIA driver, which honours CUDA_VISIBLE_DEVICES. Importing torch would take seconds."""
+def gpu_loader() -> ModuleType:
+    """Imports the code that needs torch, which takes seconds."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return driver.cuInit(0) not in (CUDA_STUB_LIBRARY, CUDA_NO_DEVICE)
-
-
-def open_gpu(weights: Weights, settings: Settings, mtp: bool) -> Runner:
-    try:
-        from hybrid.runtime.gpu_check import checked_gpu_runner
+        from hybrid.runtime import gpu_load
     except ModuleNotFoundError as error:
         raise BackendError(f"{error.name} is not installed; install the extra hybrid[gpu]") from None
-    return checked_gpu_runner(weights, settings, mtp)
+    return gpu_load
 
 
-def describe(error: Exception) -> str:
-    """Sums an error up in one line, since CUDA's and Triton's messages run to pages."""
-    line = str(error).strip().partition("\n")[0][:300]
-    return line if isinstance(error, HybridError) else f"{type(error).__name__}: {line}"
+def open_gpu(
+    weights: Weights, settings: Settings, needs: Needs, held: Matrices, last: "GpuModel | None" = None
+) -> "GpuModel":
+    model: GpuModel = gpu_loader().GpuModel(weights, settings, needs, held, last)
+    return model
+
+
+def describe(error: BaseException) -> str:
+    """Sums an error up in one line, since CUDA's and Triton's messages run to pages.
+
+    Triton's begin with the kernel's source. The reason is in `error_message`, or in the error's cause.
+    """
+    if isinstance(error, HybridError):
+        return str(error)
+    if error.__cause__:
+        return f"{type(error).__name__}, from {describe(error.__cause__)}"
+    reason = getattr(error, "error_message", None)
+    line = " ".join(reason.split()) if reason else str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:300]}"
+
+
+class NoBackend(NumpyBackend):
+    """Stands in from the GPU's failure until a back end has opened on the host. It runs nothing."""
+
+    name = detail = arithmetic = "none"
 
 
 class StateLost(Exception):
@@ -64,33 +82,46 @@ class FallbackRunner:
 
     backend: Backend
 
-    def __init__(self, weights: Weights, settings: Settings, mtp: bool = False, replay: bool = True) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        settings: Settings,
+        mtp: bool = False,
+        replay: bool = True,
+        tower_bytes: int = 0,
+    ) -> None:
+        """`tower_bytes` is the room that a vision tower needs, if it is to run on the card."""
         self.config, self.kv_type, self.mtp = weights.config, settings.kv_type, mtp
         self.fallback_reason: str | None = None  # why it is on the CPU, while it is
         self.fallbacks = 0
+        self.backend, self.placement = NoBackend(), Placement.on_host(self.config)
         self._weights, self._settings, self._replay = weights, settings, replay
+        self._needs = Needs(first_context(self.config, settings), mtp, tower_bytes)
         self._runner: Runner | None = None
-        self.on_triton = False
+        self._gpu: GpuModel | None = None
+        self._held: Matrices = {}  # the host's part of the last model, until the next has taken it over
         self._verified: list[int] = []
         self._wait, self._retry_at = FIRST_RETRY, 0.0
 
-        insists = settings.gpu or settings.backend == "cuda"
-        refuses = settings.gpu is False or settings.backend not in ("auto", "cuda")
-        if insists or (not refuses and card_present()):
+        if wants_card(settings):
+            if settings.cpu_experts and not self.config.experts:
+                log.warning("--cpu-experts has no effect: this model has no experts")
             try:
-                self._use_gpu(open_gpu(weights, settings, mtp))
+                self._use_gpu(open_gpu(weights, settings, self._needs, {}))
                 return
             except UsageError:
                 raise
             except Exception as error:
-                if insists:
+                if insists_on_card(settings):
                     raise BackendError(f"the GPU cannot be used: {describe(error)}") from error
                 self._leave_gpu(f"at load: {describe(error)}")
         else:
-            if settings.device:
-                log.warning("--device %d has no effect: this model runs on the CPU", settings.device)
-            self.backend = open_host_backend(weights, settings)
+            warn_of_gpu_settings(settings)
         self._current()
+
+    @property
+    def on_triton(self) -> bool:
+        return self._gpu is not None
 
     @property
     def tokens(self) -> list[int]:
@@ -98,14 +129,14 @@ class FallbackRunner:
         return runner.tokens if runner else []
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._call("in prefill", lambda runner: runner.advance(tokens))
+        self._call("in prefill", lambda runner: runner.advance(tokens), rows=len(tokens))
 
     def extend(self, tokens: Sequence[int]) -> Floats:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
-        return self._call(stage, lambda runner: runner.extend(tokens))
+        return self._call(stage, lambda runner: runner.extend(tokens), rows=len(tokens))
 
     def verify(self, tokens: Sequence[int]) -> Floats:
-        logits = self._call("in decoding", lambda runner: runner.verify(tokens))
+        logits = self._call("in decoding", lambda runner: runner.verify(tokens), rows=len(tokens))
         self._verified = list(tokens)
         return logits
 
@@ -122,39 +153,56 @@ class FallbackRunner:
         return self._call("on taking a checkpoint", lambda runner: runner.snapshot(shared))
 
     def restore(self, snapshot: Snapshot) -> None:
+        self.make_room(len(snapshot.tokens))
         self._call("on restoring a checkpoint", lambda runner: runner.restore(snapshot), needs_state=False)
 
     def reset(self) -> None:
         if self._runner:
             self._runner.reset()
 
+    def make_room(self, tokens: int) -> None:
+        """Readies the card for a sequence of this length, in one move. A failure may empty the state."""
+        if self._gpu:
+            self._call(
+                "on making room", lambda runner: None, needs_state=False, rows=tokens - len(self.tokens)
+            )
+
     def retry_gpu(self) -> None:
         """Moves the sequence back to the GPU, if it left one and has waited long enough."""
         if self.fallback_reason is None or time.monotonic() < self._retry_at:
             return
-        host, gpu = self.backend, None
+        host, gpu = self._runner, None
         try:
-            gpu = open_gpu(self._weights, self._settings, self.mtp)
+            self.backend.wait()
+            context = max(self._needs.context, next_context(self.config, self._settings, len(self.tokens)))
+            held = host.model.matrices if host else self._held
+            gpu = open_gpu(self._weights, self._settings, replace(self._needs, context=context), held)
             if self.tokens:
-                gpu.restore(self.snapshot())
+                gpu.runner.restore(self.snapshot())
         except Exception as error:
             if gpu:
-                gpu.close()
+                gpu.runner.close()
             log.info("the GPU is still unusable: %s", describe(error))
             self._back_off()
             return
         self._use_gpu(gpu)
-        host.close()
-        log.info("back on the GPU, %s", gpu.backend.detail)
+        if host:
+            host.close()
+        log.info("back on the GPU, %s", self.backend.detail)
 
     def close(self) -> None:
-        self._runner, self.on_triton = None, False
+        self._runner, self._gpu, self._held = None, None, {}
         self.backend.close()
 
     def _current(self) -> Runner:
         """Returns the runner. The CPU's is made on demand, so a failure to make it costs one request."""
         if self._runner is None:
-            self._runner = Runner(self._weights, self.backend, self.kv_type, self.mtp)
+            if isinstance(self.backend, NoBackend):
+                self.backend = open_host_part(
+                    self._weights, self._settings, self.placement.on_cpu, self._held
+                )
+            self._runner = Runner(self._weights, self.backend, self.kv_type, self.mtp, self._held)
+            self._held = {}
         return self._runner
 
     def _call(
@@ -163,19 +211,28 @@ class FallbackRunner:
         step: Callable[[Runner], T],
         again: Callable[[Runner], T] | None = None,
         needs_state: bool = True,
+        rows: int = 0,
     ) -> T:
-        """Runs `step`. If the GPU fails, moves to the CPU, replays, and runs `again` (or `step`) there."""
-        runner = self._current()
-        if not self.on_triton:
+        """Runs `step`, which adds `rows` tokens.
+
+        If the GPU fails, moves to the CPU, replays, and runs `again` (or `step`) there.
+        """
+        runner, gpu = self._current(), self._gpu
+        if gpu is None:
             return step(runner)
         held, count = runner.tokens, len(runner.tokens)
         try:
-            return step(runner)
+            if count + rows > self.placement.gpu_context:
+                self._grow(gpu, count + rows)
+            return step(self._current())
+        except MemoryError:  # the host's, which more of the model would only make worse
+            raise
         except Exception as error:
             if isinstance(error, ValueError) and runner.tokens is held:  # refused before any work
                 raise
-            reason = f"{stage}: {describe(error)}"
-        self._leave_gpu(reason)
+            if self._gpu is None:  # it has left the card already
+                raise
+            self._leave_gpu(f"{stage}: {describe(error)}")
         runner = self._current()
         if needs_state and not self._replay:
             raise StateLost(held[:count])
@@ -183,20 +240,44 @@ class FallbackRunner:
             runner.extend(held[:count])
         return (again or step)(runner)
 
-    def _use_gpu(self, runner: Runner) -> None:
-        self._runner, self.on_triton = runner, True
-        self.backend, self.fallback_reason = runner.backend, None
+    def _grow(self, gpu: "GpuModel", tokens: int) -> None:
+        """Makes room on the card for a longer sequence, moving weights to the CPU if it must."""
+        context = next_context(self.config, self._settings, tokens)
+        if gpu.extend_context(context):
+            self.placement = gpu.placement
+            return
+        log.warning("making room on the GPU for %d tokens: more of the model moves to the CPU", context)
+        snapshot = gpu.runner.snapshot()
+        self._close_gpu()
+        try:
+            needs = replace(self._needs, context=context)
+            self._use_gpu(open_gpu(self._weights, self._settings, needs, self._held, gpu))
+        except Exception as error:
+            self._leave_gpu(f"on making room: {describe(error)}")
+        self._current().restore(snapshot)
+
+    def _use_gpu(self, gpu: "GpuModel") -> None:
+        self._runner, self._gpu, self._held = gpu.runner, gpu, {}
+        self.backend, self.placement, self.fallback_reason = gpu.runner.backend, gpu.placement, None
+        whole = not (gpu.placement.cpu_layers or gpu.placement.cpu_experts)
+        log.log(logging.INFO if whole else logging.WARNING, "%s", gpu.placement)
+
+    def _close_gpu(self) -> None:
+        """Frees the card, and keeps the matrices that the host holds."""
+        gpu, self._gpu, self._runner = self._gpu, None, None
+        if gpu:
+            matrices = gpu.runner.model.matrices
+            self._held = {names: matrices[names] for names in matrices if gpu.placement.on_cpu(names[0])}
+            with contextlib.suppress(Exception):  # a lost card may refuse even this
+                gpu.runner.close()
 
     def _leave_gpu(self, reason: str) -> None:
-        """Switches to the CPU. The attributes change first, so that `/health` shows it during the move."""
-        failed, self._runner, self.on_triton = self._runner, None, False
+        """Gives up the card. The attributes change first, so that `/health` shows it during the move."""
+        self.backend, self.placement = NoBackend(), Placement.on_host(self.config)
         self.fallback_reason = f"the GPU failed {reason}"
         self.fallbacks += 1
-        self.backend = open_host_backend(self._weights, self._settings)
         log.warning("%s; continuing on the CPU", self.fallback_reason)
-        if failed:
-            with contextlib.suppress(Exception):  # a lost card may refuse even this
-                failed.close()
+        self._close_gpu()
         self._back_off()
 
     def _back_off(self) -> None:

@@ -1,7 +1,8 @@
 """Works out how much memory a model needs, and whether it fits."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from hybrid import host
 from hybrid.display import format_bytes
@@ -10,6 +11,7 @@ from hybrid.modelfile.config import Config
 from hybrid.modelfile.tower import TowerWeights
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.placement import Placement
 from hybrid.settings import Settings
 from hybrid.vision.tower import working_bytes
 
@@ -39,14 +41,19 @@ class Plan:
     vision: int = 0  # the tower and the work on one picture, from the first picture on
 
 
-def weight_bytes(weights: Weights) -> int:
-    return sum(tensor.data.nbytes for tensor in weights.tensors.values())
+def everything(name: str) -> bool:
+    return True
 
 
-def weights_per_token(weights: Weights) -> int:
+def weight_bytes(weights: Weights, counted: Callable[[str], bool] = everything) -> int:
+    return sum(tensor.data.nbytes for name, tensor in weights.tensors.items() if counted(name))
+
+
+def weights_per_token(weights: Weights, counted: Callable[[str], bool] = everything) -> int:
     """Counts the bytes that one token reads: not unchosen experts, an untied table or a draft head."""
     c, total = weights.config, 0
-    for name, tensor in weights.tensors.items():
+    for name in filter(counted, weights.tensors):
+        tensor = weights.tensors[name]
         if name.startswith(f"blk.{c.layers}.") or (name == "token_embd" and "output" in weights.tensors):
             continue
         total += tensor.data.nbytes * c.top_k // c.experts if name.endswith("_exps") else tensor.data.nbytes
@@ -81,27 +88,39 @@ def cache_budget(weights: Weights, settings: Settings) -> int:
     return min(max(left // 8, min(room // 5, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
 
 
-def can_run(weights: Weights) -> bool:
+def can_run(weights: Weights, counted: Callable[[str], bool]) -> bool:
     """Tells whether the model can run at all, if only from its file's mapping.
 
     The file is mapped already, so no `ulimit` counts it again. KV grows with use, and is left out.
     """
     private = state_bytes(weights.config) + buffer_bytes(weights.config)
-    return weights_per_token(weights) + private <= host.physical() and private <= host.available()
+    return weights_per_token(weights, counted) + private <= host.physical() and private <= host.available()
 
 
-def plan(weights: Weights, settings: Settings, tower: TowerWeights | None = None) -> Plan:
-    """Sizes a session from the header. Nothing is loaded, and nothing refused."""
-    c, room = weights.config, host.available()
+def tower_bytes(tower: TowerWeights | None, settings: Settings) -> int:
+    """Counts a tower's weights and its work on one picture."""
+    return 2 * tower.parameters + working_bytes(tower.config, settings.image_tokens) if tower else 0
+
+
+def plan(
+    weights: Weights,
+    settings: Settings,
+    tower: TowerWeights | None = None,
+    placement: Placement | None = None,
+) -> Plan:
+    """Sizes the host's part of a session from the header. Nothing is loaded, and nothing refused."""
+    c, room, counted = weights.config, host.available(), placement.on_cpu if placement else everything
+    if placement and placement.gpu_layers:
+        c = replace(c, recurrent=c.recurrent[: placement.cpu_layers], mtp=False)
     context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
-    size, cache = weight_bytes(weights), cache_budget(weights, settings)
+    size, cache = weight_bytes(weights, counted), cache_budget(weights, settings)
     buffers = buffer_bytes(c) + PROGRAM
-    vision = 2 * tower.parameters + working_bytes(tower.config, settings.image_tokens) if tower else 0
+    vision = 0 if placement and placement.gpu_tower else tower_bytes(tower, settings)
     fixed = size + state_bytes(c) + cache + buffers + vision
     return Plan(
         context_length=context,
         weights=size,
-        weights_per_token=weights_per_token(weights),
+        weights_per_token=weights_per_token(weights, counted),
         state=state_bytes(c),
         kv=context * per_token,
         cache=cache,
@@ -109,7 +128,7 @@ def plan(weights: Weights, settings: Settings, tower: TowerWeights | None = None
         total=fixed + context * per_token,
         available=room,
         fits=fixed + context * per_token <= room,
-        runs=can_run(weights),
+        runs=can_run(weights, counted),
         tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
         vision=vision,
     )
@@ -143,20 +162,18 @@ def report(p: Plan) -> str:
     )
 
 
-def check_fit(weights: Weights, settings: Settings) -> None:
-    """Refuses a model that cannot run even from its file's mapping."""
-    if settings.gpu or settings.backend == "cuda":
-        return
+def check_fit(weights: Weights, counted: Callable[[str], bool] = everything) -> None:
+    """Refuses a model whose `counted` tensors, the host's, cannot run even from the file's mapping."""
     c, room = weights.config, host.physical()
-    read, private = weights_per_token(weights), state_bytes(c) + buffer_bytes(c)
-    if not can_run(weights):
+    read, private = weights_per_token(weights, counted), state_bytes(c) + buffer_bytes(c)
+    if not can_run(weights, counted):
         raise BackendError(
             f"{weights.file.paths[0].name} does not fit in memory: it needs {format_bytes(read + private)} "
             f"({format_bytes(read)} of weights for each token, {format_bytes(private)} of state and "
             f"buffers), and {format_bytes(host.available())} is available; choose a smaller model or "
             "quantisation, or free some memory"
         )
-    size = sum(tensor.data.nbytes for name, tensor in weights.tensors.items() if name != "token_embd")
+    size = weight_bytes(weights, lambda name: counted(name) and name != "token_embd")
     if size + private > room:
         log.warning(
             "%s of weights exceed the %s available: expect waits for the disk",

@@ -1,95 +1,157 @@
-"""Loads a model onto the GPU, and checks the result before any reply depends on it."""
+"""Checks a card's kernels against the CPU's at start-up, before any reply depends on them."""
 
 import contextlib
-import logging
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 
+import gguf
 import numpy as np
 
-from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.kernels.gpu.backend import GpuBackend
-from hybrid.kernels.gpu.device import FEW_ROWS, Device, open_device
-from hybrid.kernels.gpu.formats import packed_bytes
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.gpu.device import open_device
+from hybrid.kernels.gpu.formats import MAX_ROWS, PAGE
+from hybrid.kernels.gpu.linear import MATVEC_ROWS
+from hybrid.kernels.kv_types import kv_floats
+from hybrid.kernels.ops import Attention, Backend, Buffer, Delta, Memory, Program, Span, Step, text_positions
+from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
 from hybrid.runtime.devices import open_host_backend
+from hybrid.runtime.model import delta_in_width
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 
-log = logging.getLogger("hybrid.gpu")
+SAMPLE_VOCAB, SAMPLE_FFN = 1024, 2048
+# The first has several chunks of the scan, the second begins from a state and has many tiles of keys.
+PREFILLS = (100, MAX_ROWS, 88)
+DEEP = 2 * PAGE + 50  # from here on, each of decoding's splits has a second tile of keys
+# Of a result's length. The CPU's int8 activations move a model's by a few hundredths, which would hide some
+# faults in a mixer. So each mixer also runs alone, on the same input on both sides.
+MODEL_TOLERANCE, MIXER_TOLERANCE = 0.2, 0.03
+# The sample's state fades slowly. It is then much of the scan's output, and that output is never so near zero
+# that its norm magnifies rounding.
+WEAK_DECAY = {"ssm_a": -0.02, "ssm_dt.bias": 0.0}
 
-LEAST_CONTEXT = 4096  # tokens whose keys and values must fit beside the weights
-SPARE_BYTES = 384 << 20  # compiled kernels, graphs, and the slab being repacked
-SAMPLE_VOCAB = 1024
-# Of the logits' length. The CPU's int8 activations add a few hundredths; a faulty kernel adds about 1.
-TOLERANCE = 0.2
-
-
-def checked_gpu_runner(weights: Weights, settings: Settings, mtp: bool) -> Runner:
-    """Loads the model onto the GPU and checks it. On failure, nothing stays on the card."""
-    device = open_device(settings.device)
-    check_fit(device, weights, settings, mtp)
-    log.info("loading onto %s; a model's first start also compiles its kernels", device.detail)
-    check_against_cpu(sample_of(weights), settings)
-    with contextlib.ExitStack() as on_failure:
-        backend = on_failure.enter_context(contextlib.closing(GpuBackend(device)))
-        runner = Runner(weights, backend, settings.kv_type, mtp)
-        if device.on_gpu:  # the interpreter has no graphs, and nothing to compile
-            check_replay(runner)
-        on_failure.pop_all()
-    return runner
+Results = Iterator[tuple[str, Floats]]
 
 
-def check_fit(device: Device, weights: Weights, settings: Settings, mtp: bool) -> None:
-    c, free = weights.config, device.free_bytes()
-    unused = () if mtp else f"blk.{c.layers}."
-    size = sum(packed_bytes(t) for name, t in weights.tensors.items() if not name.startswith(unused))
-    context = min(LEAST_CONTEXT, settings.context_length or c.context_length)
-    rest = footprint.state_bytes(c) + context * footprint.kv_bytes_per_token(c, settings)
-    rest += 3 * footprint.buffer_bytes(c) + SPARE_BYTES  # the kernels' scratch is about twice the buffers
-    if free is not None and size + rest > free:
-        raise BackendError(
-            f"the model needs {format_bytes(size + rest)} ({format_bytes(size)} of weights), and "
-            f"{device.detail} has {format_bytes(free)} free"
-        )
+def sample_layers(weights: Weights) -> list[int]:
+    """Picks a layer for each kind of mixer and each type of weight."""
+    c, seen, layers = weights.config, set[object](), list[int]()
+    for layer, recurrent in enumerate(c.recurrent):
+        own = (t for name, t in weights.tensors.items() if name.startswith(f"blk.{layer}."))
+        if not (traits := {("recurrent", recurrent), *((t.type, len(t.shape)) for t in own)}) <= seen:
+            seen |= traits
+            layers.append(layer)
+    return layers
 
 
 def sample_of(weights: Weights) -> Weights:
-    """Cuts out the first layer of each kind, with few tokens and experts, for the CPU to run quickly."""
-    c = weights.config
-    layers = sorted(c.recurrent.index(kind) for kind in set(c.recurrent))
-    tensors = {name: t for name, t in weights.tensors.items() if not name.startswith("blk.")}
-    for name in tensors.keys() & {"token_embd", "output"}:
-        tensors[name] = tensors[name].rows(slice(SAMPLE_VOCAB))
+    """Cuts out a few layers, with few tokens and experts and a narrow FFN, for the CPU to run quickly."""
+    c, layers = weights.config, sample_layers(weights)
+    config = replace(c, vocab=min(c.vocab, SAMPLE_VOCAB), ffn=min(c.ffn, SAMPLE_FFN), experts=c.top_k)
+    config = replace(config, recurrent=tuple(c.recurrent[layer] for layer in layers), mtp=False)
+
+    def cut(name: str, t: Tensor) -> Tensor:
+        if name in WEAK_DECAY:
+            return Tensor(name, Type.F32, np.full(t.shape, WEAK_DECAY[name], np.float32).view(np.uint8))
+        if name in ("token_embd", "output"):
+            return t.rows(slice(config.vocab))
+        if name.endswith("_exps") or name == "ffn_gate_inp":
+            return replace(t, data=t.data[: c.top_k])  # all get chosen, so rounding cannot choose differently
+        if name.removesuffix("_shexp") in ("ffn_gate", "ffn_up"):
+            return t.rows(slice(config.ffn))
+        if name.removesuffix("_shexp") == "ffn_down":
+            block, size = gguf.GGML_QUANT_SIZES[t.type]
+            return replace(t, data=t.data[:, : config.ffn // block * size])
+        return t
+
+    tensors = {name: cut(name, t) for name, t in weights.tensors.items() if not name.startswith("blk.")}
     for index, layer in enumerate(layers):
         for name, t in weights.tensors.items():
             if (short := name.removeprefix(f"blk.{layer}.")) != name:
-                # Every expert that is left gets chosen, so rounding cannot choose differently.
-                routed = short.endswith("_exps") or short == "ffn_gate_inp"
-                tensors[f"blk.{index}.{short}"] = replace(t, data=t.data[: c.top_k]) if routed else t
-    kinds = tuple(c.recurrent[layer] for layer in layers)
-    config = replace(c, vocab=min(c.vocab, SAMPLE_VOCAB), recurrent=kinds, mtp=False, experts=c.top_k)
+                tensors[f"blk.{index}.{short}"] = cut(short, t)
     return replace(weights, config=config, tensors=tensors)
 
 
-def probe(runner: Runner) -> Floats:
-    """Returns the logits of a prefill and of a decoding step."""
-    tokens = [(7 + 37 * i) % runner.config.vocab for i in range(FEW_ROWS + 2)]
-    logits = np.stack([runner.extend(tokens[:-1]).copy(), runner.extend(tokens[-1:])])
+def some_tokens(runner: Runner, count: int) -> list[int]:
+    return np.random.default_rng(count).integers(runner.config.vocab, size=count).tolist()
+
+
+def run_rows(program: Program, memory: Memory, start: int, rows: int) -> None:
+    for kv in memory.kvs:
+        kv.reserve(start + rows)
+    program.run(
+        Step(np.zeros(rows, np.int32), text_positions(start, rows), (Span(memory, start, range(rows)),))
+    )
+
+
+def noise(backend: Backend, width: int) -> Buffer:
+    return backend.constant(np.random.default_rng(0).standard_normal((MAX_ROWS, width), np.float32))
+
+
+def probe_delta(runner: Runner, layer: Delta) -> Results:
+    c, backend, memory, program = (
+        runner.config,
+        runner.backend,
+        runner.sequence.memory,
+        runner.backend.program(),
+    )
+    out = backend.buffer(MAX_ROWS, c.delta_width)
+    program.delta(out, noise(backend, delta_in_width(c)), layer, update=True)
+    for rows in (*PREFILLS, 1):
+        run_rows(program, memory, 0, rows)
+        yield f"DeltaNet in {'prefill' if rows > 1 else 'decoding'}", backend.read(out[:rows])
+        yield "DeltaNet's state", memory.states[layer.state].read()
+
+
+def probe_attention(runner: Runner, layer: Attention) -> Results:
+    c, backend, memory, program = (
+        runner.config,
+        runner.backend,
+        runner.sequence.memory,
+        runner.backend.program(),
+    )
+    x, out = noise(backend, c.q_width + 2 * c.kv_width), backend.buffer(MAX_ROWS, c.heads * c.head_size)
+    program.append_kv(x, layer)
+    program.attend(out, x, layer)
+    for start, rows in zip(accumulate(PREFILLS, initial=0), PREFILLS, strict=False):
+        run_rows(program, memory, start, rows)
+        yield "attention in prefill", backend.read(out[:rows])
+    kv = memory.kvs[layer.kv]
+    kv.reserve(DEEP)
+    kv.write(0, np.random.default_rng(1).standard_normal((DEEP, 2, c.kv_heads, c.head_size), np.float32))
+    run_rows(program, memory, DEEP, 1)
+    yield "attention in decoding", backend.read(out[:1])
+
+
+def probe_mixers(runner: Runner) -> Results:
+    for layer in {type(mixer): mixer.layer for mixer in runner.model.mixers}.values():
+        yield from probe_delta(runner, layer) if isinstance(layer, Delta) else probe_attention(runner, layer)
     runner.reset()
-    return logits
+
+
+def probe_model(runner: Runner) -> Results:
+    """Only the last row has logits, so the others show through what they leave in the sequence."""
+    for rows in (PREFILLS[0], sum(PREFILLS[1:]), 1):
+        yield f"logits in {'prefill' if rows > 1 else 'decoding'}", runner.extend(some_tokens(runner, rows))
+    snapshot = runner.snapshot()
+    yield from (("recurrent state", state) for state in snapshot.states)
+    yield from (("KV cache", kv_floats(rows)) for rows in snapshot.segments[0].layers)
 
 
 def check_against_cpu(sample: Weights, settings: Settings) -> None:
-    with contextlib.closing(open_host_backend(sample, settings)) as host:
-        expected = probe(Runner(sample, host, settings.kv_type))
-    with contextlib.closing(GpuBackend(open_device(settings.device))) as gpu:
-        found = probe(Runner(sample, gpu, settings.kv_type))
-    error = (np.linalg.norm(found - expected, axis=1) / (np.linalg.norm(expected, axis=1) + 1e-30)).max()
-    if not error <= TOLERANCE:
-        raise BackendError(f"its logits differ from the CPU's by {error:.0%} in the start-up check")
+    with (
+        contextlib.closing(open_host_backend(sample, settings)) as host,
+        contextlib.closing(GpuBackend(open_device(settings.device))) as gpu,
+    ):
+        runners = [Runner(sample, backend, settings.kv_type) for backend in (host, gpu)]
+        for probe, tolerance in ((probe_mixers, MIXER_TOLERANCE), (probe_model, MODEL_TOLERANCE)):
+            for (name, expected), (_, found) in zip(*map(probe, runners), strict=True):
+                error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30)
+                if not error <= tolerance:
+                    raise BackendError(f"the start-up check found its {name} {error:.0%} away from the CPU's")
 
 
 def check_replay(runner: Runner) -> None:
@@ -97,8 +159,12 @@ def check_replay(runner: Runner) -> None:
 
     The rest compiles what drafting launches, so that no reply waits for that.
     """
-    direct, replayed = probe(runner), probe(runner)
-    if not np.array_equal(direct, replayed):
+    tokens, logits = some_tokens(runner, MATVEC_ROWS + 2), []
+    for _ in range(2):
+        runner.extend(tokens[:-1])
+        logits.append(runner.extend(tokens[-1:]).copy())
+        runner.reset()
+    if not np.array_equal(logits[0], logits[1]):
         raise BackendError("a CUDA graph's replay differs from direct launches in the start-up check")
     runner.verify([0, 0])
     runner.commit(1)

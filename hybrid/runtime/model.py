@@ -4,11 +4,12 @@ Each `record` method appends operations to a program, which a back end runs. A m
 activations; what a conversation has built up is in a `Sequence`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hybrid.kernels.ops import AXES, Attention, Backend, Buffer, Delta, Experts, Matrix, Norm, Program
+from hybrid.kernels.split import holder
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.layout import first_state, kv_index
@@ -17,24 +18,31 @@ from hybrid.settings import MAX_DRAFT
 
 VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
 
+Matrices = dict[tuple[str, ...], Matrix]  # by the names of their tensors
+
 
 @dataclass(frozen=True)
 class Loader:
-    """Hands the tensors under `prefix` to a back end."""
+    """Hands the tensors under `prefix` to a back end, or to the side of a split one that is to hold them."""
 
     weights: Weights
     backend: Backend
+    matrices: Matrices  # those loaded so far
     prefix: str = ""
     layer: int = 0
 
     def block(self, layer: int) -> "Loader":
-        return Loader(self.weights, self.backend, f"blk.{layer}.", layer)
+        return replace(self, prefix=f"blk.{layer}.", layer=layer)
 
     def matrix(self, *names: str) -> Matrix:
-        return self.backend.matrix(*(self.weights.tensors[self.prefix + name] for name in names))
+        key = tuple(self.prefix + name for name in names)
+        if key not in self.matrices:
+            self.matrices[key] = holder(self.backend, key[0]).matrix(*(self.weights.tensors[n] for n in key))
+        return self.matrices[key]
 
     def constant(self, name: str) -> Buffer:
-        return self.backend.constant(self.weights.tensors[self.prefix + name].floats().T)
+        name = self.prefix + name
+        return holder(self.backend, name).constant(self.weights.tensors[name].floats().T)
 
     def norm(self, name: str) -> Norm:
         return Norm(self.constant(name), self.weights.config.eps)
@@ -47,7 +55,7 @@ class Loader:
         pairs, sections = np.arange(len(frequencies)), np.array(c.rope_sections or (0,) * AXES)
         axes = np.where(pairs // AXES < sections[pairs % AXES], pairs % AXES, 0)
         by_axis[axes, pairs] = frequencies / (divisors.floats() if divisors else 1)
-        return self.backend.constant(by_axis)
+        return holder(self.backend, self.prefix).constant(by_axis)
 
 
 class Buffers:
@@ -207,8 +215,10 @@ class DraftHead:
 
 
 class Model:
-    def __init__(self, weights: Weights, backend: Backend, mtp: bool) -> None:
-        c, load = weights.config, Loader(weights, backend)
+    def __init__(self, weights: Weights, backend: Backend, mtp: bool, held: Matrices | None = None) -> None:
+        """`held` are matrices of an earlier model, which this back end can use as they are."""
+        self.matrices = dict(held or {})
+        c, load = weights.config, Loader(weights, backend, self.matrices)
         self.mixers: list[DeltaMixer | AttentionMixer] = []
         self.ffns: list[Ffn] = []
         for index, recurrent in enumerate(c.recurrent):

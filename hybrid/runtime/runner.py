@@ -15,7 +15,7 @@ from hybrid.errors import InferenceError
 from hybrid.kernels.ops import Backend, Buffer, Program
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime.model import VERIFY_ROWS, Model
+from hybrid.runtime.model import VERIFY_ROWS, Matrices, Model
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.short_vocabulary import WINDOW
 from hybrid.runtime.snapshot import Segment, Snapshot
@@ -39,10 +39,17 @@ class Runner:
     Logits are valid until the next call. After any failure the sequence is empty, and fit for use.
     """
 
-    def __init__(self, weights: Weights, backend: Backend, kv_type: str = "auto", mtp: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        backend: Backend,
+        kv_type: str = "auto",
+        mtp: bool = False,
+        held: Matrices | None = None,
+    ) -> None:
         self.config, self.backend, self.kv_type, self.mtp = weights.config, backend, kv_type, mtp
         self.sequence = Sequence(self.config, backend, kv_type, mtp)
-        self.model = model = Model(weights, backend, mtp)
+        self.model = model = Model(weights, backend, mtp, held)
         self._verified: list[int] = []
 
         self.programs = programs = Programs(*(backend.program() for _ in fields(Programs)))
@@ -115,7 +122,8 @@ class Runner:
         self.sequence.reset()
 
     def close(self) -> None:
-        self.backend.close()
+        with self.sequence.lock:  # another thread may be reading its keys and values
+            self.backend.close()
 
     def _prefill(self, tokens: Ids, last: Program) -> None:
         rows = self.backend.max_rows

@@ -118,6 +118,9 @@ class State:
         host = np.ascontiguousarray(np.broadcast_to(values, self.shape), np.float32)
         self.executor.call("copy_states", self.copy(host, store=True), 1)
 
+    def clear(self) -> None:
+        self.values.fill(0)
+
     def copy(self, host: Floats, store: bool) -> abi.StateCopy:
         return abi.StateCopy(self.values.ctypes.data, host.ctypes.data, *self.axes, store)
 

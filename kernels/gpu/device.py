@@ -55,7 +55,7 @@ class Device:
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         if self.taken + (size := math.prod(shape) * dtype.itemsize) > self.budget:
-            raise MemoryError(f"{format_bytes(size)} more would exceed --gpu-memory")
+            raise torch.OutOfMemoryError(f"{format_bytes(size)} more would exceed --gpu-memory")
         with self.active():
             tensor = torch.zeros(shape, dtype=dtype, device=self.where)
         self.taken += size
@@ -91,6 +91,10 @@ class Device:
 
     def gather(self, tensors: Iterable[torch.Tensor], out: NDArray[Any]) -> None:
         """Copies tensors end to end into `out`. Joined on the card, they cross in a few pinned copies."""
+        if (
+            not self._owned
+        ):  # the disk cache's thread may come after a fallback, and must not read freed memory
+            raise BackendError("back end cuda has been closed")
         flat, batch = torch.from_numpy(out.reshape(-1)), list[torch.Tensor]()
         with self.active():
             for tensor in tensors:

@@ -83,7 +83,9 @@ class DeviceKV:
         with self.device.active():
             for page, where, source in self._pieces(start, start + len(rows)):
                 values = self.device.upload(kv_as(rows[source], np.uint8 if self.quantised else np.float16))
-                parts = values.view(-1, 2 + Q8_BLOCK).split([2, Q8_BLOCK], 1) if self.quantised else [values]
+                parts = [values]
+                if self.quantised:
+                    parts = list(torch.split(values.view(-1, 2 + Q8_BLOCK), [2, Q8_BLOCK], 1))
                 for plane, part in zip(self._planes(page, where), parts, strict=True):
                     plane.copy_(part.reshape(plane.shape))
 
@@ -101,5 +103,5 @@ class DeviceKV:
         """Views some rows of a page: their float16 values, or each Q8_0 block's scale bytes and its codes."""
         if not self.quantised:
             return (page.view(torch.float16).view(PAGE, -1)[rows],)
-        codes, scales = (plane.view(PAGE, -1)[rows] for plane in page.split(self.elements))
+        codes, scales = (plane.view(PAGE, -1)[rows] for plane in torch.split(page, self.elements))
         return scales.view(-1, 2), codes.view(-1, Q8_BLOCK)

@@ -122,8 +122,8 @@ def split_blocks(b: torch.Tensor, kind: Type) -> tuple[torch.Tensor, ...]:
         case Type.TQ2_0:
             return fields(b[:, :64], 2, 32), torch.ones_like(b[:, :16]), b[:, 64:].repeat(1, 2)
         case Type.MXFP4:
-            powers = quants.MXFP4.e8m0_to_fp32_half(np.arange(256, dtype=np.uint8))
-            return fields(b[:, 1:], 4, 16), as_bfloat16(powers, b[:, :1].repeat(1, 2))
+            values = quants.MXFP4.e8m0_to_fp32_half(np.arange(256, dtype=np.uint8))
+            return fields(b[:, 1:], 4, 16), as_bfloat16(values, b[:, :1].repeat(1, 2))
         case Type.NVFP4:
             values = quants.NVFP4.ue4m3_to_fp32(np.arange(256, dtype=np.uint8))
             return fields(b[:, 4:], 4, 8), as_bfloat16(values, b[:, :4])

@@ -10,9 +10,10 @@ import pytest
 
 import hybrid
 from hybrid.engine.prefill import Prefiller
+from hybrid.errors import BackendError
 from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
-from hybrid.runtime import fallback
+from hybrid.runtime import devices, fallback
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
@@ -78,7 +79,7 @@ class Faults:
 @pytest.fixture
 def faults(monkeypatch):
     """`auto` finds a GPU. The start-up checks have their own tests, and take seconds here."""
-    monkeypatch.setattr(fallback, "card_present", lambda: True)
+    monkeypatch.setattr(devices, "card_present", lambda: True)
     monkeypatch.setattr(Device, "on_gpu", True)
     monkeypatch.setattr(gpu_check, "check_against_cpu", lambda *args: None)
     monkeypatch.setattr(gpu_check, "check_replay", lambda *args: None)
@@ -174,6 +175,17 @@ def test_a_failed_commit_resumes_from_the_nearest_checkpoint_or_else_the_start(m
         prefiller.commit(PROMPT[10:11])
     assert extend.call_args_list[0].args[1] == PROMPT[9 if cached else 0 : 10]
     np.testing.assert_array_equal(runner.extend(PROMPT[11:]), host.extend(PROMPT[9:]))
+
+
+def test_if_the_cpu_cannot_open_the_dead_card_is_still_left(model, faults):
+    runner = FallbackRunner(load_weights(model), Settings(threads=1))
+    faults.lost = True
+    refusing = mock.patch.object(devices, "open_host_backend", side_effect=BackendError("no threads"))
+    with refusing, pytest.raises(BackendError, match="no threads"):
+        runner.extend([1])
+    assert (runner.backend.name, runner.backend.on_gpu) == ("none", False)
+    assert not any(tensor.untyped_storage().size() for tensor in faults.memory)
+    assert np.isfinite(runner.extend([1])).all() and runner.backend.name == "cpu"
 
 
 def test_a_bad_argument_is_not_the_gpus_fault(model, faults):

@@ -13,8 +13,7 @@ from hybrid.engine.context import Ids
 from hybrid.engine.draft.pace import Measure
 from hybrid.errors import InferenceError, ModelError
 from hybrid.modelfile.weights import Weights, load_weights
-from hybrid.runtime import footprint
-from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import Settings
@@ -64,7 +63,7 @@ class DraftModel:
     """
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.runner = FallbackRunner(weights, settings)
+        self.runner = FallbackRunner(weights, settings, replay=False)
         self.token, self._prefill = Measure(0.0), Measure()
         self._header, self._failed = 0, False
         self._snapshot: Snapshot | None = None
@@ -94,6 +93,8 @@ class DraftModel:
                 draft.append(int(self.runner.verify(draft)[-1].argmax()))
             self.token.add((time.perf_counter() - start) / count)
             return draft
+        except StateLost:  # all is backlog again, and is prefilled a piece at a time
+            return []
         except InferenceError as error:
             log.warning("the draft model failed, and the reply goes on without it: %s", error)
             self._failed = True
@@ -138,9 +139,11 @@ def find_draft_model(target: Weights, settings: Settings) -> tuple[Weights, Sett
             raise ModelError(f"{refusal}: its token {token} is {own!r:.40}, not {wanted!r:.40}")
 
     own = replace(settings, draft="off", draft_max=None, draft_backend=None, draft_device=None)
+    own = replace(
+        own, gpu_layers=0 if own.gpu_layers == 0 else None, cpu_experts=None
+    )  # they count the target's
     if settings.draft_backend is not None:
         own = replace(own, backend=settings.draft_backend, gpu=False if settings.gpu is False else None)
     if settings.draft_device is not None:
         own = replace(own, device=settings.draft_device, gpu=True)
-    footprint.check_fit(weights, own)
     return weights, own

@@ -52,12 +52,12 @@ def test_a_plan_that_does_not_fit_says_how_much_context_does(moe, monkeypatch):
 def test_the_plan_agrees_with_the_check_under_a_ulimit(moe, monkeypatch):
     private = footprint.state_bytes(moe.config) + footprint.buffer_bytes(moe.config)
     monkeypatch.setattr(host, "available", lambda: private)
-    footprint.check_fit(moe, Settings())
+    footprint.check_fit(moe)
     assert "runs from the file's mapping" in footprint.report(footprint.plan(moe, Settings()))
     monkeypatch.setattr(host, "available", lambda: private - 1)
     assert footprint.report(footprint.plan(moe, Settings())).endswith("It does not fit.")
     with pytest.raises(BackendError):
-        footprint.check_fit(moe, Settings())
+        footprint.check_fit(moe)
 
 
 def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch, caplog):
@@ -67,10 +67,10 @@ def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch, capl
         + footprint.buffer_bytes(moe.config)
     )
     monkeypatch.setattr(host, "physical", lambda: need)
-    footprint.check_fit(moe, Settings(context_length=1 << 30))
+    footprint.check_fit(moe)
     assert "waits for the disk" in caplog.text
     monkeypatch.setattr(host, "physical", lambda: need // 2)
     with pytest.raises(
         BackendError, match=f"needs {format_bytes(need)} .* {format_bytes(need // 2)} is available"
     ):
-        footprint.check_fit(moe, Settings())
+        footprint.check_fit(moe)

@@ -1,28 +1,35 @@
 """Whole models on back end `cuda`."""
 
+import ast
+import importlib.util
+import inspect
 import json
 import os
 import subprocess
 import sys
-from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
+from triton.compiler.errors import CompilationError
 
 from hybrid.cli import main
 from hybrid.engine.draft import Drafting
 from hybrid.errors import BackendError
-from hybrid.kernels.gpu.device import FEW_ROWS, Device
+from hybrid.kernels.gpu.device import FEW_ROWS
 from hybrid.kernels.reference import NumpyBackend
+from hybrid.kernels.tensor import Type
 from hybrid.modelfile.weights import load_weights
-from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.fallback import FallbackRunner, describe
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests.gpu import ENVIRONMENT, NAME, ON_CARD, gpu_backend, gpu_check, tiny_hybrid, triton_mode
-from tests.models import build, log_softmax
+from tests import gpu
+from tests.gpu import ENVIRONMENT, NAME, ON_CARD, gpu_backend, gpu_check, gpu_load, tiny_hybrid, triton_mode
+from tests.models import build, log_softmax, tensor
 
+scan, attention = gpu.backend.scan, gpu.backend.attention
 TOKENS = np.random.default_rng(0).integers(0, 256, 600).tolist()
 
 
@@ -35,6 +42,7 @@ def assert_close(logits, expected):
     np.testing.assert_allclose(log_softmax(logits), log_softmax(expected), atol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense", "moe", "next"])
 def test_log_probabilities_match_the_oracle(oracle, name):
     expected = np.load(oracle / f"{name}.npz")
@@ -51,11 +59,11 @@ def test_models_of_odd_sizes_match_transformers(tmp_path, kind):
     if kind == "next":
         sizes |= {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
     built = build(tmp_path, kind, **sizes)
-    expected = built.logprobs(TOKENS[:12])
+    expected = built.logprobs(TOKENS[:18])
     with gpu_backend() as backend:
         runner = Runner(load_weights(built.path), backend)
-        assert_close(runner.extend(TOKENS[:11]), expected[10])
-        assert_close(runner.extend(TOKENS[11:12]), expected[11])
+        assert_close(runner.extend(TOKENS[:17]), expected[16])
+        assert_close(runner.extend(TOKENS[17:18]), expected[17])
 
 
 def test_a_prompt_longer_than_a_step_and_snapshots_that_cross_back_ends(tiny):
@@ -97,33 +105,76 @@ def test_drafts_fit_a_graph_unless_asked_otherwise_or_on_the_cpu():
     assert default.describe()["max"] == 15
 
 
-def test_the_start_up_check_refuses_a_wrong_kernel(tiny):
-    with triton_mode(), mock.patch("hybrid.kernels.gpu.scan.delta"), pytest.raises(BackendError) as refusal:
+FAULTS = {
+    "the state is left out of the corrections": (
+        scan,
+        "errors -= tl.dot",
+        "errors -= 0 * tl.dot",
+        "DeltaNet",
+    ),
+    "the state is left out of the output": (
+        scan,
+        "o += tl.dot(tl.load(keyed",
+        "o += 0 * tl.dot(tl.load(keyed",
+        "DeltaNet",
+    ),
+    "the state does not decay": (scan, "s[n] * decay", "s[n]", "DeltaNet"),
+    "earlier tiles do not fade": (attention, "total * fade[:, None]", "total", "attention in prefill"),
+    "decoding stops after one tile": (
+        attention,
+        "tl.minimum(split * span + span, end)",
+        "tl.minimum(split * span + (KEYS if QUERIES == 16 and end > 2048 else span), end)",
+        "attention in decoding",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "fault", [*list(FAULTS)[:-1], pytest.param(list(FAULTS)[-1], marks=pytest.mark.slow)]
+)
+def test_a_fault_planted_in_a_kernel_fails_the_start_up_check(tiny, tmp_path, monkeypatch, fault):
+    module, right, wrong, where = FAULTS[fault]
+    source, path = inspect.getsource(module), tmp_path / "faulty.py"
+    assert source.count(right) == 1
+    path.write_text(source.replace(right, wrong))
+    with triton_mode():
+        spec = importlib.util.spec_from_file_location("faulty", path)
+        monkeypatch.setitem(sys.modules, "faulty", faulty := importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(faulty)
+        monkeypatch.setattr(gpu.backend, module.__name__.rpartition(".")[2], faulty)
+        with pytest.raises(BackendError, match=f"the start-up check found its {where}"):
+            FallbackRunner(load_weights(tiny.path), Settings(backend="cuda", threads=1))
+
+
+def test_a_wrong_matmul_fails_the_start_up_check(tiny, monkeypatch):
+    monkeypatch.setattr(gpu_check, "probe_mixers", lambda runner: iter(()))
+    monkeypatch.setattr(gpu.backend.linear, "many_rows", lambda *args: None)
+    with triton_mode(), pytest.raises(BackendError, match="found its logits in prefill"):
         FallbackRunner(load_weights(tiny.path), Settings(backend="cuda", threads=1))
-    assert "differ from the CPU's" in str(refusal.value)
+
+
+def test_a_compile_error_keeps_its_cause():
+    inner = CompilationError("def kernel(x):\n    y = x + z", ast.parse("z").body[0], "z is not\ndefined")
+    outer = CompilationError("def caller(x):\n    kernel(x)", ast.parse("kernel").body[0], None)
+    outer.__cause__ = inner
+    assert describe(outer) == "CompilationError, from CompilationError: z is not defined"
 
 
 def test_the_start_up_check_refuses_a_wrong_replay(tiny):
-    with gpu_backend() as backend, pytest.raises(BackendError, match="replay differs"):
-        backend.device.capture = lambda launches: lambda: None
-        gpu_check.check_replay(Runner(load_weights(tiny.path), backend))
+    with gpu_backend() as opened, pytest.raises(BackendError, match="replay differs"):
+        opened.device.capture = lambda launches: lambda: None
+        gpu_check.check_replay(Runner(load_weights(tiny.path), opened))
 
 
-def test_the_sample_of_a_mixture_keeps_one_layer_of_each_kind(tmp_path):
-    sample = gpu_check.sample_of(load_weights(build(tmp_path, "moe").path))
-    assert (sample.config.recurrent, sample.config.experts) == ((True, False), 2)
-    with closing(Runner(sample, NumpyBackend())) as runner:
-        assert gpu_check.probe(runner).shape == (2, 320)
-
-
-def test_a_model_that_does_not_fit_is_refused_with_the_figures(tiny):
-    with triton_mode(), mock.patch.object(gpu_check, "open_device", return_value=Device()):
-        with (
-            mock.patch.object(Device, "free_bytes", return_value=1 << 20),
-            pytest.raises(BackendError) as error,
-        ):
-            FallbackRunner(load_weights(tiny.path), Settings(gpu=True))
-        assert "the model needs" in str(error.value) and "has 1.0 MiB free" in str(error.value)
+def test_the_sample_has_a_layer_for_each_mixer_and_weight_type_and_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "SAMPLE_FFN", 32)
+    weights = load_weights(build(tmp_path, "moe").path)
+    assert gpu_check.sample_layers(weights) == [0, 3]
+    odd = {"blk.2.ssm_out": tensor(weights.tensors["blk.2.ssm_out"].floats(), Type.Q4_0)}
+    sample = gpu_check.sample_of(replace(weights, tensors=weights.tensors | odd))
+    assert (sample.config.recurrent, sample.config.experts) == ((True, True, False), 2)
+    assert sample.tensors["blk.1.ssm_out"].type == Type.Q4_0
+    assert Runner(sample, NumpyBackend()).extend([1, 2]).shape == (320,)
 
 
 def run(model, *flags, **environment):
@@ -132,13 +183,14 @@ def run(model, *flags, **environment):
     return subprocess.run([*command, *flags], env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_command_reports_what_ran_and_no_gpu_never_imports_torch(tiny):
-    gpu, cpu = run(tiny.path, "--backend", "cuda", **ENVIRONMENT), run(tiny.path, "--no-gpu", **ENVIRONMENT)
-    report = json.loads(gpu.stdout)
+    card, cpu = run(tiny.path, "--backend", "cuda", **ENVIRONMENT), run(tiny.path, "--no-gpu", **ENVIRONMENT)
+    report = json.loads(card.stdout)
     assert report["backend"] == {"requested": "cuda", "ran": NAME, "fell_back": False}
     assert report["used_gpu"] == ON_CARD
     assert report["tokens"] == json.loads(cpu.stdout)["tokens"]
-    assert " torch\n" in gpu.stderr and " torch\n" not in cpu.stderr
+    assert " torch\n" in card.stderr and " torch\n" not in cpu.stderr
 
 
 def test_with_no_card_visible_auto_spares_torch_and_gpu_exits_14(tiny):
@@ -149,8 +201,8 @@ def test_with_no_card_visible_auto_spares_torch_and_gpu_exits_14(tiny):
 
 
 def test_the_command_says_that_it_fell_back_and_why(monkeypatch, capsys):
-    monkeypatch.setattr("hybrid.runtime.fallback.card_present", lambda: True)
-    monkeypatch.setattr(gpu_check, "open_device", mock.Mock(side_effect=RuntimeError("out of memory")))
+    monkeypatch.setattr("hybrid.runtime.devices.card_present", lambda: True)
+    monkeypatch.setattr(gpu_load, "open_device", mock.Mock(side_effect=RuntimeError("out of memory")))
     monkeypatch.setattr(sys, "stdin", None)
     assert main(["run", "demo", "Hello", "--json", "-n", "1", "--threads", "1"]) == 0
     report = json.loads(capsys.readouterr().out)

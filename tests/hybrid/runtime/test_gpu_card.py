@@ -14,7 +14,7 @@ from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.runner import Runner
 from tests.gpu import NAME, ON_CARD, backend, gpu_backend, memory, tiny_hybrid, triton_mode
-from tests.models import log_softmax
+from tests.models import build, log_softmax
 
 
 class Thread(threading.local):
@@ -121,7 +121,8 @@ def test_a_lost_card_still_gives_up_its_memory(cuda):
     assert view.untyped_storage().size() == 0 and cuda.empty_cache.called
 
 
-def test_the_benchmark_reports_the_share_of_bandwidth_and_each_peer(tmp_path, monkeypatch, capsys):
+@pytest.mark.slow
+def test_the_benchmark_reports_each_target_and_each_peer(tmp_path, monkeypatch, capsys):
     from bench import gpu
 
     def measure(weights, settings, decode_tokens):
@@ -133,13 +134,25 @@ def test_the_benchmark_reports_the_share_of_bandwidth_and_each_peer(tmp_path, mo
 
     real, times = gpu.measure, iter([1e-3, 2e-4, 5e-4])
     small = {"PROBE_BYTES": 4000, "MAX_ROWS": 9, "KEY_HEADS": 1, "HEADS": 2, "SIZE": 16}
+    small |= {
+        "SERVED_TOKENS": 20,
+        "DEPTH": 1,
+        "ROUNDS": 1,
+        "timed": lambda work, rows: work(rows) or 9 + rows,
+    }
     for name, value in (small | {"measure": measure, "seconds": seconds}).items():
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setattr("hybrid.measure.speed.ROUNDS", 1)
     monkeypatch.setattr("hybrid.runtime.gpu_check.check_against_cpu", lambda *args: None)
     with gpu_backend() as opened:
-        gpu.benchmark(opened.device, tiny_hybrid(tmp_path).path)
+        mixture = build(
+            tmp_path / "moe", "moe", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
+        )
+        gpu.benchmark(opened.device, tiny_hybrid(tmp_path).path, mixture.path)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[0].startswith(f"model.gguf on {NAME}") and lines[4].startswith("decoding uses 75% of")
+    assert lines[5].startswith("served prefill of 20 tokens: ") and lines[5].endswith("the target is 5%")
+    assert lines[6].startswith("verifying 4 tokens takes 1.30 steps, and 8 take 1.70")
+    assert lines[8] == "with the experts on the CPU" and ", with cpu (" in lines[9]
     assert lines[-3] == "hybrid 200 us" and lines[-2].startswith("flash-linear-attention not run")
     assert lines[-1] == "transformers 500 us 2.50 times ours"

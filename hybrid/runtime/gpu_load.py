@@ -1,0 +1,105 @@
+"""Loads a model onto the card, whole or split with the host, and makes room there as its context grows."""
+
+import contextlib
+import logging
+import math
+from dataclasses import replace
+
+from hybrid.errors import BackendError
+from hybrid.kernels.gpu.backend import GpuBackend
+from hybrid.kernels.gpu.device import Device, open_device
+from hybrid.kernels.ops import Backend
+from hybrid.kernels.split import Card, SplitBackend
+from hybrid.modelfile.config import Config
+from hybrid.modelfile.weights import Weights
+from hybrid.runtime import gpu_check
+from hybrid.runtime.devices import open_host_part
+from hybrid.runtime.layout import first_state, kv_index, state_shapes
+from hybrid.runtime.model import Matrices
+from hybrid.runtime.placement import DRIVER_BYTES, OVERHEAD, Needs, Placement, place, reserved_positions
+from hybrid.runtime.runner import Runner
+from hybrid.settings import Settings
+
+log = logging.getLogger("hybrid.gpu")
+
+
+def room_on(device: Device, settings: Settings) -> float:
+    """Returns the bytes that a model may take. Opening the device has already spent the driver's share."""
+    free = device.free_bytes()
+    return min(math.inf if free is None else free + DRIVER_BYTES, settings.gpu_memory or math.inf)
+
+
+def room_at_hand(settings: Settings) -> float:
+    with contextlib.closing(open_device(settings.device)) as device:
+        return room_on(device, settings)
+
+
+def split_backend(card: Card, host: Backend, c: Config, p: Placement, mtp: bool = False) -> SplitBackend:
+    states, kvs = first_state(c, p.cpu_layers), kv_index(c, p.cpu_layers)
+    card_states, card_kvs = len(state_shapes(c, mtp)) - states, kv_index(c, c.layers) + mtp - kvs
+    return SplitBackend(card, host, p.on_card, (states, card_states), (kvs, card_kvs), cut=str(p.cut))
+
+
+class GpuModel:
+    """A runner on the card, with its placement. If loading fails, nothing stays on the card."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        settings: Settings,
+        needs: Needs,
+        held: Matrices,
+        last: "GpuModel | None" = None,
+    ) -> None:
+        """`held` are matrices that the host has loaded. `last` is the closed model that this one replaces."""
+        self._weights, self._settings, self._needs = weights, settings, needs
+        with contextlib.ExitStack() as on_failure:
+            self.device = device = on_failure.enter_context(contextlib.closing(open_device(settings.device)))
+            self.room: float = last.room if last else room_on(device, settings)
+            self.placement = place(weights, settings, needs, self.room, strict=not last)
+            log.info("loading onto %s; a model's first start also compiles its kernels", device.detail)
+            if not last:
+                gpu_check.check_against_cpu(gpu_check.sample_of(weights), settings)
+            device.budget = (settings.gpu_memory or math.inf) - OVERHEAD
+            kept = {names: matrix for names, matrix in held.items() if self.placement.on_cpu(names[0])}
+            backend = on_failure.enter_context(contextlib.closing(self._backend(kept)))
+            self.runner = Runner(weights, backend, settings.kv_type, needs.mtp, kept)
+            self._reserve(self.placement)
+            backend.wait()
+            if device.on_gpu:  # the interpreter has no graphs, and nothing to compile
+                gpu_check.check_replay(self.runner)
+            self._reach = self._within_reach()
+            on_failure.pop_all()
+
+    def extend_context(self, context: int) -> bool:
+        """Makes room for more tokens if no weights need move. Another program may have taken memory since."""
+        within_reach = self._within_reach()
+        self.room -= max(0, self._reach - within_reach)
+        self._reach = within_reach
+        needs = replace(self._needs, context=context)
+        try:
+            wanted = place(self._weights, self._settings, needs, self.room, strict=False)
+        except BackendError:
+            return False
+        if wanted.cut != self.placement.cut:
+            return False
+        self._reserve(wanted)
+        return True
+
+    def _within_reach(self) -> int:
+        """Counts the bytes that are ours or free. The interpreter has no limit, and so nothing to lose."""
+        free = self.device.free_bytes()
+        return 0 if free is None else free + self.device.taken
+
+    def _reserve(self, placement: Placement) -> None:
+        """Takes the card's KV memory now, so that nothing else can take it in mid-reply."""
+        for kv in self.runner.sequence.memory.kvs[kv_index(self._weights.config, placement.cpu_layers) :]:
+            kv.reserve(reserved_positions(placement.gpu_context))
+        self.placement = placement
+
+    def _backend(self, kept: Matrices) -> Backend:
+        c, p, card = self._weights.config, self.placement, GpuBackend(self.device)
+        if p.gpu_tower and all(map(p.on_card, self._weights.tensors)):
+            return card
+        host = open_host_part(self._weights, self._settings, p.on_cpu, kept)
+        return split_backend(card, host, c, p, self._needs.mtp)

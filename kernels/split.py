@@ -1,0 +1,249 @@
+"""Makes one back end of two: a card, and the host for the weights that the card has no room for.
+
+An operation runs where its weights are. A program is therefore a list of segments, each a program of one
+side, and before each segment one copy brings over the buffers that the other side wrote last.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import Any, Protocol
+
+import numpy as np
+
+from hybrid.kernels import ops
+from hybrid.kernels.ops import (
+    KV,
+    Attention,
+    Backend,
+    Delta,
+    Experts,
+    Matrix,
+    Memory,
+    Norm,
+    State,
+    Step,
+    Vision,
+)
+from hybrid.kernels.tensor import Floats, Tensor
+
+TOWER = "tower"  # stands for the vision tower among the tensors' names
+
+
+class Card(Backend, Protocol):
+    """A back end whose buffers the host cannot address. The host's own are NumPy arrays."""
+
+    def export(self, buffers: Sequence[ops.Buffer], rows: int) -> Floats:
+        """Copies the buffers' first rows to the host, side by side, in one transfer."""
+
+    def store(self, buffer: ops.Buffer, values: Floats) -> None:
+        """Writes a buffer's first rows."""
+
+    def owns(self, operand: object) -> bool:
+        """Tells whether it made this matrix or constant."""
+
+
+@dataclass(eq=False)
+class Twins:
+    """A buffer, allocated on each side that uses it."""
+
+    rows: int
+    width: int
+    copies: dict[Backend, ops.Buffer] = field(default_factory=dict)
+    writer: Backend | None = None  # of the last operation recorded
+
+    def on(self, side: Backend) -> ops.Buffer:
+        if side not in self.copies:
+            self.copies[side] = side.buffer(self.rows, self.width)
+        return self.copies[side]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A view of twins, which is sliced once its side is known."""
+
+    twins: Twins
+    slices: tuple[Any, ...] = ()
+
+    def __getitem__(self, index: Any) -> "Buffer":
+        return Buffer(self.twins, (*self.slices, index))
+
+    def on(self, side: Backend) -> ops.Buffer:
+        view = self.twins.on(side)
+        for index in self.slices:
+            view = view[index]
+        return view
+
+
+@dataclass(frozen=True)
+class Segment:
+    side: Backend
+    program: ops.Program
+    narrowed: bool  # whether it follows `last_row`
+    inputs: list[Twins] = field(default_factory=list)  # copied from the other side before it runs
+
+
+class Program:
+    """A buffer that a program reads before writing it must have been left on the reader's side."""
+
+    def __init__(self, split: "SplitBackend") -> None:
+        self.split, self.narrowed = split, False
+        self.segments: list[Segment] = []
+        self._current: dict[Twins, set[Backend]] = {}  # the sides that hold each buffer's latest values
+
+    def run(self, step: Step) -> None:
+        split = self.split
+        steps = {False: step, True: step.last_rows() if self.narrowed else step}
+        for segment in self.segments:
+            own = steps[segment.narrowed]
+            split.bring(segment.inputs, segment.side, len(own.tokens))
+            segment.program.run(own if segment.side is split.card else split.host_step(own))
+
+    def _record(self, anchor: object, name: str, out: Buffer | None, *args: Any, add: bool = False) -> None:
+        """Records an operation on the side that holds `anchor`. With `add`, it also reads `out`."""
+        side = self.split.card if anchor is None or self.split.card.owns(anchor) else self.split.host
+        if not self.segments or self.segments[-1].side is not side:
+            self.segments.append(Segment(side, side.program(), self.narrowed))
+        operands = [self._read(arg) if isinstance(arg, Buffer) else arg for arg in args]
+        if out and add:
+            self._read(out)
+        if out:
+            self._current[out.twins], out.twins.writer = {side}, side
+        outputs = [] if name == "append_kv" else [out and out.on(side)]
+        getattr(self.segments[-1].program, name)(*outputs, *operands)
+
+    def _read(self, buffer: Buffer) -> ops.Buffer:
+        segment = self.segments[-1]
+        if segment.side not in (sides := self._current.setdefault(buffer.twins, {segment.side})):
+            segment.inputs.append(buffer.twins)
+            sides.add(segment.side)
+        return buffer.on(segment.side)
+
+    def embed(self, out: Buffer, table: Matrix) -> None:
+        self._record(table, "embed", out, table)
+
+    def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
+        self._record(norm.weight, "norm", out, x, norm)
+
+    def matmul(self, out: Buffer, x: Buffer, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
+        self._record(w, "matmul", out, x, w, norm, add, add=add)
+
+    def swiglu(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
+        self._record(gate, "swiglu", out, x, gate, up, norm)
+
+    def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
+        self._record(layer.conv, "delta", out, x, layer, update)
+
+    def append_kv(self, x: Buffer, layer: Attention) -> None:
+        self._record(layer.frequencies, "append_kv", None, x, layer)
+
+    def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
+        self._record(layer.frequencies, "attend", out, x, layer)
+
+    def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
+        self._record(layer.gate, "experts", out, x, route, shared, layer, add=True)
+
+    def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
+        self._record(None, "shift", out, x, carry, update)  # the draft head's state is on the card
+
+    def last_row(self, *buffers: Buffer) -> None:
+        segment = self.segments[-1]
+        segment.program.last_row(*map(self._read, buffers))
+        self._current |= {buffer.twins: {segment.side} for buffer in buffers}
+        self.narrowed = True
+
+
+class SplitBackend:
+    """Takes its name from the card, which holds all that is not asked of `holder`.
+
+    The host has the first layers, and so the first of a sequence's states and KV caches, which a sequence
+    asks for in the order of their layers. `states` and `kvs` count the host's, then the card's.
+    """
+
+    def __init__(
+        self,
+        card: Card,
+        host: Backend,
+        on_card: Callable[[str], bool],
+        states: tuple[int, int],
+        kvs: tuple[int, int],
+        cut: str,
+    ) -> None:
+        """`on_card` takes a tensor's name. `cut` names the split, which changes the results' last bits."""
+        self.card, self.host, self.on_card = card, host, on_card
+        self.host_states, self.host_kvs = states[0], kvs[0]
+        self._state_sides, self._kv_sides = (cycle([host] * a + [card] * b) for a, b in (states, kvs))
+        self.name, self.on_gpu, self.max_rows = card.name, card.on_gpu, card.max_rows
+        self.detail = f"{card.detail}, with {host.name} ({host.detail})"
+        self.arithmetic = f"{card.arithmetic} + {host.arithmetic}, split {cut}"
+        self._host_memories = weakref.WeakKeyDictionary[Memory, Memory]()
+
+    def host_step(self, step: Step) -> Step:
+        """Hides the card's part of each sequence from the host."""
+        spans = []
+        for span in step.spans:
+            if (memory := span.memory) not in self._host_memories:
+                own = Memory(memory.states[: self.host_states], memory.kvs[: self.host_kvs])
+                self._host_memories[memory] = own
+            spans.append(ops.Span(self._host_memories[memory], span.start, span.rows))
+        return Step(step.tokens, step.positions, tuple(spans), step.embeddings)
+
+    def bring(self, buffers: Sequence[Twins], side: Backend, rows: int) -> None:
+        """Copies the buffers' first rows to `side`. Only the residual stream ever goes to the card."""
+        if side is self.card:
+            for twins in buffers:
+                self.card.store(twins.on(side), twins.on(self.host)[:rows])
+        elif buffers:
+            joined = self.card.export([twins.on(self.card) for twins in buffers], rows)
+            edges = np.cumsum([twins.width for twins in buffers[:-1]], dtype=int)
+            for twins, values in zip(buffers, np.split(joined, edges, axis=1), strict=True):
+                twins.on(side)[:rows] = values
+
+    def matrix(self, *tensors: Tensor) -> Matrix:
+        return self.card.matrix(*tensors)
+
+    def table(self, tensor: Tensor) -> Matrix:
+        return self.host.table(tensor)
+
+    def constant(self, values: Floats) -> ops.Buffer:
+        return self.card.constant(values)
+
+    def buffer(self, rows: int, width: int) -> Buffer:
+        return Buffer(Twins(rows, width))
+
+    def read(self, buffer: Buffer) -> Floats:
+        side = buffer.twins.writer or self.host
+        return side.read(buffer.on(side))
+
+    def state(self, *shape: int) -> State:
+        return next(self._state_sides).state(*shape)
+
+    def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
+        """Copies all of a sequence's states."""
+        first = self.host_states
+        return self.host.read_states(states[:first]) + self.card.read_states(states[first:])
+
+    def kv(self, heads: int, size: int, kv_type: str) -> KV:
+        return next(self._kv_sides).kv(heads, size, kv_type)
+
+    def program(self) -> Program:
+        return Program(self)
+
+    def vision(self) -> Vision:
+        return holder(self, TOWER).vision()
+
+    def wait(self) -> None:
+        self.host.wait()
+
+    def close(self) -> None:
+        with contextlib.closing(self.host):
+            self.card.close()
+
+
+def holder(backend: Backend, name: str) -> Backend:
+    """Finds the back end for the tensor of this name. `blk.N.` alone finds that of the layer's mixer."""
+    if not isinstance(backend, SplitBackend):
+        return backend
+    return backend.card if backend.on_card(name) else backend.host

@@ -1,0 +1,149 @@
+"""Placements of the published shapes, and a card that counts their bytes."""
+
+import json
+from functools import cache
+
+import pytest
+
+from hybrid import host
+from hybrid.cli import main
+from hybrid.errors import BackendError, UsageError
+from hybrid.kernels import reference
+from hybrid.runtime import devices, fallback, footprint
+from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.placement import DRIVER_BYTES, OVERHEAD, SPARE_BYTES, Needs, place
+from hybrid.settings import Settings
+from hybrid.validate import check_settings
+from tests import cards
+from tests.gpu import backend, gpu_check, gpu_load
+
+GIB = 1 << 30
+published = cache(cards.published)
+
+
+def placed(name, gib, context=32_768, tower=0, **settings):
+    return place(published(name), Settings(**settings), Needs(context, False, tower), gib * GIB)
+
+
+@pytest.mark.parametrize(("gib", "layers"), [(8, range(21, 27)), (12, range(36, 42)), (16, range(51, 58))])
+def test_a_dense_model_fills_the_card_with_its_head_and_last_layers(gib, layers):
+    p = placed("27b", gib)
+    assert p.gpu_layers in layers and (gib - 0.4) * GIB < p.gpu_bytes <= gib * GIB
+    assert p.on_card("output") and p.on_card("blk.63.ffn_up") and not p.on_card("blk.0.ffn_up")
+    assert not p.on_card("token_embd")
+    with pytest.raises(
+        BackendError, match=f"{p.gpu_layers + 1} of the model's 64 layers need .* has {gib}.0 GiB"
+    ):
+        placed("27b", gib, gpu_layers=p.gpu_layers + 1)
+
+
+@pytest.mark.parametrize(("gib", "layers"), [(8, range(28, 33)), (12, range(19, 24)), (16, range(10, 15))])
+def test_a_mixture_leaves_only_routed_experts_on_the_cpu(gib, layers):
+    p = placed("35b-a3b", gib)
+    assert p.gpu_layers == 40 and p.cpu_experts in layers and (gib - 0.6) * GIB < p.gpu_bytes <= gib * GIB
+    assert all(
+        n.endswith("_exps") or n == "token_embd" for n in filter(p.on_cpu, published("35b-a3b").tensors)
+    )
+
+
+@pytest.mark.parametrize(("name", "layers"), [("27b", 64), ("35b-a3b", 40)])
+def test_24_gb_hold_either_model_and_a_tower_displaces_nothing(name, layers):
+    assert placed(name, 24, tower=GIB).cut == (layers, 0, True)
+    assert placed(name, 12, tower=GIB).cut == (*placed(name, 12).cut[:2], False)
+    assert placed(name, 24, context=262_144).cut[:2] != (layers, 0)
+
+
+def test_a_placement_by_hand_holds_and_the_rest_is_filled_in():
+    assert placed("27b", 24, gpu_layers=10).gpu_layers == 10
+    assert placed("27b", 24, gpu_layers=99).gpu_layers == 64
+    assert placed("35b-a3b", 24, cpu_experts="all").cut[:2] == (40, 40)
+    assert placed("35b-a3b", 24, cpu_experts=3).cut[:2] == (40, 3)
+    assert placed("35b-a3b", 24, gpu_layers=30).cut[:2] == (30, 10)
+    assert placed("35b-a3b", 2.5).gpu_layers < 40
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"gpu_layers": -1}, {"cpu_experts": "some"}, {"gpu_memory": 0}, {"gpu": True, "gpu_layers": 0}],
+    ids=str,
+)
+def test_a_bad_placement_is_refused_by_its_flag(settings):
+    with pytest.raises(UsageError, match="--" + list(settings)[-1].replace("_", "-")):
+        check_settings(Settings(**settings))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A 12 GiB card. The host's side is `numpy`, which runs nothing here."""
+    ledger = cards.Ledger(12 * GIB, others=DRIVER_BYTES)
+    monkeypatch.setattr(devices, "card_present", lambda: True)
+    monkeypatch.setattr(devices, "open_host_backend", lambda *args: reference.NumpyBackend())
+    monkeypatch.setattr(reference.Program, "run", lambda *args: None)
+    monkeypatch.setattr(host, "physical", lambda: 64 * GIB)
+    monkeypatch.setattr(gpu_load, "open_device", ledger.open)
+    monkeypatch.setattr(gpu_check, "check_against_cpu", lambda *args: None)
+    monkeypatch.setattr(gpu_check, "check_replay", lambda runner: runner.extend([0] * 17))  # for its scratch
+    monkeypatch.setattr(backend.repack, "fill", lambda *args: None)
+    monkeypatch.setattr(fallback, "FIRST_RETRY", 0)
+    return ledger
+
+
+@pytest.mark.parametrize("name", ["27b", "35b-a3b"])
+def test_growth_exhaustion_fallback_and_retry_stay_within_the_card(card, name):
+    def on_card(context):
+        p = runner.placement
+        assert runner.backend.on_gpu and p.gpu_context == context
+        assert 0 <= p.gpu_bytes - OVERHEAD - card.taken < 100 << 20
+        assert card.peak <= card.size - card.others - SPARE_BYTES
+        return p.gpu_layers - p.cpu_experts
+
+    runner = FallbackRunner(published(name), Settings())
+    first = on_card(32_768)
+    runner.make_room(32_768)
+    assert len(card.devices) == 1
+
+    card.others, card.peak = card.others + SPARE_BYTES, 0  # another program takes all but the last bytes
+    runner.make_room(60_000)
+    assert on_card(65_536) < first and runner.fallbacks == 0
+
+    card.lost = True
+    runner.extend([1])
+    assert (runner.backend.on_gpu, runner.placement.gpu_layers, card.taken) == (False, 0, 0)
+
+    card.lost, card.others = False, 11 * GIB
+    runner.retry_gpu()
+    assert (runner.backend.on_gpu, card.taken) == (False, 0)
+    card.others, card.peak = 6 * GIB, 0
+    runner.reset()
+    runner.retry_gpu()
+    assert on_card(32_768) < first
+
+
+def test_a_model_that_fits_only_with_the_card_loads_within_the_cap(card, monkeypatch):
+    weights = published("27b")
+    monkeypatch.setattr(host, "physical", lambda: 11 * GIB)
+    with pytest.raises(BackendError, match="does not fit in memory"):
+        footprint.check_fit(weights)
+    runner = FallbackRunner(weights, Settings(gpu_memory=10 * GIB))
+    assert runner.fallbacks == 0 and 9 * GIB < card.peak + OVERHEAD <= 10 * GIB
+    with pytest.raises(RuntimeError, match="would exceed --gpu-memory"):
+        card.devices[-1].zeros(GIB)
+
+
+def test_with_no_room_at_all_gpu_is_refused_with_the_figures(card):
+    card.size = 2 * GIB
+    with pytest.raises(BackendError, match=r"cannot be used: 1 of the model's 64 layers need .* has 2.0 GiB"):
+        FallbackRunner(published("27b"), Settings(gpu=True))
+
+
+def test_serve_plan_places_on_a_given_size_or_the_card_at_hand(card, monkeypatch, capsys):
+    monkeypatch.setattr("hybrid.cli.models.read_weights", lambda file: published("27b"))
+
+    def plan(*flags):
+        assert main(["serve", "plan", "demo", "--no-images", *flags]) == 0
+        return capsys.readouterr().out
+
+    given, whole = json.loads(plan("--json", "--gpu-memory", "8G")), json.loads(plan("--json", "--no-gpu"))
+    assert given["placement"] == placed("27b", 8).facts() and not card.devices
+    assert whole["placement"]["gpu_layers"] == 0 and 5 * GIB < whole["weights"] - given["weights"] < 7 * GIB
+    assert plan().startswith(f"{placed('27b', 12).gpu_layers} of 64 layers on the GPU")
