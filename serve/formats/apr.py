@@ -13,6 +13,7 @@ from hybrid.serve.formats.encoder import Encoder, sse
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas import apr as schema
 from hybrid.serve.schemas.base import Empty
+from hybrid.serve.schemas.health import Placement
 from hybrid.session import Session
 from hybrid.validate import check_ids
 
@@ -103,6 +104,7 @@ def props(body: Empty, session: Session) -> schema.Props:
         defaults=asdict(session.defaults),
         backend=session.backend,
         backend_detail=session.backend_detail,
+        placement=Placement(**session.placement),
         kv_type=session.settings.kv_type,
         drafting=session.drafting,
     )

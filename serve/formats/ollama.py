@@ -214,7 +214,7 @@ def ps(body: Empty, session: Session) -> schema.RunningModels:
     model = card(session)
     running = schema.RunningModel(
         **dict(model),
-        size_vram=model.size if session.on_gpu else 0,
+        size_vram=min(model.size, session.placement["gpu_bytes"]) if session.on_gpu else 0,
         context_length=session.context_length,
         expires_at=NEVER,
     )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Reply, Strings, spelt
+from hybrid.serve.schemas.health import Placement
 from hybrid.serve.schemas.shared import SamplingFields
 
 
@@ -67,5 +68,6 @@ class Props(Reply):
     defaults: JsonObject = Field(description="The sampling of a chat request that sets none.")
     backend: str
     backend_detail: str
+    placement: Placement
     kv_type: str
     drafting: JsonObject = Field(description="How speculative decoding is set up.")

@@ -5,6 +5,17 @@ from pydantic import ConfigDict, Field
 from hybrid.serve.schemas.base import Reply
 
 
+class Placement(Reply):
+    model_config = ConfigDict(defer_build=False)
+
+    layers: int
+    gpu_layers: int = Field(description="The last so many layers run on the GPU.")
+    cpu_experts: int = Field(description="The first so many layers' routed experts run on the CPU.")
+    gpu_tower: bool = Field(description="Whether a vision tower would run on the GPU.")
+    gpu_context: int = Field(description="The tokens that the GPU has room for before more must leave it.")
+    gpu_bytes: int = Field(description="The GPU memory planned for all that.")
+
+
 class Health(Reply):
     model_config = ConfigDict(defer_build=False)  # a probe must not wait while another model is built
 
@@ -12,7 +23,7 @@ class Health(Reply):
     version: str
     model_loaded: bool
     uptime_sec: float
-    on_gpu: bool
+    on_gpu: bool = Field(description="Whether any part of the model runs on a GPU.")
     compute_mode: str = Field(description="cpu or gpu.")
     backend: str | None
     fallback_reason: str | None

@@ -11,9 +11,10 @@ import pytest
 import hybrid
 from hybrid.engine.prefill import Prefiller
 from hybrid.errors import BackendError
+from hybrid.kernels.cpu import CpuBackend
 from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
-from hybrid.runtime import devices, fallback
+from hybrid.runtime import devices, fallback, placement
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
@@ -186,6 +187,35 @@ def test_if_the_cpu_cannot_open_the_dead_card_is_still_left(model, faults):
     assert (runner.backend.name, runner.backend.on_gpu) == ("none", False)
     assert not any(tensor.untyped_storage().size() for tensor in faults.memory)
     assert np.isfinite(runner.extend([1])).all() and runner.backend.name == "cpu"
+
+
+def test_a_split_is_served_and_its_fallback_loads_only_the_cards_part(model, undisturbed, faults):
+    with serving(lambda: load(model, gpu_layers=1)) as url, local_client() as client:
+        health, props = (client.get(url + path).json() for path in ("/health", "/props"))
+        assert health["on_gpu"]
+        assert props["placement"].items() >= {"layers": 2, "gpu_layers": 1, "gpu_context": 2048}.items()
+        faults.when(*STAGES["decoding"])
+        with mock.patch.object(CpuBackend, "matrix", autospec=True, side_effect=CpuBackend.matrix) as matrix:
+            assert stream(client, url) == undisturbed
+    assert {call.args[1].name[:6] for call in matrix.call_args_list} == {"blk.1.", "token_"}
+
+
+def test_a_reply_that_outgrows_the_card_moves_a_layer_and_goes_on(model, undisturbed, faults):
+    faults.patch.setattr(placement, "CONTEXT_STEP", 16)
+    faults.patch.setattr(placement, "PAGE", 1)
+    weights = load_weights(model)
+    whole = placement.place(weights, Settings(), placement.Needs(16, False), 1 << 40)
+    faults.patch.setattr(
+        Card if ON_CARD else Device,
+        "free_bytes",
+        lambda device: whole.gpu_bytes - placement.DRIVER_BYTES - device.taken,
+    )
+    with serving(lambda: load(model)) as url, local_client() as client:
+        before = client.get(url + "/props").json()["placement"]
+        assert stream(client, url) == undisturbed
+        after = client.get(url + "/health").json() | client.get(url + "/props").json()
+    assert [(p["gpu_layers"], p["gpu_context"]) for p in (before, after["placement"])] == [(2, 16), (1, 32)]
+    assert after["on_gpu"] and not after["fallback_reason"]
 
 
 def test_a_bad_argument_is_not_the_gpus_fault(model, faults):
