@@ -39,7 +39,7 @@ class Needs:
 
     context: int
     mtp: bool
-    tower_bytes: int = 0
+    tower_bytes: int = 0  # without them, a tower joins only a model that is whole on the card
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,9 @@ def place(weights: Weights, settings: Settings, needs: Needs, room: float, stric
         size = held + other_bytes(weights, settings, needs.mtp, p)
         if size <= room:
             # A tower is used now and then, so it displaces nothing that every token reads.
-            displaces = size + needs.tower_bytes > room
-            return replace(
-                p, gpu_tower=not displaces, gpu_bytes=size + (0 if displaces else needs.tower_bytes)
-            )
+            tower = needs.tower_bytes
+            fits = size + tower <= room if tower else not (p.cpu_layers or p.cpu_experts)
+            return replace(p, gpu_tower=fits, gpu_bytes=size + tower * fits)
     raise BackendError(
         f"{layers} of the model's {c.layers} layers need {format_bytes(size)} ({format_bytes(held)} of "
         f"weights, and room for {needs.context} tokens), but the GPU has {format_bytes(int(room))} for them"

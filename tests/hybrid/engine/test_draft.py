@@ -210,7 +210,7 @@ def test_a_draft_model_runs_on_its_own_back_end(eager):
 
 
 def test_a_draft_device_that_is_not_there_is_refused(monkeypatch):
-    def open_gpu(weights, settings, mtp):
+    def open_gpu(weights, settings, *needs):
         raise BackendError(f"no card {settings.device}")
 
     monkeypatch.setattr("hybrid.runtime.fallback.open_gpu", open_gpu)
