@@ -44,6 +44,13 @@ class PromptScored:
 
 
 @dataclass(frozen=True)
+class Embedded:
+    """An embedding model's pooled hidden state, as float32. It comes in place of any token."""
+
+    values: bytes
+
+
+@dataclass(frozen=True)
 class Token:
     """A sampled token, an end token included. `part` is the part of the reply that it fell in."""
 
@@ -104,4 +111,4 @@ class Finished:
 
 
 Piece = Reasoning | Text | ToolStart | ToolArguments | ToolEnd
-Event = Started | Progress | PromptScored | Token | Piece | Finished
+Event = Started | Progress | PromptScored | Embedded | Token | Piece | Finished

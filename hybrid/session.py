@@ -10,9 +10,13 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Literal, Self, overload
 
+import numpy as np
+
 from hybrid import hub
 from hybrid.engine.engine import Engine
 from hybrid.errors import RequestError, UsageError, memory_errors
+from hybrid.events import Embedded
+from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.header import read_model
 from hybrid.modelfile.watch import WatchedFile
 from hybrid.modelfile.weights import Weights, load_weights
@@ -20,6 +24,7 @@ from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
 from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.stream import Events, Stream
+from hybrid.text.embedding import EmbeddingRequest, unit_vector
 from hybrid.text.frontend import FrontEnd, Prepared
 from hybrid.validate import check_settings
 
@@ -55,7 +60,7 @@ class Loaded:
 class Session:
     """A loaded model that answers requests. Safe to share between threads.
 
-    Only `events`, `generate`, `chat` and `close` wait for a request that is running.
+    Only `events`, `generate`, `chat`, `embed` and `close` wait for a request that is running.
     """
 
     def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
@@ -198,6 +203,16 @@ class Session:
         return self._ask(
             stream, messages=list(messages) if isinstance(messages, list) else messages, **options
         )
+
+    def embed(self, texts: str | Sequence[str], *, dimensions: int | None = None) -> Floats:
+        """Returns an embedding model's vectors, each of length 1: [size] for a text, or [texts, size]."""
+        if not isinstance(texts, list | tuple):
+            return np.asarray(self.embed([texts], dimensions=dimensions)[0])  # type: ignore[list-item]
+        self.check_files()
+        inputs = [self.prepare(EmbeddingRequest(text, dimensions=dimensions)) for text in texts]
+        events = (event for prepared in inputs for event in self.events(prepared))
+        vectors = [unit_vector(event, dimensions) for event in events if isinstance(event, Embedded)]
+        return np.array(vectors, np.float32).reshape(len(texts), dimensions or self.config.hidden)
 
     def _ask(self, stream: bool, cancel: threading.Event | None = None, **options: Any) -> Reply | Stream:
         sampling = {

@@ -13,7 +13,14 @@ from typing import Any
 import gguf
 import numpy as np
 
-from hybrid.convert.metadata import Options, model_keys, read_options, rope_divisors, sampling_keys
+from hybrid.convert.metadata import (
+    Options,
+    model_keys,
+    pooling_options,
+    read_options,
+    rope_divisors,
+    sampling_keys,
+)
 from hybrid.convert.source import read_json, read_tensors
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, whole
 from hybrid.convert.tower import tower_keys, tower_plan
@@ -141,7 +148,7 @@ def reading(folder: Path | str) -> Iterator[None]:
 
 def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) -> Plan:
     """Writes the header, checks it as loading will, and leaves the file at full size with zero weights."""
-    options = read_options(read_json(folder / "config.json", required=True))
+    options = read_options(read_json(folder / "config.json", required=True) | pooling_options(folder))
     tensors, generation = read_tensors(folder), read_json(folder / "generation_config.json")
     trunk = {each: tensor for each, tensor in tensors.items() if not each.startswith("mtp.")}
     keys, plan = model_keys(options, 0), make_plan(trunk, options, kind)

@@ -1,13 +1,17 @@
 """Translates transformers' config.json to GGUF keys."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hybrid.convert.source import read_json
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.config import HYBRIDS
+from hybrid.modelfile.yarn import default_magnitude
 
 ARCHITECTURES = {
     "qwen3_5": "qwen35",
@@ -43,8 +47,12 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "norm_topk_prob": (True,),
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([],),
-    "rope_type": ("default", "llama3"),
+    "rope_type": ("default", "llama3", "yarn"),
+    "mscale_all_dim": (0,),
+    "truncate": (True,),
+    "is_causal": (True,),
 }
+POOLING_TYPES = {"mean_tokens": 1, "mean": 1, "lasttoken": 3}
 SAMPLING = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -121,6 +129,10 @@ def model_keys(o: Options, mtp_layers: int) -> dict[str, Any]:
         "rope.dimension_count": o.rope_size,
         "rope.freq_base": o.rope_theta,
     }
+    if o.values["rope_type"] == "yarn":
+        keys |= yarn_keys(o)
+    if "pooling_type" in o.values:
+        keys["pooling_type"] = o.size("pooling_type")
     if mtp_layers:
         keys["nextn_predict_layers"] = mtp_layers
     if o.hybrid:
@@ -134,6 +146,33 @@ def model_keys(o: Options, mtp_layers: int) -> dict[str, Any]:
     if o.architecture in ("qwen35", "qwen35moe"):
         keys["rope.dimension_sections"] = [*o.values.get("mrope_section", (11, 11, 10)), 0][:4]
     return {f"{o.architecture}.{key}": value for key, value in keys.items()}
+
+
+def yarn_keys(o: Options) -> dict[str, Any]:
+    context = o.size("max_position_embeddings")
+    trained = o.size("original_max_position_embeddings", context)
+    factor = float(o.values.get("factor", context / trained))
+    keys: dict[str, Any] = {"type": "yarn", "factor": factor, "original_context_length": trained}
+    keys |= {f"yarn_{name}": float(o.values[name]) for name in ("beta_fast", "beta_slow") if name in o.values}
+    if "attention_factor" in o.values:  # GGUF's multiplies the default, which this one replaces
+        keys["attn_factor"] = o.values["attention_factor"] / default_magnitude(factor)
+    stretched = min(max(context, int(trained * factor)), (1 << 31) - 1)
+    return {f"rope.scaling.{key}": value for key, value in keys.items()} | {"context_length": stretched}
+
+
+def pooling_options(folder: Path) -> dict[str, Any]:
+    """Reads the pooling of a sentence-transformers model, as options to add to those of config.json."""
+    if not (pooling := read_json(folder / "1_Pooling" / "config.json")):
+        return {}
+    modes = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "_mode_" in key and on]
+    mode = str(pooling.get("pooling_mode") or " and ".join(modes))
+    if mode not in POOLING_TYPES:
+        raise ModelError(f"1_Pooling/config.json asks for {mode!r:.60} pooling, which is not implemented")
+    modules = folder / "modules.json"
+    for module in json.loads(modules.read_bytes()) if modules.exists() else ():
+        if not module["type"].endswith(("Transformer", "Pooling", "Normalize")):
+            raise ModelError(f"modules.json has the module {module['type']!r:.80}, which is not implemented")
+    return {"pooling_type": POOLING_TYPES[mode], "tie_word_embeddings": True}  # it needs no head
 
 
 def sampling_keys(generation: dict[str, Any]) -> dict[str, Any]:

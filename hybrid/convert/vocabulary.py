@@ -74,7 +74,7 @@ def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> di
     """Builds the `tokenizer.*` keys. `configs` supply ids of special tokens that its files do not name."""
     tokenizer = read_json(folder / "tokenizer.json", required=True)
     settings = read_json(folder / "tokenizer_config.json")
-    keys: dict[str, Any] = {"model": "gpt2", "pre": pre_tokenizer(tokenizer)}
+    keys: dict[str, Any] = {"model": "gpt2", "pre": pre_tokenizer(tokenizer), "add_bos_token": False}
     tokens = token_list(tokenizer, settings, size)
     keys["tokens"], keys["token_type"] = [text for text, _ in tokens], [int(kind) for _, kind in tokens]
     keys["merges"] = [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]
@@ -90,9 +90,13 @@ def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> di
         if role == "eos" and len(found) > 1:
             keys["eos_token_ids"] = found
 
-    firsts = (
-        step["single"][0] for step in steps(tokenizer.get("post_processor"), "processors") if "single" in step
-    )
-    keys["add_bos_token"] = "bos_token_id" in keys and any("SpecialToken" in first for first in firsts)
+    for step in steps(tokenizer.get("post_processor"), "processors"):
+        first, last = step.get("single", [{}])[0], step.get("single", [{}])[-1]
+        keys["add_bos_token"] |= "bos_token_id" in keys and "SpecialToken" in first
+        if "SpecialToken" in last:  # an embedding model pools at this token, which may not be its chat's end
+            end = ids[last["SpecialToken"]["id"]]
+            if keys.get("eos_token_id", end) != end:
+                keys["eot_token_id"] = keys["eos_token_id"]
+            keys |= {"eos_token_id": end, "add_eos_token": True}
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return keys | {"tokenizer.chat_template": chat_template(folder, settings)}

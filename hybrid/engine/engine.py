@@ -12,6 +12,7 @@ from hybrid.engine.ahead import ReadAhead
 from hybrid.engine.choice import ChoiceWriter
 from hybrid.engine.decode import decode
 from hybrid.engine.draft import Drafting
+from hybrid.engine.embed import embed
 from hybrid.engine.mutex import Mutex
 from hybrid.engine.prefill import Prefiller
 from hybrid.events import Event, Finished, Piece, Started
@@ -63,7 +64,13 @@ class Engine:
         try:
             self.runner.retry_gpu()
             self.runner.make_room(len(prepared.prompt.tokens))
-            with closing(self._respond(prepared, cancel)) as events:
+            embeds = self._weights.config.pooling
+            work = (
+                embed(self.runner, prepared.prompt.tokens, cancel)
+                if embeds
+                else self._respond(prepared, cancel)
+            )
+            with closing(work) as events:
                 for event in events:
                     if isinstance(event, Finished):
                         check_files()  # the last step may have read a file that was changing

@@ -24,6 +24,8 @@ SIDE_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "model.safetensors.index.json",
+    "modules.json",
+    "1_Pooling/config.json",
 )
 
 PART = r"\w[\w.-]{0,95}"

@@ -9,10 +9,12 @@ from hybrid.errors import ModelError
 from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.metadata import Keys
 from hybrid.modelfile.strings import Strings
+from hybrid.modelfile.yarn import Yarn, read_yarn
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 SEEING = ("qwen35", "qwen35moe")  # the architectures that can have a vision tower
 ARCHITECTURES = (*HYBRIDS, "qwen3", "llama")
+POOLINGS = {0: None, 1: "mean", 3: "last"}  # by `pooling_type`; 2 is the first token, and 4 a reranker
 # Far above any published model. The kernels rely on these bounds.
 MAX_HEAD_SIZE, MAX_CONV_TAPS, MAX_EXPERTS, MAX_TOP_K = 1024, 16, 4096, 64
 
@@ -47,6 +49,9 @@ class Config:
     experts: int = 0
     top_k: int = 0
     expert_ffn: int = 0
+    # other uses
+    pooling: str | None = None  # "mean" or "last" in an embedding model, which writes no text
+    yarn: Yarn | None = None
 
     @property
     def layers(self) -> int:
@@ -112,6 +117,8 @@ def read_config(file: ModelFile) -> Config:
         experts=experts,
         top_k=keys.size("expert_used_count", most=MAX_TOP_K) if experts else 0,
         expert_ffn=keys.size("expert_feed_forward_length") if experts else 0,
+        pooling=read_pooling(keys),
+        yarn=read_yarn(keys),
     )
     keys.refuse_the_rest()
     check(config)
@@ -131,6 +138,15 @@ def read_architecture(file: ModelFile) -> str:
     if str(file.metadata.get("general.type")) == "adapter":
         raise ModelError("this is a LoRA adapter (general.type), which is not implemented; merge it first")
     return name
+
+
+def read_pooling(keys: Keys) -> str | None:
+    if (kind := keys.size("pooling_type", 0, least=0)) not in POOLINGS:
+        raise ModelError(
+            f"{keys.architecture}.pooling_type is {kind}; only mean (1) and last-token (3) pooling are "
+            "implemented, and no reranker (4)"
+        )
+    return POOLINGS[kind]
 
 
 def vocabulary_size(file: ModelFile) -> int:
@@ -197,5 +213,7 @@ def check(c: Config) -> None:
         raise ModelError(f"{c.value_heads} DeltaNet value heads cannot share {c.key_heads} key heads evenly")
     if c.rope_size % 2 or c.rope_size > c.head_size:
         raise ModelError(f"rope.dimension_count is {c.rope_size}; it must be even and at most {c.head_size}")
+    if c.yarn and c.rope_theta <= 1:
+        raise ModelError(f"rope.freq_base is {c.rope_theta}; YaRN needs it to be above 1")
     if c.top_k > c.experts:
         raise ModelError(f"expert_used_count is {c.top_k}, but there are only {c.experts} experts")

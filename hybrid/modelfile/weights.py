@@ -102,6 +102,10 @@ def gather(file: ModelFile, c: Config) -> Weights:
     optional: Shapes = {"output": (c.vocab, c.hidden), "rope_freqs": (c.rope_size // 2,)}
     shapes |= {name: shape for name, shape in optional.items() if name in found}
     tensors = {name: take(found, name, shape) for name, shape in shapes.items()}
+    if c.yarn:
+        divisors = c.yarn.divisors(c.rope_size, c.rope_theta)
+        divisors *= tensors["rope_freqs"].floats() if "rope_freqs" in tensors else 1
+        tensors["rope_freqs"] = Tensor("rope_freqs", Type.F32, divisors.view(np.uint8))
     for layer, recurrent in enumerate(c.recurrent):
         tensors |= take_block(found, f"blk.{layer}.", block_shapes(c, recurrent), c)
     head = take_draft_head(found, file, c, tensors["output_norm"]) if c.mtp else {}
@@ -111,6 +115,7 @@ def gather(file: ModelFile, c: Config) -> Weights:
         raise ModelError(
             f"the tensor {names[0]}{more} is not implemented, and ignoring it could change the output"
         )
+    head = {} if c.pooling else head
     return Weights(file, replace(c, mtp=bool(head)), tensors | head)
 
 
@@ -140,15 +145,18 @@ def take_draft_head(found: Tensors, file: ModelFile, c: Config, output_norm: Ten
         log.warning("the file's MTP draft head is not used: %s", error)
         return {}
     found |= {name: tensor for name, tensor in own.items() if name.startswith(prefix) and name in native}
-    return {name: tensor_layouts.with_one_added(tensor) for name, tensor in head.items()}
+    return head
 
 
 def take_block(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> Tensors:
     separate(found, prefix, shapes, c)
     block = {prefix + name: take(found, prefix + name, shape) for name, shape in shapes.items()}
+    block = {name: tensor_layouts.with_one_added(tensor) for name, tensor in block.items()}
     if c.architecture == "llama":  # so that one rotation serves every model
         for name, heads in ((prefix + "attn_q", c.heads), (prefix + "attn_k", c.kv_heads)):
             block[name] = block[name].rows(tensor_layouts.rotary_rows(heads, c.head_size, c.rope_size))
+    if c.yarn and (name := prefix + ("attn_q_norm" if c.qk_norm else "attn_q")) in block:
+        block[name] = c.yarn.scale_queries(block[name], c.head_size, c.rope_size)
     return block
 
 

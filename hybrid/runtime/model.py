@@ -219,6 +219,7 @@ class Model:
         """`held` are matrices of an earlier model, which this back end can use as they are."""
         self.matrices = dict(held or {})
         c, load = weights.config, Loader(weights, backend, self.matrices)
+        self.pools_rows = c.pooling == "mean"
         self.mixers: list[DeltaMixer | AttentionMixer] = []
         self.ffns: list[Ffn] = []
         for index, recurrent in enumerate(c.recurrent):
@@ -244,10 +245,11 @@ class Model:
         every row gets logits and the states wait for `record_commit`.
         """
         b = self.buffers
+        # Past the last mixer's state, earlier rows matter only to a draft head, and to mean pooling.
+        narrows = update and not self.draft_head and (logits or not self.pools_rows)
         p.embed(b.x, self.table)
         for mixer, ffn in zip(self.mixers, self.ffns, strict=True):
-            # Past the last mixer's state, earlier rows matter only to a draft head.
-            mixer.record(p, b, update, last_row=update and mixer is self.mixers[-1] and not self.draft_head)
+            mixer.record(p, b, update, last_row=narrows and mixer is self.mixers[-1])
             ffn.record(p, b)
         p.norm(self.hidden, b.x, self.norm)
         if self.draft_head:

@@ -76,6 +76,12 @@ class Runner:
             logits: Floats = self._finite(self.model.logits[:1])[0]
             return logits
 
+    def hidden_states(self, tokens: Ids) -> Floats:
+        """Prefills one chunk, and returns the states to pool, [rows, hidden]: all rows, or else the last."""
+        self.advance(tokens)
+        with self._reset_on_failure():
+            return self._finite(self.model.hidden[: len(tokens) if self.model.pools_rows else 1])
+
     def verify(self, tokens: Ids) -> Floats:
         """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `commit`."""
         if len(tokens) > VERIFY_ROWS:

@@ -10,6 +10,7 @@ from hybrid.modelfile.header import ModelFile
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
 from hybrid.text.defaults import read_advice
+from hybrid.text.embedding import EmbeddingInputs
 from hybrid.text.grammar import Grammar, GrammarCompiler
 from hybrid.text.prompt import Prompt, Prompter
 from hybrid.text.tokenizer import Tokenizer
@@ -48,6 +49,7 @@ class FrontEnd:
         tokenizer = Tokenizer(file.metadata)
         self.prompter = Prompter(file.metadata, tokenizer, settings)
         self.tokenizer = tokenizer.with_end_tokens(self.prompter.end_tokens)
+        self._embeddings = EmbeddingInputs(file, config, tokenizer, self.context_length)
         self._advice = read_advice(file.metadata, file.paths[0].name, self.prompter.has_thinking_switch)
         self._grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompter.tool_format)
 
@@ -65,7 +67,7 @@ class FrontEnd:
 
         Only one fault of a request can show later: a grammar that llguidance gives up on in mid-answer.
         """
-        request = without_neutral_values(request)
+        request = self._embeddings.resolve(without_neutral_values(request))
         check_request(request, self.tokenizer.size)
         request = self.prompter.apply_effort(request)
         tools = resolve_tools(request)

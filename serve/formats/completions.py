@@ -3,11 +3,13 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from hybrid.events import Event, Finished, PromptScored, Score, Started, Text, Token
 from hybrid.serve.formats import openai
 from hybrid.serve.formats.encoder import token_text
 from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.schemas.base import Body
 from hybrid.serve.schemas.completions import (
     Completion,
     CompletionChoice,
@@ -28,19 +30,21 @@ def complete(body: CompletionRequest, session: Session) -> Generation:
     scored = logprobs is not None
     names: dict[str, str] = {}
     request = replace(openai.generation(body, names), logprobs=logprobs, prompt_logprobs=body.echo and scored)
-    requests = [replace(request, prompt=prompt) for prompt in prompts(body)]
+    requests = [replace(request, prompt=prompt) for prompt in prompts(body, body.prompt)]
     return Generation(requests, Completions(session, body, scored), names)
 
 
-def prompts(body: CompletionRequest) -> Sequence[str | list[int]]:
-    given = body.prompt
+def prompts(
+    body: Body, given: Any, field: str = "prompt", most: int = MAX_PROMPTS
+) -> Sequence[str | list[int]]:
+    """Lists the prompts in a field that holds text, token ids, or a list of either."""
     if given == []:
-        raise body.error("prompt", "is required")
+        raise body.error(field, "is required")
     if isinstance(given, str) or isinstance(given[0], int):
         return [given]
-    if len(given) > MAX_PROMPTS:
-        raise body.error("prompt", f"lists {len(given)} prompts, over the limit of {MAX_PROMPTS}")
-    return given
+    if len(given) > most:
+        raise body.error(field, f"lists {len(given)} prompts, over the limit of {most}")
+    return list(given)
 
 
 class Completions(openai.ChunkEncoder):

@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hybrid.events import Event, Finished, Score, Started, Token
@@ -114,6 +114,26 @@ class Encoder(ABC):
     def logprobs(self, tokens: Iterable[Token]) -> list[TokenLogprob]:
         """Returns the entries of a reply's tokens. The end token is not part of the reply."""
         return [self.logprob(token.score) for token in tokens if token.score and token.part != "end"]
+
+
+class WholeEncoder(Encoder):
+    """The encoder of a route that never streams. `reply` builds its answer from all the events."""
+
+    def __init__(self, session: Session, reply: Callable[[Sequence[Event]], Reply]) -> None:
+        super().__init__(session, streamed=False)
+        self.reply = reply
+
+    def fold(self, events: Sequence[Event]) -> Reply:
+        return self.reply(events)
+
+    def feed(self, event: Event) -> Iterable[str]:
+        return ()
+
+    def end(self) -> str:
+        return ""
+
+    def fail(self, failure: Failure) -> str:
+        return ""
 
 
 def sse(data: Reply, event: str | None = None, exclude: set[str] | None = None) -> str:

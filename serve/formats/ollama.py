@@ -235,6 +235,7 @@ def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
         key: value for key, value in asdict(session.defaults).items() if isinstance(value, int | float)
     }
     marks = {"completion": "", "tools": "tools", "thinking": "think"}
+    marks = {"embedding": ""} if session.config.pooling else marks
     return schema.ShowReply(
         parameters="\n".join(f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()),
         template=template,

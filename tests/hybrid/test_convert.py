@@ -147,7 +147,7 @@ def test_end_tokens_sampling_and_template_are_carried_over(folder, tmp_path):
 UP = "model.layers.0.mlp.experts.3.up_proj.weight"
 FAULTS = {
     "gemma": lambda f: edit_json(f / "config.json", model_type="gemma"),
-    "rope_type to 'yarn'": lambda f: edit_json(f / "config.json", rope_scaling={"type": "yarn", "factor": 4}),
+    "rope_type to 'linear'": lambda f: edit_json(f / "config.json", rope_scaling={"type": "linear"}),
     "quantization_config": lambda f: edit_json(f / "config.json", quantization_config={"bits": 4}),
     "hidden_act": lambda f: edit_json(f / "config.json", hidden_act="gelu"),
     "sliding_attention": lambda f: edit_json(f / "config.json", layer_types=["sliding_attention"] * 4),

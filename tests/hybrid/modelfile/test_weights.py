@@ -172,7 +172,7 @@ def test_a_last_layer_is_never_taken_for_an_absent_draft_head(dense):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("qwen35.rope.scaling.type", "yarn"),
+        ("qwen35.rope.scaling.type", "longrope"),
         ("qwen35.rope.scaling.factor", 4.0),
         ("qwen35.rope.scale_linear", 2.0),
         ("qwen35.rope.scaling.attn_factor", 1.2),
@@ -185,7 +185,7 @@ def test_a_last_layer_is_never_taken_for_an_absent_draft_head(dense):
         ("qwen35.expert_weights_scale", 2.5),
         ("qwen35.expert_weights_norm", False),
         ("qwen35.expert_gating_func", 2),
-        ("qwen35.pooling_type", 3),
+        ("qwen35.pooling_type", 4),
         ("qwen35.swiglu_clamp_exp", np.array([7.0])),
         ("prism.hadamard.version", 1),
         ("general.type", "adapter"),
