@@ -3,6 +3,7 @@
 import ctypes
 import enum
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int, c_int32, c_int64, c_void_p
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -141,11 +142,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 def load_library(path: Path | None = None) -> ctypes.CDLL:
     """Loads the package's library. Raises OSError if there is none, BackendError if it is stale."""
-    path = path or next(Path(__file__).parent.glob("_native*.so"), None)
+    path = path or next(Path(__file__).parent.glob(f"_native*{EXTENSION_SUFFIXES[-1]}"), None)
     if path is None:
-        raise OSError(
-            f"the C kernels were not built; install a C compiler (gcc 9 or later, or clang), then {REBUILD}"
-        )
+        raise OSError(f"the C kernels were not built; to see why, {REBUILD} --verbose")
     library = ctypes.CDLL(str(path))
     if difference := first_difference(library):
         raise BackendError(f"{path} was built from other sources ({difference} differs); {REBUILD}")

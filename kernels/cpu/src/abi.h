@@ -220,11 +220,6 @@ typedef struct Isa {
 
 extern const Isa isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;
 
-INLINE void *allocate(size_t size) {
-    void *data;
-    return posix_memalign(&data, LINE, size) ? NULL : data;
-}
-
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
 
 INLINE View rows_from(View view, int row) {

@@ -1,25 +1,29 @@
 // The library's entry points. abi.py declares them for ctypes.
-#include "abi.h"
+#include "system.h"
 
-#include <sys/mman.h>
-#include <time.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__APPLE__)
-#include <sys/sysctl.h>
-#endif
 
-#define EXPORT __attribute__((visibility("default")))
+enum { AVX_REGISTERS = 0x06, AVX512_REGISTERS = 0xe6 };
 
-#if defined(__x86_64__)
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The sets of registers that the system saves when it switches threads.
+static unsigned saved_registers(void) {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+// Asks the CPU itself: `__builtin_cpu_supports` needs a library that not every toolchain has.
 static const Isa *find_vector_isa(const char *name) {
-    unsigned a = 0, b, c = 0, d;
+    unsigned a = 0, b = 0, c = 0, d;
     __get_cpuid(1, &a, &b, &c, &d);
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(c & bit_F16C)) return NULL;
-    bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni");
+    if (!has_all(c, bit_OSXSAVE | bit_FMA | bit_F16C) || !has_all(saved_registers(), AVX_REGISTERS))
+        return NULL;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & bit_AVX2)) return NULL;
+    bool avx512 = has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ) &&
+                  c & bit_AVX512VNNI && has_all(saved_registers(), AVX512_REGISTERS);
     bool avxvnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
 #if defined(EMULATE_VNNI)
     avx512 = avxvnni = true;
@@ -34,18 +38,10 @@ static const Isa *find_vector_isa(const char *name) {
 }
 #elif defined(__aarch64__)
 static const Isa *find_vector_isa(const char *name) {
-    bool dot_product = false, i8mm = false;
-#if defined(__linux__)
-    dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
-#elif defined(__APPLE__)
-    int present = 0;
-    sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &(size_t){sizeof present}, NULL, 0);
-    dot_product = true, i8mm = present; // every Apple silicon Mac has the dot product
-#endif
 #if HAS_RECENT_ASSEMBLER
-    if (dot_product && i8mm && !strcmp(name, "i8mm")) return &isa_i8mm;
+    if (has_dot_product() && has_i8mm() && !strcmp(name, "i8mm")) return &isa_i8mm;
 #endif
-    return dot_product && !strcmp(name, "neon") ? &isa_neon : NULL;
+    return has_dot_product() && !strcmp(name, "neon") ? &isa_neon : NULL;
 }
 #else
 static const Isa *find_vector_isa(const char *name) { return NULL; }
@@ -58,17 +54,11 @@ static const Isa *find_isa(const char *name) {
 
 void *scratch(Executor *e, Slot slot, size_t size) {
     if (size > e->scratch[slot].size) {
-        free(e->scratch[slot].data);
+        release(e->scratch[slot].data);
         e->scratch[slot].data = allocate(size);
         e->scratch[slot].size = e->scratch[slot].data ? size : 0;
     }
     return e->scratch[slot].data;
-}
-
-static double now(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return t.tv_sec + t.tv_nsec * 1e-9;
 }
 
 // The size of a structure or the value of a constant, by name. abi.py compares them with its own.
@@ -105,7 +95,7 @@ EXPORT Executor *hybrid_open(const char *isa, int threads) {
 
 EXPORT void hybrid_close(Executor *e) {
     pool_close(e->pool);
-    for (int slot = 0; slot < SLOTS; slot++) free(e->scratch[slot].data);
+    for (int slot = 0; slot < SLOTS; slot++) release(e->scratch[slot].data);
     free(e);
 }
 
@@ -117,7 +107,7 @@ EXPORT int hybrid_packed_bytes(Executor *e, unsigned type, int columns) {
 EXPORT void hybrid_pack(Executor *e, const Packing *each, int count) {
     for (int i = 0; i < count; i++) {
         e->isa->pack(e, &each[i].source, &each[i].target);
-        if (each[i].file_bytes) madvise(each[i].file, each[i].file_bytes, MADV_DONTNEED);
+        if (each[i].file_bytes) drop_source(&each[i]);
     }
 }
 

@@ -1,23 +1,20 @@
 // A fork-join pool with no barrier: a job ends when its tasks are done, whoever did them. So a worker that is
 // asleep, slow or without a core holds nobody up unless it has already claimed a task.
-#include "abi.h"
+#include "system.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
-#include <time.h>
 
 enum {
     STACK_BYTES = 1 << 20, // a matmul keeps over 100 KB there, which is all that musl would give
     CLAIMS = 3,            // a claim takes a third of what is left of a share
     SPINS = 256,           // before a waiting thread starts to offer its core
-    AWAKE_NS = 2000000,    // before it sleeps: longer than the gap between two decoding steps
 };
+static const double AWAKE_SECONDS = 0.002; // before it sleeps: longer than the gap between two decoding steps
 
 // The unclaimed tasks at the end of one thread's share.
 typedef struct {
     _Alignas(LINE) atomic_int left;
-    pthread_t worker;
+    Thread worker;
 } Share;
 
 struct Pool {
@@ -27,8 +24,7 @@ struct Pool {
     int count, threads, started;
     atomic_int sleepers, next_thread;
     atomic_bool closing;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    Monitor monitor;
     Share shares[];
 };
 
@@ -55,12 +51,6 @@ static void relax(void) {}
 void restore_denormals(uint64_t saved) { (void)saved; }
 uint64_t flush_denormals(void) { return 0; }
 #endif
-
-static int64_t now_ns(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return t.tv_sec * 1000000000LL + t.tv_nsec;
-}
 
 static int share_end(const Pool *p, int owner) { return (int)((int64_t)p->count * (owner + 1) / p->threads); }
 
@@ -89,16 +79,16 @@ static bool wanted(Pool *p, int thread) {
 static void await_job(Pool *p, int thread) {
     for (int spin = 0; spin < SPINS; spin++, relax())
         if (wanted(p, thread)) return;
-    for (int64_t until = now_ns() + AWAKE_NS; now_ns() < until; sched_yield())
+    for (double until = now() + AWAKE_SECONDS; now() < until; thread_yield())
         if (wanted(p, thread)) return;
-    pthread_mutex_lock(&p->mutex);
+    monitor_lock(&p->monitor);
     atomic_fetch_add(&p->sleepers, 1);
-    if (!wanted(p, thread)) pthread_cond_wait(&p->wake, &p->mutex);
+    if (!wanted(p, thread)) monitor_wait(&p->monitor);
     atomic_fetch_sub(&p->sleepers, 1);
-    pthread_mutex_unlock(&p->mutex);
+    monitor_unlock(&p->monitor);
 }
 
-static void *worker(void *pool) {
+static void worker(void *pool) {
     Pool *p = pool;
     int thread = atomic_fetch_add(&p->next_thread, 1) + 1;
     flush_denormals();
@@ -106,13 +96,12 @@ static void *worker(void *pool) {
         await_job(p, thread);
         work(p, thread);
     }
-    return NULL;
 }
 
 static void wake_all(Pool *p) {
-    pthread_mutex_lock(&p->mutex);
-    pthread_cond_broadcast(&p->wake);
-    pthread_mutex_unlock(&p->mutex);
+    monitor_lock(&p->monitor);
+    monitor_wake_all(&p->monitor);
+    monitor_unlock(&p->monitor);
 }
 
 void parallel(Pool *p, int count, Task *task, const void *job) {
@@ -130,7 +119,7 @@ void parallel(Pool *p, int count, Task *task, const void *job) {
     work(p, 0);
     for (int spin = 0; atomic_load(&p->unfinished);) {
         if (spin < SPINS) spin++, relax();
-        else sched_yield();
+        else thread_yield();
     }
 }
 
@@ -139,14 +128,12 @@ Pool *pool_open(int threads) {
     if (!p) return NULL;
     memset(p, 0, sizeof *p + threads * sizeof(Share));
     p->threads = threads;
-    pthread_mutex_init(&p->mutex, NULL);
-    pthread_cond_init(&p->wake, NULL);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    while (p->started < threads - 1 && !pthread_create(&p->shares[p->started].worker, &attributes, worker, p))
-        p->started++;
-    pthread_attr_destroy(&attributes);
+    monitor_open(&p->monitor);
+    for (; p->started < threads - 1; p->started++) {
+        Thread *thread = &p->shares[p->started].worker;
+        *thread = (Thread){.main = worker, .argument = p};
+        if (!thread_start(thread, STACK_BYTES)) break;
+    }
     if (p->started == threads - 1) return p;
     pool_close(p);
     return NULL;
@@ -155,8 +142,7 @@ Pool *pool_open(int threads) {
 void pool_close(Pool *p) {
     atomic_store(&p->closing, true);
     wake_all(p);
-    for (int i = 0; i < p->started; i++) pthread_join(p->shares[i].worker, NULL);
-    pthread_cond_destroy(&p->wake);
-    pthread_mutex_destroy(&p->mutex);
-    free(p);
+    for (int i = 0; i < p->started; i++) thread_join(&p->shares[i].worker);
+    monitor_close(&p->monitor);
+    release(p);
 }
