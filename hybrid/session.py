@@ -12,7 +12,7 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from hybrid import hub
+from hybrid import host, hub
 from hybrid.engine.engine import Engine
 from hybrid.errors import RequestError, UsageError, memory_errors
 from hybrid.events import Embedded
@@ -284,6 +284,6 @@ def tell_sessions(method: Callable[[Session], None]) -> None:
 
 
 sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-os.register_at_fork(
+host.at_fork(
     before=partial(tell_sessions, Session._note_fork), after_in_child=partial(tell_sessions, Session._inherit)
 )

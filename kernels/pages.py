@@ -1,14 +1,14 @@
 """Allocates host memory straight from the system, to which it goes back the moment it is dropped."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hybrid import host
 
 Bytes = NDArray[np.uint8]
 Element = TypeVar("Element", bound=np.generic)
@@ -20,14 +20,13 @@ def allocate(size: int) -> Bytes:
     """Allocates zeros that cost nothing until touched; on huge pages, if there are enough to fill one."""
     huge = size >= HUGE_PAGE
     try:
-        mapping = mmap.mmap(-1, size + (HUGE_PAGE if huge else 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = host.map_zeros(size + (HUGE_PAGE if huge else 1))
     except OSError as error:
         raise MemoryError(f"could not allocate {size} bytes: {error.strerror}") from None
     data = np.frombuffer(mapping, np.uint8)
     start = -data.ctypes.data % HUGE_PAGE if huge else 0
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    if huge:
+        host.prefer_huge_pages(mapping, start, size // HUGE_PAGE * HUGE_PAGE)
     return data[start : start + size]
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from concurrent import futures
 from typing import NamedTuple
+
+from hybrid import host
 
 BACKLOG_BYTES = 4 << 20
 STALLED_SECONDS = 0.25  # a line has waited this long: nobody waits for the writer until it catches up
@@ -99,7 +100,7 @@ class StderrHandler(logging.Handler):
     def write(self, data: bytes) -> None:
         # Not through `sys.stderr`: a thread stuck there holds a lock that the interpreter needs to exit.
         while data:
-            data = data[os.write(self.descriptor, data) :]
+            data = data[host.write_bytes(self.descriptor, data) :]
 
     def flush(self) -> None:
         self.writer.flush(seconds=1)

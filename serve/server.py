@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import signal
 import socket
 import sys
 import threading
@@ -19,6 +18,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hybrid.errors import InferenceError, UsageError
+from hybrid.host import stop_signals
 from hybrid.serve import connections, logs
 from hybrid.serve.guard import Guard
 from hybrid.serve.metrics import Metrics
@@ -156,10 +156,8 @@ class Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         self.loop = asyncio.get_running_loop()
-        if threading.current_thread() is threading.main_thread():  # the loop removes them as it closes
-            self.loop.add_signal_handler(signal.SIGTERM, self.stop, True)
-            self.loop.add_signal_handler(signal.SIGINT, self.stop, False)
-        yield
+        with stop_signals(self.loop, self.stop):
+            yield
 
     async def main_loop(self) -> None:
         await self.stopping.wait()

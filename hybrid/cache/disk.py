@@ -23,6 +23,7 @@ from hybrid.cache import plan, records
 from hybrid.cache.folder import KV, MAX_FILES, REUSED_NS, STATE, Folder
 from hybrid.cache.identity import Identity
 from hybrid.cache.tolerance import Tolerance
+from hybrid.host import FILE_TICK_NS
 from hybrid.runtime.layout import Layout
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
@@ -212,4 +213,4 @@ def rank_now(length: int, likely: bool, reused: bool) -> int:
 
 def edge_rank(rank: int, start: int) -> int:
     """Ranks an edge just above the states and later edges that need it, so that it is evicted after them."""
-    return rank + max(1, (1 << 21) - start)
+    return rank + max(1, (1 << 21) - start) * FILE_TICK_NS

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import HybridError
-from hybrid.host import home
+from hybrid.host import home, make_private
 
 STATE, KV, DIGEST, PARTIAL = SUFFIXES = ".state", ".kv", ".digest", ".partial"
 DEFAULT_BUDGET = 8 << 30
@@ -49,11 +49,10 @@ class Folder:
         """Removes files, the lowest rank first, until `count` more of `size` bytes in all fit, if they can.
 
         A file above `rank` goes only if PROTECTED checkpoints rank higher still, so that a folder full of
-        reused checkpoints stays open to new ones. The `needed` files never go.
+        reused checkpoints stays open to new ones. The `needed` files never go, and nor do those that
+        cannot be removed.
         """
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if self.path.stat().st_mode & 0o077:
-            self.path.chmod(self.path.stat().st_mode & 0o700)
+        make_private(self.path)
         files, now = self.files(), time.time_ns()
         used = sum(size for _, size, _ in files)
         budget = DEFAULT_BUDGET if self._budget is None else self._budget
@@ -62,22 +61,23 @@ class Folder:
             if budget < size <= DEFAULT_BUDGET:
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
         ranks = [other for other, _, name in files if name.endswith(STATE)]
-        rank = max(rank, ranks[-PROTECTED]) if len(ranks) > PROTECTED else rank
-        doomed, used, count = [], used + size, len(files) + count
+        bar = max(rank, ranks[-PROTECTED]) if len(ranks) > PROTECTED else rank
+        doomed, used, total = [], used + size, len(files) + count
         for other, other_size, name in files:
+            if name in needed:
+                continue
             if name.endswith(PARTIAL):
                 goes = other < now - ABANDONED_NS
             else:  # a time in the future, from a clock that was wrong, must not hold its room for ever
-                stays = name in needed or rank <= other <= now + REUSED_NS + ABANDONED_NS
-                goes = (used > budget or count > MAX_FILES) and not stays
+                stays = bar <= other <= now + REUSED_NS + ABANDONED_NS
+                goes = (used > budget or total > MAX_FILES) and not stays
             if goes:
                 doomed.append(name)
-                used, count = used - other_size, count - 1
-        if used > budget or count > MAX_FILES:
+                used, total = used - other_size, total - 1
+        if used > budget or total > MAX_FILES:
             return False
-        for name in doomed:
-            self.remove(name)
-        return True
+        held = self.remove_all(doomed)
+        return not held or self.make_room(size, count, rank, {*needed, *held})
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> int | None:
         """Writes a file atomically, and returns its inode; None if the name is taken.
@@ -107,6 +107,16 @@ class Folder:
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
 
+    def remove_all(self, names: Iterable[str]) -> dict[str, PermissionError]:
+        """Removes the files that it can, and returns the others. Windows keeps any file that is open."""
+        held = {}
+        for name in names:
+            try:
+                self.remove(name)
+            except PermissionError as error:
+                held[name] = error
+        return held
+
 
 def disk_info() -> dict[str, Any]:
     folder = Folder()
@@ -129,8 +139,8 @@ def disk_clear() -> int:
     folder = Folder()
     try:
         files = folder.files()
-        for _, _, name in files:
-            folder.remove(name)
+        for error in folder.remove_all(name for _, _, name in files).values():
+            raise error
     except OSError as error:
         raise HybridError(f"cannot clear {folder.path}: {error.strerror}") from None
     return sum(size for _, size, _ in files)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import xxhash
 
+from hybrid import host
 from hybrid.cache.folder import DIGEST, Folder
 
 BLOCK = 1 << 20
@@ -31,7 +32,7 @@ class Identity:
         statuses = [path.stat() for path in self._paths]
         self.size = sum(status.st_size for status in statuses)
         self._signatures = [signature(status) for status in statuses]
-        self._changed = [status.st_ctime_ns for status in statuses]  # unlike the mtime, it cannot be set back
+        self._changed = [host.changed_ns(path) for path in self._paths]
         self._note = xxhash.xxh3_128_hexdigest(repr((self._signatures, self._changed)).encode()) + DIGEST
         self._hash, self._file, self._offset = xxhash.xxh3_128(), 0, 0
         self._began: int | None = None
@@ -75,6 +76,6 @@ class Identity:
             self.known = self._hash.hexdigest()
             return
         with self._paths[self._file].open("rb", buffering=0) as stream:
-            block = os.pread(stream.fileno(), BLOCK, self._offset)
+            block = host.read_at(stream.fileno(), BLOCK, self._offset)
         self._hash.update(block)
         self._file, self._offset = (self._file, self._offset + len(block)) if block else (self._file + 1, 0)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
+from hybrid import host
 from hybrid.cli import terminal
 from hybrid.cli.parser import parse
 from hybrid.errors import HybridError, InferenceError
@@ -16,6 +17,11 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with host.console(INTERRUPTED):
+        return run_verb(argv)
+
+
+def run_verb(argv: Sequence[str] | None) -> int:
     terminal.set_up()
     log, handler = logging.getLogger("hybrid"), terminal.LogHandler()
     log.addHandler(handler)
@@ -27,9 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         terminal.note("hybrid: interrupted")
         return INTERRUPTED
-    except BrokenPipeError:
-        return PIPE_CLOSED
     except Exception as error:
+        if host.is_broken_pipe(error):
+            return PIPE_CLOSED
         if os.environ.get("HYBRID_DEBUG"):
             raise
         failure = explain(error)

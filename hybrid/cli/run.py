@@ -1,11 +1,11 @@
 """Implements `hybrid run`, which answers one prompt, or starts a chat if a terminal gives none."""
 
-import select
 import sys
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from hybrid import host
 from hybrid.cli import flags, terminal
 from hybrid.cli.chat import chat
 from hybrid.cli.files import read_json, read_text
@@ -69,7 +69,7 @@ def gather_prompt(args: Namespace) -> str:
 
 def pipe_has_input() -> bool:
     """Waits briefly for standard input, which a parent process may leave open and never write to."""
-    if select.select([sys.stdin], [], [], PIPE_WAIT)[0]:
+    if host.can_read(sys.stdin, PIPE_WAIT):
         return True
     terminal.complain(
         f"going on without standard input, which was silent for {PIPE_WAIT} s; "
