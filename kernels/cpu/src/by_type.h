@@ -8,10 +8,10 @@ typedef struct {
                    uint8_t *out); // for a codebook type that is kept compact
 } Packer;
 
-// What reads a format.
+// What reads a format. A slab goes by address: copying one that has just been written would stall the core.
 typedef struct {
-    void (*unpack)(Slab slab, int columns, Panel *p);
-    void (*matmul)(Slab slab, const void *activations, int rows, int columns, Sums *sums);
+    void (*unpack)(const Slab *slab, int columns, Panel *p);
+    void (*matmul)(const Slab *slab, const void *activations, int rows, int columns, Sums *sums);
 } Kernels;
 
 #define DEFINE_PACK(T) \
@@ -27,15 +27,15 @@ typedef struct {
     }
 
 #define DEFINE_FLOAT(T) \
-    static void matmul_##T(Slab slab, const void *x, int rows, int columns, Sums *sums) { \
-        float_matmul(T, slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
+    static void matmul_##T(const Slab *slab, const void *x, int rows, int columns, Sums *sums) { \
+        float_matmul(T, *slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
                      ADD | FETCH); \
     }
 
 #define DEFINE_DIRECT(T, n) \
-    NOINLINE void direct_##n##_##T(Slab slab, const Bytes *a, int columns, Sums *sums) { \
+    NOINLINE void direct_##n##_##T(const Slab *slab, const Bytes *a, int columns, Sums *sums) { \
         Panel p; \
-        if (n <= FEW) int_matmul(T, n, true, slab, &p, a, columns, sums); \
+        if (n <= FEW) int_matmul(T, n, true, *slab, &p, a, columns, sums); \
     }
 
 // Up to two passes of FEW rows read the packed weights directly. More rows unpack the slab once and share the
@@ -46,13 +46,13 @@ typedef struct {
     DEFINE_DIRECT(T, 4) \
     DEFINE_DIRECT(T, 6) \
     DEFINE_DIRECT(T, 8) \
-    NOINLINE void unpack_##T(Slab slab, int columns, Panel *p) { unpack(T, slab, columns, p); } \
-    static void matmul_##T(Slab slab, const void *a, int rows, int columns, Sums *sums) { \
-        static void (*const direct[])(Slab, const Bytes *, int, Sums *) = { \
+    NOINLINE void unpack_##T(const Slab *slab, int columns, Panel *p) { unpack(T, *slab, columns, p); } \
+    static void matmul_##T(const Slab *slab, const void *a, int rows, int columns, Sums *sums) { \
+        static void (*const direct[])(const Slab *, const Bytes *, int, Sums *) = { \
             direct_1_##T, direct_2_##T, direct_4_##T, direct_6_##T, direct_8_##T}; \
         Panel p; \
         if (rows > (flips(T) ? 8 : 2) * FEW) { \
-            unpack_##T(slab, columns, &p), sweep(T, slab, &p, a, rows, columns, sums); \
+            unpack_##T(slab, columns, &p), sweep(T, *slab, &p, a, rows, columns, sums); \
             return; \
         } \
         for (const Bytes *row = a; rows > 0; rows -= FEW, row += FEW, sums += FEW) \

@@ -52,7 +52,7 @@ static void embed_task(const void *job, int begin, int end, int thread) {
             Panel panel;
             const Slab slab = slab_of(part, tile, 1, first, columns, &spare);
             if (KERNELS[format].unpack) {
-                KERNELS[format].unpack(slab, columns, &panel);
+                KERNELS[format].unpack(&slab, columns, &panel);
                 panel_row(&BLOCKS[format], &panel, r, columns, out);
             } else {
                 for (int i = 0; i < columns; i++)

@@ -9,9 +9,10 @@ INLINE void keep_in_memory(const void *values) { __asm__ volatile("" : : "r"(val
 
 enum { MOST_ROWS = MAX(TOKENS, FEW) };
 
-// Whether totals and partial sums are too many for the registers.
+// Whether totals and partial sums are too many for 16 registers. With 32, the compiler spills better than
+// this.
 INLINE bool crowded(int type, int rows) {
-    return 4 * rows + 4 > REGISTERS && BLOCKS[type].block == SLAB &&
+    return REGISTERS == 16 && rows > 3 && BLOCKS[type].block == SLAB &&
            (BLOCKS[type].bits < 8 || PARTIAL_BITS == 32);
 }
 

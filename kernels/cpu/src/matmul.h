@@ -3,6 +3,7 @@
 
 // Rows that share an unpacking: a whole chunk of a prefill.
 enum { ROW_BLOCK = 264 };
+enum { STORES_AHEAD = 8 }; // rows of output that are brought into the L1 cache before they are written
 
 // Counts the blocks in some columns, without a division by a variable.
 INLINE int blocks_in(int type, int columns) {
@@ -160,16 +161,18 @@ static void tile_matmul(const Input *in, const Part *part, int expert, int tile,
     const int share = out.data ? CEIL_DIV(rows * SLAB, part->columns) : 0;
     for (int first = 0, t = 0; first < part->columns; first += SLAB) {
         for (int stop = MIN(t + share, rows); t < stop; t++)
-            prefetch((const uint8_t *)row_of(out, t), TILE * sizeof(float));
+            UNROLLED_FOR (size_t i = 0; i < TILE * sizeof(float); i += LINE)
+                __builtin_prefetch((const uint8_t *)row_of(out, t) + i, 0, LOCALITY);
         const int columns = MIN(SLAB, part->columns - first);
         Spare spare;
-        kernels->matmul(slab_of(part, data, height, first, columns, &spare),
-                        encoded_at(in, form, first, first_row), rows, columns, sums);
+        const Slab slab = slab_of(part, data, height, first, columns, &spare);
+        kernels->matmul(&slab, encoded_at(in, form, first, first_row), rows, columns, sums);
     }
 }
 
 INLINE void store_sums(View out, int count, Sums *sums, int rows, bool add) {
     for (int t = 0; t < rows; t++) {
+        prefetch((const uint8_t *)row_of(out, MIN(t + STORES_AHEAD, rows - 1)), TILE * sizeof(float));
         UNROLLED_FOR (int v = 0; v < 2; v++) {
             float *y = row_of(out, t) + v * LANES;
             const int n = count - v * LANES;
