@@ -34,9 +34,9 @@ quoted_call[lazy]: TAGGED HEAD "<parameter="
 quoted_empty_call[lazy]: TAGGED HEAD "</function>"
 tagged_end[lazy]: TAGGED "\n</parameter>\n"
 quoted[lazy]: /(?s:.*)/ "</function>"
-HEAD: /<function=[^<>\n]+>\r?\n/
+HEAD: /<function=[^<>\n]+>[ \t\r\n>#]{0,32}/
 TAGGED: /(?s:.*)/ & ~/(?s:.*)(\n<\/parameter>|<\/function>\n<\/tool_call>)(?s:.*)/
-UNTAGGED: /(?s:.*)/ & ~/(?s:.*)(<\/parameter>[\n<]|\n<\/parameter>|<\/function>\n<\/tool_call>)(?s:.*)/
+UNTAGGED: TAGGED & ~/(?s:.*)<\/parameter>([\n<](?s:.*))?/
 """
 
 

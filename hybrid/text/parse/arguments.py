@@ -93,10 +93,11 @@ def read_members(stream: Stream, begun: str = "") -> Reading[tuple[dict[str, str
     Returns its values as JSON, or else None and its text. `begun` is the part that was consumed already.
     """
     at, depth, first = 0, begun.count("<tool_call>") - begun.count("</tool_call>"), None
+    attempts = loose_json.Attempts()
     while True:
         at, tag = yield from stream.find(ENDS, at=at)
         text, cut_off = begun + stream.text[:at], stream.text[at] == CUT_OFF
-        if found := loose_json.members(text):
+        if (attempts.allow(text) or tag is THE_END) and (found := loose_json.members(text)):
             values, rest = found
             tail = TAIL.match(rest)
             assert tail
@@ -106,7 +107,7 @@ def read_members(stream: Stream, begun: str = "") -> Reading[tuple[dict[str, str
                 return values, ""
         if first is None and depth <= 0 and tag in ENDS[:2]:
             first = at
-        if tag is THE_END:
+        if tag is THE_END or (attempts.spent and first is not None):
             if first is None and cut_off:
                 raise CutOff
             return None, begun + stream.consume(at if first is None else first)

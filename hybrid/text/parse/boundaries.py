@@ -16,12 +16,12 @@ CLOSE = r"(?:</parameter>|(?<=\n)</param[a-z ]{0,8}(?:>|(?=\r?\n)))"
 OPEN = r"<parameter[=: ](?P<name>[^<>\n]{1,200})[>\n]"
 NO_MORE = rf"\s*(?:<[^<>\s{LAST}]*)?[{LAST}]"  # the reply ends, perhaps part of the way through a tag
 MARKS = re.compile(
-    r"(?P<empty><function=[^<>\n]+>\s*</function>)"
+    r"(?=<)(?:(?P<empty><function=[^<>\n]+>\s*</function>)"
     r"|(?P<head><function[= ][^<>\n]+>?(?=\s*<parameter[= ]))"
     rf"|(?P<cut>(?:(?P<closed>{CLOSE})\s*|(?<=\n)){OPEN})"
     rf"|(?P<end>{CLOSE}(?:\s*</func[^<>\n]*>(?:\s*</tool_call>)?|\s*</tool_call>"
     rf"|(?=\s*<tool_call>\s*<function=|{NO_MORE})))"
-    rf"|(?P<unclosed></function>\s*</tool_call>|</(?:function|tool_call)>(?={NO_MORE}))"
+    rf"|(?P<unclosed></function>\s*</tool_call>|</(?:function|tool_call)>(?={NO_MORE})))"
 )
 WELL_FORMED = re.compile(r"(?<=\n)</parameter>\r?\n</function>\r?\n</tool_call>")
 SPARE = re.compile(r"(?:[ \t\r]*\n?[ \t]*</(?:parameter|function|tool_call)>)*[ \t\r]*\n?")
@@ -34,9 +34,10 @@ def name_in(text: str) -> str:
     return re.sub(r"\A\s*(name\s*)?=", "", text).strip(" \t\r\"'")
 
 
-def value_end(text: str, signature: Signature, seen: Container[str], is_text: bool) -> tuple[int, int]:
-    """Returns the offsets at which the value ends and the markup goes on. `text` runs to the reply's end."""
-    end, cuts = call_end(text)
+def value_end(
+    text: str, end: Mark | None, cuts: list[Mark], signature: Signature, seen: Container[str], is_text: bool
+) -> tuple[int, int]:
+    """Returns the offsets at which the value ends and the markup goes on, given what `call_end` found."""
     limit = end.start() if end else len(text) - 1
     closed = unpaired(text, [cut for cut in cuts if cut["closed"]], limit)
     last = {name_in(cut["name"]): cut for cut in closed}
@@ -59,13 +60,18 @@ def value_end(text: str, signature: Signature, seen: Container[str], is_text: bo
     return limit, limit
 
 
-def call_end(text: str) -> tuple[Mark | None, list[Mark]]:
-    """Returns the tags that end the call, if any do, and those before them that may start a parameter."""
+def call_end(text: str, settled: bool = False) -> tuple[Mark | None, list[Mark]]:
+    """Returns the tags that end the call, if any do, and those before them that may start a parameter.
+
+    `text` runs to the reply's end. If an earlier call has `settled` it, its endings all pair up with heads.
+    """
     cuts: list[Mark] = []
     heads: list[int] = []  # for each quoted call that is open, the number of cuts before it
     end = unclosed = previous = None
     unquoted: list[Mark] = []
     for mark in MARKS.finditer(text):
+        if end and settled:
+            break
         if mark["head"]:
             heads.append(len(cuts))
         elif mark["cut"]:

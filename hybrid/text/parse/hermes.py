@@ -48,10 +48,11 @@ def whole_call(stream: Stream) -> Reading[tuple[str, str, int] | None]:
     """Returns the name, arguments and length of a call that cannot stream, such as one whose name is last."""
     if not (start := (yield from stream.peek(OBJECT))):
         return None
-    at, tag, found = start.end() - 1, None, None
-    while not found and tag is not THE_END:
+    at, tag, found, attempts = start.end() - 1, None, None, loose_json.Attempts()
+    while not (found or tag is THE_END or attempts.spent):
         at, tag = yield from stream.find((CALL_END,), at=at + 1)
-        found = loose_json.members(stream.text[start.end() : at])
+        text = stream.text[start.end() : at]
+        found = loose_json.members(text) if attempts.allow(text) else None
     if not found or found[1].strip("} \r\n") or stream.text[at] == CUT_OFF:
         return None
     call = found[0]

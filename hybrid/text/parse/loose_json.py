@@ -27,6 +27,7 @@ DOUBLE = r'"(?:[^"\\]++|\\.|"(?!\s*(?:[,:}\]]|\Z)))*+"'
 SIMPLE = r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 WORD = r"""[^\s"'{}\[\](),:]+"""
 TOKENS = [re.compile(rf"(?s){strings}|{WORD}|\S") for strings in (SIMPLE, f"{DOUBLE}|{SIMPLE}")]
+QUOTED_COMMA = re.compile(r'[ (]", ?"|", ?"[ .)]')  # beside bare quotes, this may be code in one string
 ESCAPE = re.compile(r'(?s)\\u[0-9a-fA-F]{4}|\\.|"')
 
 
@@ -39,6 +40,8 @@ def read(text: str) -> str | None:
     for pattern in TOKENS:
         tokens = pattern.findall(text)
         if max(accumulate(NESTING.get(token, 0) for token in tokens), default=0) > MAX_DEPTH:
+            return None
+        if pattern is not TOKENS[0] and QUOTED_COMMA.search(text):
             return None
         try:
             result = "".join(rewrite(tokens))
@@ -76,9 +79,9 @@ def string(token: str) -> str:
     # Beside a backslash that was not doubled, \n may be a line break or the start of a folder's name.
     if unknown and (quote == "'" or any(mark[1:] in tuple("\\bfnrt'") for mark in marks)):
         raise ValueError("escapes of two kinds")
-    # An odd quote suggests that the string was cut short, and `" "` that a comma is missing.
+    # An odd quote suggests that the string was cut short, and `" "` or `" key: "` that a comma is missing.
     bare = quote == '"' and marks.count('"')
-    if len(token) < 2 or bare % 2 or (bare and re.search(r'(?<!\\)"\s*"(?!\Z)', body)):
+    if len(token) < 2 or bare % 2 or (bare and re.search(r'(?<!\\)"(\s+\w+:)?\s*"(?!\Z)', body)):
         raise ValueError("a string with no certain end")
     escaped = {'"': '\\"', "\\'": "'"} | {mark: "\\" + mark for mark in unknown}
     text: str = json.loads(f'"{ESCAPE.sub(lambda mark: escaped.get(mark[0], mark[0]), body)}"', strict=False)
@@ -106,6 +109,27 @@ def members(text: str) -> tuple[dict[str, str], str] | None:
         if len(dict(pairs)) == sum(map(bool, groups)):
             return dict(pairs), rest
     return None
+
+
+class Attempts:
+    """Rations the closing tags at which an object is read afresh, so that the time stays linear.
+
+    Tags inside double quotes have a ration of their own, so valid JSON is always read at its true end.
+    """
+
+    def __init__(self) -> None:
+        self._left, self._quotes, self._counted = [8, 8], 0, 0
+
+    @property
+    def spent(self) -> bool:
+        return self._left[0] < 0
+
+    def allow(self, text: str) -> bool:
+        """Returns whether to read `text`, which is the object up to its next tag."""
+        self._quotes += ESCAPE.findall(text, self._counted).count('"')
+        self._counted = len(text)
+        self._left[self._quotes % 2] -= 1
+        return self._left[self._quotes % 2] >= 0
 
 
 def member(tokens: list[re.Match[str]]) -> tuple[str, str] | None:

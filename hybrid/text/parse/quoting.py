@@ -4,10 +4,14 @@ import re
 
 from hybrid.text.parse.stream import LAST, Tag
 
-FENCE = re.compile(r"(?:[ \t>]|[-+*] |\d{1,9}[.)] )*+(`{3,}(?!.*`)|~{3,})(.*)")
-INDENTED = re.compile(r" {4}| {0,3}[\t>]")
+ITEM = r"(?:[-+*]|\d{1,9}[.)]) "
+FENCE = re.compile(rf"(?:[ \t>]|{ITEM})*+(`{{3,}}(?!.*`)|~{{3,}})(.*)")
+LATE_FENCE = re.compile(r": *(`{3,}|~{3,})[\w-]*\s*\Z")  # not Markdown, but models write it
+INDENTED = re.compile(rf"(?: {{0,3}}{ITEM})*(?: {{4}}| {{0,3}}[\t>])")
 SPAN = re.compile(r"(?<![`\\])(`++)(?:.*?(?<!`)\1(?!`)|(?P<open>.*))")
-HTML = re.compile(r"(?i)\s*<(pre|code)[ >]")
+HTML, LATE_HTML = re.compile(r"(?i)\s*<(pre|code)[ >]"), re.compile(r"(?i)<(pre|code)>\r?\Z")
+OPENING_TAG = re.compile(r"<(think|tool_call|function|parameter)\b")
+MENTION = re.compile(r"(?:[^\s.!?] |[`'\"(\[*\u201c\u2018])\Z")
 
 
 class Markdown:
@@ -16,13 +20,15 @@ class Markdown:
     def __init__(self) -> None:
         self.line = ""  # the last one, so far
         self._block = ""  # the fence or HTML tag that will close the open block
+        self._last_span = 0  # its offset in the line
         self._indent = 0  # of that block's opening fence
+        self._tags: set[str] = set()  # the names of those that earlier lines opened
 
     def feed(self, text: str) -> None:
         *lines, rest = text.split("\n")
         for line in lines:
             self._end_line(self.line + line)
-            self.line = ""
+            self.line, self._last_span = "", 0
         self.line += rest
 
     @property
@@ -39,6 +45,11 @@ class Markdown:
     def quoting(self) -> bool:
         return self.indented or bool(self.closer)
 
+    def shows(self, name: str) -> bool:
+        """Returns whether a closing tag here is text: quoted, part of a sentence, or one of a pair."""
+        mentioned = MENTION.search(self.line[-2:]) or name in self._tags or f"<{name}" in self.line
+        return bool(mentioned) or self.quoting
+
     def closing_tag(self) -> Tag:
         """Matches what closes the open block or span."""
         closer = self.closer
@@ -47,17 +58,22 @@ class Markdown:
         return Tag(closer, re.compile(rf"[{closer[0]} \t\r]{{0,64}}"), re.compile(rf"(?=[\n{LAST}])"))
 
     def _span(self) -> str:
-        return next((span[1] for span in SPAN.finditer(self.line) if span["open"] is not None), "")
+        for span in SPAN.finditer(self.line, self._last_span) if "`" in self.line else ():
+            self._last_span = span.start()
+            if span["open"] is not None:
+                return span[1]
+        return ""
 
     def _opened(self, line: str) -> str:
-        if fence := FENCE.match(line):
+        if fence := FENCE.match(line) or LATE_FENCE.search(line[-64:]):
             return fence[1]
-        tag = HTML.match(line)
-        return closer if tag and (closer := f"</{tag[1]}>") not in line else ""
+        tag = LATE_HTML.search(line, len(line) - 8) or HTML.match(line)
+        return closer if tag and (closer := f"</{tag[1]}>") not in line[tag.end() :] else ""
 
     def _end_line(self, line: str) -> None:
         fence = FENCE.match(line)
         if not self._block:
+            self._tags.update(OPENING_TAG.findall(line))
             self._block, self._indent = self._opened(line), fence.start(1) if fence else 0
         elif self._block[0] == "<":
             self._block = "" if self._block in line else self._block

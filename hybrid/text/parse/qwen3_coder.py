@@ -15,7 +15,7 @@ import re
 from collections.abc import Container
 
 from hybrid.text.parse.arguments import read_arguments
-from hybrid.text.parse.boundaries import name_in, value_end
+from hybrid.text.parse.boundaries import call_end, name_in, value_end
 from hybrid.text.parse.loose_json import CONSTANTS, NUMBER, quoted
 from hybrid.text.parse.stream import AT_LAST, CUT_OFF, LAST, SPACE, THE_END, Reading, Sink, Stream, Tag
 from hybrid.text.parse.values import Parameter, Signature
@@ -56,7 +56,7 @@ NEXT_CALL = Tag(*VALUE_END, "</function>", SPACE, "</tool_call>", SPACE, "<tool_
 # What ends a string under a grammar. These tags must agree with `TEXT_RULES` in hybrid/text/bare.py.
 EXACT_END, INLINE_END = Tag("\n</parameter>\n"), Tag("</parameter>\n")
 INNER_TAG, FUNCTION_END = Tag("<parameter", re.compile("[ >]")), Tag("</function>")
-QUOTED_HEAD = ("<function=", NAME[1], ">", RETURN, "\n")
+QUOTED_HEAD = ("<function=", NAME[1], ">", re.compile(r"[ \t\r\n>#]{0,32}"))
 QUOTED_CALLS = (Tag(*QUOTED_HEAD, "<parameter="), Tag(*QUOTED_HEAD, "</function>"))
 
 
@@ -114,13 +114,17 @@ def read_value(
     if early and not value.is_text:
         end = early[0].index("<")
         resume = end + len("</parameter>")
-    elif early and not (yield from stream.find((), SHORT))[1]:
-        end, resume = value_end(stream.text[:SHORT] + CUT_OFF, signature, seen, value.is_text)
+    elif early and (yield from stream.wait_for(SHORT)):
+        text = stream.text[:SHORT] + CUT_OFF
+        end, resume = value_end(text, *call_end(text), signature, seen, value.is_text)
     else:
         end = resume = len(stream.text)
     if not early or end > len("\r\n"):
-        yield from stream.find(())
-        end, resume = value_end(stream.text, signature, seen, value.is_text)
+        yield from stream.wait_for()
+        ending, cuts = call_end(stream.text, stream.consumed > stream.settled)
+        if ending:
+            stream.settled = min(stream.settled, stream.consumed + ending.end())
+        end, resume = value_end(stream.text, ending, cuts, signature, seen, value.is_text)
     text = stream.consume(resume)[:end]
     value.feed(text.removesuffix(frame if text.endswith(frame) else "\n"))
     stream.check()

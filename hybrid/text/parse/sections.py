@@ -19,13 +19,17 @@ from hybrid.text.tools import Tools, is_constrained
 TOOL_PARSERS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}
 
 OPENINGS = {name: Tag(form.OPENING) for name, form in TOOL_PARSERS.items()}
-THINK = Tag(SPACE, "<think>", re.compile(r"\n|(?=<)"))
+THINK = Tag(SPACE, "<think>", re.compile(r"(?=[\r\n<\w])"))
 THINK_END = Tag("</think>")
 THINK_END_OF_LINE = Tag("</think>", re.compile(rf"[\n{LAST}]"))
-CLOSING_TAGS = (THINK_END, Tag("</tool_call>"), Tag("</function>"), Tag("</parameter>"))
-CALL_MARKS = re.compile(r"(?P<start><function=[^<>\n]+>|<tool_call>\s*\{)|</function>|\}\s*</tool_call>")
+CLOSING_TAGS = {THINK_END: "think"} | {
+    Tag(f"</{name}>"): name for name in ("tool_call", "function", "parameter")
+}
+CALL_MARKS = re.compile(
+    r"(?P<start><function=[^<>\n]+>|<tool_call>\s*\{)|(?<![`'\"])</function>|\}\s*</tool_call>"
+)
 AFTER_CALL = re.compile(r"\s*(</?(tool_call|function)>\s*)*(<[^>]*)?")  # nothing but more markup
-NEWLINE = Tag("\n")
+NEWLINE = Tag(re.compile("\r?"), "\n")
 BLANKS = Tag(re.compile("[ \t]{0,64}"), re.compile("(?=[^ \t])"))
 VISIBLE = Tag(re.compile(r"\S"))
 MENTIONING = tuple(" `'\"(")  # a tag that follows one of these in its line is being talked about
@@ -55,6 +59,7 @@ class ReplyParser:
         self._request, self._tools, self._tool_format, self._fits = request, tools, tool_format, fits
         self._exact = is_constrained(request, tools)  # under a grammar, no markup is a slip to mend
         self._is_prose = request.messages is not None and request.constraint is None
+        self._bound = request.constraint is not None or tools.required  # from the answer's first character
         self._format = TOOL_PARSERS[tool_format]
         starts = (OPENINGS[tool_format],) if self._exact else self._format.STARTS
         self._starts: tuple[Tag, ...] = starts if tools.callable else ()
@@ -88,7 +93,7 @@ class ReplyParser:
         if not self._in_doubt:
             return text.startswith(("<tool_call>", "<function"))
         end = max((mark.end() for mark in CALL_MARKS.finditer(text)), default=0)
-        return not end or is_in_call(text) or bool(AFTER_CALL.fullmatch(text, end))
+        return not end or open_calls(text) > 0 or bool(AFTER_CALL.fullmatch(text, end))
 
     def ends_in_calls(self) -> bool:
         """Returns whether reasoning that stopped here, unclosed, would end in calls that count."""
@@ -105,7 +110,7 @@ class ReplyParser:
 
     def _reply(self, stream: Stream) -> Reading[None]:
         if self._request.messages is not None:
-            if (self.in_reasoning or not self._exact) and (yield from stream.take(THINK)):
+            if (self.in_reasoning or not self._bound) and (yield from stream.take(THINK)):
                 self.in_reasoning = True
             if self.in_reasoning:
                 yield from self._reasoning(stream)
@@ -135,9 +140,9 @@ class ReplyParser:
         self.in_reasoning, self.closed_by = False, closed_by
 
     def _closes_reasoning(self, stream: Stream, at: int) -> Reading[bool]:
-        if not (stream.text[:at] or self._markdown.line).endswith(MENTIONING):
+        if not (stream.text[at - 1] if at else self._markdown.line).endswith(MENTIONING):
             return True
-        return not self._exact and bool((yield from stream.peek(THINK_END_OF_LINE, at=at)))
+        return not self._bound and bool((yield from stream.peek(THINK_END_OF_LINE, at=at)))
 
     def _call_in_reasoning(self, stream: Stream) -> Reading[bool]:
         """Consumes the rest of the reasoning, up to any calls that count. Returns whether some do."""
@@ -161,12 +166,13 @@ class ReplyParser:
         first one counts, since the grammar has to bind what follows it.
         """
         self._in_doubt = True
-        at, first = 0, None
+        at, first, counted, depth = 0, None, 0, 0
         while True:
             at, tag = yield from stream.find((closer,), at=at + 1)
             if tag is THINK_END and not (yield from self._closes_reasoning(stream, at)):
                 continue
-            inside = not self._exact and is_in_call(stream.text[:at])
+            depth, counted = open_calls(stream.text[counted:at], depth), at
+            inside = depth and not self._exact
             if tag is THE_END or not inside:
                 self._in_doubt = False
                 return (first or at) if inside else at
@@ -185,21 +191,21 @@ class ReplyParser:
 
     def _gap(self, stream: Stream) -> Reading[None]:
         """Consumes the blank lines after </think>; under a constraint, only as many as it allows."""
-        if not self._exact:
+        if not self._bound:
             yield from stream.take(BLANKS)
-        for _ in range(len(GAP) if self._exact else 64):
+        for _ in range(len(GAP) if self._bound else 64):
             if not (yield from stream.take(NEWLINE)):
                 break
 
     def _answer(self, stream: Stream) -> Reading[None]:
         while not self.done:
-            spare = CLOSING_TAGS[: None if self.calls else 1] if self._is_prose else ()
+            spare = (CLOSING_TAGS if self.calls else (THINK_END,)) if self._is_prose else ()
             if (tag := (yield from stream.until((*self._starts, *spare), self._prose))) is THE_END:
                 self._text("".join(self._space) if self._last_calls is None else "")
                 return
             line = self._markdown.line
             if tag in spare:
-                if self.quoting or (line.strip() and line.endswith(MENTIONING)):
+                if self._markdown.shows(CLOSING_TAGS[tag]):
                     self._prose(stream.consume(1))
                     continue
                 yield from stream.take(tag)
@@ -288,9 +294,8 @@ class ReplyParser:
         self._pieces.append(piece)
 
 
-def is_in_call(text: str) -> bool:
-    """Returns whether `text` leaves a call open."""
-    depth = 0
+def open_calls(text: str, depth: int = 0) -> int:
+    """Counts the calls that are open after `text`, given how many were before it."""
     for mark in CALL_MARKS.finditer(text):
         depth = max(0, depth + (1 if mark["start"] else -1))
-    return depth > 0
+    return depth

@@ -62,13 +62,17 @@ class Stream:
     def __init__(self, parser: Callable[["Stream"], Reading[object]]) -> None:
         self.text = ""
         self.consumed = 0
+        self.settled = sys.maxsize  # the parser has read ahead from this count on, and found nothing in doubt
         self._parser: Reading[object] | None = parser(self)
 
     def push(self, text: str) -> None:
         for start in range(0, len(text), 256):  # consuming copies the buffer, so keep it short
             if self._parser is None:
                 return
-            self.text += text[start : start + 256]
+            held, self.text = self.text, ""  # with one reference left, a long text grows in place
+            held += text[start : start + 256]
+            self.text = held
+            del held
             try:
                 next(self._parser)
             except StopIteration:
@@ -103,17 +107,19 @@ class Stream:
                 return tag
             yield
 
-    def find(
-        self, tags: tuple[Tag, ...], limit: int = sys.maxsize, at: int = 0
-    ) -> Reading[tuple[int, Tag | None]]:
-        """Finds where one of `tags` or THE_END next stands, if that is before `limit`. Consumes nothing."""
+    def find(self, tags: tuple[Tag, ...], at: int = 0) -> Reading[tuple[int, Tag]]:
+        """Finds where one of `tags` or THE_END next stands. Consumes nothing."""
         while True:
             at, tag = self._search((*tags, THE_END), at)
-            if at >= limit:
-                return limit, None
             if tag:
                 return at, tag
             yield
+
+    def wait_for(self, count: int = sys.maxsize) -> Reading[bool]:
+        """Waits for more than `count` characters, or the end. Returns whether that many came."""
+        while len(self.text) <= count and not self.text.endswith((ENDED, CUT_OFF)):
+            yield
+        return len(self.text) > count
 
     def check(self) -> None:
         if self.text == CUT_OFF:

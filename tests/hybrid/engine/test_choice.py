@@ -119,3 +119,12 @@ def test_a_call_in_unclosed_reasoning_counts_only_if_it_fits_a_strict_tool(sessi
 def test_a_budget_ends_reasoning_that_goes_on_after_a_call(session):
     choice = written(session, f"{CALL}\nbut no, since there is more to say", tools=TOOLS, thinking_budget=5)
     assert "more" not in choice.reasoning and (choice.text, choice.tool_calls) == ("Done.", ())
+
+
+@pytest.mark.parametrize(
+    "quoted", [CALL.replace("\n", ""), CALL.replace("\n", "\n    "), CALL.replace("\n", "\n> ")]
+)
+def test_a_constrained_string_may_quote_a_call_in_any_layout(session, quoted):
+    script = CALL.replace("Oslo", f"{quoted}\nand more")
+    [call] = written(session, script, tools=TOOLS, tool_choice="required", thinking=False).tool_calls
+    assert json.loads(call.arguments) == {"city": f"{quoted}\nand more"}

@@ -315,3 +315,9 @@ def test_random_weights_make_a_required_call_after_their_reasoning(session):
             "[ab]{3}",
             generate(session, seed, constraint=Constraint("regex", "[ab]{3}"), thinking_budget=4).text,
         )
+
+
+def test_a_doubled_closing_tag_cannot_become_part_of_a_value():
+    grammar, call = compiled(tools=tools_of(PAIR), tool_choice="required"), xml("f0", a=1, b="ls")
+    assert accepts(grammar, call.replace("ls\n", "ls"))
+    assert not accepts(grammar, call.replace("ls\n", "ls</parameter>"))

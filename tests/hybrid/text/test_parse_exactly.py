@@ -214,3 +214,61 @@ def test_any_call_that_the_template_renders_parses_back_to_itself(calls, text):
         parse(rendered.partition("<think>\n")[2].removesuffix("<|im_end|>\n"), tools=TOOLS, thinking=True)
         == expected
     )
+
+
+@FORMS
+@ANY_TOOLS
+def test_reasoning_is_found_however_its_tags_are_placed(form, call, tools):
+    thought = f"Maybe {call('shell', command='rm -r build')} but no."
+    expected, options = Parsed("I will not.", [], thought), {"form": form, "tools": tools}
+    for ending in (" </think>\n\n", "\r\n</think>\r\n\r\n"):
+        assert parse(f"{thought}{ending}I will not.", **options, thinking=True) == expected
+    for opening in ("<think>", "<think>\n"):
+        assert parse(f"{opening}{thought}\n</think>\n\nI will not.", **options) == expected
+
+
+def test_a_tag_that_the_answer_mentions_does_not_finish_a_call_in_reasoning():
+    begun, answer = "<tool_call>\n<function=shell>\n<parameter=command>\nrm\nNo.", "End with `</function>`."
+    assert parse(f"{begun}\n</think>\n\n{answer}", tools=TOOLS, thinking=True) == Parsed(answer, [], begun)
+
+
+@FORMS
+@ANY_TOOLS
+@pytest.mark.parametrize("block", ["So: ```xml\n@\n```", "See <code>@</code>", "See <pre>\n@\n</pre>"])
+def test_a_block_may_open_at_the_end_of_a_sentence(form, call, tools, block):
+    text = block.replace("@", call("shell", command="rm")) + "\nThat is all."
+    assert parse(f"{text}\n{call('weather', **PARIS[1])}", form=form, tools=tools) == Parsed(text, [PARIS])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Qwen writes <think>...</think> first.",
+        "So:\n<think>\nHm.\n</think>\nYes.",
+        "The tag **</think>** or “</think>” ends it.",
+        "I wrote <parameter=days>3</parameter> there.",
+    ],
+)
+def test_a_closing_tag_that_is_shown_is_not_spare(text):
+    assert parse(f"{CALL}\n{text}") == Parsed(text, [PARIS])
+
+
+def test_a_stray_tag_after_a_sentence_is_dropped():
+    assert parse("Done. </think>").text == "Done. "
+    assert parse(f"{CALL}\nDone. </tool_call>") == Parsed("Done. ", [PARIS])
+
+
+@pytest.mark.parametrize("written", ['["f("a") + ", " + g("b")"]', '[{"old": "x" new: "y"}]'])
+def test_bare_quotes_neither_split_nor_join_strings(written):
+    assert parse(xml("write", edits=written)).calls == [("write", {"edits": written})]
+
+
+def test_json_that_quotes_many_calls_is_read_at_its_own_end():
+    edits = [hermes("shell", command="rm")] * 20
+    assert parse(hermes("write", edits=edits), form="hermes") == Parsed("", [("write", {"edits": edits})])
+
+
+def test_each_of_many_calls_keeps_its_own_text():
+    texts = ["a\nb", f"a\n{CALL}\nb", "a\n</parameter>\n<parameter=path>\nb", "c\nd"]
+    raw = "\n".join(xml("write", text=text, path="p") for text in texts)
+    assert parse(raw) == Parsed("", [("write", {"text": text, "path": "p"}) for text in texts])
