@@ -76,7 +76,7 @@ def sample_of(weights: Weights) -> Weights:
 
 
 def some_tokens(runner: Runner, count: int) -> list[int]:
-    return np.random.default_rng(count).integers(runner.config.vocab, size=count).tolist()
+    return list(map(int, np.random.default_rng(count).integers(runner.config.vocab, size=count)))
 
 
 def run_rows(program: Program, memory: Memory, start: int, rows: int) -> None:
