@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hybrid.errors import HybridError, NotFoundError, UsageError
-from hybrid.hub import names, ollama, store
+from hybrid.hub import aliases, names, ollama, store
 from hybrid.hub.names import Name
 from hybrid.hub.towers import find_tower
 from hybrid.modelfile.header import read_model, split_names
@@ -23,7 +23,7 @@ DEMO = Path(__file__).parents[1] / "demo.gguf"
 class LocalModel:
     name: str  # a form of MODEL that needs no network
     path: Path
-    size: int  # on disk: all split files and the mmproj, or a safetensors model and its conversion
+    size: int  # on disk: all split files, MTP head and mmproj, or a safetensors model and its conversion
     source: str  # built-in, hybrid, huggingface or ollama
     vision: bool = False  # whether it has a vision tower
 
@@ -66,17 +66,25 @@ def text_models() -> list[LocalModel]:
 
 
 def repository_models(repo: str, folder: Path, source: str) -> Iterator[LocalModel]:
-    files, aliases = store.files_in(folder), {target: alias for alias, target in names.ALIASES.items()}
+    files = store.files_in(folder)
     for file in names.models_among(files):
         if set(parts := split_names(file)) <= set(files):
             short = Name(repo, quant=names.quant_of(file))
             name = str(short if short.quant and names.choose(short, files) == parts else Name(repo, file))
-            size = size_of(*(folder / part for part in parts))
-            yield LocalModel(aliases.get(name, name), folder / file, size, source)
+            size = size_of(*(folder / part for part in [*parts, names.choose_head(file, files)] if part))
+            yield LocalModel(alias_of(repo, folder / file) or name, folder / file, size, source)
     if store.has_safetensors(folder) and (source == "hybrid" or is_language_model(folder)):
         name = str(Name(repo))
         sources = (folder / file for file in names.safetensors_files(files))
         yield LocalModel(name, folder, size_of(*sources, store.conversion_folder(name)), source)
+
+
+def alias_of(repo: str, path: Path) -> str | None:
+    """Returns the shortest alias that leads to this file."""
+    for alias in aliases.spellings(repo, names.quant_of(path.name)):
+        if (name := names.parse(alias)) and store.on_disk(name) == path:
+            return alias
+    return None
 
 
 def is_language_model(folder: Path) -> bool:
@@ -128,8 +136,9 @@ def remove(model: str) -> int:
 
 
 def is_foreign(model: str) -> bool:
-    spellings = {model, str(names.parse(model) or model)}
-    return model.startswith(ollama.SCHEME) or any(each.name in spellings for each in text_models())
+    if model.startswith(ollama.SCHEME):
+        return True
+    return (name := names.parse(model)) is not None and store.on_disk(name) is not None
 
 
 def own_files(model: str) -> list[Path]:
@@ -137,20 +146,24 @@ def own_files(model: str) -> list[Path]:
     name = None if path.exists() else names.parse(model)
     if name is None:
         if path.is_file():
-            return with_towers(path.parent, split_names(path.name))
+            return with_companions(path.parent, split_names(path.name))
         return [store.conversion_folder(str(path.resolve()))]
+    name = next((each for each in reversed(name.choices()) if store.begun(each)), name)
     folder = store.own_folder(name.repo)
     if not name.file and not name.quant:
         return [folder, store.conversion_folder(str(name))]
-    begun = {store.final_name(file) for file in store.files_in(folder)}
-    return with_towers(folder, names.choose(name, begun))
+    return with_companions(folder, store.begun(name))
 
 
-def with_towers(folder: Path, files: list[str]) -> list[Path]:
-    """Lists the files and their unfinished parts, with each mmproj that no other model here would use."""
+def with_companions(folder: Path, files: list[str]) -> list[Path]:
+    """Lists the files and their unfinished parts, with each mmproj and MTP head that no other model uses."""
     ours = folder.resolve().is_relative_to(store.root().resolve())
     begun = {store.final_name(file) for file in store.files_in(folder)} if ours else set()
     if names.models_among(files) and begun & set(files):
-        kept = {names.choose_tower(model, begun) for model in names.models_among(begun - set(files))}
-        files = [*files, *(tower for tower in names.towers_among(begun) if tower not in kept)]
+        others = names.models_among(begun - set(files))
+        kept = {
+            choose(model, begun) for model in others for choose in (names.choose_tower, names.choose_head)
+        }
+        companions = [*names.towers_among(begun), names.choose_head(files[0], begun)]
+        files = [*files, *(file for file in companions if file and file not in kept)]
     return [each for file in files for each in (folder / file, *store.partial_files(folder / file))]

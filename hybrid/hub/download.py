@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +19,17 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, NetworkError, NotFoundError
-from hybrid.hub.names import is_plain
+from hybrid.hub.names import is_plain, pinned
 from hybrid.hub.store import locked, partial_files
 
 TIMEOUT = 20  # seconds for an answer about a repository
 ATTEMPTS = 3  # in a row, without one new byte
 MAX_HEADER = 256 << 20
+CHECK_THE_NAME = "; check the name, or set HF_TOKEN"
+
+
+class UnreachableError(NetworkError):
+    """The hub gave no answer at all."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,14 @@ class Remote:
     url: str  # fixed to one commit
     size: int
     etag: str  # for a large file, its SHA-256
+    commit: str | None
+
+    def is_in(self, path: Path) -> bool:
+        """Says whether the file has this one's size and, where the hub gives one, its SHA-256."""
+        if path.stat().st_size != self.size or not re.fullmatch("[0-9a-f]{64}", self.etag):
+            return path.stat().st_size == self.size
+        with path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest() == self.etag
 
 
 @contextmanager
@@ -44,12 +57,12 @@ def asking(what: str) -> Iterator[None]:
         raise NotFoundError(f"the hub has no file {what}") from None
     except HfHubHTTPError as error:
         status = error.response.status_code
-        hint = "; check the name, or set HF_TOKEN" if status in (401, 403, 404) else ""
+        hint = CHECK_THE_NAME if status in (401, 403, 404) else ""
         hint = "; accept its terms and set HF_TOKEN" if isinstance(error, GatedRepoError) else hint
         raise NetworkError(f"the hub refused {what} (HTTP {status}){hint}") from None
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
         reason = " ".join(str(error).split())[:120] or type(error).__name__
-        raise NetworkError(
+        raise UnreachableError(
             f"the hub at {constants.ENDPOINT} could not be reached for {what} ({reason})"
         ) from None
 
@@ -60,13 +73,22 @@ def list_files(repo: str) -> list[str]:
     return [file.rfilename for file in files if is_plain(file.rfilename)]
 
 
-def locate(repo: str, file: str) -> Remote:
+def locate(repo: str, file: str, commit: str | None = None) -> Remote:
+    revision, file = pinned(file)
     with asking(f"{repo}/{file}"):
-        found = hf.get_hf_file_metadata(hf.hf_hub_url(repo, file), timeout=TIMEOUT)
+        found = hf.get_hf_file_metadata(
+            hf.hf_hub_url(repo, file, revision=commit or revision), timeout=TIMEOUT
+        )
     if found.size is None:
         raise NetworkError(f"the hub gave no size for {repo}/{file}")
-    url = hf.hf_hub_url(repo, file, revision=found.commit_hash)
-    return Remote(f"{repo}/{file}", url, found.size, found.etag or "")
+    url = hf.hf_hub_url(repo, file, revision=(commit := commit or found.commit_hash or revision))
+    return Remote(f"{repo}/{file}", url, found.size, found.etag or "", commit)
+
+
+def locate_all(repo: str, files: Sequence[str]) -> dict[str, Remote]:
+    """Locates files in the revision of the first, so that a change to the repository cannot mix two."""
+    first = locate(repo, files[0])
+    return {files[0]: first} | {file: locate(repo, file, first.commit) for file in files[1:]}
 
 
 def chunks(remote: Remote, start: int) -> Generator[bytes, None, None]:
@@ -90,11 +112,21 @@ def chunks(remote: Remote, start: int) -> Generator[bytes, None, None]:
             skip = max(0, skip - len(chunk))
 
 
-def fetch(repo: str, file: str, path: Path) -> None:
+def fetch_all(files: Mapping[str, Remote], folder: Path) -> None:
+    """Downloads a model's files, first dropping any that an earlier attempt took from another revision."""
+    with locked(folder):
+        if not all((folder / file).exists() for file in files):
+            for file, remote in files.items():
+                if (folder / file).exists() and not remote.is_in(folder / file):
+                    (folder / file).unlink()
+    for file, remote in files.items():
+        fetch(remote, folder / file)
+
+
+def fetch(remote: Remote, path: Path) -> None:
     """Downloads a file, resuming any earlier attempt. `path` appears only when whole and checked."""
     if path.exists():
         return
-    remote = locate(repo, file)
     version = hashlib.sha256(f"{remote.etag} {remote.size}".encode()).hexdigest()[:16]
     partial = path.with_name(f"{path.name}.{version}.partial")
     with locked(path.parent):
@@ -103,11 +135,7 @@ def fetch(repo: str, file: str, path: Path) -> None:
         for stale in set(partial_files(path)) - {partial}:
             stale.unlink()
         append(remote, partial)
-        with partial.open("rb") as stream:
-            intact = partial.stat().st_size == remote.size
-            if re.fullmatch("[0-9a-f]{64}", remote.etag):
-                intact = hashlib.file_digest(stream, "sha256").hexdigest() == remote.etag
-        if not intact:
+        if not remote.is_in(partial):
             partial.unlink()
             raise NetworkError(f"{remote.label} arrived damaged: its size or checksum is wrong; try again")
         partial.replace(path)
@@ -141,9 +169,9 @@ def append(remote: Remote, partial: Path) -> None:
         os.fsync(out.fileno())
 
 
-def fetch_start(repo: str, file: str, path: Path, enough: Callable[[Path], bool]) -> None:
+def fetch_start(remote: Remote, path: Path, enough: Callable[[Path], bool]) -> None:
     """Downloads a file's start until `enough` accepts it, and leaves zeros up to its full size."""
-    remote, check_at = locate(repo, file), 1 << 20
+    check_at = 1 << 20
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out, closing(chunks(remote, 0)) as stream:
         out.truncate(remote.size)

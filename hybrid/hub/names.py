@@ -3,18 +3,17 @@
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import unquote
 
 from hybrid.errors import NotFoundError, UsageError
+from hybrid.hub import aliases
 from hybrid.modelfile.header import split_names
 
-ALIASES = {
-    f"qwen3.5:{size.lower()}": f"unsloth/Qwen3.5-{size}-GGUF:Q4_K_M"
-    for size in ("0.8B", "2B", "4B", "9B", "27B", "35B-A3B")
-}
 PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
 TOWER_TYPES = ("F32", "Q8_0", "BF16", "F16")  # the best last
+HEAD_TYPES = ("F32", "BF16", "F16", "Q8_0", "Q4_K_M", "Q4_0")  # the best last: a head must be quick
 SIDE_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -32,14 +31,22 @@ PART = r"\w[\w.-]{0,95}"
 SPELLING = re.compile(rf"(?P<repo>{PART}/{PART})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
 PREFIX = re.compile(r"hf://|(https://)?(hf|huggingface)\.co/")
 QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?=[-./])", re.IGNORECASE)
-COMPANION = re.compile(r"mmproj|(^|/)(mtp-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE)
+COMPANION = re.compile(
+    r"mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
 class Name:
     repo: str
-    file: str | None = None
+    file: str | None = None  # of another revision than main: resolve/REVISION/FILE
     quant: str | None = None
+    alias: str | None = None  # as it was given
+
+    def choices(self) -> list["Name"]:
+        """Lists the name once for each repository that has the model, the best to download first."""
+        known = aliases.look_up(self.alias or "")
+        return [replace(self, repo=repo) for repo in known.repos] if known else [self]
 
     def __str__(self) -> str:
         if self.quant:
@@ -49,7 +56,8 @@ class Name:
 
 def parse(model: str) -> Name | None:
     """Parses an alias or a name on the hub. Returns None if `model` can only be a path."""
-    model = ALIASES.get(model.lower(), model)
+    if known := aliases.look_up(model):
+        return Name(known.repos[0], quant=known.quant, alias=model)
     prefix = PREFIX.match(model)
     match = SPELLING.fullmatch(model[prefix.end() :] if prefix else model)
     if not prefix:
@@ -59,11 +67,20 @@ def parse(model: str) -> Name | None:
     file = match["file"] and re.sub(
         r"^(blob|resolve)/main/|^tree/main/?$|\?download=true$", "", match["file"]
     )
+    file = file and re.sub(r"^blob/(?=[^/]+/)", "resolve/", file)
     if file and file.endswith(".safetensors"):
+        if pinned(file)[0]:
+            raise UsageError(f"{model} names a revision, which only a GGUF file's address can")
         return Name(match["repo"])
     if file and not file.lower().endswith(".gguf"):
         raise UsageError(f"{model} names no .gguf file; for a quantisation write {match['repo']}:QUANT")
     return Name(match["repo"], file or None, match["quant"])
+
+
+def pinned(file: str) -> tuple[str | None, str]:
+    """Splits a `Name`'s file into its revision, if it has one, and its path in the repository."""
+    parts = re.fullmatch(r"resolve/([^/]+)/(.+)", file)
+    return (unquote(parts[1]), parts[2]) if parts else (None, file)
 
 
 def on_hub(model: str) -> str:
@@ -76,7 +93,7 @@ def not_found(model: str) -> NotFoundError:
     if on_hub(model) != model:
         return NotFoundError(f"no such file: {model}; for the hub's repository write {on_hub(model)}")
     if model.lower().startswith("qwen") and not model.lower().endswith(".gguf"):
-        return NotFoundError(f"no such file: {model}; the aliases are {', '.join(ALIASES)}")
+        return NotFoundError(f"no such file: {model}; the aliases are {', '.join(aliases.ALIASES)}")
     return NotFoundError(f"no such file: {model}")
 
 
@@ -90,7 +107,7 @@ def quant_of(file: str) -> str:
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """Lists the first GGUF file of each model, leaving out vision projectors, MTP heads and the like."""
+    """Lists the first GGUF file of each model, leaving out vision projectors, drafters and the like."""
     ggufs = (file for file in files if file.lower().endswith(".gguf") and not COMPANION.search(file))
     return sorted({split_names(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
 
@@ -102,13 +119,28 @@ def towers_among(files: Collection[str]) -> list[str]:
     )
 
 
+def words(file: str) -> set[str]:
+    """Lists the words by which a file's name tells its model."""
+    plain = QUANT.sub("", os.path.basename(file)).lower()
+    return set(re.split(r"[-_ ]|\.(?!\d)", plain)) - {"", "mmproj", "mtp", "model", "gguf"}
+
+
+def heads_among(files: Collection[str]) -> list[str]:
+    return sorted(file for file in files if re.search(r"(^|/)mtp-[^/]*\.gguf$", file, re.IGNORECASE))
+
+
+def choose_head(model: str, files: Collection[str]) -> str | None:
+    """Picks the MTP head for a model's file: one whose name has no word that the model's lacks."""
+
+    def rank(head: str) -> tuple[int, int]:
+        return len(words(head)), HEAD_TYPES.index(quant_of(head)) if quant_of(head) in HEAD_TYPES else -1
+
+    named = (head for head in heads_among(files) if words(head) - {"shared"} <= words(model))
+    return max(named, key=rank, default=None)
+
+
 def tower_rank(tower: str, model: str) -> tuple[int, int]:
     """Ranks an mmproj by the words that its name shares with the model's, less its others; then by type."""
-
-    def words(file: str) -> set[str]:
-        plain = QUANT.sub("", os.path.basename(file)).lower()
-        return set(re.split(r"[-_ ]|\.(?!\d)", plain)) - {"", "mmproj", "model", "gguf"}
-
     kind = TOWER_TYPES.index(quant_of(tower)) if quant_of(tower) in TOWER_TYPES else -1
     return len(words(tower) & words(model)) - len(words(tower) - words(model)), kind
 
@@ -128,7 +160,7 @@ def choose(name: Name, files: Collection[str]) -> list[str]:
     """Lists the GGUF files that `name` picks, in order; none if there is no match."""
     if name.file:
         return split_names(name.file)
-    models = models_among(files)
+    models = [file for file in models_among(files) if not pinned(file)[0]]
     for quant in [name.quant.upper()] if name.quant else PREFERRED:
         for spelling in (quant, f"UD-{quant}"):
             if found := [file for file in models if quant_of(file) == spelling]:

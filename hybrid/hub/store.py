@@ -1,6 +1,7 @@
 """Keeps models in our own folder, and finds them there and in Hugging Face's cache, which we only read.
 
 HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
+HYBRID_HOME/models/v1/hub/ORG/REPO/resolve/REVISION/FILE    one that was asked for by its revision
 HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, any mmproj-NAME.gguf, and source.json, their origin
 """
 
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
-from hybrid.hub.names import Name, choose, is_plain, safetensors_files, tower_beside
+from hybrid.hub.names import Name, choose, is_plain, pinned, safetensors_files, tower_beside
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,27 @@ def partial_files(path: Path) -> list[Path]:
 def final_name(file: str) -> str:
     """Returns the name that a download will have. Until it is whole, FILE is FILE.VERSION.partial."""
     return file.rsplit(".", 2)[0] if file.endswith(".partial") else file
+
+
+def begun(name: Name) -> list[str]:
+    """Lists the GGUF files that `name` means in our folder, if any of them is there, whole or in part."""
+    files = {final_name(file) for file in files_in(own_folder(name.repo))}
+    return chosen if files & set(chosen := choose(name, files)) else []
+
+
+def on_disk(name: Name) -> Path | None:
+    """Returns the first GGUF file, or the safetensors folder, of a model that is here whole."""
+    for choice in reversed(name.choices()):  # so that what was pulled before an alias changed stays in use
+        for folder in folders(choice.repo):
+            if path := whole_gguf(choice, folder):
+                return path
+            if not name.file and not name.quant and has_safetensors(folder):
+                return folder
+    revision, file = pinned(name.file or "")
+    snapshots = shared_cache() / f"models--{name.repo.replace('/', '--')}" / "snapshots"
+    return (
+        whole_gguf(Name(name.repo, file), snapshots / revision) if revision and is_plain(revision) else None
+    )
 
 
 def whole_gguf(name: Name, folder: Path) -> Path | None:

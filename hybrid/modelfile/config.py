@@ -82,6 +82,8 @@ def read_config(file: ModelFile) -> Config:
     """
     keys = Keys(file.metadata, read_architecture(file))
     architecture, hybrid = keys.architecture, keys.architecture in HYBRIDS
+    if is_head_file(file):
+        raise ModelError("this is an MTP draft head, not a model; give it to --draft, beside its model")
     draft_layers = keys.size("nextn_predict_layers", 0, least=0)
     layers = keys.size("block_count", least=0) - draft_layers
     if layers < 1:
@@ -123,6 +125,12 @@ def read_config(file: ModelFile) -> Config:
     keys.refuse_the_rest()
     check(config)
     return config
+
+
+def is_head_file(file: ModelFile) -> bool:
+    """Says whether the file holds an MTP block and none of the model's layers, as `mtp-*.gguf` files do."""
+    blocks = {name.split(".")[1] for name in file.tensors if name.startswith("blk.")}
+    return bool(blocks) and all(f"blk.{block}.nextn.eh_proj.weight" in file.tensors for block in blocks)
 
 
 def read_architecture(file: ModelFile) -> str:

@@ -38,6 +38,10 @@ MAX_STRINGS = 1 << 24
 SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
+class UnknownFormatError(ModelError):
+    """A file is of a kind, version or weight type that is not read here, whatever the rest of it holds."""
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """Holds a model's metadata and mapped tensors.
@@ -173,7 +177,7 @@ def read_gguf(path: Path) -> ModelFile:
             raise BackendError(f"{path} does not fit: its {size} MiB exceed {limit}") from None
         raise ModelError(f"{path}: {error.strerror}") from None
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
 
 
 def check_magic(head: bytes) -> None:
@@ -181,7 +185,7 @@ def check_magic(head: bytes) -> None:
         check_is_data(head)
         if head[8:10] == b'{"':
             raise ModelError("this is one file of a safetensors model; give its folder")
-        raise ModelError(f"not a GGUF file: it starts with {head[:4]!r}")
+        raise UnknownFormatError(f"not a GGUF file: it starts with {head[:4]!r}")
 
 
 def check_is_data(head: bytes) -> None:
@@ -191,14 +195,16 @@ def check_is_data(head: bytes) -> None:
     if head.startswith(b"version https://git-lfs"):
         raise ModelError("this is a Git LFS pointer, not the model; run `git lfs pull`")
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<") and b"\0" not in head:
-        raise ModelError("this is an HTML page, not the model; download the file itself")
+        raise UnknownFormatError("this is an HTML page, not the model; download the file itself")
 
 
 def parse(path: Path, cursor: Cursor) -> ModelFile:
     cursor.take(4, "the magic number")
     version = cursor.scalar("<I", "the version")
     if version not in (2, 3):
-        raise ModelError(f"GGUF version {version} is not supported, only little-endian versions 2 and 3")
+        raise UnknownFormatError(
+            f"GGUF version {version} is not supported, only little-endian versions 2 and 3"
+        )
     tensor_count, key_count = cursor.scalar("<Q", "the tensor count"), cursor.scalar("<Q", "the key count")
     cursor.count(tensor_count, MAX_ENTRIES, 24, "the number of tensors")
     cursor.count(key_count, MAX_ENTRIES, 13, "the number of keys")
@@ -241,7 +247,7 @@ def tensor_entry(cursor: Cursor) -> tuple[str, Type, tuple[int, ...], int]:
     columns, *outer = (cursor.scalar("<Q", what) for _ in range(rank))
     code, offset = cursor.scalar("<I", what), cursor.scalar("<Q", what)
     if code not in gguf.GGML_QUANT_SIZES:
-        raise ModelError(f"{what} has the unknown weight type {code}")
+        raise UnknownFormatError(f"{what} has the unknown weight type {code}")
     block, block_bytes = gguf.GGML_QUANT_SIZES[Type(code)]
     if 0 in (columns, *outer) or columns % block:
         raise ModelError(

@@ -33,6 +33,7 @@ class Weights:
     file: ModelFile
     config: Config
     tensors: Mapping[str, Tensor]
+    head_file: Path | None = None  # of the MTP head, if it has its own; also the last of `file.paths`
 
 
 def load_weights(path: Path) -> Weights:
@@ -45,6 +46,28 @@ def read_weights(file: ModelFile) -> Weights:
         return gather(file, read_config(file))
     except ModelError as error:
         raise ModelError(f"{file.paths[0]}: {error}") from None
+
+
+def with_head_file(weights: Weights, file: ModelFile) -> Weights:
+    """Returns the model with the MTP head of an `mtp-*.gguf` file, in place of any of its own."""
+    c, prefix = weights.config, f"blk.{weights.config.layers}."
+    found = {tensor_layouts.common_name(name): tensor for name, tensor in file.tensors.items()}
+    try:
+        if str(file.metadata.get("general.architecture")) != c.architecture:
+            raise ModelError(f"its architecture is not {c.architecture}")
+        if prefix + "nextn.eh_proj" not in found:
+            raise ModelError(f"it has no head to follow {c.layers} layers")
+        if "token_embd" in found:
+            take(found, "token_embd", (c.vocab, c.hidden))
+        if not (
+            head := take_draft_head(found, file, c, found.get("output_norm", weights.tensors["output_norm"]))
+        ):
+            raise ModelError("it is not whole")
+    except ModelError as error:
+        raise ModelError(f"{file.paths[0]} does not go with {weights.file.paths[0].name}: {error}") from None
+    trunk = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith(prefix)}
+    both = replace(weights.file, paths=weights.file.paths + file.paths)
+    return Weights(both, replace(c, mtp=True), trunk | head, file.paths[0])
 
 
 def file_name(name: str) -> str:

@@ -18,40 +18,13 @@ from numpy.typing import NDArray
 from tokenizers import normalizers, pre_tokenizers
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError
+from hybrid.modelfile.pre_tokenizers import COMPOSING, LLAMA3, SPLITS, pre_tokenizer_name
 from hybrid.modelfile.strings import Strings
 
 # A pool of tokenising threads would take cores from the forward pass.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-CONTRACTIONS = r"'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD]"
-GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def words(letters: str, number: str) -> str:
-    """Builds the split pattern of GPT-4 and its descendants, which differ in their letters and numbers."""
-    return (
-        rf"{CONTRACTIONS}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
-        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-# These take a word that is in the vocabulary whole, and start with BOS unless the file says otherwise.
-LLAMA3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
-# Qwen's tokenizers compose text to NFC first. GGUF has no key for that.
-COMPOSING = ("qwen35", "qwen2", "deepseek-r1-qwen")
-SPLITS = {
-    name: patterns
-    for names, patterns in [
-        (("qwen35",), [words(r"\p{L}\p{M}", r"\p{N}")]),
-        (("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez"), [words(r"\p{L}", r"\p{N}")]),
-        ((*LLAMA3, "dbrx", "smaug-bpe"), [words(r"\p{L}", r"\p{N}{1,3}")]),
-        (("smollm", "starcoder", "refact", "command-r", "exaone", "minerva-7b"), [r"\p{N}", GPT2]),
-        (("gpt-2", "phi-2", "mpt", "olmo"), [GPT2]),
-    ]
-    for name in names
-}
-
-# Places where every pattern above starts a new word, whatever lies to either side.
+# Places where every pattern of SPLITS starts a new word, whatever lies to either side.
 CUT = re.compile(r"(?s)[ \n,.\u3002\uff0c](?<=\S |[A-Za-z0-9\u3041-\u3096\u4e00-\u9fa5].)")
 PASSAGE = 4096  # characters encoded at a time
 CUT_SLACK = 16  # far more tokens than cutting a word in two can add
@@ -277,19 +250,6 @@ def to_bytes(token_text: str) -> bytes:
         return token_text.translate(TO_BYTES).encode("latin-1")
     except UnicodeEncodeError:  # an added token that the converter left marked as ordinary
         return token_text.encode()
-
-
-def pre_tokenizer_name(metadata: Mapping[str, Any]) -> str:
-    model, pre = (metadata.get(f"tokenizer.ggml.{key}") for key in ("model", "pre"))
-    if not isinstance(model, str) or not isinstance(pre, str | None):
-        raise ModelError("the file names no tokenizer in tokenizer.ggml.model and tokenizer.ggml.pre")
-    if model != "gpt2":
-        raise ModelError(f"the tokenizer {model[:80]!r} is not supported, only byte-level BPE ('gpt2')")
-    if pre is None or pre not in SPLITS:
-        raise ModelError(
-            f"the pre-tokenizer {pre!r:.80} (tokenizer.ggml.pre) is not supported, only {', '.join(SPLITS)}"
-        )
-    return pre
 
 
 def strings(metadata: Mapping[str, Any], name: str) -> list[str]:

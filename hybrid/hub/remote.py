@@ -1,0 +1,187 @@
+"""Decides which of the hub's files a name means, checks their headers, and downloads them."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError
+from hybrid.hub import download, names, store
+from hybrid.hub.catalog import available_locally
+from hybrid.hub.download import Remote
+from hybrid.hub.heads import head_near
+from hybrid.hub.names import Name
+from hybrid.hub.towers import can_see, find_tower
+from hybrid.modelfile.config import HYBRIDS, is_head_file
+from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
+from hybrid.modelfile.pre_tokenizers import pre_tokenizer_name
+from hybrid.modelfile.weights import load_weights, read_weights
+from hybrid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+SMALL = 4 << 20  # bytes of a model that arrives as soon as its header would
+
+
+def forbids_downloads(offline: bool) -> str | None:
+    """Names what forbids downloads, if anything does."""
+    return "--offline" if offline else "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else None
+
+
+@contextmanager
+def online(name: Name, offline: bool) -> Iterator[None]:
+    """Guards a download: refuses it when offline, and says what else there is when it fails."""
+    if cause := forbids_downloads(offline):
+        raise NetworkError(
+            f"{name.alias or name} is not on this machine, and {cause} forbids downloading it; "
+            + available_locally()
+        )
+    try:
+        yield
+    except NetworkError as error:
+        message = str(error)
+        if name.alias:  # so the name is right
+            message = message.replace(download.CHECK_THE_NAME, "") + (
+                "; set HF_ENDPOINT to a mirror of the hub, give the path of a local GGUF file, "
+                "or pull the model with Ollama and run it as ollama://NAME"
+            )
+        raise NetworkError(f"{message}; {available_locally()}") from None
+
+
+def wanted(name: Name, gguf: bool) -> list[str]:
+    """Lists the files to download: a GGUF model's if there is one, or else a safetensors model's."""
+    files = [] if name.file else download.list_files(name.repo)
+    chosen = names.choose(name, files) if gguf else []
+    if not chosen and not name.quant:
+        chosen = names.safetensors_files(files)
+    if not chosen and not gguf:
+        raise NotFoundError(f"{name.repo} has no safetensors model")
+    if not chosen:
+        raise names.no_match(name, files)
+    return chosen
+
+
+def locate(name: Name, gguf: bool = True) -> tuple[str, dict[str, Remote]]:
+    """Returns the repository that has the model, and its files there, all of one revision.
+
+    Of an alias's repositories, one with a download under way comes first.
+    """
+    choices, failure = sorted(name.choices(), key=lambda each: not store.begun(each)), None
+    for choice in choices:
+        try:
+            found = download.locate_all(choice.repo, wanted(choice, gguf))
+        except (NetworkError, NotFoundError) as error:
+            if choice is choices[-1] or isinstance(error, download.UnreachableError):
+                raise
+            failure = str(error).replace(download.CHECK_THE_NAME, "")
+            continue
+        if failure:
+            log.warning("taking %s instead: %s", choice.repo, failure)
+        break
+    return choice.repo, found
+
+
+def fetch(name: Name, offline: bool, gguf: bool = True) -> Path:
+    """Downloads a model that we can run, and returns its first GGUF file or its safetensors folder."""
+    with online(name, offline):
+        repo, files = locate(name, gguf)
+        folder = store.own_folder(repo)
+        if "config.json" in files:
+            check_config(str(name), files["config.json"])
+        elif sum(file.size for file in files.values()) > SMALL and not store.begun(replace(name, repo=repo)):
+            check_headers(files)
+        download.fetch_all(files, folder)
+    return folder if "config.json" in files else folder / next(iter(files))
+
+
+def check_config(label: str, config: Remote) -> None:
+    """Refuses a safetensors model that we cannot convert, before its weights are downloaded."""
+    from hybrid import convert
+
+    with tempfile.TemporaryDirectory() as scratch:
+        download.fetch(config, Path(scratch, "config.json"))
+        convert.check_config(Path(scratch), label)
+
+
+def check_headers(files: dict[str, Remote]) -> None:
+    """Refuses a GGUF model that we cannot run, before its weights are downloaded."""
+    first = next(iter(files))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        for file, remote in files.items():
+            download.fetch_start(remote, Path(scratch, file), has_header)
+        try:
+            if not is_head_file(model := read_model(Path(scratch, first))):
+                pre_tokenizer_name(read_weights(model).file.metadata)
+        except ModelError as error:
+            reason = str(error).removeprefix(f"{Path(scratch, first)}: ").replace(scratch, "")
+            raise ModelError(
+                f"{files[first].label} cannot be run, so it was not downloaded: {reason}"
+            ) from None
+
+
+def fetch_companions(model: Path, images: bool) -> None:
+    """Downloads what a GGUF model lacks and its repository has: an MTP head, and with `images` an mmproj."""
+    if model.is_dir():
+        return
+    if images and lacks_tower(model):
+        fetch_companion(model, "vision tower", names.choose_tower)
+    if lacks_head(model):
+        fetch_companion(model, "MTP draft head", names.choose_head)
+
+
+def fetch_companion(model: Path, what: str, choose: Callable[[str, Collection[str]], str | None]) -> None:
+    """Downloads one file that goes with the model. A failure leaves the model fit to run."""
+    if not (repo := store.repository_of(model)):
+        return
+    try:
+        folder = next((each for each in store.folders(repo) if model.is_relative_to(each)), model.parent)
+        if file := choose(model.relative_to(folder).as_posix(), download.list_files(repo)):
+            download.fetch_all(download.locate_all(repo, [file]), store.own_folder(repo))
+    except HybridError as error:
+        log.warning("the %s was not downloaded, and `hybrid pull` tries again: %s", what, error)
+
+
+def lacks_tower(model: Path) -> bool:
+    with suppress(HybridError):  # loading reports a damaged model
+        file = read_model(model)
+        return can_see(file) and not find_tower(file, Settings())
+    return False
+
+
+def lacks_head(model: Path) -> bool:
+    with suppress(HybridError):
+        c = load_weights(model).config
+        return c.architecture in HYBRIDS and not (c.mtp or c.pooling or head_near(model))
+    return False
+
+
+def fetch_headers(name: Name, offline: bool, folder: Path, images: bool) -> Path:
+    """Writes the model's files into `folder`, with zeros after their headers."""
+    with online(name, offline):
+        repo, files = locate(name)
+        for file, remote in files.items():
+            download.fetch_start(remote, folder / file, has_header)
+        if "config.json" in files:
+            return folder
+        first = next(iter(files))
+        may_see = images and lacks_tower(folder / first)
+        if may_see and (tower := names.choose_tower(first, download.list_files(repo))):
+            beside = (folder / first).with_name(Path(tower).name)
+            download.fetch_start(download.locate(repo, tower), beside, has_header)
+    return folder / first
+
+
+def has_header(path: Path) -> bool:
+    """Says whether enough has arrived to judge a file that is zeros after the part downloaded."""
+    if path.suffix == ".safetensors":
+        with path.open("rb") as stream:
+            stream.seek(min(7 + int.from_bytes(stream.read(8), "little"), path.stat().st_size))
+            return stream.read(1) != b"\0"
+    try:
+        return path.suffix.lower() == ".gguf" and bool(read_gguf(path))
+    except ModelError as error:
+        return isinstance(error, UnknownFormatError)
