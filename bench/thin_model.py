@@ -27,8 +27,8 @@ def add_vocabulary(out: gguf.GGUFWriter) -> int:
     return len(fields["tokenizer.ggml.tokens"].data)
 
 
-def write(size: str, path: Path | str) -> None:
-    s, rng = SHAPES[size], np.random.default_rng(0)
+def write(size: str, path: Path | str, seed: int = 0) -> None:
+    s, rng = SHAPES[size], np.random.default_rng(seed)
     inner, channels = s.value_heads * STATE, (2 * KEY_HEADS + s.value_heads) * STATE
     width = s.kv_heads * HEAD  # one query head for each KV head makes attention as cheap as it can be
     out = gguf.GGUFWriter(path, "qwen35")

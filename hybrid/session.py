@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -22,10 +22,14 @@ from hybrid.modelfile.watch import WatchedFile
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
+from hybrid.runtime.placement import Placement
 from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.stream import Events, Stream
 from hybrid.text.embedding import EmbeddingRequest, unit_vector
 from hybrid.text.frontend import FrontEnd, Prepared
+from hybrid.text.preset import Preset
+from hybrid.text.prompt import Prompter
+from hybrid.text.tokenizer import Tokenizer
 from hybrid.validate import check_settings
 
 
@@ -57,28 +61,54 @@ class Loaded:
     files: list[WatchedFile]
 
 
+@dataclass(frozen=True)
+class Unloaded:
+    """A model of which only the header has been read. It prepares requests, and runs none."""
+
+    weights: Weights
+    files: list[WatchedFile]
+
+
+def name_of(model: str) -> str:
+    return os.path.basename(model.rstrip(os.sep)).removesuffix(".gguf") if os.path.exists(model) else model
+
+
 class Session:
     """A loaded model that answers requests. Safe to share between threads.
 
     Only `events`, `generate`, `chat`, `embed` and `close` wait for a request that is running.
     """
 
-    def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
+    def __init__(self, name: str, weights: Weights, settings: Settings, *, load: bool = True) -> None:
         self.name, self.config, self.settings = name, weights.config, settings
+        self.context_length = settings.context_length or self.config.context_length
+        self.preset = Preset()
         self._reloading, self._forking_busy = threading.Lock(), False
-        files = [WatchedFile(path) for path in weights.file.paths]
+        self._state: Loaded | Unloaded | Whereabouts  # once closed, only where it last ran
+        self._state = Unloaded(weights, [WatchedFile(path) for path in weights.file.paths])
+        if load:
+            self.load()
+
+    def load(self) -> None:
+        """Loads the weights, if only the header has been read."""
+        if isinstance(state := self._open, Loaded):
+            return
+        weights, files, settings = state.weights, list(state.files), self.settings
         with memory_errors(), ExitStack() as on_failure:
             engine = Engine(weights, settings)
             on_failure.callback(engine.close)
-            self.front_end = front_end = FrontEnd(weights.file, settings)  # while the weights are repacked
+            front_end = self.front_end  # built while the weights are repacked
             if settings.draft not in DRAFT_MODES:
                 files += map(WatchedFile, read_model(hub.resolve(settings.draft, offline=True)).paths)
             engine.finish_loading(front_end)
             on_failure.pop_all()
-        self.context_length = front_end.context_length
-        self.tokenizer, self.prompter = front_end.tokenizer, front_end.prompter
-        self._state: Loaded | Whereabouts  # once closed, only where it last ran
         self._adopt(Loaded(weights, engine, files))
+
+    def unload(self) -> None:
+        """Does as `close`, but keeps the header: requests can still be prepared, and `load` undoes it."""
+        if isinstance(state := self._open, Loaded):
+            self._state = Unloaded(state.weights, state.files[: len(state.weights.file.paths)])
+            self._close(state)
 
     def _adopt(self, loaded: Loaded) -> None:
         """Takes an engine that has loaded, and arranges for it to be closed."""
@@ -91,20 +121,40 @@ class Session:
         sessions.add(self)
 
     @classmethod
-    def open(cls, model: str, settings: Settings) -> Self:
-        """Checks the settings, finds or downloads the model, and loads it."""
+    def open(cls, model: str, settings: Settings, load: bool = True) -> Self:
+        """Checks the settings, finds or downloads the model, and loads it, or reads only its header."""
         check_settings(settings)
-        name = (
-            os.path.basename(model.rstrip(os.sep)).removesuffix(".gguf") if os.path.exists(model) else model
-        )
         with memory_errors():
-            return cls(name, load_weights(hub.resolve(model, settings.offline)), settings)
+            weights = load_weights(hub.resolve(model, settings.offline))
+            return cls(name_of(model), weights, settings, load=load)
+
+    @cached_property
+    def front_end(self) -> FrontEnd:
+        return FrontEnd(self.weights.file, self.settings)
+
+    @property
+    def has_front_end(self) -> bool:
+        return "front_end" in vars(self)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.front_end.tokenizer
+
+    @property
+    def prompter(self) -> Prompter:
+        return self.front_end.prompter
+
+    @property
+    def _open(self) -> Loaded | Unloaded:
+        if isinstance(state := self._state, Whereabouts):
+            raise UsageError("the session is closed")
+        return state
 
     @property
     def _loaded(self) -> Loaded:
-        if isinstance(state := self._state, Loaded):
-            return state
-        raise UsageError("the session is closed")
+        if isinstance(state := self._open, Unloaded):
+            raise UsageError("the model is not loaded")
+        return state
 
     @property
     def _engine(self) -> Engine:
@@ -112,11 +162,17 @@ class Session:
 
     @property
     def _whereabouts(self) -> Whereabouts:
-        return whereabouts(state.engine) if isinstance(state := self._state, Loaded) else state
+        if isinstance(state := self._state, Loaded):
+            return whereabouts(state.engine)
+        if isinstance(state, Unloaded):
+            return Whereabouts(
+                "none", "not loaded", False, Placement.on_host(self.config).facts(), None, 0, {}
+            )
+        return state
 
     @property
     def weights(self) -> Weights:
-        return self._loaded.weights
+        return self._open.weights
 
     @property
     def backend(self) -> str:
@@ -155,16 +211,16 @@ class Session:
     @property
     def defaults(self) -> Sampling:
         """The sampling settings of a chat that sets none, and leaves thinking to the template."""
-        return self.front_end.defaults
+        return self.front_end.defaults_under(self.preset)
 
     def check_files(self) -> None:
         """Raises ModelChangedError if a file of the model or its draft model was written to in place."""
-        check_files(self._loaded.files)
+        check_files(self._open.files)
 
     def prepare(self, request: Request) -> Prepared:
         """Checks, renders and tokenises a request, without waiting for the mutex. Raises RequestError."""
         with memory_errors():
-            return self.front_end.prepare(request)
+            return self.preset.apply(request, self.front_end.prepare)
 
     def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Events:
         """Yields a request's events, holding the session from the first until the stream ends or is closed.
@@ -234,13 +290,16 @@ class Session:
 
     def close(self) -> None:
         """Stops any request, saves the cache and frees the model. Also done at exit, or once unreferenced."""
-        self._dropped.detach()
+        last = self._whereabouts
         if isinstance(state := self._state, Loaded):
-            last = whereabouts(state.engine)
-            with memory_errors():
-                if not state.engine.mutex.disowned:
-                    state.engine.close()
-            self._state = last
+            self._close(state)
+        self._state = last
+
+    def _close(self, loaded: Loaded) -> None:
+        self._dropped.detach()
+        with memory_errors():
+            if not loaded.engine.mutex.disowned:
+                loaded.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -14,7 +14,7 @@ from hybrid.serve.formats import WIRE_FORMATS
 from hybrid.serve.markup_route import OPERATION, MarkdownEndpoint
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.schemas.health import Health
+from hybrid.serve.schemas.health import Health, ModelHealth, Placement
 from hybrid.serve.worker import Worker
 from hybrid.version import __version__
 
@@ -87,7 +87,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
 
 def health(worker: Worker, uptime: float) -> Health:
     """Returns the server's state, without taking the session's mutex or the queue's lock."""
-    session = worker.session
+    session, model = worker.session, worker.models.in_use
     on_gpu = session is not None and session.on_gpu
     return Health(
         status=worker.status,
@@ -98,9 +98,12 @@ def health(worker: Worker, uptime: float) -> Health:
         compute_mode="gpu" if on_gpu else "cpu",
         backend=session.backend if session else None,
         fallback_reason=session.fallback_reason if session else None,
-        context_length=session.context_length if session else None,
+        context_length=(model.known.context_length or None) if model else None,
         busy=worker.busy,
         queue_depth=len(worker.waiting),
+        placement=Placement(**session.placement) if session else None,
+        model=model.name if model else None,
+        models=[ModelHealth(name=each.name, state=each.state, on_gpu=each.on_gpu) for each in worker.models],
     )
 
 

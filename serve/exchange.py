@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -22,10 +22,11 @@ from hybrid.serve.budget import TOKEN_BYTES
 from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.formats import error_body
 from hybrid.serve.formats.encoder import Encoder
-from hybrid.serve.formats.wire import Generation, Route
+from hybrid.serve.formats.wire import Generation, Loading, Route
+from hybrid.serve.models import Model
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.pieces import json_pieces
-from hybrid.serve.schemas.base import Reply
+from hybrid.serve.schemas.base import Body, Reply
 from hybrid.serve.validation import report_unused, validate
 from hybrid.serve.worker import Job, Worker
 from hybrid.session import Session
@@ -111,6 +112,21 @@ class Exchange(Response):
 
 
 @dataclass(frozen=True)
+class Order:
+    """A request that is ready for the queue, with the encoder of its events or its ready-made reply."""
+
+    model: Model
+    session: Session
+    answer: Encoder | Response
+    keep: float | None  # seconds that the model should stay loaded afterwards
+
+    def job(self) -> Job:
+        if isinstance(self.answer, Encoder):
+            return Job(self.model, self.session, self.answer.prompts, self.answer.streamed, self.keep)
+        return Job(self.model, self.session, (), False, self.keep)
+
+
+@dataclass(frozen=True)
 class Endpoint:
     """Serves one route of a protocol.
 
@@ -139,9 +155,8 @@ class Endpoint:
             reply = await self.worker.budget.run(len(body or b""), partial(self.handle, request, body))
             del body  # its text lives on in the prompts, so its bytes stay charged
             if not isinstance(reply, Response):
-                session, encoder = reply
-                charge(TOKEN_BYTES * sum(len(each.prompt.tokens) for each in encoder.prompts))
-                job = Job(session, encoder.prompts, encoder.streamed)
+                job = reply.job()
+                charge(TOKEN_BYTES * sum(len(each.prompt.tokens) for each in job.prompts))
                 self.worker.submit(job)
         except ClientDisconnect:
             reply = error_response(scope["path"], client_left())
@@ -152,47 +167,63 @@ class Endpoint:
             return
         watcher = asyncio.create_task(self.watch(job, receive))
         try:
-            if encoder.streamed:
-                await self.stream(job, encoder, send)
+            if isinstance(reply.answer, Encoder) and job.streamed:
+                await self.stream(job, reply.answer, send)
             else:
-                await (await self.collect(job, encoder, scope["path"]))(scope, receive, send)
+                await (await self.collect(job, reply.answer, scope["path"]))(scope, receive, send)
         finally:
             watcher.cancel()
             if not job.done:
                 self.worker.abandon(job, client_left())
 
-    def handle(
-        self, request: Request, body: bytearray | None, built: list[Any]
-    ) -> Response | tuple[Session, Encoder]:
+    def handle(self, request: Request, body: bytearray | None, built: list[Any]) -> Response | Order:
         """Parses, validates, renders and tokenises, off the event loop and without the session's mutex."""
         reply = None
         try:
-            session = self.worker.loaded()
+            self.worker.check_started()
             built.append(data := request.path_params if body is None else parse_json(body))
             built.append(given := validate(self.route.request, data))
+            if self.route.about_server:
+                return json_response(cast(Reply, self.route.handler(given, self.worker.models)))
+            model = self.model_for(request, given)
+            session, keep = self.worker.session_of(model), vars(given).get("keep_alive")
             reply = self.route.handler(given, session)
             if isinstance(reply, Generation):
                 reply.encoder.begin(reply.prepare(session))
                 check_echo(reply.encoder.prompts)
             report_unused(given, request.scope["path"], self.reported)
-            return (session, reply.encoder) if isinstance(reply, Generation) else json_response(reply)
+            if isinstance(reply, Generation):
+                return Order(model, session, reply.encoder, keep)
+            if not isinstance(reply, Loading):
+                return json_response(reply)
+            if keep != 0 and self.worker.residency.touch(model, keep):  # no need to wait for a turn
+                return json_response(reply.reply)
+            return Order(model, session, json_response(reply.reply), keep)
         except Exception as error:  # here, or its traceback would take all that was built to the event loop
             return refusal(
                 request, failure_of(error), reply.encoder if isinstance(reply, Generation) else None
             )
+
+    def model_for(self, request: Request, given: Body) -> Model:
+        """Picks the model that the body names, or else the address. Any route takes `model`."""
+        declared = "model" in type(given).model_fields
+        name = vars(given)["model"] if declared else given.given.pop("model", None)
+        return self.worker.models.pick(name or request.query_params.get("model"), self.route.embeds)
 
     async def watch(self, job: Job, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self.worker.abandon(job, client_left())
 
-    async def collect(self, job: Job, encoder: Encoder, path: str) -> Response:
+    async def collect(self, job: Job, answer: Encoder | Response, path: str) -> Response:
         events, _ = await job.take(timeout=None)
         try:
             if job.failure:
                 return error_response(path, job.failure)
+            if isinstance(answer, Response):
+                return answer
             size = SCORE_BYTES * (echoed_scores(job.prompts) + len(events) * scores_per_token(job.prompts[0]))
-            return await self.worker.budget.run(size, partial(encode_whole, encoder, events))
+            return await self.worker.budget.run(size, partial(encode_whole, answer, events))
         except Exception as error:
             return error_response(path, failure_of(error))
 

@@ -1,6 +1,6 @@
 """The Prometheus metrics. Each server has its own registry, and a scrape never takes the session's mutex."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 if TYPE_CHECKING:
     from hybrid.serve.lines import LineWriter
+    from hybrid.serve.models import Model
     from hybrid.session import Session
 
 # From a cached prompt on a GPU to a whole context on a CPU.
@@ -21,14 +22,16 @@ class Metrics(Collector):
 
     def __init__(
         self,
-        session: "Callable[[], Session | None]",  # None while the model loads
+        session: "Callable[[], Session | None]",  # of the model in use; None unless it is loaded
         queue_depth: Callable[[], int],
         busy: Callable[[], bool] = lambda: False,
         queue_bytes: Callable[[], int] = lambda: 0,
+        models: "Iterable[Model]" = (),
     ) -> None:
         self.session = session
         self.queue_depth = queue_depth
         self.busy = busy
+        self.models = models
         self.queue_bytes = queue_bytes
         self.log_writers: dict[str, LineWriter] = {}  # by the log's name
         self.registry = CollectorRegistry()
@@ -58,13 +61,14 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("queue_depth", "Requests waiting behind the running one.", self.queue_depth()),
             ("queue_bytes", "Bytes held for requests, from their first to their reply.", self.queue_bytes()),
-            ("model_loaded", "1 once the model has loaded.", session is not None),
+            ("model_loaded", "1 while the model in use is loaded.", session is not None),
             ("busy", "1 while a request is running.", self.busy()),
-            ("on_gpu", "1 while the model runs on a GPU.", session is not None and session.on_gpu),
+            ("on_gpu", "1 while the model in use runs on a GPU.", session is not None and session.on_gpu),
         ):
             yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)
-        fallbacks = session.fallbacks if session else 0
+        fallbacks = sum(model.fallbacks for model in self.models)
         yield CounterMetricFamily("hybrid_fallbacks", "Moves from the GPU to the CPU.", fallbacks)
+        yield from per_model(list(self.models))
         dropped = CounterMetricFamily(
             "hybrid_log_lines_dropped", "Lines that were not written.", labels=["log"]
         )
@@ -74,3 +78,17 @@ class Metrics(Collector):
 
     def response(self) -> Response:
         return Response(generate_latest(self.registry), media_type="text/plain; version=0.0.4")
+
+
+def per_model(models: "list[Model]") -> Iterator[Metric]:
+    loaded = GaugeMetricFamily("hybrid_models_loaded", "1 while a model is loaded.", labels=["model"])
+    on_gpu = GaugeMetricFamily("hybrid_models_on_gpu", "1 while a model runs on a GPU.", labels=["model"])
+    loads = CounterMetricFamily("hybrid_model_loads", "Times that a model was loaded.", labels=["model"])
+    requests = CounterMetricFamily("hybrid_model_requests", "Requests that a model ran.", labels=["model"])
+    for model in models:
+        label = [model.name.encode(errors="replace").decode()]  # a file's name need not be UTF-8
+        loaded.add_metric(label, model.session is not None)
+        on_gpu.add_metric(label, model.on_gpu)
+        loads.add_metric(label, model.loads)
+        requests.add_metric(label, model.requests)
+    yield from (loaded, on_gpu, loads, requests)

@@ -1,10 +1,26 @@
-"""How a server is set up: one field for each flag of `hybrid serve`."""
+"""How a server is set up: the flags of `hybrid serve`, for the whole server and for each model."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hybrid.errors import UsageError
+from hybrid.settings import Settings
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    source: str  # MODEL
+    name: str | None = None  # None: as the source suggests
+    settings: Settings = field(default_factory=Settings)
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for requests; see `preset.FLAGS`
+    idle_unload: float = math.inf  # seconds without a request
+
+    def __post_init__(self) -> None:
+        if not self.idle_unload >= 0:
+            raise UsageError(f"--idle-unload must be 0 or more, not {self.idle_unload}")
 
 
 @dataclass(frozen=True)

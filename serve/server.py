@@ -1,4 +1,4 @@
-"""Runs the server: opens the port, loads the model behind it, serves, drains, and saves the cache."""
+"""Runs the server: opens the port, loads the models behind it, serves, drains, and saves the cache."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,8 @@ from hybrid.host import stop_signals
 from hybrid.serve import connections, logs
 from hybrid.serve.guard import Guard
 from hybrid.serve.metrics import Metrics
-from hybrid.serve.options import ServeOptions
+from hybrid.serve.models import Model, Models
+from hybrid.serve.options import ModelOptions, ServeOptions
 from hybrid.serve.worker import Worker
 from hybrid.session import Session
 
@@ -39,10 +40,10 @@ LAST_BYTES_SECONDS = 2
 SWITCH_SECONDS = 0.001  # how long a decode step or a probe waits for the GIL while a large request is parsed
 
 
-def run(open_session: Callable[[], Session], options: ServeOptions) -> None:
-    """Serves until a signal. Raises what `open_session` raises."""
+def run(models: Models | Callable[[], Session], options: ServeOptions) -> None:
+    """Serves until a signal. Raises the error of a start that leaves no model to serve."""
     logs.configure(options.log_format)
-    server = Server(open_session, options, imported=freeze_imports)
+    server = Server(models, options, imported=freeze_imports)
     sys.setswitchinterval(SWITCH_SECONDS)
     with listen(options.host, options.port) as listener:
         server.run([listener])
@@ -76,19 +77,21 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        open_session: Callable[[], Session],
+        models: Models | Callable[[], Session],  # or what opens the only one
         options: ServeOptions,
         imported: Callable[[], None] = lambda: None,
     ) -> None:
         self.options = options
         self.imported = imported  # called once the application has been imported
         self.max_connections, max_queue = connections.capacity(options)
-        self.worker = worker = Worker(open_session, replace(options, max_queue=max_queue))
+        models = models if isinstance(models, Models) else Models([Model(ModelOptions(""), models)])
+        self.worker = worker = Worker(models, replace(options, max_queue=max_queue))
         self.metrics = Metrics(
             lambda: worker.session,
             lambda: len(worker.waiting),
             lambda: worker.busy,
             lambda: worker.budget.used,
+            models,
         )
         self.recorder = logs.Recorder(Guard(self.dispatch, options, refuse), self.metrics, options)
         config = uvicorn.Config(
@@ -161,7 +164,7 @@ class Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await self.stopping.wait()
-        if self.worker.session is None:  # nothing to finish, and nothing to save
+        if not self.worker.started:  # nothing to finish, and nothing to save
             return
         log.info("shutting down")
         await within(self.options.drain_timeout, self.drained)

@@ -37,6 +37,21 @@ def screen(parser: ArgumentParser) -> None:
     add("--no-save", action="store_true", help="keep neither the chat nor the lines typed in it")
 
 
+def served(parser: ArgumentParser) -> None:
+    model(parser, nargs="*")
+    add = parser.add_argument_group("models (default: all that `hybrid list` shows)").add_argument
+    add("--name", action="append", help="what clients call a MODEL; once for each, in their order")
+    add("--idle-unload", type=float, metavar="SECONDS", help="free a model after this long (default: never)")
+    add("--config", metavar="FILE", help="TOML that sets flags, for all models or for one")
+
+
+def ps(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default=ServeOptions.host, help="the server's address (default: %(default)s)")
+    add("-p", "--port", type=int, default=ServeOptions.port, help="its port (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="its key; or set HYBRID_API_KEY")
+
+
 def serve(parser: ArgumentParser) -> None:
     def add(*names: str, help: str, **more: object) -> None:
         default = getattr(ServeOptions, names[-1][2:].replace("-", "_"), None)
@@ -97,11 +112,14 @@ VERBS = {
     "run": Verb("run.run", "answer one prompt", (model, run, screen, as_json, offline, reply, session)),
     "chat": Verb("chat.chat", "hold a conversation", (chat, screen, offline, reply, session)),
     "serve": Verb(
-        "server.serve", "serve the APIs and the chat page; also `serve run`", (model, offline, serve, session)
+        "server.serve",
+        "serve the APIs and the chat page; also `serve run`",
+        (served, offline, serve, reply, session),
     ),
     "serve plan": Verb(
         "models.plan", "show the memory that a model needs", (model, as_json, offline, session)
     ),
+    "ps": Verb("ps.ps", "list the models that a running server has loaded", (ps, as_json)),
     "pull": Verb("models.pull", "download a model, and print its path", (model, offline, flags.no_images)),
     "list": Verb("models.list_models", "list the models on this machine", (as_json,)),
     "rm": Verb("models.remove", "delete a downloaded model", (model,)),
@@ -128,6 +146,14 @@ class Parser(ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
+def parser_of(name: str) -> Parser:
+    verb = VERBS[SYNONYMS.get(name, name)]
+    parser = Parser(f"hybrid {name}", None, verb.summary[0].upper() + verb.summary[1:] + ".")
+    for declare in verb.flags:
+        declare(parser)
+    return parser
+
+
 def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
     """Returns the name of the verb's function, and its arguments. `--help` and `--version` exit here."""
     if argv and argv[0] == "help":
@@ -135,9 +161,7 @@ def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
     for words in (2, 1):
         name = " ".join(argv[:words])
         if verb := VERBS.get(SYNONYMS.get(name, name)):
-            parser = Parser(f"hybrid {name}", None, verb.summary[0].upper() + verb.summary[1:] + ".")
-            for declare in verb.flags:
-                declare(parser)
+            parser = parser_of(name)
             args, extra = parser.parse_known_intermixed_args(argv[words:])
             if extra:
                 unquoted = name == "run" and not extra[0].startswith("-")

@@ -12,6 +12,7 @@ from hybrid.settings import Settings
 from hybrid.text.defaults import read_advice
 from hybrid.text.embedding import EmbeddingInputs
 from hybrid.text.grammar import Grammar, GrammarCompiler
+from hybrid.text.preset import Preset
 from hybrid.text.prompt import Prompt, Prompter
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import Tools, resolve_tools
@@ -55,12 +56,15 @@ class FrontEnd:
 
     @cached_property
     def defaults(self) -> Sampling:
-        """The sampling settings of a chat that sets none, and leaves thinking to the template."""
-        greeting = Request(messages=[{"role": "user", "content": "Hello"}])
+        return self.defaults_under(Preset())
+
+    def defaults_under(self, preset: Preset) -> Sampling:
+        """Returns the sampling settings of a chat that sets none, and does not say whether to think."""
+        greeting = preset.fill(Request(messages=[{"role": "user", "content": "Hello"}]))
         try:
             return self._sampling(greeting, self.prompter.build(greeting, self._trained_length))
         except RequestError:  # a base model has no template
-            return self._advice[False].sampling
+            return self._advice[False].in_force(greeting.sampling, plain_chat=False)
 
     def prepare(self, request: Request) -> Prepared:
         """Checks, renders and tokenises a request, and compiles its grammar. Raises RequestError.

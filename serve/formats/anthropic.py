@@ -15,6 +15,7 @@ from hybrid.serve.schemas import anthropic as schema
 from hybrid.serve.schemas.base import Other
 from hybrid.serve.validation import client_names
 from hybrid.session import Session
+from hybrid.text.preset import Preset
 
 ERROR_TYPES = {
     401: "authentication_error",
@@ -47,7 +48,7 @@ def error(failure: Failure) -> schema.AnthropicError:
 
 def create(body: schema.MessagesRequest, session: Session) -> Generation:
     """Answers a conversation."""
-    request, names = conversation(body)
+    request, names = conversation(body, session.preset)
     request = replace(
         request,
         sampling=shared.sampling(body),
@@ -61,13 +62,14 @@ def create(body: schema.MessagesRequest, session: Session) -> Generation:
 
 def count_tokens(body: schema.CountTokensRequest, session: Session) -> schema.TokenCount:
     """Counts a prompt's tokens, past the context length too, so that a client learns how much to cut."""
-    request, names = conversation(body)
+    request, names = conversation(body, session.preset)
     limit = max(session.context_length, shared.MAX_COUNTED)
     with client_names(names):
-        return schema.TokenCount(input_tokens=len(session.prompter.build(request, limit).tokens))
+        prompt = session.preset.apply(request, lambda filled: session.prompter.build(filled, limit))
+    return schema.TokenCount(input_tokens=len(prompt.tokens))
 
 
-def conversation(body: schema.CountTokensRequest) -> tuple[Request, dict[str, str]]:
+def conversation(body: schema.CountTokensRequest, preset: Preset) -> tuple[Request, dict[str, str]]:
     """Returns the request that decides the prompt, and the client's names for its fields."""
     choice, output = body.tool_choice, body.output_format
     if body.output_config.format.given:
@@ -75,7 +77,8 @@ def conversation(body: schema.CountTokensRequest) -> tuple[Request, dict[str, st
         output = body.output_config.format
     if choice.type != "tool":
         choice.ignore("tool_name")
-    if not (thinks := body.thinking.type != "disabled"):
+    thinks = body.thinking.type != "disabled" if body.thinking.given else preset.thinks
+    if not thinks:
         body.output_config.ignore("effort")
     tools = [function for tool in body.tools for function in functions(tool)]
     system = parts(body.system) if body.system else []

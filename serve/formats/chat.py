@@ -10,6 +10,7 @@ from hybrid.serve.failure import Failure
 from hybrid.serve.formats import openai, shared
 from hybrid.serve.formats.encoder import new_id
 from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.models import Model, Models
 from hybrid.serve.schemas import chat as schema
 from hybrid.serve.schemas.base import Empty
 from hybrid.serve.schemas.openai import OpenAIError
@@ -119,27 +120,30 @@ def tool_call(name: str, arguments: str) -> schema.ChatToolCall:
     )
 
 
-def models(body: Empty, session: Session) -> schema.ModelList:
-    """Lists the server's model."""
-    return schema.ModelList(data=[card(session)], first_id=session.name, last_id=session.name)
+def models(body: Empty, served: Models) -> schema.ModelList:
+    """Lists the server's models, loaded or not."""
+    cards = [card(each) for each in served.listed()]
+    return schema.ModelList(data=cards, first_id=cards[0].id, last_id=cards[-1].id)
 
 
-def model(body: schema.ModelPath, session: Session) -> schema.ModelCard:
+def model(body: schema.ModelPath, served: Models) -> schema.ModelCard:
     """Describes a model."""
-    if body.model != session.name:
-        raise Failure(404, "model_not_found", f"this server's only model is {session.name}", "model")
-    return card(session)
+    if found := served.find(body.model):
+        return card(found)
+    lead = "only model is" if served.only else "models are"
+    names = ", ".join(each.name for each in served)
+    raise Failure(404, "model_not_found", f"this server's {lead} {names}", "model")
 
 
-def card(session: Session) -> schema.ModelCard:
-    modified = shared.modified(session)
+def card(model: Model) -> schema.ModelCard:
+    facts = model.facts()
     return schema.ModelCard(
-        id=session.name,
-        created=int(modified.timestamp()),
-        max_model_len=session.context_length,
-        max_input_tokens=session.context_length,
-        display_name=session.name,
-        created_at=modified.isoformat(),
+        id=model.name,
+        created=int(facts.modified.timestamp()),
+        max_model_len=facts.context_length,
+        max_input_tokens=facts.context_length,
+        display_name=model.name,
+        created_at=facts.modified.isoformat(),
     )
 
 
@@ -154,8 +158,8 @@ WIRE = Wire(
             schema.ChatCompletion,
             (schema.ChatChunk, OpenAIError),
         ),
-        Route("GET", "/v1/models", models, Empty, schema.ModelList),
-        Route("GET", "/v1/models/{model:path}", model, schema.ModelPath, schema.ModelCard),
+        Route("GET", "/v1/models", models, Empty, schema.ModelList, about_server=True),
+        Route("GET", "/v1/models/{model:path}", model, schema.ModelPath, schema.ModelCard, about_server=True),
     ),
     prefixes=("/v1/chat/", "/v1/models"),
     error=openai.error,

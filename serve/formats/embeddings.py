@@ -10,7 +10,7 @@ from hybrid.events import Embedded, Event
 from hybrid.serve.formats import ollama, openai
 from hybrid.serve.formats.completions import prompts
 from hybrid.serve.formats.encoder import WholeEncoder
-from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.formats.wire import Generation, Loading, Route, Wire
 from hybrid.serve.schemas import embeddings as schema
 from hybrid.serve.schemas.base import Reply
 from hybrid.serve.schemas.ollama import OllamaError
@@ -43,7 +43,7 @@ def embeddings(body: schema.EmbeddingsRequest, session: Session) -> Generation:
     return Generation(requests, encoder, {"prompt": "input"})
 
 
-def embed(body: schema.OllamaEmbedRequest, session: Session) -> Generation | Reply:
+def embed(body: schema.OllamaEmbedRequest, session: Session) -> Generation | Loading:
     """Embeds one or more texts."""
     arrived, dimensions = time.monotonic(), body.dimensions or None
 
@@ -57,13 +57,13 @@ def embed(body: schema.OllamaEmbedRequest, session: Session) -> Generation | Rep
 
     encoder = WholeEncoder(session, reply)
     if not body.given.get("input"):  # how a client asks Ollama to load a model
-        return reply([])
+        return Loading(reply([]))
     texts = prompts(body, body.input, "input", MAX_INPUTS * 8)  # clients send a whole folder at once
     requests = [EmbeddingRequest(text, dimensions=dimensions, truncate=body.truncate) for text in texts]
     return Generation(requests, encoder, {"prompt": "input"})
 
 
-def embed_one(body: schema.OllamaEmbeddingRequest, session: Session) -> Generation | Reply:
+def embed_one(body: schema.OllamaEmbeddingRequest, session: Session) -> Generation | Loading:
     """Embeds one text. This is Ollama's older route."""
 
     def reply(events: Sequence[Event]) -> Reply:
@@ -71,13 +71,15 @@ def embed_one(body: schema.OllamaEmbeddingRequest, session: Session) -> Generati
         return schema.OllamaEmbeddingReply(embedding=np.frombuffer(values, np.float32).tolist())
 
     if not body.prompt:
-        return reply([])
+        return Loading(reply([]))
     return Generation([EmbeddingRequest(body.prompt)], WholeEncoder(session, reply), {})
 
 
 OPENAI_WIRE = Wire(
     name="OpenAI",
-    routes=(Route("POST", "/v1/embeddings", embeddings, schema.EmbeddingsRequest, schema.Embeddings),),
+    routes=(
+        Route("POST", "/v1/embeddings", embeddings, schema.EmbeddingsRequest, schema.Embeddings, embeds=True),
+    ),
     prefixes=("/v1/embeddings",),
     error=openai.error,
     error_model=OpenAIError,
@@ -85,9 +87,14 @@ OPENAI_WIRE = Wire(
 OLLAMA_WIRE = Wire(
     name="Ollama",
     routes=(
-        Route("POST", "/api/embed", embed, schema.OllamaEmbedRequest, schema.OllamaEmbedReply),
+        Route("POST", "/api/embed", embed, schema.OllamaEmbedRequest, schema.OllamaEmbedReply, embeds=True),
         Route(
-            "POST", "/api/embeddings", embed_one, schema.OllamaEmbeddingRequest, schema.OllamaEmbeddingReply
+            "POST",
+            "/api/embeddings",
+            embed_one,
+            schema.OllamaEmbeddingRequest,
+            schema.OllamaEmbeddingReply,
+            embeds=True,
         ),
     ),
     prefixes=("/api/embed",),

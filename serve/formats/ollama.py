@@ -1,13 +1,12 @@
-"""Ollama's API: chat and generate as lines of JSON, and the routes that describe the model."""
+"""Ollama's API: chat and generate as lines of JSON, and the routes that describe the models."""
 
 import hashlib
 import json
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from hybrid.events import Event, Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
@@ -15,7 +14,8 @@ from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import shared
 from hybrid.serve.formats.encoder import Encoder, dumps, new_id
-from hybrid.serve.formats.wire import Generation, Route, Wire
+from hybrid.serve.formats.wire import Generation, Loading, Route, Wire
+from hybrid.serve.models import Facts, Model, Models
 from hybrid.serve.schemas import ollama as schema
 from hybrid.serve.schemas.base import Empty, Reply
 from hybrid.session import Session
@@ -23,6 +23,7 @@ from hybrid.version import __version__
 
 API_VERSION = "0.13.4"  # clients compare it with Ollama's releases to learn which fields they may send
 NEVER = "2999-01-01T00:00:00Z"
+CENTURY = 100 * 365 * 86_400  # seconds
 
 
 def error(failure: Failure) -> schema.OllamaError:
@@ -30,22 +31,22 @@ def error(failure: Failure) -> schema.OllamaError:
     return schema.OllamaError(error=lead + failure.message)
 
 
-def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Reply:
+def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Loading:
     """Answers a conversation."""
     encoder = Ollama(session, body.stream, chat=True)
     request = replace(generation(body), messages=[message(turn) for turn in body.messages])
     if not request.messages:
-        return encoder.loaded()
+        return encoder.loaded(body.keep_alive)
     return Generation([replace(request, tools=shared.chat_tools(body.tools))], encoder, names(body))
 
 
-def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Reply:
+def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Loading:
     """Answers one prompt, through the chat template unless `raw` is true."""
     if body.raw or not body.prompt:
         body.refuse(images=None)
     request, encoder = generation(body), Ollama(session, body.stream, chat=False)
     if not body.prompt:
-        return encoder.loaded()
+        return encoder.loaded(body.keep_alive)
     if body.raw:
         body.refuse(system=None)
         body.ignore("think")  # there is no template for it to act on
@@ -69,7 +70,7 @@ def generation(body: schema.OllamaRequest) -> Request:
         else shared.json_constraint(shape if isinstance(shape, dict) else None),
         thinking=None if isinstance(body.think, str) else body.think,
         reasoning_effort=body.think if isinstance(body.think, str) else None,
-        max_tokens=None if options.num_predict in (-1, -2) else options.num_predict,
+        max_tokens=shared.NO_LIMIT if options.num_predict in (-1, -2) else options.num_predict,
         stop=options.stop or (),
         ignore_eos=options.ignore_eos,
         logprobs=shared.top_logprobs(body, body.top_logprobs, body.logprobs),
@@ -99,8 +100,8 @@ def message(turn: schema.OllamaTurn) -> Json:
     return found | {key: value for key, value in extras.items() if value}
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat().replace("+00:00", "Z")
+def now(later: float = 0) -> str:
+    return (datetime.now(UTC) + timedelta(seconds=later)).isoformat().replace("+00:00", "Z")
 
 
 class Ollama(Encoder):
@@ -144,11 +145,11 @@ class Ollama(Encoder):
             return schema.OllamaChatReply(**head, message=schema.OllamaMessage(content=text, **extras))
         return schema.OllamaGenerateReply(**head, response=text, **extras)
 
-    def loaded(self) -> schema.OllamaReply:
-        """Returns the reply to an empty request, which is how a client asks Ollama to load a model."""
+    def loaded(self, keep_alive: float | None) -> Loading:
+        """Returns the reply to an empty request, which is how a client has Ollama load or unload a model."""
         part = self.part()
-        part.done, part.done_reason = True, "load"
-        return part
+        part.done, part.done_reason = True, "unload" if keep_alive == 0 else "load"
+        return Loading(part)
 
     def last(self, part: schema.OllamaReply) -> schema.OllamaReply:
         """Marks a part as the last, and adds the totals."""
@@ -185,45 +186,49 @@ def call(index: int, name: str, arguments: str) -> schema.OllamaCall:
     return schema.OllamaCall(id=new_id("call_"), function=function)
 
 
-def card(session: Session) -> schema.OllamaModel:
-    tensors, modified = session.weights.file.tensors.values(), shared.modified(session).isoformat()
-    size, count = sum(t.data.nbytes for t in tensors), sum(math.prod(t.shape) for t in tensors)
-    types: Counter[str] = Counter()
-    for tensor in tensors:
-        types[tensor.type.name] += math.prod(tensor.shape)
-    details = schema.ModelDetails(
-        family=session.config.architecture,
-        families=[session.config.architecture],
+def details(facts: Facts) -> schema.ModelDetails:
+    count = facts.parameters
+    return schema.ModelDetails(
+        family=facts.architecture,
+        families=[facts.architecture],
         parameter_size=f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M",
-        quantization_level=types.most_common(1)[0][0],
+        quantization_level=facts.quantisation,
     )
+
+
+def card(model: Model) -> schema.OllamaModel:
+    name, facts = model.name, model.facts()
+    size, modified = facts.size, facts.modified.isoformat()
     # Clients use the digest only to tell models apart, which is not worth reading gigabytes for.
-    digest = hashlib.sha256(f"{session.name} {size} {modified}".encode(errors="replace")).hexdigest()
+    digest = hashlib.sha256(f"{name} {size} {modified}".encode(errors="replace")).hexdigest()
     return schema.OllamaModel(
-        name=session.name, model=session.name, modified_at=modified, size=size, digest=digest, details=details
+        name=name, model=name, modified_at=modified, size=size, digest=digest, details=details(facts)
     )
 
 
-def tags(body: Empty, session: Session) -> schema.Tags:
-    """Lists the server's model."""
-    return schema.Tags(models=[card(session)])
+def tags(body: Empty, served: Models) -> schema.Tags:
+    """Lists the server's models, loaded or not."""
+    return schema.Tags(models=[card(model) for model in served.listed()])
 
 
-def ps(body: Empty, session: Session) -> schema.RunningModels:
-    """Lists the loaded model."""
-    model = card(session)
-    running = schema.RunningModel(
-        **dict(model),
-        size_vram=min(model.size, session.placement["gpu_bytes"]) if session.on_gpu else 0,
-        context_length=session.context_length,
-        expires_at=NEVER,
+def ps(body: Empty, served: Models) -> schema.RunningModels:
+    """Lists the loaded models."""
+    return schema.RunningModels(models=[running(model) for model in served if model.session])
+
+
+def running(model: Model) -> schema.RunningModel:
+    listed, session, left = card(model), model.session, max(0, model.expires - time.monotonic())
+    return schema.RunningModel(
+        **dict(listed),
+        size_vram=min(listed.size, session.placement["gpu_bytes"]) if session and session.on_gpu else 0,
+        context_length=model.known.context_length,
+        expires_at=NEVER if left > CENTURY else now(later=left),
     )
-    return schema.RunningModels(models=[running])
 
 
 def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
     """Describes the model, with its template and metadata."""
-    model, template = card(session), session.prompter.template or ""
+    facts, template = Facts.of(session.weights, session.settings), session.prompter.template or ""
     info = {
         key: value
         for key, value in session.weights.file.metadata.items()
@@ -239,14 +244,15 @@ def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
     return schema.ShowReply(
         parameters="\n".join(f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()),
         template=template,
-        details=model.details,
+        details=details(facts),
         model_info=info,
         capabilities=[name for name, mark in marks.items() if mark in template],
-        modified_at=model.modified_at,
+        modified_at=facts.modified.isoformat(),
+        system=session.preset.system or None,
     )
 
 
-def version(body: Empty, session: Session) -> schema.Version:
+def version(body: Empty, served: Models) -> schema.Version:
     """Gives the Ollama release whose fields are understood, and this server's own version."""
     return schema.Version(version=API_VERSION, hybrid=__version__)
 
@@ -266,9 +272,9 @@ WIRE = Wire(
             GENERATE_LINES,
         ),
         Route("POST", "/api/show", show, schema.ShowRequest, schema.ShowReply),
-        Route("GET", "/api/tags", tags, Empty, schema.Tags),
-        Route("GET", "/api/ps", ps, Empty, schema.RunningModels),
-        Route("GET", "/api/version", version, Empty, schema.Version),
+        Route("GET", "/api/tags", tags, Empty, schema.Tags, about_server=True),
+        Route("GET", "/api/ps", ps, Empty, schema.RunningModels, about_server=True),
+        Route("GET", "/api/version", version, Empty, schema.Version, about_server=True),
     ),
     prefixes=("/api/",),
     error=error,

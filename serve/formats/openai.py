@@ -16,7 +16,6 @@ from hybrid.serve.schemas import openai as schema
 from hybrid.session import Session
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
-NO_BUDGET = 2**31 - 1  # more than any context holds
 CALLABLE_TYPES = ("function", "custom", "namespace", "tool_search")
 
 
@@ -42,7 +41,7 @@ def generation(body: schema.ChoicesRequest, names: dict[str, str]) -> Request:
     return Request(
         sampling=shared.sampling(body),
         constraint=constraint(body, body.response_format, names),
-        max_tokens=None if body.max_tokens == -1 else body.max_tokens,  # llama.cpp's "no limit"
+        max_tokens=shared.NO_LIMIT if body.max_tokens == -1 else body.max_tokens,  # llama.cpp's "no limit"
         stop=body.stop or (),
         ignore_eos=body.ignore_eos,
         n=body.n,
@@ -105,8 +104,8 @@ def with_thinking(request: Request, body: schema.ConversationRequest, names: dic
     }
     source = next((name for name, value in budgets.items() if value is not None), "thinking_budget")
     names["thinking_budget"] = source
-    if (budget := budgets.get(source)) == -1:  # no limit, which also lifts an effort's
-        budget = NO_BUDGET if effort else None
+    if (budget := budgets.get(source)) == -1:  # no limit, which also lifts an effort's and the server's
+        budget = shared.NO_LIMIT
     return replace(
         request,
         thinking=next((switch for switch in switches if switch is not None), None),

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from datetime import UTC, datetime
 from typing import Any
 
 from hybrid.request import Constraint, Json, Sampling
 from hybrid.serve.schemas.base import Body, Other
 from hybrid.serve.schemas.shared import ChatTool, SamplingFields
-from hybrid.session import Session
 
 MAX_COUNTED = 1 << 20  # tokens that a route which only counts will go to
+NO_LIMIT = 2**31 - 1  # tokens; more than any context holds, and unlike None it overrides a server's default
 
 # The names under which the session blames a constraint, whichever field it came from.
 CONSTRAINT_PARAMS = ("constraint", "response_format", "guided_choice", "guided_regex", "guided_grammar")
@@ -80,11 +79,3 @@ def chat_tools(given: Sequence[ChatTool]) -> list[Json]:
         else:
             tools.append({"type": "function", "function": tool.function.given})
     return tools
-
-
-def modified(session: Session) -> datetime:
-    """Returns when the model's file was written. It may have been removed since it was mapped."""
-    try:
-        return datetime.fromtimestamp(session.weights.file.paths[0].stat().st_mtime, UTC)
-    except OSError:
-        return datetime.fromtimestamp(0, UTC)

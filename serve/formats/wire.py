@@ -30,13 +30,23 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Loading:
+    """A handler's answer to a request that only loads or unloads its model: the reply for afterwards."""
+
+    reply: Reply
+
+
+@dataclass(frozen=True)
 class Route:
     method: str
     path: str
-    handler: Callable[[Any, Session], Generation | Reply]  # takes a `request`; its docstring is published
+    # Takes a `request` and the session of the model that it names, loaded or not. Its docstring is published.
+    handler: Callable[[Any, Any], Generation | Loading | Reply]
     request: type[Body]  # of the body, or of a GET's path parameters
     reply: type[Reply] | None  # None: the route only streams
     events: tuple[type[Reply], ...] = ()  # what a stream is made of
+    about_server: bool = False  # the handler takes the server's `Models` in place of a session
+    embeds: bool = False  # an unknown name gets the first embedding model
 
 
 @dataclass(frozen=True)

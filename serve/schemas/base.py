@@ -219,7 +219,7 @@ JsonObject = dict[str, Any]
 Integer = Annotated[int, BeforeValidator(whole_number)]  # 3.0 is one too
 Items = Annotated[list[T], Field(fail_fast=True)]
 Strings = Annotated[Items[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
-ModelName = Annotated[Any, Field(description="Any name: the server has one model.")]
+ModelName = Annotated[Any, Field(description="One of the server's models. Any other name gets the first.")]
 
 
 def remedy(neutral: Any) -> str:

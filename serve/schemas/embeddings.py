@@ -6,6 +6,7 @@ from pydantic import Field
 
 from hybrid.serve.schemas.base import Body, Integer, ModelName, Reply, Strings
 from hybrid.serve.schemas.completions import Prompts
+from hybrid.serve.schemas.ollama import KeepAlive
 
 Vector = Annotated[list[float], Field(description="Of length 1.")]
 
@@ -37,6 +38,7 @@ class Embeddings(Reply):
 
 class OllamaEmbedRequest(Body):
     model: ModelName = None
+    keep_alive: KeepAlive = None
     input: Strings = Field(default_factory=list)
     dimensions: Integer | None = Field(default=None, description="Keeps only the first values; 0 keeps all.")
     truncate: bool = Field(default=False, description="Cuts a text that is too long. Unlike Ollama: opt-in.")
@@ -52,6 +54,7 @@ class OllamaEmbedReply(Reply):
 
 class OllamaEmbeddingRequest(Body):
     model: ModelName = None
+    keep_alive: KeepAlive = None
     prompt: str = ""
 
 

@@ -16,7 +16,17 @@ class Placement(Reply):
     gpu_bytes: int = Field(description="The GPU memory planned for all that.")
 
 
+class ModelHealth(Reply):
+    model_config = ConfigDict(defer_build=False)
+
+    name: str
+    state: str = Field(description="unloaded, loading, loaded or failed.")
+    on_gpu: bool
+
+
 class Health(Reply):
+    """The fields that describe one model are about the model in use."""
+
     model_config = ConfigDict(defer_build=False)  # a probe must not wait while another model is built
 
     status: str = Field(description="loading, ok, draining or stalled.")
@@ -30,3 +40,6 @@ class Health(Reply):
     context_length: int | None
     busy: bool
     queue_depth: int
+    placement: Placement | None
+    model: str | None = Field(description="The model in use: that of the running or the last request.")
+    models: list[ModelHealth]

@@ -1,8 +1,10 @@
 """Models of Ollama's API."""
 
+import math
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from hybrid.serve.schemas.base import (
     Body,
@@ -14,11 +16,37 @@ from hybrid.serve.schemas.base import (
     Reply,
     Strings,
     omitted,
+    shown,
     spelt,
 )
 from hybrid.serve.schemas.shared import ChatTool, Effort, SamplingFields, TokenLogprob
 
 Images = Annotated[Any, Field(description="Refused in the last user message, and left out of earlier ones.")]
+
+
+UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+NUMBER, UNIT = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})", "|".join(UNITS)
+
+
+def seconds(value: Any) -> float | None:
+    """Reads a number of seconds, or a duration as Go writes it, such as 1h30m. A negative one has no end."""
+    if value == "":
+        return None
+    if type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(f"[-+]?{NUMBER}", value)):
+        total = float(value)
+    elif isinstance(value, str) and re.fullmatch(f"[-+]?(?:{NUMBER}(?:{UNIT})){{1,8}}", value):
+        total = sum(float(number) * UNITS[unit] for number, unit in re.findall(f"({NUMBER})({UNIT})", value))
+        total *= -1 if value.startswith("-") else 1
+    else:
+        raise ValueError(f'must be a number of seconds or a duration such as "5m", not {shown(value)}')
+    return math.inf if total < 0 else total
+
+
+KeepAlive = Annotated[
+    float | None,
+    BeforeValidator(seconds, json_schema_input_type=float | str),
+    Field(description='How long the model stays loaded: seconds, or as in "5m". 0 unloads it; -1 keeps it.'),
+]
 
 
 class OllamaOptions(SamplingFields):
@@ -29,6 +57,7 @@ class OllamaOptions(SamplingFields):
 class OllamaRequest(Body):
     model: ModelName = None
     stream: bool = True
+    keep_alive: KeepAlive = None
     options: OllamaOptions = Field(default_factory=OllamaOptions)
     format: Annotated[Literal["", "json"] | JsonObject, OneOf()] = ""
     think: Annotated[bool | Effort, OneOf()] | None = None
@@ -94,7 +123,7 @@ class OllamaReply(Reply):
     model: str
     created_at: str
     done: bool = False
-    done_reason: Literal["stop", "length", "load"] | None = omitted()
+    done_reason: Literal["stop", "length", "load", "unload"] | None = omitted()
     logprobs: list[TokenLogprob] | None = omitted()
     total_duration: int | None = omitted()
     load_duration: int | None = omitted()
@@ -151,6 +180,7 @@ class ShowReply(Reply):
     modelfile: str = ""
     parameters: str
     template: str
+    system: str | None = omitted()
     details: ModelDetails
     model_info: JsonObject
     capabilities: list[str]

@@ -9,7 +9,6 @@ import resource
 import shutil
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -205,11 +204,6 @@ def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeyp
     assert len(streamed) > 300
     refusal = rig.client.post("/v1/completions", json=asked | {"prompt": [5] * 2000, "n": 128})
     assert refusal.status_code == 400 and str(exchange.MAX_ECHOED) in refusal.text
-
-
-def test_no_request_has_to_index_the_vocabulary_for_its_constraint(rig, monkeypatch):
-    monkeypatch.setattr(sys.modules["llguidance"], "LLTokenizer", None)
-    assert content(rig.ask("Hello", guided_choice=["yes"])) == "yes"
 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 7])

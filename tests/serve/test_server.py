@@ -39,6 +39,7 @@ def test_the_port_answers_while_the_model_loads():
         until(lambda: client.get("/ready").status_code == 200)
         health = client.get("/health").json()
     assert health.pop("uptime_sec") > 0 and health.pop("backend") in ("cpu", "numpy")
+    assert health.pop("placement")["gpu_layers"] == 0
     assert health == {
         "status": "ok",
         "version": hybrid.__version__,
@@ -49,6 +50,8 @@ def test_the_port_answers_while_the_model_loads():
         "context_length": 999,
         "busy": False,
         "queue_depth": 0,
+        "model": "demo",
+        "models": [{"name": "demo", "state": "loaded", "on_gpu": False}],
     }
 
 

@@ -1,0 +1,83 @@
+"""Fills in what a request leaves unset, from a server's flags or an Ollama model's parameters."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self, TypeVar
+
+from hybrid.errors import RequestError
+from hybrid.request import Request, Sampling
+from hybrid.validate import check_request
+
+T = TypeVar("T")
+
+REQUEST_FLAGS = ("thinking", "thinking_budget", "reasoning_effort", "max_tokens", "stop")
+SAMPLING_FLAGS = tuple(field.name for field in fields(Sampling))
+FLAGS = ("system", *REQUEST_FLAGS, *SAMPLING_FLAGS)
+UNSET = Request()
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Defaults that rank below a request's own fields, and above the model's advice."""
+
+    system: str = ""
+    request: Request = UNSET
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        """Takes those of the values that are named in FLAGS, and checks their ranges."""
+        sampling = Sampling(**{name: values[name] for name in SAMPLING_FLAGS if name in values})
+        request = Request(
+            sampling=sampling, **{name: values[name] for name in REQUEST_FLAGS if name in values}
+        )
+        check_request(replace(request, messages=()), vocab=0)
+        return cls(values.get("system", ""), request)
+
+    @property
+    def thinks(self) -> bool:
+        """Whether the defaults turn thinking on."""
+        own = self.request
+        return own.reasoning_effort not in (None, "none") if own.thinking is None else own.thinking
+
+    def apply(self, request: Request, use: Callable[[Request], T]) -> T:
+        """Calls `use` on the filled-in request. Its errors number the messages as the request did."""
+        request = self.fill(request)
+        match request.messages:
+            case [{"role": role}, *_] as messages if self.system and role not in ("system", "developer"):
+                request = replace(request, messages=[{"role": "system", "content": self.system}, *messages])
+            case _:
+                return use(request)
+        try:
+            return use(request)
+        except RequestError as error:
+            error.args, error.param = (one_earlier(str(error)),), error.param and one_earlier(error.param)
+            raise
+
+    def fill(self, request: Request) -> Request:
+        if (own := self.request) == UNSET:
+            return request
+        asked = {name: value for name, value in vars(request.sampling).items() if value is not None}
+        request = replace(
+            request,
+            sampling=replace(own.sampling, **asked),
+            max_tokens=own.max_tokens if request.max_tokens is None else request.max_tokens,
+            stop=request.stop or own.stop,
+        )
+        arguments = request.template_kwargs
+        if request.messages is None or request.reasoning_effort or "reasoning_effort" in arguments:
+            return request  # an effort decides both the switch and the budget
+        return replace(
+            request,
+            thinking=own.thinking
+            if request.thinking is None and "enable_thinking" not in arguments
+            else request.thinking,
+            thinking_budget=own.thinking_budget
+            if request.thinking_budget is None
+            else request.thinking_budget,
+            reasoning_effort=own.reasoning_effort,
+        )
+
+
+def one_earlier(text: str) -> str:
+    return re.sub(r"(?<=messages\[)[1-9]\d*(?=])", lambda index: str(int(index[0]) - 1), text, count=1)

@@ -1,0 +1,208 @@
+"""Several models on one server: names, loading on demand, giving way, and unloading when idle."""
+
+import contextlib
+import logging
+import os
+import shutil
+
+import pytest
+
+from hybrid import host
+from hybrid.cli import main
+from hybrid.cli.parser import parse
+from hybrid.cli.server import configure
+from hybrid.hub import DEMO
+from hybrid.serve import residency
+from hybrid.serve.schemas.ollama import seconds
+from tests.models import rewrite
+from tests.serve.protocols import user
+from tests.serve.servers import local_client, serving, until
+
+CHAT = "/v1/chat/completions"
+HELLO = "Hello! How can I help you today?"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """Holds copies of the demo, and is all that the machine has of models."""
+    for name in "abc":
+        shutil.copy(DEMO, tmp_path / f"{name}.gguf")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYBRID_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setattr("hybrid.hub.store.shared_cache", lambda: tmp_path / "shared")
+    monkeypatch.setattr(residency, "sweep", lambda: None)  # a full collection takes long in this process
+    return tmp_path
+
+
+@contextlib.contextmanager
+def served(*arguments):
+    models, _ = configure(parse(["serve", *arguments, "--no-gpu", "--threads", "1"])[1])
+    with serving(models) as url, local_client(base_url=url) as client:
+        client.models = models
+        yield client
+
+
+def ask(client, model, text="Hello", **fields):
+    return client.post(CHAT, json={"model": model, "messages": user(text), "think": False, **fields})
+
+
+def states(client):
+    return {model["name"]: model["state"] for model in client.get("/health").json()["models"]}
+
+
+def loaded(client):
+    return [model["name"] for model in client.get("/api/ps").json()["models"]]
+
+
+def hold(count, client, monkeypatch):
+    """Leaves memory for so many models, and beyond them only for tokenizers and requests."""
+
+    def available():
+        return (
+            1 << 40 if sum(bool(model.session) for model in client.models) < count else 2 * residency.MARGIN
+        )
+
+    monkeypatch.setattr(host, "available", available)
+
+
+def test_a_request_picks_its_model_by_any_name_and_only_that_one_loads(folder, caplog):
+    with served("a.gguf", str(folder / "b.gguf"), "demo", "--name", "first") as client:
+        names = ["first", "b", "demo"]
+        assert [model["id"] for model in client.get("/v1/models").json()["data"]] == names
+        assert [model["name"] for model in client.get("/api/tags").json()["models"]] == names
+        assert client.get("/v1/models/b").json()["max_model_len"] > 0
+        assert client.get("/props?model=b").json()["model"] == "b"
+        assert client.post("/tokenize", json={"model": "b", "text": "Hello"}).status_code == 200
+        assert (client.get("/ready").status_code, loaded(client)) == (200, [])
+
+        for name in ("b", "B:latest", "b.gguf", str(folder / "b.gguf")):
+            reply = ask(client, name).json()
+            assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("b", HELLO)
+        assert states(client) == {"first": "unloaded", "b": "loaded", "demo": "unloaded"}
+        assert client.get("/health").json()["model"] == "b"
+        assert 'hybrid_model_requests_total{model="b"} 4.0' in client.get("/metrics").text
+
+        for name in ("first", "a", None, "gpt-4o", "gpt-4o", "qwen3.5:4b"):
+            assert ask(client, name).json()["model"] == "first"
+    warnings = [entry.getMessage() for entry in caplog.records if entry.levelno == logging.WARNING]
+    assert warnings == [
+        f"there is no model '{name}', so first answers for it" for name in ("gpt-4o", "qwen3.5:4b")
+    ]
+
+
+def test_an_unloaded_model_refuses_a_long_prompt_without_loading():
+    with served("a.gguf", "b.gguf", "--context-length", "64") as client:
+        refusal = ask(client, "b", "1 " * 100, stream=True)
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "context_length_exceeded")
+        assert set(states(client).values()) == {"unloaded"}
+
+
+def test_the_least_recently_used_model_gives_way_even_to_waiting_requests(monkeypatch):
+    with served("a.gguf", "b.gguf", "c.gguf", "--cache-ram", "64M") as client:
+        hold(2, client, monkeypatch)
+        for name in "abac":
+            assert ask(client, name).status_code == 200
+        assert loaded(client) == ["a", "c"]
+
+        def stream(name, **fields):
+            body = {"model": name, "prompt": "Hello", "ignore_eos": True, "stream": True, **fields}
+            return client.send(client.build_request("POST", "/v1/completions", json=body), stream=True)
+
+        running, waiting = stream("a", n=128), [stream(name, max_tokens=3) for name in "bcab"]
+        running.close()
+        assert all(reply.read().endswith(b"[DONE]\n\n") for reply in waiting)
+        assert [model.loads for model in client.models] == [2, 3, 2]
+
+
+def test_a_small_embedder_stays_while_chat_models_take_turns(folder, monkeypatch):
+    rewrite(DEMO, folder / "e.gguf", lambda metadata, tensors: metadata.update({"qwen35.pooling_type": 3}))
+    with served("e.gguf", "a.gguf", "b.gguf", "--cache-ram", "64M") as client:
+        hold(2, client, monkeypatch)
+        assert client.post("/v1/embeddings", json={"model": "ada", "input": "Hello"}).json()["model"] == "e"
+        assert [ask(client, name).json()["model"] for name in ("gpt-4o", "b", "a")] == ["a", "b", "a"]
+        assert loaded(client) == ["e", "a"]
+        assert client.post("/api/embed", json={"model": "e", "keep_alive": 0}).status_code == 200
+        assert loaded(client) == ["a"]
+
+
+def test_a_model_that_fails_or_changes_costs_only_its_own_requests(folder):
+    os.truncate(folder / "b.gguf", 1000)
+    with served("b.gguf", "a.gguf", "org/absent:Q4_0", "--offline") as client:
+        for name, cause in (("b", "cut short"), ("org/absent:Q4_0", "no request starts a download")):
+            refusal = ask(client, name)
+            assert (refusal.status_code, refusal.json()["error"]["code"]) == (500, "model_load_failed")
+            assert cause in refusal.text
+        assert ask(client, "a").status_code == client.get("/v1/models").status_code == 200
+        assert list(states(client).values()) == ["failed", "loaded", "failed"]
+
+        shutil.copy(DEMO, folder / "b.gguf")
+        assert ask(client, "b").status_code == 200
+        os.truncate(folder / "b.gguf", 1000)
+        assert ask(client, "b").json()["error"]["code"] == "model_changed"
+        assert ask(client, "a").status_code == client.get("/ready").status_code == 200
+        shutil.copy(DEMO, folder / "b.gguf")
+        until(lambda: ask(client, "b").status_code == 200)
+        assert client.models.find("a").loads == 1
+
+
+def test_an_idle_model_is_freed_whole_and_resumes_from_the_disk(monkeypatch):
+    monkeypatch.setattr(residency, "SWEEP_SECONDS", 0)
+    with served("a.gguf", "--idle-unload", "0.05") as client:
+        prompt = {"prompt": "1 " * 600, "max_tokens": 2, "ignore_eos": True}
+        first = client.post("/v1/completions", json=prompt).json()
+        until(lambda: not client.models.only.held())
+        health = client.get("/health")
+        assert (health.status_code, health.json()["model_loaded"]) == (200, False)
+        again = client.post("/v1/completions", json=prompt).json()
+    assert again["choices"] == first["choices"]
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 1000
+
+
+def test_keep_alive_loads_keeps_and_unloads_and_ps_shows_it(capsys):
+    with served("a.gguf", "b.gguf") as client:
+
+        def generate(**fields):
+            return client.post("/api/generate", json={"model": "b", "stream": False, **fields}).json()
+
+        def ps():
+            assert main(["ps", "--port", str(client.base_url.port)]) == 0
+            return [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+
+        assert generate(keep_alive="1h30m")["done_reason"] == "load"
+        assert [[row[0], *row[-3:]] for row in ps()] == [["b", "in", "90", "min"]]
+        generate(keep_alive=-1)
+        assert ps()[0][-1] == "never"
+        assert (generate(keep_alive=0)["done_reason"], ps()) == ("unload", [])
+        assert generate(keep_alive=0)["done_reason"] == "unload" and client.models.find("b").loads == 1
+        assert (generate(prompt="Hello", think=False, keep_alive="0s")["response"], ps()) == (HELLO, [])
+        generate(prompt="Hello", keep_alive="50ms")
+        until(lambda: not loaded(client))
+        assert generate(keep_alive="soon")["error"].startswith("keep_alive must be a number of seconds or")
+    assert main(["ps", "--port", str(client.base_url.port)]) == 10
+
+
+def test_durations_are_read_as_go_writes_them():
+    given = (300, "300", "1.5h", "2m30s", "500ms", "0", "-1m", -1, "")
+    assert [seconds(each) for each in given] == [
+        300,
+        300,
+        5400,
+        150,
+        0.5,
+        0,
+        float("inf"),
+        float("inf"),
+        None,
+    ]
+
+
+def test_serve_alone_follows_the_models_on_this_machine(folder, monkeypatch):
+    monkeypatch.setattr("hybrid.serve.models.RESCAN_SECONDS", 0)
+    with served() as client:
+        assert states(client) == {"demo": "unloaded"}
+        (repository := folder / "home/models/v1/hub/unsloth/Qwen3.5-4B-GGUF").mkdir(parents=True)
+        shutil.copy(DEMO, repository / "Qwen3.5-4B-Q4_K_M.gguf")
+        for name in ("qwen3.5:4b", "Qwen3.5-4B-Q4_K_M", "unknown"):
+            assert ask(client, name).json()["model"] == "qwen3.5:4b"
+        assert states(client) == {"qwen3.5:4b": "loaded", "demo": "unloaded"}
