@@ -65,7 +65,7 @@ def units_of(codes: NDArray[np.integer]) -> Floats:
 
 
 def as_integers(values: Floats) -> NDArray[np.int16]:
-    least = np.abs(values).max(axis=3) / np.float32([[2**15 - 3], [VALUE_LIMIT]])
+    least = np.abs(values).max(axis=3) / np.array([[2**15 - 3], [VALUE_LIMIT]], np.float32)
     least[:, 0] = np.maximum(least[:, 0], np.linalg.norm(values[:, 0], axis=2) / KEY_LENGTH)
     codes = (-(-np.abs(least).view(np.int32) >> UNIT_SHIFT) - UNIT_BIAS).clip(0, NOT_FINITE)
     exact = np.nan_to_num(values / units_of(codes)[..., None])

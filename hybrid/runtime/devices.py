@@ -12,6 +12,7 @@ from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.host import default_threads
 from hybrid.kernels.cpu import CpuBackend, Mapped, abi
+from hybrid.kernels.cpu.storage import packed_size
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.modelfile.weights import Weights
@@ -90,10 +91,10 @@ def what_to_map(weights: Weights) -> Mapped:
     Experts go first: they are most of such a model's bytes, and the least of what a token reads.
     """
     tensors, room = weights.tensors.values(), host.available()
-    size = sum(tensor.data.nbytes for tensor in tensors)
+    size = sum(map(packed_size, tensors))
     if size <= PACKED_SHARE * room:
         return None
-    dense = sum(tensor.data.nbytes for tensor in tensors if tensor.data.ndim < 3)
+    dense = sum(packed_size(tensor) for tensor in tensors if tensor.data.ndim < 3)
     mapped: Mapped = "experts" if dense <= room / 2 else "weights"
     log.warning(
         "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, slowly",

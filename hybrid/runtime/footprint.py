@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
+from hybrid.kernels.cpu.storage import packed_size
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.tower import TowerWeights
 from hybrid.modelfile.weights import Weights
@@ -46,7 +47,8 @@ def everything(name: str) -> bool:
 
 
 def weight_bytes(weights: Weights, counted: Callable[[str], bool] = everything) -> int:
-    return sum(tensor.data.nbytes for name, tensor in weights.tensors.items() if counted(name))
+    """Counts the weights as `cpu` holds them, which for a few types is more than the file does."""
+    return sum(packed_size(tensor) for name, tensor in weights.tensors.items() if counted(name))
 
 
 def weights_per_token(weights: Weights, counted: Callable[[str], bool] = everything) -> int:

@@ -169,7 +169,7 @@ class Tokenizer:
         points = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
         last = max(TO_BYTES)
         raw = (
-            np.uint8([TO_BYTES.get(point, point) for point in range(last + 1)])
+            np.array([TO_BYTES.get(point, point) for point in range(last + 1)], np.uint8)
             .take(points, mode="clip")
             .tobytes()
         )

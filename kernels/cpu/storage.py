@@ -19,6 +19,15 @@ from hybrid.kernels.tensor import Floats, Tensor, Type
 
 ARENA = 64 * HUGE_PAGE
 PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
+# The bytes in a packed block, for the types that `src/recode.h` makes larger than they are in the file.
+RECODED_BYTES = {Type.IQ1_S: 54, Type.IQ1_M: 58, Type.IQ2_XXS: 70, Type.IQ2_XS: 78, Type.IQ3_XXS: 102}
+RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 40}
+
+
+def packed_size(tensor: Tensor) -> int:
+    """Gives a tensor's bytes once it is packed. It needs no library, so that a plan can ask."""
+    file_bytes = gguf.GGML_QUANT_SIZES[tensor.type][1]
+    return tensor.data.nbytes // file_bytes * RECODED_BYTES.get(tensor.type, file_bytes)
 
 
 def round_up(value: int, step: int) -> int:

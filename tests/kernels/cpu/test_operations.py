@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from hybrid.errors import BackendError
+from hybrid.kernels.cpu.storage import packed_size
 from hybrid.kernels.kv_types import kv_as, kv_floats
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
@@ -349,9 +350,7 @@ def test_attention_passes_a_nan_on_to_the_rows_that_see_it_and_no_others(open_cp
     assert np.isfinite(out).all(axis=1).tolist() == [True, False, part == 0]
 
 
-@pytest.mark.parametrize(
-    "kind", [kind for kind in QUANTISED if kind.name[:3] in ("IQ1", "IQ2", "IQ3")], ids=str
-)
-def test_a_packed_codebook_type_takes_at_most_a_quarter_more_than_its_file(open_cpu, kind):
+@each_type
+def test_packing_takes_the_planned_size_and_at_most_a_quarter_more_than_the_file(open_cpu, kind):
     w = weights(np.random.default_rng(11), kind, 32, 512)
-    assert open_cpu().matrix(w).memory[0].nbytes <= 1.25 * w.data.nbytes
+    assert open_cpu().matrix(w).memory[0].nbytes == packed_size(w) <= 1.25 * w.data.nbytes
