@@ -37,8 +37,9 @@ class Drafting:
             self._most = 0
         if settings.draft == "mtp" and not weights.config.mtp:
             raise UsageError("--draft mtp needs a file with an MTP block, and this one has none; try ngram")
-        self._found = None if settings.draft in DRAFT_MODES else find_draft_model(weights, settings)
-        self.mtp = self._most > 0 and weights.config.mtp and settings.draft in ("auto", "mtp")
+        mode = "mtp" if weights.head_file and settings.draft not in DRAFT_MODES else settings.draft
+        self._found = None if mode in DRAFT_MODES else find_draft_model(weights, settings)
+        self.mtp = self._most > 0 and weights.config.mtp and mode in ("auto", "mtp")
         self.ngram = Ngram() if self._most and settings.draft in ("auto", "ngram") else None
         self.network: Network | None = None
         self._runner: FallbackRunner | None = None

@@ -41,7 +41,7 @@ COMMAND = [sys.executable, "-m", "hybrid"]
         ("run demo -i absent.txt", 3, "absent.txt"),
         ("run demo -i ~nobody-at-all/a.txt", 3, "a.txt"),
         ("rm ~nobody-at-all/a.gguf", 3, "a.gguf"),
-        ("run qwen3.5 a", 3, "qwen3.5:4b"),
+        ("run qwen3.5:7b a", 3, "qwen3.5:4b"),
         ("run page.html a", 4, "page.html"),
         ("run demo -i .", 4, "directory"),
         ("run demo a --json-schema page.html", 4, "not JSON"),
