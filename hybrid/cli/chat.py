@@ -23,14 +23,15 @@ def chat(args: Namespace) -> int:
 
 def hold(args: Namespace, piped: Iterator[str]) -> int:
     """Holds a conversation. Piped input goes on after a failed line; the first gives the exit code."""
-    settings, request, typed = flags.settings_of(args), flags.request_of(args), sys.stdin.isatty()
-    path, now = None, Conversation()
+    path, now, typed = None, Conversation(), sys.stdin.isatty()
     if resume := getattr(args, "resume", None):
         if not (found := latest() if resume == "latest" else choose(typed, piped)):
             return 0
         path, now = found
     if not (model := args.model or now.model):
         raise UsageError("name a MODEL, or go on with a saved chat by --continue or --resume")
+    args = flags.with_model_defaults(args, model, system=path is None)  # a saved chat keeps its own
+    settings, request = flags.settings_of(args), flags.request_of(args)
     now = replace(now, **{k: v for k in ("system", "thinking") if (v := getattr(args, k)) is not None})
     source = os.path.abspath(model) if os.path.exists(model) else model  # to be found from any folder
     autosave = None if args.no_save else saved.Autosave(source, path)

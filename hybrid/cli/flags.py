@@ -134,6 +134,14 @@ def given(args: Namespace, kind: "type[DataclassInstance]") -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v is not None}
 
 
+def with_model_defaults(args: Namespace, model: str, system: bool) -> Namespace:
+    """Fills the flags that were not given from an Ollama model's parameters, and its `system` if wanted."""
+    from hybrid import hub  # `--help` does without it
+
+    own = {name: value for name, value in hub.defaults_of(model).items() if system or name != "system"}
+    return Namespace(**own | {k: v for k, v in vars(args).items() if v is not None or k not in own})
+
+
 def settings_of(args: Namespace) -> Settings:
     values = given(args, Settings)
     if "chat_template" in values:

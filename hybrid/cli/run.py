@@ -22,6 +22,7 @@ def run(args: Namespace) -> int:
     for_one_prompt = (args.question, args.flagged_question, args.input, args.json_schema)
     if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not (args.raw or args.json):
         return chat(args)
+    args = flags.with_model_defaults(args, args.model, system=not args.raw)
     settings, request = flags.settings_of(args), build_request(args)
     with Session.open(args.model, settings) as session:
         reply = ask(

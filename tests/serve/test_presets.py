@@ -1,9 +1,12 @@
 """A server's defaults for requests: from its flags, from `--config`, and from an Ollama model."""
 
+import io
+import json
 import math
 
 import pytest
 
+from hybrid.cli import main
 from hybrid.cli.parser import parse
 from hybrid.cli.server import configure
 from hybrid.errors import HybridError
@@ -64,7 +67,7 @@ def test_a_requests_zero_and_its_effort_beat_the_defaults():
     assert (filled.thinking, filled.thinking_budget, filled.max_tokens) == (None, None, 0)
 
 
-def test_an_ollama_models_own_defaults_rank_below_the_flags(tmp_path):
+def test_an_ollama_models_own_defaults_rank_below_the_flags(tmp_path, capsys, monkeypatch):
     (tmp_path / "ollama").mkdir()
     store, params = Store(tmp_path / "ollama"), {"num_predict": 2, "top_k": 3, "num_ctx": 500}
     store.tag(store.manifest(model=DEMO.read_bytes(), system=b"Be brief.", params=params))
@@ -75,6 +78,15 @@ def test_an_ollama_models_own_defaults_rank_below_the_flags(tmp_path):
         shown = client.post("/api/show", json={"name": "m"}).json()
         assert shown["system"] == "Be brief."
         assert {"top_k 9", "num_ctx 500"} <= set(shown["parameters"].splitlines())
+
+    def command(*words, typed=""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
+        assert main([*words, "--no-gpu", "--threads", "1", "--thinking", "off"]) == 0
+        return capsys.readouterr()
+
+    run = json.loads(command("run", "ollama://m", "--json", typed="Hello").out)
+    assert (run["prompt_tokens"], run["tokens_generated"]) == (reply["usage"]["prompt_tokens"], 2)
+    assert "Be brief." in command("chat", "ollama://m", typed="/system").err
 
 
 CONFIG = """
