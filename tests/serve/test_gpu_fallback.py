@@ -17,6 +17,8 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime import devices, fallback, placement
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.runner import Runner
+from hybrid.serve.models import Model, Models
+from hybrid.serve.options import ModelOptions
 from hybrid.settings import Settings
 from tests.gpu import NAME, ON_CARD, backend, gpu_check, memory, tiny_hybrid, triton_mode
 from tests.serve.servers import PATIENCE, local_client, serving
@@ -216,6 +218,23 @@ def test_a_reply_that_outgrows_the_card_moves_a_layer_and_goes_on(model, undistu
         after = client.get(url + "/health").json() | client.get(url + "/props").json()
     assert [(p["gpu_layers"], p["gpu_context"]) for p in (before, after["placement"])] == [(2, 16), (1, 32)]
     assert after["on_gpu"] and not after["fallback_reason"]
+
+
+def test_a_model_gives_way_on_a_card_that_holds_only_one(model, faults):
+    settings = Settings(threads=1, cache_disk=0, draft="off")
+    models = Models([Model(ModelOptions(str(model), name, settings)) for name in "ab"])
+    faults.patch.setattr(
+        Card if ON_CARD else Device,
+        "free_bytes",
+        lambda device: 0 if any(each.on_gpu and not each.loading for each in models) else 1 << 40,
+    )
+    with serving(models) as url, local_client(base_url=url) as client:
+        for name in "aba":
+            assert client.post("/api/generate", json={"model": name}).json()["done_reason"] == "load"
+            listed = client.get("/health").json()["models"]
+            assert [(each["name"], each["on_gpu"]) for each in listed if each["state"] == "loaded"] == [
+                (name, True)
+            ]
 
 
 def test_a_bad_argument_is_not_the_gpus_fault(model, faults):
