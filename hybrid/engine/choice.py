@@ -94,7 +94,7 @@ class ChoiceWriter:
         if self.parser.stop is None and (text := self._decoder.flush()):
             self._events += self.parser.feed(text)
         self._events += self.parser.finish(reason != "stop")
-        if self.parser.stop is not None:
+        if self.parser.stop is not None or (self.parser.done and reason == "length"):
             reason = "stop"
         self.reason = "tool_calls" if reason == "stop" and self.parser.calls else reason
 

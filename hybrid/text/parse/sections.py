@@ -203,13 +203,12 @@ class ReplyParser:
             if (tag := (yield from stream.until((*self._starts, *spare), self._prose))) is THE_END:
                 self._text("".join(self._space) if self._last_calls is None else "")
                 return
-            line = self._markdown.line
             if tag in spare:
                 if self._markdown.shows(CLOSING_TAGS[tag]):
                     self._prose(stream.consume(1))
                     continue
                 yield from stream.take(tag)
-                if not line.strip():
+                if not self._markdown.line.strip():
                     yield from self._gap(stream)
             elif not (call := (yield from self._announce(stream))):
                 self._prose(stream.consume(1))

@@ -19,7 +19,6 @@ ENDED, CUT_OFF = "\ud800", "\ud801"
 LAST = ENDED + CUT_OFF
 
 SPACE = re.compile(r"\s{0,64}")
-AT_END = re.compile(f"(?={ENDED})")
 AT_LAST = re.compile(f"(?=[{LAST}])")
 
 

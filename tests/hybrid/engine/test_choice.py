@@ -128,3 +128,10 @@ def test_a_constrained_string_may_quote_a_call_in_any_layout(session, quoted):
     script = CALL.replace("Oslo", f"{quoted}\nand more")
     [call] = written(session, script, tools=TOOLS, tool_choice="required", thinking=False).tool_calls
     assert json.loads(call.arguments) == {"city": f"{quoted}\nand more"}
+
+
+def test_without_parallel_calls_a_finished_call_is_not_cut_off_by_those_after_it(session):
+    script = "\n".join([CALL.replace("Oslo", "Oslo\nNorway")] * 20)
+    choice = written(session, script, tools=TOOLS, parallel_tool_calls=False, thinking=False)
+    assert [json.loads(call.arguments) for call in choice.tool_calls] == [{"city": "Oslo\nNorway"}]
+    assert choice.finished.reason == "tool_calls"
