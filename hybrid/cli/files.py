@@ -5,8 +5,10 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, cast
 
+from hybrid.cli import terminal
 from hybrid.errors import InputError, NotFoundError
 
 
@@ -43,6 +45,34 @@ def decode(stream: io.BufferedReader, name: str) -> Iterator[str]:
 
 def read_text(name: str) -> str:
     return "".join(read_lines(name))
+
+
+def is_folder(name: str) -> bool:
+    return name != "-" and os.path.isdir(os.path.expanduser(name))
+
+
+def read_folder(name: str) -> dict[str, str]:
+    """Reads the text files under a folder, by name. Hidden ones are left out, and others with a warning."""
+    texts, top = {}, os.path.expanduser(name)
+    for folder, folders, files in os.walk(
+        top, onerror=lambda error: leave_out(f"cannot read {error.filename}")
+    ):
+        folders[:] = [each for each in folders if not each.startswith(".")]
+        for path in (Path(folder, file) for file in files if not file.startswith(".")):
+            shown = os.fsencode(Path(name, path.relative_to(top)).as_posix()).decode(errors="replace")
+            try:
+                if not path.is_file():  # opening a pipe would wait for ever
+                    raise InputError(f"{shown} is not a regular file")
+                texts[shown] = read_text(os.path.join(folder, path.name))
+            except InputError as error:
+                leave_out(str(error))
+    if not texts:
+        raise InputError(f"the folder {name} has no text file")
+    return dict(sorted(texts.items()))
+
+
+def leave_out(reason: str) -> None:
+    terminal.complain(f"left out of the prompt: {reason}", "warning")
 
 
 def read_json(name: str) -> Any:

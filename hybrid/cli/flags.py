@@ -42,9 +42,17 @@ def count_or_all(text: str) -> int | str:
 
 
 def switch(text: str) -> bool:
-    if text not in ("on", "off"):
+    on, off = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
+    if text.lower() not in on + off:
         raise ArgumentTypeError(f"{text!r} is neither on nor off")
-    return text == "on"
+    return text.lower() in on
+
+
+def tokens(text: str) -> int:
+    """Parses a number of tokens. As in the names of models, k is 1024 and M is 1024k."""
+    if not (found := re.fullmatch(r"(-?\d{1,18})([km]?)", text.strip().lower().replace("_", ""))):
+        raise ArgumentTypeError(f"{text!r} is not a number of tokens, such as 4096 or 32k")
+    return int(found[1]) << 10 * " km".index(found[2] or " ")
 
 
 def model(parser: ArgumentParser, nargs: str | None = None) -> None:
@@ -96,13 +104,17 @@ def session(parser: ArgumentParser) -> None:
     backend(parser)
     images(parser)
     add = parser.add_argument_group("context and cache").add_argument
-    add("--context-length", type=int, metavar="N", help="tokens of prompt and reply (default: the file's)")
+    add("--context-length", type=tokens, metavar="N", help="tokens of prompt and reply (default: the file's)")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the file's")
     add("--tool-format", choices=("auto", *TOOL_FORMATS), help="how the model writes tool calls")
     add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
     add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
     add = parser.add_argument_group("speculative decoding").add_argument
-    add("--draft", metavar="auto|off|ngram|mtp|MODEL", help="what guesses tokens ahead (default: auto)")
+    add(
+        "--draft",
+        metavar="auto|off|ngram|mtp|MODEL",
+        help="what guesses ahead; also an mtp-*.gguf (default: auto)",
+    )
     add("--draft-max", type=int, metavar="N", help="the most tokens in one draft")
     add("--draft-backend", choices=BACKENDS, help="the back end of a draft model")
     add("--draft-device", type=int, metavar="N", help="the GPU of a draft model")
@@ -112,9 +124,9 @@ def reply(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("reply").add_argument
     add("--system", metavar="TEXT", help="the system prompt")
     add("--thinking", type=switch, metavar="on|off", help="reason first (default: the template's choice)")
-    add("--thinking-budget", type=int, metavar="N", help="close the reasoning after this many tokens")
+    add("--thinking-budget", type=tokens, metavar="N", help="close the reasoning after this many tokens")
     add("--reasoning-effort", choices=EFFORTS, help="how hard to think; none turns thinking off")
-    add("-n", "--max-tokens", type=int, metavar="N", help="the most tokens (default: the room left)")
+    add("-n", "--max-tokens", type=tokens, metavar="N", help="the most tokens (default: the room left)")
     add("--stop", action="append", metavar="TEXT", help="end the answer at this text; may be repeated")
     add = parser.add_argument_group("sampling (default: the file's advice, or else Qwen's)").add_argument
     add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")

@@ -19,7 +19,8 @@ def run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("question", nargs="?", metavar="PROMPT", help="follows the text of any file or pipe")
     add("-p", "--prompt", dest="flagged_question", metavar="TEXT", help="the same as PROMPT")
-    add("-i", "--input", action="append", metavar="FILE", help="text for the prompt; - is standard input")
+    add("-i", "--input", action="append", metavar="FILE", help="text for the prompt: a file, a folder, or -")
+    add("--each-line", action="store_true", help="answer each line of the input, and print JSON lines")
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json-schema", metavar="FILE", help="make the answer JSON that fits this schema")
 
@@ -91,7 +92,14 @@ def convert(parser: ArgumentParser) -> None:
 def perplexity(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="the text to score; - is standard input")
-    add("--window", "--context-length", type=int, default=512, metavar="N", help="tokens in a window (512)")
+    add(
+        "--window",
+        "--context-length",
+        type=flags.tokens,
+        default=512,
+        metavar="N",
+        help="tokens in a window (512)",
+    )
 
 
 def bench(parser: ArgumentParser) -> None:
@@ -100,6 +108,10 @@ def bench(parser: ArgumentParser) -> None:
     add("--decode-tokens", type=flags.at_least(1), default=64, metavar="N", help="tokens to decode (64)")
     add("--depth", type=flags.at_least(0), default=0, metavar="N", help="tokens already in the context (0)")
     add("--profile", action="store_true", help="split the time by operation")
+
+
+def completion(parser: ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
 
 
 class Verb(NamedTuple):
@@ -133,8 +145,14 @@ VERBS = {
     ),
     "cache info": Verb("cache.info", "show what the disk cache holds", (as_json,)),
     "cache clear": Verb("cache.clear", "empty the disk cache"),
+    "completion": Verb("completion.completion", "print a shell's completion script", (completion,)),
 }
 SYNONYMS = {"serve run": "serve"}
+OTHER_NAMES = {  # in llama.cpp, Ollama and vLLM
+    **dict.fromkeys(["--ctx-size", "--num-ctx", "--max-model-len"], "--context-length"),
+    **dict.fromkeys(["--n-predict", "--num-predict"], "--max-tokens"),
+    **dict.fromkeys(["--ngl", "--n-gpu-layers"], "--gpu-layers"),
+}
 
 
 class Parser(ArgumentParser):
@@ -165,9 +183,19 @@ def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
             args, extra = parser.parse_known_intermixed_args(argv[words:])
             if extra:
                 unquoted = name == "run" and not extra[0].startswith("-")
-                parser.error(f"unexpected {' '.join(extra)!r}" + "; put the prompt in quotes" * unquoted)
+                hint = "; put the prompt in quotes" if unquoted else suggestion(parser, extra[0])
+                parser.error(f"unexpected {' '.join(extra)!r}{hint}")
             return verb.code, args
     raise UsageError(f"{without_verb(argv)} (see `hybrid --help`)")
+
+
+def suggestion(parser: ArgumentParser, word: str) -> str:
+    """Words a hint for a flag that is mistyped or cut short, or has another program's name."""
+    typed = "--" + word.partition("=")[0].lstrip("-").replace("_", "-")
+    known = [flag for action in parser._actions for flag in action.option_strings if flag.startswith("--")]
+    near = [flag for flag in known if flag.startswith(typed) or flag == OTHER_NAMES.get(typed)]
+    near = near or difflib.get_close_matches(typed, known, 1, 0.7)
+    return f"; try {' or '.join(near[:3])}" if near and word.startswith("-") else ""
 
 
 def without_verb(argv: Sequence[str]) -> str:

@@ -1,16 +1,20 @@
-"""Implements `hybrid run`, which answers one prompt, or starts a chat if a terminal gives none."""
+"""Implements `hybrid run`, which answers one prompt or many, or starts a chat if a terminal gives none."""
 
+import io
+import json
 import sys
 from argparse import Namespace
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from hybrid import host
 from hybrid.cli import flags, terminal
 from hybrid.cli.chat import chat
-from hybrid.cli.files import read_json, read_text
-from hybrid.cli.stream import ask, rate, timing
-from hybrid.errors import UsageError
+from hybrid.cli.files import is_folder, read_folder, read_json, read_lines, read_text
+from hybrid.cli.stream import ask, filled_context, rate, timing
+from hybrid.errors import RequestError, UsageError
 from hybrid.reply import Reply
 from hybrid.request import Constraint, Request
 from hybrid.session import Session
@@ -20,10 +24,15 @@ PIPE_WAIT = 5  # seconds
 
 def run(args: Namespace) -> int:
     for_one_prompt = (args.question, args.flagged_question, args.input, args.json_schema)
-    if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not (args.raw or args.json):
+    scripted = args.raw or args.json or args.each_line
+    if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not scripted:
         return chat(args)
     args = flags.with_model_defaults(args, args.model, system=not args.raw)
     settings, request = flags.settings_of(args), build_request(args)
+    if args.each_line:
+        with closing(input_lines(args)) as lines, Session.open(args.model, settings) as session:
+            return answer_each(args, session, request, lines)
+    request = with_prompt(args, request, gather_prompt(args))
     with Session.open(args.model, settings) as session:
         reply = ask(
             session, request, quiet=args.json, plain=args.plain or args.raw or bool(request.constraint)
@@ -34,7 +43,43 @@ def run(args: Namespace) -> int:
             terminal.note(timing(session, reply))
     if reply.finish_reason == "cancelled":
         raise KeyboardInterrupt
+    if (
+        request.constraint
+        and not args.json
+        and (reply.finish_reason == "length" or reply.choices[0].finished.stop)
+    ):
+        limit = "--context-length" if filled_context(session, reply) else "--max-tokens"
+        limit = limit if reply.finish_reason == "length" else "--stop"
+        raise RequestError(f"{limit} cut the answer off, so it may not fit the schema")
     return 0
+
+
+def answer_each(args: Namespace, session: Session, request: Request, lines: Iterator[str]) -> int:
+    """Prints an object for each line that is not blank. It goes on after a refusal, and returns its code."""
+    code, questions = 0, questions_of(args)
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        result: dict[str, Any] = {"line": number, "input": (line := line.removesuffix("\n"))}
+        try:
+            reply = ask(session, with_prompt(args, request, joined([line, *questions])), quiet=True)
+            result |= summary(args.model, session, reply)
+        except RequestError as error:
+            terminal.complain(f"line {number}: {error}")
+            result["error"], code = str(error), error.exit_code
+        terminal.say(json.dumps(result))
+        if result.get("finish_reason") == "cancelled":
+            raise KeyboardInterrupt
+    return code
+
+
+def input_lines(args: Namespace) -> Generator[str, None, None]:
+    """Yields the lines of the files and folders, or else of standard input, as they arrive."""
+    for name in [*(args.input or []), *["-"] * (args.question == "-")] or ["-"]:
+        if is_folder(name):
+            yield from (line for text in read_folder(name).values() for line in io.StringIO(text))
+        else:
+            yield from read_lines(name)
 
 
 def build_request(args: Namespace) -> Request:
@@ -44,7 +89,10 @@ def build_request(args: Namespace) -> Request:
             raise UsageError(f"--raw uses no chat template, so --{name.replace('_', '-')} cannot apply")
     if args.json_schema is not None:
         request = replace(request, constraint=Constraint("json", read_json(args.json_schema)))
-    prompt = gather_prompt(args)
+    return request
+
+
+def with_prompt(args: Namespace, request: Request, prompt: str) -> Request:
     if args.raw:
         return replace(request, prompt=prompt, messages=None)
     system = [{"role": "system", "content": args.system}] if args.system else []
@@ -53,18 +101,28 @@ def build_request(args: Namespace) -> Request:
 
 def gather_prompt(args: Namespace) -> str:
     """Joins files, piped text and the question. The question is last, so the rest can be cached."""
-    questions = [text for text in (args.question, args.flagged_question) if text is not None]
-    if len(questions) > 1:
-        raise UsageError("give the prompt once, either as PROMPT or with --prompt")
-    names = args.input or []
-    if args.question == "-":
-        names, questions = [*names, "-"], []
-    parts = [read_text(name) for name in names]
+    names, questions = [*(args.input or []), *["-"] * (args.question == "-")], questions_of(args)
+    parts = []
+    for name in names:
+        files = read_folder(name).items() if is_folder(name) else None
+        parts += [f"File: {file}\n{text}" for file, text in files] if files else [read_text(name)]
     if "-" not in names and not sys.stdin.isatty() and (not (names or questions) or pipe_has_input()):
         parts.append(read_text("-"))
     parts = [part for part in parts + questions if part]
     if not parts:
         raise UsageError("there is no prompt: give one as PROMPT, with --input FILE or on standard input")
+    return joined(parts)
+
+
+def questions_of(args: Namespace) -> list[str]:
+    """Returns the question, if there is one. A PROMPT of `-` is none: it names standard input."""
+    questions = [text for text in (args.question, args.flagged_question) if text is not None]
+    if len(questions) > 1:
+        raise UsageError("give the prompt once, either as PROMPT or with --prompt")
+    return [] if args.question == "-" else questions
+
+
+def joined(parts: list[str]) -> str:
     return "".join(part.rstrip("\n") + "\n\n" for part in parts[:-1]) + parts[-1]
 
 

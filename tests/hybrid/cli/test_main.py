@@ -43,7 +43,7 @@ COMMAND = [sys.executable, "-m", "hybrid"]
         ("rm ~nobody-at-all/a.gguf", 3, "a.gguf"),
         ("run qwen3.5:7b a", 3, "qwen3.5:4b"),
         ("run page.html a", 4, "page.html"),
-        ("run demo -i .", 4, "directory"),
+        ("run demo a --json-schema .", 4, "directory"),
         ("run demo a --json-schema page.html", 4, "not JSON"),
         ("run absent.gguf a --top-p 2", 5, "top_p"),
         ("run demo a --context-length 4", 5, "context length of 4"),

@@ -1,0 +1,77 @@
+"""`run` over many lines and files, the spellings of flags, and an Ollama model's defaults."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from hybrid import hub
+from hybrid.cli.parser import parse
+from tests.hybrid.hub.test_ollama import Store
+
+
+def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(hybrid):
+    flags = ["--temperature", 0, "-n", 8, "--context-length", 128]
+    result = hybrid("run", "demo", "Why?", "--each-line", *flags, stdin="Hello\n\n" + "x " * 400 + "\r\nBye")
+    first, long, last = map(json.loads, result.out.splitlines())
+    assert result.code == 5 and "context length" in long["error"]
+    assert [(each["line"], each["input"]) for each in (first, last)] == [(1, "Hello"), (4, "Bye")]
+    assert (
+        last["tokens"]
+        == json.loads(hybrid("run", "demo", "Why?", "--json", *flags, stdin="Bye").out)["tokens"]
+    )
+
+
+def test_a_constrained_answer_that_is_cut_off_fails_unless_json_says_so(hybrid):
+    Path("schema.json").write_text(json.dumps({"const": {"mood": "very long indeed"}}))
+    command = ["run", "demo", "Hello", "--json-schema", "schema.json", "-n", 2, "--thinking", "false"]
+    cut, reported = hybrid(*command), hybrid(*command, "--json")
+    assert cut.code == 5 and "--max-tokens" in cut.err.splitlines()[-1]
+    assert reported.code == 0 and json.loads(reported.out)["finish_reason"] == "length"
+
+
+def test_a_folders_text_files_come_with_their_names(hybrid, asked):
+    files = {"b.txt": b"two\r\n", "a/c.md": b"one", ".git/x": b"hidden", "d.bin": b"\x89PNG\0\0\0"}
+    for name, data in files.items():
+        Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("docs", name).write_bytes(data)
+    result = hybrid("run", "demo", "-i", "docs", "Why?", "-n", 1)
+    assert (
+        asked[0].request.messages[0]["content"] == "File: docs/a/c.md\none\n\nFile: docs/b.txt\ntwo\n\nWhy?"
+    )
+    assert "d.bin" in result.err
+    Path("empty").mkdir()
+    assert hybrid("run", "demo", "-i", "empty", "Why?").code == 4
+
+
+def test_flags_take_the_spellings_that_people_try(hybrid):
+    _, args = parse(["run", "demo", "--context-length", "32k", "--thinking", "False"])
+    assert (args.context_length, args.thinking) == (32768, False)
+    for typed, meant in [
+        ("--temprature=1", "--temperature"),
+        ("--temp", "--temperature"),
+        ("--top_k", "--top-k"),
+    ]:
+        assert f"try {meant}" in hybrid("run", "demo", "Hello", typed).err
+
+
+@pytest.mark.parametrize("verb", ["run", "chat"])
+def test_an_ollama_models_defaults_apply_below_the_flags(hybrid, asked, tmp_path, monkeypatch, verb):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    store, params = Store(tmp_path), {"top_k": 3, "temperature": 0.25, "num_predict": 2}
+    store.tag(store.manifest(model=hub.DEMO.read_bytes(), system=b"Be brief.", params=params))
+    assert hybrid(verb, "ollama://m", "--top-k", 7, stdin="Hello").code == 0
+    assert (asked[0].sampling.top_k, asked[0].sampling.temperature, asked[0].max_tokens) == (7, 0.25, 2)
+    assert asked[0].request.messages[0] == {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+@pytest.mark.parametrize(
+    ("words", "offered"), [("ch", "chat"), ("run demo --temp", "--temperature"), ("pull dem", "demo")]
+)
+def test_bash_completes_verbs_flags_and_models(hybrid, words, offered):
+    press_tab = f"COMP_WORDS=(hybrid {words}); COMP_CWORD={len(words.split())}; _shtab_hybrid"
+    script = f'{hybrid("completion", "bash").out}\n{press_tab}; echo "${{COMPREPLY[@]}}"'
+    assert offered in subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout.split()
