@@ -105,7 +105,9 @@ class Disk:
                 self._edges.pop(edge.name, None)
                 raise FileNotFoundError(edge.name)  # evicted, and written anew for another prompt
             count = len(reader.tokens)
-            layers = reader.arrays([(count, *layout.kv_row)] * layout.kv_layers, layout.kv_dtype)
+            shapes = [(count, *layout.kv_row, np.dtype(dtype).itemsize) for dtype in layout.kv_dtypes]
+            stored = zip(reader.arrays(shapes, np.uint8), layout.kv_dtypes, strict=True)
+        layers = tuple(data.view(dtype)[..., 0] for data, dtype in stored)
         return Segment(edge.start, edge.start + count, layers).view(edge.start, edge.stop)
 
     def save(self, tokens: Tokens, rank: int, rows: Rows, states: States | None, gap: int = plan.NEAR) -> int:

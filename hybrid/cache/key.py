@@ -22,5 +22,6 @@ def cache_key(layout: Layout, backend: Backend) -> str:
             "kv_layers": layout.kv_layers,
             "kv_row": layout.kv_row,
             "kv_dtype": np.dtype(layout.kv_dtype).str,
+            "host_dtypes": [np.dtype(dtype).str for dtype in layout.host_dtypes],
         }
     )

@@ -15,7 +15,7 @@ from hybrid.kernels.kv_types import kv_as
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner
-from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.layout import layout_on
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.slots import gaps
@@ -28,9 +28,7 @@ RESCUE_ROWS = 128  # copied ahead of need, so that decoding does not copy rows o
 class Checkpoints:
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
         self._runner, self._tolerance = runner, Tolerance("prompt cache")
-        self._layout = layout = snapshot_layout(
-            weights.config, runner.backend.name, runner.kv_type, runner.mtp
-        )
+        self._layout = layout = layout_on(runner.backend, weights.config, runner.kv_type, runner.mtp)
         key, ram = cache_key(layout, runner.backend), footprint.cache_budget(weights, settings)
         self.cache = PromptCache(weights.file.paths, layout, key, ram, settings.cache_disk, self._gather)
         # The slot up to which rows have been rescued. It holds until the sequence gets a new list of tokens.
@@ -144,7 +142,7 @@ class Checkpoints:
     def _converted(self, rows: Segment) -> Segment:
         """Puts rows in the cache's layout: the back end may have changed, or differ from layer to layer."""
         self._note_backend()
-        return replace(rows, layers=tuple(kv_as(layer, self._layout.kv_dtype) for layer in rows.layers))
+        return replace(rows, layers=tuple(map(kv_as, rows.layers, self._layout.kv_dtypes)))
 
     def _note_backend(self) -> None:
         # Never changed back: a state that builds on a GPU's work is not bit-identical to the CPU's own.

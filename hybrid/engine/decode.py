@@ -3,12 +3,14 @@
 import threading
 import time
 from collections.abc import Generator
+from contextlib import suppress
 
 from hybrid.engine.choice import ChoiceWriter
 from hybrid.engine.draft import Drafting
 from hybrid.engine.prefill import Prefiller
-from hybrid.events import Event
+from hybrid.events import Event, Progress
 from hybrid.kernels.tensor import Floats
+from hybrid.runtime.fallback import StateLost
 
 
 def decode(
@@ -16,7 +18,8 @@ def decode(
 ) -> Generator[Event, None, tuple[int, int]]:
     """Writes a choice, from the logits after its prompt. Returns the drafted tokens accepted and rejected.
 
-    Whenever this yields, the runner's state holds the prompt and every emitted token but the last.
+    Whenever this yields, the runner's state holds the prompt and every emitted token but the last, unless
+    it was lost with the GPU and is being rebuilt.
     """
     accepted = rejected = 0
     if writer.reason is None:
@@ -28,8 +31,12 @@ def decode(
         if cancel.is_set():
             writer.finish("cancelled")
             continue
-        agreed, drafted = decode_step(prefiller, drafting, writer)
-        accepted, rejected = accepted + agreed, rejected + drafted - agreed
+        if len(prefiller.runner.tokens) < (held := len(writer.context.tokens) - 1):
+            yield from prefiller.catch_up(writer.context.tokens[:held].tolist(), Progress(held, held), cancel)
+            continue
+        with suppress(StateLost):
+            agreed, drafted = decode_step(prefiller, drafting, writer)
+            accepted, rejected = accepted + agreed, rejected + drafted - agreed
 
 
 def decode_step(prefiller: Prefiller, drafting: Drafting, writer: ChoiceWriter) -> tuple[int, int]:

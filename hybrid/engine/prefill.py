@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -61,21 +62,26 @@ class Prefiller:
         """Prefills the tokens that `resume` left, in chunks. Returns the last logits; None if cancelled."""
         runner, logits = self.runner, None
         stops = self.cache.plan_stops(np.array(tokens, np.int32), len(runner.tokens), boundaries, urgent)
+        reached = len(runner.tokens)  # progress never goes back, though the runner does if the GPU fails
         for stop in (*stops, len(tokens)):
             while (at := len(runner.tokens)) < stop:
                 if cancel and cancel.is_set():
                     return None
                 end = min(stop, at + runner.backend.max_rows, at + self._chunking.rows(urgent))
                 began = time.perf_counter()
-                # A GPU's logits are cheap, and reading them shows a failure before a checkpoint can keep it.
-                if end == len(tokens) or runner.backend.name not in HOST_BACKENDS:
-                    logits = self.recovering(partial(runner.extend, tokens[at:end]), rows=end - at)
-                else:
-                    self.recovering(partial(runner.advance, tokens[at:end]), rows=end - at)
+                try:
+                    # Reading a GPU's logits is cheap, and shows a failure before a checkpoint can keep it.
+                    if end == len(tokens) or runner.backend.name not in HOST_BACKENDS:
+                        logits = self.recovering(partial(runner.extend, tokens[at:end]), rows=end - at)
+                    else:
+                        self.recovering(partial(runner.advance, tokens[at:end]), rows=end - at)
+                except StateLost:
+                    self._go_towards(np.array(tokens[:at], np.int32))
+                    continue
                 self._chunking.record(end - at, time.perf_counter() - began)
                 if end in stops:
                     self._checkpoints.take(stops[end], in_prompt=urgent)
-                yield Progress(end, len(tokens))
+                yield Progress(reached := max(reached, end), len(tokens))
         return logits
 
     def score(
@@ -85,25 +91,39 @@ class Prefiller:
         self.cache.visit(np.array(tokens, np.int32), self._checkpoints.sequence.keys(), urgent=True)
         self.runner.reset()
         scores: list[Score] = []
-        for at in range(0, len(tokens), VERIFY_ROWS):
+        at = 0
+        while at < len(tokens):
+            if len(self.runner.tokens) < at:
+                yield from self.catch_up(tokens[:at], Progress(at, len(tokens)), cancel)
             if cancel.is_set():
                 return None
             chunk, following = tokens[at : at + VERIFY_ROWS], tokens[at + 1 : at + 1 + VERIFY_ROWS]
-            rows = self.recovering(partial(self.runner.verify, chunk))
-            scores += (score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False))
-            logits: Floats = rows[-1].copy()
-            self.commit(chunk)
-            yield Progress(len(self.runner.tokens), len(tokens))
+            with suppress(StateLost):
+                rows = self.recovering(partial(self.runner.verify, chunk))
+                scores += (
+                    score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False)
+                )
+                logits: Floats = rows[-1].copy()
+                at += len(chunk)
+                self.commit(chunk)
+            yield Progress(at, len(tokens))
         yield PromptScored(tuple(scores))
         return logits
+
+    def catch_up(self, tokens: Sequence[int], shown: Progress, cancel: threading.Event) -> Iterator[Progress]:
+        """Rebuilds a state lost with the GPU. Repeats `shown` after each chunk, as a sign of life."""
+        self._go_towards(np.array(tokens, np.int32))
+        for _ in self.prefill(tokens, (), cancel):
+            yield shown
 
     def recovering(
         self, call: Callable[[], T], again: Callable[[], T] | None = None, rows: int = STEP_ROWS
     ) -> T:
         """Makes a call on the runner that writes at most `rows` KV slots past its tokens.
 
-        It survives the GPU's failure, and running out of memory while the cache holds some. Either empties
-        the runner. Its state is rebuilt from the nearest checkpoint, and `again` is called, or else `call`.
+        It survives running out of memory while the cache holds some, which empties the runner. Its state is
+        rebuilt from the nearest checkpoint, and `again` is called, or else `call`. The GPU's failure raises
+        `StateLost`: so much may be left to prefill that the caller must `catch_up`.
         """
         held, count = self.runner.tokens, len(self.runner.tokens)
         lost = False
@@ -113,15 +133,13 @@ class Prefiller:
                     self._rebuild(held[:count])
                 with self._checkpoints.stepping(rows):
                     return (again or call)() if lost else call()
-            except StateLost:
-                lost = True
             except MemoryError:
                 if not self.cache.shrink():
                     raise
                 lost = True
 
     def commit(self, tokens: Sequence[int]) -> None:
-        """Commits the first tokens of the last `verify`. If the GPU fails, the CPU prefills them instead."""
+        """Commits the first tokens of the last `verify`. If memory runs out, they are prefilled instead."""
         self.recovering(lambda: self.runner.commit(len(tokens)), lambda: self.runner.advance(tokens))
 
     def decoded(self, count: int) -> None:
@@ -135,7 +153,7 @@ class Prefiller:
 
         def rewind() -> None:
             if not (snapshot and self._checkpoints.rewind(snapshot)):
-                self._rebuild(tokens)
+                self._go_towards(np.array(tokens, np.int32))  # decoding catches up from there
 
         return rewind
 

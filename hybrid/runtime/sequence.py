@@ -113,5 +113,5 @@ class Sequence:
     def _clear(self) -> None:
         if self._stale:
             for state in self.memory.states:
-                state.write(np.zeros(state.shape, np.float32))
+                state.clear()
             self._stale = False

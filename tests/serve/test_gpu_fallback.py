@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid.engine.prefill import Prefiller
+from hybrid.engine.prefill import Chunking, Prefiller
 from hybrid.errors import BackendError
+from hybrid.events import Finished, Progress, Token
 from hybrid.kernels.cpu import CpuBackend
 from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime import devices, fallback, placement
-from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.runner import Runner
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions
@@ -175,9 +176,27 @@ def test_a_failed_commit_resumes_from_the_nearest_checkpoint_or_else_the_start(m
     runner.verify([PROMPT[10], 7])
     faults.lost = True
     with mock.patch.object(Runner, "extend", autospec=True, side_effect=Runner.extend) as extend:
-        prefiller.commit(PROMPT[10:11])
-    assert extend.call_args_list[0].args[1] == PROMPT[9 if cached else 0 : 10]
+        if cached:
+            with pytest.raises(StateLost):
+                prefiller.commit(PROMPT[10:11])
+            list(prefiller.catch_up(PROMPT[:11], Progress(0, 0), threading.Event()))
+        else:
+            prefiller.commit(PROMPT[10:11])
+    assert extend.call_args_list[0].args[1] == (PROMPT[9:11] if cached else PROMPT[:10])
     np.testing.assert_array_equal(runner.extend(PROMPT[11:]), host.extend(PROMPT[9:]))
+
+
+def test_a_long_replay_shows_progress_and_can_be_cancelled(model, faults):
+    cancel = threading.Event()
+    with load(model, cache_ram=0) as session:
+        events = session.generate(list(range(30, 100)), ignore_eos=True, stream=True, cancel=cancel)
+        next(event for event in events if isinstance(event, Token))
+        faults.lost = True
+        faults.patch.setattr(Chunking, "rows", lambda *args: 8)
+        assert next(event for event in events if isinstance(event, Progress)) == Progress(70, 70)
+        cancel.set()
+        assert [event.reason for event in events if isinstance(event, Finished)] == ["cancelled"]
+        assert len(session._engine.runner.tokens) == 8
 
 
 def test_if_the_cpu_cannot_open_the_dead_card_is_still_left(model, faults):
@@ -191,6 +210,13 @@ def test_if_the_cpu_cannot_open_the_dead_card_is_still_left(model, faults):
     assert np.isfinite(runner.extend([1])).all() and runner.backend.name == "cpu"
 
 
+@pytest.fixture(scope="module")
+def three_layers(tmp_path_factory):
+    return tiny_hybrid(
+        tmp_path_factory.mktemp("three"), ["full_attention", "linear_attention", "full_attention"]
+    )
+
+
 def test_a_split_is_served_and_its_fallback_loads_only_the_cards_part(model, undisturbed, faults):
     with serving(lambda: load(model, gpu_layers=1)) as url, local_client() as client:
         health, props = (client.get(url + path).json() for path in ("/health", "/props"))
@@ -200,6 +226,20 @@ def test_a_split_is_served_and_its_fallback_loads_only_the_cards_part(model, und
         with mock.patch.object(CpuBackend, "matrix", autospec=True, side_effect=CpuBackend.matrix) as matrix:
             assert stream(client, url) == undisturbed
     assert {call.args[1].name[:6] for call in matrix.call_args_list} == {"blk.1.", "token_"}
+
+
+def test_a_split_resumes_from_disk_bit_for_bit_and_only_under_the_same_split(three_layers, faults):
+    faults.patch.setattr("hybrid.cache.plan.COSTLY", 0)
+
+    def reply(layers):
+        with hybrid.load(str(three_layers.path), threads=1, draft="off", gpu_layers=layers) as session:
+            dtypes = [rows.dtype for rows in session._engine.prefiller._checkpoints._read(0, 0).layers]
+            assert dtypes == [np.int16, np.float16]
+            return session.generate(list(range(30, 110)), max_tokens=1, temperature=0, logprobs=5)
+
+    first, again, other = reply(1), reply(1), reply(2)
+    assert (first.cached_tokens, again.cached_tokens, other.cached_tokens) == (0, 79, 0)
+    assert again.choices[0].tokens == first.choices[0].tokens
 
 
 def test_a_reply_that_outgrows_the_card_moves_a_layer_and_goes_on(model, undisturbed, faults):

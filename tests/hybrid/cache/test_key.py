@@ -14,6 +14,7 @@ CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1")
 def test_the_key_follows_the_layouts_values_and_not_its_class():
     assert cache_key(SimpleNamespace(**asdict(LAYOUT)), CPU) == cache_key(LAYOUT, CPU)
     changes = {"states": ((3, 2),), "kv_layers": 2, "kv_row": (2, 2, 16), "kv_dtype": np.uint8}
+    changes["host_dtypes"] = (np.int16,)
     layouts = [LAYOUT, *(replace(LAYOUT, **{name: value}) for name, value in changes.items())]
     assert len({cache_key(layout, CPU) for layout in layouts}) == len(layouts)
 
