@@ -30,10 +30,14 @@ class Started:
 
 @dataclass(frozen=True)
 class Progress:
-    """Reports the prefill: `read` of the prompt's `total` tokens are done, cached ones included."""
+    """Reports the prefill: `read` of the prompt's `total` tokens are done, cached ones included.
+
+    While the vision tower runs, `read` stands still, and `picture` is the share of that picture that is done.
+    """
 
     read: int
     total: int
+    picture: float | None = None
 
 
 @dataclass(frozen=True)

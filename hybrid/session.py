@@ -18,8 +18,9 @@ from hybrid.errors import RequestError, UsageError, memory_errors
 from hybrid.events import Embedded
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.header import read_model
+from hybrid.modelfile.tower import TowerWeights
 from hybrid.modelfile.watch import WatchedFile
-from hybrid.modelfile.weights import Weights, load_weights
+from hybrid.modelfile.weights import Weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
 from hybrid.runtime.placement import Placement
@@ -27,6 +28,7 @@ from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.stream import Events, Stream
 from hybrid.text.embedding import EmbeddingRequest, unit_vector
 from hybrid.text.frontend import FrontEnd, Prepared
+from hybrid.text.messages import with_images
 from hybrid.text.preset import Preset
 from hybrid.text.prompt import Prompter
 from hybrid.text.tokenizer import Tokenizer
@@ -59,6 +61,7 @@ class Loaded:
     weights: Weights
     engine: Engine
     files: list[WatchedFile]
+    tower: TowerWeights | None
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Unloaded:
 
     weights: Weights
     files: list[WatchedFile]
+    tower: TowerWeights | None
 
 
 def name_of(model: str) -> str:
@@ -79,13 +83,22 @@ class Session:
     Only `events`, `generate`, `chat`, `embed` and `close` wait for a request that is running.
     """
 
-    def __init__(self, name: str, weights: Weights, settings: Settings, *, load: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        settings: Settings,
+        *,
+        load: bool = True,
+        tower: TowerWeights | None = None,
+    ) -> None:
         self.name, self.config, self.settings = name, weights.config, settings
         self.context_length = settings.context_length or self.config.context_length
         self.preset = Preset()
         self._reloading, self._forking_busy = threading.Lock(), False
         self._state: Loaded | Unloaded | Whereabouts  # once closed, only where it last ran
-        self._state = Unloaded(weights, [WatchedFile(path) for path in weights.file.paths])
+        paths = dict.fromkeys([*weights.file.paths, *(tower.file.paths if tower else ())])
+        self._state, self._own_files = Unloaded(weights, [*map(WatchedFile, paths)], tower), len(paths)
         if load:
             self.load()
 
@@ -95,19 +108,19 @@ class Session:
             return
         weights, files, settings = state.weights, list(state.files), self.settings
         with memory_errors(), ExitStack() as on_failure:
-            engine = Engine(weights, settings)
+            engine = Engine(weights, settings, state.tower)
             on_failure.callback(engine.close)
             front_end = self.front_end  # built while the weights are repacked
             if settings.draft not in DRAFT_MODES:
                 files += map(WatchedFile, read_model(hub.resolve(settings.draft, offline=True)).paths)
             engine.finish_loading(front_end)
             on_failure.pop_all()
-        self._adopt(Loaded(weights, engine, files))
+        self._adopt(Loaded(weights, engine, files, state.tower))
 
     def unload(self) -> None:
         """Does as `close`, but keeps the header: requests can still be prepared, and `load` undoes it."""
         if isinstance(state := self._open, Loaded):
-            self._state = Unloaded(state.weights, state.files[: len(state.weights.file.paths)])
+            self._state = Unloaded(state.weights, state.files[: self._own_files], state.tower)
             self._close(state)
 
     def _adopt(self, loaded: Loaded) -> None:
@@ -125,12 +138,13 @@ class Session:
         """Checks the settings, finds or downloads the model, and loads it, or reads only its header."""
         check_settings(settings)
         with memory_errors():
-            weights = load_weights(hub.resolve(model, settings.offline))
-            return cls(name_of(model), weights, settings, load=load)
+            weights, tower = hub.load(model, settings)
+            return cls(name_of(model), weights, settings, load=load, tower=tower)
 
     @cached_property
     def front_end(self) -> FrontEnd:
-        return FrontEnd(self.weights.file, self.settings)
+        file, settings = self.weights.file, self.settings
+        return FrontEnd(file, settings, None if self._open.tower else hub.why_no_tower(file, settings))
 
     @property
     def has_front_end(self) -> bool:
@@ -252,9 +266,15 @@ class Session:
     @overload
     def chat(self, messages: str | Sequence[Json], *, stream: Literal[True], **options: Any) -> Stream: ...
     def chat(self, messages: str | Sequence[Json], *, stream: bool = False, **options: Any) -> Reply | Stream:
-        """Answers a conversation, or one user's message. Options are as for `generate`."""
+        """Answers a conversation, or one user's message. Options are as for `generate`.
+
+        `images` are paths, bytes or Pillow images for the last message.
+        """
+        options.setdefault("open_paths", True)
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
+        if (images := options.pop("images", None)) is not None:
+            messages = with_images(messages, images)
         # Copied, since the caller goes on to change the list while the history is being read ahead.
         return self._ask(
             stream, messages=list(messages) if isinstance(messages, list) else messages, **options
@@ -324,11 +344,11 @@ class Session:
         with self._reloading, ExitStack() as on_failure:
             if (loaded := self._loaded).engine.mutex.disowned:
                 self.check_files()
-                engine = Engine(loaded.weights, self.settings)
+                engine = Engine(loaded.weights, self.settings, loaded.tower)
                 on_failure.callback(engine.close)
                 engine.finish_loading(self.front_end)
                 on_failure.pop_all()
-                self._adopt(Loaded(loaded.weights, engine, loaded.files))
+                self._adopt(Loaded(loaded.weights, engine, loaded.files, loaded.tower))
             return self._engine
 
 

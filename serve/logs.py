@@ -24,6 +24,7 @@ from hybrid.serve.lines import LineWriter, StderrHandler
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.page import MARKDOWN_PATH, PAGE_PATHS
+from hybrid.text.content import without_media
 
 log = logging.getLogger("hybrid.serve")
 
@@ -219,7 +220,9 @@ class AuditLog:
     async def append(self, record: Record, facts: dict[str, Any]) -> None:
         line = {"version": AUDIT_VERSION, "time": timestamp(time.time()), "request_id": record.id} | facts
         if self.with_prompts and record.requests:
-            line["prompts"] = [r.prompt if r.messages is None else r.messages for r in record.requests]
+            line["prompts"] = [
+                r.prompt if r.messages is None else without_media(r.messages) for r in record.requests
+            ]
         # A large prompt is encoded off the event loop, by the encoder that is written in Python.
         pieces = json.JSONEncoder().iterencode(line)
         text = await asyncio.to_thread("".join, pieces) if "prompts" in line else json.dumps(line)

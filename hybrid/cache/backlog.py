@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from weakref import WeakSet
 
+import numpy as np
+
 from hybrid.cache import plan
 from hybrid.cache.nodes import Checkpoint, Debt, Node
 from hybrid.cache.tree import Tree
@@ -38,13 +40,16 @@ class Backlog:
         self._tree = tree
         self._lasting = False  # whether the running request is worth writing
         self.continuing = False  # whether it resumed from the end of a conversation
+        self._pictures_end = 0  # in its prompt; a picture costs far more than its tokens do
         self._brief = 0  # if it only adds a short question to a known prefix, that prefix's length
         # Such a request's checkpoints are owed only until the next. Those that are evicted drop out.
         self._provisional: WeakSet[Checkpoint] = WeakSet()
 
     def begin(self, prompt: Tokens) -> None:
         """Notes a request. The checkpoints along it no longer end their conversation, nor does that rest."""
-        self._lasting, self.continuing, self._brief = len(prompt) >= plan.COSTLY, False, 0
+        self._pictures_end = int(np.flatnonzero(prompt < 0).max(initial=-1)) + 1
+        self._lasting = len(prompt) >= plan.COSTLY or self._pictures_end > 0
+        self.continuing, self._brief = False, 0
         with self._tree.lock:
             while self._provisional:
                 self.forgive(self._provisional.pop())
@@ -64,7 +69,7 @@ class Backlog:
 
     def branch(self, resumed: int, length: int) -> None:
         """Notes that a request of `length` tokens begins a conversation after a known prefix."""
-        self._brief = resumed if length - resumed < plan.COSTLY else 0
+        self._brief = resumed if length - resumed < plan.COSTLY and resumed >= self._pictures_end else 0
 
     def wants(self, length: int) -> bool:
         """Returns whether the running request's checkpoint after this many tokens is worth a file."""

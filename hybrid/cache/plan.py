@@ -7,6 +7,8 @@ stop costs a copy of the state and one more pass over the weights, so there are 
 from collections.abc import Sequence
 from itertools import pairwise
 
+from hybrid.runtime.slots import Range
+
 # The odds that the next prompt of this conversation resumes at a checkpoint.
 LIKELY, POSSIBLE, UNLIKELY = 1.0, 0.5, 0.0
 
@@ -33,25 +35,39 @@ def message_stops(start: int, length: int, boundaries: Sequence[int]) -> dict[in
     return spread(start, length, dict.fromkeys(boundaries, UNLIKELY))
 
 
-def prompt_stops(start: int, length: int, boundaries: Sequence[int], known: int) -> dict[int, float]:
+def prompt_stops(
+    start: int, length: int, boundaries: Sequence[int], known: int, pictures: Sequence[Range] = ()
+) -> dict[int, float]:
     """Plans the stops of a request's prompt, and returns them as `message_stops` does.
 
     Besides the message boundaries, it stops at the end of the system prompt, shortly before the end of a long
     last message, at `known` (where the prompt parts from those seen before), and before the generation
-    header, from which the same request can be answered again.
+    header, from which the same request can be answered again. Another picture or another question may take
+    the place of those in the last message, so it also stops before that message's pictures, and after them.
     """
     inner = sorted({at for at in boundaries if 0 < at < length})
     header = inner.pop() if inner and length - inner[-1] <= HEADER else None
     system = [inner[0] - TAIL, inner[0]] if inner and inner[0] >= LONG_SYSTEM else inner[:1]
     new_text = length - max([start, *inner])
     tails = [length - distance for distance, least in TAILS if new_text >= least]
-    possible = dict.fromkeys([*system, *tails, min(known, length - 1)], POSSIBLE)
-    stops = spread(start, length, dict.fromkeys(inner, UNLIKELY) | possible)
+    last = [picture for picture in pictures if picture[0] >= max(inner, default=0)]
+    around = [last[0][0], last[-1][0], last[-1][1]] if last else []
+    possible = dict.fromkeys([*system, *tails, *around, min(known, length - 1)], POSSIBLE)
+    stops = spread(start, length, past(pictures, dict.fromkeys(inner, UNLIKELY) | possible))
     if header is None and length - TAIL not in stops and (start == 0 or length - start > NEAR):
         header = length - 1
     if header is not None and header > start:
         stops = {at: odds for at, odds in stops.items() if at < header} | {header: LIKELY}
     return stops
+
+
+def past(pictures: Sequence[Range], stops: dict[int, float]) -> dict[int, float]:
+    """Moves each stop inside a picture to its end. Resuming inside one would run the vision tower again."""
+    moved: dict[int, float] = {}
+    for at, odds in sorted(stops.items()):
+        at = next((stop for start, stop in pictures if start < at < stop), at)
+        moved[at] = max(odds, moved.get(at, odds))
+    return moved
 
 
 def spread(start: int, length: int, wanted: dict[int, float]) -> dict[int, float]:

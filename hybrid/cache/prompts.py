@@ -128,7 +128,12 @@ class PromptCache:
                 self._writer.begin()
 
     def plan_stops(
-        self, prompt: Tokens, resumed: int, boundaries: Sequence[int], urgent: bool
+        self,
+        prompt: Tokens,
+        resumed: int,
+        boundaries: Sequence[int],
+        urgent: bool,
+        pictures: Sequence[Range] = (),
     ) -> dict[int, float]:
         """Returns the positions past `resumed` at which to take checkpoints, each with its odds of use.
 
@@ -141,7 +146,7 @@ class PromptCache:
             if self._disk and len(prompt) - known > plan.NEAR:
                 with self._disk.tolerant():
                     known = max(known, self._disk.known(prompt))
-            stops = plan.prompt_stops(start, len(prompt), boundaries, known)
+            stops = plan.prompt_stops(start, len(prompt), boundaries, known, pictures)
             # Each request renews the end of the system prompt, and the checkpoint that a retry would need.
             system = min((at for at in boundaries if at > 0), default=len(prompt))
             self._resumed(prompt[:resumed], len(prompt), system)
@@ -151,7 +156,8 @@ class PromptCache:
                 self._favour(prompt[:start], plan.LIKELY)
         else:
             stops = plan.message_stops(start, len(prompt), boundaries)
-        return {at: odds for at, odds in stops.items() if at > resumed and self.has_room(at)}
+        stops = plan.past(pictures, stops)
+        return {at: odds for at, odds in stops.items() if resumed < at <= len(prompt) and self.has_room(at)}
 
     def set_key(self, key: str) -> None:
         """Reads and writes files under another cache key from now on."""

@@ -42,7 +42,7 @@ class ReadAhead:
 
     def _prefill(self, prompt: Prompt) -> None:
         self._check_files()
-        self._prefiller.resume(prompt.tokens, urgent=False)
+        self._prefiller.resume(prompt.tokens, urgent=False, pictures=prompt.pictures)
         for _ in self._prefiller.prefill(prompt.tokens, prompt.boundaries, self._cancel, urgent=False):
             self._check_files()
         if not self._cancel.is_set():

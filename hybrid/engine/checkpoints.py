@@ -39,8 +39,7 @@ class Checkpoints:
     @property
     def sequence(self) -> Sequence:
         """The runner's sequence, which changes with its back end."""
-        runner = self._runner
-        sequence = (runner if isinstance(runner, Runner) else runner._current()).sequence
+        sequence = self._runner.sequence
         self._latest = weakref.ref(sequence)
         return sequence
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 from hybrid.engine.ahead import ReadAhead
 from hybrid.engine.choice import ChoiceWriter
@@ -16,6 +17,7 @@ from hybrid.engine.embed import embed
 from hybrid.engine.mutex import Mutex
 from hybrid.engine.prefill import Prefiller
 from hybrid.events import Event, Finished, Piece, Started
+from hybrid.modelfile.tower import TowerWeights
 from hybrid.modelfile.weights import Weights
 from hybrid.reply import fold
 from hybrid.runtime import footprint
@@ -30,14 +32,15 @@ class Engine:
     Loading has two halves, so that the caller can build the front end while other threads repack the weights.
     """
 
-    def __init__(self, weights: Weights, settings: Settings) -> None:
+    def __init__(self, weights: Weights, settings: Settings, tower: TowerWeights | None = None) -> None:
         """Starts loading the weights. Follow it with `finish_loading`, or with `close`."""
         self.mutex, self._closing = Mutex(), threading.Lock()
         self.ahead: ReadAhead | None = None
         settings = replace(settings, cache_ram=footprint.cache_budget(weights, settings))
         self._weights, self._settings, self._opened = weights, settings, ExitStack()
         self.drafting = Drafting(weights, settings)
-        self.runner = FallbackRunner(weights, settings, self.drafting.mtp, replay=False)
+        self._tower, room = tower, footprint.tower_bytes(tower, settings)
+        self.runner = FallbackRunner(weights, settings, self.drafting.mtp, replay=False, tower_bytes=room)
         self._opened.callback(self.runner.close)
 
     def finish_loading(self, front_end: FrontEnd) -> None:
@@ -47,7 +50,7 @@ class Engine:
         self._opened.callback(self.drafting.close)
         self.drafting.open(self.runner)
         # Weak, because the cache and its checkpoints refer to each other, and would keep the weights alive.
-        self.prefiller = Prefiller(weakref.proxy(self.runner), self._weights, self._settings)
+        self.prefiller = Prefiller(weakref.proxy(self.runner), self._weights, self._settings, self._tower)
         self._opened.callback(self.prefiller.close)
 
     def serve(
@@ -93,7 +96,8 @@ class Engine:
         choices = fold(pieces).choices
         if choices and choices[0].finished.reason != "cancelled":
             prompter, tools, reply = self._front_end.prompter, prepared.tools, choices[0].message()
-            self.ahead = ReadAhead(self.prefiller, lambda: prompter.ahead(request, tools, reply), check_files)
+            render = partial(prompter.ahead, request, tools, reply, prepared.prompt.album)
+            self.ahead = ReadAhead(self.prefiller, render, check_files)
 
     def _respond(self, prepared: Prepared, cancel: threading.Event) -> Generator[Event, None, None]:
         """Prefills the prompt once, then decodes each choice from the state after it."""
@@ -101,9 +105,11 @@ class Engine:
         prefiller, tokenizer = self.prefiller, self._front_end.tokenizer
         if request.prompt_logprobs:
             yield Started(len(prompt.tokens), 0)
-            logits = yield from prefiller.score(prompt.tokens, request.logprobs or 0, tokenizer.size, cancel)
+            logits = yield from prefiller.score(
+                prompt.tokens, request.logprobs or 0, tokenizer.size, cancel, prompt.pictures
+            )
         else:
-            yield Started(len(prompt.tokens), prefiller.resume(prompt.tokens))
+            yield Started(len(prompt.tokens), prefiller.resume(prompt.tokens, pictures=prompt.pictures))
             logits = yield from prefiller.prefill(prompt.tokens, prompt.boundaries, cancel)
         prefill_seconds = time.perf_counter() - start
         if logits is None:

@@ -12,8 +12,10 @@ import numpy as np
 from hybrid.cache import plan
 from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.sampling import score
+from hybrid.engine.sight import Sight, finish
 from hybrid.events import Event, Progress, PromptScored, Score
 from hybrid.kernels.tensor import Floats
+from hybrid.modelfile.tower import TowerWeights
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner, StateLost
@@ -21,6 +23,7 @@ from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.snapshot import Tokens, common_prefix
 from hybrid.settings import HOST_BACKENDS, Settings
+from hybrid.vision.picture import Placed
 
 T = TypeVar("T")
 
@@ -36,17 +39,26 @@ class Prefiller:
     is not. One thread at a time may use this.
     """
 
-    def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
+    def __init__(
+        self,
+        runner: Runner | FallbackRunner,
+        weights: Weights,
+        settings: Settings,
+        tower: TowerWeights | None = None,
+    ) -> None:
         self.runner, self._chunking = runner, Chunking(footprint.weights_per_token(weights))
         self._checkpoints = Checkpoints(runner, weights, settings)
         self.cache = self._checkpoints.cache
+        self._sight = Sight(runner, tower, self.cache.on_disk)
 
-    def resume(self, tokens: Sequence[int], urgent: bool = True) -> int:
+    def resume(self, tokens: Sequence[int], urgent: bool = True, pictures: Sequence[Placed] = ()) -> int:
         """Puts the runner at the longest prefix that it or the cache holds, and returns that length.
 
         A request needs the logits of its last token, so that token is always left to prefill.
+        The `pictures` hold for every call until the next prompt.
         """
-        prompt = np.array(tokens, np.int32)
+        self._sight.pictures = pictures
+        prompt = np.array(self._sight.keyed(tokens), np.int32)
         self._checkpoints.take_if_new(plan.LIKELY)
         self.cache.visit(prompt, self._checkpoints.sequence.keys(), urgent)
         self._go_towards(prompt[:-1] if urgent else prompt)
@@ -60,21 +72,26 @@ class Prefiller:
         urgent: bool = True,
     ) -> Generator[Progress, None, Floats | None]:
         """Prefills the tokens that `resume` left, in chunks. Returns the last logits; None if cancelled."""
-        runner, logits = self.runner, None
-        stops = self.cache.plan_stops(np.array(tokens, np.int32), len(runner.tokens), boundaries, urgent)
+        runner, logits, tokens = self.runner, None, self._sight.keyed(tokens)
+        pictures = [(placed.start, placed.stop) for placed in self._sight.pictures]
+        stops = self.cache.plan_stops(
+            np.array(tokens, np.int32), len(runner.tokens), boundaries, urgent, pictures
+        )
         reached = len(runner.tokens)  # progress never goes back, though the runner does if the GPU fails
         for stop in (*stops, len(tokens)):
             while (at := len(runner.tokens)) < stop:
                 if cancel and cancel.is_set():
                     return None
                 end = min(stop, at + runner.backend.max_rows, at + self._chunking.rows(urgent))
-                began = time.perf_counter()
                 try:
+                    if (chunk := (yield from self._rows(tokens, at, end, cancel, reached))) is None:
+                        return None
+                    began = time.perf_counter()
                     # Reading a GPU's logits is cheap, and shows a failure before a checkpoint can keep it.
                     if end == len(tokens) or runner.backend.name not in HOST_BACKENDS:
-                        logits = self.recovering(partial(runner.extend, tokens[at:end]), rows=end - at)
+                        logits = self.recovering(partial(runner.extend, chunk), rows=end - at)
                     else:
-                        self.recovering(partial(runner.advance, tokens[at:end]), rows=end - at)
+                        self.recovering(partial(runner.advance, chunk), rows=end - at)
                 except StateLost:
                     self._go_towards(np.array(tokens[:at], np.int32))
                     continue
@@ -85,10 +102,17 @@ class Prefiller:
         return logits
 
     def score(
-        self, tokens: Sequence[int], alternatives: int, vocab: int, cancel: threading.Event
+        self,
+        tokens: Sequence[int],
+        alternatives: int,
+        vocab: int,
+        cancel: threading.Event,
+        pictures: Sequence[Placed] = (),
     ) -> Generator[Event, None, Floats | None]:
         """Prefills the prompt from its start, scoring every token. Returns what `prefill` does."""
-        self.cache.visit(np.array(tokens, np.int32), self._checkpoints.sequence.keys(), urgent=True)
+        self._sight.pictures = pictures
+        keys = self._sight.keyed(tokens)
+        self.cache.visit(np.array(keys, np.int32), self._checkpoints.sequence.keys(), urgent=True)
         self.runner.reset()
         scores: list[Score] = []
         at = 0
@@ -97,8 +121,11 @@ class Prefiller:
                 yield from self.catch_up(tokens[:at], Progress(at, len(tokens)), cancel)
             if cancel.is_set():
                 return None
-            chunk, following = tokens[at : at + VERIFY_ROWS], tokens[at + 1 : at + 1 + VERIFY_ROWS]
+            end = min(at + VERIFY_ROWS, len(tokens))
+            following = tokens[at + 1 : end + 1]
             with suppress(StateLost):
+                if (chunk := (yield from self._rows(keys, at, end, cancel, at))) is None:
+                    return None
                 rows = self.recovering(partial(self.runner.verify, chunk))
                 scores += (
                     score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False)
@@ -112,7 +139,7 @@ class Prefiller:
 
     def catch_up(self, tokens: Sequence[int], shown: Progress, cancel: threading.Event) -> Iterator[Progress]:
         """Rebuilds a state lost with the GPU. Repeats `shown` after each chunk, as a sign of life."""
-        self._go_towards(np.array(tokens, np.int32))
+        self._go_towards(np.array(self._sight.keyed(tokens), np.int32))
         for _ in self.prefill(tokens, (), cancel):
             yield shown
 
@@ -168,7 +195,26 @@ class Prefiller:
             if self.cache.on_disk:
                 self._checkpoints.take_if_new(plan.LIKELY)
         finally:
+            self._sight.close()
             self.cache.close()
+
+    def _rows(
+        self, keys: Sequence[int], start: int, stop: int, cancel: threading.Event | None, reached: int
+    ) -> Generator[Progress, None, Sequence[int] | None]:
+        """Returns what the runner takes for these rows, running the tower if need be; None if cancelled."""
+        while True:
+            try:
+                shown = partial(Progress, reached, len(keys))
+                return (yield from self._sight.rows(keys, start, stop, cancel, self._guard_tower, shown))
+            except MemoryError:
+                if not self.cache.shrink():
+                    raise
+
+    def _guard_tower(self, piece: Callable[[], T]) -> T:
+        """Runs a piece of the tower's work, with the writer's thread kept off the back end."""
+        runner = self.runner
+        with self._checkpoints.sequence.lock:
+            return piece() if isinstance(runner, Runner) else runner.attempt("in the vision tower", piece)
 
     def _go_towards(self, keys: Tokens) -> None:
         """Puts the runner at the longest prefix of the keys that it or the cache holds."""
@@ -183,7 +229,9 @@ class Prefiller:
     def _rebuild(self, tokens: Sequence[int]) -> None:
         """Brings the runner to the end of the tokens, from the nearest checkpoint."""
         self._go_towards(np.array(tokens, np.int32))
-        if rest := tokens[len(self.runner.tokens) :]:
+        if (at := len(self.runner.tokens)) < len(tokens):
+            rest = finish(self._rows(tokens, at, len(tokens), None, at))
+            assert rest is not None
             self.recovering(partial(self.runner.extend, rest), rows=len(rest))
 
 

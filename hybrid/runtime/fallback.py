@@ -17,6 +17,7 @@ from hybrid.runtime.devices import insists_on_card, open_host_part, wants_card, 
 from hybrid.runtime.model import Matrices
 from hybrid.runtime.placement import Needs, Placement, first_context, next_context
 from hybrid.runtime.runner import Runner
+from hybrid.runtime.sequence import Sequence as RunnerSequence
 from hybrid.runtime.snapshot import Segment, Snapshot
 from hybrid.settings import Settings
 
@@ -127,6 +128,14 @@ class FallbackRunner:
     def tokens(self) -> list[int]:
         runner = self._runner
         return runner.tokens if runner else []
+
+    @property
+    def sequence(self) -> RunnerSequence:
+        return self._current().sequence
+
+    def attempt(self, stage: str, work: Callable[[], T]) -> T:
+        """Does other work on the back end. If the GPU fails, a runner without `replay` raises `StateLost`."""
+        return self._call(stage, lambda runner: work())
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._call("in prefill", lambda runner: runner.advance(tokens), rows=len(tokens))

@@ -14,7 +14,7 @@ from hybrid.modelfile.weights import Weights
 from hybrid.runtime.layout import snapshot_layout
 from hybrid.runtime.placement import Placement
 from hybrid.settings import Settings
-from hybrid.vision.tower import working_bytes
+from hybrid.vision.tower import KEPT_BYTES, working_bytes
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +118,7 @@ def plan(
     size, cache = weight_bytes(weights, counted), cache_budget(weights, settings)
     buffers = buffer_bytes(c) + PROGRAM
     vision = 0 if placement and placement.gpu_tower else tower_bytes(tower, settings)
+    vision += KEPT_BYTES if tower else 0
     fixed = size + state_bytes(c) + cache + buffers + vision
     return Plan(
         context_length=context,

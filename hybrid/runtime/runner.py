@@ -16,11 +16,12 @@ from hybrid.kernels.ops import Backend, Buffer, Program
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.model import VERIFY_ROWS, Matrices, Model
+from hybrid.runtime.rows import PictureRows
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.short_vocabulary import WINDOW
 from hybrid.runtime.snapshot import Segment, Snapshot
 
-Ids = abc.Sequence[int]
+Ids = abc.Sequence[int]  # token ids, or `PictureRows`
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Runner:
         self.config, self.backend, self.kv_type, self.mtp = weights.config, backend, kv_type, mtp
         self.sequence = Sequence(self.config, backend, kv_type, mtp)
         self.model = model = Model(weights, backend, mtp, held)
-        self._verified: list[int] = []
+        self._verified: Ids = []
 
         self.programs = programs = Programs(*(backend.program() for _ in fields(Programs)))
         model.record_forward(programs.advance, update=True, logits=False)
@@ -88,7 +89,7 @@ class Runner:
             raise ValueError(f"cannot verify {len(tokens)} tokens at once, only {VERIFY_ROWS}")
         with self._running(tokens):
             self.programs.verify.run(self.sequence.step(tokens))
-            self._verified = list(tokens)
+            self._verified = tokens[:]
             return self._finite(self.model.logits[: len(tokens)])
 
     def commit(self, count: int) -> None:
@@ -98,7 +99,7 @@ class Runner:
         tokens = self._verified[:count]
         with self._running(tokens):
             self.programs.commit.run(self.sequence.step(tokens))
-            self.sequence.tokens += tokens
+            self.sequence.append(tokens)
 
     def propose(self, token: int, count: int) -> list[int]:
         """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""
@@ -106,7 +107,7 @@ class Runner:
         if block is None:
             raise ValueError("this runner has no draft head")
         with self._running(draft):
-            rows = block.head.rows_for([*self.tokens[-WINDOW:], token])
+            rows = block.head.rows_for([*(key for key in self.tokens[-WINDOW:] if key >= 0), token])
             self.programs.draft_begin.run(self.sequence.step(draft))
             for ahead in range(count):
                 step = self.sequence.step(draft[-1:], ahead)
@@ -137,7 +138,7 @@ class Runner:
             for at in range(0, len(tokens), rows):
                 chunk = tokens[at : at + rows]
                 (self.programs.advance if at + rows < len(tokens) else last).run(self.sequence.step(chunk))
-                self.sequence.tokens += chunk
+                self.sequence.append(chunk)
 
     @contextmanager
     def _reset_on_failure(self) -> Iterator[None]:
@@ -149,7 +150,8 @@ class Runner:
 
     def _running(self, tokens: Ids) -> AbstractContextManager[None]:
         """Checks a call's tokens before any work, and guards the work."""
-        if len(tokens) == 0 or min(tokens) < 0 or max(tokens) >= self.config.vocab:
+        is_text = not isinstance(tokens, PictureRows)
+        if len(tokens) == 0 or (is_text and min(tokens) < 0) or max(tokens) >= self.config.vocab:
             raise ValueError(f"a step needs at least one token, each from 0 to {self.config.vocab - 1}")
         self._verified = []
         return self._reset_on_failure()

@@ -11,6 +11,7 @@ from hybrid.kernels.ops import Backend, Memory, Span, Step, text_positions
 from hybrid.modelfile.config import Config
 from hybrid.runtime import slots
 from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.rows import PictureRows
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
 
@@ -28,14 +29,14 @@ class Sequence:
             tuple(backend.state(*shape) for shape in layout.states),
             tuple(backend.kv(c.kv_heads, c.head_size, kv_type) for _ in range(layout.kv_layers)),
         )
-        self.tokens: list[int] = []  # those that the state has taken in
+        self.tokens: list[int] = []  # the keys of the rows that the state has taken in
         self.lag = 0  # by how much the next rotary position is less than the number of tokens
         self._stale = False  # whether the states hold something from before a reset
         self._left: list[slots.Run] = []  # what earlier prompts have left in the slots past the tokens
         self.lock = threading.RLock()
 
     def keys(self) -> Tokens:
-        """Returns what identifies each row to the prompt cache. A row of text has its token id."""
+        """Returns what identifies each row to the cache: the token id of text, or a negative number."""
         return np.array(self.tokens, np.int32)
 
     def runs(self) -> list[slots.Run]:
@@ -52,7 +53,17 @@ class Sequence:
         self._clear()
         self._claim(start, start + len(tokens))
         span = Span(self.memory, start, range(len(tokens)))
+        if isinstance(tokens, PictureRows):
+            return Step(
+                tokens.ids, tokens.positions, (span,), tokens.embeddings if len(tokens.embeddings) else None
+            )
         return Step(np.array(tokens, np.int32), text_positions(start - self.lag, len(tokens)), (span,))
+
+    def append(self, tokens: abc.Sequence[int]) -> None:
+        """Notes that the state has taken in these rows."""
+        self.tokens += tokens
+        if isinstance(tokens, PictureRows):
+            self.lag = len(self.tokens) - 1 - int(tokens.positions[-1, 0])
 
     def read(self, start: int, stop: int) -> Segment:
         """Copies the keys and values in these slots."""

@@ -1,4 +1,4 @@
-"""Turns a message's content, in the forms that clients send, into text and reasoning."""
+"""Turns a message's content, in the forms that clients send, into text, pictures and reasoning."""
 
 import json
 import re
@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.errors import RequestError
+from hybrid.text.album import Album, Eyes, PictureCountError, is_picture
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
 REASONING_KEYS = ("text", "reasoning", "thinking", "content", "summary")
+PICTURE_PARTS = ("image", "image_url", "input_image")
 MEDIA = re.compile("image|audio|video|file|document")
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -27,25 +29,34 @@ class Content:
     left_out: list[str] = field(default_factory=list)  # the types of the parts that the model cannot take
 
 
-def read_content(
-    content: Any, where: str, role: str, awaits_reply: bool = False, images: Any = None
-) -> Content:
-    """Sorts a string, a part or a list of parts, and Ollama's `images` after them.
+@dataclass(frozen=True)
+class Reading:
+    """Says where a message's pictures go, and how new the message is."""
 
-    `awaits_reply` marks the user's newest message.
-    """
-    found = Content()
+    album: Album
+    awaits_reply: bool = False  # it is the user's newest message
+    is_new_result: bool = False
+
+
+def read_content(
+    content: Any, where: str, role: str, reading: Reading | None = None, images: Any = None
+) -> Content:
+    """Sorts a string, a part or a list of parts. Ollama's `images` come first, as they do in Ollama."""
+    found, reading = Content(), reading or Reading(Album(Eyes()))
+    eyes = reading.album.eyes
     parts = listed(content)
     if role == "tool" and is_data(content):
         parts = [as_json(content, where)]
-    placed = [(f"content[{index}]", part) for index, part in enumerate(parts)]
-    placed += [(f"images[{index}]", {"image": image}) for index, image in enumerate(listed(images or None))]
+    placed = [(f"images[{index}]", {"image": image}) for index, image in enumerate(listed(images or None))]
+    placed += [(f"content[{index}]", part) for index, part in enumerate(parts)]
     for place, part in placed:
         kind = part_type(part)
         if kind in REASONING_PARTS:
             (found.thoughts if role == "assistant" else found.texts).extend(reasoning_texts(part))
+        elif kind in PICTURE_PARTS and not eyes.refusal and role != "assistant":
+            found.texts.append(picture_mark(part, f"{where}.{place}", role, reading, found.left_out))
         elif kind and kind not in TEXT_PARTS:
-            found.texts.append(stand_in(kind, f"{where}.{place}", role, awaits_reply))
+            found.texts.append(stand_in(kind, f"{where}.{place}", role, reading))
             found.left_out.append(kind)
         elif isinstance(
             text := part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part, str
@@ -56,18 +67,34 @@ def read_content(
     return found
 
 
-def stand_in(kind: str, where: str, role: str, awaits_reply: bool) -> str:
+def picture_mark(part: Any, where: str, role: str, reading: Reading, left_out: list[str]) -> str:
+    """Returns a picture's mark. A bad one is refused in a new message, and is a note in an old one."""
+    if role == "system":
+        raise RequestError(f"{where} is a picture, which a system message cannot hold", "messages")
+    try:
+        return reading.album.add(part, where)
+    except RequestError as error:
+        if reading.awaits_reply or reading.is_new_result or isinstance(error, PictureCountError):
+            raise
+        left_out.append(str(error))
+        return "\n[Image left out: it could not be read.]\n"
+
+
+def stand_in(kind: str, where: str, role: str, reading: Reading) -> str:
     """Returns the note that replaces a part which the model cannot take, or refuses the part.
 
     Only the user's newest message is refused. A client sends older ones again with every turn, so refusing
     one of those would end the conversation.
     """
-    if awaits_reply:
-        raise RequestError(
-            f"{where} is {kind}, but this model takes text only: no images, audio or files", "messages"
-        )
+    refusal = reading.album.eyes.refusal
+    takes = "text only" if refusal else "text and pictures only"
+    if reading.awaits_reply:
+        reason = refusal if kind in PICTURE_PARTS else "no audio, video or files"
+        raise RequestError(f"{where} is {kind}, but this model takes {takes}: {reason}", "messages")
+    if kind in PICTURE_PARTS and not refusal:  # in the assistant's own turn
+        return "\n[Image left out.]\n"
     if media := MEDIA.search(kind):
-        return f"\n[{media[0].capitalize()} left out: this model takes text only.]\n"
+        return f"\n[{media[0].capitalize()} left out: this model takes {takes}.]\n"
     # In its own turns these are another vendor's records, and the model would imitate a note about them.
     return "" if role == "assistant" else f"\n[A part of type {kind} was left out.]\n"
 
@@ -75,7 +102,7 @@ def stand_in(kind: str, where: str, role: str, awaits_reply: bool) -> str:
 def part_type(part: Any) -> str | None:
     """Returns a part's type, which some clients give only as a key. None if it is not a part."""
     if not isinstance(part, Mapping):
-        return "text" if isinstance(part, str) else None
+        return "text" if isinstance(part, str) else "image" if is_picture(part) else None
     if isinstance(kind := part.get("type"), str) and kind:
         return whole_characters(kind[:60])
     return next((key for key in (*TEXT_PARTS, "image", "image_url", "audio", "video") if key in part), None)
@@ -87,6 +114,22 @@ def is_data(result: Any) -> bool:
         kind = str(result.get("type", part_type(result) if len(result) == 1 else None))
         return kind not in TEXT_PARTS and not MEDIA.search(kind)
     return bool(parts := listed(result)) and not all(map(part_type, parts))
+
+
+def without_media(value: Any) -> Any:
+    """Copies messages for a log, leaving only the type of each picture, sound or file."""
+    if isinstance(value, list | tuple):
+        return [without_media(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if "role" not in value and MEDIA.search(kind := part_type(value) or ""):
+        return {"type": kind}
+    copy = dict(value)
+    if "content" in copy:
+        copy["content"] = without_media(copy["content"])
+    if copy.get("images"):
+        copy["images"] = [{"type": "image"} for _ in listed(copy["images"])]
+    return copy
 
 
 def reasoning_texts(part: Mapping[str, Any]) -> list[str]:

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageErr
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
 from hybrid.text import effort
+from hybrid.text.album import Album, Eyes
 from hybrid.text.content import whole_characters
 from hybrid.text.messages import continues_last_message, normalise, with_reasoning_apart
 from hybrid.text.parse import TOOL_PARSERS
@@ -19,6 +21,7 @@ from hybrid.text.results import Message
 from hybrid.text.template import Template
 from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
 from hybrid.text.tools import Tools, is_constrained, resolve_tools
+from hybrid.vision.picture import Placed
 
 log = logging.getLogger("hybrid")
 
@@ -35,6 +38,8 @@ class Prompt:
     boundaries: tuple[int, ...] = ()  # offsets at which a message or the generation header starts
     in_reasoning: bool = False  # the reply starts inside an open <think>
     opens_reasoning: bool = False  # the model is left to open one itself
+    pictures: tuple[Placed, ...] = ()
+    album: Album | None = field(default=None, compare=False, repr=False)  # for the next turn's prompt
 
 
 class Prompter:
@@ -44,8 +49,10 @@ class Prompter:
     tokens and the one with which the template ends a turn, which some files do not list.
     """
 
-    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings, eyes: Eyes | None = None
+    ) -> None:
+        self._tokenizer, self.eyes = tokenizer, eyes or Eyes()
         self.template = source = settings.chat_template or file_template(metadata)
         try:
             self._template = Template(source)
@@ -96,50 +103,55 @@ class Prompter:
         `tools` are the request's, if the caller has resolved them already.
         """
         request, in_reasoning, opens_reasoning = self.apply_effort(request), False, False
+        album = Album(self.eyes, request.open_paths)
+        pictures: tuple[Placed, ...] = ()
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
-            messages = normalise(request.messages)
+            messages = normalise(request.messages, album=album)
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
             text, in_reasoning, opens_reasoning = self._chat_text(
                 request, messages, tools or resolve_tools(request)
             )
-            tokens = self._encode(text, context_length)
+            tokens, pictures = self._lay_out(text, request, album, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(
                 "tools, thinking and template arguments need messages, not a raw prompt", "prompt"
             )
         elif isinstance(request.prompt, str):
             check_text(request.prompt, "prompt")
-            tokens = self._encode(request.prompt, context_length)
+            tokens = self._lay_out(request.prompt, request, album, context_length)[0]
         else:
             tokens = self._checked_ids(request.prompt, context_length)
         if not tokens:
             raise RequestError("the prompt is empty", "prompt")
         if len(tokens) >= context_length:
             raise ContextLengthError(len(tokens), context_length)
-        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning)
+        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning, pictures, album)
 
-    def ahead(self, request: Request, tools: Tools, reply_message: Json) -> Prompt | None:
+    def ahead(
+        self, request: Request, tools: Tools, reply_message: Json, album: Album | None = None
+    ) -> Prompt | None:
         """Returns the history with this reply as the next turn will render it, up to the next message."""
         if request.messages is None:
             return None
+        album = album or Album(self.eyes, request.open_paths)
         try:
-            *history, reply = normalise([*request.messages, reply_message], warn=False)
+            *history, reply = normalise([*request.messages, reply_message], warn=False, album=album)
             if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
             messages = [*map(self._guard_message, [*history, reply]), following]
             text, found, _ = self._render(self.apply_effort(request), messages, tools).partition(SLOT)
+            tokens, pictures = self._lay_out(text, request, album)
         except RequestError:  # the next request will be told why
             return None
-        tokens = self._encode(text)
         boundaries = self._boundaries(tokens)
         # Without a turn's start to stop at, leave out the tokens that may merge with the unknown text.
         tokens = tokens[: boundaries[-1] if boundaries else -2]
-        return Prompt(tokens, boundaries[:-1]) if found and tokens else None
+        return Prompt(tokens, boundaries[:-1], pictures=pictures) if found and tokens else None
 
     def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool, bool]:
         """Renders the conversation. Returns the text, and `Prompt`'s `in_reasoning` and `opens_reasoning`."""
@@ -249,7 +261,7 @@ class Prompter:
             log.warning("the chat template does not show tools to the model; see --chat-template")
         if thinking and "enable_thinking" not in variables and THINK not in self.template:
             log.warning("thinking was asked for, but the chat template has no reasoning")
-        if unused := set(request.template_kwargs) - variables - {"enable_thinking"}:
+        if unused := set(request.template_kwargs) - variables - {"enable_thinking", "add_vision_id"}:
             log.warning("the chat template does not use the arguments %.200a", sorted(unused))
 
     def _guard_message(self, message: Message) -> Message:
@@ -283,11 +295,16 @@ class Prompter:
             return value
         raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data", param)
 
-    def _encode(self, text: str, context_length: int | None = None) -> list[int]:
-        tokens, bos = self._tokenizer.encode_prompt(text, context_length), self._tokenizer.bos
-        return (
-            [bos, *tokens] if self._tokenizer.add_bos and bos is not None and tokens[:1] != [bos] else tokens
-        )
+    def _lay_out(
+        self, text: str, request: Request, album: Album, context_length: int | None = None
+    ) -> tuple[list[int], tuple[Placed, ...]]:
+        """Encodes text with its pictures, after a BOS if the model wants one."""
+        encode = partial(self._tokenizer.encode_prompt, context_length=context_length)
+        numbered, bos = bool(request.template_kwargs.get("add_vision_id")), self._tokenizer.bos
+        tokens, pictures = album.lay_out(text, encode, numbered, context_length)
+        if self._tokenizer.add_bos and bos is not None and tokens[:1] != [bos]:
+            return [bos, *tokens], tuple(replace(placed, start=placed.start + 1) for placed in pictures)
+        return tokens, pictures
 
     def _checked_ids(self, ids: Any, context_length: int) -> list[int]:
         if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):

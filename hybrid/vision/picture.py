@@ -87,6 +87,19 @@ class Picture:
         )
 
 
+@dataclass(frozen=True)
+class Placed:
+    """A picture in a prompt. Its tokens, from `start` to `stop`, begin and end with a marker."""
+
+    picture: Picture
+    start: int
+    markers: tuple[int, int]  # their ids
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.picture.tokens + 2
+
+
 def format_of(head: bytes) -> str | None:
     """Names the format of a file from its first 18 bytes, if it is one that we read."""
     return next((name for name, start in SIGNATURES.items() if re.match(start, head[:18], re.DOTALL)), None)

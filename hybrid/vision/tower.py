@@ -22,6 +22,7 @@ from hybrid.vision.picture import Picture
 
 ROPE_THETA = 10_000
 GROUP = MERGE**2  # patches in a token
+KEPT_BYTES = 64 << 20  # of the latest pictures' embeddings, for when the text before one changes
 
 
 @dataclass(frozen=True)
@@ -112,10 +113,12 @@ class Tower:
     def encode(self, picture: Picture) -> Generator[float, None, Floats]:
         """Returns the embeddings, [picture.tokens, hidden]. Yields the share done after each piece of work.
 
-        To cancel, close the generator. Raises RequestError if the picture's pixels turn out to be damaged.
+        To cancel, close the generator. The pixels are decoded at once, and damaged ones raise RequestError.
         """
+        return self._run(*cut_patches(picture.pixels()))
+
+    def _run(self, patches: NDArray[np.uint8], places: NDArray[np.intp]) -> Generator[float, None, Floats]:
         c, ops = self.config, self.backend.vision()
-        patches, places = cut_patches(picture.pixels())
         load, pieces = Loader(self.weights, ops), pieces_of(len(patches))
         ends = self._ends = self._ends or Ends(load)
         b = Buffers(c, ops, places)
@@ -133,7 +136,7 @@ class Tower:
                 self._blocks[index].advance(ops, b, piece)
                 ops.wait()
                 yield (index + piece.stop / len(patches)) / c.blocks
-        out = ops.buffer(picture.tokens, c.output)
+        out = ops.buffer(len(patches) // GROUP, c.output)
         for piece in pieces:
             ends.merge(ops, out[piece.start // GROUP : piece.stop // GROUP], b, piece)
             yield 1.0

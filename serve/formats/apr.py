@@ -107,6 +107,7 @@ def props(body: Empty, session: Session) -> schema.Props:
         placement=Placement(**session.placement),
         kv_type=session.settings.kv_type,
         drafting=session.drafting,
+        modalities=schema.Modalities(vision=session.prompter.eyes.refusal is None),
     )
 
 

@@ -42,10 +42,10 @@ def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Loadi
 
 def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Loading:
     """Answers one prompt, through the chat template unless `raw` is true."""
-    if body.raw or not body.prompt:
+    if body.raw:
         body.refuse(images=None)
     request, encoder = generation(body), Ollama(session, body.stream, chat=False)
-    if not body.prompt:
+    if not body.prompt and not body.images:
         return encoder.loaded(body.keep_alive)
     if body.raw:
         body.refuse(system=None)
@@ -53,7 +53,7 @@ def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation
         request = replace(request, prompt=body.prompt, thinking=None, reasoning_effort=None)
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
-        question = {"role": "user", "content": body.prompt, "images": body.images}
+        question = {"role": "user", "content": body.prompt or "", "images": body.images}
         request = replace(request, messages=[*system, question])
     # The question's fields are the body's own.
     renamed = {"messages": "prompt", f"messages[{int(bool(body.system))}]": ""}
@@ -240,6 +240,7 @@ def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
         key: value for key, value in asdict(session.defaults).items() if isinstance(value, int | float)
     }
     marks = {"completion": "", "tools": "tools", "thinking": "think"}
+    marks |= {} if session.prompter.eyes.refusal else {"vision": ""}
     marks = {"embedding": ""} if session.config.pooling else marks
     return schema.ShowReply(
         parameters="\n".join(f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()),

@@ -60,6 +60,11 @@ class Detokenized(Reply):
     text: str
 
 
+class Modalities(Reply):
+    vision: bool = Field(description="Whether the model takes pictures.")
+    audio: bool = False
+
+
 class Props(Reply):
     model: str
     chat_template: str | None
@@ -70,4 +75,5 @@ class Props(Reply):
     backend_detail: str
     placement: Placement
     kv_type: str
+    modalities: Modalities
     drafting: JsonObject = Field(description="How speculative decoding is set up.")
