@@ -89,7 +89,7 @@ def stand_in(kind: str, where: str, role: str, reading: Reading) -> str:
     refusal = reading.album.eyes.refusal
     takes = "text only" if refusal else "text and pictures only"
     if reading.awaits_reply:
-        reason = refusal if kind in PICTURE_PARTS else "no audio, video or files"
+        reason = f"no images, since {refusal}" if kind in PICTURE_PARTS else "no audio, video or files"
         raise RequestError(f"{where} is {kind}, but this model takes {takes}: {reason}", "messages")
     if kind in PICTURE_PARTS and not refusal:  # in the assistant's own turn
         return "\n[Image left out.]\n"
