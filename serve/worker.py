@@ -9,8 +9,9 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError
+from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError, RequestError
 from hybrid.events import Event, Token
+from hybrid.request import Constraint, Request
 from hybrid.serve import logs
 from hybrid.serve.budget import Budget
 from hybrid.serve.failure import Failure, failure_of
@@ -195,6 +196,7 @@ class Worker:
         """Loads a server's only model, outside any request."""
         session = model.open(download)
         session.load()
+        index_vocabulary(session)
         model.session, self.started = session, True  # before the log says so
         self.residency.adopt(model, session)
 
@@ -272,6 +274,12 @@ class Worker:
                 self.residency.give_way(model)
             return failure_of(error).with_traceback(None)  # whose frames would keep the session
         return None
+
+
+def index_vocabulary(session: Session) -> None:
+    """Has llguidance index the vocabulary now. It holds the GIL meanwhile, which would stall the probes."""
+    with contextlib.suppress(RequestError):  # an embedder, or a model with no end token, takes no constraint
+        session.prepare(Request(prompt=[0], constraint=Constraint("regex", "a")))
 
 
 def length(prompt: Prepared) -> int:

@@ -206,6 +206,11 @@ def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeyp
     assert refusal.status_code == 400 and str(exchange.MAX_ECHOED) in refusal.text
 
 
+def test_no_request_has_to_index_the_vocabulary_for_its_constraint(rig, monkeypatch):
+    monkeypatch.setattr("llguidance.LLTokenizer", None)
+    assert content(rig.ask("Hello", guided_choice=["yes"])) == "yes"
+
+
 @pytest.mark.parametrize("block", [1, 2, 3, 7])
 def test_a_body_means_the_same_however_it_is_cut_into_blocks(monkeypatch, block):
     monkeypatch.setattr(body, "BLOCK", block)
