@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from hybrid.cli import conversation, terminal
 from hybrid.cli.conversation import Conversation
+from hybrid.cli.pictures import read_picture
 from hybrid.cli.saved import Autosave
 from hybrid.cli.stream import ask, filled_context, replay, timing
 from hybrid.errors import ContextLengthError, RequestError, UsageError
@@ -20,13 +21,14 @@ HELP = '''\
 /retry             answer the last message again
 /undo              take back the last message and its reply
 /drop [N]          drop the N oldest turns, or enough to make room
+/image FILE        send a picture with the next message
 /save FILE         write the conversation as JSON
 /load FILE         go on from a saved conversation
 /help, /?          show this
 /quit, /bye        leave; so does Ctrl-D
 Ctrl-C stops a reply. Tab completes commands and file names. Begin a message with // to send a /.
 For several lines, press Alt-Enter, or put them between """ and """.'''
-WITH_ARGUMENT = ("/system", "/think", "/drop", "/save", "/load")
+WITH_ARGUMENT = ("/system", "/think", "/drop", "/image", "/save", "/load")
 QUOTES = '"""'
 ROOMY = 0.75  # of the context. Each drop costs a whole prefill, so it makes room for several turns.
 WAYS_OUT = "/drop drops the oldest turns, /clear starts anew, and a larger --context-length holds more"
@@ -42,6 +44,7 @@ class Chat:
         self.typed, self.plain = typed, plain
         self.now = Conversation()
         self.unanswered: Json | None = None  # the last message, if it failed or was stopped before any answer
+        self.pictures: list[Json] = []  # for the next message
         self.commands: dict[str, Callable[[str], None]] = {
             "/clear": self.clear,
             "/system": self.system,
@@ -49,6 +52,7 @@ class Chat:
             "/retry": self.retry,
             "/undo": self.undo,
             "/drop": self.drop,
+            "/image": self.image,
             "/save": self.save,
             "/load": self.load,
             **dict.fromkeys(("/help", "/?"), lambda _: terminal.say(HELP)),
@@ -57,15 +61,20 @@ class Chat:
 
     def open(self, chat: Conversation) -> None:
         """Goes on from a conversation, and shows it to someone who is typing."""
-        self.now, self.unanswered = chat, None
+        self.now, self.unanswered, self.pictures = chat, None, []
         for turn in chat.turns if self.typed else ():
             if turn["role"] == "user":
                 terminal.note(f"\n>>> {conversation.text_of(turn)}\n", dim=False)
             else:
                 replay(conversation.text_of(turn), self.plain)
         if chat.turns and chat.turns[-1]["role"] == "user":
-            self.now, self.unanswered = replace(chat, turns=chat.turns[:-1]), chat.turns[-1]
-            terminal.note("The last message has no reply; /retry answers it.")
+            self.now, last = replace(chat, turns=chat.turns[:-1]), chat.turns[-1]
+            if isinstance(parts := last["content"], list) and all(part["type"] != "text" for part in parts):
+                self.pictures = list(parts)
+                terminal.note(f"Your next message will have {len(parts)} picture(s).")
+            else:
+                self.unanswered = last
+                terminal.note("The last message has no reply; /retry answers it.")
 
     def take(self, line: str) -> None:
         if command := re.fullmatch(r"(/[a-z]+|/\?)(\s.*)?", line.strip(), re.DOTALL):
@@ -78,7 +87,8 @@ class Chat:
                 raise UsageError(f"{name} takes nothing after it")
             self.commands[name](argument)
         elif (text := unquote(re.sub(r"^/(?=/[a-z?])", "", line))).strip():
-            self.unanswered = {"role": "user", "content": text}
+            content = [*self.pictures, {"type": "text", "text": text}] if self.pictures else text
+            self.unanswered, self.pictures = {"role": "user", "content": content}, []
             self.record()
             self.answer(*self.now.turns, self.unanswered)
 
@@ -156,7 +166,7 @@ class Chat:
             self.autosave.write(replace(self.now, turns=self.turns))
 
     def clear(self, _: str) -> None:
-        self.now = replace(self.now, title="")
+        self.now, self.pictures = replace(self.now, title=""), []
         self.keep(new=True)
         terminal.note("The conversation is cleared.")
 
@@ -183,7 +193,19 @@ class Chat:
     def retry(self, _: str) -> None:
         self.answer(*self.turns[: self.last_question() + 1])
 
+    def image(self, argument: str) -> None:
+        if refusal := self.session.prompter.eyes.refusal:
+            raise RequestError(f"this model takes no images: {refusal}")
+        if not argument:
+            raise UsageError("name a file, as in /image photo.jpg")
+        self.pictures.append(read_picture(file_name(argument)))
+        terminal.note(f"Your next message will have {len(self.pictures)} picture(s); /undo removes the last.")
+
     def undo(self, _: str) -> None:
+        if self.pictures:
+            self.pictures.pop()
+            terminal.note("The picture is taken back.")
+            return
         self.keep(*self.turns[: self.last_question()])
         terminal.note("The last message is taken back.")
 
@@ -193,7 +215,8 @@ class Chat:
         return starts[-1]
 
     def save(self, argument: str) -> None:
-        whole = replace(self.now, turns=self.turns)
+        waiting = [{"role": "user", "content": self.pictures}] if self.pictures else []
+        whole = replace(self.now, turns=(*self.turns, *waiting))
         conversation.save(file_name(argument), whole, self.session.name)
         terminal.note(f"Saved {len(whole.messages)} messages.")
 

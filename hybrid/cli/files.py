@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,12 +15,19 @@ from hybrid.errors import InputError, NotFoundError
 
 def read_lines(name: str) -> Iterator[str]:
     """Yields each line as it arrives, ending in `\\n`. The name `-` is standard input."""
+    with opened(name) as (stream, shown):
+        yield from decode(stream, shown)
+
+
+@contextmanager
+def opened(name: str) -> Iterator[tuple[io.BufferedReader, str]]:
+    """Opens a file, or for `-` standard input, and gives its name for errors."""
     if name == "-":
-        yield from decode(cast(io.BufferedReader, sys.stdin.buffer), "standard input")
+        yield cast(io.BufferedReader, sys.stdin.buffer), "standard input"
         return
     try:
         with open(os.path.expanduser(name), "rb") as file:
-            yield from decode(file, name)
+            yield file, name
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"there is no file {name}") from None
     except OSError as error:

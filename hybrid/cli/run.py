@@ -7,23 +7,25 @@ from argparse import Namespace
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from hybrid import host
 from hybrid.cli import flags, terminal
 from hybrid.cli.chat import chat
-from hybrid.cli.files import is_folder, read_folder, read_json, read_lines, read_text
+from hybrid.cli.files import is_folder, read_folder, read_json, read_lines
+from hybrid.cli.pictures import read_input, read_picture
 from hybrid.cli.stream import ask, filled_context, rate, timing
 from hybrid.errors import RequestError, UsageError
 from hybrid.reply import Reply
-from hybrid.request import Constraint, Request
+from hybrid.request import Constraint, Json, Request
 from hybrid.session import Session
 
 PIPE_WAIT = 5  # seconds
 
 
 def run(args: Namespace) -> int:
-    for_one_prompt = (args.question, args.flagged_question, args.input, args.json_schema)
+    for_one_prompt = (args.question, args.flagged_question, args.input, args.image, args.json_schema)
     scripted = args.raw or args.json or args.each_line
     if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not scripted:
         return chat(args)
@@ -56,13 +58,13 @@ def run(args: Namespace) -> int:
 
 def answer_each(args: Namespace, session: Session, request: Request, lines: Iterator[str]) -> int:
     """Prints an object for each line that is not blank. It goes on after a refusal, and returns its code."""
-    code, questions = 0, questions_of(args)
+    code, questions, pictures = 0, questions_of(args), [*map(read_picture, args.image or ())]
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         result: dict[str, Any] = {"line": number, "input": (line := line.removesuffix("\n"))}
         try:
-            reply = ask(session, with_prompt(args, request, joined([line, *questions])), quiet=True)
+            reply = ask(session, with_prompt(args, request, [*pictures, line, *questions]), quiet=True)
             result |= summary(args.model, session, reply)
         except RequestError as error:
             terminal.complain(f"line {number}: {error}")
@@ -84,7 +86,7 @@ def input_lines(args: Namespace) -> Generator[str, None, None]:
 
 def build_request(args: Namespace) -> Request:
     request = flags.request_of(args)
-    for name in ("system", "thinking", "thinking_budget", "reasoning_effort", "chat_template"):
+    for name in ("system", "thinking", "thinking_budget", "reasoning_effort", "chat_template", "image"):
         if args.raw and getattr(args, name) is not None:
             raise UsageError(f"--raw uses no chat template, so --{name.replace('_', '-')} cannot apply")
     if args.json_schema is not None:
@@ -92,26 +94,44 @@ def build_request(args: Namespace) -> Request:
     return request
 
 
-def with_prompt(args: Namespace, request: Request, prompt: str) -> Request:
+def with_prompt(args: Namespace, request: Request, parts: list[str | Json]) -> Request:
+    texts = [part for part in parts if isinstance(part, str)]
     if args.raw:
-        return replace(request, prompt=prompt, messages=None)
+        if texts != parts:
+            raise UsageError("--raw uses no chat template, so it cannot take a picture")
+        return replace(request, prompt=joined(texts), messages=None)
+    content = joined(texts).rstrip("\n") if texts == parts else [*content_parts(parts)]
     system = [{"role": "system", "content": args.system}] if args.system else []
-    return replace(request, messages=[*system, {"role": "user", "content": prompt.rstrip("\n")}])
+    return replace(request, messages=[*system, {"role": "user", "content": content}])
 
 
-def gather_prompt(args: Namespace) -> str:
-    """Joins files, piped text and the question. The question is last, so the rest can be cached."""
+def content_parts(parts: list[str | Json]) -> Iterator[Json]:
+    """Yields the pictures, and each run of texts between them as one part."""
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        if is_text:
+            yield {"type": "text", "text": joined([*map(str, run)]).rstrip("\n")}
+        else:
+            yield from (part for part in run if not isinstance(part, str))
+
+
+def gather_prompt(args: Namespace) -> list[str | Json]:
+    """Lists pictures, files, piped text and the question. The question is last, so the rest can be cached."""
     names, questions = [*(args.input or []), *["-"] * (args.question == "-")], questions_of(args)
-    parts = []
+    images = args.image or []
+    parts: list[str | Json] = [*map(read_picture, images)]
     for name in names:
         files = read_folder(name).items() if is_folder(name) else None
-        parts += [f"File: {file}\n{text}" for file, text in files] if files else [read_text(name)]
-    if "-" not in names and not sys.stdin.isatty() and (not (names or questions) or pipe_has_input()):
-        parts.append(read_text("-"))
-    parts = [part for part in parts + questions if part]
+        parts += [f"File: {file}\n{text}" for file, text in files] if files else [read_input(name)]
+    if (
+        "-" not in names + images
+        and not sys.stdin.isatty()
+        and (not (names or images or questions) or pipe_has_input())
+    ):
+        parts.append(read_input("-"))
+    parts = [part for part in [*parts, *questions] if part]
     if not parts:
         raise UsageError("there is no prompt: give one as PROMPT, with --input FILE or on standard input")
-    return joined(parts)
+    return parts
 
 
 def questions_of(args: Namespace) -> list[str]:

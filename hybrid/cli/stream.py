@@ -92,6 +92,8 @@ class Screen:
                 case Started(total, cached):
                     self.cached, self.began = cached, time.monotonic()
                     self.progress_due = self.began + (0 if total - cached >= LONG_PROMPT else 1)
+                case Progress(picture=float(share)):
+                    self.report(f"looking at a picture: {share:.0%}")
                 case Progress(read, total) if self.cached < read < total:
                     self.progress(read, total)
                 case Reasoning(text) if not self.quiet:
@@ -101,9 +103,12 @@ class Screen:
             yield event
 
     def progress(self, read: int, total: int) -> None:
+        left = (time.monotonic() - self.began) * (total - read) / (read - self.cached)
+        self.report(f"reading the prompt: {read} of {total} tokens, {left:.0f} s left")
+
+    def report(self, status: str) -> None:
         if (now := time.monotonic()) >= self.progress_due:
-            left = (now - self.began) * (total - read) / (read - self.cached)
-            terminal.status(f"reading the prompt: {read} of {total} tokens, {left:.0f} s left")
+            terminal.status(status)
             self.progress_shown = True
             self.progress_due = now + (0.1 if terminal.capable(sys.stderr) else LOGGED_EVERY)
 

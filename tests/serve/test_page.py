@@ -479,6 +479,15 @@ HAND_IN = """(box, [kind, name, text]) => {
 }"""
 
 
+def test_a_pasted_picture_gets_its_colour_from_the_demo(visit):
+    page = visit()
+    paste = HAND_IN.replace("[text], name", "[Uint8Array.from(text)], name, { type: 'image/png' }")
+    page.get_by_label("Message", exact=True).evaluate(paste, ["paste", "red.png", [*base64.b64decode(PNG)]])
+    expect(page.locator("#attached .file")).to_have_count(1)
+    send(page, "What colour is this?")
+    settled(page, "Red.")
+
+
 def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, tmp_path):
     page = visit()
     page.route(

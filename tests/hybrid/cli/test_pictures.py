@@ -1,0 +1,41 @@
+"""Pictures on the command line."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from tests.seeing import saved
+
+BLUE = saved(Image.new("RGB", (256, 256), "blue"), "WEBP")
+QUESTION, FLAGS = "What colour is this?", ("--no-gpu", "--temperature", "0", "--thinking", "off")
+
+
+@pytest.fixture(autouse=True)
+def picture(tmp_path):
+    (tmp_path / "blue").write_bytes(BLUE)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin"),
+    [(("--image", "blue"), b""), (("-i", "blue"), b""), ((), BLUE)],
+    ids=["image", "input", "pipe"],
+)
+def test_run_takes_a_picture(hybrid, flags, stdin):
+    assert hybrid("run", "demo", QUESTION, *flags, *FLAGS, stdin=stdin).out == "Blue.\n"
+
+
+def test_run_refuses_a_bad_picture_by_its_name(hybrid, tmp_path):
+    (tmp_path / "torn").write_bytes(BLUE[:-20])
+    assert "torn is a damaged WEBP" in hybrid("run", "demo", "--image", "torn").err
+    assert hybrid("run", "demo", "--image", "absent").code == 3
+    assert "--raw" in hybrid("run", "demo", "--raw", "-i", "blue").err
+
+
+def test_a_saved_chat_keeps_its_pictures_also_before_they_are_sent(hybrid, tmp_path):
+    hybrid("chat", "demo", *FLAGS, stdin="/image blue\n/image blue\n/undo\n/save a.json\n")
+    (tmp_path / "blue").unlink()
+    assert hybrid("chat", "demo", *FLAGS, stdin=f"/load a.json\n{QUESTION}\n/save a.json\n").out == "Blue.\n"
+    picture, text = json.loads((tmp_path / "a.json").read_text())["messages"][0]["content"]
+    assert picture["image_url"]["url"].startswith("data:image/webp;base64,") and text["text"] == QUESTION
+    assert hybrid("chat", "--continue", *FLAGS, stdin="/retry\n").out == "Blue.\n"
