@@ -51,7 +51,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
         facts = health(worker, time.monotonic() - born)
         return probe(facts, facts.status != "stalled")
 
-    for path in ("/health", "/health/ready", "/ready"):
+    for path in ("/health", "/v1/health", "/health/ready", "/ready"):
         add("GET", path, ready, openapi.probe("Says whether the server is ready for requests."))
     add("GET", "/health/live", live, openapi.probe("Says whether the server is making progress."))
     for wire in WIRE_FORMATS:

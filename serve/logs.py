@@ -30,7 +30,7 @@ log = logging.getLogger("hybrid.serve")
 
 AUDIT_VERSION = 1
 AUDIT_BACKLOG_BYTES = 64 << 20  # a line may hold a whole prompt
-PROBE_PATHS = frozenset({"/health", "/health/live", "/health/ready", "/ready"})
+PROBE_PATHS = frozenset({"/health", "/v1/health", "/health/live", "/health/ready", "/ready"})
 ROUTINE_PATHS = PROBE_PATHS | PAGE_PATHS | {"/metrics", MARKDOWN_PATH}  # logged only when refused
 REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)  # a proxy's or a client's own id is kept if it is plain
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")

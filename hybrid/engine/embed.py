@@ -3,13 +3,11 @@
 import threading
 import time
 from collections.abc import Generator, Sequence
-from functools import partial
 
 import numpy as np
 
 from hybrid.events import Embedded, Event, Finished, Progress, Started
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.runner import Runner
 
 
 def embed(
@@ -25,9 +23,7 @@ def embed(
                 return
             chunk = tokens[at : at + runner.backend.max_rows]
             try:
-                hidden = runner._call(
-                    "in prefill", partial(Runner.hidden_states, tokens=chunk), rows=len(chunk)
-                )
+                hidden = runner.hidden_states(chunk)
             except StateLost:  # the runner is now empty, and on the CPU
                 continue
             total = hidden.sum(0, np.float64) + (total if at and runner.config.pooling == "mean" else 0)

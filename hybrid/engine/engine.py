@@ -14,6 +14,7 @@ from hybrid.engine.choice import ChoiceWriter
 from hybrid.engine.decode import decode
 from hybrid.engine.draft import Drafting
 from hybrid.engine.embed import embed
+from hybrid.engine.lines import LinesWriter
 from hybrid.engine.mutex import Mutex
 from hybrid.engine.prefill import Prefiller
 from hybrid.events import Event, Finished, Piece, Started
@@ -24,6 +25,7 @@ from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd, Prepared
+from hybrid.text.infill import LinesRequest
 
 
 class Engine:
@@ -122,7 +124,8 @@ class Engine:
             start = time.perf_counter()
             if rewind and index:
                 rewind()
-            writer = ChoiceWriter(prepared, index, tokenizer, self._front_end.prompter.tool_format)
+            kind = LinesWriter if isinstance(request, LinesRequest) else ChoiceWriter
+            writer = kind(prepared, index, tokenizer, self._front_end.prompter.tool_format)
             self.drafting.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
             accepted, rejected = yield from decode(prefiller, self.drafting, writer, logits, cancel)
             decode_seconds = time.perf_counter() - start

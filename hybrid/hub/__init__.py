@@ -47,7 +47,13 @@ def with_draft_head(weights: Weights, settings: Settings) -> Weights:
         return weights
     if settings.draft not in DRAFT_MODES:
         file = read_model(resolve(settings.draft, settings.offline))
-        return with_head_file(weights, file) if is_head_file(file) else weights
+        if not is_head_file(file):
+            return weights
+        if settings.draft_backend is not None or settings.draft_device is not None:
+            raise UsageError(
+                "an MTP head runs with its model, so --draft-backend and --draft-device cannot apply"
+            )
+        return with_head_file(weights, file)
     return (
         with_nearby_head(weights) if settings.draft in ("auto", "mtp") and not weights.config.mtp else weights
     )

@@ -18,7 +18,7 @@ FLOAT32 = np.finfo(np.float32)
 
 # Keys that change nothing for text, or only qualify one that is read or refused.
 HARMLESS = re.compile(
-    r"vision[._].*|.*_token_id|vocab_size|feed_forward_length|full_attention_interval"
+    r"vision[._].*|.*_token_id|vocab_size|normalize_embeddings|feed_forward_length|full_attention_interval"
     r"|attention\.layer_norm_epsilon"
     r"|(rope\.)?mrope_\w+|rope\.(dimension_sections|section_order)"
     r"|rope\.scaling\.(original_context_length|finetuned|yarn_beta_\w+)"

@@ -144,6 +144,9 @@ class FallbackRunner:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
         return self._call(stage, lambda runner: runner.extend(tokens), rows=len(tokens))
 
+    def hidden_states(self, tokens: Sequence[int]) -> Floats:
+        return self._call("in prefill", lambda runner: runner.hidden_states(tokens), rows=len(tokens))
+
     def verify(self, tokens: Sequence[int]) -> Floats:
         logits = self._call("in decoding", lambda runner: runner.verify(tokens), rows=len(tokens))
         self._verified = list(tokens)

@@ -1,10 +1,23 @@
 """The protocols. Each module has its routes' handlers, an event encoder and an error shape."""
 
+from dataclasses import replace
+
 from hybrid.serve.failure import Failure
-from hybrid.serve.formats import anthropic, apr, chat, completions, embeddings, ollama, openai, responses
+from hybrid.serve.formats import (
+    anthropic,
+    apr,
+    chat,
+    completions,
+    embeddings,
+    llama,
+    ollama,
+    openai,
+    responses,
+)
+from hybrid.serve.formats.wire import Wire
 from hybrid.serve.schemas.base import Reply
 
-WIRE_FORMATS = (
+WIRES = (
     chat.WIRE,
     completions.WIRE,
     responses.WIRE,
@@ -13,7 +26,17 @@ WIRE_FORMATS = (
     embeddings.OPENAI_WIRE,
     embeddings.OLLAMA_WIRE,
     apr.WIRE,
+    llama.WIRE,
 )
+
+
+def without_version(wire: Wire) -> Wire:
+    """Adds a protocol's routes without `/v1`, for a base address that lacks it. `/models` is apr's too."""
+    routes = (replace(route, path=route.path.removeprefix("/v1")) for route in wire.routes)
+    return replace(wire, routes=(*wire.routes, *(route for route in routes if route.path != "/models")))
+
+
+WIRE_FORMATS = tuple(without_version(wire) if wire.name == "OpenAI" else wire for wire in WIRES)
 
 
 def error_body(path: str, failure: Failure) -> Reply:

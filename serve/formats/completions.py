@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid.events import Event, Finished, PromptScored, Score, Started, Text, Token
-from hybrid.serve.formats import openai
+from hybrid.serve.formats import openai, shared
 from hybrid.serve.formats.encoder import token_text
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas.base import Body
@@ -25,12 +25,18 @@ Scored = tuple[int, Score | None]  # a prompt's first token has no score
 
 
 def complete(body: CompletionRequest, session: Session) -> Generation:
-    """Continues one or more prompts."""
+    """Continues one or more prompts, or fills the gap between each and `suffix`."""
     logprobs = (0 if body.logprobs else None) if isinstance(body.logprobs, bool) else body.logprobs
     scored = logprobs is not None
     names: dict[str, str] = {}
     request = replace(openai.generation(body, names), logprobs=logprobs, prompt_logprobs=body.echo and scored)
     requests = [replace(request, prompt=prompt) for prompt in prompts(body, body.prompt)]
+    if body.suffix:
+        body.refuse(echo=False)
+        if not all(isinstance(each.prompt, str) for each in requests):
+            raise body.error("suffix", "needs the prompt as text, not as token ids")
+        layout = shared.infill(session, "suffix")
+        requests = [layout.apply(each, str(each.prompt), body.suffix) for each in requests]
     return Generation(requests, Completions(session, body, scored), names)
 
 

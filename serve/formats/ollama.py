@@ -1,5 +1,6 @@
 """Ollama's API: chat and generate as lines of JSON, and the routes that describe the models."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import UTC, datetime, timedelta
 
+from hybrid.errors import HybridError
 from hybrid.events import Event, Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
 from hybrid.request import Json, Request
@@ -42,15 +44,17 @@ def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Loadi
 
 def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Loading:
     """Answers one prompt, through the chat template unless `raw` is true."""
-    if body.raw:
+    if body.raw or body.suffix:
         body.refuse(images=None)
     request, encoder = generation(body), Ollama(session, body.stream, chat=False)
-    if not body.prompt and not body.images:
+    if not (body.prompt or body.images or body.suffix):
         return encoder.loaded(body.keep_alive)
-    if body.raw:
+    if body.raw or body.suffix:
         body.refuse(system=None)
         body.ignore("think")  # there is no template for it to act on
         request = replace(request, prompt=body.prompt, thinking=None, reasoning_effort=None)
+        if body.suffix:
+            request = shared.infill(session, "suffix").apply(request, body.prompt, body.suffix)
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
         question = {"role": "user", "content": body.prompt or "", "images": body.images}
@@ -247,10 +251,18 @@ def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
         template=template,
         details=details(facts),
         model_info=info,
-        capabilities=[name for name, mark in marks.items() if mark in template],
+        capabilities=[name for name, mark in marks.items() if mark in template] + inserts(session),
         modified_at=facts.modified.isoformat(),
         system=session.preset.system or None,
     )
+
+
+def inserts(session: Session) -> list[str]:
+    """Lists Ollama's capability of filling in the middle, if the model has it."""
+    with contextlib.suppress(HybridError):
+        shared.infill(session, "suffix")
+        return [] if session.config.pooling else ["insert"]
+    return []
 
 
 def version(body: Empty, served: Models) -> schema.Version:

@@ -7,6 +7,8 @@ from typing import Any
 from hybrid.request import Constraint, Json, Sampling
 from hybrid.serve.schemas.base import Body, Other
 from hybrid.serve.schemas.shared import ChatTool, SamplingFields
+from hybrid.session import Session
+from hybrid.text.infill import Infill
 
 MAX_COUNTED = 1 << 20  # tokens that a route which only counts will go to
 NO_LIMIT = 2**31 - 1  # tokens; more than any context holds, and unlike None it overrides a server's default
@@ -50,6 +52,10 @@ def top_logprobs(body: Body, top: int | None, wanted: bool | None) -> int | None
     if top and wanted is False:
         raise body.error("top_logprobs", "needs logprobs to be true")
     return top or (0 if wanted else None)
+
+
+def infill(session: Session, field: str) -> Infill:
+    return Infill(session.weights.file.metadata, session.tokenizer, session.context_length, field)
 
 
 def json_constraint(schema: Json | None = None) -> Constraint:

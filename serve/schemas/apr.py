@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Reply, Strings, spelt
+from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Reply, Strings, omitted, spelt
+from hybrid.serve.schemas.chat import ModelList
 from hybrid.serve.schemas.health import Placement
 from hybrid.serve.schemas.shared import SamplingFields
 
@@ -13,18 +14,32 @@ class AprRequest(Body):
     model_id: str | None = spelt("model_id", "model")
 
 
-class GenerateRequest(SamplingFields, AprRequest):
+class GenerateFields(SamplingFields, AprRequest):
     UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingFields.UNSUPPORTED | {"n": 1}
 
-    prompt: Annotated[str | Items[Integer], OneOf()]
     max_tokens: Integer = 50
     stop: Strings | None = None
     strategy: Literal["greedy", "top_k", "top_p"] | None = None
     stream: Any = Field(default=None, description="The route decides; this can only agree with it.")
 
 
+class GenerateRequest(GenerateFields):
+    prompt: Annotated[str | Items[Integer], OneOf()]
+
+
+class BatchGenerateRequest(GenerateFields):
+    prompts: Items[str]
+
+
 class TokenizeRequest(AprRequest):
-    text: str
+    text: str | None = spelt("text", "content")
+    add_special: bool = Field(default=False, description="Starts with the BOS token, if the model uses one.")
+    parse_special: bool = Field(default=True, description="Reads a control token's text as that token.")
+    with_pieces: bool = Field(default=False, description="Gives `tokens` as ids with their texts.")
+
+
+class BatchTokenizeRequest(AprRequest):
+    texts: Items[str]
 
 
 class DetokenizeRequest(AprRequest):
@@ -51,9 +66,37 @@ class DoneEvent(Reply):
     num_generated: int
 
 
+class BatchGenerated(Reply):
+    results: list[Generated]
+
+
+class TokenPiece(Reply):
+    id: int
+    piece: str | list[int] = Field(description="Bytes, where the token holds part of a character.")
+
+
 class Tokenized(Reply):
     token_ids: list[int]
     num_tokens: int
+    tokens: list[int] | list[TokenPiece] | None = omitted()  # for llama.cpp's clients, which send `content`
+
+
+class BatchTokenized(Reply):
+    results: list[Tokenized]
+
+
+class AprModel(Reply):
+    id: str
+    name: str
+    description: str
+    format: Literal["gguf"] = "gguf"
+    loaded: bool
+
+
+class AprModels(ModelList):
+    """OpenAI's list, with apr's beside it."""
+
+    models: list[AprModel]
 
 
 class Detokenized(Reply):

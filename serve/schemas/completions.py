@@ -1,6 +1,6 @@
 """Models of OpenAI's text completions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -20,9 +20,8 @@ Prompts = Annotated[str | Items[Integer] | Items[str] | Items[Items[Integer]], O
 
 
 class CompletionRequest(ChoicesRequest):
-    UNSUPPORTED: ClassVar[dict[str, Any]] = ChoicesRequest.UNSUPPORTED | {"suffix": None}
-
     prompt: Prompts = Field(description="Text, token ids, or a list of either.")
+    suffix: str = Field(default="", description="The text that follows the reply.")
     echo: bool = False
     logprobs: Annotated[Integer | bool, OneOf()] | None = None
 

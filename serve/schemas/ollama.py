@@ -83,10 +83,11 @@ class OllamaChatRequest(OllamaRequest):
 
 
 class OllamaGenerateRequest(OllamaRequest):
-    UNSUPPORTED: ClassVar[dict[str, Any]] = dict.fromkeys(("suffix", "template", "context"))
+    UNSUPPORTED: ClassVar[dict[str, Any]] = dict.fromkeys(("template", "context"))
 
     prompt: str = ""
     system: str | None = None
+    suffix: str = Field(default="", description="The text that follows the reply. No template applies.")
     raw: bool = False
     images: Images = None
 

@@ -1,0 +1,124 @@
+"""Today's models on a mock hub: aliases, revisions, early refusals and MTP heads in files of their own."""
+
+import numpy as np
+import pytest
+
+import hybrid
+from hybrid import hub
+from hybrid.errors import ModelError, NetworkError
+from hybrid.hub import names, store
+from hybrid.modelfile.header import read_gguf
+from tests.hybrid.test_hub import listed, mock  # noqa: F401
+from tests.mock_hub import COMMIT
+from tests.models import build, rewrite, tensor, write
+
+PLAIN, WITH_HEAD = "unsloth/Qwen3.5-4B-GGUF", "unsloth/Qwen3.5-4B-MTP-GGUF"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """A model without its MTP head, and that head as llama.cpp's converter writes it."""
+    folder = tmp_path_factory.mktemp("published")
+    whole = read_gguf(build(folder, mtp=True).path)
+    head = {name: t for name, t in whole.tensors.items() if name.startswith("blk.4.") or "blk." not in name}
+    trunk = {name: t for name, t in whole.tensors.items() if not name.startswith("blk.4.")}
+    return write(folder / "m.gguf", whole.metadata, trunk), write(folder / "head.gguf", whole.metadata, head)
+
+
+@pytest.fixture
+def repos(mock):  # noqa: F811
+    return mock
+
+
+@pytest.mark.parametrize(
+    ("alias", "expected"),
+    [
+        ("qwen3.8", "unsloth/Qwen3.8-27B-GGUF:Q4_K_M"),
+        ("qwen3.8:ud-iq2_m", "unsloth/Qwen3.8-27B-GGUF:UD-IQ2_M"),
+        ("qwen3.6:latest", "unsloth/Qwen3.6-35B-A3B-MTP-GGUF:Q4_K_M"),
+        ("Qwen3.5:4B-q8_0", "unsloth/Qwen3.5-4B-MTP-GGUF:Q8_0"),
+        ("qwen3.5:122b-bf16", "unsloth/Qwen3.5-122B-A10B-MTP-GGUF:BF16"),
+        ("qwen3-embedding", "Qwen/Qwen3-Embedding-0.6B-GGUF:Q8_0"),
+        ("qwen3.8:4b", "None"),
+    ],
+)
+def test_an_alias_may_leave_out_the_size_and_give_a_quantisation(alias, expected):
+    assert str(names.parse(alias)) == expected
+
+
+def test_a_new_download_has_the_head_and_an_earlier_one_stays_in_use(repos):
+    repos.repos[PLAIN] = {"m-Q4_K_M.gguf": b"old", "m-Q8_0.gguf": b"old"}
+    repos.repos[WITH_HEAD] = {"m-Q4_K_M.gguf": b"new", "m-Q8_0.gguf": b"new"}
+    hub.resolve(f"{PLAIN}:Q4_K_M")
+    assert [hub.resolve(name).read_bytes() for name in ("qwen3.5:4b", "qwen3.5:4b-q8_0")] == [b"old", b"new"]
+    assert set(listed()) == {"qwen3.5:4b", "qwen3.5:4b-q8_0"}
+    assert hub.remove("qwen3.5:4b") == hub.remove("qwen3.5:4b-q8_0") == 3 and not listed()
+
+
+def test_a_refused_alias_suggests_other_sources(repos):
+    with pytest.raises(NetworkError, match=r"HF_ENDPOINT.*local GGUF.*ollama://") as caught:
+        hub.resolve("qwen3.6")
+    assert "check the name" not in str(caught.value)
+
+
+def test_drafters_are_not_taken_for_models():
+    published = [f"{kind}-M-Q8_0.gguf" for kind in ("dflash", "eagle3", "dspark", "MTP/mtp")]
+    assert names.models_among([*published, "M-MTP-Q8_0.gguf"]) == ["M-MTP-Q8_0.gguf"]
+
+
+def test_a_head_comes_with_its_model_drafts_for_it_and_goes_with_it(repos, files):
+    model, head = (path.read_bytes() for path in files)
+    repos.repos["org/m"] = {"M-Q8_0.gguf": model, "MTP/mtp-M-Q4_0.gguf": head, "mtp-Other-Q4_0.gguf": b""}
+    with hybrid.load("org/m:Q8_0", gpu=False, threads=1, cache_disk=0) as session:
+        assert "mtp" in session.drafting["drafters"]
+    assert hub.remove("org/m:Q8_0") == len(model) + len(head)
+
+
+def test_draft_takes_a_heads_file_which_is_no_model(files):
+    def reply(draft):
+        with hybrid.load(files[0], gpu=False, threads=1, cache_disk=0, draft=draft) as session:
+            return session.generate("the", max_tokens=12, temperature=0).token_ids, session.drafting[
+                "drafters"
+            ]
+
+    assert reply(str(files[1])) == (reply("off")[0], ["mtp"])
+    with pytest.raises(ModelError, match="--draft"):
+        hybrid.load(files[1])
+    with pytest.raises(ModelError, match="does not go with demo"):
+        hybrid.load("demo", draft=str(files[1]))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("general.architecture", "gemma4"), ("tokenizer.ggml.model", "llama")]
+)
+def test_a_file_that_cannot_run_is_refused_from_its_header(repos, files, tmp_path, key, value):
+    def edit(metadata, tensors):
+        metadata[key], tensors["v.x"] = value, tensor(np.ones(2 << 20))
+
+    repos.repos["org/m"] = {"m-Q8_0.gguf": rewrite(files[0], tmp_path / "big", edit).read_bytes()}
+    repos.budget = 3 << 19
+    with pytest.raises(ModelError, match=f"^org/m/m-Q8_0.gguf .*not downloaded.*{value}"):
+        hub.resolve("org/m:Q8_0")
+    assert not store.files_in(store.root())
+
+
+def test_shards_come_from_one_revision_even_after_an_interruption(repos):
+    shards = [f"m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    repos.repos["org/m"], repos.budget = dict.fromkeys(shards, b"old"), 3
+    with pytest.raises(NetworkError):
+        hub.resolve("org/m:Q8_0")
+    repos.repos["org/m"], repos.budget = dict.fromkeys(shards, b"new"), None
+    folder = hub.resolve("org/m:Q8_0").parent
+    assert [(folder / shard).read_bytes() for shard in shards] == [b"new", b"new"]
+    assert all(COMMIT in path for _, path, _ in repos.requests if path.endswith(shards[1]))
+
+
+def test_a_file_at_a_commit_is_kept_apart_from_the_latest(repos):
+    repos.repos["org/m"] = {"m-Q8_0.gguf": b"old"}
+    address = f"https://huggingface.co/org/m/blob/{COMMIT}/m-Q8_0.gguf"
+    assert hub.resolve(address).read_bytes() == b"old"
+    assert all(f"/resolve/{COMMIT}/m-Q8_0.gguf" in path for _, path, _ in repos.requests)
+    repos.repos["org/m"] = {"m-Q8_0.gguf": b"new"}
+    assert hub.resolve("org/m:Q8_0").read_bytes() == b"new"
+    assert sorted(hub.resolve(name, offline=True).read_bytes() for name in listed()) == [b"new", b"old"]
+    assert hub.remove(address) == 3 and list(listed()) == ["org/m:Q8_0"]
