@@ -182,6 +182,12 @@ def prefer_huge_pages(zeros: memoryview, start: int, size: int) -> None:
             zeros.obj.madvise(mmap.MADV_HUGEPAGE, start, size)
 
 
+def trim_heap() -> None:
+    """Returns the C library's free memory to the system. glibc would keep it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def available() -> int:
     """Returns the bytes that this process can still allocate without swapping or passing a limit."""
     return max(0, min([physical(), *rlimit_rooms()]))

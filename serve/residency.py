@@ -1,10 +1,8 @@
 """Keeps models in memory: each loads on demand, and gives way when idle or least recently used."""
 
-import ctypes
 import gc
 import logging
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -224,5 +222,4 @@ def sweep() -> None:
     gc.collect()
     if frozen:
         gc.freeze()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)  # glibc keeps freed memory otherwise
+    host.trim_heap()

@@ -10,7 +10,7 @@ import hybrid
 MERGES = ["Ġ Ġ", "ĠĠ ĠĠ", "Ċ Ċ", "Ġ t", "h e", "Ġt he", "a a", "aa aa", "1 2", "12 3", ". Ċ", "e Ì", "' s"]
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKUP = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
-QWEN = (Path(hybrid.__file__).parent / "text" / "qwen35.jinja").read_text()
+QWEN = (Path(hybrid.__file__).parent / "text" / "qwen35.jinja").read_text("utf-8")
 
 
 def metadata(template=QWEN, **changes):

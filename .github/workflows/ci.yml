@@ -22,13 +22,32 @@ jobs:
     steps:
       - uses: actions/checkout@v6
         with: {persist-credentials: false}
+      - uses: mamba-org/setup-micromamba@v2  # for Windows' Python
       - run: .ci/run
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v6
+        with: {persist-credentials: false}
+      - uses: actions/setup-python@v6
+        with: {python-version: "3.12"}
+      - run: pip install -e ".[test]"
+        env: {HYBRID_REQUIRE_NATIVE: 1}
+      # Tests that need Debian's programs skip here, where with CI=true they would fail.
+      - run: CI=false pytest -n auto
+        shell: bash
 
   wheels:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     steps:
@@ -40,7 +59,7 @@ jobs:
       # The kernels are a plain shared library, so one wheel for each platform serves every Python.
       - run: cibuildwheel --output-dir dist
         env:
-          CIBW_BUILD: cp312-manylinux_* cp312-macosx_*
+          CIBW_BUILD: cp312-manylinux_* cp312-macosx_* cp312-win_amd64
           CIBW_ENVIRONMENT: HYBRID_REQUIRE_NATIVE=1
           CIBW_TEST_COMMAND: hybrid run demo Hello --backend cpu
       - uses: actions/upload-artifact@v6

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -30,7 +29,7 @@ CUDA_STUB_LIBRARY, CUDA_NO_DEVICE = 34, 100
 def card_present() -> bool:
     """Asks the NVIDIA driver, which honours CUDA_VISIBLE_DEVICES. Importing torch would take seconds."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = ctypes.CDLL(host.CUDA_DRIVER)
     except OSError:
         return False
     return driver.cuInit(0) not in (CUDA_STUB_LIBRARY, CUDA_NO_DEVICE)

@@ -1,6 +1,5 @@
 """Free memory, cores, locks and folders, on this system and on described ones."""
 
-import fcntl
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from hybrid import host
+from tests.systems import needs_posix
 
 MIB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -111,6 +111,7 @@ def test_threads_follow_physical_cores_affinity_and_quota(machine, monkeypatch, 
         ("darwin", {"HYBRID_HOME": "/mine"}, "/mine"),
     ],
 )
+@needs_posix("HOME")
 def test_the_home_folder_stays_where_users_have_it(monkeypatch, system, variables, expected):
     if system == "linux" != sys.platform:
         pytest.skip("platformdirs follows the real system")
@@ -123,6 +124,7 @@ def test_the_home_folder_stays_where_users_have_it(monkeypatch, system, variable
 
 
 def test_a_lock_keeps_out_the_flock_of_earlier_releases_until_it_is_released(tmp_path):
+    fcntl = pytest.importorskip("fcntl", reason="Windows has no fcntl")
     with (tmp_path / ".lock").open("w") as other:
         with host.lock(tmp_path / ".lock"), pytest.raises(BlockingIOError):
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -20,6 +20,7 @@ from hybrid.engine.mutex import Mutex
 from hybrid.events import Started
 from hybrid.reply import fold
 from tests.hybrid.test_session import GREETING, PATIENCE, STORY, load, until_token
+from tests.systems import changes_open_files, needs_posix
 
 DEMO = Path(hybrid.__file__).with_name("demo.gguf")
 
@@ -119,6 +120,7 @@ def test_leaving_an_async_loop_cancels_its_request_alone(session):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("moment", ["idle", "read-ahead", "stream"])
+@needs_posix("fork")
 def test_a_forked_child_can_use_the_session(moment, monkeypatch):
     reading, forked, parent = threading.Event(), threading.Event(), os.getpid()
 
@@ -180,7 +182,9 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "damage", [pytest.param(name, marks=[changes_open_files] * ("truncated" in name)) for name in DAMAGE]
+)
 def test_a_file_that_is_written_to_is_refused_by_name_also_in_mid_reply(tmp_path, damage):
     path = shutil.copy2(DEMO, tmp_path / "mine.gguf")
     with hybrid.load(path, gpu=False, threads=1, cache_disk=0) as session:
@@ -195,10 +199,11 @@ def test_a_file_that_is_written_to_is_refused_by_name_also_in_mid_reply(tmp_path
 def test_a_draft_models_file_is_watched_too(tmp_path):
     path = shutil.copy2(DEMO, tmp_path / "drafter.gguf")
     with load(draft=str(path)) as session, pytest.raises(hybrid.ModelError, match=r"drafter\.gguf"):
-        os.truncate(path, 0)
+        overwrite(path)
         session.chat("Hello")
 
 
+@changes_open_files
 def test_a_file_that_is_renamed_replaced_or_deleted_goes_on_working(tmp_path):
     path, other = shutil.copy2(DEMO, tmp_path / "mine.gguf"), tmp_path / "other"
     with hybrid.load(path, gpu=False, threads=1, cache_disk=0) as session:

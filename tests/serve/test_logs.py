@@ -2,7 +2,6 @@
 
 import json
 import logging
-import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +13,7 @@ from hybrid.errors import InferenceError, UsageError
 from hybrid.events import Finished, Progress, Started
 from hybrid.serve.logs import AuditLog, Formatter
 from tests.serve.servers import launched, local_client, serving, until
+from tests.systems import is_private
 
 ROUTE = "/v1/chat/completions"
 
@@ -133,7 +133,7 @@ def test_the_audit_log_has_a_private_line_for_each_request_and_no_text(server):
     assert first["completion_tokens"] == reply.json()["usage"]["completion_tokens"]
     assert (second["request_id"], second["reason"]) == (refusal.headers["x-request-id"], "invalid_request")
     assert "swordfish" not in server.audit.read_text()
-    assert stat.S_IMODE(server.audit.stat().st_mode) == 0o600
+    assert is_private(server.audit)
 
 
 def test_an_audit_log_that_breaks_warns_once_and_fails_no_request(server, caplog):

@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import os
-import resource
 import shutil
 import socket
 import subprocess
@@ -101,6 +100,8 @@ def test_silent_clients_are_dropped_but_not_those_that_wait_for_the_server(caplo
 
 
 def test_few_descriptors_silent_clients_and_unread_logs_leave_the_server_up_and_stoppable(tmp_path):
+    resource = pytest.importorskip("resource", reason="Windows has no resource")
+
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 

@@ -15,6 +15,7 @@ from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import Server, listen
 from tests.serve.protocols import bodies, frames
 from tests.serve.servers import PATIENCE, launched, local_client, serving, until
+from tests.systems import send
 
 ENDLESS = {"prompt": "Hello", "ignore_eos": True, "stream": True, "n": 128}
 
@@ -84,7 +85,7 @@ def test_sigterm_turns_readiness_off_finishes_the_queue_and_saves_the_cache(tmp_
     ):
         running = client.send(client.build_request("POST", "/v1/completions", json=ENDLESS), stream=True)
         with client.stream("POST", "/v1/completions", json=prompt | {"stream": True}) as queued:
-            process.send_signal(signal.SIGTERM)
+            send(process, signal.SIGTERM)
             until(lambda: client.get("/ready").status_code == 503)
             assert client.get("/health/live").status_code == 200
             assert client.post("/v1/completions", json=prompt).json()["error"]["code"] == "shutting_down"
@@ -103,7 +104,7 @@ def test_a_reply_that_outlasts_the_drain_ends_in_an_error(stop, drain):
         local_client(base_url=url) as client,
         client.stream("POST", "/v1/completions", json=ENDLESS) as response,
     ):
-        process.send_signal(stop)
+        send(process, stop)
         assert frames(response.read().decode())[-1]["error"]["code"] == "shutting_down"
         assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
         assert process.returncode == 0
@@ -129,7 +130,7 @@ def test_a_hung_forward_pass_cannot_keep_the_process_alive():
                 client.stream("POST", "/v1/completions", json=ENDLESS) as reply,
             ):
                 until(lambda: client.get("/health/live").status_code == 503)
-                process.send_signal(signal.SIGTERM)
+                send(process, signal.SIGTERM)
                 assert frames(reply.read().decode())[-1]["error"]["code"] == "shutting_down"
             assert process.wait(PATIENCE) == 8
         finally:

@@ -2,7 +2,6 @@
 
 import os
 import random
-import resource
 import shutil
 import threading
 import time
@@ -15,6 +14,7 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
 from tests import models
 from tests.hybrid.cache.rig import eventually, text
+from tests.systems import WINDOWS, is_private
 
 PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
 
@@ -99,8 +99,7 @@ def test_a_checkpoint_too_large_for_memory_goes_straight_to_disk(rig, saved):
 
 
 def test_files_are_private_and_counted_and_cleared(folder, saved):
-    assert folder.stat().st_mode & 0o777 == 0o700
-    assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
+    assert all(map(is_private, [folder, *folder.iterdir()]))
     total = sum(sizes(folder).values())
     assert disk_info() == {"path": str(folder), "bytes": total, "checkpoints": 3, "segments": 2, "models": 1}
     (folder / "notes.txt").write_text("not ours")
@@ -185,7 +184,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(rig, folder, caplog):
     assert len(caplog.records) == 1 and "Not a directory" in caplog.text
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
+@pytest.mark.skipif(WINDOWS or os.geteuid() == 0, reason="a folder's mode stops neither Windows nor root")
 def test_a_read_only_folder_is_still_read(rig, folder, saved, caplog):
     folder.chmod(0o500)
     one = rig()
@@ -196,6 +195,7 @@ def test_a_read_only_folder_is_still_read(rig, folder, saved, caplog):
 
 
 def test_a_write_that_runs_out_of_room_leaves_no_part_behind(rig, folder, caplog):
+    resource = pytest.importorskip("resource", reason="Windows has no resource")
     one, limits = rig(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
     try:

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import re
 import select
 import signal
@@ -17,6 +16,7 @@ from hybrid.cli.editor import Completions
 from hybrid.events import Reasoning, Text
 from hybrid.session import Session
 from tests.serve.servers import local_client, serving
+from tests.systems import is_private
 
 GREETING = "Hello! How can I help you today?"
 
@@ -69,7 +69,7 @@ def test_a_failed_line_loses_nothing(hybrid, asked):
 def test_a_saved_chat_resumes_from_the_cache(hybrid, asked):
     system = " ".join(map(str, range(300)))
     hybrid("chat", "demo", "--system", system, "--thinking", "off", stdin="Hello\n/save 'a b'\n/save a b")
-    assert Path("a b").stat().st_mode & 0o077 == 0
+    assert is_private(Path("a b"))
     saved = json.loads(Path("a b").read_text())
     assert (saved["version"], [m["content"] for m in saved["messages"]]) == (1, [system, "Hello", GREETING])
 
@@ -95,7 +95,7 @@ def test_continue_resumes_the_last_chat_with_its_model_from_the_cache(hybrid, as
     cached = int(result.err.split(" cached")[0].rpartition("(")[2])
     assert len(asked[-1].prompt.tokens) - cached < 64
     (path,) = saved.folder().iterdir()
-    assert (path.stat().st_mode | path.parent.stat().st_mode) & 0o077 == 0
+    assert is_private(path) and is_private(path.parent)
 
 
 def test_resume_lists_the_chats_and_takes_a_number(hybrid, asked):
@@ -225,6 +225,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(hybrid, asked, monkeypatch, sto
 
 
 def test_run_without_a_prompt_is_a_chat_with_pasting_history_and_dimmed_reasoning(tmp_path):
+    pty = pytest.importorskip("pty", reason="Windows has no pty")
     ours, theirs = pty.openpty()
     env = os.environ | {
         "HYBRID_HOME": str(tmp_path),

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from hybrid.serve.options import ServeOptions
 from hybrid.settings import Settings
 from hybrid.version import __version__
 from tests import models
+from tests.systems import needs_posix
 
 COMMAND = [sys.executable, "-m", "hybrid"]
 
@@ -102,6 +102,7 @@ def test_a_plan_says_what_it_leaves_out(hybrid, flag, word):
     assert word in hybrid("serve", "plan", "demo", flag).err and not hybrid("serve", "plan", "demo").err
 
 
+@needs_posix("FIFOs")
 def test_convert_destroys_no_pipe_and_no_link(hybrid, tmp_path):
     folder = models.build(tmp_path / "tiny").folder
     os.mkfifo("pipe")
@@ -132,6 +133,7 @@ def test_sizes(text, size):
 
 
 def test_text_cannot_drive_a_terminal_but_reaches_a_file_exactly(tmp_path):
+    pty = pytest.importorskip("pty", reason="Windows has no pty")
     text = "[bold]\x1b]0;title\x07\x9b2J\rover\b\t日本"
     ours, theirs = pty.openpty()
     with open(ours, "rb", 0) as screen, open(theirs, "w", encoding="utf-8") as tty:

@@ -9,6 +9,7 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
+from tests.systems import needs_posix
 
 TOKENS = np.random.default_rng(0).integers(700, size=600).tolist()
 
@@ -59,6 +60,7 @@ def test_logits_that_are_not_finite_are_an_error_and_the_next_sequence_is_right(
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@needs_posix("fork")
 def test_a_forked_child_can_use_and_close_its_parents_runner():
     runner = open_demo(threads=4)
     runner.advance(TOKENS[:30])
