@@ -107,6 +107,7 @@ class Album:
 
     def _open(self, part: Any, where: str) -> Picture:
         source, detail = part, None
+        kind = (isinstance(part, Mapping) and part.get("type")) or "image"
         for _ in range(3):
             if isinstance(source, Mapping):
                 detail = detail or source.get("detail")
@@ -114,13 +115,15 @@ class Album:
         if detail not in DETAILS:
             raise RequestError(f"{where} has the detail {detail!a:.40}; it must be auto, low or high")
         if isinstance(source, str):
-            source = self._read(source, where)
+            source = self._read(source, where, kind)
         elif not is_picture(source):
-            raise RequestError(f"{where} holds no picture: send its data in base64, not a file's id")
+            raise RequestError(
+                f"{where} is {kind}, but holds no picture: send its data in base64, not a file's id"
+            )
         most = self.eyes.max_tokens
         return open_picture(source, min(most, LOW_DETAIL_TOKENS) if detail == "low" else most, where)
 
-    def _read(self, text: str, where: str) -> bytes | Path:
+    def _read(self, text: str, where: str, kind: str) -> bytes | Path:
         """Decodes a data URL or bare base64. Other text is a path, if the request allows paths."""
         if found := DATA_URL.match(text):
             if found[1].lower().startswith(("video/", "audio/")):
@@ -132,11 +135,13 @@ class Album:
         if self._open_paths and text.startswith("file://"):
             return Path(unquote(urlsplit(text).path))
         if URL.match(text):
-            raise RequestError(f"{where} is a URL, which is never fetched: send the picture's data in base64")
+            raise RequestError(
+                f"{where} is {kind} with a URL, which is never fetched: send the data in base64"
+            )
         if self._open_paths:
             return Path(text)
         raise RequestError(
-            f"{where} is not a PNG, JPEG, WebP, GIF or BMP file in base64, and a path is never opened"
+            f"{where} is {kind}, but holds no PNG, JPEG, WebP, GIF or BMP in base64; a path is never opened"
         )
 
 

@@ -352,7 +352,7 @@ def test_the_cache_is_saved_at_exit_without_close(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("failure", [MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")])
-@pytest.mark.parametrize("where", ["load_weights", "Engine", "FrontEnd"])
+@pytest.mark.parametrize("where", ["hub.load_weights", "Engine", "FrontEnd"])
 def test_running_out_of_memory_at_load_is_a_hybrid_error(monkeypatch, where, failure):
     monkeypatch.setattr(f"hybrid.session.{where}", mock.Mock(side_effect=failure))
     with pytest.raises(hybrid.HybridError, match="out of memory") as caught:

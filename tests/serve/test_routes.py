@@ -106,7 +106,7 @@ def test_ollama_describes_the_model(demo_url, client):
         "F16",
     )
     assert (running.digest, running.size_vram, running.context_length) == (listed.digest, 0, 16384)
-    assert shown.capabilities == ["completion", "tools", "thinking"]
+    assert shown.capabilities == ["completion", "tools", "thinking", "vision"]
     assert shown.modelinfo["qwen35.context_length"] == 16384
     assert shown.template == client.get("/props").json()["chat_template"] != ""
     assert all(part.isdigit() for part in client.get("/api/version").json()["version"].split("."))
