@@ -41,5 +41,5 @@ def whole_parser() -> ArgumentParser:
             declare(parser)
         for action in parser._actions:
             if action.metavar in ("FILE", "SRC", "OUT", "MODEL"):
-                action.complete = MODEL if action.metavar == "MODEL" else shtab.FILE
+                vars(action)["complete"] = MODEL if action.metavar == "MODEL" else shtab.FILE
     return root

@@ -82,6 +82,10 @@ def shape_rows(c: dict[str, Any]) -> dict[str, str]:
         "context": f"{c['context_length']} tokens",
         "vocabulary": str(c["vocab"]),
     }
+    if c["yarn"]:
+        rows["context"] += f", by YaRN with a factor of {c['yarn']['factor']:g}"
+    if c["pooling"]:
+        rows["embeddings"] = f"of {c['hidden']} values, by {c['pooling']} pooling"
     if c["experts"]:
         rows["FFN"] = (
             f"{c['top_k']} of {c['experts']} experts of {c['expert_ffn']}, a shared one of {c['ffn']}"

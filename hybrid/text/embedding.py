@@ -78,4 +78,4 @@ class EmbeddingInputs:
 def unit_vector(embedded: Embedded, dimensions: int | None = None) -> Floats:
     """Returns the first `dimensions` values of an embedding, scaled to a length of 1."""
     vector = np.frombuffer(embedded.values, np.float32)[:dimensions]
-    return np.asarray(vector / max(np.linalg.norm(vector.astype(np.float64)), 1e-12), np.float32)
+    return np.asarray(vector / max(float(np.linalg.norm(vector.astype(np.float64))), 1e-12), np.float32)
