@@ -9,7 +9,9 @@ import hybrid
 from hybrid.engine.lines import LinesWriter
 from hybrid.events import Text
 from hybrid.hub import DEMO
-from hybrid.text.infill import LinesRequest
+from hybrid.modelfile.header import read_gguf
+from hybrid.text.infill import Infill, LinesRequest
+from hybrid.text.tokenizer import Tokenizer
 from tests.models import rewrite
 from tests.serve.servers import local_client, serving
 
@@ -138,3 +140,16 @@ def test_models_are_listed_for_openai_and_for_apr(client):
 
 def test_health_answers_under_v1_too(client):
     assert client.get("/v1/health").json()["status"] == "ok"
+
+
+def test_qwens_tokens_are_found_by_their_texts_and_other_files_come_first():
+    metadata = dict(read_gguf(DEMO).metadata)
+    added = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
+    metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], *added]
+    metadata["tokenizer.ggml.token_type"] = np.append(metadata["tokenizer.ggml.token_type"], [3] * 5)
+    tokenizer = Tokenizer(metadata)
+    request = Infill(metadata, tokenizer, 99, "suffix").apply(LinesRequest(), "a", "b", [("c.py", "c\n")])
+    assert tokenizer.decode(request.prompt) == (
+        "<|repo_name|>project\n<|file_sep|>c.py\nc\n<|file_sep|>filename\n"
+        "<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"
+    )
