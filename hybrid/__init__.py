@@ -16,6 +16,7 @@ from hybrid.errors import (
     UsageError,
 )
 from hybrid.events import (
+    Embedded,
     Finished,
     Progress,
     PromptScored,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Constraint",
     "ContextLengthError",
+    "Embedded",
     "Finished",
     "HybridError",
     "ModelError",

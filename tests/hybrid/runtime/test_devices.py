@@ -19,7 +19,7 @@ def demo():
 def test_without_the_library_auto_warns_and_cpu_is_refused(demo, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(abi, "__file__", str(tmp_path / "abi.py"))
     assert open_host_backend(demo, Settings()).name == "numpy"
-    assert "slow path" in caplog.text and "compiler" in caplog.text
+    assert "slow path" in caplog.text and "not built; to see why, reinstall" in caplog.text
     with pytest.raises(BackendError, match="not built"):
         open_host_backend(demo, Settings(backend="cpu"))
 

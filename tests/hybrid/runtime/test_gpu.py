@@ -94,7 +94,8 @@ def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny):
 
 
 def test_drafts_fit_a_graph_unless_asked_otherwise_or_on_the_cpu():
-    weights, runner = SimpleNamespace(config=SimpleNamespace(mtp=False)), SimpleNamespace(on_triton=True)
+    weights = SimpleNamespace(config=SimpleNamespace(mtp=False), head_file=None)
+    runner = SimpleNamespace(on_triton=True)
     default, asked, off = draftings = [
         Drafting(weights, Settings(**chosen)) for chosen in ({}, {"draft_max": 20}, {"draft": "off"})
     ]
