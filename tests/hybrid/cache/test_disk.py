@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from hybrid.cache import backlog, disk_clear, disk_info, identity, plan, records
+from hybrid.cache import backlog, disk_clear, disk_info, identity, plan, records, writer
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
 from tests import models
@@ -26,11 +26,14 @@ def every_prompt_is_costly(monkeypatch):
 
 
 @pytest.fixture
-def saved(rig):
+def saved(rig, monkeypatch):
     """The logits of a prompt that a process has read, and saved on closing."""
-    one = rig()
-    one.ask(PROMPT, BOUNDARIES)
-    one.close()
+    with monkeypatch.context() as patch:
+        # The writer's thread may write the last checkpoint first, which makes one segment of the two.
+        patch.setattr(writer.DiskWriter, "wake", lambda self: None)
+        one = rig()
+        one.ask(PROMPT, BOUNDARIES)
+        one.close()
     return one.logits
 
 
