@@ -1,7 +1,7 @@
 """Implements the verbs that fetch, describe, convert and delete models. None of them loads one."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from hybrid import hub
 from hybrid.cli import flags, terminal
@@ -9,7 +9,7 @@ from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.hub.names import tower_beside
 from hybrid.modelfile.describe import describe, report
-from hybrid.modelfile.weights import Weights, read_weights
+from hybrid.modelfile.weights import Weights
 from hybrid.runtime import fallback, footprint
 from hybrid.runtime.devices import allows_card, wants_card, warn_of_gpu_settings
 from hybrid.runtime.placement import Needs, Placement, first_context, place
@@ -48,8 +48,9 @@ def inspect(args: Namespace) -> None:
 
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
-    file, tower = hub.peek_with_tower(args.model, settings)
-    weights = read_weights(file)
+    weights, tower = hub.peek_weights(args.model, settings)
+    if weights.head_file:  # which drafts as one in the model's file does
+        settings = replace(settings, draft="mtp")
     placement = planned_placement(weights, settings, footprint.tower_bytes(tower, settings))
     needs = footprint.plan(weights, settings, tower, placement)
     if settings.draft not in DRAFT_MODES:

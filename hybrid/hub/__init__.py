@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +26,7 @@ __all__ = [
     "load",
     "local_models",
     "peek",
+    "peek_weights",
     "peek_with_tower",
     "pull",
     "remove",
@@ -41,12 +44,16 @@ def load(model: str, settings: Settings) -> tuple[Weights, TowerWeights | None]:
     return with_draft_head(weights, settings), find_tower(weights.file, settings)
 
 
-def with_draft_head(weights: Weights, settings: Settings) -> Weights:
-    """Adds an MTP head from a file of its own: the one that `draft` names, or the model's own."""
+def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = None) -> Weights:
+    """Adds an MTP head from a file of its own: the one that `draft` names, or the model's own.
+
+    With `peeked`, the place of a model that was only peeked at, the head is not downloaded either.
+    """
     if weights.head_file or weights.config.pooling:
         return weights
     if settings.draft not in DRAFT_MODES:
-        file = read_model(resolve(settings.draft, settings.offline))
+        draft, offline = settings.draft, settings.offline
+        file = peek(draft, offline) if peeked else read_model(resolve(draft, offline))
         if not is_head_file(file):
             return weights
         if settings.draft_backend is not None or settings.draft_device is not None:
@@ -54,9 +61,9 @@ def with_draft_head(weights: Weights, settings: Settings) -> Weights:
                 "an MTP head runs with its model, so --draft-backend and --draft-device cannot apply"
             )
         return with_head_file(weights, file)
-    return (
-        with_nearby_head(weights) if settings.draft in ("auto", "mtp") and not weights.config.mtp else weights
-    )
+    if settings.draft in ("auto", "mtp") and not weights.config.mtp:
+        return with_nearby_head(weights, peeked or weights.file.paths[0])
+    return weights
 
 
 def resolve(model: str, offline: bool = False, images: bool = False) -> Path:
@@ -109,26 +116,42 @@ def peek(model: str, offline: bool = False) -> ModelFile:
 
 def peek_with_tower(model: str, settings: Settings) -> tuple[ModelFile, TowerWeights | None]:
     """Does as `peek`, for the model and for the tower that `load` would find."""
+    with peeking(model, settings) as (file, tower, _):
+        return file, tower
+
+
+def peek_weights(model: str, settings: Settings) -> tuple[Weights, TowerWeights | None]:
+    """Gives what `load` would, a separate MTP head included, from the headers alone."""
+    with peeking(model, settings, head=True) as (file, tower, path):
+        return with_draft_head(read_weights(file), settings, path), tower
+
+
+@contextmanager
+def peeking(
+    model: str, settings: Settings, head: bool = False
+) -> Iterator[tuple[ModelFile, TowerWeights | None, Path]]:
+    """Gives the headers of a model and its tower, and where the first lies while the context lasts."""
     place, images = where(model), settings.images and settings.mmproj is None
     path = place if isinstance(place, Path) else store.on_disk(place)
     if path and not path.is_dir():
-        return (file := read_model(path)), find_tower(file, settings)
+        yield (file := read_model(path)), find_tower(file, settings), path
+        return
     from hybrid.convert import preview, preview_tower
     from hybrid.hub import remote
 
     with tempfile.TemporaryDirectory() as scratch:  # a mapping outlives its file's name
         if isinstance(place, Name):
-            path = path or remote.fetch_headers(place, settings.offline, Path(scratch), images)
+            path = path or remote.fetch_headers(place, settings.offline, Path(scratch), images, head)
         assert path
         name = Path(place.repo).name if isinstance(place, Name) else None
         file = preview(path, Path(scratch, "preview"), name) if path.is_dir() else read_model(path)
         if path.is_dir() and images:
             preview_tower(path, Path(scratch, "mmproj.gguf"), name)
         tower = find_tower(file, settings)
-    label = Path(model.removeprefix("hf://"))
-    if tower and settings.mmproj is None:
-        tower = replace(tower, file=replace(tower.file, paths=(label,)))
-    return replace(file, paths=(label,) * len(file.paths)), tower
+        label = Path(model.removeprefix("hf://"))
+        if tower and settings.mmproj is None:
+            tower = replace(tower, file=replace(tower.file, paths=(label,)))
+        yield replace(file, paths=(label,) * len(file.paths)), tower, file.paths[0]
 
 
 def where(model: str) -> Path | Name:

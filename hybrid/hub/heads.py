@@ -24,10 +24,10 @@ def head_near(model: Path) -> Path | None:
     return None
 
 
-def with_nearby_head(weights: Weights) -> Weights:
+def with_nearby_head(weights: Weights, model: Path) -> Weights:
     """Adds the head that came with the model. A faulty one gets a warning, since it changes no output."""
     try:
-        if path := head_near(weights.file.paths[0]):
+        if path := head_near(model):
             return with_head_file(weights, read_model(path))
     except HybridError as error:
         log.warning("an MTP draft head is not used: %s", error)

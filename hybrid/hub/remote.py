@@ -159,7 +159,7 @@ def lacks_head(model: Path) -> bool:
     return False
 
 
-def fetch_headers(name: Name, offline: bool, folder: Path, images: bool) -> Path:
+def fetch_headers(name: Name, offline: bool, folder: Path, images: bool, head: bool) -> Path:
     """Writes the model's files into `folder`, with zeros after their headers."""
     with online(name, offline):
         repo, files = locate(name)
@@ -168,10 +168,13 @@ def fetch_headers(name: Name, offline: bool, folder: Path, images: bool) -> Path
         if "config.json" in files:
             return folder
         first = next(iter(files))
-        may_see = images and lacks_tower(folder / first)
-        if may_see and (tower := names.choose_tower(first, download.list_files(repo))):
-            beside = (folder / first).with_name(Path(tower).name)
-            download.fetch_start(download.locate(repo, tower), beside, has_header)
+        for wanted, choose in (
+            (images and lacks_tower(folder / first), names.choose_tower),
+            (head and lacks_head(folder / first), names.choose_head),
+        ):
+            if wanted and (companion := choose(first, download.list_files(repo))):
+                beside = (folder / first).with_name(Path(companion).name)
+                download.fetch_start(download.locate(repo, companion), beside, has_header)
     return folder / first
 
 

@@ -1,10 +1,13 @@
 """Today's models on a mock hub: aliases, revisions, early refusals and MTP heads in files of their own."""
 
+import json
+
 import numpy as np
 import pytest
 
 import hybrid
 from hybrid import hub
+from hybrid.cli import main
 from hybrid.errors import ModelError, NetworkError
 from hybrid.hub import names, store
 from hybrid.modelfile.header import read_gguf
@@ -72,6 +75,24 @@ def test_a_head_comes_with_its_model_drafts_for_it_and_goes_with_it(repos, files
     with hybrid.load("org/m:Q8_0", gpu=False, threads=1, cache_disk=0) as session:
         assert "mtp" in session.drafting["drafters"]
     assert hub.remove("org/m:Q8_0") == len(model) + len(head)
+
+
+def test_the_plan_counts_a_head_in_its_own_file_as_one_in_the_models(repos, files, tmp_path, capsys):
+    def plan(*arguments):
+        assert main(["serve", "plan", *map(str, arguments), "--json", "--no-gpu"]) == 0
+        out, warnings = capsys.readouterr()
+        assert not warnings
+        return [json.loads(out)[key] for key in ("weights", "kv")]
+
+    whole = plan(build(tmp_path, mtp=True).path)
+    assert all(less < more for less, more in zip(plan(files[0]), whole, strict=True))
+    assert plan(files[0], "--draft", files[1]) == whole
+    repos.repos["org/m"] = {
+        "M-Q8_0.gguf": files[0].read_bytes(),
+        "MTP/mtp-M-Q4_0.gguf": files[1].read_bytes(),
+    }
+    assert plan("org/m:Q8_0") == whole and not listed()
+    assert plan(hub.resolve("org/m:Q8_0")) == whole
 
 
 def test_draft_takes_a_heads_file_which_is_no_model(files):
