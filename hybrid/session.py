@@ -189,6 +189,10 @@ class Session:
         return self._open.weights
 
     @property
+    def tower(self) -> TowerWeights | None:
+        return self._open.tower
+
+    @property
     def backend(self) -> str:
         return self._whereabouts.backend
 

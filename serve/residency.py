@@ -17,6 +17,7 @@ from hybrid.serve.failure import Failure
 from hybrid.serve.models import Model, Models
 from hybrid.session import Session
 from hybrid.settings import DRAFT_MODES
+from hybrid.vision.tower import KEPT_BYTES
 
 log = logging.getLogger("hybrid.serve")
 
@@ -41,6 +42,7 @@ class Residency:
         self._spare: Session | None = None  # the last unloaded session that a request has used
         self._sweep_at = math.inf
         self._longest: dict[Model, int] = {}  # the tokens that each loaded model's KV has grown to
+        self._seeing: set[Model] = set()  # the loaded models that have had a picture, and so hold their tower
         self._crowded: set[Model] = set()  # those that did not fit on the GPU beside others
 
     def open(self, model: Model) -> Session:
@@ -58,13 +60,14 @@ class Residency:
         self.wake()
         return session
 
-    def admit(self, model: Model, session: Session, tokens: int) -> None:
+    def admit(self, model: Model, session: Session, tokens: int, pictures: bool = False) -> None:
         """Readies a model to run a sequence of `tokens`, unloading others as far as memory needs it."""
         with self._moving:
             session.check_files()
             self.running = self.models.in_use = model
             if any(self._others(model)):
-                self._make_room(model, self._attempt(model, partial(self._need, model, session, tokens)))
+                need = self._attempt(model, partial(self._need, model, session, tokens))
+                self._make_room(model, need + (self._tower_need(model, session) if pictures else 0))
             if model.session is not session:
                 model.loading = True
                 try:
@@ -74,6 +77,8 @@ class Residency:
                 finally:
                     model.loading = False
             self._longest[model] = max(tokens, self._longest.get(model, 0))
+            if pictures:
+                self._seeing.add(model)
 
     def release(self, model: Model, keep: float | None) -> None:
         """Notes that a request has ended, and for how many seconds it asks that its model stay."""
@@ -107,6 +112,7 @@ class Residency:
             model.past_fallbacks += session.fallbacks
             model.session, model.keep = None, model.options.idle_unload
             self._longest.pop(model, None)
+            self._seeing.discard(model)
             try:
                 session.unload()
             except (HybridError, OSError) as error:
@@ -163,9 +169,16 @@ class Residency:
         if is_small_embedder(model):  # better run from the file's mapping than displace the chat model
             return private + growth
         size = footprint.weight_bytes(session.weights)
-        if settings.draft not in DRAFT_MODES:
+        if settings.draft not in DRAFT_MODES and not session.weights.head_file:
             size += hub.resolve(settings.draft, offline=True).stat().st_size
         return private + growth + int(size / PACKED_SHARE)
+
+    def _tower_need(self, model: Model, session: Session) -> int:
+        """Estimates the main memory for the vision tower, which loads with a model's first picture."""
+        if model in self._seeing:
+            return 0
+        on_gpu = session.placement["gpu_tower"]
+        return KEPT_BYTES + (0 if on_gpu else footprint.tower_bytes(session.tower, session.settings))
 
     def _make_room(self, model: Model, need: int) -> None:
         while host.available() < need and self.give_way(model):

@@ -255,7 +255,8 @@ class Worker:
         job.record.started()
         try:
             if job.prompts or job.keep != 0:
-                self.residency.admit(model, session, max(map(length, job.prompts), default=0))
+                pictures = any(each.prompt.pictures for each in job.prompts)
+                self.residency.admit(model, session, max(map(length, job.prompts), default=0), pictures)
                 self.progressed = time.monotonic()
             model.requests += bool(job.prompts)
             for prompt in job.prompts:

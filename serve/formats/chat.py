@@ -144,6 +144,7 @@ def card(model: Model) -> schema.ModelCard:
         max_input_tokens=facts.context_length,
         display_name=model.name,
         created_at=facts.modified.isoformat(),
+        embedding=facts.embeds,
     )
 
 

@@ -132,6 +132,7 @@ class ModelCard(Reply):
     max_input_tokens: int
     display_name: str
     created_at: str
+    embedding: bool = Field(description="Whether it is an embedding model, which writes no text.")
 
 
 class ModelList(Reply):

@@ -27,7 +27,7 @@ export async function poll() {
 
 async function listModels() {
   try {
-    state.models = (await api.get("v1/models")).data.map(({ id }) => id);
+    state.models = (await api.get("v1/models")).data.filter(({ embedding }) => !embedding).map(({ id }) => id);
     for (const [id, failure] of state.failures) if (failure.status === 401) state.failures.delete(id);
     described = undefined;
     draw();

@@ -1,11 +1,13 @@
 """Several models on one server: names, loading on demand, giving way, and unloading when idle."""
 
+import base64
 import contextlib
 import logging
 import os
 import shutil
 
 import pytest
+from PIL import Image
 
 from hybrid import host
 from hybrid.cli import main
@@ -15,6 +17,7 @@ from hybrid.hub import DEMO
 from hybrid.serve import residency
 from hybrid.serve.schemas.ollama import seconds
 from tests.models import rewrite
+from tests.seeing import saved
 from tests.serve.protocols import user
 from tests.serve.servers import local_client, serving, until
 
@@ -119,11 +122,28 @@ def test_a_small_embedder_stays_while_chat_models_take_turns(folder, monkeypatch
     rewrite(DEMO, folder / "e.gguf", lambda metadata, tensors: metadata.update({"qwen35.pooling_type": 3}))
     with served("e.gguf", "a.gguf", "b.gguf", "--cache-ram", "64M") as client:
         hold(2, client, monkeypatch)
+        assert [model["embedding"] for model in client.get("/v1/models").json()["data"]] == [
+            True,
+            False,
+            False,
+        ]
         assert client.post("/v1/embeddings", json={"model": "ada", "input": "Hello"}).json()["model"] == "e"
         assert [ask(client, name).json()["model"] for name in ("gpt-4o", "b", "a")] == ["a", "b", "a"]
         assert loaded(client) == ["e", "a"]
         assert client.post("/api/embed", json={"model": "e", "keep_alive": 0}).status_code == 200
         assert loaded(client) == ["a"]
+
+
+def test_room_is_made_for_a_vision_tower_only_at_the_first_picture(monkeypatch):
+    picture = [{"type": "image", "image": base64.b64encode(saved(Image.new("RGB", (64, 64)))).decode()}]
+    with served("demo", "b.gguf", "--cache-ram", "64M") as client:
+        assert ask(client, "demo").status_code == 200
+        for content, staying in (("Hello", ["demo", "b"]), (picture, ["demo"]), (picture, ["demo", "b"])):
+            assert ask(client, "b").status_code == 200
+            with monkeypatch.context() as patch:
+                hold(2, client, patch)
+                assert ask(client, "demo", content, max_tokens=1).status_code == 200
+            assert loaded(client) == staying
 
 
 def test_a_model_that_fails_or_changes_costs_only_its_own_requests(folder):

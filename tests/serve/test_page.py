@@ -490,9 +490,8 @@ def test_a_pasted_picture_gets_its_colour_from_the_demo(visit):
 
 def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, tmp_path):
     page = visit()
-    page.route(
-        "**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "blind"}, {"id": "seeing"}]})
-    )
+    listed = [{"id": "embedder", "embedding": True}, {"id": "blind"}, {"id": "seeing"}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": listed}))
     page.route(
         "**/props?*",
         lambda route: route.fulfill(json={"modalities": {"vision": "seeing" in route.request.url}}),
@@ -500,6 +499,7 @@ def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(vi
     reply = 'data: {"choices": [{"delta": {"content": "Red"}}]}\n\ndata: [DONE]\n\n'
     page.route("**/completions", lambda route: route.fulfill(body=reply))
     page.reload()
+    expect(page.get_by_label("Model").locator("option")).to_have_text(["blind", "seeing"])
     files = {"red.png": base64.b64decode(PNG), "torn.png": b"PNG", "a.bin": b"\xff\x00"}
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
