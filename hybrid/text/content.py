@@ -62,7 +62,7 @@ def read_content(
             text := part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part, str
         ):
             found.texts.append(text)
-        else:
+        elif not (kind and TEXT_PARTS[kind] in part and text is None):  # a null text is an empty one
             raise RequestError(f"the content of {where} must be a string or a list of text parts", "messages")
     return found
 

@@ -9,7 +9,7 @@ from hybrid.events import Event, Finished, Reasoning, Started, Text, ToolArgumen
 from hybrid.request import Json, Request
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import shared
-from hybrid.serve.formats.encoder import Encoder, new_id, sse
+from hybrid.serve.formats.encoder import Encoder, dumps, new_id, sse
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas import anthropic as schema
 from hybrid.serve.schemas.base import Other
@@ -154,7 +154,7 @@ def messages(turn: schema.Turn, tools: list[Json]) -> Iterator[Json]:
 
 
 def tool_result(block: schema.ToolResultInput) -> Json:
-    content = parts(block.content)
+    content = parts(block.content if isinstance(block.content, str | list) else dumps(block.content))
     start = " ".join(each for each in content if isinstance(each, str))[:100]
     if block.is_error and "error" not in start.lower():
         content.insert(0, "Error: ")

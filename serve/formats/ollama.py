@@ -100,7 +100,7 @@ def message(turn: schema.OllamaTurn) -> Json:
         "name": turn.tool_name,
         "images": turn.images,
     }
-    found = {"role": turn.role, "content": turn.content or ""}
+    found = {"role": turn.role, "content": "" if turn.content is None else turn.content}
     return found | {key: value for key, value in extras.items() if value}
 
 

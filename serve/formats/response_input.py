@@ -194,5 +194,8 @@ def content(given: schema.InputText) -> str | list[Json]:
 
 def part_of(part: schema.InputPart) -> Json:
     if part.type.endswith("text") and part.type != "reasoning_text":
-        return {"type": "text", "text": part.need("text", part.text)}
+        return {
+            "type": "text",
+            "text": (part.text or "") if "text" in part.given else part.need("text", None),
+        }
     return part.given

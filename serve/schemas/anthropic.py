@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from hybrid.serve.schemas.base import (
@@ -14,7 +14,8 @@ from hybrid.serve.schemas.base import (
     OneOf,
     Other,
     Reply,
-    Strings,
+    Scalar,
+    Stops,
 )
 from hybrid.serve.schemas.shared import FlatTool, SamplingFields, SchemaHolder
 
@@ -30,6 +31,12 @@ AnthropicTool = Annotated[CustomTool | Other, OneOf()]
 class TextInput(Body):
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_nulls(cls, data: Any) -> Any:
+        """Reads a null text as empty. The other field is the type, which picked this model."""
+        return data | {"text": ""} if type(data) is dict and data.get("text", "") is None else data
 
 
 class ToolReferenceInput(Body):
@@ -79,7 +86,7 @@ class ToolUseInput(Body):
 class ToolResultInput(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: TextContent = ""
+    content: Annotated[str | Items[Annotated[TextLike, OneOf()]] | Scalar, OneOf()] = ""
     is_error: bool = False
 
 
@@ -149,7 +156,7 @@ class MessagesRequest(CountTokensRequest, SamplingFields):
     UNSUPPORTED: ClassVar[dict[str, Any]] = CountTokensRequest.UNSUPPORTED | SamplingFields.UNSUPPORTED
 
     max_tokens: Integer | None = None
-    stop_sequences: Strings | None = None
+    stop_sequences: Stops | None = None
     stream: bool = False
 
 

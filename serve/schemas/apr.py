@@ -4,7 +4,17 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Reply, Strings, omitted, spelt
+from hybrid.serve.schemas.base import (
+    Body,
+    Integer,
+    Items,
+    JsonObject,
+    OneOf,
+    Reply,
+    Stops,
+    omitted,
+    spelt,
+)
 from hybrid.serve.schemas.chat import ModelList
 from hybrid.serve.schemas.health import Placement
 from hybrid.serve.schemas.shared import SamplingFields
@@ -18,7 +28,7 @@ class GenerateFields(SamplingFields, AprRequest):
     UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingFields.UNSUPPORTED | {"n": 1}
 
     max_tokens: Integer = 50
-    stop: Strings | None = None
+    stop: Stops | None = None
     strategy: Literal["greedy", "top_k", "top_p"] | None = None
     stream: Any = Field(default=None, description="The route decides; this can only agree with it.")
 

@@ -215,10 +215,16 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def without_nulls(value: Any) -> list[Any]:
+    return [item for item in listed(value) if item is not None]
+
+
 JsonObject = dict[str, Any]
 Integer = Annotated[int, BeforeValidator(whole_number)]  # 3.0 is one too
 Items = Annotated[list[T], Field(fail_fast=True)]
 Strings = Annotated[Items[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
+Stops = Annotated[Items[str], BeforeValidator(without_nulls, json_schema_input_type=str | list[str | None])]
+Scalar = int | float | bool  # as a tool may give for its result
 ModelName = Annotated[Any, Field(description="One of the server's models. Any other name gets the first.")]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from hybrid.serve.schemas.base import Body, Items, JsonObject, OneOf, Reply, omitted
+from hybrid.serve.schemas.base import Body, Items, JsonObject, OneOf, Reply, Scalar, omitted
 from hybrid.serve.schemas.openai import ChoicesRequest, ConversationRequest, Envelope
 from hybrid.serve.schemas.shared import ChatTool, TokenLogprob
 
@@ -17,8 +17,8 @@ class ChatMessage(Body):
     HANDED_ON = True
 
     role: str = Field(description="system, developer, user, assistant, tool or function.", examples=["user"])
-    content: ChatContent | None = Field(
-        default=None, description="Text, or parts such as `{type: text, text}`."
+    content: Annotated[str | Items[Any] | JsonObject | Scalar, OneOf()] | None = Field(
+        default=None, description="Text, or parts such as `{type: text, text}`. A tool may give any JSON."
     )
     reasoning_content: ChatContent | None = None
     tool_calls: Items[JsonObject] | None = Field(default=None, description="As a reply gave them.")

@@ -14,7 +14,7 @@ from hybrid.serve.schemas.base import (
     ModelName,
     OneOf,
     Reply,
-    Strings,
+    Stops,
     omitted,
     shown,
     spelt,
@@ -51,7 +51,7 @@ KeepAlive = Annotated[
 
 class OllamaOptions(SamplingFields):
     num_predict: Integer | None = Field(default=None, description="-1 or -2: no limit.")
-    stop: Strings | None = None
+    stop: Stops | None = None
 
 
 class OllamaRequest(Body):

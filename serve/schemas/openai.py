@@ -14,6 +14,7 @@ from hybrid.serve.schemas.base import (
     ModelName,
     OneOf,
     Reply,
+    Stops,
     Strings,
     omitted,
     spelt,
@@ -47,7 +48,7 @@ class ResponseFormat(OutputFormat):
 class OpenAIRequest(SamplingFields):
     model: ModelName = None
     stream: bool = False
-    stop: Strings | None = None
+    stop: Stops | None = None
     guided_json: SchemaOrText | None = spelt("guided_json", "json_schema")
     guided_regex: str | None = None
     guided_choice: Strings | None = None

@@ -89,6 +89,7 @@ def turns(*content):
 
 
 SEARCHED = {"type": "search_result", "title": "T", "source": "S", "content": [{"type": "text", "text": "X"}]}
+NULL_TEXT = [{"type": "text", "text": text} for text in ("A", None, "B")]
 SHELL = {"type": "local_shell_call", "call_id": "c", "action": {"command": "ls"}}
 
 
@@ -121,12 +122,37 @@ SHELL = {"type": "local_shell_call", "call_id": "c", "action": {"command": "ls"}
         (CHAT, {"samplers": ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]}, "Hi"),
         (MESSAGES, {"stop_sequences": [""], "samplers": []}, "Hi"),
         ("/api/chat", {"options": {"stop": [""], "logit_bias": []}}, "Hi"),
+        *((path, {"messages": user(NULL_TEXT)}, "user\nAB<") for path in (CHAT, MESSAGES, "/api/chat")),
+        (RESPONSES, {"input": user(NULL_TEXT)}, "user\nAB<"),
+        (MESSAGES, {"system": NULL_TEXT}, "system\nAB<"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
 def test_old_items_and_neutral_values_are_answered(served, path, fields, shown):
     served.post(path, fields | {"max_tokens": 1, "options": {"num_predict": 1} | fields.get("options", {})})
     assert shown in served.prompt
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", MESSAGES, "/api/chat", "/generate"])
+def test_a_null_among_the_stop_strings_is_left_out(served, path):
+    stops = [None, "."]
+    served.post(path, {"stop": stops, "stop_sequences": stops, "options": {"stop": stops}, "max_tokens": 1})
+    assert list(served.last.request.stop) == ["."]
+
+
+@pytest.mark.parametrize("value", [42, 0, 2.5, False])
+def test_a_tool_result_may_be_a_bare_number_or_boolean(served, value):
+    history = [*user("Hi"), YES]
+    as_message = {"messages": [*history, {"role": "tool", "tool_call_id": "c", "content": value}]}
+    as_block = user([{"type": "tool_result", "tool_use_id": "c", "content": value}])
+    for path, fields in {
+        CHAT: as_message,
+        "/api/chat": as_message,
+        MESSAGES: {"messages": history + as_block},
+        RESPONSES: {"input": [*history, {"type": "function_call_output", "call_id": "c", "output": value}]},
+    }.items():
+        served.post(path, fields)
+        assert f"<tool_response>\n{json.dumps(value)}\n</tool_response>" in served.prompt
 
 
 @pytest.mark.parametrize(
@@ -143,6 +169,10 @@ def test_old_items_and_neutral_values_are_answered(served, path, fields, shown):
             {"messages": [*user("Hi"), YES], "continue_final_message": True, "guided_regex": "a"},
             "continue_final_message asks to continue",
         ),
+        (CHAT, {"messages": user(42)}, "messages[0] must be a string"),
+        (CHAT, {"messages": user([{"type": "text", "content": "Hi"}])}, "messages[0] must be a string"),
+        (MESSAGES, {"messages": user([{"type": "text"}])}, "content[0].text is required"),
+        (RESPONSES, {"input": user([{"type": "input_text"}])}, "content[0].text is required"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "input[0].id is"),
         (RESPONSES, {"input": [*user("Hi"), {"type": "compaction_trigger"}]}, "not supported"),
         (

@@ -80,7 +80,7 @@ RESULT = {"type": "tool_result", "tool_use_id": "c"}
         (MESSAGES, {"stop_sequences": ["a"] * 99}, "stop_sequences"),
         (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -3}}, "thinking.budget_tokens"),
         (MESSAGES, {"system": "s", "messages": [{"role": "robot"}]}, "messages[0]"),
-        (MESSAGES, {"messages": user([RESULT | {"content": 3}])}, "messages[0].content[0].content"),
+        (MESSAGES, {"messages": user([RESULT | {"content": [3]}])}, "messages[0].content[0].content[0]"),
         ("/api/chat", {"options": {"num_predict": -3}}, "options.num_predict"),
         ("/api/chat", {"options": {"top_p": 3}}, "options.top_p"),
         ("/api/generate", {"format": BAD_SCHEMA}, "format"),
