@@ -1,5 +1,6 @@
 """Parses a model's name on the Hugging Face hub, and picks the repository's files that it means."""
 
+import ntpath
 import os
 import re
 from collections.abc import Collection
@@ -98,8 +99,8 @@ def not_found(model: str) -> NotFoundError:
 
 
 def is_plain(file: str) -> bool:
-    """Says whether the path stays inside the folder that it is joined to."""
-    return not {"", ".", ".."} & set(file.split("/"))
+    """Says whether the path stays inside the folder that it is joined to, on Windows too."""
+    return all(part.strip(". ") and not ntpath.splitdrive(part)[0] for part in re.split(r"[/\\]", file))
 
 
 def quant_of(file: str) -> str:

@@ -346,3 +346,9 @@ def test_other_programs_files_are_used_and_never_removed(mock, tmp_path):
     assert hub.remove("hf://link/out") == 0
     assert all(path.exists() for path in files)
     assert not mock.requests
+
+
+@pytest.mark.parametrize("file", ["..\\a", "a\\..\\..\\b", ".. /a", "C:a", "C:/a", "resolve/main/C:a", "\\a"])
+def test_a_name_that_would_leave_its_folder_on_any_system_is_refused(file):
+    with pytest.raises(UsageError, match="not of the form"):
+        names.parse(f"hf://org/repo/{file}.gguf")

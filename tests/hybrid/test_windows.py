@@ -14,7 +14,6 @@ from hybrid.cache import disk_clear, disk_info
 from hybrid.cache.folder import Folder
 from hybrid.errors import HybridError
 from hybrid.hub import DEMO
-from hybrid.hub.names import is_plain
 from tests.serve.servers import PATIENCE, launched, local_client
 from tests.systems import CLOSE, is_private, send, windows_only
 
@@ -106,8 +105,3 @@ def test_the_home_folder_is_among_the_users_local_data(monkeypatch):
     for name in ("HYBRID_HOME", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     assert host.home().is_relative_to(os.environ["LOCALAPPDATA"])
-
-
-@pytest.mark.parametrize("file", ["..\\a.gguf", "a\\..\\..\\b.gguf", "C:a.gguf", "C:/a.gguf", "\\a.gguf"])
-def test_a_name_from_the_hub_stays_in_its_folder(file):
-    assert not is_plain(file) and is_plain("a/b.gguf")
