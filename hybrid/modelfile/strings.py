@@ -20,8 +20,12 @@ USUAL_BYTES = 32  # above the mean for a vocabulary's entries, with their length
 class Strings:
     """Decodes strings from the file on demand. As Python objects, a vocabulary would take 30 MB."""
 
-    data: mmap.mmap
+    data: mmap.mmap | bytes
     offsets: NDArray[np.int64]  # of each string's length, then of the array's end
+
+    def copy(self) -> "Strings":
+        """Returns the same strings in memory of their own, which does not keep the file open."""
+        return Strings(self.data[self.offsets[0] : self.offsets[-1]], self.offsets - self.offsets[0])
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

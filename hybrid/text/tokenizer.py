@@ -50,7 +50,8 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         pre = pre_tokenizer_name(metadata)
         token_texts = strings(metadata, "tokens")
-        self.size, self._metadata = len(token_texts), metadata
+        self.size, stored = len(token_texts), metadata["tokenizer.ggml.tokens"]
+        self._texts: Iterable[str] = stored.copy() if isinstance(stored, Strings) else token_texts
         types = integers(metadata, "token_type", np.full(self.size, TokenType.NORMAL))
         if len(types) != self.size:
             raise ModelError(f"tokenizer.ggml.token_type has {len(types)} entries for {self.size} tokens")
@@ -165,7 +166,7 @@ class Tokenizer:
 
     def pieces(self) -> list[bytes]:
         """Returns every token's bytes, several times faster than `piece` would."""
-        texts = strings(self._metadata, "tokens")
+        texts = list(self._texts)
         points = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
         last = max(TO_BYTES)
         raw = (
