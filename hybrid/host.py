@@ -182,6 +182,17 @@ def prefer_huge_pages(zeros: memoryview, start: int, size: int) -> None:
             zeros.obj.madvise(mmap.MADV_HUGEPAGE, start, size)
 
 
+def drop_pages(mapping: mmap.mmap) -> None:
+    """Takes a mapped file out of this process's resident memory. It stays readable."""
+    if sys.platform == "win32":  # unlocking pages that are not locked does that, and reports a failure
+        import numpy as np
+
+        kernel32.VirtualUnlock(c_void_p(np.frombuffer(mapping, np.uint8).ctypes.data), c_size_t(len(mapping)))
+    else:
+        with suppress(OSError):  # locked pages cannot be dropped, and need not be
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def trim_heap() -> None:
     """Returns the C library's free memory to the system. glibc would keep it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

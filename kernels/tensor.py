@@ -1,12 +1,13 @@
 """Holds weights as a file stores them."""
 
-import contextlib
 import mmap
 from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+
+from hybrid import host
 
 Floats = NDArray[np.float32]
 Type = gguf.GGMLQuantizationType
@@ -33,9 +34,8 @@ class Tensor:
 
     def release(self) -> None:
         """Drops the file's pages from this process, once a back end has a copy. They stay readable."""
-        if self.mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-            with contextlib.suppress(OSError):  # locked pages cannot be dropped, and need not be
-                self.mapping.madvise(mmap.MADV_DONTNEED)
+        if self.mapping is not None:
+            host.drop_pages(self.mapping)
 
 
 def dequantize(data: NDArray[np.uint8], kind: Type) -> Floats:

@@ -42,6 +42,8 @@ def is_private(path):
     """Says whether other users are kept out. Windows' own list must name no group of users."""
     if not WINDOWS:
         return path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600)
+    if WINE and path.is_file():  # Windows gives a file its folder's list, and Wine does not
+        path = path.parent
     advapi32, access, text = ctypes.WinDLL("advapi32"), ctypes.create_string_buffer(4096), ctypes.c_wchar_p()
     assert advapi32.GetFileSecurityW(str(path), 4, access, len(access), ctypes.byref(ctypes.c_ulong()))
     assert advapi32.ConvertSecurityDescriptorToStringSecurityDescriptorW(

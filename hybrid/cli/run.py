@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Generator, Iterator
@@ -152,7 +153,7 @@ def pipe_has_input() -> bool:
         return True
     terminal.complain(
         f"going on without standard input, which was silent for {PIPE_WAIT} s; "
-        "`-i -` waits for it, and `</dev/null` skips it",
+        f"`-i -` waits for it, and `<{os.devnull}` skips it",
         "warning",
     )
     return False
