@@ -279,7 +279,8 @@ class Guesser:
 
 def simulated_cost(text, prompt, row_cost, right=None):
     """The time to write `text[prompt:]`, as a share of plain decoding's, where a step takes one second."""
-    drafting = Drafting(SimpleNamespace(config=SimpleNamespace(mtp=False)), Settings(draft="ngram"))
+    weights = SimpleNamespace(config=SimpleNamespace(mtp=False), head_file=None)
+    drafting = Drafting(weights, Settings(draft="ngram"))
     network = drafting.network = right and Guesser(text, right)
     context, seconds = Context(text[:prompt]), 0.0
     drafting.begin(context.tokens, 0)
