@@ -52,7 +52,8 @@ def test_every_route_needs_the_key_except_the_probes_and_the_page(keyed):
         "/docs/swagger-ui.css",
         "/docs/favicon.png",
     }
-    assert open_paths - static == docs | {"/", "/health", "/health/live", "/health/ready", "/ready"}
+    probes = {"/health", "/v1/health", "/health/live", "/health/ready", "/ready"}
+    assert open_paths - static == docs | probes | {"/"}
     assert {"/metrics", "/props", "/v1/chat/completions", "/v1/messages", "/api/chat"} <= closed_paths
 
 
