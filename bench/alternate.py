@@ -26,6 +26,7 @@ import httpx
 import psutil
 
 from bench import thin_model
+from bench.peers import healthy
 from hybrid.serve.residency import MARGIN
 
 NAMES = ("red", "green", "blue")
@@ -51,20 +52,13 @@ def server(
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
     ):
         try:
-            while not is_ready(client):
+            while not healthy(client, "/ready"):
                 if process.poll() is not None:
                     raise SystemExit((folder / "log").read_text())
                 time.sleep(0.1)
             yield client, psutil.Process(process.pid)
         finally:
             process.kill()
-
-
-def is_ready(client: httpx.Client) -> bool:
-    try:
-        return client.get("/ready").status_code == 200
-    except httpx.TransportError:
-        return False
 
 
 def ask(client: httpx.Client, name: str, number: int) -> Any:

@@ -60,9 +60,9 @@ def start(command: list[str], env: Mapping[str, str]) -> Iterator[Server]:
             process.wait()
 
 
-def healthy(client: httpx.Client) -> bool:
+def healthy(client: httpx.Client, path: str = "/health") -> bool:
     try:
-        return client.get("/health").status_code == 200
+        return client.get(path).status_code == 200
     except httpx.TransportError:
         return False
 

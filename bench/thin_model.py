@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 
 import hybrid
-from bench.shape_model import CONV, HEAD, KEY_HEADS, SHAPES, STATE
+from bench.shape_model import CONV, HEAD, KEY_HEADS, SHAPES, STATE, add_common_sizes
 
 HIDDEN = 32  # one Q8_0 block, and the feed-forward width too
 
@@ -34,23 +34,11 @@ def write(size: str, path: Path | str, seed: int = 0) -> None:
     out = gguf.GGUFWriter(path, "qwen35")
     out.add_name(f"qwen3.5-{size}-thin")
     out.add_block_count(s.layers)
-    out.add_context_length(262_144)
     out.add_embedding_length(HIDDEN)
     out.add_feed_forward_length(HIDDEN)
     out.add_head_count(s.kv_heads)
     out.add_head_count_kv(s.kv_heads)
-    out.add_key_length(HEAD)
-    out.add_value_length(HEAD)
-    out.add_layer_norm_rms_eps(1e-6)
-    out.add_rope_freq_base(1e7)
-    out.add_rope_dimension_count(HEAD // 4)
-    out.add_rope_dimension_sections([11, 11, 10, 0])
-    out.add_ssm_conv_kernel(CONV)
-    out.add_ssm_state_size(STATE)
-    out.add_ssm_group_count(KEY_HEADS)
-    out.add_ssm_time_step_rank(s.value_heads)
-    out.add_ssm_inner_size(inner)
-    out.add_full_attention_interval(4)
+    add_common_sizes(out, s.value_heads)
     vocab = add_vocabulary(out)
 
     def matrix(name: str, rows: int, columns: int = HIDDEN) -> None:

@@ -31,6 +31,25 @@ def hybrid(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def ctrl_c_at(monkeypatch):
+    """Has Ctrl-C pressed once, at the first event of a kind."""
+
+    def arrange(kind):
+        events, pressed = Session.events, []
+
+        def interrupted(*arguments):
+            for event in events(*arguments):
+                if isinstance(event, kind) and not pressed:
+                    pressed.append(event)
+                    signal.raise_signal(signal.SIGINT)
+                yield event
+
+        monkeypatch.setattr(Session, "events", interrupted)
+
+    return arrange
+
+
+@pytest.fixture
 def asked(monkeypatch):
     """Every prepared request that a session goes on to serve."""
     seen, events = [], Session.events

@@ -2,7 +2,6 @@ import json
 import os
 import re
 import select
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +13,6 @@ from hybrid import load
 from hybrid.cli import conversation, saved
 from hybrid.cli.editor import Completions
 from hybrid.events import Reasoning, Text
-from hybrid.session import Session
 from tests.serve.servers import local_client, serving
 from tests.systems import is_private
 
@@ -206,18 +204,8 @@ def test_run_chat_and_serve_hand_the_model_the_same_ids(hybrid, asked):
 
 
 @pytest.mark.parametrize(("stop_at", "kept"), [(Reasoning, 0), (Text, 2)])
-def test_ctrl_c_stops_the_reply_and_not_the_chat(hybrid, asked, monkeypatch, stop_at, kept):
-    events = Session.events
-
-    def interrupted(*arguments):
-        pressed = bool(asked)
-        for event in events(*arguments):
-            if isinstance(event, stop_at) and not pressed:
-                pressed = True
-                signal.raise_signal(signal.SIGINT)
-            yield event
-
-    monkeypatch.setattr(Session, "events", interrupted)
+def test_ctrl_c_stops_the_reply_and_not_the_chat(hybrid, asked, monkeypatch, ctrl_c_at, stop_at, kept):
+    ctrl_c_at(stop_at)
     monkeypatch.setattr("hybrid.cli.editor.typed_messages", lambda *_, **__: ["Tell me a story.", "Hello"])
     result = hybrid("chat", "demo", "--draft", "off", typed=True)
     assert result.code == 0 and "stopped" in result.err and result.out.endswith(GREETING + "\n")

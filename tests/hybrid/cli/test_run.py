@@ -9,7 +9,6 @@ import pytest
 from hybrid.cli import main, run, stream
 from hybrid.events import Text
 from hybrid.request import Sampling
-from hybrid.session import Session
 
 GREETING = "Hello! How can I help you today?"
 
@@ -108,18 +107,8 @@ def test_a_silent_pipe_does_not_hang_a_prompt(monkeypatch, capsys):
     assert out == GREETING + "\n" and "without standard input" in err
 
 
-def test_ctrl_c_ends_the_reply_with_what_was_written(hybrid, monkeypatch):
-    events = Session.events
-
-    def interrupted(*arguments):
-        pressed = False
-        for event in events(*arguments):
-            if isinstance(event, Text) and not pressed:
-                pressed = True
-                signal.raise_signal(signal.SIGINT)
-            yield event
-
-    monkeypatch.setattr(Session, "events", interrupted)
+def test_ctrl_c_ends_the_reply_with_what_was_written(hybrid, ctrl_c_at):
+    ctrl_c_at(Text)
     result = hybrid("run", "demo", "Tell me a story.", "--json")
     run = json.loads(result.out)
     assert (result.code, run["finish_reason"]) == (130, "cancelled")
