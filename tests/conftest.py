@@ -1,21 +1,31 @@
 import importlib.util
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
-
-from hybrid.runtime.devices import card_present
 
 ORACLE = Path(__file__).resolve().parents[2] / "shared" / "oracle"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+
+def import_with(module, **environment):
+    """Imports a module that reads its settings once, and leaves the environment of child processes alone."""
+    with mock.patch.dict(os.environ, environment):
+        importlib.import_module(module)
+
+
+# BLAS's threads gain nothing on tiny models, and spin on the cores of the other workers.
+import_with("numpy", OPENBLAS_NUM_THREADS="1")
+
+from hybrid.runtime.devices import card_present  # noqa: E402
+
 # Triton chooses between compiler and interpreter when it is first imported, which transformers may do.
 if importlib.util.find_spec("triton") and not card_present():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TRITON_INTERPRET", "1")
-        importlib.import_module("triton")
+    import_with("triton", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="session")

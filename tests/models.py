@@ -80,6 +80,7 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
     import transformers
     from safetensors.torch import load_file, save_file
 
+    torch.set_num_threads(1)  # more would spin on the cores of the other workers
     name, sizes = KINDS[kind]
     model_class = getattr(transformers, name)
     model = model_class(model_class.config_class(**COMMON | sizes | overrides)).eval()

@@ -140,6 +140,7 @@ with hybrid.load("demo", backend="cuda", draft="mtp", cache_disk=0) as session:
 """
 
 
+@pytest.mark.slow
 def test_drafting_works_on_the_triton_kernels(plain, monkeypatch):
     if not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")

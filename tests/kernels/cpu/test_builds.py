@@ -24,6 +24,7 @@ def output(*command, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path):
     program("gcc")
@@ -39,7 +40,8 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
         "LD_PRELOAD": output("gcc", "-print-file-name=libasan.so").strip(),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    report = output(sys.executable, "-m", "pytest", "-vs", HERE / "test_operations.py", env=env)
+    tests = [HERE / "test_operations.py", HERE.parent / "test_vision.py"]
+    report = output(sys.executable, "-m", "pytest", "-vs", *tests, env=env)
     assert "avx512" in report and "avxvnni" in report and "skipped" not in report
 
 
