@@ -136,8 +136,8 @@ def simulate(args: argparse.Namespace) -> None:
         known, runner = [*prompt, *fold(ask(off, 0)).token_ids], on._engine.runner
         propose = runner.propose
 
-        def replay(token: int, count: int) -> list[int]:
-            propose(token, count)
+        def replay(token: int, count: int, place: int) -> list[int]:
+            propose(token, count, place)
             at = len(runner.tokens) + 1
             if known[at - 1] != token:
                 raise SystemExit("the reply is no longer the known one; this needs bit-identical steps")

@@ -287,7 +287,9 @@ def soak(args: argparse.Namespace, home: Path) -> dict[str, bool]:
         "--cache-disk",
         args.cache_disk,
         "--max-queue",
-        str(args.clients * 3 // 4),
+        str(args.clients * 3 // 4 - args.parallel + 1),
+        "--parallel",
+        str(args.parallel),
     )
     tally: list[str] = []
     with (
@@ -371,6 +373,7 @@ def main() -> None:
     parser.add_argument("--cache-disk", default="32M")
     parser.add_argument("--minutes", type=float, default=20, help="no request starts later than this")
     parser.add_argument("--threads", type=int, help="the server's")
+    parser.add_argument("--parallel", type=int, default=1, help="the server's; solo runs use 1")
     parser.add_argument("--seed", type=int, default=0)
     with tempfile.TemporaryDirectory() as home:
         targets = soak(parser.parse_args(), Path(home))

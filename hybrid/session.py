@@ -1,10 +1,11 @@
-"""Keeps a model loaded. Requests are prepared without the mutex, and served one at a time with it."""
+"""Keeps a model loaded. Requests are prepared without the mutex, and served in order with it."""
 
 import atexit
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -109,11 +110,11 @@ class Session:
         weights, files, settings = state.weights, list(state.files), self.settings
         with memory_errors(), ExitStack() as on_failure:
             engine = Engine(weights, settings, state.tower)
-            on_failure.callback(engine.close)
+            on_failure.callback(engine.abandon)
             front_end = self.front_end  # built while the weights are repacked
             if settings.draft not in DRAFT_MODES:
                 files += map(WatchedFile, read_model(hub.resolve(settings.draft, offline=True)).paths)
-            engine.finish_loading(front_end)
+            engine.finish_loading(front_end, partial(check_files, files))
             on_failure.pop_all()
         self._adopt(Loaded(weights, engine, files, state.tower))
 
@@ -241,15 +242,12 @@ class Session:
             return self.preset.apply(request, self.front_end.prepare)
 
     def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Events:
-        """Yields a request's events, holding the session from the first until the stream ends or is closed.
+        """Yields a request's events, holding a place from the first until the stream ends or is closed.
 
         Once `cancel` is set, the stream ends within one step, with a `Finished("cancelled")`.
         """
-        cancel = cancel or threading.Event()
         with memory_errors():
-            engine = self._own_engine()
-            work = engine.serve(prepared, cancel, partial(check_files, self._loaded.files))
-            yield from engine.mutex.hold(work, cancel, len(prepared.prompt.tokens))
+            yield from self._own_engine().serve(prepared, cancel or threading.Event())
 
     @overload
     def generate(
@@ -290,8 +288,13 @@ class Session:
             return np.asarray(self.embed([texts], dimensions=dimensions)[0])  # type: ignore[list-item]
         self.check_files()
         inputs = [self.prepare(EmbeddingRequest(text, dimensions=dimensions)) for text in texts]
-        events = (event for prepared in inputs for event in self.events(prepared))
-        vectors = [unit_vector(event, dimensions) for event in events if isinstance(event, Embedded)]
+
+        def vector(prepared: Prepared) -> Floats:
+            (embedded,) = (event for event in self.events(prepared) if isinstance(event, Embedded))
+            return unit_vector(embedded, dimensions)
+
+        with ThreadPoolExecutor(self.settings.parallel) as pool:
+            vectors = list((pool.map if self.settings.parallel > 1 else map)(vector, inputs))
         return np.array(vectors, np.float32).reshape(len(texts), dimensions or self.config.hidden)
 
     def _ask(self, stream: bool, cancel: threading.Event | None = None, **options: Any) -> Reply | Stream:
@@ -349,8 +352,8 @@ class Session:
             if (loaded := self._loaded).engine.mutex.disowned:
                 self.check_files()
                 engine = Engine(loaded.weights, self.settings, loaded.tower)
-                on_failure.callback(engine.close)
-                engine.finish_loading(self.front_end)
+                on_failure.callback(engine.abandon)
+                engine.finish_loading(self.front_end, partial(check_files, loaded.files))
                 on_failure.pop_all()
                 self._adopt(Loaded(loaded.weights, engine, loaded.files, loaded.tower))
             return self._engine

@@ -9,6 +9,7 @@ BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
 KV_TYPES = ("auto", "f16", "q8_0")
 TOOL_FORMATS = ("qwen3_coder", "hermes")  # each names a module of `text/parse`
 IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 16_384  # for one picture: the default cap, and Qwen's own
+MAX_PARALLEL = 32  # requests in one step
 MAX_DRAFT = 31  # tokens in one draft
 DRAFT_MODES = ("auto", "off", "ngram", "mtp")  # any other `draft` names a model
 
@@ -38,3 +39,4 @@ class Settings:
     gpu_layers: int | None = None  # the last so many go on the card; None: as many as fit
     cpu_experts: int | Literal["all"] | None = None  # layers whose routed experts stay on the CPU
     gpu_memory: int | None = None  # bytes of the card that the model may take
+    parallel: int = 1  # the requests that may advance together

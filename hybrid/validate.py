@@ -14,6 +14,7 @@ from hybrid.settings import (
     KV_TYPES,
     MAX_DRAFT,
     MAX_IMAGE_TOKENS,
+    MAX_PARALLEL,
     TOOL_FORMATS,
     Settings,
 )
@@ -48,6 +49,7 @@ SETTING_RANGES: dict[str, Range] = {
     "cache_disk": COUNT,
     "draft_max": (Integral, 0, MAX_DRAFT),
     "draft_device": COUNT,
+    "parallel": (Integral, 1, MAX_PARALLEL),
     "image_tokens": (Integral, 1, MAX_IMAGE_TOKENS),
 }
 REQUEST_RANGES: dict[str, Range] = {

@@ -17,6 +17,7 @@ from hybrid.kernels.tensor import Floats, Tensor
 Buffer: TypeAlias = Any
 # Weights in a back end's own layout, still quantised.
 Matrix: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
 
 L2_EPS = 1e-6
 AXES = 3  # of a rotary position: time, row and column
@@ -92,6 +93,25 @@ class Step:
         last = [span.rows[-1] for span in self.spans]
         spans = (Span(s.memory, s.start + len(s.rows) - 1, range(i, i + 1)) for i, s in enumerate(self.spans))
         return Step(self.tokens[last], self.positions[last], tuple(spans))
+
+
+def join_steps(steps: Sequence[Step]) -> Step:
+    """Makes one step of the rows of several, which continue different sequences."""
+    if len(steps) == 1:
+        return steps[0]
+    spans, first = list[Span](), 0
+    for step in steps:
+        spans += (
+            Span(s.memory, s.start, range(first + s.rows.start, first + s.rows.stop)) for s in step.spans
+        )
+        first += len(step.tokens)
+    embeddings = [step.embeddings for step in steps if step.embeddings is not None]
+    return Step(
+        np.concatenate([step.tokens for step in steps]),
+        np.concatenate([step.positions for step in steps]),
+        tuple(spans),
+        np.concatenate(embeddings) if embeddings else None,
+    )
 
 
 def text_positions(first: int, rows: int) -> NDArray[np.int32]:
@@ -266,12 +286,11 @@ class Backend(Protocol):
     def read(self, buffer: Buffer) -> Floats:
         """Returns the values on the host, valid until the next run. A GPU synchronises only here."""
 
-    def state(self, *shape: int) -> State: ...
+    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
+        """Allocates one sequence's states and `kvs` KV caches. On a host, they go with the value."""
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         """Copies several states to the host. The copies may share one allocation."""
-
-    def kv(self, heads: int, size: int, kv_type: str) -> KV: ...
 
     def program(self) -> Program: ...
 

@@ -18,7 +18,9 @@ from hybrid.kernels.ops import (
     Ending,
     Experts,
     LayerNorm,
+    Memory,
     Norm,
+    Shape,
     State,
     Step,
 )
@@ -339,6 +341,10 @@ class NumpyBackend:
 
     def read(self, buffer: Floats) -> Floats:
         return buffer
+
+    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
+        own = tuple(self.state(*shape) for shape in states)
+        return Memory(own, tuple(self.kv(heads, size, kv_type) for _ in range(kvs)))
 
     def state(self, *shape: int) -> HostState:
         return HostState(np.zeros(shape, np.float32))

@@ -8,14 +8,12 @@ import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
 from typing import Any, Protocol
 
 import numpy as np
 
 from hybrid.kernels import ops
 from hybrid.kernels.ops import (
-    KV,
     Attention,
     Backend,
     Delta,
@@ -158,8 +156,8 @@ class Program:
 class SplitBackend:
     """Takes its name from the card, which holds all that is not asked of `holder`.
 
-    The host has the first layers, and so the first of a sequence's states and KV caches, which a sequence
-    asks for in the order of their layers. `states` and `kvs` count the host's, then the card's.
+    The host has the first layers, and so the first `host_states` of a sequence's states, and the first
+    `host_kvs` of its KV caches.
     """
 
     def __init__(
@@ -167,14 +165,13 @@ class SplitBackend:
         card: Card,
         host: Backend,
         on_card: Callable[[str], bool],
-        states: tuple[int, int],
-        kvs: tuple[int, int],
+        host_states: int,
+        host_kvs: int,
         cut: str,
     ) -> None:
         """`on_card` takes a tensor's name. `cut` names the split, which changes the results' last bits."""
         self.card, self.host, self.on_card = card, host, on_card
-        self.host_states, self.host_kvs = states[0], kvs[0]
-        self._state_sides, self._kv_sides = (cycle([host] * a + [card] * b) for a, b in (states, kvs))
+        self.host_states, self.host_kvs = host_states, host_kvs
         self.name, self.on_gpu, self.max_rows = card.name, card.on_gpu, card.max_rows
         self.detail = f"{card.detail}, with {host.name} ({host.detail})"
         self.arithmetic = f"{card.arithmetic} + {host.arithmetic}, split {cut}"
@@ -217,16 +214,15 @@ class SplitBackend:
         side = buffer.twins.writer or self.host
         return side.read(buffer.on(side))
 
-    def state(self, *shape: int) -> State:
-        return next(self._state_sides).state(*shape)
+    def memory(self, states: Sequence[ops.Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
+        first = self.host.memory(states[: self.host_states], self.host_kvs, heads, size, kv_type)
+        rest = self.card.memory(states[self.host_states :], kvs - self.host_kvs, heads, size, kv_type)
+        return Memory(first.states + rest.states, first.kvs + rest.kvs)
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         """Copies all of a sequence's states."""
         first = self.host_states
         return self.host.read_states(states[:first]) + self.card.read_states(states[first:])
-
-    def kv(self, heads: int, size: int, kv_type: str) -> KV:
-        return next(self._kv_sides).kv(heads, size, kv_type)
 
     def program(self) -> Program:
         return Program(self)

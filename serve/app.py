@@ -88,7 +88,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
 def health(worker: Worker, uptime: float) -> Health:
     """Returns the server's state, without taking the session's mutex or the queue's lock."""
     session, model = worker.session, worker.models.in_use
-    on_gpu = session is not None and session.on_gpu
+    on_gpu, (running, waiting) = session is not None and session.on_gpu, worker.load
     return Health(
         status=worker.status,
         version=__version__,
@@ -100,7 +100,8 @@ def health(worker: Worker, uptime: float) -> Health:
         fallback_reason=session.fallback_reason if session else None,
         context_length=(model.known.context_length or None) if model else None,
         busy=worker.busy,
-        queue_depth=len(worker.waiting),
+        running=running,
+        queue_depth=waiting,
         placement=Placement(**session.placement) if session else None,
         model=model.name if model else None,
         models=[ModelHealth(name=each.name, state=each.state, on_gpu=each.on_gpu) for each in worker.models],

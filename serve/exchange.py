@@ -23,12 +23,13 @@ from hybrid.serve.failure import Failure, failure_of
 from hybrid.serve.formats import error_body
 from hybrid.serve.formats.encoder import Encoder
 from hybrid.serve.formats.wire import Generation, Loading, Route
+from hybrid.serve.job import Job
 from hybrid.serve.models import Model
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.pieces import json_pieces
 from hybrid.serve.schemas.base import Body, Reply
 from hybrid.serve.validation import report_unused, validate
-from hybrid.serve.worker import Job, Worker
+from hybrid.serve.worker import Worker
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
 

@@ -24,13 +24,13 @@ class Metrics(Collector):
         self,
         session: "Callable[[], Session | None]",  # of the model in use; None unless it is loaded
         queue_depth: Callable[[], int],
-        busy: Callable[[], bool] = lambda: False,
+        running: Callable[[], int] = lambda: 0,
         queue_bytes: Callable[[], int] = lambda: 0,
         models: "Iterable[Model]" = (),
     ) -> None:
         self.session = session
         self.queue_depth = queue_depth
-        self.busy = busy
+        self.running = running
         self.models = models
         self.queue_bytes = queue_bytes
         self.log_writers: dict[str, LineWriter] = {}  # by the log's name
@@ -59,10 +59,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         session = self.session()
         for name, meaning, value in (
-            ("queue_depth", "Requests waiting behind the running one.", self.queue_depth()),
+            ("queue_depth", "Requests waiting behind those that are running.", self.queue_depth()),
             ("queue_bytes", "Bytes held for requests, from their first to their reply.", self.queue_bytes()),
             ("model_loaded", "1 while the model in use is loaded.", session is not None),
-            ("busy", "1 while a request is running.", self.busy()),
+            ("busy", "1 while a request is running.", self.running() > 0),
+            ("running", "Requests that are running: at most --parallel.", self.running()),
             ("on_gpu", "1 while the model in use runs on a GPU.", session is not None and session.on_gpu),
         ):
             yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)

@@ -80,9 +80,9 @@ class Residency:
             if pictures:
                 self._seeing.add(model)
 
-    def release(self, model: Model, keep: float | None) -> None:
+    def release(self, model: Model, keep: float | None, idle: bool) -> None:
         """Notes that a request has ended, and for how many seconds it asks that its model stay."""
-        model.used, self.running = time.monotonic(), None
+        model.used, self.running = time.monotonic(), None if idle else model
         if keep is not None and model.session:
             model.keep = keep
         elif keep == 0:

@@ -88,8 +88,8 @@ class Server(uvicorn.Server):
         self.worker = worker = Worker(models, replace(options, max_queue=max_queue))
         self.metrics = Metrics(
             lambda: worker.session,
-            lambda: len(worker.waiting),
-            lambda: worker.busy,
+            lambda: worker.load[1],
+            lambda: worker.load[0],
             lambda: worker.budget.used,
             models,
         )

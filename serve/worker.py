@@ -1,20 +1,18 @@
-"""The one thread that loads the models and drives their sessions, and the bounded queue in front of it."""
+"""Loads the models and starts their requests, in the order of a bounded queue."""
 
-import asyncio
 import contextlib
-import contextvars
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator
 
+from hybrid.engine.room import REPLY_TOKENS
 from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError, RequestError
-from hybrid.events import Event, Token
 from hybrid.request import Constraint, Request
-from hybrid.serve import logs
 from hybrid.serve.budget import Budget
 from hybrid.serve.failure import Failure, failure_of
+from hybrid.serve.job import Job
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.residency import Residency
@@ -25,74 +23,20 @@ log = logging.getLogger("hybrid.serve")
 
 FIRST_RELOAD, LONGEST_RELOAD = 0.5, 30.0  # seconds before a changed file is loaded; doubled at each failure
 LONGEST_SLEEP = 86_400.0  # seconds; locks refuse much longer time-outs
-REPLY_TOKENS = 2048  # the most of a reply that memory is set aside for
-
-
-class Job:
-    """One request's prompts, and the hand-over of their events from the worker to the event loop.
-
-    The worker never waits for a client. It appends, and wakes the loop only when there is something to send.
-    """
-
-    def __init__(
-        self, model: Model, session: Session, prompts: Sequence[Prepared], streamed: bool, keep: float | None
-    ) -> None:
-        self.model = model
-        self.session = session  # that prepared the prompts
-        self.prompts = prompts  # none: only load the model, or unload it if `keep` is 0
-        self.keep = keep  # seconds that the model should stay loaded afterwards
-        self.streamed = streamed
-        self.record = logs.current()
-        self.context = contextvars.copy_context()  # gives the worker's log lines this request's id
-        self.loop = asyncio.get_running_loop()
-        self.events: deque[Event] = deque()
-        self.news = asyncio.Event()
-        self.waking = False
-        self.cancel = threading.Event()
-        self.ending = threading.Lock()
-        self.done = False
-        self.failure: Failure | None = None
-
-    def put(self, event: Event) -> None:
-        if self.done:  # abandoned: the client must not take the cancellation for an ending
-            return
-        self.events.append(event)
-        if self.streamed and not self.waking and not isinstance(event, Token):  # a token's text follows it
-            self.wake()
-
-    def end(self, failure: Failure | None = None) -> None:
-        """Ends the job, from either thread. Only the first call counts."""
-        with self.ending:
-            if not self.done:
-                self.failure, self.done = failure, True
-                self.wake()
-
-    def wake(self) -> None:
-        self.waking = True
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-            self.loop.call_soon_threadsafe(self.news.set)
-
-    async def take(self, timeout: float | None) -> tuple[list[Event], bool]:
-        """Waits for news. Returns the events so far, and whether they are the last."""
-        timer = self.loop.call_later(timeout, self.news.set) if timeout is not None else None
-        await self.news.wait()
-        if timer:
-            timer.cancel()
-        self.news.clear()
-        self.waking = False
-        done = self.done  # read before the events, so that none can come between
-        return [self.events.popleft() for _ in range(len(self.events))], done
 
 
 class Worker:
-    """Serves jobs in the order they came, whichever model they are for. It alone drives the sessions."""
+    """Starts jobs in the order they came, whichever model they are for.
+
+    One model runs at a time, with up to `--parallel` prompts. Each prompt has a thread that reads its events.
+    """
 
     def __init__(self, models: Models, options: ServeOptions) -> None:
         self.models = models
         self.options = options
         self.residency = Residency(models, self.wake)
         self.waiting: deque[Job] = deque()
-        self.running: Job | None = None
+        self.running: tuple[Job, ...] = ()  # all for one session
         self.changed = threading.Condition()
         self.budget = Budget(options.max_queue_bytes)
         self.started = False  # whether the models have been fetched, or the only one loaded
@@ -107,7 +51,7 @@ class Worker:
     @property
     def status(self) -> str:
         """One of loading, ok, draining and stalled. Reading it takes no lock."""
-        job, only = self.running, self.models.only
+        job, only = next(iter(self.running), None), self.models.only
         if job and not job.model.loading and time.monotonic() - self.progressed > self.options.stall_timeout:
             return "stalled"
         ready = self.started and not (only and only.stale)
@@ -116,7 +60,14 @@ class Worker:
     @property
     def busy(self) -> bool:
         """Whether a request is running. The probes and the metrics both report this."""
-        return self.running is not None
+        return bool(self.running)
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """The requests that are running, and those that wait: in the queue, or in the session for a place."""
+        jobs = self.running
+        running = sum(job.heard or job is jobs[0] for job in jobs)
+        return running, len(self.waiting) + len(jobs) - running
 
     def wake(self) -> None:
         with self.changed:
@@ -155,7 +106,10 @@ class Worker:
                 raise shutting_down()
             if job.model.stale:
                 raise reloading(job.model)
-            if len(self.waiting) + self.busy > self.options.max_queue:
+            if (
+                len(self.waiting) + len(self.running)
+                >= self.options.max_queue + job.session.settings.parallel
+            ):
                 message = f"the queue is at its limit of {self.options.max_queue} requests (--max-queue)"
                 raise Failure(503, "queue_full", f"{message}; try again shortly")
             for prompt in job.prompts:
@@ -178,7 +132,7 @@ class Worker:
 
     def abandon_all(self) -> None:
         with self.changed:
-            for job in filter(None, [*self.waiting, self.running]):
+            for job in [*self.waiting, *self.running]:
                 self.abandon(job, shutting_down())
 
     def run(self) -> None:
@@ -203,16 +157,16 @@ class Worker:
     def tidy(self) -> None:
         """Unloads the models whose file has changed, or whose time is up."""
         for model in self.models:
-            if model.stale:
+            if model.stale and not any(job.model is model for job in self.running):
                 self.residency.unload(model, "its file has changed")
                 if model is self.models.only:
                     self.reload(model)
                 model.stale = None
         self.expire()
 
-    def expire(self) -> None:
+    def expire(self, ended: Job | None = None) -> None:
         with self.changed:
-            wanted = {job.model for job in self.waiting}
+            wanted = {job.model for job in (*self.waiting, *self.running) if job is not ended}
         self.residency.expire(wanted)
 
     def reload(self, model: Model) -> None:
@@ -231,50 +185,89 @@ class Worker:
                 log.error("%s", model.stale)
 
     def serve_next(self) -> bool:
-        """Serves a job, or sleeps until something may have changed. Returns False once drained."""
+        """Ends a job, starts a prompt, or sleeps until there may be work. Returns False once drained."""
         with self.changed:
-            if not self.waiting:
-                if self.draining:
+            ended = next((job for job in self.running if not (job.unfinished or job.has_more)), None)
+            job = None if ended else self.next_job()
+            if not (ended or job):
+                if self.running:
+                    self.changed.wait()
+                elif self.draining:
                     return False
-                if not any(model.stale for model in self.models):
+                elif not any(model.stale for model in self.models):
                     self.changed.wait(min(self.residency.due() - time.monotonic(), LONGEST_SLEEP))
-                if not self.waiting:
-                    return True
-            self.progressed = time.monotonic()
-            job = self.running = self.waiting.popleft()
-        failure = job.context.run(self.serve, job)
-        self.residency.release(job.model, job.keep)
-        if job.keep == 0:  # first, so that a client that has its reply finds the memory free
-            self.expire()
-        self.running = None  # likewise, and the server idle
-        job.end(failure)
+        if ended:
+            self.finish(ended)
+        elif job:
+            job.context.run(self.start, job)
         return True
 
-    def serve(self, job: Job) -> Failure | None:
-        model, session = job.model, job.session
-        job.record.started()
+    def next_job(self) -> Job | None:
+        """Returns the job whose prompt is to begin, if there is a place for it, and counts it as running."""
+        job = next((job for job in self.running if job.has_more), None) or next(iter(self.waiting), None)
+        if not job or any(each.session is not job.session for each in self.running):
+            return None
+        if sum(each.unfinished for each in self.running) >= job.session.settings.parallel:
+            return None
+        if not self.running:
+            self.progressed = time.monotonic()
+        if job not in self.running:
+            self.running += (self.waiting.popleft(),)
+        return job
+
+    def start(self, job: Job) -> None:
+        """Starts a job's next prompt. For its first, it readies the model."""
+        with self.failing(job):
+            if not job.begun:
+                job.record.started()
+                if job.prompts or job.keep != 0:
+                    tokens = sum(max(map(length, each.prompts), default=0) for each in self.running)
+                    pictures = any(each.prompt.pictures for each in job.prompts)
+                    self.residency.admit(job.model, job.session, tokens, pictures)
+                    self.progressed = time.monotonic()
+                job.model.requests += bool(job.prompts)
+            if job.has_more:
+                reading = (self.read, job, job.begun)
+                with self.changed:
+                    threading.Thread(target=job.context.copy().run, args=reading, daemon=True).start()
+                    job.begun, job.unfinished = job.begun + 1, job.unfinished + 1
+
+    def read(self, job: Job, index: int) -> None:
+        """Runs one prompt."""
         try:
-            if job.prompts or job.keep != 0:
-                pictures = any(each.prompt.pictures for each in job.prompts)
-                self.residency.admit(model, session, max(map(length, job.prompts), default=0), pictures)
-                self.progressed = time.monotonic()
-            model.requests += bool(job.prompts)
-            for prompt in job.prompts:
-                if job.cancel.is_set():
-                    break
-                with contextlib.closing(session.events(prompt, job.cancel)) as events:
-                    for event in events:
-                        self.progressed = time.monotonic()
-                        job.record.see(event)
-                        job.put(event)
+            with (
+                self.failing(job),
+                contextlib.closing(job.session.events(job.prompts[index], job.cancel)) as events,
+            ):
+                for event in events:
+                    self.progressed = time.monotonic()
+                    job.report(index, event)
+            job.report(index, None)
+        finally:
+            with self.changed:
+                job.unfinished -= 1
+                self.changed.notify()
+
+    def finish(self, job: Job) -> None:
+        others = tuple(each for each in self.running if each is not job)
+        self.residency.release(job.model, job.keep, idle=not others)
+        if job.keep == 0:  # first, so that a client that has its reply finds the memory free
+            self.expire(ended=job)
+        self.running = others  # likewise, and the server idle
+        job.end(job.fault)
+
+    @contextlib.contextmanager
+    def failing(self, job: Job) -> Iterator[None]:
+        """Turns an error into the job's failure."""
+        try:
+            yield
         except ModelChangedError as error:
-            self.retire(model, session, error)
-            return reloading(model)
+            self.retire(job.model, job.session, error)
+            job.fail(reloading(job.model))
         except BaseException as error:  # a panic in a Rust library is no Exception
             if isinstance(error, OutOfMemoryError):  # so that the client's next try finds room
-                self.residency.give_way(model)
-            return failure_of(error).with_traceback(None)  # whose frames would keep the session
-        return None
+                self.residency.give_way(job.model)
+            job.fail(failure_of(error).with_traceback(None))  # whose frames would keep the session
 
 
 def index_vocabulary(session: Session) -> None:

@@ -10,11 +10,10 @@ import time
 from dataclasses import dataclass
 from weakref import WeakSet
 
-import numpy as np
-
 from hybrid.cache import plan
 from hybrid.cache.nodes import Checkpoint, Debt, Node
 from hybrid.cache.tree import Tree
+from hybrid.cache.visit import Visit
 from hybrid.runtime.snapshot import Tokens
 
 REST_SECONDS = 20.0  # leaves 10 s for the writing, of the 30 after which a kill costs nothing
@@ -38,18 +37,11 @@ class Backlog:
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._lasting = False  # whether the running request is worth writing
-        self.continuing = False  # whether it resumed from the end of a conversation
-        self._pictures_end = 0  # in its prompt; a picture costs far more than its tokens do
-        self._brief = 0  # if it only adds a short question to a known prefix, that prefix's length
-        # Such a request's checkpoints are owed only until the next. Those that are evicted drop out.
+        # A brief request's checkpoints are owed only until the next. Those that are evicted drop out.
         self._provisional: WeakSet[Checkpoint] = WeakSet()
 
     def begin(self, prompt: Tokens) -> None:
         """Notes a request. The checkpoints along it no longer end their conversation, nor does that rest."""
-        self._pictures_end = int(np.flatnonzero(prompt < 0).max(initial=-1)) + 1
-        self._lasting = len(prompt) >= plan.COSTLY or self._pictures_end > 0
-        self.continuing, self._brief = False, 0
         with self._tree.lock:
             while self._provisional:
                 self.forgive(self._provisional.pop())
@@ -59,38 +51,30 @@ class Backlog:
                 if checkpoint.tip:
                     checkpoint.debt = min(checkpoint.debt, Debt.OPTIONAL)
 
-    def go_on(self, resumed: Tokens) -> None:
+    def go_on(self, visit: Visit, resumed: Tokens) -> None:
         """Notes that the request continues a conversation, which is worth writing however short it is."""
-        self._lasting = self.continuing = True
+        visit.lasting = visit.continuing = True
         with self._tree.lock:
             for _, checkpoint in self._tree.checkpoints(resumed):
                 if not checkpoint.offered:
                     checkpoint.debt = Debt.OPTIONAL
 
-    def branch(self, resumed: int, length: int) -> None:
-        """Notes that a request of `length` tokens begins a conversation after a known prefix."""
-        self._brief = resumed if length - resumed < plan.COSTLY and resumed >= self._pictures_end else 0
-
-    def wants(self, length: int) -> bool:
-        """Returns whether the running request's checkpoint after this many tokens is worth a file."""
-        return self._lasting or length >= 2 * plan.COSTLY
-
-    def owe(self, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool) -> None:
-        """Notes a checkpoint that the running request has taken or renewed, with these odds."""
-        if not (checkpoint.reused or self.wants(length)):
+    def owe(self, visit: Visit, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool) -> None:
+        """Notes a checkpoint that a request has taken or renewed, with these odds."""
+        if not (checkpoint.reused or visit.wants(length)):
             return
         # The stops near the end of a last message are for another question about the same text. In a
         # conversation that goes on, that is an edit like any other.
-        firm = odds == plan.LIKELY or (odds > 0 and (checkpoint.reused or not self.continuing))
+        firm = odds == plan.LIKELY or (odds > 0 and (checkpoint.reused or not visit.continuing))
         with self._tree.lock:
             checkpoint.debt = max(checkpoint.debt, Debt.FIRM if firm else Debt.OPTIONAL)
-            if self._brief and 0 < length - self._brief < 2 * plan.COSTLY:
+            if visit.brief and 0 < length - visit.brief < 2 * plan.COSTLY:
                 self._provisional.add(checkpoint)
                 return
             if in_prompt or odds > 0:
                 checkpoint.early = time.monotonic() + (0 if in_prompt else REPLY_SECONDS)
             # Neither a first prompt, often a conversation's longest, nor a shared prefix waits for a rest.
-            if in_prompt and not self.continuing and (odds == plan.LIKELY or checkpoint.reused):
+            if in_prompt and not visit.continuing and (odds == plan.LIKELY or checkpoint.reused):
                 checkpoint.due = 0
 
     def forgive(self, checkpoint: Checkpoint) -> None:

@@ -11,6 +11,7 @@ from hybrid.cache.backlog import Backlog
 from hybrid.cache.disk import Disk, Edge, rank_now
 from hybrid.cache.nodes import Checkpoint
 from hybrid.cache.tree import Source, Tree
+from hybrid.cache.visit import Visit
 from hybrid.cache.writer import DiskWriter, Gather
 from hybrid.runtime.layout import Layout
 from hybrid.runtime.slots import Range, gaps
@@ -31,8 +32,6 @@ class PromptCache:
     ) -> None:
         self.tree, self._ram, self._gather = Tree(layout, ram), ram, gather
         self._backlog = Backlog(self.tree)
-        self._asked = 0  # the length of the last request's prompt
-        self._loaded = 0  # the position that the running request loaded from disk
         self._disk: Disk | None = None
         self._writer: DiskWriter | None = None
         if disk != 0:
@@ -67,7 +66,9 @@ class PromptCache:
         return sorted({*held, *saved}, key=lambda at: (at if at in held else at - LOAD_TOKENS, -at))[::-1]
 
     @contextmanager
-    def open(self, tokens: Tokens, missing: Sequence[Range]) -> Iterator[tuple[Snapshot, Iterator[Segment]]]:
+    def open(
+        self, visit: Visit, tokens: Tokens, missing: Sequence[Range]
+    ) -> Iterator[tuple[Snapshot, Iterator[Segment]]]:
         """Lends the states after the tokens, and yields the `missing` rows a block at a time.
 
         States from disk are kept in memory. Raises FileNotFoundError if a part is no longer anywhere.
@@ -83,7 +84,7 @@ class PromptCache:
         if disk and not in_memory:
             self.tree.add(tokens, plan.POSSIBLE, partial(disk.states, tokens))
             self.tree.mark_saved(tokens[:saved])
-            self._loaded = len(tokens)
+            visit.loaded = len(tokens)
             with disk.tolerant():
                 disk.renew(tokens, edges)
         with self.tree.lend(tokens) as lent:
@@ -91,44 +92,48 @@ class PromptCache:
                 raise FileNotFoundError("the states have been evicted")
             yield snapshot, (block for rows in missing for block in self._blocks(tokens, *rows, edges))
 
-    def store(self, tokens: Tokens, odds: float, source: Source, in_prompt: bool = False) -> None:
+    def store(
+        self, visit: Visit, tokens: Tokens, odds: float, source: Source, in_prompt: bool = False
+    ) -> None:
         """Keeps a checkpoint after the tokens, calling `source` for its states only once there is room.
 
         If the memory budget is smaller than one state, a likely checkpoint goes straight to disk.
         """
         if checkpoint := self.tree.add(tokens, odds, source):
-            checkpoint.reused |= odds == plan.LIKELY and self._backlog.continuing
-            self._mark(checkpoint, len(tokens), odds, in_prompt)
+            checkpoint.reused |= odds == plan.LIKELY and visit.continuing
+            self._mark(visit, checkpoint, len(tokens), odds, in_prompt)
             if self._writer:
                 self._backlog.hasten()
                 self._writer.wake()
-        elif self._disk and not self.tree.fits(len(tokens)) and odds and self._backlog.wants(len(tokens)):
+        elif self._disk and not self.tree.fits(len(tokens)) and odds and visit.wants(len(tokens)):
             with self._disk.tolerant():
                 rank = rank_now(len(tokens), likely=True, reused=False)
                 self._disk.save(tokens, rank, partial(self._gather, tokens), source)
 
-    def visit(self, prompt: Tokens, held: Tokens, urgent: bool) -> None:
+    def visit(self, prompt: Tokens, last: Visit, held: Tokens, urgent: bool) -> Visit:
         """Notes a request's prompt, which is `urgent`, or the history that is read ahead after a request.
 
-        `held` is where the last request ended. If the prompt goes on from that request with its reply
-        written differently, no prompt is expected to continue the reply as it was.
+        `held` is where the `last` request in its place ended. If the prompt goes on from that request with
+        its reply written differently, no prompt is expected to continue the reply as it was.
         """
         passed = self.tree.checkpoints(prompt)
-        if not urgent or any(c.tip and node.stop >= self._asked - plan.HEADER for node, c in passed):
-            shared = max(self._asked, common_prefix(held, prompt))
+        if not urgent or any(c.tip and node.stop >= last.length - plan.HEADER for node, c in passed):
+            shared = max(last.length, common_prefix(held, prompt))
             for node, checkpoint in self.tree.checkpoints(held):
-                if node.stop > shared and node.used == self.tree.requests:
+                if node.stop > shared and node.used >= last.number:
                     checkpoint.odds = 0.0
                     self._backlog.forgive(checkpoint)
-        if urgent:
-            self._asked, self._loaded = len(prompt), 0
-            self.tree.visit(prompt)
-            self._backlog.begin(prompt)
-            if self._writer:
-                self._writer.begin()
+        if not urgent:
+            return last
+        self.tree.visit(prompt)
+        self._backlog.begin(prompt)
+        if self._writer:
+            self._writer.begin()
+        return Visit.of(self.tree.requests, prompt)
 
     def plan_stops(
         self,
+        visit: Visit,
         prompt: Tokens,
         resumed: int,
         boundaries: Sequence[int],
@@ -149,11 +154,11 @@ class PromptCache:
             stops = plan.prompt_stops(start, len(prompt), boundaries, known, pictures)
             # Each request renews the end of the system prompt, and the checkpoint that a retry would need.
             system = min((at for at in boundaries if at > 0), default=len(prompt))
-            self._resumed(prompt[:resumed], len(prompt), system)
+            self._resumed(visit, prompt[:resumed], system)
             if system <= start:
-                self._favour(prompt[:system], plan.POSSIBLE)
+                self._favour(visit, prompt[:system], plan.POSSIBLE)
             if not any(at > resumed and odds == plan.LIKELY for at, odds in stops.items()):
-                self._favour(prompt[:start], plan.LIKELY)
+                self._favour(visit, prompt[:start], plan.LIKELY)
         else:
             stops = plan.message_stops(start, len(prompt), boundaries)
         stops = plan.past(pictures, stops)
@@ -198,25 +203,25 @@ class PromptCache:
             yield block.view(start, stop)
             start = block.stop
 
-    def _resumed(self, tokens: Tokens, length: int, system: int) -> None:
+    def _resumed(self, visit: Visit, tokens: Tokens, system: int) -> None:
         """Notes whether a request resumed from the end of a conversation, or from a prefix that many share.
 
         A file does not say which it is, so one past the system prompt is taken to end a conversation.
         """
         passed = self.tree.checkpoints(tokens)
         tip = passed[-1][1].tip if passed else len(tokens) > plan.SHORT and not self.tree.fits(len(tokens))
-        if tip or self._loaded > system:
-            self._backlog.go_on(tokens)
+        if tip or visit.loaded > system:
+            self._backlog.go_on(visit, tokens)
         else:
-            self._backlog.branch(len(tokens), length)
-            self._favour(tokens, plan.POSSIBLE)
+            visit.branch(len(tokens))
+            self._favour(visit, tokens, plan.POSSIBLE)
 
-    def _favour(self, tokens: Tokens, odds: float) -> None:
-        """Raises the odds of the last checkpoint along the tokens, which the running request has reused."""
+    def _favour(self, visit: Visit, tokens: Tokens, odds: float) -> None:
+        """Raises the odds of the last checkpoint along the tokens, which the request has reused."""
         for node, checkpoint in self.tree.checkpoints(tokens)[-1:]:
             checkpoint.odds, checkpoint.reused = max(checkpoint.odds, odds), True
-            self._mark(checkpoint, node.stop, odds, in_prompt=True)
+            self._mark(visit, checkpoint, node.stop, odds, in_prompt=True)
 
-    def _mark(self, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool) -> None:
+    def _mark(self, visit: Visit, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool) -> None:
         checkpoint.tip |= odds == plan.LIKELY
-        self._backlog.owe(checkpoint, length, odds, in_prompt)
+        self._backlog.owe(visit, checkpoint, length, odds, in_prompt)

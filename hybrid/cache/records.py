@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from hybrid.kernels.ops import Shape
 from hybrid.kernels.pages import allocate_together
-from hybrid.runtime.layout import Shape
 from hybrid.runtime.snapshot import Tokens
 
 VERSION = 2

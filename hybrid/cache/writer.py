@@ -19,7 +19,7 @@ Gather = Callable[[Tokens, int, int], list[Segment]]  # gives a prompt's rows fr
 # for the ones that arrive during a write.
 STRIDE = 1792
 PREFILL_SECONDS = 30.0  # between the states that are written in the middle of a long prefill
-STATES_BYTES = 512 << 20  # a conversation with this much of states on disk gets no optional ones
+STATES_BYTES = 448 << 20  # a conversation with this much of states on disk gets no optional ones
 POLL_SECONDS = 0.2  # between looks at whether the program has ended
 
 

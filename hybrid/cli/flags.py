@@ -109,6 +109,7 @@ def session(parser: ArgumentParser) -> None:
     add("--tool-format", choices=("auto", *TOOL_FORMATS), help="how the model writes tool calls")
     add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
     add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
+    add("--parallel", type=int, metavar="N", help="requests that advance together (default: 1)")
     add = parser.add_argument_group("speculative decoding").add_argument
     add(
         "--draft",

@@ -1,9 +1,10 @@
-"""Prefills the next turn's history while the session is idle, so that the turn waits only for what is new."""
+"""Prefills the next turns' histories while the session is idle, so that a turn waits only for what is new."""
 
 import logging
 import threading
 from collections.abc import Callable
 
+from hybrid.engine.batch import Batcher
 from hybrid.engine.prefill import Prefiller
 from hybrid.text.prompt import Prompt
 
@@ -12,16 +13,20 @@ log = logging.getLogger(__name__)
 # Time for the reply to reach its reader, and for a program that wanted only one reply to close the session.
 GRACE_SECONDS = 0.05
 
+History = Callable[[], Prompt | None]  # renders a conversation with its last reply
+
 
 class ReadAhead:
-    """Prefills one history, on a thread of its own that ends with the work."""
+    """Prefills each place's history, on a thread of its own that ends with the work."""
 
     def __init__(
-        self, prefiller: Prefiller, render: Callable[[], Prompt | None], check_files: Callable[[], None]
+        self, histories: dict[Prefiller, History], batcher: Batcher, check_files: Callable[[], None]
     ) -> None:
-        self._prefiller, self._render, self._check_files = prefiller, render, check_files
+        """Takes each history out of `histories` when it is done. One that is interrupted stays."""
+        self._histories, self._batcher, self._check_files = histories, batcher, check_files
         self._cancel, self._prefilling = threading.Event(), threading.Lock()
-        self.thread = threading.Thread(target=self._run, name="hybrid-read-ahead", daemon=True)
+        work = [*histories.items()]
+        self.thread = threading.Thread(target=self._run, args=work, name="hybrid-read-ahead", daemon=True)
         self.thread.start()
 
     def interrupt(self) -> None:
@@ -30,20 +35,29 @@ class ReadAhead:
         with self._prefilling:
             pass
 
-    def _run(self) -> None:
-        try:
-            if self._cancel.wait(GRACE_SECONDS) or (prompt := self._render()) is None:
-                return
+    def _run(self, *work: tuple[Prefiller, History]) -> None:
+        self._cancel.wait(GRACE_SECONDS)
+        for prefiller, render in work:
+            try:
+                prompt = None if self._cancel.is_set() else render()
+                with self._prefilling:
+                    if prompt and not self._cancel.is_set():
+                        self._prefill(prefiller, prompt)
+            except Exception as error:
+                log.warning("could not read the next turn ahead: %s", error)
             with self._prefilling:
-                if not self._cancel.is_set():
-                    self._prefill(prompt)
-        except Exception as error:
-            log.warning("could not read the next turn ahead: %s", error)
+                if self._cancel.is_set():
+                    return
+                del self._histories[prefiller]
 
-    def _prefill(self, prompt: Prompt) -> None:
+    def _prefill(self, prefiller: Prefiller, prompt: Prompt) -> None:
         self._check_files()
-        self._prefiller.resume(prompt.tokens, urgent=False, pictures=prompt.pictures)
-        for _ in self._prefiller.prefill(prompt.tokens, prompt.boundaries, self._cancel, urgent=False):
-            self._check_files()
+        try:
+            prefiller.resume(prompt.tokens, urgent=False, pictures=prompt.pictures)
+            work = prefiller.prefill(prompt.tokens, prompt.boundaries, self._cancel, urgent=False)
+            for _ in self._batcher.alone(work, urgent=False):
+                self._check_files()
+        finally:
+            prefiller.leave()
         if not self._cancel.is_set():
-            self._prefiller.idle()
+            prefiller.idle()

@@ -1,16 +1,23 @@
-"""Moves checkpoints between the runner's sequence and the cache. No failure here fails a request.
+"""Moves checkpoints between the runner's sequences and the cache. No failure here fails a request.
 
-Keys and values are held once. They stay in the sequence's slots until something is about to overwrite them,
-and only then does the cache get a copy. They come back a block at a time.
+Keys and values stay in a sequence's slots until something is about to overwrite them, and only then does the
+cache get a copy. They come back a block at a time, from the cache or from another sequence's slots.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+import numpy as np
 
 from hybrid.cache import PromptCache, cache_key, plan
+from hybrid.cache.records import MAX_TOKENS
 from hybrid.cache.tolerance import Tolerance
+from hybrid.cache.visit import Visit
 from hybrid.kernels.kv_types import kv_as
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import footprint
@@ -18,101 +25,144 @@ from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.layout import layout_on
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.sequence import Sequence
-from hybrid.runtime.slots import gaps
-from hybrid.runtime.snapshot import Segment, Snapshot, Tokens
+from hybrid.runtime.slots import Range, gaps, holding
+from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 from hybrid.settings import HOST_BACKENDS, Settings
 
 RESCUE_ROWS = 128  # copied ahead of need, so that decoding does not copy rows one by one
 
 
 class Checkpoints:
+    """Serves all of a runner's places. One thread at a time may use it."""
+
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
         self._runner, self._tolerance = runner, Tolerance("prompt cache")
         self._layout = layout = layout_on(runner.backend, weights.config, runner.kv_type, runner.mtp)
         key, ram = cache_key(layout, runner.backend), footprint.cache_budget(weights, settings)
         self.cache = PromptCache(weights.file.paths, layout, key, ram, settings.cache_disk, self._gather)
+        self.visits = defaultdict[int, Visit](Visit)  # each place's running or last request
         # The slot up to which rows have been rescued. It holds until the sequence gets a new list of tokens.
-        self._rescued: tuple[list[int], int] = [], 0
-        # For the writer's thread. It is weak, so that closing the runner frees the keys and values at once.
-        self._latest = weakref.ref(self.sequence)
+        self._rescued: dict[int, tuple[list[int], int]] = {}
+        # For the writer's thread. They are weak, so that closing the runner frees the sequences at once.
+        self._seen: list[weakref.ref[Sequence]] = []
 
-    @property
-    def sequence(self) -> Sequence:
-        """The runner's sequence, which changes with its back end."""
-        sequence = self._runner.sequence
-        self._latest = weakref.ref(sequence)
-        return sequence
+    def keys(self, place: int) -> Tokens:
+        return np.array(self._runner.held(place), np.int32)
 
-    def take(self, odds: float, in_prompt: bool = False) -> None:
-        """Keeps the sequence's state as a checkpoint, which a prompt will resume from with these odds."""
+    def visit(self, place: int, prompt: Tokens, urgent: bool) -> None:
+        """Tells the cache of the prompt that a place is about to prefill."""
+        self.visits[place] = self.cache.visit(prompt, self.visits[place], self.keys(place), urgent)
+
+    def take(self, place: int, odds: float, in_prompt: bool = False) -> None:
+        """Keeps a place's state as a checkpoint, which a prompt will resume from with these odds."""
         with self._tolerant():
-            keys, tree = self.sequence.keys(), self.cache.tree
+            sequence, keys, tree = self._sequence(place), self.keys(place), self.cache.tree
             if not (mirrored := self._mirrored(len(keys))):
                 tree.release(keys)
-            self.cache.store(keys, odds, self._states, in_prompt)
+            self.cache.store(self.visits[place], keys, odds, partial(self._states, sequence), in_prompt)
             if mirrored:
-                tree.keep(keys, 0, len(keys), self._read)
+                tree.keep(keys, 0, len(keys), partial(self._read, sequence))
 
-    def take_if_new(self, odds: float) -> None:
-        if not self.cache.covers(self.sequence.keys()):
-            self.take(odds)
+    def take_if_new(self, place: int, odds: float) -> None:
+        if not self.cache.covers(self.keys(place)):
+            self.take(place, odds)
 
-    def share(self) -> Snapshot | None:
-        """Returns the sequence's states for `rewind`: the cache's own if it has room, or else a copy."""
-        self.take(plan.UNLIKELY)
-        with self._tolerant(), self.cache.tree.lend(self.sequence.keys()) as lent:
-            return lent or self._states()
+    def share(self, place: int) -> Snapshot | None:
+        """Returns a place's states for `adopt`: the cache's own if it has room, or else a copy."""
+        self.take(place, plan.UNLIKELY)
+        with self._tolerant(), self.cache.tree.lend(self.keys(place)) as lent:
+            return lent or self._states(self._sequence(place))
         return None
 
-    def rewind(self, snapshot: Snapshot) -> bool:
-        """Goes back to earlier states of the sequence. Returns False if their rows have left the slots."""
+    def adopt(self, place: int, snapshot: Snapshot) -> bool:
+        """Gives a place states that were shared. Returns False if no sequence still has their rows."""
         with self._tolerant():
-            if not self.sequence.missing(snapshot.tokens):
-                self._runner.restore(snapshot)
+            blocks, missing = self._borrow(place, snapshot.tokens)
+            if not missing:
+                self._restore(place, snapshot, blocks)
                 return True
         return False
 
-    def restore(self, keys: Tokens, beyond: int) -> bool:
+    def restore(self, place: int, keys: Tokens, beyond: int) -> bool:
         """Restores the furthest checkpoint along the keys past `beyond` that can be had, if there is one."""
         with self._tolerant():
             for position in self.cache.positions(keys, beyond):
                 with self._tolerant():
-                    self._restore(keys[:position])
+                    borrowed, missing = self._borrow(place, keys[:position])
+                    with self.cache.open(self.visits[place], keys[:position], missing) as (snapshot, blocks):
+                        self._restore(place, snapshot, chain(borrowed, blocks))
                     return True
         return False
 
+    def vacate(self, place: int) -> None:
+        """Frees a place's sequence, after the cache has kept what it can of it."""
+        if sequence := self._runner.sequences.get(place):
+            self.take_if_new(place, plan.LIKELY)
+            self._rescue(sequence, 0, sequence.capacity)
+            self._runner.free(place)
+
+    def close(self) -> None:
+        """Saves the sequences' states and the cache to disk, and frees the cache's memory."""
+        try:
+            for place in [*self._runner.sequences] if self.cache.on_disk else ():
+                self.take_if_new(place, plan.LIKELY)
+        finally:
+            self.cache.close()
+
     @contextmanager
-    def stepping(self, rows: int) -> Iterator[None]:
-        """Guards a call on the runner that writes at most `rows` slots past its tokens.
+    def stepping(self, rows: Mapping[int, int]) -> Iterator[None]:
+        """Guards a call on the runner that writes at most so many slots past these places' tokens.
 
         What checkpoints need of those slots is copied first. The writer's thread is kept off the back end.
         """
-        sequence = self.sequence
-        start, (tokens, rescued) = len(sequence.tokens), self._rescued
-        if tokens is not sequence.tokens or start + rows > rescued:
-            self._rescue(start, start + rows + RESCUE_ROWS)
-            self._rescued = sequence.tokens, start + rows + RESCUE_ROWS
+        for place, count in rows.items():
+            sequence = self._sequence(place)
+            start, (tokens, rescued) = len(sequence.tokens), self._rescued.get(place, (None, 0))
+            if tokens is not sequence.tokens or start + count > rescued:
+                self._rescue(sequence, start, start + count + RESCUE_ROWS)
+                self._rescued[place] = sequence.tokens, start + count + RESCUE_ROWS
         with sequence.lock:
             yield
 
-    def _restore(self, keys: Tokens) -> None:
-        sequence, tree = self.sequence, self.cache.tree
-        with self.cache.open(keys, sequence.missing(keys)) as (snapshot, blocks):
-            for block in blocks:
-                self._rescue(block.start, block.stop)
-                sequence.write(keys, block)
-                if not self._mirrored(len(keys)):
-                    tree.release(keys[: block.stop], block.start)
-            self._runner.restore(snapshot)
-        if not self._mirrored(len(keys)):
+    def _sequence(self, place: int) -> Sequence:
+        """Returns a place's sequence, which changes with the back end."""
+        sequence = self._runner.sequence_at(place)
+        self._seen = [*map(weakref.ref, self._runner.sequences.values())]
+        return sequence
+
+    def _borrow(self, place: int, keys: Tokens) -> tuple[Iterator[Segment], list[Range]]:
+        """Returns the rows that a place lacks: those that other sequences hold, and where the rest are."""
+        own = self._sequence(place)
+        found, missing = locate(self._others(own), keys, own.missing(keys))
+        blocks = (
+            other.read(at, min(at + MAX_TOKENS, stop))
+            for other, start, stop in found
+            for at in range(start, stop, MAX_TOKENS)
+        )
+        return blocks, missing
+
+    def _restore(self, place: int, snapshot: Snapshot, blocks: Iterable[Segment]) -> None:
+        keys, tree = snapshot.tokens, self.cache.tree
+        sequence, mirrored = self._sequence(place), self._mirrored(len(keys))
+        for block in blocks:
+            self._rescue(sequence, block.start, block.stop)
+            sequence.write(keys, block)
+            if not mirrored:
+                tree.release(keys[: block.stop], block.start)
+        self._runner.restore(snapshot, place)
+        if not mirrored:
             tree.release(keys)
 
-    def _rescue(self, start: int, stop: int) -> None:
-        """Gives the cache the rows in these slots that its checkpoints need."""
+    def _rescue(self, sequence: Sequence, start: int, stop: int) -> None:
+        """Gives the cache the rows in these slots that its checkpoints need, unless others are using them."""
         with self._tolerant():
-            for run in self.sequence.runs():
+            for run in sequence.runs():
                 if (first := max(start, run.start)) < (last := min(stop, run.stop)):
-                    self.cache.tree.keep(run.keys, first, last, self._read)
+                    in_use = (common_prefix(other.keys(), run.keys) for other in self._others(sequence))
+                    self.cache.tree.keep(run.keys, max([first, *in_use]), last, partial(self._read, sequence))
+
+    def _others(self, sequence: Sequence) -> list[Sequence]:
+        return [other for other in self._runner.sequences.values() if other is not sequence]
 
     def _mirrored(self, length: int) -> bool:
         """Returns whether the cache copies rows at once: a GPU may fail, and its rows take no host memory."""
@@ -120,23 +170,23 @@ class Checkpoints:
         return on_gpu and 2 * length * self._layout.kv_bytes <= self.cache.tree.budget
 
     def _gather(self, keys: Tokens, start: int, stop: int) -> list[Segment]:
-        """Collects a prompt's rows from the cache's memory and the sequence. Safe from any thread."""
-        if not (sequence := self._latest()):
-            raise FileNotFoundError("the sequence has gone with its back end")
-        with sequence.lock:
+        """Collects a prompt's rows from the cache's memory and the sequences. Safe from any thread."""
+        if not (sequences := [sequence for seen in self._seen if (sequence := seen())]):
+            raise FileNotFoundError("the sequences have gone with their back end")
+        with sequences[0].lock:
             held = [s.view(start, stop) for s in self.cache.tree.segments(keys[:stop]) if s.stop > start]
-            for first, last in gaps([(s.start, s.stop) for s in held], start, stop):
-                if sequence.missing(keys[:last], first):
-                    raise FileNotFoundError("the keys and values have been evicted")
-                held.append(self._converted(sequence.read(first, last)))
+            found, missing = locate(sequences, keys, gaps([(s.start, s.stop) for s in held], start, stop))
+            if missing:
+                raise FileNotFoundError("the keys and values have been evicted")
+            held += (self._converted(sequence.read(first, last)) for sequence, first, last in found)
         return sorted(held, key=lambda segment: segment.start)
 
-    def _states(self) -> Snapshot:
+    def _states(self, sequence: Sequence) -> Snapshot:
         self._note_backend()
-        return self.sequence.checkpoint()
+        return sequence.checkpoint()
 
-    def _read(self, start: int, stop: int) -> Segment:
-        return self._converted(self.sequence.read(start, stop))
+    def _read(self, sequence: Sequence, start: int, stop: int) -> Segment:
+        return self._converted(sequence.read(start, stop))
 
     def _converted(self, rows: Segment) -> Segment:
         """Puts rows in the cache's layout: the back end may have changed, or differ from layer to layer."""
@@ -157,3 +207,17 @@ class Checkpoints:
             except MemoryError:
                 self.cache.shrink()
                 raise
+
+
+def locate(
+    sequences: Iterable[Sequence], keys: Tokens, wanted: list[Range]
+) -> tuple[list[tuple[Sequence, int, int]], list[Range]]:
+    """Finds ranges of a prompt's rows in the sequences' slots. Also returns those that none of them holds."""
+    found: list[tuple[Sequence, int, int]] = []
+    for sequence in sequences if wanted else ():
+        held, left = holding(sequence.runs(), keys), list[Range]()
+        for start, stop in wanted:
+            left += (lacking := gaps(held, start, stop))
+            found += ((sequence, *rows) for rows in gaps(lacking, start, stop))
+        wanted = left
+    return found, wanted

@@ -1,25 +1,22 @@
 """Decodes one choice, a step at a time. With speculative decoding, a step can give several tokens."""
 
 import threading
-import time
-from collections.abc import Generator
-from contextlib import suppress
 
+from hybrid.engine.batch import Chunk, Work
 from hybrid.engine.choice import ChoiceWriter
-from hybrid.engine.draft import Drafting
+from hybrid.engine.draft import Drafter
 from hybrid.engine.prefill import Prefiller
-from hybrid.events import Event, Progress
+from hybrid.events import Progress
 from hybrid.kernels.tensor import Floats
-from hybrid.runtime.fallback import StateLost
+from hybrid.runtime.model import VERIFY_ROWS
 
 
 def decode(
-    prefiller: Prefiller, drafting: Drafting, writer: ChoiceWriter, logits: Floats, cancel: threading.Event
-) -> Generator[Event, None, tuple[int, int]]:
+    prefiller: Prefiller, drafter: Drafter, writer: ChoiceWriter, logits: Floats, cancel: threading.Event
+) -> Work[tuple[int, int]]:
     """Writes a choice, from the logits after its prompt. Returns the drafted tokens accepted and rejected.
 
-    Whenever this yields, the runner's state holds the prompt and every emitted token but the last, unless
-    it was lost with the GPU and is being rebuilt.
+    Between steps the sequence holds the prompt and every emitted token but the last, unless it has been lost.
     """
     accepted = rejected = 0
     if writer.reason is None:
@@ -28,41 +25,38 @@ def decode(
         yield from writer.take()
         if writer.reason:
             return accepted, rejected
+        yield None
         if cancel.is_set():
             writer.finish("cancelled")
-            continue
-        if len(prefiller.runner.tokens) < (held := len(writer.context.tokens) - 1):
+        elif len(prefiller.tokens) != (held := len(writer.context.tokens) - 1):
             yield from prefiller.catch_up(writer.context.tokens[:held].tolist(), Progress(held, held), cancel)
-            continue
-        with suppress(StateLost):
-            agreed, drafted = decode_step(prefiller, drafting, writer)
+        else:
+            agreed, drafted = yield from decode_step(prefiller, drafter, writer)
             accepted, rejected = accepted + agreed, rejected + drafted - agreed
 
 
-def decode_step(prefiller: Prefiller, drafting: Drafting, writer: ChoiceWriter) -> tuple[int, int]:
-    """Drafts, runs one forward pass, and samples. Returns how many drafted tokens it accepted, of how many.
+def decode_step(prefiller: Prefiller, drafter: Drafter, writer: ChoiceWriter) -> Work[tuple[int, int]]:
+    """Drafts, waits for a forward pass, and samples. Returns the drafted tokens accepted, and all drafted.
 
     The pass gives a row of logits for the last token and for each drafted one. Rows are sampled for as
     long as the samples equal the draft, and only those rows are committed to the state.
     """
-    runner, context, forced = prefiller.runner, writer.context.tokens, writer.forced()
-    draft = prefiller.recovering(lambda: drafting.propose(context, forced, writer.room - 1))
-    tokens = [int(context[-1]), *draft]
+    context, forced, emitted = writer.context.tokens, writer.forced(), list[int]()
+    with prefiller.checkpoints.stepping({prefiller.place: VERIFY_ROWS}):
+        draft = drafter.propose(context, forced, writer.room - 1)
 
-    start = time.perf_counter()
-    rows = prefiller.recovering(lambda: runner.verify(tokens) if draft else runner.extend(tokens)[None])
-    seconds = time.perf_counter() - start
+    def sample(rows: Floats) -> int:
+        for row, drafted in zip(rows, [*draft, None], strict=True):
+            emitted.append(writer.write(row))
+            if emitted[-1] != drafted or writer.reason:
+                break
+        return len(emitted)
 
-    emitted = []
-    for row, drafted in zip(rows, [*draft, None], strict=True):
-        emitted.append(writer.write(row))
-        if emitted[-1] != drafted or writer.reason:
-            break
-    if draft:
-        start = time.perf_counter()
-        prefiller.commit(tokens[: len(emitted)])
-        seconds += time.perf_counter() - start
-
+    rows = [int(context[-1]), *draft]
+    chunk = Chunk(prefiller.place, len(context) - 1, rows, "all" if draft else "last", sample, decodes=True)
+    yield from chunk.run()
+    if not emitted:
+        return 0, 0
     prefiller.decoded(len(emitted))
-    drafting.learn(len(context), draft, emitted, seconds)
+    drafter.learn(draft, emitted, chunk.seconds)
     return sum(drafted == token for drafted, token in zip(draft, emitted, strict=False)), len(draft)

@@ -1,35 +1,42 @@
 """Runs an embedding model over one input, and pools its hidden states. The prompt cache takes no part."""
 
-import threading
 import time
-from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from hybrid.events import Embedded, Event, Finished, Progress, Started
-from hybrid.runtime.fallback import FallbackRunner, StateLost
+from hybrid.engine.batch import Chunk, Work
+from hybrid.engine.task import Place, Task
+from hybrid.events import Embedded, Finished, Progress, Started
+from hybrid.kernels.tensor import Floats
 
 
-def embed(
-    runner: FallbackRunner, tokens: Sequence[int], cancel: threading.Event
-) -> Generator[Event, None, None]:
-    """Yields the events of an embedding: the last token's hidden state, or the mean of all."""
-    yield Started(len(tokens), 0)
-    start, total = time.perf_counter(), np.zeros(runner.config.hidden)
-    try:
-        while (at := len(runner.tokens)) < len(tokens):
-            if cancel.is_set():
+class Embedding(Task):
+    """Gives the last token's hidden state, or the mean of all."""
+
+    def run(self, place: Place, places: list[Place]) -> Work[None]:
+        tokens, runner = self.prepared.prompt.tokens, place.prefiller.runner
+        start, total, at = time.perf_counter(), np.zeros(runner.config.hidden), 0
+        mean = runner.config.pooling == "mean"
+
+        def pool(hidden: Floats) -> None:
+            nonlocal total, at
+            # Row by row, so that the sum does not depend on how the rows were cut into chunks.
+            total = np.vstack([total * (mean and at > 0), hidden]).cumsum(0)[-1]
+            at = len(runner.held(place.index))
+
+        yield Started(len(tokens), 0)
+        while at < len(tokens):
+            yield None
+            if self.cancel.is_set():
                 yield Finished("cancelled", prefill_seconds=time.perf_counter() - start)
                 return
-            chunk = tokens[at : at + runner.backend.max_rows]
-            try:
-                hidden = runner.hidden_states(chunk)
-            except StateLost:  # the runner is now empty, and on the CPU
-                continue
-            total = hidden.sum(0, np.float64) + (total if at and runner.config.pooling == "mean" else 0)
-            yield Progress(len(runner.tokens), len(tokens))
-    finally:
-        runner.reset()
-    pooled = total / len(tokens) if runner.config.pooling == "mean" else total
-    yield Embedded(pooled.astype(np.float32).tobytes())
-    yield Finished("stop", prefill_seconds=time.perf_counter() - start)
+            if len(runner.held(place.index)) != at:  # the state was lost
+                runner.reset(place.index)
+                at = 0
+            yield from Chunk(place.index, at, tokens[at : at + runner.backend.max_rows], "hidden", pool).run()
+            yield Progress(at, len(tokens))
+        yield Embedded((total / len(tokens) if mean else total).astype(np.float32).tobytes())
+        yield Finished("stop", prefill_seconds=time.perf_counter() - start)
+
+    def end(self, place: Place) -> None:
+        place.prefiller.runner.reset(place.index)

@@ -1,17 +1,22 @@
-"""Lets one request run at a time, in order of arrival.
+"""Shares the scheduler among the threads that read requests, and admits those in order of arrival.
 
-A request is a generator, and its reader may stop reading without closing it. A plain lock would then be held
-for ever, so this one takes the turn away from a request that has been abandoned.
+The session has no thread of its own. A reader that finds no event waiting takes the mutex and runs a step,
+which advances every running request. A reader may also stop reading without closing its stream, so a request
+that has been abandoned loses its place to one that waits.
 """
 
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import chain
 
+from hybrid.engine.scheduler import Scheduler
+from hybrid.engine.task import Task
 from hybrid.errors import UsageError
 from hybrid.events import Event, Finished, Started
 
@@ -24,23 +29,23 @@ last_read: ContextVar[object] = ContextVar("last_read", default=None)  # the `ma
 
 @dataclass(eq=False)
 class Turn:
-    """One request's hold on the mutex."""
+    """One request, and its reader."""
 
-    work: Generator[Event, None, None]
+    task: Task
     thread: threading.Thread = field(default_factory=threading.current_thread)  # the last to ask for an event
-    paused: float | None = None  # when the reader got its last event; None while `work` runs
+    paused: float | None = None  # when the reader got its last event; None while it waits for one
     mark: object = field(default_factory=object)
-    called: threading.Event = field(default_factory=threading.Event)  # set when the mutex is handed to it
+    left: bool = False  # whether its tasks are to be stopped
 
-    def abandoned(self) -> bool:
-        """Returns whether the calling thread, which wants the mutex, may take it from this request.
+    def abandoned(self, only_place: bool) -> bool:
+        """Returns whether the calling thread, which wants a place, may take this request's.
 
-        It may if the request's reader has asked for no event for ABANDONED_SECONDS. It may at once if it is
-        that reader itself, since waiting would be a deadlock.
+        It may if the request's reader has asked for no event for ABANDONED_SECONDS. If there is only one
+        place, that reader itself may at once, since waiting would be a deadlock.
         """
-        return self.paused is not None and (
-            time.monotonic() - self.paused > ABANDONED_SECONDS or self.read_by_caller()
-        )
+        if self.paused is None or all(task.done for task in (self.task, *self.task.forks)):
+            return False
+        return time.monotonic() - self.paused > ABANDONED_SECONDS or (only_place and self.read_by_caller())
 
     def read_by_caller(self) -> bool:
         """Returns whether the calling code is this request's reader.
@@ -57,97 +62,136 @@ class Turn:
 
 
 class Mutex:
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._turn: Turn | None = None
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._changed = scheduler, threading.Condition()
+        self._owner: threading.Thread | None = None  # which is using the scheduler
         self._waiting: deque[Turn] = deque()
+        self._admitted: list[Turn] = []
         self.closed = self.disowned = False
 
     @property
     def held(self) -> bool:
-        return self._turn is not None
+        return self._scheduler.busy and not self.disowned
 
-    def hold(
-        self, work: Generator[Event, None, None], cancel: threading.Event, prompt_tokens: int
-    ) -> Generator[Event, None, None]:
-        """Waits for the mutex, then yields the events of `work`. If cancelled first, `work` never runs."""
-        turn = Turn(work)
+    def hold(self, task: Task) -> Generator[Event, None, None]:
+        """Yields the task's events, then its forks'. If cancelled while it waits, it never runs."""
+        turn = Turn(task)
         try:
-            if not self._take(turn, cancel):
-                self._release(turn)
-                yield from (Started(prompt_tokens, 0), Finished("cancelled"))
-                return
-            while event := self._advance(turn):
-                yield event
+            with self._changed:
+                self._waiting.append(turn)
+            for each in chain([task], task.forks):
+                while event := self._next(turn, each):
+                    yield event
+                    if isinstance(event, Finished) and event.reason == "cancelled":
+                        return
+                if not each.done:
+                    self._leave(turn)
+                    yield from [Started(len(task.prepared.prompt.tokens), 0)] * (each is task)
+                    yield Finished("cancelled")
+                    return
         finally:
-            self._release(turn)
+            self._leave(turn)
 
     def close(self) -> bool:
-        """Refuses all later requests, and stops the running one at its next event.
+        """Refuses all later requests, and stops the running ones after this step.
 
-        Returns False if it cannot wait for that: it was called by a signal handler that interrupted the
-        request.
+        Returns False if it cannot wait for that: it was called by a signal handler that interrupted the step.
         """
         with self._changed:
             self.closed = True
-            while self._turn and self._turn.paused is None:
-                if self._turn.thread is threading.current_thread():
-                    return False
-                self._changed.wait(POLL_SECONDS)
-            if self._turn:
-                self._release(self._turn)
+            if self._owner is threading.current_thread():
+                return False
+            self._changed.wait_for(lambda: not self._owner)
+            with self._owning():
+                for turn in self._admitted:
+                    turn.left = True
             return True
 
     def disown(self) -> None:
         """Refuses all requests in a forked child, where the threads that held or awaited it do not exist."""
-        self._changed, self._turn, self._waiting = threading.Condition(), None, deque()
+        self._changed, self._owner, self._waiting, self._admitted = threading.Condition(), None, deque(), []
         self.closed = self.disowned = True
 
-    def _take(self, turn: Turn, cancel: threading.Event) -> bool:
-        """Waits for the turn, or until the mutex is closed. Returns False if cancelled first."""
-        with self._changed:
-            self._waiting.append(turn)
-            self._hand_on()
+    def _next(self, turn: Turn, task: Task) -> Event | None:
+        """Returns a task's next event, running steps if no other thread is. None follows the last.
+
+        None also comes at once for a task that is cancelled while it has no place.
+        """
+        turn.thread, turn.paused = threading.current_thread(), None
         while True:
-            with self._changed:
-                if self._turn and self._turn.abandoned():
-                    self._release(self._turn)
-                if self._turn is turn or self.closed:
-                    return True
-                if cancel.is_set():
-                    return False
-            turn.called.wait(POLL_SECONDS)
+            with ExitStack() as stepping:
+                with self._changed:
+                    self._check(turn)
+                    done = task.done  # read before the events, so that none can come between
+                    if task.events:
+                        turn.paused = time.monotonic()
+                        last_read.set(turn.mark)
+                        return task.take()
+                    if done:
+                        return None
+                    if not self._owner:
+                        self._admit(turn)
+                    if task.cancel.is_set() and not task.started:
+                        return None
+                    if self._owner or not self._may_step(turn):
+                        self._changed.wait(POLL_SECONDS)
+                        continue
+                    stepping.enter_context(self._owning())
+                self._scheduler.step()
 
-    def _hand_on(self) -> None:
-        """Gives a free mutex to the request that has waited longest, so that no newcomer can slip in."""
-        if self._turn is None and self._waiting and not self.closed:
-            self._turn = self._waiting.popleft()
-            self._turn.called.set()
+    def _check(self, turn: Turn) -> None:
+        if self.disowned:
+            raise UsageError("this stream belongs to the parent process; ask again after the fork")
+        if self.closed:
+            raise UsageError("the session is closed")
+        if turn.left:
+            raise UsageError("this stream was left unread, and a later request has taken the session")
 
-    def _advance(self, turn: Turn) -> Event | None:
-        """Runs the request up to its next event, unless it has lost the mutex."""
-        with self._changed:
-            if self.disowned:
-                raise UsageError("this stream belongs to the parent process; ask again after the fork")
-            if self.closed:
-                raise UsageError("the session is closed")
-            if self._turn is not turn:
-                raise UsageError("this stream was left unread, and a later request has taken the session")
-            turn.thread, turn.paused = threading.current_thread(), None
-        last_read.set(turn.mark)
-        event = next(turn.work, None)
-        if event:
-            turn.paused = time.monotonic()
-        return event
-
-    def _release(self, turn: Turn) -> None:
-        with self._changed:
-            if self._turn is turn:
-                try:
-                    turn.work.close()
-                finally:
-                    self._turn = None
-                    self._hand_on()
+    def _admit(self, asking: Turn) -> None:
+        """Gives free places to the requests that have waited longest, and an abandoned one's if need be."""
+        while True:
+            with self._owning(notify=False):
+                for _ in range(self._scheduler.admit([turn.task for turn in self._waiting])):
+                    self._admitted.append(self._waiting.popleft())
                     self._changed.notify_all()
-            elif turn in self._waiting:
+                if asking.task.started:
+                    return
+                only_place = len(self._scheduler.places) == 1
+                if not (lost := next((turn for turn in self._admitted if turn.abandoned(only_place)), None)):
+                    return
+                lost.left = True
+
+    def _may_step(self, turn: Turn) -> bool:
+        """Returns whether a reader runs steps. Among several places, one that waits helps to free them."""
+        return turn.task.started or len(self._scheduler.places) > 1
+
+    def _leave(self, turn: Turn) -> None:
+        """Stops a request: at once, or else when the step that another thread is running ends."""
+        with self._changed:
+            turn.left = True
+            if turn in self._admitted and not self._owner:
+                with self._owning():
+                    pass
+            elif turn in self._waiting and not self._owner:
                 self._waiting.remove(turn)
+
+    @contextmanager
+    def _owning(self, notify: bool = True) -> Iterator[None]:
+        """Holds the scheduler, and afterwards stops the requests that have left. Enter it under the lock."""
+        self._owner = threading.current_thread()
+        try:
+            yield
+        finally:
+            with self._changed:
+                try:
+                    self._waiting = deque(turn for turn in self._waiting if not turn.left)
+                    while left := next((turn for turn in self._admitted if turn.left), None):
+                        self._admitted.remove(left)
+                        self._scheduler.stop(left.task)
+                        notify = True
+                    if not self.closed:
+                        self._scheduler.rest()
+                finally:
+                    self._owner = None
+                    if notify:
+                        self._changed.notify_all()

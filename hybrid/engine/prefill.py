@@ -1,68 +1,95 @@
-"""Prefills prompts from the best checkpoint on, and rebuilds the runner's state when it is lost."""
+"""Prefills one place's prompts from the best checkpoint on, and rebuilds its state when that is lost."""
 
 import threading
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
-
-import numpy as np
 
 from hybrid.cache import plan
+from hybrid.cache.visit import Visit
+from hybrid.engine.batch import Chunk, Work
 from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.sampling import score
-from hybrid.engine.sight import Sight, finish
-from hybrid.events import Event, Progress, PromptScored, Score
+from hybrid.engine.sight import Sight
+from hybrid.events import Progress, PromptScored, Score
 from hybrid.kernels.tensor import Floats
-from hybrid.modelfile.tower import TowerWeights
-from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.model import VERIFY_ROWS
-from hybrid.runtime.runner import Runner
-from hybrid.runtime.snapshot import Tokens, common_prefix
-from hybrid.settings import HOST_BACKENDS, Settings
+from hybrid.runtime.runner import Ids, Output, Runner
+from hybrid.runtime.snapshot import Snapshot, Tokens, common_prefix
 from hybrid.vision.picture import Placed
 
-T = TypeVar("T")
+WORTH_WAITING = 64  # the fewest shared tokens for which a request waits for another's prefill
 
-PASS_ROWS = 5  # a chunk of any size streams all the weights, which takes as long as this many more rows
-STEP_ROWS = 2 * VERIFY_ROWS  # the most KV slots that one step of decoding writes, with a draft
-FIRST_GUESS = 2e11  # rows x weight bytes a second, until a chunk has been timed
+
+@dataclass(eq=False)
+class Fork:
+    """A point in one request's prompt, from which another place goes on."""
+
+    keys: Tokens
+    visit: Visit
+    pictures: Sequence[Placed]
+    snapshot: Snapshot | None = None  # the states there, once they have been reached
 
 
 class Prefiller:
-    """Brings the runner to the end of a prompt, and leaves checkpoints in the cache on the way.
+    """Brings one place's sequence to the end of a prompt, and leaves checkpoints in the cache on the way.
 
     A request's prompt is `urgent`. The next turn's history, which is prefilled while the session is idle,
-    is not. One thread at a time may use this.
+    is not.
     """
 
     def __init__(
-        self,
-        runner: Runner | FallbackRunner,
-        weights: Weights,
-        settings: Settings,
-        tower: TowerWeights | None = None,
+        self, runner: Runner | FallbackRunner, checkpoints: Checkpoints, sight: Sight, place: int
     ) -> None:
-        self.runner, self._chunking = runner, Chunking(footprint.weights_per_token(weights))
-        self._checkpoints = Checkpoints(runner, weights, settings)
-        self.cache = self._checkpoints.cache
-        self._sight = Sight(runner, tower, self.cache.on_disk)
+        self.runner, self.checkpoints, self.cache, self.place = runner, checkpoints, checkpoints.cache, place
+        self._sight = sight
+        self._pictures: Sequence[Placed] = ()
+        self._prompt: Tokens | None = None  # the keys that it is on its way through
+        self._awaited: dict[int, Fork] = {}  # where in them other requests wait to take over its state
+        self._chunk: Chunk | None = None  # that it has asked for
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.runner.held(self.place)
+
+    @property
+    def visit(self) -> Visit:
+        return self.checkpoints.visits[self.place]
 
     def resume(self, tokens: Sequence[int], urgent: bool = True, pictures: Sequence[Placed] = ()) -> int:
-        """Puts the runner at the longest prefix that it or the cache holds, and returns that length.
+        """Puts the sequence at the longest prefix that it or the cache holds, and returns that length.
 
         A request needs the logits of its last token, so that token is always left to prefill.
         The `pictures` hold for every call until the next prompt.
         """
-        self._sight.pictures = pictures
-        prompt = np.array(self._sight.keyed(tokens), np.int32)
-        self._checkpoints.take_if_new(plan.LIKELY)
-        self.cache.visit(prompt, self._checkpoints.sequence.keys(), urgent)
+        self._pictures = pictures
+        self._prompt = prompt = self._keys(tokens)
+        self.checkpoints.take_if_new(self.place, plan.LIKELY)
+        self.checkpoints.visit(self.place, prompt, urgent)
         self._go_towards(prompt[:-1] if urgent else prompt)
-        return len(self.runner.tokens)
+        return len(self.tokens)
+
+    def follow(self, others: Iterable["Prefiller"], cancel: threading.Event) -> Work[int]:
+        """After `resume`, waits for earlier requests that are prefilling a prefix of this prompt.
+
+        It takes their state over where the prompts part, and returns the sequence's length.
+        """
+        assert self._prompt is not None
+        keys, in_order = self._prompt[:-1], sorted(others, key=lambda each: each.visit.number)
+        earlier = [each for each in in_order if each.visit.number < self.visit.number]
+        while earlier and not cancel.is_set():
+            leader = max(earlier, key=lambda each: each._will_pass(keys))
+            if (at := leader._will_pass(keys)) < len(self.tokens) + WORTH_WAITING:
+                break
+            fork = leader._await(keys[:at])
+            while leader._awaited.get(at) is fork and len(leader.tokens) <= at and not cancel.is_set():
+                yield None
+            earlier = [each for each in earlier if each.visit.number < self.visit.number]
+            if not (fork.snapshot and self.checkpoints.adopt(self.place, fork.snapshot)):
+                self._go_towards(keys)
+        return len(self.tokens)
 
     def prefill(
         self,
@@ -70,36 +97,38 @@ class Prefiller:
         boundaries: Sequence[int],
         cancel: threading.Event | None,
         urgent: bool = True,
-    ) -> Generator[Progress, None, Floats | None]:
+    ) -> Work[Floats | None]:
         """Prefills the tokens that `resume` left, in chunks. Returns the last logits; None if cancelled."""
-        runner, logits, tokens = self.runner, None, self._sight.keyed(tokens)
-        pictures = [(placed.start, placed.stop) for placed in self._sight.pictures]
-        stops = self.cache.plan_stops(
-            np.array(tokens, np.int32), len(runner.tokens), boundaries, urgent, pictures
-        )
-        reached = len(runner.tokens)  # progress never goes back, though the runner does if the GPU fails
-        for stop in (*stops, len(tokens)):
-            while (at := len(runner.tokens)) < stop:
-                if cancel and cancel.is_set():
+        keys, logits = self._keys(tokens), list[Floats]()
+        pictures = [(placed.start, placed.stop) for placed in self._pictures]
+        stops = self.cache.plan_stops(self.visit, keys, len(self.tokens), boundaries, urgent, pictures)
+        at = reached = len(self.tokens)  # progress never goes back, though the sequence does if it is lost
+        while at < len(keys):
+            yield None
+            if cancel and cancel.is_set():
+                return None
+            if len(self.tokens) != at:
+                self._go_towards(keys[:at])
+                at = len(self.tokens)
+            with suppress(StateLost):
+                stop = min(
+                    stop for stop in (*stops, len(keys), at + self.runner.backend.max_rows) if stop > at
+                )
+                if (rows := (yield from self._rows(keys, at, stop, cancel, reached))) is None:
                     return None
-                end = min(stop, at + runner.backend.max_rows, at + self._chunking.rows(urgent))
-                try:
-                    if (chunk := (yield from self._rows(tokens, at, end, cancel, reached))) is None:
-                        return None
-                    began = time.perf_counter()
-                    # Reading a GPU's logits is cheap, and shows a failure before a checkpoint can keep it.
-                    if end == len(tokens) or runner.backend.name not in HOST_BACKENDS:
-                        logits = self.recovering(partial(runner.extend, chunk), rows=end - at)
-                    else:
-                        self.recovering(partial(runner.advance, chunk), rows=end - at)
-                except StateLost:
-                    self._go_towards(np.array(tokens[:at], np.int32))
-                    continue
-                self._chunking.record(end - at, time.perf_counter() - began)
-                if end in stops:
-                    self._checkpoints.take(stops[end], in_prompt=urgent)
-                yield Progress(reached := max(reached, end), len(tokens))
-        return logits
+                output: Output = "last" if stop == len(keys) else "none"
+                self._chunk = Chunk(self.place, at, rows, output, lambda last: logits.append(last[0].copy()))
+                self._stop_for_others()
+                yield from self._chunk.run()
+            if len(self.tokens) > at and (logits or len(self.tokens) < len(keys)):
+                at = len(self.tokens)
+                if at in stops:
+                    self.checkpoints.take(self.place, stops[at], in_prompt=urgent)
+                if fork := self._awaited.pop(at, None):
+                    fork.snapshot = self.checkpoints.share(self.place)
+                yield Progress(reached := max(reached, at), len(keys))
+        self.leave()
+        return logits[0] if logits else None
 
     def score(
         self,
@@ -108,145 +137,117 @@ class Prefiller:
         vocab: int,
         cancel: threading.Event,
         pictures: Sequence[Placed] = (),
-    ) -> Generator[Event, None, Floats | None]:
+    ) -> Work[Floats | None]:
         """Prefills the prompt from its start, scoring every token. Returns what `prefill` does."""
-        self._sight.pictures = pictures
-        keys = self._sight.keyed(tokens)
-        self.cache.visit(np.array(keys, np.int32), self._checkpoints.sequence.keys(), urgent=True)
-        self.runner.reset()
-        scores: list[Score] = []
-        at = 0
-        while at < len(tokens):
-            if len(self.runner.tokens) < at:
-                yield from self.catch_up(tokens[:at], Progress(at, len(tokens)), cancel)
+        self._pictures = pictures
+        keys, scores, logits, at = self._keys(tokens), list[Score](), None, 0
+        self.checkpoints.visit(self.place, keys, urgent=True)
+        self.runner.reset(self.place)
+
+        def take(rows: Floats) -> int:
+            nonlocal at, logits
+            following = tokens[at + 1 : at + len(rows) + 1]
+            scores.extend(
+                score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False)
+            )
+            at, logits = at + len(rows), rows[-1].copy()
+            return len(rows)
+
+        while at < len(keys):
+            yield None
             if cancel.is_set():
                 return None
-            end = min(at + VERIFY_ROWS, len(tokens))
-            following = tokens[at + 1 : end + 1]
+            if len(self.tokens) != at:
+                yield from self.catch_up(tokens[:at], Progress(at, len(keys)), cancel)
+                continue
             with suppress(StateLost):
-                if (chunk := (yield from self._rows(keys, at, end, cancel, at))) is None:
+                if (
+                    rows := (yield from self._rows(keys, at, min(at + VERIFY_ROWS, len(keys)), cancel, at))
+                ) is None:
                     return None
-                rows = self.recovering(partial(self.runner.verify, chunk))
-                scores += (
-                    score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False)
-                )
-                logits: Floats = rows[-1].copy()
-                at += len(chunk)
-                self.commit(chunk)
-            yield Progress(at, len(tokens))
+                yield from Chunk(self.place, at, rows, "all", take).run()
+            yield Progress(at, len(keys))
         yield PromptScored(tuple(scores))
         return logits
 
-    def catch_up(self, tokens: Sequence[int], shown: Progress, cancel: threading.Event) -> Iterator[Progress]:
-        """Rebuilds a state lost with the GPU. Repeats `shown` after each chunk, as a sign of life."""
-        self._go_towards(np.array(self._sight.keyed(tokens), np.int32))
-        for _ in self.prefill(tokens, (), cancel):
-            yield shown
+    def catch_up(self, tokens: Sequence[int], shown: Progress, cancel: threading.Event) -> Work[None]:
+        """Rebuilds a state that was lost, with the GPU or for want of memory.
 
-    def recovering(
-        self, call: Callable[[], T], again: Callable[[], T] | None = None, rows: int = STEP_ROWS
-    ) -> T:
-        """Makes a call on the runner that writes at most `rows` KV slots past its tokens.
-
-        It survives running out of memory while the cache holds some, which empties the runner. Its state is
-        rebuilt from the nearest checkpoint, and `again` is called, or else `call`. The GPU's failure raises
-        `StateLost`: so much may be left to prefill that the caller must `catch_up`.
+        It repeats `shown` after each chunk, as a sign of life.
         """
-        held, count = self.runner.tokens, len(self.runner.tokens)
-        lost = False
-        while True:
-            try:
-                if lost:
-                    self._rebuild(held[:count])
-                with self._checkpoints.stepping(rows):
-                    return (again or call)() if lost else call()
-            except MemoryError:
-                if not self.cache.shrink():
-                    raise
-                lost = True
-
-    def commit(self, tokens: Sequence[int]) -> None:
-        """Commits the first tokens of the last `verify`. If memory runs out, they are prefilled instead."""
-        self.recovering(lambda: self.runner.commit(len(tokens)), lambda: self.runner.advance(tokens))
+        self._go_towards(self._keys(tokens))
+        for item in self.prefill(tokens, (), cancel):
+            yield shown if isinstance(item, Progress) else item
 
     def decoded(self, count: int) -> None:
         """Takes a checkpoint if the last `count` tokens of a reply crossed a multiple of the interval."""
-        if len(self.runner.tokens) % plan.INTERVAL < count:
-            self._checkpoints.take_if_new(plan.UNLIKELY)
+        if len(self.tokens) % plan.INTERVAL < count:
+            self.checkpoints.take_if_new(self.place, plan.UNLIKELY)
 
-    def fork(self) -> Callable[[], None]:
-        """Returns a function that brings the runner back to its present state, for the later choices."""
-        tokens, snapshot = list(self.runner.tokens), self._checkpoints.share()
+    def fork(self) -> Fork:
+        """Returns the present state, for a request's later choices."""
+        return Fork(
+            self.checkpoints.keys(self.place), self.visit, self._pictures, self.checkpoints.share(self.place)
+        )
 
-        def rewind() -> None:
-            if not (snapshot and self._checkpoints.rewind(snapshot)):
-                self._go_towards(np.array(tokens, np.int32))  # decoding catches up from there
+    def branch(self, fork: Fork) -> None:
+        """Takes on the state at a fork, or else the nearest that there is: decoding catches up from there."""
+        self.checkpoints.visits[self.place], self._pictures = fork.visit, fork.pictures
+        if not (fork.snapshot and self.checkpoints.adopt(self.place, fork.snapshot)):
+            self._go_towards(fork.keys)
 
-        return rewind
+    def leave(self) -> None:
+        """Notes that it prefills no more of its prompt, so that nobody waits for that."""
+        self._prompt, self._awaited, self._chunk = None, {}, None
 
     def idle(self) -> None:
-        """Keeps the state in which a request left the runner, however it ended, and lets the disk write."""
-        self._checkpoints.take_if_new(plan.LIKELY)
+        """Keeps the state in which a request left the sequence, however it ended, and lets the disk write."""
+        self.leave()
+        self.checkpoints.take_if_new(self.place, plan.LIKELY)
         self.cache.idle()
 
-    def close(self) -> None:
-        """Saves the runner's state and the cache to disk, and frees the cache's memory."""
-        try:
-            if self.cache.on_disk:
-                self._checkpoints.take_if_new(plan.LIKELY)
-        finally:
-            self._sight.close()
-            self.cache.close()
+    def _will_pass(self, keys: Tokens) -> int:
+        """Returns where this prefill will part from the keys, if it has yet to get there; otherwise 0."""
+        at = 0 if self._prompt is None else common_prefix(self._prompt, keys)
+        return at if at > len(self.tokens) else 0
+
+    def _await(self, keys: Tokens) -> Fork:
+        """Has this prefill stop after the keys, and leave its states in the fork."""
+        fork = self._awaited.setdefault(len(keys), Fork(keys, self.visit, self._pictures))
+        self._stop_for_others()
+        return fork
+
+    def _stop_for_others(self) -> None:
+        chunk = self._chunk
+        for at in self._awaited:
+            if chunk and at > chunk.start:
+                chunk.shorten(at - chunk.start)
+
+    def _keys(self, tokens: Sequence[int]) -> Tokens:
+        return self._sight.keyed(tokens, self._pictures)
 
     def _rows(
-        self, keys: Sequence[int], start: int, stop: int, cancel: threading.Event | None, reached: int
-    ) -> Generator[Progress, None, Sequence[int] | None]:
+        self, keys: Tokens, start: int, stop: int, cancel: threading.Event | None, reached: int
+    ) -> Work[Ids | None]:
         """Returns what the runner takes for these rows, running the tower if need be; None if cancelled."""
         while True:
             try:
                 shown = partial(Progress, reached, len(keys))
-                return (yield from self._sight.rows(keys, start, stop, cancel, self._guard_tower, shown))
+                return (
+                    yield from self._sight.rows(self.place, self._pictures, keys, start, stop, cancel, shown)
+                )
             except MemoryError:
                 if not self.cache.shrink():
                     raise
 
-    def _guard_tower(self, piece: Callable[[], T]) -> T:
-        """Runs a piece of the tower's work, with the writer's thread kept off the back end."""
-        runner = self.runner
-        with self._checkpoints.sequence.lock:
-            return piece() if isinstance(runner, Runner) else runner.attempt("in the vision tower", piece)
-
     def _go_towards(self, keys: Tokens) -> None:
-        """Puts the runner at the longest prefix of the keys that it or the cache holds."""
-        if not self._checkpoints.restore(keys, beyond=self._continued(keys)) and not self._continued(keys):
-            self.runner.reset()
+        """Puts the sequence at the longest prefix of the keys that it or the cache holds."""
+        if not self.checkpoints.restore(self.place, keys, self._continued(keys)) and not self._continued(
+            keys
+        ):
+            self.runner.reset(self.place)
 
     def _continued(self, keys: Tokens) -> int:
-        """Returns the runner's length if the keys continue it, or else 0."""
-        held = self._checkpoints.sequence.keys()
+        """Returns the sequence's length if the keys continue it, or else 0."""
+        held = self.checkpoints.keys(self.place)
         return len(held) if common_prefix(held, keys) == len(held) else 0
-
-    def _rebuild(self, tokens: Sequence[int]) -> None:
-        """Brings the runner to the end of the tokens, from the nearest checkpoint."""
-        self._go_towards(np.array(tokens, np.int32))
-        if (at := len(self.runner.tokens)) < len(tokens):
-            rest = finish(self._rows(tokens, at, len(tokens), None, at))
-            assert rest is not None
-            self.recovering(partial(self.runner.extend, rest), rows=len(rest))
-
-
-class Chunking:
-    """Sizes prefill chunks by how long the last ones took: a cancellation is noticed only between two."""
-
-    def __init__(self, weight_bytes: int) -> None:
-        self._row_seconds = weight_bytes / FIRST_GUESS
-
-    def rows(self, urgent: bool) -> int:
-        """Returns the next chunk's size. A read-ahead's is small, so that a request can interrupt it."""
-        seconds, step = (1.5, 32) if urgent else (0.1, 8)
-        return max(step, int(seconds / self._row_seconds - PASS_ROWS) // step * step)
-
-    def record(self, rows: int, seconds: float) -> None:
-        """Learns from a chunk's time. One stall at most halves the next chunk."""
-        measured = max(seconds, 1e-6) / (rows + PASS_ROWS)
-        self._row_seconds = min(measured, 2 * self._row_seconds)

@@ -10,81 +10,78 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
-from typing import TypeVar
 
 import numpy as np
 import xxhash
 
 from hybrid.cache.records import raw
+from hybrid.engine.batch import Work
 from hybrid.events import Progress
 from hybrid.kernels.ops import EMBEDDED, text_positions
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.tower import TowerWeights
-from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.rows import PictureRows
-from hybrid.runtime.runner import Runner
+from hybrid.runtime.runner import Ids, Runner
+from hybrid.runtime.snapshot import Tokens
 from hybrid.vision.picture import Picture, Placed
 from hybrid.vision.tower import KEPT_BYTES, Tower
 
-T = TypeVar("T")
-Work = Generator[float, None, Floats]
-Guard = Callable[[Callable[[], float | Floats]], float | Floats]  # runs one piece of work on the back end
+Encoding = Generator[float, None, Floats]
 
 
 class Sight:
-    """Knows the pictures of the prompt in hand, and keeps the latest embeddings."""
+    """Runs the tower, for one place at a time, and keeps the latest embeddings."""
 
     def __init__(self, runner: Runner | FallbackRunner, weights: TowerWeights | None, on_disk: bool) -> None:
         self._runner, self._weights, self._on_disk = runner, weights, on_disk
         self._tower: Tower | None = None
         self._kept: dict[bytes, Floats] = {}  # by the picture's digest, the least recently used first
-        self.pictures: Sequence[Placed] = ()
+        self.user: int | None = None  # the place for which the tower is at work
 
-    def keyed(self, tokens: Sequence[int]) -> Sequence[int]:
-        """Puts the pictures' keys in the prompt, or in any start or continuation of it."""
-        if not self.pictures:
-            return tokens
-        keys = list(tokens)
-        for placed in self.pictures:
+    def keyed(self, tokens: Sequence[int], pictures: Sequence[Placed]) -> Tokens:
+        """Returns the keys of a prompt, or of any start or continuation of it."""
+        keys = np.array(tokens, np.int32)
+        for placed in pictures:
             if (rows := min(placed.stop, len(keys)) - placed.start) > 0:
                 bits = hashlib.shake_256(self._identity + placed.picture.digest).digest(4 * rows)
-                keys[placed.start : placed.start + rows] = (
-                    np.frombuffer(bits, "<i4") | np.int32(-(2**31))
-                ).tolist()
+                keys[placed.start : placed.start + rows] = np.frombuffer(bits, "<i4") | np.int32(-(2**31))
         return keys
 
     def rows(
         self,
-        keys: Sequence[int],
+        place: int,
+        pictures: Sequence[Placed],
+        keys: Tokens,
         start: int,
         stop: int,
         cancel: threading.Event | None,
-        guard: Guard,
         shown: Callable[[float], Progress],
-    ) -> Generator[Progress, None, Sequence[int] | None]:
+    ) -> Work[Ids | None]:
         """Returns what the runner takes for these rows of the prompt; None if cancelled in the tower."""
-        if not any(placed.start < stop and start < placed.stop for placed in self.pictures):
-            return keys[start:stop]
+        own: list[int] = keys[start:stop].tolist()
+        if not any(placed.start < stop and start < placed.stop for placed in pictures):
+            return own
         assert self._weights
-        ids, positions = np.array(keys[start:stop], np.int32), text_positions(start, stop - start)
+        ids, positions = keys[start:stop].copy(), text_positions(start, stop - start)
         embeddings, lag = [np.empty((0, self._weights.config.output), np.float32)], 0
-        for placed in self.pictures:
+        for placed in pictures:
             picture, first, last = placed.picture, placed.start + 1, placed.stop - 1  # between the markers
             for at, marker in zip((placed.start, last), placed.markers, strict=True):
                 if start <= at < stop:
                     ids[at - start] = marker
             if (low := max(first, start)) < (high := min(last, stop)):
-                if (whole := (yield from self._embed(picture, cancel, guard, shown))) is None:
+                if (whole := (yield from self._embed(place, picture, cancel, shown))) is None:
                     return None
-                here, own = slice(low - start, high - start), slice(low - first, high - first)
-                ids[here], positions[here] = EMBEDDED, picture.positions(first - lag)[own]
-                embeddings.append(whole[own])
+                here, part = slice(low - start, high - start), slice(low - first, high - first)
+                ids[here], positions[here] = EMBEDDED, picture.positions(first - lag)[part]
+                embeddings.append(whole[part])
             positions[max(0, last - start) :] -= picture.tokens - picture.extent
             lag += picture.tokens - picture.extent
-        return PictureRows(list(keys[start:stop]), ids, positions, np.concatenate(embeddings))
+        return PictureRows(own, ids, positions, np.concatenate(embeddings))
 
     def close(self) -> None:
-        self._weights, self._tower, self._kept, self.pictures = None, None, {}, ()
+        self._weights, self._tower, self._kept = None, None, {}
 
     @cached_property
     def _identity(self) -> bytes:
@@ -100,43 +97,52 @@ class Sight:
         return digest.digest()
 
     def _embed(
-        self,
-        picture: Picture,
-        cancel: threading.Event | None,
-        guard: Guard,
-        shown: Callable[[float], Progress],
-    ) -> Generator[Progress, None, Floats | None]:
+        self, place: int, picture: Picture, cancel: threading.Event | None, shown: Callable[[float], Progress]
+    ) -> Work[Floats | None]:
         """Returns a picture's embeddings, running the tower unless they were kept; None if cancelled."""
-        result: float | Floats | None = self._kept.pop(picture.digest, None)
-        if result is None:
-            assert self._weights
-            if not self._tower or self._tower.backend is not self._runner.backend:
-                self._tower = Tower(self._weights, self._runner.backend)
-            with closing(self._tower.encode(picture)) as work:
-                done = -1.0
-                while isinstance(result := guard(partial(next_piece, work)), float):
-                    if result > done:
-                        yield shown(done := result)
-                    if cancel and cancel.is_set():
-                        return None
-        assert isinstance(result, np.ndarray)
+        while self.user is not None and picture.digest not in self._kept:
+            yield None
+            if cancel and cancel.is_set():
+                return None
+        if (result := self._kept.pop(picture.digest, None)) is None:
+            self.user = place
+            try:
+                if (result := (yield from self._encode(picture, cancel, shown))) is None:
+                    return None
+            finally:
+                self.user = None
         while self._kept and sum(kept.nbytes for kept in self._kept.values()) + result.nbytes > KEPT_BYTES:
             del self._kept[next(iter(self._kept))]
         self._kept[picture.digest] = result
         return result
 
+    def _encode(
+        self, picture: Picture, cancel: threading.Event | None, shown: Callable[[float], Progress]
+    ) -> Work[Floats | None]:
+        """Runs the tower, a piece in each step."""
+        assert self._weights
+        if not self._tower or self._tower.backend is not self._runner.backend:
+            self._tower = Tower(self._weights, self._runner.backend)
+        with closing(self._tower.encode(picture)) as work:
+            done = -1.0
+            while isinstance(result := self._guard(partial(next_piece, work)), float):
+                if result > done:
+                    yield shown(done := result)
+                yield None
+                if cancel and cancel.is_set():
+                    return None
+                if self._tower.backend is not self._runner.backend:
+                    raise StateLost
+        return result
 
-def finish(work: Generator[Progress, None, T]) -> T:
-    """Runs work to its end without reporting its progress."""
-    while True:
-        try:
-            next(work)
-        except StopIteration as end:
-            result: T = end.value
-            return result
+    def _guard(self, piece: Callable[[], float | Floats]) -> float | Floats:
+        """Runs a piece of the tower's work, with the writer's thread kept off the back end."""
+        runner = self._runner
+        with runner.lock:
+            return piece() if isinstance(runner, Runner) else runner.attempt("in the vision tower", piece)
 
 
-def next_piece(work: Work) -> float | Floats:
+def next_piece(work: Encoding) -> float | Floats:
     """Runs one piece. Returns the share done, or at the end the embeddings."""
     try:
         return next(work)

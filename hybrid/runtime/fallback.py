@@ -1,9 +1,10 @@
-"""Moves a sequence between the GPU and the CPU: as it outgrows the card, and when the card fails under it."""
+"""Moves sequences between the GPU and the CPU: as they outgrow the card, and when it fails under them."""
 
 import contextlib
 import logging
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
@@ -16,9 +17,9 @@ from hybrid.modelfile.weights import Weights
 from hybrid.runtime.devices import insists_on_card, open_host_part, wants_card, warn_of_gpu_settings
 from hybrid.runtime.model import Matrices
 from hybrid.runtime.placement import Needs, Placement, first_context, next_context
-from hybrid.runtime.runner import Runner
-from hybrid.runtime.sequence import Sequence as RunnerSequence
-from hybrid.runtime.snapshot import Segment, Snapshot
+from hybrid.runtime.runner import Ids, Output, Result, Runner, sound
+from hybrid.runtime.sequence import Sequence
+from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import Settings
 
 if TYPE_CHECKING:
@@ -67,11 +68,7 @@ class NoBackend(NumpyBackend):
 
 
 class StateLost(Exception):
-    """The GPU failed during a call. The runner has moved to the CPU, where its state is empty."""
-
-    def __init__(self, tokens: list[int]) -> None:
-        super().__init__(f"the state after {len(tokens)} tokens was lost with the GPU")
-        self.tokens = tokens  # what the state held before the call
+    """The GPU failed during a call. The runner has moved to the CPU, where every sequence is empty."""
 
 
 class FallbackRunner:
@@ -101,7 +98,7 @@ class FallbackRunner:
         self._runner: Runner | None = None
         self._gpu: GpuModel | None = None
         self._held: Matrices = {}  # the host's part of the last model, until the next has taken it over
-        self._verified: list[int] = []
+        self._verified: Mapping[int, Ids] = {}
         self._wait, self._retry_at = FIRST_RETRY, 0.0
 
         if wants_card(settings):
@@ -125,72 +122,105 @@ class FallbackRunner:
         return self._gpu is not None
 
     @property
-    def tokens(self) -> list[int]:
+    def sequences(self) -> Mapping[int, Sequence]:
         runner = self._runner
-        return runner.tokens if runner else []
+        return runner.sequences if runner else {}
 
     @property
-    def sequence(self) -> RunnerSequence:
-        return self._current().sequence
+    def lock(self) -> "threading.RLock":
+        return self._current().lock
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.sequence_at(0)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.held(0)
+
+    def sequence_at(self, place: int) -> Sequence:
+        return self._current().sequence_at(place)
+
+    def held(self, place: int) -> list[int]:
+        runner = self._runner
+        return runner.held(place) if runner else []
 
     def attempt(self, stage: str, work: Callable[[], T]) -> T:
         """Does other work on the back end. If the GPU fails, a runner without `replay` raises `StateLost`."""
         return self._call(stage, lambda runner: work())
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        self._call("in prefill", lambda runner: runner.advance(tokens), rows=len(tokens))
+    def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
+        def run(runner: Runner) -> list[Result]:
+            results = runner.forward(chunks, output)
+            return [*map(sound, results)] if self._gpu else results  # the CPU may do better
 
-    def extend(self, tokens: Sequence[int]) -> Floats:
-        stage = "in prefill" if len(tokens) > 1 else "in decoding"
-        return self._call(stage, lambda runner: runner.extend(tokens), rows=len(tokens))
+        prefills = output != "all" and any(len(chunk) > 1 for chunk in chunks.values())
+        results = self._call("in prefill" if prefills else "in decoding", run, length=self._after(chunks))
+        self._verified = {place: chunk[:] for place, chunk in chunks.items()} if output == "all" else {}
+        return results
 
-    def hidden_states(self, tokens: Sequence[int]) -> Floats:
-        return self._call("in prefill", lambda runner: runner.hidden_states(tokens), rows=len(tokens))
-
-    def verify(self, tokens: Sequence[int]) -> Floats:
-        logits = self._call("in decoding", lambda runner: runner.verify(tokens), rows=len(tokens))
-        self._verified = list(tokens)
-        return logits
-
-    def commit(self, count: int) -> None:
+    def keep(self, counts: Mapping[int, int]) -> None:
         def again(runner: Runner) -> None:
-            runner.extend(self._verified[:count])
+            for place, count in counts.items():
+                runner.extend(self._verified[place][:count], place)
 
-        self._call("in decoding", lambda runner: runner.commit(count), again)
+        self._call("in decoding", lambda runner: runner.keep(counts), again)
 
-    def propose(self, token: int, count: int) -> list[int]:
-        return self._call("in drafting", lambda runner: runner.propose(token, count))
+    def advance(self, tokens: Ids, place: int = 0) -> None:
+        self._call(
+            "in prefill", lambda runner: runner.advance(tokens, place), length=self._after({place: tokens})
+        )
 
-    def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
-        return self._call("on taking a checkpoint", lambda runner: runner.snapshot(shared))
+    def extend(self, tokens: Ids, place: int = 0) -> Floats:
+        stage = "in prefill" if len(tokens) > 1 else "in decoding"
+        return self._call(
+            stage, lambda runner: runner.extend(tokens, place), length=self._after({place: tokens})
+        )
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def verify(self, tokens: Ids, place: int = 0) -> Floats:
+        return sound(*self.forward({place: tokens}, "all"))
+
+    def commit(self, count: int, place: int = 0) -> None:
+        self.keep({place: count})
+
+    def propose(self, token: int, count: int, place: int = 0) -> list[int]:
+        return self._call("in drafting", lambda runner: runner.propose(token, count, place))
+
+    def snapshot(self, place: int = 0) -> Snapshot:
+        return self._call("on taking a checkpoint", lambda runner: runner.snapshot(place))
+
+    def restore(self, snapshot: Snapshot, place: int = 0) -> None:
         self.make_room(len(snapshot.tokens))
-        self._call("on restoring a checkpoint", lambda runner: runner.restore(snapshot), needs_state=False)
+        stage = "on restoring a checkpoint"
+        self._call(stage, lambda runner: runner.restore(snapshot, place), needs_state=False)
 
-    def reset(self) -> None:
+    def reset(self, place: int = 0) -> None:
         if self._runner:
-            self._runner.reset()
+            self._runner.reset(place)
+
+    def free(self, place: int) -> None:
+        """Frees a sequence on the host. A card's placement has set its memory aside for good."""
+        if self._runner and not self._gpu:
+            self._runner.free(place)
 
     def make_room(self, tokens: int) -> None:
-        """Readies the card for a sequence of this length, in one move. A failure may empty the state."""
+        """Readies the card for a sequence of this length, in one move. A failure may empty the states."""
         if self._gpu:
-            self._call(
-                "on making room", lambda runner: None, needs_state=False, rows=tokens - len(self.tokens)
-            )
+            self._call("on making room", lambda runner: None, needs_state=False, length=tokens)
 
     def retry_gpu(self) -> None:
-        """Moves the sequence back to the GPU, if it left one and has waited long enough."""
+        """Moves the sequences back to the GPU, if they left one and have waited long enough."""
         if self.fallback_reason is None or time.monotonic() < self._retry_at:
             return
         host, gpu = self._runner, None
         try:
             self.backend.wait()
-            context = max(self._needs.context, next_context(self.config, self._settings, len(self.tokens)))
+            longest = max((len(sequence.tokens) for sequence in self.sequences.values()), default=0)
+            context = max(self._needs.context, next_context(self.config, self._settings, longest))
             held = host.model.matrices if host else self._held
             gpu = open_gpu(self._weights, self._settings, replace(self._needs, context=context), held)
-            if self.tokens:
-                gpu.runner.restore(self.snapshot())
+            for place in filter(self.held, self.sequences):
+                gpu.runner.restore(self.snapshot(place), place)
         except Exception as error:
             if gpu:
                 gpu.runner.close()
@@ -217,39 +247,44 @@ class FallbackRunner:
             self._held = {}
         return self._runner
 
+    def _after(self, chunks: Mapping[int, Ids]) -> int:
+        """Returns the length of the longest sequence, once the chunks have been added."""
+        return max(len(self.held(place)) + len(chunk) for place, chunk in chunks.items())
+
     def _call(
         self,
         stage: str,
         step: Callable[[Runner], T],
         again: Callable[[Runner], T] | None = None,
         needs_state: bool = True,
-        rows: int = 0,
+        length: int = 0,
     ) -> T:
-        """Runs `step`, which adds `rows` tokens.
+        """Runs `step`, after which a sequence may have `length` tokens.
 
         If the GPU fails, moves to the CPU, replays, and runs `again` (or `step`) there.
         """
         runner, gpu = self._current(), self._gpu
         if gpu is None:
             return step(runner)
-        held, count = runner.tokens, len(runner.tokens)
+        before = [(place, runner.held(place), len(runner.held(place))) for place in runner.sequences]
         try:
-            if count + rows > self.placement.gpu_context:
-                self._grow(gpu, count + rows)
+            if length > self.placement.gpu_context:
+                self._grow(gpu, length)
             return step(self._current())
         except MemoryError:  # the host's, which more of the model would only make worse
             raise
         except Exception as error:
-            if isinstance(error, ValueError) and runner.tokens is held:  # refused before any work
-                raise
+            if isinstance(error, ValueError) and all(runner.held(at) is held for at, held, _ in before):
+                raise  # refused before any work
             if self._gpu is None:  # it has left the card already
                 raise
             self._leave_gpu(f"{stage}: {describe(error)}")
         runner = self._current()
         if needs_state and not self._replay:
-            raise StateLost(held[:count])
-        if needs_state and count:
-            runner.extend(held[:count])
+            raise StateLost
+        for place, held, count in before if needs_state else ():
+            if count:
+                runner.extend(held[:count], place)
         return (again or step)(runner)
 
     def _grow(self, gpu: "GpuModel", tokens: int) -> None:
@@ -259,14 +294,16 @@ class FallbackRunner:
             self.placement = gpu.placement
             return
         log.warning("making room on the GPU for %d tokens: more of the model moves to the CPU", context)
-        snapshot = gpu.runner.snapshot()
+        snapshots = {place: gpu.runner.snapshot(place) for place in filter(self.held, self.sequences)}
         self._close_gpu()
         try:
             needs = replace(self._needs, context=context)
             self._use_gpu(open_gpu(self._weights, self._settings, needs, self._held, gpu))
         except Exception as error:
             self._leave_gpu(f"on making room: {describe(error)}")
-        self._current().restore(snapshot)
+        while snapshots:
+            place, snapshot = snapshots.popitem()
+            self._current().restore(snapshot, place)
 
     def _use_gpu(self, gpu: "GpuModel") -> None:
         self._runner, self._gpu, self._held = gpu.runner, gpu, {}

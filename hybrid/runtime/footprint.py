@@ -40,6 +40,7 @@ class Plan:
     runs: bool  # at all, if only from the file's mapping
     tokens_that_fit: int  # beside the weights and a full prompt cache, up to the context length
     vision: int = 0  # the tower and the work on one picture, from the first picture on
+    sequences: int = 1  # that `state` and `kv` count, and that each have `tokens_that_fit`
 
 
 def everything(name: str) -> bool:
@@ -115,16 +116,17 @@ def plan(
     if placement and placement.gpu_layers:
         c = replace(c, recurrent=c.recurrent[: placement.cpu_layers], mtp=False)
     context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
+    state, per_token = settings.parallel * state_bytes(c), settings.parallel * per_token
     size, cache = weight_bytes(weights, counted), cache_budget(weights, settings)
     buffers = buffer_bytes(c) + PROGRAM
     vision = 0 if placement and placement.gpu_tower else tower_bytes(tower, settings)
     vision += KEPT_BYTES if tower else 0
-    fixed = size + state_bytes(c) + cache + buffers + vision
+    fixed = size + state + cache + buffers + vision
     return Plan(
         context_length=context,
         weights=size,
         weights_per_token=weights_per_token(weights, counted),
-        state=state_bytes(c),
+        state=state,
         kv=context * per_token,
         cache=cache,
         buffers=buffers,
@@ -134,14 +136,16 @@ def plan(
         runs=can_run(weights, counted),
         tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
         vision=vision,
+        sequences=settings.parallel,
     )
 
 
 def report(p: Plan) -> str:
+    each = f" in each of {p.sequences} sequences" * (p.sequences > 1)
     rows = [
         ("weights", p.weights, f"{format_bytes(p.weights_per_token)} read for each token"),
-        ("state", p.state, "recurrent, whatever the length"),
-        ("KV", p.kv, f"at a context of {p.context_length} tokens; grows with use"),
+        ("state", p.state, f"recurrent{each}, whatever the length"),
+        ("KV", p.kv, f"at a context of {p.context_length} tokens{each}; grows with use"),
         ("cache", p.cache, "checkpoints, at most (--cache-ram)"),
         ("buffers", p.buffers, "activations and the program, estimated"),
         *[("vision", p.vision, "the tower and one picture, from the first picture on")] * bool(p.vision),
@@ -151,7 +155,7 @@ def report(p: Plan) -> str:
     if p.fits:
         verdict = "It fits."
     elif p.tokens_that_fit:
-        verdict = f"It fits up to about {p.tokens_that_fit} tokens of context."
+        verdict = f"It fits up to about {p.tokens_that_fit} tokens of context{each}."
     elif p.weights + p.state + p.buffers <= p.available < p.weights + p.state + p.buffers + p.vision:
         verdict = "The model fits, but not with its vision tower: use --no-images."
     elif p.weights + p.state + p.buffers <= p.available:

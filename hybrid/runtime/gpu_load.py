@@ -14,7 +14,7 @@ from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import gpu_check
 from hybrid.runtime.devices import open_host_part
-from hybrid.runtime.layout import first_state, kv_index, state_shapes
+from hybrid.runtime.layout import first_state, kv_index
 from hybrid.runtime.model import Matrices
 from hybrid.runtime.placement import DRIVER_BYTES, OVERHEAD, Needs, Placement, place, reserved_positions
 from hybrid.runtime.runner import Runner
@@ -34,10 +34,9 @@ def room_at_hand(settings: Settings) -> float:
         return room_on(device, settings)
 
 
-def split_backend(card: Card, host: Backend, c: Config, p: Placement, mtp: bool = False) -> SplitBackend:
+def split_backend(card: Card, host: Backend, c: Config, p: Placement) -> SplitBackend:
     states, kvs = first_state(c, p.cpu_layers), kv_index(c, p.cpu_layers)
-    card_states, card_kvs = len(state_shapes(c, mtp)) - states, kv_index(c, c.layers) + mtp - kvs
-    return SplitBackend(card, host, p.on_card, (states, card_states), (kvs, card_kvs), cut=str(p.cut))
+    return SplitBackend(card, host, p.on_card, states, kvs, cut=str(p.cut))
 
 
 class GpuModel:
@@ -93,8 +92,10 @@ class GpuModel:
 
     def _reserve(self, placement: Placement) -> None:
         """Takes the card's KV memory now, so that nothing else can take it in mid-reply."""
-        for kv in self.runner.sequence.memory.kvs[kv_index(self._weights.config, placement.cpu_layers) :]:
-            kv.reserve(reserved_positions(placement.gpu_context))
+        first = kv_index(self._weights.config, placement.cpu_layers)
+        for index in range(self._settings.parallel):
+            for kv in self.runner.sequence_at(index).memory.kvs[first:]:
+                kv.reserve(reserved_positions(placement.gpu_context))
         self.placement = placement
 
     def _backend(self, kept: Matrices) -> Backend:
@@ -102,4 +103,4 @@ class GpuModel:
         if p.gpu_tower and all(map(p.on_card, self._weights.tensors)):
             return card
         host = open_host_part(self._weights, self._settings, p.on_cpu, kept)
-        return split_backend(card, host, c, p, self._needs.mtp)
+        return split_backend(card, host, c, p)

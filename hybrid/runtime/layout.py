@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hybrid.kernels.kv_types import kv_dtype, kv_row_shape
-from hybrid.kernels.ops import Backend
+from hybrid.kernels.ops import Backend, Shape
 from hybrid.kernels.split import SplitBackend
 from hybrid.modelfile.config import Config
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Placement:
     cpu_experts: int  # the first so many layers' routed experts are on the host
     tied: bool = False  # whether the embedding table is the output head
     gpu_tower: bool = False
-    gpu_context: int = 0  # the tokens whose keys and values the card has room for
+    gpu_context: int = 0  # the tokens whose keys and values the card has room for, in each sequence
     gpu_bytes: int = 0
 
     @classmethod
@@ -156,7 +156,7 @@ def other_bytes(weights: Weights, settings: Settings, mtp: bool, p: Placement) -
     """Counts all that the card holds but the file's tensors and the tower."""
     c = replace(weights.config, recurrent=weights.config.recurrent[p.cpu_layers :])
     layout = snapshot_layout(c, "cuda", settings.kv_type, mtp)
-    size = layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context)
+    size = settings.parallel * (layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context))
     size += (
         4 * VERIFY_ROWS * (c.vocab + sum(c.recurrent) * delta_in_width(c))
     )  # logits, and what a commit replays

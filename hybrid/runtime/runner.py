@@ -1,27 +1,33 @@
-"""Advances one sequence through a model on one back end.
+"""Advances sequences through a model on one back end.
 
 Recurrent state cannot be rewound. So rows that may be rejected are verified first and committed afterwards,
 and the only way back is to restore a snapshot.
 """
 
+import threading
 from collections import abc
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Literal
 
 import numpy as np
 
 from hybrid.errors import InferenceError
-from hybrid.kernels.ops import Backend, Buffer, Program
+from hybrid.kernels.ops import Backend, Program, Step, join_steps
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime.model import VERIFY_ROWS, Matrices, Model
 from hybrid.runtime.rows import PictureRows
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.short_vocabulary import WINDOW
-from hybrid.runtime.snapshot import Segment, Snapshot
+from hybrid.runtime.snapshot import Snapshot
 
 Ids = abc.Sequence[int]  # token ids, or `PictureRows`
+# What a forward pass gives for a chunk: nothing, its last row's logits, all rows' logits, or hidden states to
+# pool. With "all" the state stays as it is, until `keep` or `commit`.
+Output = Literal["none", "last", "all", "hidden"]
+Result = Floats | InferenceError  # [rows, width], or why they are of no use
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,10 @@ class Programs:
 
 
 class Runner:
-    """Runs a model's programs on its sequence.
+    """Runs a model's programs on its sequences, which are numbered by place and made at their first use.
 
-    Logits are valid until the next call. After any failure the sequence is empty, and fit for use.
+    Logits are valid until the next call. A failure empties the sequences that the call was changing, and they
+    are then fit for use.
     """
 
     def __init__(
@@ -49,9 +56,12 @@ class Runner:
         held: Matrices | None = None,
     ) -> None:
         self.config, self.backend, self.kv_type, self.mtp = weights.config, backend, kv_type, mtp
-        self.sequence = Sequence(self.config, backend, kv_type, mtp)
+        self.sequences: dict[int, Sequence] = {}
+        self.lock = threading.RLock()  # of all the sequences; it keeps other threads off the back end
+        self.sequence_at(0)
         self.model = model = Model(weights, backend, mtp, held)
-        self._verified: Ids = []
+        self._verified: dict[int, Ids] = {}  # the chunks of the last pass, if it left the states alone
+        self._step: Step | None = None  # that pass
 
         self.programs = programs = Programs(*(backend.program() for _ in fields(Programs)))
         model.record_forward(programs.advance, update=True, logits=False)
@@ -63,104 +73,165 @@ class Runner:
             model.draft_head.record_step(programs.draft_step, model.buffers)
 
     @property
+    def sequence(self) -> Sequence:
+        return self.sequence_at(0)
+
+    @property
     def tokens(self) -> list[int]:
-        return self.sequence.tokens
+        return self.held(0)
 
-    def advance(self, tokens: Ids) -> None:
-        """Prefills the tokens without computing logits."""
-        self._prefill(tokens, self.programs.advance)
+    def sequence_at(self, place: int) -> Sequence:
+        if place not in self.sequences:
+            self.sequences[place] = Sequence(self.config, self.backend, self.kv_type, self.mtp, self.lock)
+        return self.sequences[place]
 
-    def extend(self, tokens: Ids) -> Floats:
-        """Prefills the tokens, and returns the logits after the last, [vocab]."""
-        self._prefill(tokens, self.programs.extend)
-        with self._reset_on_failure():
-            logits: Floats = self._finite(self.model.logits[:1])[0]
-            return logits
+    def held(self, place: int) -> list[int]:
+        """Returns the keys of the rows that a place's state has taken in."""
+        sequence = self.sequences.get(place)
+        return sequence.tokens if sequence else []
 
-    def hidden_states(self, tokens: Ids) -> Floats:
-        """Prefills one chunk, and returns the states to pool, [rows, hidden]: all rows, or else the last."""
-        self.advance(tokens)
-        with self._reset_on_failure():
-            return self._finite(self.model.hidden[: len(tokens) if self.model.pools_rows else 1])
+    def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
+        """Runs a chunk for each place, all in one pass over the weights."""
+        if output == "all" and (rows := sum(map(len, chunks.values()))) > VERIFY_ROWS:
+            raise ValueError(f"cannot verify {rows} tokens at once, only {VERIFY_ROWS}")
+        self._check(chunks.values())
+        # KV is reserved before the guard, so that a lack of memory for it loses no state.
+        step = join_steps([self.sequence_at(place).step(chunk) for place, chunk in chunks.items()])
+        programs, model = self.programs, self.model
+        with self._reset_on_failure(chunks):
+            {"last": programs.extend, "all": programs.verify}.get(output, programs.advance).run(step)
+            if output == "all":
+                self._verified, self._step = {place: chunk[:] for place, chunk in chunks.items()}, step
+            else:
+                for place, chunk in chunks.items():
+                    self.sequences[place].append(chunk)
+            if output == "none":
+                return [np.empty((0, 0), np.float32)] * len(chunks)
+            every_row = output == "all" or (output == "hidden" and model.pools_rows)
+            spans = (step if every_row else step.last_rows()).spans
+            values = self.backend.read(
+                (model.hidden if output == "hidden" else model.logits)[: spans[-1].rows.stop]
+            )
+        return [
+            self._finite(values[span.rows.start : span.rows.stop], place)
+            for place, span in zip(chunks, spans, strict=True)
+        ]
 
-    def verify(self, tokens: Ids) -> Floats:
+    def keep(self, counts: Mapping[int, int]) -> None:
+        """Advances places' states over so many of their last verified rows. Those rows' logits stay valid."""
+        verified, step = self._verified, self._step
+        for place, count in counts.items():
+            if not 0 < count <= (most := len(verified.get(place, ()))):
+                raise ValueError(f"cannot commit {count} of {most} verified tokens")
+        assert step
+        spans = tuple(
+            replace(span, rows=span.rows[: counts[place]])
+            for place, span in zip(verified, step.spans, strict=True)
+            if place in counts
+        )
+        rows, self._verified, self._step = spans[-1].rows.stop, {}, None
+        with self._reset_on_failure(counts):
+            self.programs.commit.run(Step(step.tokens[:rows], step.positions[:rows], spans))
+            for place, count in counts.items():
+                self.sequences[place].append(verified[place][:count])
+
+    def advance(self, tokens: Ids, place: int = 0) -> None:
+        """Prefills any number of tokens without computing logits."""
+        self._prefill(tokens, place, "none")
+
+    def extend(self, tokens: Ids, place: int = 0) -> Floats:
+        """Prefills any number of tokens, and returns the logits after the last, [vocab]."""
+        logits: Floats = self._prefill(tokens, place, "last")[0]
+        return logits
+
+    def verify(self, tokens: Ids, place: int = 0) -> Floats:
         """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `commit`."""
-        if len(tokens) > VERIFY_ROWS:
-            raise ValueError(f"cannot verify {len(tokens)} tokens at once, only {VERIFY_ROWS}")
-        with self._running(tokens):
-            self.programs.verify.run(self.sequence.step(tokens))
-            self._verified = tokens[:]
-            return self._finite(self.model.logits[: len(tokens)])
+        return sound(*self.forward({place: tokens}, "all"))
 
-    def commit(self, count: int) -> None:
-        """Advances the state over the first `count` tokens of the last `verify`, whose logits stay valid."""
-        if not 0 < count <= len(self._verified):
-            raise ValueError(f"cannot commit {count} of {len(self._verified)} verified tokens")
-        tokens = self._verified[:count]
-        with self._running(tokens):
-            self.programs.commit.run(self.sequence.step(tokens))
-            self.sequence.append(tokens)
+    def commit(self, count: int, place: int = 0) -> None:
+        self.keep({place: count})
 
-    def propose(self, token: int, count: int) -> list[int]:
+    def propose(self, token: int, count: int, place: int = 0) -> list[int]:
         """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""
-        block, draft = self.model.draft_head, [token]
+        block, draft, sequence = self.model.draft_head, [token], self.sequence_at(place)
         if block is None:
             raise ValueError("this runner has no draft head")
-        with self._running(draft):
-            rows = block.head.rows_for([*(key for key in self.tokens[-WINDOW:] if key >= 0), token])
-            self.programs.draft_begin.run(self.sequence.step(draft))
+        self._check([draft])
+        with self._reset_on_failure([place]):
+            rows = block.head.rows_for([*(key for key in sequence.tokens[-WINDOW:] if key >= 0), token])
+            self.programs.draft_begin.run(sequence.step(draft))
             for ahead in range(count):
-                step = self.sequence.step(draft[-1:], ahead)
+                step = sequence.step(draft[-1:], ahead)
                 self.programs.draft_step.run(step)
                 draft.append(block.head.pick(rows, step))
         return draft[1:]
 
-    def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
-        with self._reset_on_failure():
-            return self.sequence.snapshot(shared)
+    def snapshot(self, place: int = 0) -> Snapshot:
+        with self._reset_on_failure([place]):
+            return self.sequence_at(place).snapshot()
 
-    def restore(self, snapshot: Snapshot) -> None:
-        with self._reset_on_failure():
-            self._verified = []
-            self.sequence.restore(snapshot)
+    def restore(self, snapshot: Snapshot, place: int = 0) -> None:
+        with self._reset_on_failure([place]):
+            self._forget_verified(place)
+            self.sequence_at(place).restore(snapshot)
 
-    def reset(self) -> None:
-        self._verified = []
-        self.sequence.reset()
+    def reset(self, place: int = 0) -> None:
+        self._forget_verified(place)
+        if sequence := self.sequences.get(place):
+            sequence.reset()
+
+    def free(self, place: int) -> None:
+        """Lets go of a place's sequence, and so of its memory."""
+        self._verified, self._step = {}, None
+        self.sequences.pop(place, None)
 
     def close(self) -> None:
-        with self.sequence.lock:  # another thread may be reading its keys and values
+        with self.lock:  # another thread may be reading keys and values
             self.backend.close()
 
-    def _prefill(self, tokens: Ids, last: Program) -> None:
+    def _prefill(self, tokens: Ids, place: int, output: Output) -> Floats:
+        self._check([tokens])
         rows = self.backend.max_rows
-        with self._running(tokens):
-            for at in range(0, len(tokens), rows):
-                chunk = tokens[at : at + rows]
-                (self.programs.advance if at + rows < len(tokens) else last).run(self.sequence.step(chunk))
-                self.sequence.append(chunk)
+        last = (len(tokens) - 1) // rows * rows
+        with self._reset_on_failure([place]):
+            for at in range(0, last, rows):
+                self.forward({place: tokens[at : at + rows]}, "none")
+            return sound(*self.forward({place: tokens[last:]}, output))
 
     @contextmanager
-    def _reset_on_failure(self) -> Iterator[None]:
+    def _reset_on_failure(self, places: Iterable[int]) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self.reset()
+            for place in places:
+                self.reset(place)
             raise
 
-    def _running(self, tokens: Ids) -> AbstractContextManager[None]:
-        """Checks a call's tokens before any work, and guards the work."""
-        is_text = not isinstance(tokens, PictureRows)
-        if len(tokens) == 0 or (is_text and min(tokens) < 0) or max(tokens) >= self.config.vocab:
-            raise ValueError(f"a step needs at least one token, each from 0 to {self.config.vocab - 1}")
-        self._verified = []
-        return self._reset_on_failure()
+    def _forget_verified(self, place: int) -> None:
+        if place in self._verified:
+            self._verified[place] = []
 
-    def _finite(self, buffer: Buffer) -> Floats:
-        logits = self.backend.read(buffer)
-        if not np.isfinite(logits).all():
-            raise InferenceError(
-                f"the model gave logits that are not finite near position {len(self.tokens)} on back end "
-                f"{self.backend.name}; its weights may be damaged"
-            )
-        return logits
+    def _check(self, chunks: Iterable[Ids]) -> None:
+        """Checks a call's tokens before any work. The work overwrites what a commit would replay."""
+        for tokens in chunks:
+            is_text = not isinstance(tokens, PictureRows)
+            if len(tokens) == 0 or (is_text and min(tokens) < 0) or max(tokens) >= self.config.vocab:
+                raise ValueError(f"a step needs at least one token, each from 0 to {self.config.vocab - 1}")
+        self._verified, self._step = {}, None
+
+    def _finite(self, values: Floats, place: int) -> Result:
+        if np.isfinite(values).all():
+            return values
+        position = len(self.held(place))
+        self.reset(place)
+        return InferenceError(
+            f"the model gave logits that are not finite near position {position} on back end "
+            f"{self.backend.name}; its weights may be damaged"
+        )
+
+
+def sound(result: Result) -> Floats:
+    """Returns a result's values, or raises its error."""
+    if isinstance(result, InferenceError):
+        raise result
+    return result

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hybrid.errors import UsageError
-from hybrid.kernels.ops import Backend, Memory, Span, Step, text_positions
+from hybrid.kernels.ops import Backend, Span, Step, text_positions
 from hybrid.modelfile.config import Config
 from hybrid.runtime import slots
 from hybrid.runtime.layout import snapshot_layout
@@ -21,19 +21,19 @@ class Sequence:
     One thread advances it. Another may call `missing` and `read` while it holds `lock`.
     """
 
-    def __init__(self, c: Config, backend: Backend, kv_type: str, mtp: bool) -> None:
+    def __init__(
+        self, c: Config, backend: Backend, kv_type: str, mtp: bool, lock: "threading.RLock | None" = None
+    ) -> None:
         if kv_type == "q8_0" and c.head_size % 32:
             raise UsageError(f"--kv-type q8_0 needs a head size that 32 divides, not {c.head_size}")
         layout, self._backend = snapshot_layout(c, backend.name, kv_type, mtp), backend
-        self.memory = Memory(
-            tuple(backend.state(*shape) for shape in layout.states),
-            tuple(backend.kv(c.kv_heads, c.head_size, kv_type) for _ in range(layout.kv_layers)),
-        )
+        self.memory = backend.memory(layout.states, layout.kv_layers, c.kv_heads, c.head_size, kv_type)
+        self.capacity = 0  # the KV slots that are reserved
         self.tokens: list[int] = []  # the keys of the rows that the state has taken in
         self.lag = 0  # by how much the next rotary position is less than the number of tokens
         self._stale = False  # whether the states hold something from before a reset
         self._left: list[slots.Run] = []  # what earlier prompts have left in the slots past the tokens
-        self.lock = threading.RLock()
+        self.lock = lock or threading.RLock()
 
     def keys(self) -> Tokens:
         """Returns what identifies each row to the cache: the token id of text, or a negative number."""
@@ -86,12 +86,9 @@ class Sequence:
             self._clear()
             return Snapshot(self.keys(), self._backend.read_states(self.memory.states), (), self.lag)
 
-    def snapshot(self, shared: tuple[Segment, ...] = ()) -> Snapshot:
-        """Copies the states, and the keys and values after `shared`, the segments of the first tokens."""
-        start, stop = shared[-1].stop if shared else 0, len(self.tokens)
-        if stop > start:
-            shared += (self.read(start, stop),)
-        return replace(self.checkpoint(), segments=shared)
+    def snapshot(self) -> Snapshot:
+        """Copies the states, and the keys and values."""
+        return replace(self.checkpoint(), segments=(self.read(0, len(self.tokens)),) if self.tokens else ())
 
     def restore(self, snapshot: Snapshot) -> None:
         """Takes on a snapshot of this model from any back end. Segments already in place are not copied."""
@@ -119,6 +116,7 @@ class Sequence:
         with self.lock:
             for kv in self.memory.kvs:
                 kv.reserve(stop)
+            self.capacity = max(self.capacity, stop)
             self._left = slots.overwrite(self._left, start, stop)
 
     def _clear(self) -> None:

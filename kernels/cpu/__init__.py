@@ -11,11 +11,13 @@ from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import Program
 from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, make_matrix, read_states, round_up
 from hybrid.kernels.cpu.vision import CpuVision
+from hybrid.kernels.ops import Memory, Shape
 from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
 ARITHMETIC = 2  # raise it when a change to the kernels changes any result, so that cached prompts miss
+SEQUENCE_BLOCK = 32 << 20  # bytes by which a sequence's memory grows
 
 Mapped = Literal["experts", "weights"] | None
 
@@ -53,14 +55,19 @@ class CpuBackend:
     def read(self, buffer: Floats) -> Floats:
         return buffer
 
-    def state(self, *shape: int) -> State:
-        return State(self.executor, self.arena, shape)
+    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
+        arena = Arena(SEQUENCE_BLOCK)
+        own = tuple(self.state(*shape, arena=arena) for shape in states)
+        return Memory(own, tuple(self.kv(heads, size, kv_type, arena) for _ in range(kvs)))
+
+    def state(self, *shape: int, arena: Arena | None = None) -> State:
+        return State(self.executor, arena or self.arena, shape)
+
+    def kv(self, heads: int, size: int, kv_type: str, arena: Arena | None = None) -> KV:
+        return KV(self.executor, arena or self.arena, heads, size, kv_type)
 
     def read_states(self, states: Sequence[AnyState]) -> tuple[Floats, ...]:
         return read_states(self.executor, cast(Sequence[State], states))
-
-    def kv(self, heads: int, size: int, kv_type: str) -> KV:
-        return KV(self.executor, self.arena, heads, size, kv_type)
 
     def program(self) -> Program:
         self.programs.append(Program(self.executor))

@@ -37,12 +37,13 @@ def round_up(value: int, step: int) -> int:
 class Arena:
     """Hands out memory end to end, so that small pieces share huge pages too."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: int = ARENA) -> None:
+        self.block = block
         self.free: Bytes = np.zeros(0, np.uint8)
 
     def take(self, size: int) -> Bytes:
         if size > len(self.free):
-            self.free = allocate(max(size, ARENA))
+            self.free = allocate(max(size, self.block))
         taken, self.free = self.free[:size], self.free[round_up(size, abi.LINE) :]
         return taken
 

@@ -15,7 +15,7 @@ from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device
 from hybrid.kernels.gpu.vision import GpuVision
-from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, State, Step
+from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Shape, State, Step
 from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
@@ -209,6 +209,10 @@ class GpuBackend:
 
     def owns(self, operand: object) -> bool:
         return isinstance(operand[0] if isinstance(operand, tuple) else operand, Buffer | Part)
+
+    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
+        own = tuple(self.state(*shape) for shape in states)
+        return Memory(own, tuple(self.kv(heads, size, kv_type) for _ in range(kvs)))
 
     def state(self, *shape: int) -> DeviceState:
         return DeviceState(self.device, shape)

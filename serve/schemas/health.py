@@ -39,6 +39,7 @@ class Health(Reply):
     fallback_reason: str | None
     context_length: int | None
     busy: bool
+    running: int = Field(description="The requests that are advancing: at most --parallel.")
     queue_depth: int
     placement: Placement | None
     model: str | None = Field(description="The model in use: that of the running or the last request.")

@@ -20,6 +20,7 @@ from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
 from hybrid.text.prompt import Prompt
+from tests.spies import rows_in, spy_on_passes
 
 GREETING = "Hello! How can I help you today?"
 STORY = "Tell me a story."
@@ -140,10 +141,9 @@ def test_an_unknown_option_is_refused(session):
 def test_choices_differ_and_share_one_reading_of_the_prompt(monkeypatch):
     options = {"temperature": 5, "seed": 3, "max_tokens": 6, "ignore_eos": True, "logprobs": 0}
     with load(draft="off", cache_ram=0) as session:
-        runner, read, prompt = session._engine.runner, [], list(range(50, 90))
-        monkeypatch.setattr(runner, "extend", lambda t, extend=runner.extend: read.extend(t) or extend(t))
+        passes, prompt = spy_on_passes(monkeypatch, session._engine.runner), list(range(50, 90))
         reply = session.generate(prompt, n=3, **options)
-        assert len(read) == len(prompt) + 3 * 5
+        assert rows_in(passes) == len(prompt) + 3 * 5
         assert len({choice.tokens for choice in reply.choices}) == 3
         assert session.generate(prompt, **options).choices[0].tokens == reply.choices[0].tokens
         last = reply.choices[2].tokens
@@ -253,7 +253,7 @@ def test_threads_take_turns(session):
 @pytest.mark.parametrize("reads", [0, 1, 4, 9])
 def test_the_request_after_a_failure_is_right(session, monkeypatch, failure, reads):
     wanted, backend, left = session.chat(STORY).token_ids, session._engine.runner.backend, iter(range(reads))
-    session._engine.ahead.interrupt()
+    session._engine.scheduler.ahead.interrupt()
 
     def read(buffer, real=backend.read):
         if next(left, None) is None:
@@ -273,8 +273,8 @@ def test_the_next_turn_is_read_ahead_while_idle():
         reply = session.chat(messages)
         messages += [reply.message(), {"role": "user", "content": "Hello"}]
         assert not session.busy
-        session._engine.ahead.thread.join(PATIENCE)
-        assert not session._engine.ahead.thread.is_alive()
+        session._engine.scheduler.ahead.thread.join(PATIENCE)
+        assert not session._engine.scheduler.ahead.thread.is_alive()
         new_message = session.prepare(Request(messages=messages)).prompt.boundaries[-2]
         following = session.chat(messages)
     assert following.cached_tokens == new_message > reply.prompt_tokens + 50
@@ -286,17 +286,17 @@ def test_reading_ahead_is_interrupted(monkeypatch, arrival):
     with load() as session:
         engine, reading, chunks = session._engine, threading.Event(), []
 
-        def extend(tokens, real=engine.runner.extend):
+        def forward(rows, output, real=engine.runner.forward):
             if threading.current_thread() is not threading.main_thread():
-                chunks.append(tokens)
+                chunks.append(rows)
                 reading.set()
-                while not (engine.ahead and engine.ahead._cancel.is_set()):
+                while not (engine.scheduler.ahead and engine.scheduler.ahead._cancel.is_set()):
                     time.sleep(0.01)
-            return real(tokens)
+            return real(rows, output)
 
         long = Prompt([9] * 3000)
         monkeypatch.setattr(session.prompter, "ahead", lambda *_: long)
-        monkeypatch.setattr(engine.runner, "extend", extend)
+        monkeypatch.setattr(engine.runner, "forward", forward)
         session.chat("Hello")
         assert reading.wait(PATIENCE)
         assert not session.busy
@@ -321,7 +321,7 @@ def test_closing_stops_a_stream_and_refuses_later_calls():
 def test_closing_from_a_signal_handler_in_mid_step_does_not_deadlock(monkeypatch):
     with load() as session:
         runner = session._engine.runner
-        monkeypatch.setattr(runner, "extend", lambda t, real=runner.extend: session.close() or real(t))
+        monkeypatch.setattr(runner, "forward", lambda *a, real=runner.forward: session.close() or real(*a))
         with pytest.raises(UsageError, match="closed"):
             session.chat(STORY)
 
@@ -364,7 +364,7 @@ def test_running_out_of_memory_in_mid_stream_is_a_hybrid_error_that_the_session_
     until_token(stream := session.chat(STORY, stream=True))
     fail = mock.Mock(side_effect=MemoryError("could not allocate 8 bytes"))
     with (
-        mock.patch.multiple(session._engine.runner, extend=fail, verify=fail),
+        mock.patch.object(session._engine.runner, "forward", fail),
         pytest.raises(hybrid.OutOfMemoryError, match="8 bytes"),
     ):
         list(stream)

@@ -16,10 +16,9 @@ import psutil
 import pytest
 
 import hybrid
-from hybrid.engine.mutex import Mutex
-from hybrid.events import Started
 from hybrid.reply import fold
 from tests.hybrid.test_session import GREETING, PATIENCE, STORY, load, until_token
+from tests.spies import spy_on_passes
 from tests.systems import changes_open_files, needs_posix
 
 DEMO = Path(hybrid.__file__).with_name("demo.gguf")
@@ -38,24 +37,19 @@ def until(condition):
         time.sleep(0.002)
 
 
-def test_the_mutex_serves_in_order_of_arrival_and_skips_the_cancelled():
-    mutex, served, cancels = Mutex(), [], [threading.Event() for _ in range(8)]
-
-    def work(name):
-        served.append(name)
-        yield Started(0, 0)
-
-    first = mutex.hold(work("first"), threading.Event(), 0)
-    next(first)
+def test_requests_are_served_in_order_of_arrival_and_the_cancelled_skipped(session, monkeypatch):
+    mutex, cancels = session._engine.mutex, [threading.Event() for _ in range(8)]
+    next(first := session.generate([99], stream=True))
+    passes = spy_on_passes(monkeypatch, session._engine.runner)
     with ThreadPoolExecutor(8) as pool:
         for index, cancel in enumerate(cancels):
-            pool.submit(list, mutex.hold(work(index), cancel, 0))
+            pool.submit(session.generate, [100 + index], max_tokens=1, cancel=cancel)
             until(lambda: len(mutex._waiting) == index + 1)  # noqa: B023
         cancels[3].set()
         until(lambda: len(mutex._waiting) == 7)
         first.close()
-        list(mutex.hold(work("late"), threading.Event(), 0))
-    assert served == ["first", 0, 1, 2, 4, 5, 6, 7, "late"]
+        session.generate([108], max_tokens=1)
+    assert [chunks[0][0] - 100 for chunks in passes] == [0, 1, 2, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize("pool", ["executor", "contexts"])

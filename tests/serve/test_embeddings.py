@@ -57,6 +57,8 @@ def test_pooled_states_equal_those_of_transformers(tmp_path, kind, mode):
             np.testing.assert_allclose(vectors, unit(model.pooled), atol=tolerance)
             assert np.array_equal(session.embed(TEXTS[0]), vectors[0])
             assert session.embed([]).shape == (0, 64)
+    with hybrid.load(model.folder, backend="cpu", threads=1, parallel=4) as session:
+        assert np.array_equal(session.embed(TEXTS * 5), np.tile(vectors, (5, 1)))
 
 
 def test_other_pooling_is_refused(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid.engine.prefill import Chunking, Prefiller
+from hybrid.engine.batch import Chunking
 from hybrid.errors import BackendError
 from hybrid.events import Finished, Progress, Token
 from hybrid.kernels.cpu import CpuBackend
@@ -22,6 +22,8 @@ from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions
 from hybrid.settings import Settings
 from tests.gpu import NAME, ON_CARD, backend, gpu_check, memory, tiny_hybrid, triton_mode
+from tests.hybrid.cache.rig import prefiller_of
+from tests.hybrid.engine.test_parallel import together
 from tests.serve.servers import PATIENCE, local_client, serving
 
 PROMPT = list(range(40, 52))
@@ -133,6 +135,18 @@ def test_the_reply_goes_on_and_health_flips_in_mid_stream(model, undisturbed, fa
     assert faults.memory and not any(tensor.untyped_storage().size() for tensor in faults.memory)
 
 
+def test_parallel_requests_take_turns_on_the_card_and_all_survive_its_failure(model, undisturbed, faults):
+    options, spans = {name: REQUEST[name] for name in REQUEST.keys() - {"prompt"}}, []
+    with load(model, parallel=2) as session:
+        faults.when(backend.Program, "run", lambda program, step: spans.append(len(step.spans)))
+        faults.when(*STAGES["decoding"])
+        replies = together([session.generate(PROMPT, stream=True, **options) for _ in range(2)])
+        assert (session.fallbacks, set(spans)) == (1, {1}) and len(spans) >= 6
+    for reply in replies:
+        scores = [token.score.logprob for token in reply.choices[0].tokens]
+        assert (reply.text, pytest.approx(scores, abs=0.02)) == undisturbed
+
+
 def test_a_failure_at_load_starts_on_the_cpu_and_the_gpu_is_tried_again(model, undisturbed, faults):
     faults.patch.setattr(fallback, "FIRST_RETRY", 0)
     failures = iter([False, False, True])
@@ -154,9 +168,9 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
         expected = session.generate(prompt, **options).token_ids
     with load(model) as session:
         faults.when(backend.Program, "run", lambda program, step: step.spans[0].start == 71, True)
-        with mock.patch.object(Runner, "extend", autospec=True, side_effect=Runner.extend) as extend:
+        with mock.patch.object(Runner, "forward", autospec=True, side_effect=Runner.forward) as forward:
             assert session.generate(prompt, **options).token_ids == expected
-        on_cpu = [tokens for (runner, tokens), _ in extend.call_args_list if runner.backend.name == "cpu"]
+        on_cpu = [rows[0] for (runner, rows, _), _ in forward.call_args_list if runner.backend.name == "cpu"]
         assert on_cpu == [[prompt[-1], expected[0]], expected[1:2], expected[2:3]]
         assert session.generate(prompt, **options).cached_tokens == 69
 
@@ -165,24 +179,22 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
 def test_a_failed_commit_resumes_from_the_nearest_checkpoint_or_else_the_start(model, faults, cached):
     weights, settings = load_weights(model), Settings(gpu=True, threads=1, kv_type="f16", cache_disk=0)
     runner = FallbackRunner(weights, settings, replay=not cached)
-    host, prefiller = (
-        FallbackRunner(weights, Settings(gpu=False, threads=1, kv_type="f16")),
-        Prefiller(runner, weights, settings),
-    )
+    host = FallbackRunner(weights, Settings(gpu=False, threads=1, kv_type="f16"))
+    prefiller, batcher = prefiller_of(runner, weights, settings)
     host.advance(PROMPT[:9])
     runner.restore(host.snapshot())
     prefiller.fork()
     runner.advance(PROMPT[9:10])
     runner.verify([PROMPT[10], 7])
     faults.lost = True
-    with mock.patch.object(Runner, "extend", autospec=True, side_effect=Runner.extend) as extend:
+    with mock.patch.object(Runner, "forward", autospec=True, side_effect=Runner.forward) as forward:
         if cached:
             with pytest.raises(StateLost):
-                prefiller.commit(PROMPT[10:11])
-            list(prefiller.catch_up(PROMPT[:11], Progress(0, 0), threading.Event()))
+                runner.commit(1)
+            list(batcher.alone(prefiller.catch_up(PROMPT[:11], Progress(0, 0), threading.Event())))
         else:
-            prefiller.commit(PROMPT[10:11])
-    assert extend.call_args_list[0].args[1] == (PROMPT[9:11] if cached else PROMPT[:10])
+            runner.commit(1)
+    assert forward.call_args_list[0].args[1][0] == (PROMPT[9:11] if cached else PROMPT[:10])
     np.testing.assert_array_equal(runner.extend(PROMPT[11:]), host.extend(PROMPT[9:]))
 
 
@@ -233,7 +245,8 @@ def test_a_split_resumes_from_disk_bit_for_bit_and_only_under_the_same_split(thr
 
     def reply(layers):
         with hybrid.load(str(three_layers.path), threads=1, draft="off", gpu_layers=layers) as session:
-            dtypes = [rows.dtype for rows in session._engine.prefiller._checkpoints._read(0, 0).layers]
+            read = session._engine.scheduler.checkpoints._read(session._engine.runner.sequence, 0, 0)
+            dtypes = [rows.dtype for rows in read.layers]
             assert dtypes == [np.int16, np.float16]
             return session.generate(list(range(30, 110)), max_tokens=1, temperature=0, logprobs=5)
 

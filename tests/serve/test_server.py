@@ -115,7 +115,7 @@ import threading, hybrid
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import run
 session = hybrid.load("demo", gpu=False, threads=1, cache_disk=0)
-session._engine.runner.extend = session._engine.runner.verify = lambda tokens: threading.Event().wait()
+session._engine.runner.forward = lambda *chunks: threading.Event().wait()
 run(lambda: session, ServeOptions(port=0, stall_timeout=0.1, drain_timeout=0))
 """
 

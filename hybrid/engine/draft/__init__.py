@@ -22,9 +22,9 @@ PROBE_SHARE = 0.012  # of the decoding time, spent on seeing whether an unprofit
 
 
 class Drafting:
-    """Picks the drafter and the draft length that promise the most tokens a second.
+    """Holds what a session's drafters share: the settings, a draft model, and what steps cost.
 
-    Call `begin` for each reply, then `propose` before each step and `learn` after it.
+    Call `plan` before each step, and `timed` after each pass that only decodes.
     """
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
@@ -40,12 +40,11 @@ class Drafting:
         mode = "mtp" if weights.head_file and settings.draft not in DRAFT_MODES else settings.draft
         self._found = None if mode in DRAFT_MODES else find_draft_model(weights, settings)
         self.mtp = self._most > 0 and weights.config.mtp and mode in ("auto", "mtp")
-        self.ngram = Ngram() if self._most and settings.draft in ("auto", "ngram") else None
-        self.network: Network | None = None
+        self.ngram = self._most > 0 and settings.draft in ("auto", "ngram")
+        self.model: FallbackRunner | None = None  # runs the draft model
         self._runner: FallbackRunner | None = None
-        self.pace, self._odds = Pace(), Odds(0.7, memory=24)
-        self._unused_seconds = 0.0  # decoded since the network last proposed
-        self._retry = self._from_network = False
+        self._paces: dict[int, Pace] = {}  # by the number of sequences in a pass
+        self.plan(1, 0)
 
     @property
     def most(self) -> int:
@@ -56,22 +55,23 @@ class Drafting:
 
     def open(self, runner: FallbackRunner) -> None:
         self._runner = runner
-        if self.mtp:
-            self.network = Head(runner)
-        elif self._found and self.most:
-            self.network = model = DraftModel(*self._found)
-            model.runner.backend.wait()
+        if self._found and self.most and not self.mtp:
+            self.model = FallbackRunner(*self._found, replay=False)
+            self.model.backend.wait()
+
+    def drafter(self, place: int) -> "Drafter":
+        network: Network | None = DraftModel(self.model, place) if self.model else None
+        return Drafter(self, Head(self._runner, place) if self.mtp and self._runner else network)
 
     def close(self) -> None:
-        if isinstance(self.network, DraftModel):
-            self.network.runner.close()
+        if self.model:
+            self.model.close()
 
     def describe(self) -> dict[str, Any]:
-        drafters = ["mtp"] * self.mtp + ["ngram"] * bool(self.ngram)
+        drafters = ["mtp"] * self.mtp + ["ngram"] * self.ngram
         description = {"mode": self.settings.draft, "drafters": drafters, "max": self.most}
-        if not isinstance(self.network, DraftModel) or not self._found:
+        if not (runner := self.model) or not self._found:
             return description
-        runner = self.network.runner
         return description | {
             "mode": "model",
             "drafters": ["model"],
@@ -81,6 +81,33 @@ class Drafting:
             "on_gpu": runner.backend.on_gpu,
             "fallback_reason": runner.fallback_reason,
         }
+
+    def plan(self, sequences: int, position: int, full: bool = False) -> None:
+        """Notes that the next pass has so many sequences, with `position` tokens in all.
+
+        They share the rows that one draft would have. A step that is `full` of a prompt has none to spare.
+        """
+        if sequences not in self._paces:
+            self._paces[sequences] = Pace(sequences)
+        self.pace, self.position = self._paces[sequences], position
+        self.room = 0 if full else min(self.most, (max(self.most, DRAFT_MAX) + 1) // sequences - 1)
+
+    def timed(self, drafted: int, seconds: float) -> None:
+        self.pace.record(self.position, drafted, seconds)
+
+
+class Drafter:
+    """Picks the source and the length of one place's drafts, for the most tokens a second.
+
+    Call `begin` for each reply, then `propose` before each step and `learn` after it.
+    """
+
+    def __init__(self, drafting: Drafting, network: Network | None) -> None:
+        self._drafting, self.network = drafting, network
+        self.ngram = Ngram() if drafting.ngram else None
+        self._odds = Odds(0.7, memory=24)
+        self._unused_seconds = 0.0  # decoded since the network last proposed
+        self._retry = self._from_network = False
 
     def begin(self, tokens: Ids, header: int) -> None:
         if self.ngram:
@@ -92,22 +119,21 @@ class Drafting:
 
     def propose(self, tokens: Ids, forced: Sequence[int], room: int) -> list[int]:
         """Returns at most `room` tokens to follow the context. `forced` are those known to come."""
-        limit, self._from_network = min(room, self.most), False
-        if forced or not limit or not self.pace.known(len(tokens)):
-            return list(forced[:limit])
+        pace, limit, self._from_network = self._drafting.pace, min(room, self._drafting.room), False
+        if forced or limit < 1 or not pace.known(self._drafting.position):
+            return list(forced[: max(limit, 0)])
         guess = self.ngram.guess(tokens, limit) if self.ngram else []
-        count, speed = self.pace.best(self.ngram.odds(len(guess)) if self.ngram and guess else ())
+        count, speed = pace.best(self.ngram.odds(len(guess)) if self.ngram and guess else ())
         if self.network:
-            own, own_speed = self.pace.best(repeat(self._odds.value, limit), self.network.token.value)
+            own, own_speed = pace.best(repeat(self._odds.value, limit), self.network.token.value)
             if own_speed > speed or (not count and self._probe_due(self.network, tokens)):
                 if draft := self.network.propose(tokens, max(own, 1)):
                     self._from_network, self._retry, self._unused_seconds = True, False, 0.0
                 return draft
         return guess[:count]
 
-    def learn(self, position: int, draft: Sequence[int], emitted: Sequence[int], seconds: float) -> None:
-        """Records that the step at `position` took `seconds` in the runner, and gave `emitted`."""
-        self.pace.record(position, len(draft), seconds)
+    def learn(self, draft: Sequence[int], emitted: Sequence[int], seconds: float) -> None:
+        """Records that a step took `seconds` in the runner, and gave `emitted`."""
         if self.ngram:
             self.ngram.learn(emitted)
         if self._from_network:
@@ -118,5 +144,6 @@ class Drafting:
 
     def _probe_due(self, network: Network, tokens: Ids) -> bool:
         """Returns whether to try a network that does not seem to pay, in case that has changed."""
-        cost = network.backlog(tokens)[1] + network.token.value + self.pace.row.value * self.pace.step.value
-        return self._retry or cost <= PROBE_SHARE * self._unused_seconds
+        pace = self._drafting.pace
+        cost = network.backlog(tokens)[1] + network.token.value + pace.row.value * pace.step.value
+        return self._retry or cost * pace.sequences <= PROBE_SHARE * self._unused_seconds

@@ -39,18 +39,27 @@ class Network(Protocol):
 class Head:
     """Drafts with the MTP head. The runner updates the head at every step, so it never has a backlog."""
 
-    def __init__(self, runner: FallbackRunner) -> None:
-        self.runner, self.token = runner, Measure(0.0)
+    def __init__(self, runner: FallbackRunner, place: int) -> None:
+        self.runner, self.place, self.token, self._failed = runner, place, Measure(0.0), False
 
     def begin(self, tokens: Ids, header: int) -> None:
-        pass
+        self._failed = False
 
     def backlog(self, tokens: Ids) -> tuple[int, float]:
         return 0, 0.0
 
     def propose(self, tokens: Ids, count: int) -> list[int]:
+        if self._failed:
+            return []
         start = time.perf_counter()
-        draft = self.runner.propose(int(tokens[-1]), count)
+        try:
+            draft = self.runner.propose(int(tokens[-1]), count, self.place)
+        except StateLost:
+            return []
+        except MemoryError:
+            log.warning("the MTP head ran out of memory, and the reply goes on without it")
+            self._failed = True
+            return []
         self.token.add((time.perf_counter() - start) / count)
         return draft
 
@@ -62,23 +71,27 @@ class DraftModel:
     `verify`. One snapshot, from before the generation header, carries it from one turn to the next.
     """
 
-    def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.runner = FallbackRunner(weights, settings, replay=False)
+    def __init__(self, runner: FallbackRunner, place: int) -> None:
+        self.runner, self.place = runner, place
         self.token, self._prefill = Measure(0.0), Measure()
         self._header, self._failed = 0, False
         self._snapshot: Snapshot | None = None
         self._restore: Snapshot | None = None  # put off until a draft is wanted
 
+    @property
+    def _held(self) -> list[int]:
+        return self.runner.held(self.place)
+
     def begin(self, tokens: Ids, header: int) -> None:
         self.runner.retry_gpu()
         self._header, self._failed, self._restore = header, False, None
-        if not extends(tokens, np.array(self.runner.tokens, np.intp)):
-            self.runner.reset()
+        if not extends(tokens, np.array(self._held, np.intp)):
+            self.runner.reset(self.place)
             if self._snapshot and extends(tokens, self._snapshot.tokens.astype(np.intp)):
                 self._restore = self._snapshot
 
     def backlog(self, tokens: Ids) -> tuple[int, float]:
-        pending = len(tokens) - 1 - len(self._restore.tokens if self._restore else self.runner.tokens)
+        pending = len(tokens) - 1 - len(self._restore.tokens if self._restore else self._held)
         return pending, pending * self._prefill.value
 
     def propose(self, tokens: Ids, count: int) -> list[int]:
@@ -88,14 +101,14 @@ class DraftModel:
             if not self._catch_up(tokens):
                 return []
             start = time.perf_counter()
-            draft = [int(self.runner.extend(tokens[len(self.runner.tokens) :].tolist()).argmax())]
+            draft = [int(self.runner.extend(tokens[len(self._held) :].tolist(), self.place).argmax())]
             while len(draft) < count:
-                draft.append(int(self.runner.verify(draft)[-1].argmax()))
+                draft.append(int(self.runner.verify(draft, self.place)[-1].argmax()))
             self.token.add((time.perf_counter() - start) / count)
             return draft
         except StateLost:  # all is backlog again, and is prefilled a piece at a time
             return []
-        except InferenceError as error:
+        except (InferenceError, MemoryError) as error:
             log.warning("the draft model failed, and the reply goes on without it: %s", error)
             self._failed = True
             return []
@@ -103,22 +116,22 @@ class DraftModel:
     def _catch_up(self, tokens: Ids) -> bool:
         """Prefills up to CATCH_UP tokens of the backlog. Returns whether the rest fits in one step."""
         if self._restore:
-            self.runner.restore(self._restore)
+            self.runner.restore(self._restore, self.place)
             self._restore = None
-        held = len(self.runner.tokens)
+        held = len(self._held)
         if held < self._header:
             self._prefill_to(tokens, min(held + CATCH_UP, self._header))
-            if len(self.runner.tokens) < self._header:
+            if len(self._held) < self._header:
                 return False
-            self._snapshot = self.runner.snapshot()
-        if len(tokens) - len(self.runner.tokens) > VERIFY_ROWS:
-            self._prefill_to(tokens, min(len(self.runner.tokens) + CATCH_UP, len(tokens) - 1))
-            return len(self.runner.tokens) == len(tokens) - 1
+            self._snapshot = self.runner.snapshot(self.place)
+        if len(tokens) - len(self._held) > VERIFY_ROWS:
+            self._prefill_to(tokens, min(len(self._held) + CATCH_UP, len(tokens) - 1))
+            return len(self._held) == len(tokens) - 1
         return True
 
     def _prefill_to(self, tokens: Ids, stop: int) -> None:
-        start, pending = time.perf_counter(), tokens[len(self.runner.tokens) : stop].tolist()
-        self.runner.extend(pending)
+        start, pending = time.perf_counter(), tokens[len(self._held) : stop].tolist()
+        self.runner.extend(pending, self.place)
         self._prefill.add((time.perf_counter() - start) / len(pending))
 
 

@@ -40,10 +40,12 @@ class Pace:
     """Models the cost of a step: verifying `k` drafted tokens takes `step * (1 + row * k)` seconds.
 
     Each length has a `row` of its own, since the cost is not linear: the rows that fit one of the kernels'
-    tiles are nearly free, and the next starts a second pass.
+    tiles are nearly free, and the next starts a second pass. In a step of several sequences a drafted row
+    delays them all, so its cost counts that many times.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sequences: int = 1) -> None:
+        self.sequences = sequences
         self.step, self.row = Measure(), Measure(ROW_COST, ROW_COST)
         self._rows: dict[int, Measure] = {}  # by length; `row` is measured over all lengths
         self._position = self._plain_steps = 0
@@ -72,14 +74,16 @@ class Pace:
 
         `odds` gives each token's chance if those before it are accepted. Proposing one takes `token_seconds`.
         """
-        proposing, untried = token_seconds / self.step.value, UNTRIED * min(self.row.value, ROW_COST)
+        proposing = token_seconds / self.step.value
+        untried = UNTRIED * min(self.row.value, ROW_COST) if self.sequences == 1 else self.row.value
         best, reach, expected = (0, MARGIN), 1.0, 1.0
         for count, chance in enumerate(odds, 1):
             reach *= chance
             expected += reach
             if reach < BEST_ROW_COST + proposing:  # from here on, no token pays for its row
                 break
-            row = self._rows[count].value if count in self._rows else untried
-            if (speed := expected / (1 + (row + proposing) * count)) > best[1]:
+            rows = count * self.sequences
+            row = self._rows[rows].value if rows in self._rows else untried
+            if (speed := expected / (1 + (row + proposing) * rows)) > best[1]:
                 best = count, speed
         return best

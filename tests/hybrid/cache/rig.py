@@ -5,7 +5,11 @@ import time
 
 import numpy as np
 
+from hybrid.engine.batch import Batcher
+from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.prefill import Prefiller
+from hybrid.engine.sight import Sight
+from hybrid.runtime import footprint
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
@@ -22,11 +26,17 @@ def eventually(condition, seconds=120):
         time.sleep(0.02)
 
 
+def prefiller_of(runner, weights, settings):
+    checkpoints = Checkpoints(runner, weights, settings)
+    prefiller = Prefiller(runner, checkpoints, Sight(runner, None, False), 0)
+    return prefiller, Batcher(runner, checkpoints, footprint.weights_per_token(weights))
+
+
 class Rig:
     def __init__(self, weights, ram=1 << 28, disk=1 << 28, backend="cpu", kv_type="auto", mtp=False):
         settings = Settings(backend=backend, threads=1, cache_ram=ram, cache_disk=disk)
         self.runner = Runner(weights, open_host_backend(weights, settings), kv_type, mtp)
-        self.prefiller = Prefiller(self.runner, weights, settings)
+        self.prefiller, self.batcher = prefiller_of(self.runner, weights, settings)
         self.cache = self.prefiller.cache
         self.logits, self.closed = None, False
 
@@ -34,7 +44,7 @@ class Rig:
         """Returns how many tokens came from the cache. With `leave_at`, cancels once that many are read."""
         cancel = threading.Event()
         cached = self.prefiller.resume(tokens, urgent)
-        reading = self.prefiller.prefill(tokens, boundaries, cancel, urgent)
+        reading = self.batcher.alone(self.prefiller.prefill(tokens, boundaries, cancel, urgent), urgent)
         try:
             while True:
                 progress = next(reading)
@@ -43,7 +53,8 @@ class Rig:
         except StopIteration as end:
             self.logits = None if end.value is None else end.value.copy()
         if reply and self.logits is not None:
-            self.prefiller.recovering(lambda: self.runner.extend(reply), rows=len(reply))
+            with self.prefiller.checkpoints.stepping({0: len(reply)}):
+                self.runner.extend(reply)
         self.prefiller.idle()
         return cached
 
@@ -54,5 +65,5 @@ class Rig:
     def close(self):
         if not self.closed:
             self.closed = True
-            self.prefiller.close()
+            self.prefiller.checkpoints.close()
             self.runner.close()

@@ -14,6 +14,7 @@ from hybrid.events import Progress
 from hybrid.request import Request
 from tests.hybrid.cache.rig import eventually
 from tests.serve.servers import launched, local_client
+from tests.spies import rows_in, spy_on_passes
 
 SLACK = 64
 SENTENCE = "the rain in a small town fell on every roof and then it went out to sea"
@@ -53,7 +54,7 @@ class Client:
         return reply, (prompt.boundaries[-1 - new] if new else len(prompt.tokens)) - reply.cached_tokens
 
     def settle(self):
-        self.session._engine.ahead.thread.join()
+        self.session._engine.scheduler.ahead.thread.join()
 
 
 @pytest.fixture(params=["plain template", "Qwen's template"])
@@ -171,16 +172,13 @@ def test_a_reply_that_the_template_rewrites_is_saved_only_as_rewritten(folder, m
 def test_with_the_cache_off_nothing_is_read_ahead():
     with hybrid.load("demo", threads=1, cache_ram=0, cache_disk=0) as session:
         session.chat("Hello")
-        assert session._engine.ahead is None
+        assert session._engine.scheduler.ahead is None
 
 
 def test_several_choices_read_the_prompt_once(client, monkeypatch):
-    runner, rows = client.session._engine.runner, []
-    for name in ("extend", "advance"):
-        step = getattr(runner, name)
-        monkeypatch.setattr(runner, name, lambda tokens, step=step: rows.extend(tokens) or step(tokens))
+    passes = spy_on_passes(monkeypatch, client.session._engine.runner)
     reply = client.session.generate(prose("n", 100), n=4, max_tokens=4, ignore_eos=True)
-    assert len(reply.choices) == 4 and reply.prompt_tokens <= len(rows) <= reply.prompt_tokens + 4 * 4
+    assert len(reply.choices) == 4 and reply.prompt_tokens <= rows_in(passes) <= reply.prompt_tokens + 4 * 4
 
 
 def test_a_conversation_survives_kill_9(model_path, folder):

@@ -9,7 +9,7 @@ import pytest
 
 from hybrid.cache import identity, plan
 from hybrid.cache.tree import MAX_CHECKPOINTS, Tree
-from hybrid.engine.prefill import Chunking
+from hybrid.engine.batch import ALONE_SECONDS, IDLE_SECONDS, Chunking
 from hybrid.runtime.layout import Layout, snapshot_layout
 from hybrid.runtime.snapshot import Segment, Snapshot
 from tests.hybrid.cache.rig import text
@@ -144,7 +144,7 @@ def test_the_budget_holds_in_real_memory_without_the_garbage_collector(rig):
         for seed in range(40):
             one.ask(system + text(seed % 13, 100) + text(seed, 60), [100, 200, 255])
         with_cache = tracemalloc.get_traced_memory()[0]
-        one.prefiller.close()
+        one.prefiller.checkpoints.close()
         held = with_cache - tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -239,9 +239,9 @@ def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
     chunking = Chunking(1 << 20)
     for _ in range(20):
         chunking.record(95, 1.0)
-    assert (chunking.rows(urgent=True), chunking.rows(urgent=False)) == (128, 8)
+    assert (chunking.rows(ALONE_SECONDS), chunking.rows(IDLE_SECONDS)) == (128, 8)
     chunking.record(95, 60.0)
-    assert chunking.rows(urgent=True) == 64
+    assert chunking.rows(ALONE_SECONDS) == 64
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "numpy"), ("numpy", "cpu")])

@@ -224,7 +224,7 @@ def test_the_rotary_lag_survives_a_checkpoint(rig, restart):
     one, prompt = rig(), text(0, 150)
     one.prefiller.resume(prompt)
     one.runner.sequence.lag = 17
-    list(one.prefiller.prefill(prompt, [145], None))
+    list(one.batcher.alone(one.prefiller.prefill(prompt, [145], None)))
     ask(one, [256, *text(1, 20)])
     assert one.runner.sequence.lag == 0
     if restart:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import hybrid
 from hybrid import hub
 from hybrid.engine.context import Context
-from hybrid.engine.draft import Drafting
+from hybrid.engine.draft import Drafter, Drafting
 from hybrid.engine.draft.networks import CATCH_UP
 from hybrid.engine.draft.ngram import LONGEST, SHORTEST, Ngram
 from hybrid.engine.draft.pace import Measure, Pace
@@ -88,6 +88,10 @@ def test_drafting_changes_no_token_and_no_log_probability(plain, eager, draft):
     assert replies["length"].cached_tokens > 0
 
 
+def drafter_of(session):
+    return session._engine.scheduler.places[0].drafter
+
+
 def script_drafts(session, monkeypatch, reply, length, wrong=None):
     """Drafts what `reply` said, then padding, with a mistake at `wrong`."""
     future = [*reply.token_ids, *[5] * length]
@@ -96,7 +100,7 @@ def script_drafts(session, monkeypatch, reply, length, wrong=None):
         draft = future[len(tokens) - reply.prompt_tokens :][: min(length, room)]
         return [(token + (at == wrong)) % session.config.vocab for at, token in enumerate(draft)]
 
-    monkeypatch.setattr(session._engine.drafting, "propose", propose)
+    monkeypatch.setattr(drafter_of(session), "propose", propose)
 
 
 @pytest.mark.parametrize("name", ["greedy", "penalties", "grammar"])
@@ -154,7 +158,7 @@ def test_tokens_that_a_grammar_forces_take_no_step(monkeypatch):
     sentence = "Every word of this sentence is known before the model is asked."
     with load(draft="ngram") as session:
         steps, drafting = [], session._engine.drafting
-        monkeypatch.setattr(drafting, "learn", lambda *step: steps.append(step))
+        monkeypatch.setattr(drafter_of(session), "learn", lambda *step: steps.append(step))
         reply = ask(session, thinking=False, constraint=Constraint("choice", [sentence]))
     assert reply.text == sentence
     assert len(steps) <= 2 + len(reply.token_ids) // drafting.most
@@ -163,7 +167,12 @@ def test_tokens_that_a_grammar_forces_take_no_step(monkeypatch):
 def test_draft_max_bounds_every_draft(eager, monkeypatch):
     with load(draft_max=2) as session:
         rows, runner = [], session._engine.runner
-        monkeypatch.setattr(runner, "verify", lambda t, real=runner.verify: rows.append(len(t)) or real(t))
+
+        def forward(chunks, output, real=runner.forward):
+            rows.append(len(chunks[0]) * (output == "all"))
+            return real(chunks, output)
+
+        monkeypatch.setattr(runner, "forward", forward)
         ask(session)
         ask(session, **OPTIONS["grammar"])
     assert max(rows) == 3
@@ -221,10 +230,10 @@ def test_a_draft_device_that_is_not_there_is_refused(monkeypatch):
 
 def test_a_draft_model_reads_a_history_once_and_in_pieces(eager, monkeypatch):
     with load(draft="demo") as session:
-        reads, runner = [], session._engine.drafting.network.runner
+        reads, runner = [], session._engine.drafting.model
         for name in ("extend", "advance"):
             real = getattr(runner, name)
-            monkeypatch.setattr(runner, name, lambda t, real=real: reads.append(len(t)) or real(t))
+            monkeypatch.setattr(runner, name, lambda t, at, real=real: reads.append(len(t)) or real(t, at))
         messages = [{"role": "system", "content": "Be kind. " * 150}, {"role": "user", "content": "Hello"}]
         first = ask(session, messages)
         assert max(reads) <= CATCH_UP < first.prompt_tokens < sum(reads)
@@ -235,11 +244,11 @@ def test_a_draft_model_reads_a_history_once_and_in_pieces(eager, monkeypatch):
 
 
 def test_a_draft_model_that_fails_costs_only_its_drafts(plain, eager, monkeypatch, caplog):
-    def fail(tokens):
+    def fail(tokens, place):
         raise InferenceError("injected")
 
     with load(draft="demo") as session:
-        monkeypatch.setattr(session._engine.drafting.network.runner, "extend", fail)
+        monkeypatch.setattr(session._engine.drafting.model, "extend", fail)
         assert outcome(ask(session)) == outcome(ask(plain))
     assert caplog.text.count("injected") == 1
 
@@ -280,17 +289,24 @@ class Guesser:
 
 def simulated_cost(text, prompt, row_cost, right=None):
     """The time to write `text[prompt:]`, as a share of plain decoding's, where a step takes one second."""
+<<<<<<< HEAD
     weights = SimpleNamespace(config=SimpleNamespace(mtp=False), head_file=None)
     drafting = Drafting(weights, Settings(draft="ngram"))
     network = drafting.network = right and Guesser(text, right)
+=======
+    drafting = Drafting(SimpleNamespace(config=SimpleNamespace(mtp=False)), Settings(draft="ngram"))
+    drafter = Drafter(drafting, network := right and Guesser(text, right))
+>>>>>>> b2ea872 (Advance several requests in one step)
     context, seconds = Context(text[:prompt]), 0.0
-    drafting.begin(context.tokens, 0)
+    drafter.begin(context.tokens, 0)
     while (at := len(context.tokens)) < len(text):
-        draft = drafting.propose(context.tokens, [], len(text) - at - 1)
+        drafting.plan(1, at)
+        draft = drafter.propose(context.tokens, [], len(text) - at - 1)
         agreed = next((i for i, token in enumerate(draft) if token != text[at + i]), len(draft))
         for token in (emitted := text[at : at + agreed + 1]):
             context.append(token)
-        drafting.learn(at, draft, emitted, 1 + row_cost * len(draft))
+        drafting.timed(len(draft), 1 + row_cost * len(draft))
+        drafter.learn(draft, emitted, 1 + row_cost * len(draft))
         seconds += 1 + row_cost * len(draft)
     return (seconds + (network.seconds if network else 0)) / (len(text) - prompt)
 

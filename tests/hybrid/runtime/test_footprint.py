@@ -43,6 +43,12 @@ def test_the_plan_gives_the_sizes_that_a_run_has(moe, backend):
     assert footprint.report(plan).endswith("It fits.")
 
 
+def test_the_plan_counts_a_state_and_a_context_for_each_parallel_request(moe):
+    one, three = (footprint.plan(moe, Settings(cache_ram=0, parallel=n)) for n in (1, 3))
+    assert three.total - one.total == 2 * (one.state + one.kv)
+    assert "in each of 3 sequences" in footprint.report(three)
+
+
 def test_a_plan_that_does_not_fit_says_how_much_context_does(moe, monkeypatch):
     room = footprint.plan(moe, Settings(context_length=1234, cache_ram=0)).total
     monkeypatch.setattr(host, "physical", lambda: room)

@@ -130,6 +130,12 @@ def test_a_model_that_fits_only_with_the_card_loads_within_the_cap(card, monkeyp
         card.devices[-1].zeros(GIB)
 
 
+def test_the_card_holds_a_state_and_a_context_for_each_parallel_request(card):
+    runner = FallbackRunner(published("27b"), Settings(parallel=3, context_length=8192))
+    assert len(runner.sequences) == 3 and runner.fallbacks == 0
+    assert 0 <= runner.placement.gpu_bytes - OVERHEAD - card.taken < 100 << 20
+
+
 def test_with_no_room_at_all_gpu_is_refused_with_the_figures(card):
     card.size = 2 * GIB
     with pytest.raises(BackendError, match=r"cannot be used: 1 of the model's 64 layers need .* has 2.0 GiB"):

@@ -61,7 +61,7 @@ def test_every_split_of_one_arithmetic_changes_no_bit(built, kind, mtp):
     weights = built(kind)
     expected = converse(Runner(weights, NumpyBackend(), mtp=mtp))
     for p in every_placement(weights):
-        split = gpu_load.split_backend(NumpyCard(), NumpyBackend(), weights.config, p, mtp)
+        split = gpu_load.split_backend(NumpyCard(), NumpyBackend(), weights.config, p)
         for found, right in zip(converse(Runner(weights, split, mtp=mtp)), expected, strict=True):
             np.testing.assert_array_equal(found, right, err_msg=str(p))
 
@@ -82,7 +82,7 @@ def split_runner(weights, p, mtp=False):
     with gpu_backend() as card:
         host = open_host_backend(weights, Settings(threads=1))
         with closing(
-            Runner(weights, gpu_load.split_backend(card, host, weights.config, p, mtp), mtp=mtp)
+            Runner(weights, gpu_load.split_backend(card, host, weights.config, p), mtp=mtp)
         ) as runner:
             yield runner
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import hybrid
 from hybrid import hub
-from hybrid.engine.prefill import Chunking
+from hybrid.engine.batch import Chunking
 from hybrid.errors import ContextLengthError, RequestError
 from hybrid.events import Progress
 from hybrid.request import Request
@@ -55,7 +55,7 @@ def decoded(monkeypatch):
 def test_a_reply_about_two_pictures_matches_transformers(seeing, monkeypatch, backend, chunk):
     import torch
 
-    monkeypatch.setattr(Chunking, "rows", lambda self, urgent: chunk)
+    monkeypatch.setattr(Chunking, "rows", lambda self, seconds: chunk)
     messages = [user("Compare ", ONE, saved(noise(90, 400)), " these.")]
     with load(seeing.path, backend=backend) as session:
         prompt = session.prepare(Request(messages=messages, thinking=False)).prompt
@@ -123,7 +123,7 @@ def test_cancelling_within_the_tower_loses_nothing(cold):
         assert scores(session.chat(messages, **EXACT)) == scores(cold.chat(messages, **EXACT))
 
 
-@pytest.mark.parametrize(("method", "call"), [("attempt", 3), ("extend", 1), ("extend", 4)])
+@pytest.mark.parametrize(("method", "call"), [("attempt", 3), ("forward", 1), ("forward", 4), ("forward", 6)])
 def test_a_state_that_is_lost_with_the_gpu_is_rebuilt_with_its_pictures(cold, monkeypatch, method, call):
     messages, calls, real = [user(ONE, "and", TWO, "?")], [], getattr(FallbackRunner, method)
     expected = scores(cold.chat(messages, **EXACT))
@@ -132,7 +132,7 @@ def test_a_state_that_is_lost_with_the_gpu_is_rebuilt_with_its_pictures(cold, mo
         calls.append(args)
         if len(calls) == call:
             self.reset()
-            raise StateLost([])
+            raise StateLost
         return real(self, *args)
 
     with load(**COLD) as session:

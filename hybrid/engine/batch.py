@@ -1,0 +1,179 @@
+"""Runs what the running requests ask of one step, in as few passes over the weights as can be."""
+
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from hybrid.engine.checkpoints import Checkpoints
+from hybrid.errors import InferenceError
+from hybrid.events import Event
+from hybrid.kernels.tensor import Floats
+from hybrid.runtime.fallback import FallbackRunner, StateLost
+from hybrid.runtime.model import VERIFY_ROWS
+from hybrid.runtime.runner import Ids, Output, Runner
+from hybrid.settings import HOST_BACKENDS
+
+T = TypeVar("T")
+
+# How long a step's prefill may take: with nothing beside it, beside a reply, and while reading ahead.
+# A cancellation, the others' next tokens and a new request each wait for that long.
+ALONE_SECONDS, SHARED_SECONDS, IDLE_SECONDS = 1.5, 0.5, 0.1
+PASS_ROWS = 5  # a chunk of any size streams all the weights, which takes as long as this many more rows
+FIRST_GUESS = 2e11  # rows x weight bytes a second, until a chunk has been timed
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Rows that one request wants run in the next step.
+
+    A step may shorten a chunk, or lose the sequence's state instead of running it. So whoever asks finds out
+    how far it went from the sequence's length.
+    """
+
+    place: int
+    start: int  # the sequence's length, which the rows continue
+    rows: Ids
+    output: Output
+    take: Callable[[Floats], int | None]  # is given the output; for "all", returns how many rows to keep
+    decodes: bool = False  # a reply's last token and any draft; otherwise a part of a prompt
+    seconds: float = 0.0  # that its pass took
+    error: BaseException | None = None
+
+    def shorten(self, count: int) -> None:
+        if count < len(self.rows):
+            self.rows, self.output = self.rows[:count], "none" if self.output == "last" else self.output
+
+    def run(self) -> "Work[None]":
+        """Waits for the step, and raises what went wrong in it."""
+        yield self
+        if self.error:
+            try:
+                raise self.error
+            finally:
+                self.error = None  # or it and its traceback would keep each other alive
+
+
+# A request's work. It yields events for its reader, a chunk to have it run, and None to wait for a step.
+Work = Generator[Event | Chunk | None, None, T]
+
+
+class Batcher:
+    def __init__(self, runner: Runner | FallbackRunner, checkpoints: Checkpoints, weight_bytes: int) -> None:
+        self._runner, self._checkpoints, self._chunking = runner, checkpoints, Chunking(weight_bytes)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether each sequence gets a pass of its own. A GPU replays a graph only for one at a time."""
+        return self._runner.backend.name not in HOST_BACKENDS
+
+    def batches(self, chunks: Sequence[Chunk], urgent: bool = True) -> Iterator[list[Chunk]]:
+        """Shares a step's rows out among the chunks, and groups those that one pass can run.
+
+        A pass either advances the states or verifies. A lone token can go with either.
+        """
+        replies = [chunk for chunk in chunks if chunk.decodes]
+        prompts = [chunk for chunk in chunks if not chunk.decodes and chunk.output != "all"]
+        scored = [chunk for chunk in chunks if not chunk.decodes and chunk.output == "all"]
+        seconds = SHARED_SECONDS if replies else ALONE_SECONDS if urgent else IDLE_SECONDS
+        taken = sum(len(chunk.rows) for chunk in replies)
+        share(prompts, min(self._chunking.rows(seconds), self._runner.backend.max_rows - taken))
+        share(scored, VERIFY_ROWS - taken)
+        if self.takes_turns:
+            yield from ([chunk] for chunk in (*replies, *prompts, *scored))
+            return
+        lone = [chunk for chunk in replies if chunk.output != "all"]
+        verified = [chunk for chunk in replies if chunk.output == "all"] + scored
+        yield from filter(None, (verified + lone, prompts) if verified else (lone + prompts,))
+
+    def run(self, batch: Sequence[Chunk], relieve: Callable[[], bool]) -> None:
+        """Runs one pass, and hands each chunk its output or its error. `relieve` tries to free memory."""
+        batch = [chunk for chunk in batch if chunk.start == len(self._runner.held(chunk.place))]
+        try:
+            if batch:
+                self._run(batch)
+        except StateLost:
+            pass
+        except Exception as error:
+            if not (isinstance(error, MemoryError) and relieve()):
+                for chunk in batch:
+                    chunk.error = chunk.error or error
+
+    def alone(self, work: Work[T], urgent: bool = True) -> Generator[Event, None, T]:
+        """Does work with no other beside it, and yields its events."""
+        while True:
+            try:
+                item = next(work)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            if isinstance(item, Chunk):
+                for batch in self.batches([item], urgent):
+                    self.run(batch, self._checkpoints.cache.shrink)
+            elif item:
+                yield item
+
+    def _run(self, batch: Sequence[Chunk]) -> None:
+        wanted = {chunk.output for chunk in batch}
+        # Reading a GPU's logits is cheap, and shows a failure before a checkpoint can keep it.
+        output: Output = "last" if self.takes_turns else "none"
+        output = next((each for each in OUTPUTS if each in wanted), output)
+        counts, kept = {chunk.place: len(chunk.rows) for chunk in batch}, dict[int, int]()
+
+        with self._checkpoints.stepping(counts):
+            began = time.perf_counter()
+            results = self._runner.forward({chunk.place: chunk.rows for chunk in batch}, output)
+            seconds = time.perf_counter() - began
+        for chunk, result in zip(batch, results, strict=True):
+            if isinstance(result, InferenceError):
+                chunk.error = result
+            elif chunk.output != "none" and (count := hand_over(chunk, result)):
+                kept[chunk.place] = count
+        if output == "all" and kept:
+            with self._checkpoints.stepping(kept):
+                began = time.perf_counter()
+                self._runner.keep(kept)
+                seconds += time.perf_counter() - began
+
+        for chunk in batch:
+            chunk.seconds = seconds
+        if output != "all" and not all(chunk.decodes for chunk in batch):
+            self._chunking.record(sum(counts.values()), seconds)
+
+
+OUTPUTS: tuple[Output, ...] = ("all", "hidden", "last")  # a pass gives the first that any chunk wants
+
+
+def hand_over(chunk: Chunk, output: Floats) -> int | None:
+    """Gives a chunk its output. A failure in one request's sampling is that request's alone."""
+    try:
+        return chunk.take(output)
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        chunk.error = error
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
+        return None
+
+
+def share(chunks: Sequence[Chunk], rows: int) -> None:
+    """Shortens the chunks to about `rows` in all. Each gets an equal part, or less if it needs less."""
+    for done, chunk in enumerate(sorted(chunks, key=lambda chunk: len(chunk.rows))):
+        chunk.shorten(max(1, rows // (len(chunks) - done)))
+        rows -= len(chunk.rows)
+
+
+class Chunking:
+    """Sizes a step's prefill by how long the last ones took."""
+
+    def __init__(self, weight_bytes: int) -> None:
+        self._row_seconds = weight_bytes / FIRST_GUESS
+
+    def rows(self, seconds: float) -> int:
+        """Returns how many rows take about that long, in whole tiles of the kernels."""
+        step = 32 if seconds >= ALONE_SECONDS else 8
+        return max(step, int(seconds / self._row_seconds - PASS_ROWS) // step * step)
+
+    def record(self, rows: int, seconds: float) -> None:
+        """Learns from a pass's time. One stall at most halves the next."""
+        measured = max(seconds, 1e-6) / (rows + PASS_ROWS)
+        self._row_seconds = min(measured, 2 * self._row_seconds)

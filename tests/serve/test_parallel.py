@@ -1,0 +1,121 @@
+"""A server with `--parallel`."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import hybrid
+from hybrid.errors import InferenceError
+from hybrid.serve.models import Model, Models
+from hybrid.serve.options import ModelOptions
+from hybrid.settings import Settings
+from tests.serve.servers import PATIENCE, local_client, serving, until
+from tests.spies import spy_on_passes
+
+BODY = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "temperature": 1, "seed": 1}
+
+
+def load(**settings):
+    return hybrid.load("demo", gpu=False, threads=1, cache_disk=0, **settings)
+
+
+def complete(client, prompt, **fields):
+    return client.post("/v1/completions", json=BODY | {"prompt": prompt} | fields)
+
+
+@pytest.fixture(scope="module")
+def solo():
+    with serving(lambda: load(cache_ram=0, draft="off")) as url, local_client(base_url=url) as client:
+        yield client
+
+
+@pytest.fixture
+def server():
+    session = load(parallel=3)
+    with serving(lambda: session, max_queue=1) as url, local_client(base_url=url) as client:
+        yield session, client
+
+
+def slow_until(monkeypatch, runner):
+    """Makes every pass wait a little, so that no reply ends before the returned event is set."""
+    go, forward = threading.Event(), runner.forward
+    monkeypatch.setattr(runner, "forward", lambda *args: (go.wait(0.5), forward(*args))[1])
+    return go
+
+
+def test_requests_run_together_up_to_the_limit_and_then_queue(solo, server, monkeypatch):
+    session, client = server
+    go, prompts, futures = (
+        slow_until(monkeypatch, session._engine.runner),
+        ["one", "two", "three", "four"],
+        [],
+    )
+
+    def load_is(*wanted):
+        health = client.get("/health").json()
+        return (health["running"], health["queue_depth"]) == wanted
+
+    with ThreadPoolExecutor(4) as pool:
+        assert load_is(0, 0)
+        for prompt, wanted in zip(prompts, [(1, 0), (2, 0), (3, 0), (3, 1)], strict=True):
+            futures.append(pool.submit(complete, client, prompt, max_tokens=200))
+            until(lambda wanted=wanted: load_is(*wanted))
+        assert "hybrid_running 3.0" in client.get("/metrics").text
+        assert complete(client, "five").json()["error"]["code"] == "queue_full"
+        assert complete(client, [5] * (session.context_length + 1)).json()["error"]["code"] == "context_length_exceeded"
+        go.set()
+        for future, prompt in zip(futures, prompts, strict=True):
+            wanted = complete(solo, prompt, max_tokens=200).json()["choices"]
+            assert future.result(PATIENCE).json()["choices"] == wanted
+    assert load_is(0, 0)
+
+
+def test_a_list_of_prompts_uses_the_free_places_and_keeps_its_order(solo, server, monkeypatch):
+    session, client = server
+    prompts, passes = (
+        ["long " * 300, "b", "c " * 40, "d", "e"],
+        spy_on_passes(monkeypatch, session._engine.runner),
+    )
+    reply, wanted = (complete(each, prompts, n=2, echo=True).json() for each in (client, solo))
+    assert reply["choices"] == wanted["choices"] and max(map(len, passes)) == 3
+    assert reply["usage"]["total_tokens"] == wanted["usage"]["total_tokens"]
+
+
+def test_a_prompt_that_fails_ends_its_own_request_alone(solo, server, monkeypatch):
+    session, client = server
+    go, events = slow_until(monkeypatch, session._engine.runner), session.events
+
+    def failing(prepared, cancel):
+        if prepared.request.prompt == "bad":
+            raise InferenceError("injected")
+        return events(prepared, cancel)
+
+    monkeypatch.setattr(session, "events", failing)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(complete, client, "good", max_tokens=200)
+        until(lambda: session.busy)
+        assert complete(client, ["first", "bad", "last"], max_tokens=200).status_code == 500
+        go.set()
+        assert (
+            other.result(PATIENCE).json()["choices"]
+            == complete(solo, "good", max_tokens=200).json()["choices"]
+        )
+
+
+def test_a_request_for_another_model_waits_its_turn_and_is_not_overtaken(monkeypatch):
+    settings = Settings(gpu=False, threads=1, cache_disk=0, parallel=4)
+    models = Models([Model(ModelOptions("demo", name, settings)) for name in "ab"])
+    with serving(models) as url, local_client(base_url=url) as client, ThreadPoolExecutor(3) as pool:
+        complete(client, "load", model="a")
+        go, futures = slow_until(monkeypatch, models.in_use.session._engine.runner), []
+        for waiting, name in enumerate("aba"):
+            futures.append(pool.submit(complete, client, "x", model=name, max_tokens=200))
+            until(
+                lambda n=waiting: (
+                    client.get("/health").json().items() >= {"running": 1, "queue_depth": n}.items()
+                )
+            )
+        go.set()
+        assert [future.result(PATIENCE).status_code for future in futures] == [200] * 3
+        assert client.get("/health").json()["model"] == "a"
