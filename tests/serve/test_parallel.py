@@ -63,7 +63,10 @@ def test_requests_run_together_up_to_the_limit_and_then_queue(solo, server, monk
             until(lambda wanted=wanted: load_is(*wanted))
         assert "hybrid_running 3.0" in client.get("/metrics").text
         assert complete(client, "five").json()["error"]["code"] == "queue_full"
-        assert complete(client, [5] * (session.context_length + 1)).json()["error"]["code"] == "context_length_exceeded"
+        assert (
+            complete(client, [5] * (session.context_length + 1)).json()["error"]["code"]
+            == "context_length_exceeded"
+        )
         go.set()
         for future, prompt in zip(futures, prompts, strict=True):
             wanted = complete(solo, prompt, max_tokens=200).json()["choices"]

@@ -50,6 +50,7 @@ def test_the_port_answers_while_the_model_loads():
         "fallback_reason": None,
         "context_length": 999,
         "busy": False,
+        "running": 0,
         "queue_depth": 0,
         "model": "demo",
         "models": [{"name": "demo", "state": "loaded", "on_gpu": False}],

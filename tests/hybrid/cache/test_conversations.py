@@ -176,6 +176,7 @@ def test_with_the_cache_off_nothing_is_read_ahead():
 
 
 def test_several_choices_read_the_prompt_once(client, monkeypatch):
+    monkeypatch.setattr(client.session._engine.drafting, "_most", 0)
     passes = spy_on_passes(monkeypatch, client.session._engine.runner)
     reply = client.session.generate(prose("n", 100), n=4, max_tokens=4, ignore_eos=True)
     assert len(reply.choices) == 4 and reply.prompt_tokens <= rows_in(passes) <= reply.prompt_tokens + 4 * 4

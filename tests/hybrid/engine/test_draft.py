@@ -289,14 +289,9 @@ class Guesser:
 
 def simulated_cost(text, prompt, row_cost, right=None):
     """The time to write `text[prompt:]`, as a share of plain decoding's, where a step takes one second."""
-<<<<<<< HEAD
     weights = SimpleNamespace(config=SimpleNamespace(mtp=False), head_file=None)
     drafting = Drafting(weights, Settings(draft="ngram"))
-    network = drafting.network = right and Guesser(text, right)
-=======
-    drafting = Drafting(SimpleNamespace(config=SimpleNamespace(mtp=False)), Settings(draft="ngram"))
     drafter = Drafter(drafting, network := right and Guesser(text, right))
->>>>>>> b2ea872 (Advance several requests in one step)
     context, seconds = Context(text[:prompt]), 0.0
     drafter.begin(context.tokens, 0)
     while (at := len(context.tokens)) < len(text):
