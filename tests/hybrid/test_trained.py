@@ -86,7 +86,7 @@ def test_smollm_in_f16_decodes_as_transformers_does(smol, tmp_path):
     assert tokens == expected
 
 
-@pytest.mark.skipif("HYBRID_TEST_MODEL" not in os.environ, reason="set HYBRID_TEST_MODEL: see docs/models.md")
+@pytest.mark.skipif("HYBRID_TEST_MODEL" not in os.environ, reason="opt-in: see docs/verification.md")
 def test_a_published_model_agrees_with_transformers():
     """A GGUF file needs the safetensors model that it was made from too, in HYBRID_TEST_REFERENCE."""
     import torch
