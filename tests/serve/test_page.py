@@ -73,6 +73,9 @@ def served():
 
 @pytest.fixture
 def model(served):
+    """Waits for the last test's requests to end, so that none is recorded for this one."""
+    with local_client(base_url=served.url) as client:
+        until(lambda: not (health := client.get("/health").json())["busy"] and not health["queue_depth"])
     served.requests, served.script = [], None
     return served
 
@@ -284,7 +287,7 @@ def test_settings_reach_the_model_and_outlive_the_page(visit, model):
     page = visit(color_scheme="light")
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
-    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+    expect(page.locator("body")).not_to_have_css("background-color", light)
     typed = {"System prompt": "Be brief.", "Temperature": "0", "Top-k": "7", "Max tokens": "3"}
     save_settings(page, typed, Thinking="Off", Theme="Light")
     page.reload()
@@ -294,7 +297,7 @@ def test_settings_reach_the_model_and_outlive_the_page(visit, model):
     assert model.history() == ["Be brief.", "Hello"]
     assert (request.sampling.temperature, request.sampling.top_k, request.sampling.top_p) == (0, 7, None)
     assert (request.max_tokens, request.thinking) == (3, False)
-    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == light
+    expect(page.locator("body")).to_have_css("background-color", light)
 
 
 def test_a_failure_is_shown_and_loses_nothing(visit, model):
