@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyte
 import pytest
 from prompt_toolkit.document import Document
 
@@ -235,7 +236,10 @@ def test_run_without_a_prompt_is_a_chat_with_pasting_history_and_dimmed_reasonin
         try:
             until_prompt("", "/help")
             pasted = until_prompt("\x1b[200~Repeat: one cat\ntwo dogs\x1b[201~\r", "tok/s")
-            assert re.search(r"You said: one cat\s+(\x1b\[K)?two dogs", pasted) and "\x1b[2mI" in pasted
+            shown = pyte.Screen(80, 24)  # how often a line is redrawn depends on the machine's speed
+            pyte.Stream(shown).feed(pasted)
+            assert re.search(r"You said: one cat\s+two dogs", "\n".join(shown.display))
+            assert "\x1b[2mI" in pasted
             assert "You said: a red hen" in until_prompt('"""Repeat: a red hen\r"""\r', "tok/s")
             assert "Saved 4 messages" in until_prompt(f"/save {tmp_path}/chat.json\r", "Saved")
             assert "You said: one cat" in until_prompt("\x1b[A" * 4 + "\r", "tok/s")
