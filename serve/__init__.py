@@ -1,1 +1,1 @@
-"""The HTTP server: one worker thread drives the session, and each protocol encodes its events."""
+"""The HTTP server: it queues requests for its models, and each protocol encodes their events."""

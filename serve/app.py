@@ -8,9 +8,10 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from hybrid.serve import openapi, page
-from hybrid.serve.exchange import RETRY_SECONDS, Endpoint, error_response, json_response
+from hybrid.serve.exchange import Endpoint
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import WIRE_FORMATS
+from hybrid.serve.json_response import RETRY_SECONDS, JsonResponse, error_response
 from hybrid.serve.markup_route import OPERATION, MarkdownEndpoint
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
@@ -109,7 +110,7 @@ def health(worker: Worker, uptime: float) -> Health:
 
 
 def probe(facts: Health, passed: bool) -> Response:
-    response = json_response(facts, 200 if passed else 503)
+    response = JsonResponse(facts, 200 if passed else 503)
     response.headers["Cache-Control"] = "no-store"
     if not passed:
         response.headers["Retry-After"] = str(RETRY_SECONDS)

@@ -1,7 +1,6 @@
 """Carries one request from its body, through the queue, to its last byte."""
 
 import asyncio
-import json
 import logging
 import time
 from collections import deque
@@ -16,17 +15,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybrid.errors import RequestError
 from hybrid.events import Event, Finished, Token
-from hybrid.serve import logs
 from hybrid.serve.body import parse_json, read_body
 from hybrid.serve.budget import TOKEN_BYTES
-from hybrid.serve.failure import Failure, failure_of
-from hybrid.serve.formats import error_body
+from hybrid.serve.failure import Failure, client_left, failure_of
 from hybrid.serve.formats.encoder import Encoder
 from hybrid.serve.formats.wire import Generation, Loading, Route
 from hybrid.serve.job import Job
+from hybrid.serve.json_response import SEND_BYTES, JsonResponse, error_response, note_failure
 from hybrid.serve.models import Model
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.pieces import json_pieces
 from hybrid.serve.schemas.base import Body, Reply
 from hybrid.serve.validation import report_unused, validate
 from hybrid.serve.worker import Worker
@@ -35,70 +32,18 @@ from hybrid.text.frontend import Prepared
 
 log = logging.getLogger(__name__)
 
-CLIENT_LEFT = 499  # nginx's status for it; nobody receives it but the log
-RETRY_SECONDS = 2
 LARGE_BATCH = 200  # events; more are encoded off the event loop
-SEND_BYTES = 256 << 10  # at a time
 MAX_ECHOED = 20_000_000  # log-probabilities of prompts in one reply, which take 100 bytes each to build
 SCORE_BYTES = 30  # of JSON
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
-dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-
-
-class JsonResponse(Response):
-    """A reply's JSON, which is written and sent in parts so that a large one holds nothing up."""
-
-    media_type = "application/json"
-
-    def __init__(self, value: Reply, status: int = 200) -> None:
-        self.parts = parts = [bytearray()]
-        for piece in json_pieces(value, dumps):
-            if len(parts[-1]) > SEND_BYTES:
-                parts.append(bytearray())
-            parts[-1] += piece.encode(errors="backslashreplace")
-        super().__init__(None, status, {"content-length": str(sum(map(len, parts)))})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        while self.parts:
-            part = bytes(self.parts.pop(0))
-            await send({"type": "http.response.body", "body": part, "more_body": bool(self.parts)})
-            if self.parts:
-                await asyncio.sleep(0)  # `send` does not yield to a client that keeps up
-
-
-def json_response(value: Reply, status: int = 200) -> Response:
-    return JsonResponse(value, status)
-
-
-def error_response(path: str, failure: Failure) -> Response:
-    """Returns a failure in the shape that the clients of `path` expect."""
-    note(failure)
-    response = json_response(error_body(path, failure), failure.status)
-    if failure.status == 503:
-        response.headers["Retry-After"] = str(RETRY_SECONDS)
-    return response
-
-
 def refusal(request: Request, failure: Failure, encoder: Encoder | None) -> Response:
     """Returns a failure as an error status, or as a stream to a client that understands only that."""
     if encoder and (text := encoder.refusal(failure, request.headers)) is not None:
-        note(failure)
+        note_failure(failure)
         return Response(text, media_type=encoder.media_type)
     return error_response(request.scope["path"], failure)
-
-
-def note(failure: Failure) -> None:
-    if failure.status == 500:
-        logs.current().failed()
-    elif failure.status != CLIENT_LEFT:
-        logs.current().refused(failure.code)
-
-
-def client_left() -> Failure:
-    return Failure(CLIENT_LEFT, "client_left", "the client closed the connection")
 
 
 class Exchange(Response):
@@ -140,7 +85,7 @@ class Endpoint:
     reported: set[str] = field(default_factory=set)
 
     async def respond(self) -> Response:
-        """The function that FastAPI calls."""
+        """Gives FastAPI a response that reads and answers the request by itself."""
         return Exchange(self.serve)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -185,7 +130,7 @@ class Endpoint:
             built.append(data := request.path_params if body is None else parse_json(body))
             built.append(given := validate(self.route.request, data))
             if self.route.about_server:
-                return json_response(cast(Reply, self.route.handler(given, self.worker.models)))
+                return JsonResponse(cast(Reply, self.route.handler(given, self.worker.models)))
             model = self.model_for(request, given)
             session, keep = self.worker.session_of(model), vars(given).get("keep_alive")
             reply = self.route.handler(given, session)
@@ -196,14 +141,13 @@ class Endpoint:
             if isinstance(reply, Generation):
                 return Order(model, session, reply.encoder, keep)
             if not isinstance(reply, Loading):
-                return json_response(reply)
+                return JsonResponse(reply)
             if keep != 0 and self.worker.residency.touch(model, keep):  # no need to wait for a turn
-                return json_response(reply.reply)
-            return Order(model, session, json_response(reply.reply), keep)
+                return JsonResponse(reply.reply)
+            return Order(model, session, JsonResponse(reply.reply), keep)
         except Exception as error:  # here, or its traceback would take all that was built to the event loop
-            return refusal(
-                request, failure_of(error), reply.encoder if isinstance(reply, Generation) else None
-            )
+            encoder = reply.encoder if isinstance(reply, Generation) else None
+            return refusal(request, failure_of(error), encoder)
 
     def model_for(self, request: Request, given: Body) -> Model:
         """Picks the model that the body names, or else the address. Any route takes `model`."""
@@ -260,7 +204,7 @@ class Endpoint:
         except Exception as error:
             text, failure = "", failure_of(error)
         if failure:
-            note(failure)
+            note_failure(failure)
             text += encoder.fail(failure)
         await write(text, more=False)
 
@@ -274,7 +218,7 @@ class Endpoint:
 
 def encode_whole(encoder: Encoder, events: list[Event], built: list[Any]) -> Response:
     built.append(reply := encoder.whole(events))
-    return json_response(reply)
+    return JsonResponse(reply)
 
 
 def encode_some(encoder: Encoder, events: deque[Event]) -> str:

@@ -6,6 +6,8 @@ from hybrid.errors import ContextLengthError, HybridError, InferenceError, Reque
 
 log = logging.getLogger(__name__)
 
+CLIENT_LEFT = 499  # nginx's status for it; nobody receives it but the log
+
 
 class Failure(Exception):
     """An HTTP error. `code` is a fixed word for programs and metrics; `param` names the field at fault."""
@@ -17,6 +19,10 @@ class Failure(Exception):
         self.message = message
         self.param = param
         self.overflow: ContextLengthError | None = None
+
+
+def client_left() -> Failure:
+    return Failure(CLIENT_LEFT, "client_left", "the client closed the connection")
 
 
 def failure_of(error: BaseException) -> Failure:

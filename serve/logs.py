@@ -20,7 +20,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hybrid.errors import UsageError
 from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.request import Request
-from hybrid.serve.lines import LineWriter, StderrHandler
+from hybrid.serve.failure import CLIENT_LEFT
+from hybrid.serve.log_writer import LineWriter, StderrHandler
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.page import MARKDOWN_PATH, PAGE_PATHS
@@ -110,10 +111,10 @@ class Record:
     def outcome(self) -> str:
         if self.failure or self.status == 500:
             return "error"
-        if self.refusal or (self.status is not None and self.status >= 400 and self.status != 499):
+        if self.refusal or (self.status is not None and self.status >= 400 and self.status != CLIENT_LEFT):
             return "refused"
         finished = sum(reason != "cancelled" for reason in self.finish_reasons)
-        if self.status in (None, 499) or finished < sum(request.n for request in self.requests):
+        if self.status in (None, CLIENT_LEFT) or finished < sum(request.n for request in self.requests):
             return "cancelled"
         return "ok"
 

@@ -113,10 +113,8 @@ def highlight(code: str, language: str, deadline: float) -> list[Element | str]:
         for _, kind, text in get_lexer_by_name(language).get_tokens_unprocessed(code + "\n"):
             if time.monotonic() > deadline:
                 return
-            yield (
-                next((name for family, name in COLOURS.items() if kinds.is_token_subtype(kind, family)), ""),
-                text,
-            )
+            names = (name for family, name in COLOURS.items() if kinds.is_token_subtype(kind, family))
+            yield next(names, ""), text
 
     runs = [(name, "".join(text for _, text in run)) for name, run in groupby(lexed(), lambda each: each[0])]
     if "".join(text for _, text in runs) != code + "\n":

@@ -9,8 +9,8 @@ from starlette.responses import Response
 from hybrid.serve import openapi
 from hybrid.serve.body import parse_json, read_body
 from hybrid.serve.budget import Budget
-from hybrid.serve.exchange import client_left, error_response, json_response
-from hybrid.serve.failure import failure_of
+from hybrid.serve.failure import client_left, failure_of
+from hybrid.serve.json_response import JsonResponse, error_response
 from hybrid.serve.page import MARKDOWN_PATH
 from hybrid.serve.schemas.markup import MarkdownReply, MarkdownRequest
 from hybrid.serve.schemas.openai import OpenAIError
@@ -48,4 +48,4 @@ class MarkdownEndpoint:
 def answer(body: bytearray) -> Response:
     from hybrid.serve.markup import render  # a server whose page is never opened does not load its libraries
 
-    return json_response(render(validate(MarkdownRequest, parse_json(body)).text))
+    return JsonResponse(render(validate(MarkdownRequest, parse_json(body)).text))

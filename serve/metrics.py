@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 if TYPE_CHECKING:
-    from hybrid.serve.lines import LineWriter
+    from hybrid.serve.log_writer import LineWriter
     from hybrid.serve.models import Model
     from hybrid.session import Session
 

@@ -77,7 +77,11 @@ class Model:
         """`opener` stands in for `options.source`, for a program that opens the session itself."""
         self.options, self.opener = options, opener
         self.name = options.name or name_of(options.source)
-        self.spellings = {plain(self.name), plain(options.source), stem(Path(options.source))}
+        self.spellings = {
+            common_spelling(self.name),
+            common_spelling(options.source),
+            file_spelling(Path(options.source)),
+        }
         self.session: Session | None = None  # while the model is loaded
         self.opening = threading.Lock()
         self.loading = self.failed = False
@@ -119,7 +123,7 @@ class Model:
         if self.opener:
             session = self.opener()
             self.name = session.name
-            self.spellings.add(plain(self.name))
+            self.spellings.add(common_spelling(self.name))
         else:
             settings, preset = self.configured(download)
             try:
@@ -156,7 +160,7 @@ class Model:
 
     def note(self, weights: Weights, settings: Settings) -> None:
         self.known = Facts.of(weights, settings)
-        self.spellings.add(stem(weights.file.paths[0]))
+        self.spellings.add(file_spelling(weights.file.paths[0]))
 
     def facts(self) -> Facts:
         """Returns the facts, reading the header if the file is new or has changed. Call it off the loop."""
@@ -210,7 +214,7 @@ class Models:
                     same = [before.get(each.name) or Model(self.local(each.name))]
                     found += [model for model in same if model not in found]
                 for model in same:
-                    model.spellings |= {plain(each.name), stem(each.path)}
+                    model.spellings |= {common_spelling(each.name), file_spelling(each.path)}
             self.all = found + [model for model in self.all if model not in found and model.held()]
             self._scanned = time.monotonic()
 
@@ -221,7 +225,7 @@ class Models:
 
     def find(self, name: str) -> Model | None:
         """Returns the model of this name, or else the first that has it as another spelling."""
-        spelling = plain(name)
+        spelling = common_spelling(name)
 
         def search() -> Model | None:
             exact = (model for model in self if model.name == name)
@@ -245,7 +249,7 @@ class Models:
         return model
 
 
-def plain(name: str) -> str:
+def common_spelling(name: str) -> str:
     """Reduces a model's name to what its spellings share."""
     name = name.lower().removeprefix(ollama.SCHEME).removesuffix(":latest")
     with contextlib.suppress(HybridError):
@@ -253,5 +257,6 @@ def plain(name: str) -> str:
     return name.removeprefix("hf://").removesuffix(".gguf")
 
 
-def stem(path: Path) -> str:
-    return re.sub(r"-\d{5}-of-\d{5}$", "", plain(path.name))
+def file_spelling(path: Path) -> str:
+    """Returns the common spelling of a file's name, without a split file's numbers."""
+    return re.sub(r"-\d{5}-of-\d{5}$", "", common_spelling(path.name))

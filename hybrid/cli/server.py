@@ -36,7 +36,7 @@ def serve(args: Namespace) -> None:
 def configure(args: Namespace) -> "tuple[Models, ServeOptions]":
     """Works out the models and the options. A flag beats a model's table, which beats the file's top."""
     from hybrid.hub.catalog import text_models
-    from hybrid.serve.models import Model, Models, plain, stem
+    from hybrid.serve.models import Model, Models, common_spelling, file_spelling
 
     parser = parser_of("serve")
     config = read_config(args.config, parser) if args.config else Config()
@@ -56,8 +56,16 @@ def configure(args: Namespace) -> "tuple[Models, ServeOptions]":
 
     def table_for(source: str, *others: str | None) -> str | None:
         """Finds a model's table. One that has a `model` of its own answers only to its exact name."""
-        spellings = {plain(source), stem(Path(source)), *(plain(other) for other in others if other)}
-        spelt = (key for key, own in config.models.items() if "model" not in own and plain(key) in spellings)
+        spellings = {
+            common_spelling(source),
+            file_spelling(Path(source)),
+            *(common_spelling(other) for other in others if other),
+        }
+        spelt = (
+            key
+            for key, own in config.models.items()
+            if "model" not in own and common_spelling(key) in spellings
+        )
         return source if source in config.models else next(spelt, None)
 
     if sources:

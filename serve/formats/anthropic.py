@@ -13,7 +13,6 @@ from hybrid.serve.formats.encoder import Encoder, dumps, new_id, sse
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas import anthropic as schema
 from hybrid.serve.schemas.base import Other
-from hybrid.serve.validation import client_names
 from hybrid.session import Session
 from hybrid.text.preset import Preset
 
@@ -57,16 +56,13 @@ def create(body: schema.MessagesRequest, session: Session) -> Generation:
         ignore_eos=body.ignore_eos,
     )
     names |= shared.sampling_names(body) | {"stop": "stop_sequences"}
-    return Generation([request], Messages(session, body.stream), names)
+    return Generation([request], MessagesEncoder(session, body.stream), names)
 
 
 def count_tokens(body: schema.CountTokensRequest, session: Session) -> schema.TokenCount:
     """Counts a prompt's tokens, past the context length too, so that a client learns how much to cut."""
     request, names = conversation(body, session.preset)
-    limit = max(session.context_length, shared.MAX_COUNTED)
-    with client_names(names):
-        prompt = session.preset.apply(request, lambda filled: session.prompter.build(filled, limit))
-    return schema.TokenCount(input_tokens=len(prompt.tokens))
+    return schema.TokenCount(input_tokens=len(shared.rendered_tokens(request, names, session)))
 
 
 def conversation(body: schema.CountTokensRequest, preset: Preset) -> tuple[Request, dict[str, str]]:
@@ -179,9 +175,8 @@ def part(block: schema.TextLike) -> Part:
         case schema.DocumentInput(source=schema.DocumentSource(content=str(text))):
             return paragraphs(block.title, block.context, text)
         case schema.DocumentInput(source=schema.DocumentSource(content=list(blocks))):
-            if len(texts := [each.text for each in blocks if isinstance(each, schema.TextInput)]) == len(
-                blocks
-            ):
+            texts = [each.text for each in blocks if isinstance(each, schema.TextInput)]
+            if len(texts) == len(blocks):
                 return paragraphs(block.title, block.context, *texts)
     return block.given
 
@@ -194,7 +189,7 @@ def frame(event: schema.MessageEvent) -> str:
     return sse(event, event.type)
 
 
-class Messages(Encoder):
+class MessagesEncoder(Encoder):
     """Opens each content block, fills it and closes it. The whole message is those blocks."""
 
     def __init__(self, session: Session, streamed: bool) -> None:

@@ -9,7 +9,6 @@ from hybrid.reply import Choice, fold
 from hybrid.request import Request
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import chat, shared
-from hybrid.serve.formats.completions import prompts
 from hybrid.serve.formats.encoder import Encoder, WholeEncoder, sse
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.models import Models
@@ -34,7 +33,7 @@ def stream_generate(body: schema.GenerateRequest, session: Session) -> Generatio
 def generate(body: schema.GenerateRequest, session: Session, streamed: bool = False) -> Generation:
     """Continues a raw prompt, greedily unless a strategy or a temperature is given."""
     request = replace(generation(body, streamed), prompt=body.prompt)
-    return Generation([request], Generate(session, streamed), shared.sampling_names(body))
+    return Generation([request], GenerateEncoder(session, streamed), shared.sampling_names(body))
 
 
 def batch_generate(body: schema.BatchGenerateRequest, session: Session) -> Generation:
@@ -44,7 +43,7 @@ def batch_generate(body: schema.BatchGenerateRequest, session: Session) -> Gener
         return schema.BatchGenerated(results=[generated(choice) for choice in fold(events).choices])
 
     request, names = generation(body, streamed=False), shared.sampling_names(body) | {"prompt": "prompts"}
-    requests = [replace(request, prompt=prompt) for prompt in prompts(body, body.prompts, "prompts")]
+    requests = [replace(request, prompt=prompt) for prompt in shared.prompts(body, body.prompts, "prompts")]
     return Generation(requests, WholeEncoder(session, reply), names)
 
 
@@ -69,7 +68,7 @@ def generated(choice: Choice) -> schema.Generated:
     return schema.Generated(token_ids=ids, text=choice.text, num_generated=len(ids))
 
 
-class Generate(Encoder):
+class GenerateEncoder(Encoder):
     """Sends an event for each token but the end token, once the next token shows that its text is whole."""
 
     token: int | None = None
@@ -115,7 +114,7 @@ def tokenize(body: schema.TokenizeRequest, session: Session) -> schema.Tokenized
 
 def batch_tokenize(body: schema.BatchTokenizeRequest, session: Session) -> schema.BatchTokenized:
     """Turns texts into token ids."""
-    prompts(body, body.texts, "texts", MAX_TEXTS)
+    shared.prompts(body, body.texts, "texts", MAX_TEXTS)
     check_size(body, "texts", sum(map(len, body.texts)))
     return schema.BatchTokenized(results=[tokenized(session.tokenizer.encode(text)) for text in body.texts])
 

@@ -30,7 +30,7 @@ def chat(body: schema.ChatRequest, session: Session) -> Generation:
     request = openai.with_tools(
         openai.with_thinking(request, body, names), body, shared.chat_tools(body.tools)
     )
-    return Generation([request], Chat(session, body, scored=request.logprobs is not None), names)
+    return Generation([request], ChatEncoder(session, body, scored=request.logprobs is not None), names)
 
 
 def check_continuation(body: schema.ChatRequest, request: Request) -> None:
@@ -48,7 +48,7 @@ def check_continuation(body: schema.ChatRequest, request: Request) -> None:
     body.refuse(continue_final_message=continued, add_generation_prompt=not continued)
 
 
-class Chat(openai.ChunkEncoder):
+class ChatEncoder(openai.ChunkEncoder):
     id_prefix = "chatcmpl-"
     chunk_model = schema.ChatChunk
 

@@ -3,13 +3,11 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from hybrid.events import Event, Finished, PromptScored, Score, Started, Text, Token
 from hybrid.serve.formats import openai, shared
 from hybrid.serve.formats.encoder import token_text
 from hybrid.serve.formats.wire import Generation, Route, Wire
-from hybrid.serve.schemas.base import Body
 from hybrid.serve.schemas.completions import (
     Completion,
     CompletionChoice,
@@ -18,8 +16,6 @@ from hybrid.serve.schemas.completions import (
 )
 from hybrid.serve.schemas.openai import OpenAIError
 from hybrid.session import Session
-
-MAX_PROMPTS = 256
 
 Scored = tuple[int, Score | None]  # a prompt's first token has no score
 
@@ -30,30 +26,17 @@ def complete(body: CompletionRequest, session: Session) -> Generation:
     scored = logprobs is not None
     names: dict[str, str] = {}
     request = replace(openai.generation(body, names), logprobs=logprobs, prompt_logprobs=body.echo and scored)
-    requests = [replace(request, prompt=prompt) for prompt in prompts(body, body.prompt)]
+    requests = [replace(request, prompt=prompt) for prompt in shared.prompts(body, body.prompt)]
     if body.suffix:
         body.refuse(echo=False)
         if not all(isinstance(each.prompt, str) for each in requests):
             raise body.error("suffix", "needs the prompt as text, not as token ids")
         layout = shared.infill(session, "suffix")
         requests = [layout.apply(each, str(each.prompt), body.suffix) for each in requests]
-    return Generation(requests, Completions(session, body, scored), names)
+    return Generation(requests, CompletionsEncoder(session, body, scored), names)
 
 
-def prompts(
-    body: Body, given: Any, field: str = "prompt", most: int = MAX_PROMPTS
-) -> Sequence[str | list[int]]:
-    """Lists the prompts in a field that holds text, token ids, or a list of either."""
-    if given == []:
-        raise body.error(field, "is required")
-    if isinstance(given, str) or isinstance(given[0], int):
-        return [given]
-    if len(given) > most:
-        raise body.error(field, f"lists {len(given)} prompts, over the limit of {most}")
-    return list(given)
-
-
-class Completions(openai.ChunkEncoder):
+class CompletionsEncoder(openai.ChunkEncoder):
     id_prefix = "cmpl-"
     chunk_model = Completion
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybrid.events import Embedded, Event
-from hybrid.serve.formats import ollama, openai
-from hybrid.serve.formats.completions import prompts
+from hybrid.serve.formats import ollama, openai, shared
 from hybrid.serve.formats.encoder import WholeEncoder
 from hybrid.serve.formats.wire import Generation, Loading, Route, Wire
 from hybrid.serve.schemas import embeddings as schema
@@ -27,7 +26,7 @@ def embedded(events: Sequence[Event]) -> list[Embedded]:
 
 def embeddings(body: schema.EmbeddingsRequest, session: Session) -> Generation:
     """Embeds one or more inputs."""
-    inputs = prompts(body, body.input, "input", MAX_INPUTS)
+    inputs = shared.prompts(body, body.input, "input", MAX_INPUTS)
     requests = [EmbeddingRequest(each, dimensions=body.dimensions) for each in inputs]
 
     def reply(events: Sequence[Event]) -> Reply:
@@ -58,7 +57,7 @@ def embed(body: schema.OllamaEmbedRequest, session: Session) -> Generation | Loa
     encoder = WholeEncoder(session, reply)
     if not body.given.get("input"):  # how a client asks Ollama to load a model
         return Loading(reply([]))
-    texts = prompts(body, body.input, "input", MAX_INPUTS * 8)  # clients send a whole folder at once
+    texts = shared.prompts(body, body.input, "input", MAX_INPUTS * 8)  # clients send a whole folder at once
     requests = [EmbeddingRequest(text, dimensions=dimensions, truncate=body.truncate) for text in texts]
     return Generation(requests, encoder, {"prompt": "input"})
 

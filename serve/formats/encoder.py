@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from hybrid.events import Event, Finished, Score, Started, Token
 from hybrid.serve.failure import Failure
-from hybrid.serve.pieces import json_pieces
+from hybrid.serve.json_pieces import json_pieces
 from hybrid.serve.schemas.base import Reply
 from hybrid.serve.schemas.shared import Logprob, TokenLogprob
 from hybrid.session import Session

@@ -9,31 +9,31 @@ from hybrid.reply import fold
 from hybrid.request import Request
 from hybrid.serve.failure import Failure
 from hybrid.serve.formats import chat, openai, shared
-from hybrid.serve.formats.completions import prompts
 from hybrid.serve.formats.encoder import Encoder, sse
 from hybrid.serve.formats.wire import Generation, Route, Wire
 from hybrid.serve.schemas import llama as schema
 from hybrid.serve.schemas.chat import ChatRequest
 from hybrid.serve.schemas.openai import OpenAIError
-from hybrid.serve.validation import client_names
 from hybrid.session import Session
 from hybrid.text.infill import LinesRequest
 
 
 def completion(body: schema.LlamaCompletionRequest, session: Session) -> Generation:
     """Continues a raw prompt."""
-    (prompt,), (request, names) = prompts(body, body.prompt, most=1), generation(body)
-    return Generation([replace(request, prompt=prompt)], Completion(session, body), names)
+    (prompt,) = shared.prompts(body, body.prompt, most=1)
+    request, names = generation(body)
+    return Generation([replace(request, prompt=prompt)], LlamaEncoder(session, body), names)
 
 
 def infill(body: schema.InfillRequest, session: Session) -> Generation:
     """Writes what belongs between a prefix and a suffix."""
-    (request, names), layout = generation(body), shared.infill(session, "input_suffix")
+    request, names = generation(body)
+    layout = shared.infill(session, "input_suffix")
     if "infill" in (body.samplers or ()) and body.temperature is None:  # that sampler is nearly greedy
         request = replace(request, sampling=replace(request.sampling, temperature=0.0))
     files = [(file.filename, file.text) for file in body.input_extra]
     request = layout.apply(request, body.input_prefix + body.prompt, body.input_suffix, files)
-    return Generation([request], Completion(session, body, layout.stops), names)
+    return Generation([request], LlamaEncoder(session, body, layout.stops), names)
 
 
 def generation(body: schema.LlamaRequest) -> tuple[Request, dict[str, str]]:
@@ -48,13 +48,12 @@ def generation(body: schema.LlamaRequest) -> tuple[Request, dict[str, str]]:
 
 def apply_template(body: ChatRequest, session: Session) -> schema.AppliedTemplate:
     """Gives the prompt that a chat request would have, without running the model."""
-    asked, limit = chat.chat(body, session), max(session.context_length, shared.MAX_COUNTED)
-    with client_names(asked.names):
-        prompt = session.preset.apply(asked.requests[0], lambda filled: session.prompter.build(filled, limit))
-    return schema.AppliedTemplate(prompt=session.tokenizer.decode(prompt.tokens))
+    asked = chat.chat(body, session)
+    tokens = shared.rendered_tokens(asked.requests[0], asked.names, session)
+    return schema.AppliedTemplate(prompt=session.tokenizer.decode(tokens))
 
 
-class Completion(Encoder):
+class LlamaEncoder(Encoder):
     """Sends each piece of text with the tokens since the last, then the totals. `ends` are our own stops."""
 
     def __init__(self, session: Session, body: schema.LlamaRequest, ends: Sequence[str] = ()) -> None:

@@ -1,6 +1,5 @@
 """Ollama's API: chat and generate as lines of JSON, and the routes that describe the models."""
 
-import contextlib
 import hashlib
 import json
 import math
@@ -35,7 +34,7 @@ def error(failure: Failure) -> schema.OllamaError:
 
 def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Loading:
     """Answers a conversation."""
-    encoder = Ollama(session, body.stream, chat=True)
+    encoder = OllamaEncoder(session, body.stream, chat=True)
     request = replace(generation(body), messages=[message(turn) for turn in body.messages])
     if not request.messages:
         return encoder.loaded(body.keep_alive)
@@ -46,7 +45,7 @@ def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation
     """Answers one prompt, through the chat template unless `raw` is true."""
     if body.raw or body.suffix:
         body.refuse(images=None)
-    request, encoder = generation(body), Ollama(session, body.stream, chat=False)
+    request, encoder = generation(body), OllamaEncoder(session, body.stream, chat=False)
     if not (body.prompt or body.images or body.suffix):
         return encoder.loaded(body.keep_alive)
     if body.raw or body.suffix:
@@ -67,11 +66,10 @@ def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation
 def generation(body: schema.OllamaRequest) -> Request:
     """Returns a request with the fields that chat and generate share."""
     options, shape = body.options, body.format
+    constraint = None if shape == "" else shared.json_constraint(shape if isinstance(shape, dict) else None)
     return Request(
         sampling=shared.sampling(options),
-        constraint=None
-        if shape == ""
-        else shared.json_constraint(shape if isinstance(shape, dict) else None),
+        constraint=constraint,
         thinking=None if isinstance(body.think, str) else body.think,
         reasoning_effort=body.think if isinstance(body.think, str) else None,
         max_tokens=shared.NO_LIMIT if options.num_predict in (-1, -2) else options.num_predict,
@@ -108,7 +106,7 @@ def now(later: float = 0) -> str:
     return (datetime.now(UTC) + timedelta(seconds=later)).isoformat().replace("+00:00", "Z")
 
 
-class Ollama(Encoder):
+class OllamaEncoder(Encoder):
     """Writes lines of JSON. Arguments are an object, so a call is sent whole, or not at all if cut off."""
 
     media_type = "application/x-ndjson"
@@ -236,33 +234,45 @@ def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
     info = {
         key: value
         for key, value in session.weights.file.metadata.items()
-        if isinstance(value, str | int | float) and value == value and value not in (math.inf, -math.inf)
+        if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
     }
     info.pop("tokenizer.chat_template", None)
     info[f"{session.config.architecture}.context_length"] = session.context_length  # what clients budget by
     defaults = {
         key: value for key, value in asdict(session.defaults).items() if isinstance(value, int | float)
     }
-    marks = {"completion": "", "tools": "tools", "thinking": "think"}
-    marks |= {} if session.prompter.eyes.refusal else {"vision": ""}
-    marks = {"embedding": ""} if session.config.pooling else marks
     return schema.ShowReply(
         parameters="\n".join(f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()),
         template=template,
         details=details(facts),
         model_info=info,
-        capabilities=[name for name, mark in marks.items() if mark in template] + inserts(session),
+        capabilities=capabilities(session),
         modified_at=facts.modified.isoformat(),
         system=session.preset.system or None,
     )
 
 
-def inserts(session: Session) -> list[str]:
-    """Lists Ollama's capability of filling in the middle, if the model has it."""
-    with contextlib.suppress(HybridError):
+def capabilities(session: Session) -> list[str]:
+    """Lists what the model can do, in Ollama's words."""
+    if session.config.pooling:
+        return ["embedding"]
+    template = session.prompter.template
+    able = {
+        "completion": True,
+        "tools": "tools" in template,
+        "thinking": "think" in template,
+        "vision": session.prompter.eyes.refusal is None,
+        "insert": can_infill(session),
+    }
+    return [name for name in able if able[name]]
+
+
+def can_infill(session: Session) -> bool:
+    try:
         shared.infill(session, "suffix")
-        return [] if session.config.pooling else ["insert"]
-    return []
+    except HybridError:
+        return False
+    return True
 
 
 def version(body: Empty, served: Models) -> schema.Version:
@@ -292,5 +302,5 @@ WIRE = Wire(
     prefixes=("/api/",),
     error=error,
     error_model=schema.OllamaError,
-    stream_type=Ollama.media_type,
+    stream_type=OllamaEncoder.media_type,
 )

@@ -46,7 +46,7 @@ def respond(body: schema.ResponsesRequest, session: Session) -> Generation:
     request = openai.with_tools(
         openai.with_thinking(request, body, names), body, tools.functions, tools.resolve
     )
-    return Generation([request], Responses(session, body, tools, items), names)
+    return Generation([request], ResponsesEncoder(session, body, tools, items), names)
 
 
 def free_text(arguments: str) -> str:
@@ -55,7 +55,7 @@ def free_text(arguments: str) -> str:
     return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments
 
 
-class Responses(Encoder):
+class ResponsesEncoder(Encoder):
     """Announces each output item, fills it and closes it. The stream's last event repeats them all."""
 
     def __init__(

@@ -1,15 +1,17 @@
 """Turns the request fields that several protocols share into the session's terms."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from hybrid.request import Constraint, Json, Sampling
+from hybrid.request import Constraint, Json, Request, Sampling
 from hybrid.serve.schemas.base import Body, Other
 from hybrid.serve.schemas.shared import ChatTool, SamplingFields
+from hybrid.serve.validation import client_names
 from hybrid.session import Session
 from hybrid.text.infill import Infill
 
+MAX_PROMPTS = 256
 MAX_COUNTED = 1 << 20  # tokens that a route which only counts will go to
 NO_LIMIT = 2**31 - 1  # tokens; more than any context holds, and unlike None it overrides a server's default
 
@@ -45,6 +47,26 @@ def constraint_names(name: str) -> dict[str, str]:
 def message_names(origins: Iterable[str]) -> dict[str, str]:
     """Maps each message's place in the session's request to the place that it came from."""
     return {f"messages[{index}]": origin for index, origin in enumerate(origins)}
+
+
+def prompts(
+    body: Body, given: Any, field: str = "prompt", most: int = MAX_PROMPTS
+) -> Sequence[str | list[int]]:
+    """Lists the prompts in a field that holds text, token ids, or a list of either."""
+    if given == []:
+        raise body.error(field, "is required")
+    if isinstance(given, str) or isinstance(given[0], int):
+        return [given]
+    if len(given) > most:
+        raise body.error(field, f"lists {len(given)} prompts, over the limit of {most}")
+    return list(given)
+
+
+def rendered_tokens(request: Request, names: Mapping[str, str], session: Session) -> list[int]:
+    """Renders and tokenises a request that will not run, even past the context length."""
+    limit = max(session.context_length, MAX_COUNTED)
+    with client_names(names):
+        return session.preset.apply(request, lambda filled: session.prompter.build(filled, limit)).tokens
 
 
 def top_logprobs(body: Body, top: int | None, wanted: bool | None) -> int | None:

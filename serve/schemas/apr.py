@@ -12,8 +12,8 @@ from hybrid.serve.schemas.base import (
     OneOf,
     Reply,
     Stops,
+    aliased,
     omitted,
-    spelt,
 )
 from hybrid.serve.schemas.chat import ModelList
 from hybrid.serve.schemas.health import Placement
@@ -21,7 +21,7 @@ from hybrid.serve.schemas.shared import SamplingFields
 
 
 class AprRequest(Body):
-    model_id: str | None = spelt("model_id", "model")
+    model_id: str | None = aliased("model_id", "model")
 
 
 class GenerateFields(SamplingFields, AprRequest):
@@ -42,7 +42,7 @@ class BatchGenerateRequest(GenerateFields):
 
 
 class TokenizeRequest(AprRequest):
-    text: str | None = spelt("text", "content")
+    text: str | None = aliased("text", "content")
     add_special: bool = Field(default=False, description="Starts with the BOS token, if the model uses one.")
     parse_special: bool = Field(default=True, description="Reads a control token's text as that token.")
     with_pieces: bool = Field(default=False, description="Gives `tokens` as ids with their texts.")
@@ -53,7 +53,7 @@ class BatchTokenizeRequest(AprRequest):
 
 
 class DetokenizeRequest(AprRequest):
-    token_ids: Items[Integer] | None = spelt("tokens", "token_ids")
+    token_ids: Items[Integer] | None = aliased("tokens", "token_ids")
 
 
 class AprError(Reply):

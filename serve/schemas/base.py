@@ -200,7 +200,7 @@ def picker(members: tuple[Any, ...]) -> Callable[[Any], int]:
     return pick
 
 
-def spelt(*keys: str) -> Any:
+def aliased(*keys: str) -> Any:
     """Declares an optional field with several spellings, of which the first that is given counts."""
     return Field(
         default=None, validation_alias=AliasChoices(*keys), description=f"One of: {', '.join(keys)}."

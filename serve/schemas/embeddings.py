@@ -8,7 +8,7 @@ from hybrid.serve.schemas.base import Body, Integer, ModelName, Reply, Strings
 from hybrid.serve.schemas.completions import Prompts
 from hybrid.serve.schemas.ollama import KeepAlive
 
-Vector = Annotated[list[float], Field(description="Of length 1.")]
+Vector = Annotated[list[float], Field(description="Normalised to a Euclidean length of 1.")]
 
 
 class EmbeddingsRequest(Body):

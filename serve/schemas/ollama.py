@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from hybrid.request import Effort
 from hybrid.serve.schemas.base import (
     Body,
     Integer,
@@ -15,11 +16,11 @@ from hybrid.serve.schemas.base import (
     OneOf,
     Reply,
     Stops,
+    aliased,
     omitted,
     shown,
-    spelt,
 )
-from hybrid.serve.schemas.shared import ChatTool, Effort, SamplingFields, TokenLogprob
+from hybrid.serve.schemas.shared import ChatTool, SamplingFields, TokenLogprob
 
 Images = Annotated[Any, Field(description="Pictures in base64, for a model that can see.")]
 
@@ -93,7 +94,7 @@ class OllamaGenerateRequest(OllamaRequest):
 
 
 class ShowRequest(Body):
-    model: str | None = spelt("model", "name")
+    model: str | None = aliased("model", "name")
 
 
 class OllamaError(Reply):

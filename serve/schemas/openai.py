@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from hybrid.errors import RequestError
+from hybrid.request import Effort
 from hybrid.serve.body import parse_json
 from hybrid.serve.schemas.base import (
     Body,
@@ -16,10 +17,10 @@ from hybrid.serve.schemas.base import (
     Reply,
     Stops,
     Strings,
+    aliased,
     omitted,
-    spelt,
 )
-from hybrid.serve.schemas.shared import Effort, SamplingFields, SchemaHolder
+from hybrid.serve.schemas.shared import SamplingFields, SchemaHolder
 
 
 def parse_schema(value: Any) -> Any:
@@ -49,10 +50,10 @@ class OpenAIRequest(SamplingFields):
     model: ModelName = None
     stream: bool = False
     stop: Stops | None = None
-    guided_json: SchemaOrText | None = spelt("guided_json", "json_schema")
+    guided_json: SchemaOrText | None = aliased("guided_json", "json_schema")
     guided_regex: str | None = None
     guided_choice: Strings | None = None
-    guided_grammar: str | None = spelt("guided_grammar", "grammar")
+    guided_grammar: str | None = aliased("guided_grammar", "grammar")
     extra_body: JsonObject | None = Field(default=None, description="Its fields count as the request's own.")
 
     @classmethod
@@ -83,7 +84,7 @@ class ChoicesRequest(OpenAIRequest):
         "skip_special_tokens": True,
     }
 
-    max_tokens: Integer | None = spelt("max_completion_tokens", "max_tokens", "n_predict")
+    max_tokens: Integer | None = aliased("max_completion_tokens", "max_tokens", "n_predict")
     n: Integer = 1
     best_of: Any = Field(default=None, description="Only the value of `n` is supported.")
     response_format: ResponseFormat = Field(default_factory=ResponseFormat)
@@ -140,8 +141,8 @@ class ConversationRequest(OpenAIRequest):
     reasoning_effort: Effort | None = None
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     thinking: ThinkingOptions = Field(default_factory=ThinkingOptions)  # DeepSeek's
-    enable_thinking: bool | None = spelt("enable_thinking", "think")
-    thinking_budget: Integer | None = spelt(
+    enable_thinking: bool | None = aliased("enable_thinking", "think")
+    thinking_budget: Integer | None = aliased(
         "thinking_budget",
         "thinking_token_budget",
         "reasoning_budget",

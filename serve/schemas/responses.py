@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
-from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Other, Reply, omitted, spelt
+from hybrid.serve.schemas.base import Body, Integer, Items, JsonObject, OneOf, Other, Reply, aliased, omitted
 from hybrid.serve.schemas.openai import ConversationRequest, OpenAIErrorDetail, OutputFormat
 from hybrid.serve.schemas.shared import FlatTool, TokenLogprob
 
@@ -156,7 +156,7 @@ class ResponsesRequest(ConversationRequest):
     background: Stateful = None
     input: Annotated[str | Items[Input], OneOf()] | None = None
     instructions: str | None = None
-    max_tokens: Integer | None = spelt("max_output_tokens", "max_tokens")
+    max_tokens: Integer | None = aliased("max_output_tokens", "max_tokens")
     tools: Items[ResponsesTool] = Field(default_factory=list)
     text: TextOptions = Field(default_factory=TextOptions)
     include: Any = Field(

@@ -5,13 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from hybrid.serve.schemas.base import Body, Integer, JsonObject, OneOf, Other, Reply, Strings, shown, spelt
+from hybrid.serve.schemas.base import Body, Integer, JsonObject, OneOf, Other, Reply, Strings, aliased, shown
 
 MAX_BIASES = 100_000
 # llama.cpp's samplers that are implemented, in its default order, by their one-letter names.
 SAMPLERS = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def check_biases(given: Any) -> Any:
@@ -69,9 +67,9 @@ class SamplingFields(Body):
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repeat_penalty: float | None = spelt("repetition_penalty", "repeat_penalty")
-    repeat_last_n: Integer | None = spelt("repeat_last_n", "repetition_penalty_range", "repetition_range")
-    repeat_slope: float | None = spelt("repeat_slope", "repetition_penalty_slope", "repetition_slope")
+    repeat_penalty: float | None = aliased("repetition_penalty", "repeat_penalty")
+    repeat_last_n: Integer | None = aliased("repeat_last_n", "repetition_penalty_range", "repetition_range")
+    repeat_slope: float | None = aliased("repeat_slope", "repetition_penalty_slope", "repetition_slope")
     logit_bias: Annotated[dict[str, float], BeforeValidator(check_biases)] | None = None
     seed: Integer | None = None
     ignore_eos: bool = False

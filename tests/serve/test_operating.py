@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hybrid import validate
 from hybrid.serve import body, exchange
-from hybrid.serve.formats import completions, shared
+from hybrid.serve.formats import shared
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.schemas.shared import MAX_BIASES
@@ -31,7 +31,7 @@ def test_the_stated_limits_are_the_codes():
         body.MAX_DIGITS,
         tokenizer.MAX_BYTES_PER_TOKEN,
         messages.MAX_MESSAGES,
-        completions.MAX_PROMPTS,
+        shared.MAX_PROMPTS,
         validate.MAX_CHOICES,
         validate.MAX_STOPS,
         validate.MAX_STOP_LENGTH,

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import hybrid
-from hybrid.serve import body, connections, exchange, lines, pieces
+from hybrid.serve import body, connections, exchange, json_pieces, log_writer
 from hybrid.serve.logs import Formatter
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.schemas.completions import CompletionChoice, CompletionLogprobs
@@ -125,7 +125,7 @@ def test_few_descriptors_silent_clients_and_unread_logs_leave_the_server_up_and_
 
 def test_lines_that_an_unread_pipe_cannot_take_are_counted():
     reading, writing = os.pipe()
-    handler = lines.StderrHandler(writing, backlog_bytes=10_000)
+    handler = log_writer.StderrHandler(writing, backlog_bytes=10_000)
     handler.setFormatter(Formatter(as_json=True))
     for _ in range(300):
         handler.handle(logging.makeLogRecord({"msg": "x" * 1000, "levelno": logging.INFO}))
@@ -144,9 +144,9 @@ def test_a_repeated_failure_is_logged_once_and_later_with_its_count(monkeypatch)
     def entry(cause):
         return logging.makeLogRecord({"msg": "failed: %s", "args": (cause,), "levelno": logging.ERROR})
 
-    repeats = lines.Repeats()
+    repeats = log_writer.Repeats()
     assert [repeats.filter(entry(cause)) for cause in "aaba"] == [True, False, True, False]
-    monkeypatch.setattr(lines, "REPEAT_SECONDS", 0)
+    monkeypatch.setattr(log_writer, "REPEAT_SECONDS", 0)
     assert repeats.filter(later := entry("a")) and later.facts == {"repeats": 2}
 
 
@@ -182,20 +182,20 @@ def test_a_large_reply_is_encoded_in_small_pieces_of_the_same_json():
     top = [None, *({f"é{rank}": -rank / 7 for rank in range(100)} for _ in range(400))]
     table = CompletionLogprobs(token_ids=list(range(12_000)), top_logprobs=top)
     choice = CompletionChoice(index=0, text="", logprobs=table, finish_reason=None)
-    parts = list(pieces.json_pieces(choice, json.dumps))
+    parts = list(json_pieces.json_pieces(choice, json.dumps))
     assert json.loads("".join(parts)) == choice.model_dump()
-    assert max(part.count(",") for part in parts) <= pieces.PIECE_VALUES
+    assert max(part.count(",") for part in parts) <= json_pieces.PIECE_VALUES
 
 
 def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeypatch):
-    from hybrid.serve.formats.completions import Completions
+    from hybrid.serve.formats.completions import CompletionsEncoder
 
-    def table(self, tokens, real=Completions.table):
+    def table(self, tokens, real=CompletionsEncoder.table):
         with pytest.raises(RuntimeError, match="no running event loop"):
             asyncio.get_running_loop()
         return real(self, tokens)
 
-    monkeypatch.setattr(Completions, "table", table)
+    monkeypatch.setattr(CompletionsEncoder, "table", table)
     asked = {"prompt": [5] * 100, "echo": True, "logprobs": 100, "n": 3, "max_tokens": 2, "seed": 1}
     whole = rig.client.post("/v1/completions", json=asked).json()["choices"]
     chunks = frames(rig.client.post("/v1/completions", json=asked | {"stream": True}).text)

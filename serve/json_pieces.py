@@ -33,9 +33,8 @@ def value_pieces(value: Any, dumps: Dumps) -> Iterator[str]:
             yield "," if start else "["
             if count:
                 items = value[start : start + count]
-                yield dumps([each.model_dump() if isinstance(each, BaseModel) else each for each in items])[
-                    1:-1
-                ]
+                data = [each.model_dump() if isinstance(each, BaseModel) else each for each in items]
+                yield dumps(data)[1:-1]
             else:
                 yield from value_pieces(value[start], dumps)
         yield "]"

@@ -1,0 +1,57 @@
+"""Builds the responses that are not streamed: a reply's JSON, or a failure in its protocol's shape."""
+
+import asyncio
+import json
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from hybrid.serve import logs
+from hybrid.serve.failure import CLIENT_LEFT, Failure
+from hybrid.serve.formats import error_body
+from hybrid.serve.json_pieces import json_pieces
+from hybrid.serve.schemas.base import Reply
+
+RETRY_SECONDS = 2
+SEND_BYTES = 256 << 10  # at a time
+
+unescaped_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class JsonResponse(Response):
+    """A reply's JSON, which is written and sent in parts so that a large one holds nothing up."""
+
+    media_type = "application/json"
+
+    def __init__(self, value: Reply, status: int = 200) -> None:
+        self.parts = parts = [bytearray()]
+        for piece in json_pieces(value, unescaped_dumps):
+            if len(parts[-1]) > SEND_BYTES:
+                parts.append(bytearray())
+            parts[-1] += piece.encode(errors="backslashreplace")
+        super().__init__(None, status, {"content-length": str(sum(map(len, parts)))})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        while self.parts:
+            part = bytes(self.parts.pop(0))
+            await send({"type": "http.response.body", "body": part, "more_body": bool(self.parts)})
+            if self.parts:
+                await asyncio.sleep(0)  # `send` does not yield to a client that keeps up
+
+
+def error_response(path: str, failure: Failure) -> Response:
+    """Returns a failure in the shape that the clients of `path` expect."""
+    note_failure(failure)
+    response = JsonResponse(error_body(path, failure), failure.status)
+    if failure.status == 503:
+        response.headers["Retry-After"] = str(RETRY_SECONDS)
+    return response
+
+
+def note_failure(failure: Failure) -> None:
+    """Notes a failure in the request's record, for the logs and the metrics."""
+    if failure.status == 500:
+        logs.current().failed()
+    elif failure.status != CLIENT_LEFT:
+        logs.current().refused(failure.code)
