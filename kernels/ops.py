@@ -219,7 +219,7 @@ class LayerNorm:
     eps: float
 
 
-class Ending(IntEnum):
+class Epilogue(IntEnum):
     """What the vision tower's `linear` does with its result y."""
 
     STORE = 0  # out = y
@@ -231,7 +231,7 @@ class Ending(IntEnum):
 class Vision(Protocol):
     """The vision tower's operations. Each is large, so they run as they are called, on whole buffers.
 
-    Buffers are contiguous: the tower takes some rows, `buffer[a:b]`, and may reshape them. A row of `turns`
+    Buffers are contiguous: the tower takes some rows, `buffer[a:b]`, and may reshape them. A row of `rope`
     holds a patch's size / 2 cosines, then its sines; in each head, element i rotates with i + size / 2.
     """
 
@@ -248,14 +248,19 @@ class Vision(Protocol):
         """Makes room for one picture's keys and values."""
 
     def linear(
-        self, out: Buffer, x: Buffer, w: Matrix, norm: LayerNorm | None = None, ending: Ending = Ending.STORE
+        self,
+        out: Buffer,
+        x: Buffer,
+        w: Matrix,
+        norm: LayerNorm | None = None,
+        epilogue: Epilogue = Epilogue.STORE,
     ) -> None:
-        """out = ending(w · norm(x) + bias)"""
+        """out = epilogue(w · norm(x) + bias)"""
 
-    def store_kv(self, kv: Any, start: int, x: Buffer, turns: Buffer) -> None:
+    def store_kv(self, kv: Any, start: int, x: Buffer, rope: Buffer) -> None:
         """Stores rows of `[k | v]`, with the keys rotated, from a `start` that PATCH_PIECE divides."""
 
-    def attend(self, out: Buffer, q: Buffer, turns: Buffer, kv: Any) -> None:
+    def attend(self, out: Buffer, q: Buffer, rope: Buffer, kv: Any) -> None:
         """Attends with the rotated queries over all the patches."""
 
     def read(self, buffer: Buffer) -> Floats: ...

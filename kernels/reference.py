@@ -15,7 +15,7 @@ from hybrid.kernels.ops import (
     L2_EPS,
     Attention,
     Delta,
-    Ending,
+    Epilogue,
     Experts,
     LayerNorm,
     Memory,
@@ -261,9 +261,9 @@ class Program:
         self.step = self.step.last_rows()
 
 
-def turn(x: Floats, turns: Floats) -> Floats:
+def rotate_patches(x: Floats, rope: Floats) -> Floats:
     """Applies the tower's RoPE to [rows, heads, size]."""
-    (a, b), (cos, sin) = np.split(x, 2, axis=-1), np.split(turns[:, None], 2, axis=-1)
+    (a, b), (cos, sin) = np.split(x, 2, axis=-1), np.split(rope[:, None], 2, axis=-1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
@@ -290,26 +290,26 @@ class NumpyVision:
         x: Floats,
         w: tuple[Tensor, Floats],
         norm: LayerNorm | None = None,
-        ending: Ending = Ending.STORE,
+        epilogue: Epilogue = Epilogue.STORE,
     ) -> None:
         if norm:
             runs = x.reshape(-1, len(norm.weight))
             centred = runs - runs.mean(-1, keepdims=True)
             x = (rms(centred, Norm(norm.weight, norm.eps)) + norm.bias).reshape(x.shape)
         y = multiply(x, w[:1]) + w[1]
-        if ending in (Ending.GELU_TANH, Ending.GELU_ERF):
-            y = gelu_tanh(y) if ending == Ending.GELU_TANH else gelu_erf(y)
-        out[...] = out + y if ending == Ending.ADD else y
+        if epilogue in (Epilogue.GELU_TANH, Epilogue.GELU_ERF):
+            y = gelu_tanh(y) if epilogue == Epilogue.GELU_TANH else gelu_erf(y)
+        out[...] = out + y if epilogue == Epilogue.ADD else y
 
     @np.errstate(all="ignore")
-    def store_kv(self, kv: Floats, start: int, x: Floats, turns: Floats) -> None:
+    def store_kv(self, kv: Floats, start: int, x: Floats, rope: Floats) -> None:
         keys, values = x.reshape(len(x), 2, *kv.shape[2:]).swapaxes(0, 1)
-        kv[:, start : start + len(x)] = turn(keys, turns), values
+        kv[:, start : start + len(x)] = rotate_patches(keys, rope), values
 
     @np.errstate(all="ignore")
-    def attend(self, out: Floats, q: Floats, turns: Floats, kv: Floats) -> None:
+    def attend(self, out: Floats, q: Floats, rope: Floats, kv: Floats) -> None:
         heads, size = kv.shape[2:]
-        q = turn(q.reshape(len(q), heads, size), turns) * size**-0.5
+        q = rotate_patches(q.reshape(len(q), heads, size), rope) * size**-0.5
         for head in range(heads):
             out[:, head * size : (head + 1) * size] = softmax(q[:, head] @ kv[0, :, head].T) @ kv[1, :, head]
 

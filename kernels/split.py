@@ -30,7 +30,7 @@ from hybrid.kernels.tensor import Floats, Tensor
 TOWER = "tower"  # stands for the vision tower among the tensors' names
 
 
-class Card(Backend, Protocol):
+class CardBackend(Backend, Protocol):
     """A back end whose buffers the host cannot address. The host's own are NumPy arrays."""
 
     def export(self, buffers: Sequence[ops.Buffer], rows: int) -> Floats:
@@ -162,7 +162,7 @@ class SplitBackend:
 
     def __init__(
         self,
-        card: Card,
+        card: CardBackend,
         host: Backend,
         on_card: Callable[[str], bool],
         host_states: int,

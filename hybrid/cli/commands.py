@@ -194,7 +194,7 @@ class Chat:
         self.answer(*self.turns[: self.last_question() + 1])
 
     def image(self, argument: str) -> None:
-        if refusal := self.session.prompter.eyes.refusal:
+        if refusal := self.session.prompter.vision.refusal:
             raise RequestError(f"this model takes no images: {refusal}")
         if not argument:
             raise UsageError("name a file, as in /image photo.jpg")

@@ -63,7 +63,7 @@ class Answer(Task):
         if not choices or choices[0].finished.reason == "cancelled":
             return None
         ahead, reply = self.front_end.prompter.ahead, choices[0].message()
-        return partial(ahead, request, prepared.tools, reply, prepared.prompt.album)
+        return partial(ahead, request, prepared.tools, reply, prepared.prompt.attachments)
 
 
 class LaterChoice(Task):

@@ -9,7 +9,7 @@ from hybrid.errors import BackendError
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import Device, open_device
 from hybrid.kernels.ops import Backend
-from hybrid.kernels.split import Card, SplitBackend
+from hybrid.kernels.split import CardBackend, SplitBackend
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
 from hybrid.runtime import gpu_check
@@ -34,7 +34,7 @@ def room_at_hand(settings: Settings) -> float:
         return room_on(device, settings)
 
 
-def split_backend(card: Card, host: Backend, c: Config, p: Placement) -> SplitBackend:
+def split_backend(card: CardBackend, host: Backend, c: Config, p: Placement) -> SplitBackend:
     states, kvs = first_state(c, p.cpu_layers), kv_index(c, p.cpu_layers)
     return SplitBackend(card, host, p.on_card, states, kvs, cut=str(p.cut))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybrid.request import Json
-from hybrid.text.patterns import FORMATS, whole_match
+from hybrid.text.patterns import STRING_FORMATS, whole_match
 from hybrid.text.schema import as_list, own_properties, resolve
 
 SCALARS = {
@@ -106,8 +106,8 @@ def string_terminal(schema: Json) -> str | None:
     for part in schema.get("allOf", ()):  # as zod writes several patterns
         only_pattern = part and part.keys() - {"type"} == {"pattern"}
         patterns.append(whole_match(part["pattern"]) if only_pattern else None)
-    if "format" in keys and not (patterns and schema["format"] not in FORMATS):
-        patterns.append(FORMATS.get(schema["format"]))
+    if "format" in keys and not (patterns and schema["format"] not in STRING_FORMATS):
+        patterns.append(STRING_FORMATS.get(schema["format"]))
     if keys & {"minLength", "maxLength"}:
         patterns.append(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
     if None in patterns:

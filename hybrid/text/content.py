@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.errors import RequestError
-from hybrid.text.album import Album, Eyes, PictureCountError, is_picture
+from hybrid.text.attachments import Attachments, PictureCountError, VisionSupport, is_picture
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
@@ -30,20 +30,20 @@ class Content:
 
 
 @dataclass(frozen=True)
-class Reading:
+class MessageContext:
     """Says where a message's pictures go, and how new the message is."""
 
-    album: Album
+    attachments: Attachments
     awaits_reply: bool = False  # it is the user's newest message
     is_new_result: bool = False
 
 
 def read_content(
-    content: Any, where: str, role: str, reading: Reading | None = None, images: Any = None
+    content: Any, where: str, role: str, context: MessageContext | None = None, images: Any = None
 ) -> Content:
     """Sorts a string, a part or a list of parts. Ollama's `images` come first, as they do in Ollama."""
-    found, reading = Content(), reading or Reading(Album(Eyes()))
-    eyes = reading.album.eyes
+    found, context = Content(), context or MessageContext(Attachments(VisionSupport()))
+    vision = context.attachments.vision
     parts = listed(content)
     if role == "tool" and is_data(content):
         parts = [as_json(content, where)]
@@ -53,10 +53,10 @@ def read_content(
         kind = part_type(part)
         if kind in REASONING_PARTS:
             (found.thoughts if role == "assistant" else found.texts).extend(reasoning_texts(part))
-        elif kind in PICTURE_PARTS and not eyes.refusal and role != "assistant":
-            found.texts.append(picture_mark(part, f"{where}.{place}", role, reading, found.left_out))
+        elif kind in PICTURE_PARTS and not vision.refusal and role != "assistant":
+            found.texts.append(picture_mark(part, f"{where}.{place}", role, context, found.left_out))
         elif kind and kind not in TEXT_PARTS:
-            found.texts.append(stand_in(kind, f"{where}.{place}", role, reading))
+            found.texts.append(stand_in(kind, f"{where}.{place}", role, context))
             found.left_out.append(kind)
         elif isinstance(
             text := part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part, str
@@ -67,28 +67,28 @@ def read_content(
     return found
 
 
-def picture_mark(part: Any, where: str, role: str, reading: Reading, left_out: list[str]) -> str:
+def picture_mark(part: Any, where: str, role: str, context: MessageContext, left_out: list[str]) -> str:
     """Returns a picture's mark. A bad one is refused in a new message, and is a note in an old one."""
     if role == "system":
         raise RequestError(f"{where} is a picture, which a system message cannot hold", "messages")
     try:
-        return reading.album.add(part, where)
+        return context.attachments.add(part, where)
     except RequestError as error:
-        if reading.awaits_reply or reading.is_new_result or isinstance(error, PictureCountError):
+        if context.awaits_reply or context.is_new_result or isinstance(error, PictureCountError):
             raise
         left_out.append(str(error))
         return "\n[Image left out: it could not be read.]\n"
 
 
-def stand_in(kind: str, where: str, role: str, reading: Reading) -> str:
+def stand_in(kind: str, where: str, role: str, context: MessageContext) -> str:
     """Returns the note that replaces a part which the model cannot take, or refuses the part.
 
     Only the user's newest message is refused. A client sends older ones again with every turn, so refusing
     one of those would end the conversation.
     """
-    refusal = reading.album.eyes.refusal
+    refusal = context.attachments.vision.refusal
     takes = "text only" if refusal else "text and pictures only"
-    if reading.awaits_reply:
+    if context.awaits_reply:
         reason = f"no images, since {refusal}" if kind in PICTURE_PARTS else "no audio, video or files"
         raise RequestError(f"{where} is {kind}, but this model takes {takes}: {reason}", "messages")
     if kind in PICTURE_PARTS and not refusal:  # in the assistant's own turn

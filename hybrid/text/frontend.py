@@ -9,7 +9,7 @@ from hybrid.modelfile.config import read_config
 from hybrid.modelfile.header import ModelFile
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
-from hybrid.text.album import Eyes, eyes_of
+from hybrid.text.attachments import VisionSupport, vision_support
 from hybrid.text.defaults import read_advice
 from hybrid.text.embedding import EmbeddingInputs
 from hybrid.text.grammar import Grammar, GrammarCompiler
@@ -37,7 +37,9 @@ class Prepared:
 class FrontEnd:
     """Prepares requests with one model's tokenizer, chat template and sampling defaults. Thread-safe."""
 
-    def __init__(self, file: ModelFile, settings: Settings, no_tower: str | None = Eyes.refusal) -> None:
+    def __init__(
+        self, file: ModelFile, settings: Settings, no_tower: str | None = VisionSupport.refusal
+    ) -> None:
         """`no_tower` says why the model has no vision tower, or is None if it has one."""
         config = read_config(file)
         self._trained_length = config.context_length
@@ -50,7 +52,9 @@ class FrontEnd:
                 config.context_length,
             )
         tokenizer = Tokenizer(file.metadata)
-        self.prompter = Prompter(file.metadata, tokenizer, settings, eyes_of(tokenizer, settings, no_tower))
+        self.prompter = Prompter(
+            file.metadata, tokenizer, settings, vision_support(tokenizer, settings, no_tower)
+        )
         self.tokenizer = tokenizer.with_end_tokens(self.prompter.end_tokens)
         self._embeddings = EmbeddingInputs(file, config, tokenizer, self.context_length)
         self._advice = read_advice(file.metadata, file.paths[0].name, self.prompter.has_thinking_switch)

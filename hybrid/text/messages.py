@@ -9,8 +9,8 @@ from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json
-from hybrid.text.album import Album, Eyes
-from hybrid.text.content import Reading, listed, read_content, split_reasoning
+from hybrid.text.attachments import Attachments, VisionSupport
+from hybrid.text.content import MessageContext, listed, read_content, split_reasoning
 from hybrid.text.results import Message, in_call_order
 
 log = logging.getLogger(__name__)
@@ -24,23 +24,28 @@ ROLES |= {"tool": "tool", "function": "tool"}
 BILLING_LINE = re.compile(r"(?m)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+ *|.*)\s*")
 
 
-def normalise(messages: Sequence[Json], warn: bool = True, album: Album | None = None) -> list[Message]:
+def normalise(
+    messages: Sequence[Json], warn: bool = True, attachments: Attachments | None = None
+) -> list[Message]:
     """Returns messages with four roles, string content, parsed arguments and one leading system message.
 
     Tool results come in the order of their calls. With `warn`, parts that were left out are logged.
-    Pictures go into the `album`, and leave its marks in the text.
+    Pictures go into `attachments`, and each leaves a mark in the text.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"{len(messages)} messages pass the limit of {MAX_MESSAGES}", "messages")
-    newest, album = unanswered_question(messages), album or Album(Eyes())
+    newest, attachments = unanswered_question(messages), attachments or Attachments(VisionSupport())
     # The tool results that end the conversation are as new as a user's last message.
     results = len(messages) - len(list(takewhile(lambda each: role_of(each) == "tool", reversed(messages))))
     left_out: list[str] = []
     result = [
         normalise_message(
-            message, f"messages[{index}]", Reading(album, index == newest, index >= results), left_out
+            message,
+            f"messages[{index}]",
+            MessageContext(attachments, index == newest, index >= results),
+            left_out,
         )
         for index, message in enumerate(messages)
     ]
@@ -77,7 +82,7 @@ def unanswered_question(messages: Sequence[Json]) -> int | None:
     return None
 
 
-def normalise_message(message: Json, where: str, reading: Reading, left_out: list[str]) -> Message:
+def normalise_message(message: Json, where: str, context: MessageContext, left_out: list[str]) -> Message:
     """Normalises one message, adding the types of the parts that it leaves out to `left_out`."""
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be an object with a role and content", "messages")
@@ -86,7 +91,7 @@ def normalise_message(message: Json, where: str, reading: Reading, left_out: lis
             f"{where} has the role {message.get('role')!a:.80}; use one of {', '.join(ROLES)}", "messages"
         )
     result = {k: v for k, v in message.items() if v is not None and k not in ("tool_calls", "images")}
-    content = read_content(message.get("content"), where, role, reading, message.get("images"))
+    content = read_content(message.get("content"), where, role, context, message.get("images"))
     left_out += content.left_out
     texts = [BILLING_LINE.sub("", text) for text in content.texts] if role == "system" else content.texts
     result |= {"role": role, "content": "".join(texts)}

@@ -9,7 +9,7 @@ LABEL = r"[a-zA-Z\d]([-a-zA-Z\d]*[a-zA-Z\d])?"
 LOCAL = r"[-\w!#$%&'*+/=?^`{|}~]+"
 OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 # llguidance applies its own formats only inside JSON's quotes. These are for bare text.
-FORMATS = {
+STRING_FORMATS = {
     "date": DATE,
     "time": TIME,
     "date-time": f"{DATE}T{TIME}",

@@ -13,7 +13,7 @@ from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageErr
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
 from hybrid.text import effort
-from hybrid.text.album import Album, Eyes
+from hybrid.text.attachments import Attachments, VisionSupport
 from hybrid.text.content import whole_characters
 from hybrid.text.messages import continues_last_message, normalise, with_reasoning_apart
 from hybrid.text.parse import TOOL_PARSERS
@@ -39,7 +39,9 @@ class Prompt:
     in_reasoning: bool = False  # the reply starts inside an open <think>
     opens_reasoning: bool = False  # the model is left to open one itself
     pictures: tuple[Placed, ...] = ()
-    album: Album | None = field(default=None, compare=False, repr=False)  # for the next turn's prompt
+    attachments: Attachments | None = field(
+        default=None, compare=False, repr=False
+    )  # for the next turn's prompt
 
 
 class Prompter:
@@ -50,9 +52,13 @@ class Prompter:
     """
 
     def __init__(
-        self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings, eyes: Eyes | None = None
+        self,
+        metadata: Mapping[str, Any],
+        tokenizer: Tokenizer,
+        settings: Settings,
+        vision: VisionSupport | None = None,
     ) -> None:
-        self._tokenizer, self.eyes = tokenizer, eyes or Eyes()
+        self._tokenizer, self.vision = tokenizer, vision or VisionSupport()
         self.template = source = settings.chat_template or file_template(metadata)
         try:
             self._template = Template(source)
@@ -103,49 +109,51 @@ class Prompter:
         `tools` are the request's, if the caller has resolved them already.
         """
         request, in_reasoning, opens_reasoning = self.apply_effort(request), False, False
-        album = Album(self.eyes, request.open_paths)
+        attachments = Attachments(self.vision, request.open_paths)
         pictures: tuple[Placed, ...] = ()
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
-            messages = normalise(request.messages, album=album)
+            messages = normalise(request.messages, attachments=attachments)
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
             text, in_reasoning, opens_reasoning = self._chat_text(
                 request, messages, tools or resolve_tools(request)
             )
-            tokens, pictures = self._lay_out(text, request, album, context_length)
+            tokens, pictures = self._lay_out(text, request, attachments, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(
                 "tools, thinking and template arguments need messages, not a raw prompt", "prompt"
             )
         elif isinstance(request.prompt, str):
             check_text(request.prompt, "prompt")
-            tokens = self._lay_out(request.prompt, request, album, context_length)[0]
+            tokens = self._lay_out(request.prompt, request, attachments, context_length)[0]
         else:
             tokens = self._checked_ids(request.prompt, context_length)
         if not tokens:
             raise RequestError("the prompt is empty", "prompt")
         if len(tokens) >= context_length:
             raise ContextLengthError(len(tokens), context_length)
-        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning, pictures, album)
+        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning, pictures, attachments)
 
     def ahead(
-        self, request: Request, tools: Tools, reply_message: Json, album: Album | None = None
+        self, request: Request, tools: Tools, reply_message: Json, attachments: Attachments | None = None
     ) -> Prompt | None:
         """Returns the history with this reply as the next turn will render it, up to the next message."""
         if request.messages is None:
             return None
-        album = album or Album(self.eyes, request.open_paths)
+        attachments = attachments or Attachments(self.vision, request.open_paths)
         try:
-            *history, reply = normalise([*request.messages, reply_message], warn=False, album=album)
+            *history, reply = normalise(
+                [*request.messages, reply_message], warn=False, attachments=attachments
+            )
             if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
             messages = [*map(self._guard_message, [*history, reply]), following]
             text, found, _ = self._render(self.apply_effort(request), messages, tools).partition(SLOT)
-            tokens, pictures = self._lay_out(text, request, album)
+            tokens, pictures = self._lay_out(text, request, attachments)
         except RequestError:  # the next request will be told why
             return None
         boundaries = self._boundaries(tokens)
@@ -296,12 +304,12 @@ class Prompter:
         raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data", param)
 
     def _lay_out(
-        self, text: str, request: Request, album: Album, context_length: int | None = None
+        self, text: str, request: Request, attachments: Attachments, context_length: int | None = None
     ) -> tuple[list[int], tuple[Placed, ...]]:
         """Encodes text with its pictures, after a BOS if the model wants one."""
         encode = partial(self._tokenizer.encode_prompt, context_length=context_length)
         numbered, bos = bool(request.template_kwargs.get("add_vision_id")), self._tokenizer.bos
-        tokens, pictures = album.lay_out(text, encode, numbered, context_length)
+        tokens, pictures = attachments.lay_out(text, encode, numbered, context_length)
         if self._tokenizer.add_bos and bos is not None and tokens[:1] != [bos]:
             return [bos, *tokens], tuple(replace(placed, start=placed.start + 1) for placed in pictures)
         return tokens, pictures

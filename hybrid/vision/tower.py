@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.errors import InferenceError
-from hybrid.kernels.ops import PATCH_PIECE, Backend, Buffer, Ending, LayerNorm, Matrix, Vision
+from hybrid.kernels.ops import PATCH_PIECE, Backend, Buffer, Epilogue, LayerNorm, Matrix, Vision
 from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.modelfile.tower import FRAMES, MERGE, PATCH, TowerConfig, TowerWeights
 from hybrid.vision.picture import Picture
@@ -60,7 +60,7 @@ class Buffers:
     def __init__(self, c: TowerConfig, ops: Vision, places: NDArray[np.intp]) -> None:
         patches, piece = len(places), min(len(places), PATCH_PIECE)
         self.x = ops.buffer(patches, c.width)  # the residual stream
-        self.turns = ops.upload(turns(places, c.head_size))
+        self.rope = ops.upload(rope_table(places, c.head_size))
         self.kv = ops.kv(patches, c.heads, c.head_size)
         # The rest hold one piece.
         self.q = ops.buffer(piece, c.width)
@@ -72,7 +72,7 @@ class Buffers:
 
 def working_bytes(c: TowerConfig, tokens: int) -> int:
     """Estimates the memory that one picture takes while the tower runs."""
-    patch = 8 * c.width + 4 * c.head_size + 6 * PATCH**2  # x, int16 keys and values, turns, pixels
+    patch = 8 * c.width + 4 * c.head_size + 6 * PATCH**2  # x, int16 keys and values, rope, pixels
     return tokens * (GROUP * patch + 4 * c.output) + PATCH_PIECE * (36 * c.width + 6 * c.ffn)
 
 
@@ -89,17 +89,17 @@ class Block:
     def store_kv(self, ops: Vision, b: Buffers, piece: slice) -> None:
         x = b.x[piece]
         ops.linear(b.keys_values[: len(x)], x, self.kv, self.ln1)
-        ops.store_kv(b.kv, piece.start, b.keys_values[: len(x)], b.turns[piece])
+        ops.store_kv(b.kv, piece.start, b.keys_values[: len(x)], b.rope[piece])
 
     def advance(self, ops: Vision, b: Buffers, piece: slice) -> None:
         """Takes a piece through the block, once every piece's keys and values are stored."""
         x = b.x[piece]
         q, attended, ffn = (buffer[: len(x)] for buffer in (b.q, b.attended, b.ffn))
         ops.linear(q, x, self.q, self.ln1)
-        ops.attend(attended, q, b.turns[piece], b.kv)
-        ops.linear(x, attended, self.out, ending=Ending.ADD)
-        ops.linear(ffn, x, self.up, self.ln2, Ending.GELU_TANH)
-        ops.linear(x, ffn, self.down, ending=Ending.ADD)
+        ops.attend(attended, q, b.rope[piece], b.kv)
+        ops.linear(x, attended, self.out, epilogue=Epilogue.ADD)
+        ops.linear(ffn, x, self.up, self.ln2, Epilogue.GELU_TANH)
+        ops.linear(x, ffn, self.down, epilogue=Epilogue.ADD)
 
 
 class Tower:
@@ -164,11 +164,11 @@ class Ends:
 
     def embed(self, ops: Vision, x: Buffer, patches: NDArray[np.uint8], shares: NDArray[np.float64]) -> None:
         ops.write(x, interpolate(self.table, shares))
-        ops.linear(x, ops.upload((patches - self.mean) / self.std), self.kernel, ending=Ending.ADD)
+        ops.linear(x, ops.upload((patches - self.mean) / self.std), self.kernel, epilogue=Epilogue.ADD)
 
     def merge(self, ops: Vision, out: Buffer, b: Buffers, piece: slice) -> None:
         merged = b.merged[: len(out)]
-        ops.linear(merged, b.x[piece].reshape(len(out), -1), self.up, self.norm, Ending.GELU_ERF)
+        ops.linear(merged, b.x[piece].reshape(len(out), -1), self.up, self.norm, Epilogue.GELU_ERF)
         ops.linear(out, merged, self.down)
 
 
@@ -201,7 +201,7 @@ def interpolate(table: Floats, shares: NDArray[np.float64]) -> Floats:
     return np.asarray(lines[row, left] * (1 - across) + lines[row, right] * across, np.float32)
 
 
-def turns(places: NDArray[np.intp], size: int) -> Floats:
+def rope_table(places: NDArray[np.intp], size: int) -> Floats:
     """Computes each patch's cosines, then sines. Half the pairs rotate by its row, half by its column."""
     frequencies = ROPE_THETA ** -(np.arange(0, size, 4) / size)
     angles = (places[:, :, None] * frequencies).astype(np.float32).reshape(len(places), -1)

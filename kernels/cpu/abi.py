@@ -107,8 +107,8 @@ class PatchKv(ctypes.Structure):
 
 class VisionOp(ctypes.Structure):
     _fields_ = fields(
-        (c_int32, "kind rows start ending"),
-        (View, "out x turns"),
+        (c_int32, "kind rows start epilogue"),
+        (View, "out x rope"),
         (LayerNorm, "norm"),
         (Linear, "w"),
         (Part, "source"),

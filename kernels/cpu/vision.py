@@ -14,7 +14,7 @@ from hybrid.kernels.cpu.abi import PATCH_BLOCK, SLAB, TALL, VisionKind
 from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import expect
 from hybrid.kernels.cpu.storage import Arena, round_up
-from hybrid.kernels.ops import Ending, LayerNorm
+from hybrid.kernels.ops import Epilogue, LayerNorm
 from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
@@ -67,7 +67,12 @@ class CpuVision:
         return Held(abi.PatchKv(*(each.ctypes.data for each in memory), patches, heads, size), memory)
 
     def linear(
-        self, out: Floats, x: Floats, w: Held, norm: LayerNorm | None = None, ending: Ending = Ending.STORE
+        self,
+        out: Floats,
+        x: Floats,
+        w: Held,
+        norm: LayerNorm | None = None,
+        epilogue: Epilogue = Epilogue.STORE,
     ) -> None:
         rows, columns, struct = len(x), w.struct.columns, abi.LayerNorm()
         if norm:
@@ -75,18 +80,18 @@ class CpuVision:
             expect((*norm.bias.shape, columns % width), (width, 0))
             struct = abi.LayerNorm(norm.weight.ctypes.data, norm.bias.ctypes.data, norm.eps, width)
         views = {"out": view(out, rows, w.struct.rows), "x": view(x, rows, columns)}
-        self._run(VisionKind.LINEAR, rows=rows, ending=ending, norm=struct, w=w.struct, **views)
+        self._run(VisionKind.LINEAR, rows=rows, epilogue=epilogue, norm=struct, w=w.struct, **views)
 
-    def store_kv(self, kv: Held, start: int, x: Floats, turns: Floats) -> None:
+    def store_kv(self, kv: Held, start: int, x: Floats, rope: Floats) -> None:
         rows, s = len(x), kv.struct
         if start % PATCH_BLOCK or not 0 <= start <= s.patches - rows:
             raise ValueError(f"{rows} rows at {start} are not a piece of {s.patches} patches")
-        views = {"x": view(x, rows, 2 * s.heads * s.size), "turns": view(turns, rows, s.size)}
+        views = {"x": view(x, rows, 2 * s.heads * s.size), "rope": view(rope, rows, s.size)}
         self._run(VisionKind.STORE_PATCHES, rows=rows, start=start, kv=s, **views)
 
-    def attend(self, out: Floats, q: Floats, turns: Floats, kv: Held) -> None:
+    def attend(self, out: Floats, q: Floats, rope: Floats, kv: Held) -> None:
         rows, size, width = len(q), kv.struct.size, kv.struct.heads * kv.struct.size
-        views = {"out": view(out, rows, width), "x": view(q, rows, width), "turns": view(turns, rows, size)}
+        views = {"out": view(out, rows, width), "x": view(q, rows, width), "rope": view(rope, rows, size)}
         self._run(VisionKind.ATTEND_PATCHES, rows=rows, kv=kv.struct, **views)
 
     def read(self, buffer: Floats) -> Floats:

@@ -11,29 +11,31 @@ import triton.language as tl
 from torch.nn import functional
 
 from hybrid.kernels.gpu.device import Device, blocks
-from hybrid.kernels.ops import Ending, LayerNorm
+from hybrid.kernels.ops import Epilogue, LayerNorm
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 Buffer = torch.Tensor
-ADD, GELU_TANH, GELU_ERF = (tl.constexpr(int(e)) for e in (Ending.ADD, Ending.GELU_TANH, Ending.GELU_ERF))
+ADD, GELU_TANH, GELU_ERF = (
+    tl.constexpr(int(e)) for e in (Epilogue.ADD, Epilogue.GELU_TANH, Epilogue.GELU_ERF)
+)
 LARGEST_HALF = 65504.0
 
 
 @triton.jit
-def linear_kernel(  # type: ignore[no-untyped-def]
-    out,  # float32 [rows, OUTPUTS]
-    x,  # float16 [rows, COLUMNS]
-    w,  # float16 [OUTPUTS, COLUMNS]
-    bias,  # float32 [OUTPUTS]
-    rows,
+def linear_kernel(
+    out: tl.tensor,  # float32 [rows, OUTPUTS]
+    x: tl.tensor,  # float16 [rows, COLUMNS]
+    w: tl.tensor,  # float16 [OUTPUTS, COLUMNS]
+    bias: tl.tensor,  # float32 [OUTPUTS]
+    rows: tl.tensor,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ENDING: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
-):
-    """out = ending(w · x + bias), for one tile of rows and outputs."""
+) -> None:
+    """out = epilogue(w · x + bias), for one tile of rows and outputs."""
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
     output = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
     y = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
@@ -44,11 +46,11 @@ def linear_kernel(  # type: ignore[no-untyped-def]
         y = tl.dot(a, b, y)
     y += tl.load(bias + output, output < OUTPUTS, 0.0)
     place, inside = out + row * OUTPUTS + output, (row < rows) & (output < OUTPUTS)
-    if ENDING == ADD:
+    if EPILOGUE == ADD:
         y += tl.load(place, inside, 0.0)
-    if ENDING == GELU_TANH:
+    if EPILOGUE == GELU_TANH:
         y /= 1 + tl.exp(-y * (1.59576912 + 0.0713548163 * y * y))
-    if ENDING == GELU_ERF:
+    if EPILOGUE == GELU_ERF:
         y *= 0.5 + 0.5 * tl.erf(y * 0.707106781)
     tl.store(place, y, inside)
 
@@ -63,9 +65,9 @@ def half(x: Buffer) -> Buffer:
     return x.clamp(-LARGEST_HALF, LARGEST_HALF).half()
 
 
-def rotate(x: Buffer, turns: Buffer) -> Buffer:
+def rotate(x: Buffer, rope: Buffer) -> Buffer:
     """Rotates [rows, heads, size], and returns it as float16 [heads, rows, size]."""
-    (a, b), (cos, sin) = x.chunk(2, -1), turns[:, None].chunk(2, -1)
+    (a, b), (cos, sin) = x.chunk(2, -1), rope[:, None].chunk(2, -1)
     return half(torch.cat([a * cos - b * sin, b * cos + a * sin], -1)).transpose(0, 1)
 
 
@@ -103,7 +105,12 @@ class GpuVision:
             return torch.empty((2, heads, patches, size), dtype=torch.float16, device=self.device.where)
 
     def linear(
-        self, out: Buffer, x: Buffer, w: Linear, norm: LayerNorm | None = None, ending: Ending = Ending.STORE
+        self,
+        out: Buffer,
+        x: Buffer,
+        w: Linear,
+        norm: LayerNorm | None = None,
+        epilogue: Epilogue = Epilogue.STORE,
     ) -> None:
         device, rows, (outputs, columns) = self.device, len(x), w.matrix.shape
         tiles = {"TILE_ROWS": device.tile(64, rows), "TILE_OUTPUTS": device.tile(128, outputs)}
@@ -113,18 +120,18 @@ class GpuVision:
             if norm:
                 runs = x.reshape(-1, len(norm.weight))
                 x = functional.layer_norm(runs, norm.weight.shape, norm.weight, norm.bias, norm.eps)
-            sizes = {"OUTPUTS": outputs, "COLUMNS": columns, "ENDING": int(ending)}
+            sizes = {"OUTPUTS": outputs, "COLUMNS": columns, "EPILOGUE": int(epilogue)}
             device.launch(linear_kernel, grid, out, half(x), w.matrix, w.bias, rows, **sizes, **tiles)
 
-    def store_kv(self, kv: Buffer, start: int, x: Buffer, turns: Buffer) -> None:
+    def store_kv(self, kv: Buffer, start: int, x: Buffer, rope: Buffer) -> None:
         keys, values = x.view(len(x), 2, kv.shape[1], -1).unbind(1)
         with self.device.active():
-            kv[0, :, start : start + len(x)] = rotate(keys, turns)
+            kv[0, :, start : start + len(x)] = rotate(keys, rope)
             kv[1, :, start : start + len(x)] = half(values).transpose(0, 1)
 
-    def attend(self, out: Buffer, q: Buffer, turns: Buffer, kv: Buffer) -> None:
+    def attend(self, out: Buffer, q: Buffer, rope: Buffer, kv: Buffer) -> None:
         with self.device.active():
-            queries = rotate(q.view(len(q), kv.shape[1], -1), turns)[None]
+            queries = rotate(q.view(len(q), kv.shape[1], -1), rope)[None]
             attended = functional.scaled_dot_product_attention(queries, kv[:1], kv[1:])
             out.copy_(attended[0].transpose(0, 1).flatten(1))
 

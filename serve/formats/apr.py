@@ -167,7 +167,7 @@ def props(body: Empty, session: Session) -> schema.Props:
         placement=Placement(**session.placement),
         kv_type=session.settings.kv_type,
         drafting=session.drafting,
-        modalities=schema.Modalities(vision=session.prompter.eyes.refusal is None),
+        modalities=schema.Modalities(vision=session.prompter.vision.refusal is None),
     )
 
 

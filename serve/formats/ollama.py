@@ -261,7 +261,7 @@ def capabilities(session: Session) -> list[str]:
         "completion": True,
         "tools": "tools" in template,
         "thinking": "think" in template,
-        "vision": session.prompter.eyes.refusal is None,
+        "vision": session.prompter.vision.refusal is None,
         "insert": can_infill(session),
     }
     return [name for name in able if able[name]]

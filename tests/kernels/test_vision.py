@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hybrid.kernels.ops import Ending, LayerNorm
+from hybrid.kernels.ops import Epilogue, LayerNorm
 from hybrid.kernels.reference import NumpyVision
 from hybrid.kernels.tensor import Type
 from tests.kernels.cpu.conftest import open_cpu as open_cpu
@@ -22,21 +22,21 @@ def assert_agrees(open_cpu, compute):
 
 
 @pytest.mark.parametrize(
-    ("rows", "outputs", "columns", "kind", "ending", "runs"),
+    ("rows", "outputs", "columns", "kind", "epilogue", "runs"),
     [
-        (1, 1, 1, Type.F32, Ending.STORE, 0),
-        (101, 70, 259, Type.F16, Ending.ADD, 1),
-        (7, 130, 600, Type.BF16, Ending.GELU_ERF, 4),
-        (13, 33, 288, Type.Q8_0, Ending.GELU_TANH, 0),
+        (1, 1, 1, Type.F32, Epilogue.STORE, 0),
+        (101, 70, 259, Type.F16, Epilogue.ADD, 1),
+        (7, 130, 600, Type.BF16, Epilogue.GELU_ERF, 4),
+        (13, 33, 288, Type.Q8_0, Epilogue.GELU_TANH, 0),
     ],
 )
-def test_linear_agrees(open_cpu, rows, outputs, columns, kind, ending, runs):
+def test_linear_agrees(open_cpu, rows, outputs, columns, kind, epilogue, runs):
     x, matrix = normal(0, rows, columns), normal(1, outputs, columns) * columns**-0.5
     norm = LayerNorm(*normal(2, 2, columns // runs), 1e-6) if runs else None
 
     def compute(ops):
         out = normal(3, rows, outputs)
-        ops.linear(out, x, ops.weights(tensor(matrix, kind), normal(4, outputs)), norm, ending)
+        ops.linear(out, x, ops.weights(tensor(matrix, kind), normal(4, outputs)), norm, epilogue)
         return out
 
     assert_agrees(open_cpu, compute)
@@ -71,12 +71,12 @@ def test_parallel_rows_do_not_overflow(open_cpu):
 )
 def test_attention_agrees(open_cpu, patches, size, sharpness, spread):
     angles, x = normal(0, patches, size // 2), 1 + spread * normal(1, patches, 4 * size)
-    turns = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+    rope = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
     def compute(ops):
         kv, out = ops.kv(patches, 2, size), ops.buffer(patches, 2 * size)
-        ops.store_kv(kv, 0, x, turns)
-        ops.attend(out, sharpness * normal(2, patches, 2 * size), turns, kv)
+        ops.store_kv(kv, 0, x, rope)
+        ops.attend(out, sharpness * normal(2, patches, 2 * size), rope, kv)
         return out
 
     assert_agrees(open_cpu, compute)

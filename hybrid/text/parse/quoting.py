@@ -14,7 +14,7 @@ OPENING_TAG = re.compile(r"<(think|tool_call|function|parameter)\b")
 MENTION = re.compile(r"(?:[^\s.!?] |[`'\"(\[*\u201c\u2018])\Z")
 
 
-class Markdown:
+class MarkdownTracker:
     """Tracks code blocks of every kind, block quotes and code spans."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolSt
 from hybrid.request import Request
 from hybrid.text.bare import notations
 from hybrid.text.parse import hermes, qwen3_coder
-from hybrid.text.parse.quoting import Markdown
+from hybrid.text.parse.quoting import MarkdownTracker
 from hybrid.text.parse.stops import Stops
 from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Stream, Tag
 from hybrid.text.parse.values import Signature
@@ -67,7 +67,7 @@ class ReplyParser:
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # white space that is dropped if markup follows it
         self._spoken = False  # this part of the reply has had visible text
-        self._markdown = Markdown()
+        self._markdown = MarkdownTracker()
         self._in_doubt = False  # the stream starts at a call that may be only quoted
         self._last_calls: int | None = None  # the offset of the calls that no text has followed yet
         self._is_trial = False
@@ -132,7 +132,7 @@ class ReplyParser:
                     return
                 break
             self._thought(stream.consume(1))
-        self._space, self._spoken, self._markdown = [], False, Markdown()
+        self._space, self._spoken, self._markdown = [], False, MarkdownTracker()
         if (yield from stream.take(THINK_END)):
             yield from self._gap(stream)
 
@@ -150,13 +150,13 @@ class ReplyParser:
         after, markdown = end, self._markdown
         if (yield from stream.peek(THINK_END, at=end)):
             self._leave_reasoning(stream.text[end:])
-            self._markdown = Markdown()
+            self._markdown = MarkdownTracker()
             after, _ = yield from stream.find((VISIBLE,), at=end + len("</think>"))
         self._markdown = markdown
         start = self._final_calls(stream.text[:end]) if stream.text[after] == ENDED else None
         self._thought(stream.consume(end if start is None else start))
         if start is not None:
-            self.in_reasoning, self._space, self._spoken, self._markdown = False, [], False, Markdown()
+            self.in_reasoning, self._space, self._spoken, self._markdown = False, [], False, MarkdownTracker()
         return start is not None
 
     def _quotation_end(self, stream: Stream, closer: Tag) -> Reading[int]:
@@ -221,7 +221,7 @@ class ReplyParser:
         """Consumes code as text, unless it is never closed and the reply ends with its calls."""
         end = yield from self._quotation_end(stream, self._markdown.closing_tag())
         if stream.text[end] == ENDED and self._final_calls(stream.text[:end]) == 0:
-            self._markdown = Markdown()
+            self._markdown = MarkdownTracker()
         else:
             self._prose(stream.consume(end))
 
@@ -249,7 +249,7 @@ class ReplyParser:
         )
         self._emit(ToolEnd(self.calls))
         self.calls += 1
-        self._markdown = Markdown()
+        self._markdown = MarkdownTracker()
         if not self.done:
             after: list[str] = []
             yield from stream.until((VISIBLE,), after.append)

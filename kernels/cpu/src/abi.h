@@ -165,11 +165,11 @@ typedef struct {
 } PatchKv;
 
 typedef enum { PACK_LINEAR, LINEAR, STORE_PATCHES, ATTEND_PATCHES } VisionKind;
-typedef enum { STORE_IN_OUT, ADD_TO_OUT, GELU_TANH, GELU_ERF } Ending;
+typedef enum { STORE_IN_OUT, ADD_TO_OUT, GELU_TANH, GELU_ERF } Epilogue;
 
 typedef struct {
-    int32_t kind, rows, start, ending;
-    View out, x, turns;
+    int32_t kind, rows, start, epilogue;
+    View out, x, rope;
     LayerNorm norm;
     Linear w;
     Part source; // what PACK_LINEAR packs into `w`: F32, F16 or BF16

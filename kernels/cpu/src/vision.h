@@ -23,11 +23,11 @@ INLINE PatchBlock patch_block(const PatchKv *kv, int head, int block) {
                         kv->key_units + at * PATCH_BLOCK, kv->value_units + at * padded};
 }
 
-// `turn` holds size / 2 cosines, then as many sines.
-static void rotate_patch(float *restrict out, const float *restrict x, const float *restrict turn, int size) {
+// `rope` holds size / 2 cosines, then as many sines.
+static void rotate_patch(float *restrict out, const float *restrict x, const float *restrict rope, int size) {
     for (int half = size / 2, i = 0; i < half; i++) {
-        out[i] = x[i] * turn[i] - x[half + i] * turn[half + i];
-        out[half + i] = x[half + i] * turn[i] + x[i] * turn[half + i];
+        out[i] = x[i] * rope[i] - x[half + i] * rope[half + i];
+        out[half + i] = x[half + i] * rope[i] + x[i] * rope[half + i];
     }
 }
 
@@ -54,7 +54,7 @@ static void store_patches_task(const void *job, int begin, int end, int thread) 
         const int count = MIN(PATCH_BLOCK, op->rows - first);
         const PatchBlock b = patch_block(&op->kv, head, (op->start + first) / PATCH_BLOCK);
         for (int i = 0; i < count; i++) {
-            rotate_patch(key, row_of(op->x, first + i) + head * size, row_of(op->turns, first + i), size);
+            rotate_patch(key, row_of(op->x, first + i) + head * size, row_of(op->rope, first + i), size);
             b.key_units[i] = round_slab(b.keys + i * size, key, size);
         }
         store_values(b, (View){row_of(op->x, first) + (heads + head) * size, op->x.stride, size}, count,
@@ -128,7 +128,7 @@ static void attend_panel(QueryPanel *p, const VisionOp *op, int head, int first)
     float query[SLAB];
     for (int lane = 0; lane < PANEL; lane++) {
         const int row = first + MIN(lane, rows - 1);
-        rotate_patch(query, row_of(op->x, row) + head * size, row_of(op->turns, row), size);
+        rotate_patch(query, row_of(op->x, row) + head * size, row_of(op->rope, row), size);
         ((float *)p->unit)[lane] = round_into_lane(p->queries + 2 * lane, query, size) / sqrtf(size);
     }
     for (int v = 0; v < WIDE; v++) p->top[v] = splat(-INFINITY), p->total[v] = splat(0);

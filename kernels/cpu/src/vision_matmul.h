@@ -138,9 +138,9 @@ NOINLINE void linear_tile(vf totals[TALL][WIDE], const LinearJob *j, int row, in
     }
 }
 
-INLINE void finish_linear(float *out, const float *totals, int count, Ending ending) {
-    EACH_VECTOR(count, vf y = load(totals + i); if (ending == ADD_TO_OUT) y += load_first(out + i, n);
-                if (ending == GELU_TANH) y = gelu_tanh(y); if (ending == GELU_ERF) y = gelu_erf(y);
+INLINE void finish_linear(float *out, const float *totals, int count, Epilogue epilogue) {
+    EACH_VECTOR(count, vf y = load(totals + i); if (epilogue == ADD_TO_OUT) y += load_first(out + i, n);
+                if (epilogue == GELU_TANH) y = gelu_tanh(y); if (epilogue == GELU_ERF) y = gelu_erf(y);
                 store_first(out + i, y, n));
 }
 
@@ -160,7 +160,7 @@ static void linear_task(const void *job, int begin, int end, int thread) {
             linear_tile(totals, j, row, panel);
             for (int t = 0; t < rows; t++)
                 finish_linear(row_of(op->out, row + t) + panel * PANEL, (float *)totals[t], count,
-                              op->ending);
+                              op->epilogue);
         }
     }
 }

@@ -15,7 +15,7 @@ from hybrid.errors import ContextLengthError, RequestError
 from hybrid.events import Progress
 from hybrid.request import Request
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.text import album
+from hybrid.text import attachments
 from hybrid.vision.picture import Picture
 from tests.seeing import PAD, noise, saved, their_inputs
 
@@ -167,7 +167,7 @@ def test_pictures_count_towards_the_limits(cold, monkeypatch):
         cold.prepare(
             Request(messages=[user(*[saved(Image.new("1", (1024, 1024)))] * (cold.context_length // 1024))])
         )
-    monkeypatch.setattr(album, "MAX_PICTURES", 2)
+    monkeypatch.setattr(attachments, "MAX_PICTURES", 2)
     with pytest.raises(RequestError, match="limit of 2 pictures"):
         cold.prepare(
             Request(messages=[user(RED, RED, RED), {"role": "assistant", "content": "."}, user("?")])

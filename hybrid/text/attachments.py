@@ -41,7 +41,7 @@ class PictureCountError(RequestError):
 
 
 @dataclass(frozen=True)
-class Eyes:
+class VisionSupport:
     """Says how a model takes pictures, or why it takes none."""
 
     refusal: str | None = "it has no vision tower"
@@ -49,24 +49,24 @@ class Eyes:
     markers: tuple[int, ...] = ()  # the ids of the opening marker, the pad and the closing marker
 
 
-def eyes_of(tokenizer: Tokenizer, settings: Settings, no_tower: str | None) -> Eyes:
-    """Looks the markers up. A tower that was named with `--mmproj` must be usable."""
+def vision_support(tokenizer: Tokenizer, settings: Settings, no_tower: str | None) -> VisionSupport:
+    """Finds the tokens that mark a picture. A tower that was named with `--mmproj` must be usable."""
     if no_tower:
-        return Eyes(no_tower)
+        return VisionSupport(no_tower)
     ids = tokenizer.markup | tokenizer.control
     if missing := [marker for marker in (START, PAD, END) if marker not in ids]:
         refusal = f"the model's vocabulary lacks {missing[0]}"
         if settings.mmproj is not None:
             raise ModelError(f"--mmproj cannot be used: {refusal}")
-        return Eyes(refusal)
-    return Eyes(None, settings.image_tokens, (ids[START], ids[PAD], ids[END]))
+        return VisionSupport(refusal)
+    return VisionSupport(None, settings.image_tokens, (ids[START], ids[PAD], ids[END]))
 
 
-class Album:
+class Attachments:
     """Holds one request's pictures. Each is read once, however often its message is rendered."""
 
-    def __init__(self, eyes: Eyes, open_paths: bool = False) -> None:
-        self.eyes, self._open_paths = eyes, open_paths
+    def __init__(self, vision: VisionSupport, open_paths: bool = False) -> None:
+        self.vision, self._open_paths = vision, open_paths
         self._pictures: list[tuple[str, Picture]] = []  # each after its place in the request
         self._stem = f"[{secrets.token_hex(12)}:"  # which no text can foresee
 
@@ -92,7 +92,7 @@ class Album:
         shown = [int(index) for index in pieces[1::2]]
         if dropped := set(range(len(self._pictures))) - set(shown):
             raise RequestError(f"the chat template leaves out {self._pictures[min(dropped)][0]}", "messages")
-        opening, pad, closing = self.eyes.markers
+        opening, pad, closing = self.vision.markers
         pictures = [self._pictures[index][1] for index in shown]
         labels = [f"Picture {number}: " * numbered for number in range(1, len(shown) + 1)]
         tokens, *texts = (encode(a + b) for a, b in zip(pieces[::2], [*labels, ""], strict=True))
@@ -120,7 +120,7 @@ class Album:
             raise RequestError(
                 f"{where} is {kind}, but holds no picture: send its data in base64, not a file's id"
             )
-        most = self.eyes.max_tokens
+        most = self.vision.max_tokens
         return open_picture(source, min(most, LOW_DETAIL_TOKENS) if detail == "low" else most, where)
 
     def _read(self, text: str, where: str, kind: str) -> bytes | Path:
