@@ -116,6 +116,7 @@ def check_settings(settings: Settings) -> None:
 
 
 def flag(name: str) -> str:
+    """Returns the command line's flag for a field."""
     return "--" + name.replace("_", "-")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from hybrid.errors import UsageError
 from hybrid.settings import Settings
+from hybrid.validate import flag
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class ServeOptions:
             raise UsageError("--audit-prompts needs --audit-log")
         for name in ("max_queue", "drain_timeout"):
             if not 0 <= getattr(self, name) < math.inf:
-                raise UsageError(f"--{name.replace('_', '-')} must be 0 or more, not {getattr(self, name)}")
+                raise UsageError(f"{flag(name)} must be 0 or more, not {getattr(self, name)}")
         for name in (
             "max_queue_bytes",
             "max_body",
@@ -60,4 +61,4 @@ class ServeOptions:
             "keep_alive",
         ):
             if not 0 < getattr(self, name) < math.inf:
-                raise UsageError(f"--{name.replace('_', '-')} must be above 0, not {getattr(self, name)}")
+                raise UsageError(f"{flag(name)} must be above 0, not {getattr(self, name)}")

@@ -21,6 +21,7 @@ from hybrid.errors import RequestError, UsageError
 from hybrid.reply import Reply
 from hybrid.request import Constraint, Json, Request
 from hybrid.session import Session
+from hybrid.validate import flag
 
 PIPE_WAIT = 5  # seconds
 
@@ -89,7 +90,7 @@ def build_request(args: Namespace) -> Request:
     request = flags.request_of(args)
     for name in ("system", "thinking", "thinking_budget", "reasoning_effort", "chat_template", "image"):
         if args.raw and getattr(args, name) is not None:
-            raise UsageError(f"--raw uses no chat template, so --{name.replace('_', '-')} cannot apply")
+            raise UsageError(f"--raw uses no chat template, so {flag(name)} cannot apply")
     if args.json_schema is not None:
         request = replace(request, constraint=Constraint("json", read_json(args.json_schema)))
     return request

@@ -22,7 +22,7 @@ from hybrid.convert.metadata import (
     sampling_keys,
 )
 from hybrid.convert.source import read_json, read_tensors
-from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, whole
+from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, storable, whole
 from hybrid.convert.tower import tower_keys, tower_plan
 from hybrid.convert.vocabulary import tokenizer_keys
 from hybrid.display import format_bytes, progress
@@ -207,7 +207,7 @@ def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -
             stored = Type.F32
         elif stored == Type.Q4_0 and name.rpartition(".")[2] in delicate:
             stored = Type.Q8_0
-        plan[name] = recipe, Type.F16 if recipe.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0] else stored
+        plan[name] = recipe, storable(stored, recipe.shape[-1])
     return plan
 
 

@@ -85,6 +85,11 @@ class Recipe:
         return np.asarray(gguf.quants.quantize(values, kind))
 
 
+def storable(kind: Type, columns: int) -> Type:
+    """Returns `kind`, or F16 if its blocks do not divide a row."""
+    return Type.F16 if columns % gguf.GGML_QUANT_SIZES[kind][0] else kind
+
+
 def whole(tensor: Tensor) -> Recipe:
     data = tensor.data[:, 0] if tensor.data.ndim == 3 and "conv1d" in tensor.name else tensor.data
     matrices = data if data.ndim == 3 else data.reshape(1, -1, data.shape[-1])

@@ -6,12 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
 from hybrid.convert.metadata import Options
 from hybrid.convert.source import read_json
-from hybrid.convert.tensors import Recipe, whole
+from hybrid.convert.tensors import Recipe, storable, whole
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.tower import FRAMES, PROJECTOR, common_name, split_frames
@@ -64,8 +63,5 @@ def tower_plan(
         elif len(tensor.shape) == 1 or name == "v.position_embd":
             plan[name] = whole(tensor), Type.F32
         else:
-            plan[name] = (
-                whole(tensor),
-                Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0] else stored,
-            )
+            plan[name] = whole(tensor), storable(stored, tensor.shape[-1])
     return plan

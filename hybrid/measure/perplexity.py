@@ -37,7 +37,7 @@ def perplexity(model: str, text: str, settings: Settings, window: int = 512) -> 
         raise UsageError(f"the window is {window}; it must be at least 2 tokens")
     weights = load_weights(hub.resolve(model, settings.offline))
     tokenizer = Tokenizer(weights.file.metadata)
-    start = [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
+    start = list(tokenizer.start_tokens)
     tokens = start + tokenizer.encode(text)
     if len(tokens) < 2:
         raise RequestError(f"perplexity needs a text of at least 2 tokens; this one has {len(tokens)}")

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.text.attachments import Attachments, PictureCountError, VisionSupport, is_picture
+from hybrid.text.schema import as_list
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
@@ -44,10 +45,10 @@ def read_content(
     """Sorts a string, a part or a list of parts. Ollama's `images` come first, as they do in Ollama."""
     found, context = Content(), context or MessageContext(Attachments(VisionSupport()))
     vision = context.attachments.vision
-    parts = listed(content)
+    parts = as_list(content)
     if role == "tool" and is_data(content):
         parts = [as_json(content, where)]
-    placed = [(f"images[{index}]", {"image": image}) for index, image in enumerate(listed(images or None))]
+    placed = [(f"images[{index}]", {"image": image}) for index, image in enumerate(as_list(images or None))]
     placed += [(f"content[{index}]", part) for index, part in enumerate(parts)]
     for place, part in placed:
         kind = part_type(part)
@@ -58,9 +59,7 @@ def read_content(
         elif kind and kind not in TEXT_PARTS:
             found.texts.append(stand_in(kind, f"{where}.{place}", role, context))
             found.left_out.append(kind)
-        elif isinstance(
-            text := part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part, str
-        ):
+        elif isinstance(text := part_text(part, kind), str):
             found.texts.append(text)
         elif not (kind and TEXT_PARTS[kind] in part and text is None):  # a null text is an empty one
             raise RequestError(f"the content of {where} must be a string or a list of text parts", "messages")
@@ -108,12 +107,17 @@ def part_type(part: Any) -> str | None:
     return next((key for key in (*TEXT_PARTS, "image", "image_url", "audio", "video") if key in part), None)
 
 
+def part_text(part: Any, kind: str | None) -> Any:
+    """Returns what a text part holds, unchecked. Anything else is returned as it is."""
+    return part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part
+
+
 def is_data(result: Any) -> bool:
     """Returns whether a tool's result is JSON data of its own, rather than text or parts."""
     if isinstance(result, Mapping):
         kind = str(result.get("type", part_type(result) if len(result) == 1 else None))
         return kind not in TEXT_PARTS and not MEDIA.search(kind)
-    return bool(parts := listed(result)) and not all(map(part_type, parts))
+    return bool(parts := as_list(result)) and not all(map(part_type, parts))
 
 
 def without_media(value: Any) -> Any:
@@ -128,19 +132,15 @@ def without_media(value: Any) -> Any:
     if "content" in copy:
         copy["content"] = without_media(copy["content"])
     if copy.get("images"):
-        copy["images"] = [{"type": "image"} for _ in listed(copy["images"])]
+        copy["images"] = [{"type": "image"} for _ in as_list(copy["images"])]
     return copy
 
 
 def reasoning_texts(part: Mapping[str, Any]) -> list[str]:
     """Returns the texts of a reasoning part, which holds a string or a list of text parts."""
     held: Any = next(filter(None, map(part.get, REASONING_KEYS)), [])
-    texts = (piece.get("text") if isinstance(piece, Mapping) else piece for piece in listed(held))
+    texts = (piece.get("text") if isinstance(piece, Mapping) else piece for piece in as_list(held))
     return [text for text in texts if isinstance(text, str)]
-
-
-def listed(value: Any) -> Sequence[Any]:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 def as_json(value: Any, where: str) -> str:

@@ -98,4 +98,5 @@ def qwen_version(metadata: Mapping[str, Any], file_name: str) -> int | None:
 
 
 def overlay(base: Sampling, top: Sampling) -> Sampling:
+    """Returns `base`, with each setting that `top` gives in place of its own."""
     return replace(base, **{name: value for name, value in vars(top).items() if value is not None})

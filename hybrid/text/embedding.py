@@ -30,7 +30,7 @@ class EmbeddingInputs:
     def __init__(self, file: ModelFile, config: Config, tokenizer: Tokenizer, context_length: int) -> None:
         self._config, self._tokenizer, self._context_length = config, tokenizer, context_length
         ends = file.metadata.get("tokenizer.ggml.add_eos_token") is True
-        self._first = [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
+        self._first = list(tokenizer.start_tokens)
         self._last = [tokenizer.eos] if ends and tokenizer.eos is not None else []
 
     def resolve(self, request: Request) -> Request:

@@ -59,7 +59,7 @@ class Infill:
         if files:  # the layout of Qwen2.5-Coder's repositories, in which the file being edited comes last
             parts = [("repository", "project\n")] if "repository" in self._ids else []
             parts += [*(("file", f"{name}\n{text}") for name, text in files), ("file", "filename\n")]
-        tokens = [tokenizer.bos] if tokenizer.add_bos and tokenizer.bos is not None else []
+        tokens = list(tokenizer.start_tokens)
         for role, text in [*parts, ("prefix", prefix), ("suffix", suffix), ("middle", "")]:
             check_text(text, self._field)
             tokens += [self._ids[role]] if role in self._ids else tokenizer.encode("\n\n")

@@ -10,8 +10,9 @@ from typing import Any
 from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json
 from hybrid.text.attachments import Attachments, VisionSupport
-from hybrid.text.content import MessageContext, listed, read_content, split_reasoning
+from hybrid.text.content import MessageContext, read_content, split_reasoning
 from hybrid.text.results import Message, in_call_order
+from hybrid.text.schema import as_list
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ def with_images(messages: Sequence[Json], images: Any) -> list[Json]:
     """Returns the messages, with more pictures in the last."""
     if not isinstance(messages, list | tuple) or not messages or role_of(last := messages[-1]) is None:
         raise RequestError("images need a last message to go with", "images")
-    return [*messages[:-1], {**last, "images": [*listed(last.get("images")), *listed(images)]}]
+    return [*messages[:-1], {**last, "images": [*as_list(last.get("images")), *as_list(images)]}]
 
 
 def role_of(message: Any) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 from hybrid.errors import RequestError
 from hybrid.request import Request, Sampling
+from hybrid.text.defaults import overlay
 from hybrid.validate import check_request
 
 T = TypeVar("T")
@@ -57,27 +58,22 @@ class Preset:
     def fill(self, request: Request) -> Request:
         if (own := self.request) == UNSET:
             return request
-        asked = {name: value for name, value in vars(request.sampling).items() if value is not None}
         request = replace(
             request,
-            sampling=replace(own.sampling, **asked),
+            sampling=overlay(own.sampling, request.sampling),
             max_tokens=own.max_tokens if request.max_tokens is None else request.max_tokens,
             stop=request.stop or own.stop,
         )
         arguments = request.template_kwargs
         if request.messages is None or request.reasoning_effort or "reasoning_effort" in arguments:
             return request  # an effort decides both the switch and the budget
-        return replace(
-            request,
-            thinking=own.thinking
-            if request.thinking is None and "enable_thinking" not in arguments
-            else request.thinking,
-            thinking_budget=own.thinking_budget
-            if request.thinking_budget is None
-            else request.thinking_budget,
-            reasoning_effort=own.reasoning_effort,
-        )
+        if request.thinking is None and "enable_thinking" not in arguments:
+            request = replace(request, thinking=own.thinking)
+        if request.thinking_budget is None:
+            request = replace(request, thinking_budget=own.thinking_budget)
+        return replace(request, reasoning_effort=own.reasoning_effort)
 
 
 def one_earlier(text: str) -> str:
+    """Lowers the first `messages[N]` by one, to hide the system message that was put in front."""
     return re.sub(r"(?<=messages\[)[1-9]\d*(?=])", lambda index: str(int(index[0]) - 1), text, count=1)

@@ -16,7 +16,6 @@ from hybrid.text import effort
 from hybrid.text.attachments import Attachments, VisionSupport
 from hybrid.text.content import whole_characters
 from hybrid.text.messages import continues_last_message, normalise, with_reasoning_apart
-from hybrid.text.parse import TOOL_PARSERS
 from hybrid.text.results import Message
 from hybrid.text.template import Template
 from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
@@ -68,10 +67,6 @@ class Prompter:
             raise ModelError(
                 f"the file's chat template is not valid Jinja: {error}; give another with --chat-template"
             ) from None
-        if settings.tool_format not in ("auto", *TOOL_PARSERS):
-            raise UsageError(
-                f"the tool format is auto, {' or '.join(TOOL_PARSERS)}, not {settings.tool_format!r}"
-            )
         detected = "qwen3_coder" if "<function=" in source else "hermes"
         self._format_given = settings.tool_format != "auto"
         self.tool_format = settings.tool_format if self._format_given else detected
@@ -308,10 +303,10 @@ class Prompter:
     ) -> tuple[list[int], tuple[Placed, ...]]:
         """Encodes text with its pictures, after a BOS if the model wants one."""
         encode = partial(self._tokenizer.encode_prompt, context_length=context_length)
-        numbered, bos = bool(request.template_kwargs.get("add_vision_id")), self._tokenizer.bos
+        numbered, bos = bool(request.template_kwargs.get("add_vision_id")), list(self._tokenizer.start_tokens)
         tokens, pictures = attachments.lay_out(text, encode, numbered, context_length)
-        if self._tokenizer.add_bos and bos is not None and tokens[:1] != [bos]:
-            return [bos, *tokens], tuple(replace(placed, start=placed.start + 1) for placed in pictures)
+        if bos and tokens[:1] != bos:
+            return bos + tokens, tuple(replace(placed, start=placed.start + 1) for placed in pictures)
         return tokens, pictures
 
     def _checked_ids(self, ids: Any, context_length: int) -> list[int]:

@@ -44,7 +44,7 @@ class Tokenizer:
     """Turns text into ids and back. Safe to share between threads; encoding releases the GIL.
 
     `control` holds the tokens that structure a prompt (`<|im_end|>`), and `markup` the other tokens that are
-    matched whole (`<think>`). Both map token text to id.
+    matched whole (`<think>`). Both map token text to id. `start_tokens` holds the BOS if the model wants one.
     """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
@@ -72,18 +72,12 @@ class Tokenizer:
             checked_id(metadata.get(f"tokenizer.ggml.{key}"), key, self.size)
             for key in ("bos_token_id", "eos_token_id", "eot_token_id", "eom_token_id")
         )
-        self.add_bos = self.bos is not None and bool(
-            metadata.get("tokenizer.ggml.add_bos_token", pre in LLAMA3)
-        )
+        add_bos = metadata.get("tokenizer.ggml.add_bos_token", pre in LLAMA3)
+        self.start_tokens = (self.bos,) if self.bos is not None and add_bos else ()
         text_ends = [token for name, token in self.control.items() if re.search("end.?of.?text", name)]
         listed = integers(metadata, "eos_token_ids", np.zeros(0, int)).tolist()
-        ends = [
-            self.eos,
-            eot,
-            eom,
-            *text_ends,
-            *(checked_id(end, "eos_token_ids", self.size) for end in listed),
-        ]
+        listed = [checked_id(end, "eos_token_ids", self.size) for end in listed]
+        ends = [self.eos, eot, eom, *text_ends, *listed]
         self.end_tokens = frozenset(token for token in ends if token is not None)
 
         vocabulary = dict(zip(token_texts, range(self.size), strict=True))
@@ -169,11 +163,8 @@ class Tokenizer:
         texts = list(self._texts)
         points = np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32)
         last = max(TO_BYTES)
-        raw = (
-            np.array([TO_BYTES.get(point, point) for point in range(last + 1)], np.uint8)
-            .take(points, mode="clip")
-            .tobytes()
-        )
+        to_byte = np.array([TO_BYTES.get(point, point) for point in range(last + 1)], np.uint8)
+        raw = to_byte.take(points, mode="clip").tobytes()
         ends = np.cumsum([0, *map(len, texts)])
         pieces = [raw[start:end] for start, end in pairwise(ends.tolist())]
         foreign = np.unique(ends.searchsorted(np.flatnonzero(points > last), side="right") - 1).tolist()

@@ -103,7 +103,7 @@ def tokenize(body: schema.TokenizeRequest, session: Session) -> schema.Tokenized
     """Turns text into token ids."""
     tokenizer, text = session.tokenizer, body.need("text", body.text)
     check_size(body, "text", len(text))
-    first = [tokenizer.bos] if body.add_special and tokenizer.add_bos and tokenizer.bos is not None else []
+    first = list(tokenizer.start_tokens) if body.add_special else []
     reply = tokenized(first + tokenizer.encode(text, body.parse_special))
     if body.with_pieces:
         reply.tokens = [token_piece(token, tokenizer.piece(token)) for token in reply.token_ids]
