@@ -1,4 +1,4 @@
-"""A single-stream runtime for Qwen3.5 hybrid models from GGUF.
+"""Runs Qwen3.5 hybrid models from GGUF.
 
 with hybrid.load("demo") as session:
     print(session.chat("Hello").text)

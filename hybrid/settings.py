@@ -31,9 +31,7 @@ class Settings:
     draft_max: int | None = None
     draft_backend: str | None = None
     draft_device: int | None = None
-    mmproj: str | PathLike[str] | None = (
-        None  # the vision tower's file; None: the one that comes with the model
-    )
+    mmproj: str | PathLike[str] | None = None  # the vision tower's file; None: the model's own
     images: bool = True  # False neither downloads nor loads a tower, and refuses pictures
     image_tokens: int = IMAGE_TOKENS  # the most for one picture
     gpu_layers: int | None = None  # the last so many go on the card; None: as many as fit

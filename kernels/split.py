@@ -84,7 +84,10 @@ class Segment:
 
 
 class Program:
-    """A buffer that a program reads before writing it must have been left on the reader's side."""
+    """Records each operation on the side that has its weights, with the copies between the sides.
+
+    A buffer that a program reads before writing it must have been left on the reader's side.
+    """
 
     def __init__(self, split: "SplitBackend") -> None:
         self.split, self.narrowed = split, False
@@ -154,7 +157,7 @@ class Program:
 
 
 class SplitBackend:
-    """Takes its name from the card, which holds all that is not asked of `holder`.
+    """A back end of a card and the host. Weights go to the card, unless `holder` picks the host for them.
 
     The host has the first layers, and so the first `host_states` of a sequence's states, and the first
     `host_kvs` of its KV caches.

@@ -20,6 +20,9 @@ from hybrid.host import home
 
 log = logging.getLogger(__name__)
 
+FILE_ARGUMENT = re.compile(r"""/(?!system)[a-z]+ +['"]?(.*)""")
+LAST_WORD = re.compile(r"(?<!\S)(\S+)\Z")
+
 
 class Completions(Completer):
     """Completes a command, a command's file name with any spaces in it, or else the last word as a path."""
@@ -31,9 +34,7 @@ class Completions(Completer):
         text = document.text_before_cursor
         if commands := list(self.commands.get_completions(document, complete_event)):
             yield from commands
-        elif name := re.match(r"""/(?!system)[a-z]+ +['"]?(.*)""", text) or re.search(
-            r"(?<!\S)(\S+)\Z", text
-        ):
+        elif name := FILE_ARGUMENT.match(text) or LAST_WORD.search(text):
             for found in PathCompleter(expanduser=True).get_completions(Document(name[1]), complete_event):
                 yield Completion(found.text + "/" * found.display_text.endswith("/"), display=found.display)
 

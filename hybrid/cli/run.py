@@ -47,11 +47,8 @@ def run(args: Namespace) -> int:
             terminal.note(timing(session, reply))
     if reply.finish_reason == "cancelled":
         raise KeyboardInterrupt
-    if (
-        request.constraint
-        and not args.json
-        and (reply.finish_reason == "length" or reply.choices[0].finished.stop)
-    ):
+    cut_off = reply.finish_reason == "length" or reply.choices[0].finished.stop
+    if request.constraint and cut_off and not args.json:
         limit = "--context-length" if filled_context(session, reply) else "--max-tokens"
         limit = limit if reply.finish_reason == "length" else "--stop"
         raise RequestError(f"{limit} cut the answer off, so it may not fit the schema")

@@ -175,7 +175,7 @@ def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) 
 def write_tower_header(
     folder: Path, tensors: dict[str, Tensor], path: Path, kind: Type | None, name: str | None
 ) -> Plan:
-    """Does for the tower what `write_header` does for the text model."""
+    """Writes and checks the tower's header, and leaves the file at full size with zero weights."""
     keys = tower_keys(folder)
     plan = tower_plan(tensors, keys["clip.vision.embedding_length"], kind)
     main = plan["mm.0"][1] if "mm.0" in plan else Type.F16
@@ -212,6 +212,7 @@ def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -
 
 
 def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> Config:
+    """Writes the file with zero weights, and returns the configuration that loading finds in it."""
     file = write_zeros(path, architecture, keys, plan)
     return gather(file, read_config(file)).config
 

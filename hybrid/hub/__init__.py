@@ -115,7 +115,7 @@ def peek(model: str, offline: bool = False) -> ModelFile:
 
 
 def peek_with_tower(model: str, settings: Settings) -> tuple[ModelFile, TowerWeights | None]:
-    """Does as `peek`, for the model and for the tower that `load` would find."""
+    """Reads the headers of the model and of the tower that `load` would find, without their weights."""
     with peeking(model, settings) as (file, tower, _):
         return file, tower
 

@@ -31,7 +31,9 @@ def find_tower(model: ModelFile, settings: Settings) -> TowerWeights | None:
     if not settings.images or not can_see(model):
         return None
     found = [
-        tower for tower in candidates(model) if not mismatch(tower, model) and not is_anothers(tower, model)
+        tower
+        for tower in candidates(model)
+        if not mismatch(tower, model) and not is_for_another_size(tower, model)
     ]
     return max(found, key=lambda tower: likeness(tower, model), default=None)
 
@@ -84,19 +86,18 @@ def mismatch(tower: TowerWeights, model: ModelFile) -> str | None:
     return None
 
 
-def is_anothers(tower: TowerWeights, model: ModelFile) -> bool:
+def is_for_another_size(tower: TowerWeights, model: ModelFile) -> bool:
     """Says whether a tower that fits the model belongs to another size of Qwen3.5."""
-    ours, theirs = (
-        {
-            size.lower()
-            for size in SIZE_LABEL.findall(f"{file.paths[0].name} {file.metadata.get('general.name')}")
-        }
-        for file in (model, tower.file)
-    )
+    ours, theirs = size_labels(model), size_labels(tower.file)
     shape = (model.metadata["general.architecture"], tower.config.output, tower.config.width)
     return tower.file is not model and (
         shape in OTHER_MODELS_TOWER or bool(ours and theirs and not ours & theirs)
     )
+
+
+def size_labels(file: ModelFile) -> set[str]:
+    """Lists the sizes, such as 4b, in a file's name and its `general.name`."""
+    return set(SIZE_LABEL.findall(f"{file.paths[0].name} {file.metadata.get('general.name')}".lower()))
 
 
 def likeness(tower: TowerWeights, model: ModelFile) -> tuple[int, ...]:

@@ -71,10 +71,8 @@ def measure(
     profile: bool = False,
 ) -> dict[str, Any]:
     """Times random tokens after `depth` others, with no cache or drafting: medians of a few rounds."""
-    total, context = (
-        depth + prompt_tokens + decode_tokens,
-        settings.context_length or weights.config.context_length,
-    )
+    total = depth + prompt_tokens + decode_tokens
+    context = settings.context_length or weights.config.context_length
     if min(prompt_tokens, decode_tokens, depth + 1) < 1 or total > context:
         raise UsageError(
             f"the bench needs at least one token of each kind, and at most {context} in all, not {total}"

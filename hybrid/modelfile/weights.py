@@ -59,9 +59,8 @@ def with_head_file(weights: Weights, file: ModelFile) -> Weights:
             raise ModelError(f"it has no head to follow {c.layers} layers")
         if "token_embd" in found:
             take(found, "token_embd", (c.vocab, c.hidden))
-        if not (
-            head := take_draft_head(found, file, c, found.get("output_norm", weights.tensors["output_norm"]))
-        ):
+        output_norm = found.get("output_norm", weights.tensors["output_norm"])
+        if not (head := take_draft_head(found, file, c, output_norm)):
             raise ModelError("it is not whole")
     except ModelError as error:
         raise ModelError(f"{file.paths[0]} does not go with {weights.file.paths[0].name}: {error}") from None

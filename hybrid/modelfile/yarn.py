@@ -33,7 +33,7 @@ class Yarn:
         return np.asarray(1 / (1 - stretched + stretched / self.factor), np.float32)
 
     def scale_queries(self, tensor: Tensor, head_size: int, rope_size: int) -> Tensor:
-        """Scales the queries' norm or projection. It takes the keys' share too, as only products count."""
+        """Scales the queries' norm or projection by `magnitude` squared, so that keys need no scaling."""
         values = tensor.floats()
         scales = np.where(np.arange(len(values)) % head_size < rope_size, self.magnitude**2, 1)
         return Tensor(tensor.name, Type.F32, np.ascontiguousarray((values.T * scales).T, "f4").view(np.uint8))

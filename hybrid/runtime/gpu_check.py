@@ -92,12 +92,8 @@ def noise(backend: Backend, width: int) -> Buffer:
 
 
 def probe_delta(runner: Runner, layer: Delta) -> Results:
-    c, backend, memory, program = (
-        runner.config,
-        runner.backend,
-        runner.sequence.memory,
-        runner.backend.program(),
-    )
+    c, backend, memory = runner.config, runner.backend, runner.sequence.memory
+    program = backend.program()
     out = backend.buffer(MAX_ROWS, c.delta_width)
     program.delta(out, noise(backend, delta_in_width(c)), layer, update=True)
     for rows in (*PREFILLS, 1):
@@ -107,12 +103,8 @@ def probe_delta(runner: Runner, layer: Delta) -> Results:
 
 
 def probe_attention(runner: Runner, layer: Attention) -> Results:
-    c, backend, memory, program = (
-        runner.config,
-        runner.backend,
-        runner.sequence.memory,
-        runner.backend.program(),
-    )
+    c, backend, memory = runner.config, runner.backend, runner.sequence.memory
+    program = backend.program()
     x, out = noise(backend, c.q_width + 2 * c.kv_width), backend.buffer(MAX_ROWS, c.heads * c.head_size)
     program.append_kv(x, layer)
     program.attend(out, x, layer)
@@ -133,7 +125,7 @@ def probe_mixers(runner: Runner) -> Results:
 
 
 def probe_model(runner: Runner) -> Results:
-    """Only the last row has logits, so the others show through what they leave in the sequence."""
+    """Yields the whole model's logits, then its states and KV, which show the rows that have no logits."""
     for rows in (PREFILLS[0], sum(PREFILLS[1:]), 1):
         yield f"logits in {'prefill' if rows > 1 else 'decoding'}", runner.extend(some_tokens(runner, rows))
     snapshot = runner.snapshot()

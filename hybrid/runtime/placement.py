@@ -26,9 +26,7 @@ log = logging.getLogger("hybrid.gpu")
 
 CONTEXT_STEP = 32_768  # tokens that the card has room for without `--context-length`, and more at each move
 DRIVER_BYTES = 384 << 20  # CUDA's own context
-SPARE_BYTES = (
-    384 << 20
-)  # compiled kernels, graphs, the allocator's rounding, and data being repacked or copied
+SPARE_BYTES = 384 << 20  # compiled kernels, graphs, the allocator's rounding, and data in transit
 OVERHEAD = DRIVER_BYTES + SPARE_BYTES
 SMALL_BYTES = 64 << 10  # for each layer: its table of pages, frequencies and the like
 
@@ -66,7 +64,10 @@ class Placement:
         return self.gpu_layers, self.cpu_experts, self.gpu_tower
 
     def on_card(self, name: str) -> bool:
-        """Places a tensor, or with `blk.N.`, a layer's state. Only one row of a table is read for a token."""
+        """Says whether a tensor, or with `blk.N.` a layer's state, is on the card.
+
+        An embedding table stays on the host unless it is the output head too, as a token reads only one row.
+        """
         if not self.gpu_layers or name.endswith("embed_tokens"):
             return False
         if not name.startswith("blk."):
@@ -157,9 +158,7 @@ def other_bytes(weights: Weights, settings: Settings, mtp: bool, p: Placement) -
     c = replace(weights.config, recurrent=weights.config.recurrent[p.cpu_layers :])
     layout = snapshot_layout(c, "cuda", settings.kv_type, mtp)
     size = settings.parallel * (layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context))
-    size += (
-        4 * VERIFY_ROWS * (c.vocab + sum(c.recurrent) * delta_in_width(c))
-    )  # logits, and what a commit replays
+    size += 4 * VERIFY_ROWS * (c.vocab + sum(c.recurrent) * delta_in_width(c))  # logits, and the replay log
     if mtp:  # the draft head's short vocabulary, with one script besides ASCII
         head = weights.tensors.get("output") or weights.tensors["token_embd"]
         size += (packed_bytes(head) // c.vocab + 4) * min(c.vocab, COMMON_END + CORE_LAST + SCRIPT_FIRST)

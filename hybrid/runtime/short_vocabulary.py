@@ -59,9 +59,8 @@ def token_scripts(token_texts: list[str]) -> Ids:
     stored = {ord(character): byte for byte, character in bytes_to_unicode().items() if byte}
     to_byte = np.array([stored.get(point, ord("?")) for point in range(max(stored) + 2)], np.uint8)
     raw = to_byte.take(code_points("".join(f"{text}?" for text in token_texts)), mode="clip")
-    raw[np.cumsum(np.fromiter(map(len, token_texts), np.intp) + 1) - 1] = (
-        0  # the only zeros: each token's end
-    )
+    ends = np.cumsum(np.fromiter(map(len, token_texts), np.intp) + 1) - 1
+    raw[ends] = 0  # the only zeros
     points = code_points(raw.tobytes().decode(errors="replace"))
 
     counts = np.bincount(points)

@@ -24,9 +24,8 @@ from hybrid.text.tools import Tools, is_constrained
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_SCHEMA_CHARACTERS = (
-    262_144  # of a constraint, or of the schemas of all constrained tools, less their annotations
-)
+# Of a constraint, or of the schemas of all constrained tools, less their annotations.
+MAX_SCHEMA_CHARACTERS = 262_144
 TRIAL_STEPS = 4
 # Text to a grammar, even in a file that calls them control tokens.
 CALL_TAGS = ("<tool_call>", "</tool_call>")

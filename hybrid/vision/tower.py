@@ -79,11 +79,8 @@ def working_bytes(c: TowerConfig, tokens: int) -> int:
 class Block:
     def __init__(self, load: Loader) -> None:
         self.ln1, self.ln2 = load.norm("ln1"), load.norm("ln2")
-        self.q, self.kv, self.out = (
-            load.linear("attn_q"),
-            load.linear("attn_k", "attn_v"),
-            load.linear("attn_out"),
-        )
+        self.q, self.kv = load.linear("attn_q"), load.linear("attn_k", "attn_v")
+        self.out = load.linear("attn_out")
         self.up, self.down = load.linear("ffn_up"), load.linear("ffn_down")
 
     def store_kv(self, ops: Vision, b: Buffers, piece: slice) -> None:

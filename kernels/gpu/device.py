@@ -33,7 +33,10 @@ def blocks(size: int, block: int) -> int:
 
 
 class Device:
-    """The interpreter's device. `upload`, `send`, `launch` and `capture` must run inside `active()`."""
+    """Memory and launches under Triton's interpreter, and the base class of `Card`.
+
+    `upload`, `send`, `launch` and `capture` must run inside `active()`.
+    """
 
     name, detail, on_gpu = "triton-interpreter", "Triton's interpreter", False
     where = torch.device("cpu")
@@ -91,9 +94,8 @@ class Device:
 
     def gather(self, tensors: Iterable[torch.Tensor], out: NDArray[Any]) -> None:
         """Copies tensors end to end into `out`. Joined on the card, they cross in a few pinned copies."""
-        if (
-            not self._owned
-        ):  # the disk cache's thread may come after a fallback, and must not read freed memory
+        # The disk cache's thread may come after a fallback, and must not read freed memory.
+        if not self._owned:
             raise BackendError("back end cuda has been closed")
         flat, batch = torch.from_numpy(out.reshape(-1)), list[torch.Tensor]()
         with self.active():

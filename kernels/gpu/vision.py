@@ -72,7 +72,7 @@ def rotate(x: Buffer, rope: Buffer) -> Buffer:
 
 
 class GpuVision:
-    """Weights belong to the device until it closes. A picture's buffers go with their last reference."""
+    """The tower's operations on a device. Weights last until it closes; buffers, while they are used."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
