@@ -87,8 +87,8 @@ def check_settings(settings: Settings) -> None:
             listed = ", ".join(str(choice) for choice in choices if choice is not None)
             raise UsageError(f"{flag(name)} is {value!a:.40}; it must be one of {listed}")
     for name, allowed in SETTING_RANGES.items():
-        value = getattr(settings, name)
-        if (value is not None or name in ("device", "image_tokens")) and (wrong := fault(value, allowed)):
+        value, optional = getattr(settings, name), getattr(Settings, name) is None
+        if not (optional and value is None) and (wrong := fault(value, allowed)):
             raise UsageError(f"{flag(name)} {wrong}")
     if not isinstance(settings.chat_template, str | None):
         raise UsageError("chat_template must be the template's source, as a string")

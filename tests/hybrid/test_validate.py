@@ -19,6 +19,7 @@ from hybrid.validate import SAMPLING_RANGES, check_request
         ({"kv_type": "q4_0"}, "--kv-type"),
         ({"cache_ram": "1G"}, "--cache-ram"),
         ({"device": None}, "--device"),
+        ({"parallel": None}, "--parallel"),
         ({"draft": ""}, "--draft"),
         ({"draft_max": 32}, "limit of 31"),
         ({"draft_backend": "cpu"}, "--draft-backend is for a draft model"),
