@@ -68,7 +68,7 @@ def planned_placement(weights: Weights, settings: Settings, tower_bytes: int) ->
     if not (allows_card(settings) if settings.gpu_memory else wants_card(settings)):
         warn_of_gpu_settings(settings)
         return Placement.on_host(c)
-    mtp = c.mtp and settings.draft in ("auto", "mtp") and settings.draft_max != 0
+    mtp = footprint.uses_mtp(c, settings)
     try:
         room = settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
         return place(weights, settings, Needs(first_context(c, settings), mtp, tower_bytes), room)

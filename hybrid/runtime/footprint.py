@@ -67,9 +67,13 @@ def state_bytes(c: Config) -> int:
     return snapshot_layout(c, "cpu", Settings.kv_type, mtp=False).state_bytes
 
 
+def uses_mtp(c: Config, settings: Settings) -> bool:
+    """Says whether the model's MTP head will draft, and so needs memory."""
+    return c.mtp and settings.draft in ("auto", "mtp") and settings.draft_max != 0
+
+
 def kv_bytes_per_token(c: Config, settings: Settings) -> int:
-    mtp = c.mtp and settings.draft in ("auto", "mtp")
-    return snapshot_layout(c, settings.backend, settings.kv_type, mtp).kv_bytes
+    return snapshot_layout(c, settings.backend, settings.kv_type, uses_mtp(c, settings)).kv_bytes
 
 
 def buffer_bytes(c: Config) -> int:

@@ -102,6 +102,13 @@ def test_a_plan_says_what_it_leaves_out(hybrid, flag, word):
     assert word in hybrid("serve", "plan", "demo", flag).err and not hybrid("serve", "plan", "demo").err
 
 
+def test_a_plan_counts_the_draft_heads_kv_only_if_the_head_drafts(hybrid):
+    def kv(*flags):
+        return json.loads(hybrid("serve", "plan", "demo", "--json", *flags).out)["kv"]
+
+    assert kv() > kv("--draft", "off") == kv("--draft-max", "0")
+
+
 @needs_posix("FIFOs")
 def test_convert_destroys_no_pipe_and_no_link(hybrid, tmp_path):
     folder = models.build(tmp_path / "tiny").folder
