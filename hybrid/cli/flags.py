@@ -109,7 +109,6 @@ def session(parser: ArgumentParser) -> None:
     add("--tool-format", choices=("auto", *TOOL_FORMATS), help="how the model writes tool calls")
     add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
     add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
-    add("--parallel", type=int, metavar="N", help="requests that advance together (default: 1)")
     add = parser.add_argument_group("speculative decoding").add_argument
     add(
         "--draft",
@@ -119,6 +118,11 @@ def session(parser: ArgumentParser) -> None:
     add("--draft-max", type=int, metavar="N", help="the most tokens in one draft")
     add("--draft-backend", choices=BACKENDS, help="the back end of a draft model")
     add("--draft-device", type=int, metavar="N", help="the GPU of a draft model")
+
+
+def parallel(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--parallel", type=int, metavar="N", help="requests that advance together (default: 1)")
 
 
 def reply(parser: ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from hybrid.cli import flags
-from hybrid.cli.flags import as_json, backend, model, offline, reply, session
+from hybrid.cli.flags import as_json, backend, model, offline, parallel, reply, session
 from hybrid.errors import UsageError
 from hybrid.serve.options import ServeOptions
 from hybrid.version import __version__
@@ -127,10 +127,10 @@ VERBS = {
     "serve": Verb(
         "server.serve",
         "serve the APIs and the chat page; also `serve run`",
-        (served, offline, serve, reply, session),
+        (served, offline, parallel, serve, reply, session),
     ),
     "serve plan": Verb(
-        "models.plan", "show the memory that a model needs", (model, as_json, offline, session)
+        "models.plan", "show the memory that a model needs", (model, as_json, offline, parallel, session)
     ),
     "ps": Verb("ps.ps", "list the models that a running server has loaded", (ps, as_json)),
     "pull": Verb("models.pull", "download a model, and print its path", (model, offline, flags.no_images)),

@@ -109,6 +109,13 @@ def test_a_plan_counts_the_draft_heads_kv_only_if_the_head_drafts(hybrid):
     assert kv() > kv("--draft", "off") == kv("--draft-max", "0")
 
 
+@pytest.mark.parametrize("verb", ["run", "chat"])
+def test_a_verb_that_makes_one_request_at_a_time_refuses_parallel(hybrid, verb):
+    refusal = hybrid(verb, "demo", "--parallel=2")
+    assert refusal.code == 2 and "--parallel" in refusal.err
+    assert json.loads(hybrid("serve", "plan", "demo", "--json", "--parallel=2").out)["sequences"] == 2
+
+
 @needs_posix("FIFOs")
 def test_convert_destroys_no_pipe_and_no_link(hybrid, tmp_path):
     folder = models.build(tmp_path / "tiny").folder
