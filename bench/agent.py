@@ -28,7 +28,7 @@ import psutil
 
 import hybrid
 from bench.peers import Server, hybrid_server, llama_server
-from bench.turns import race
+from bench.race import race
 from hybrid.host import default_threads
 from hybrid.modelfile.weights import load_weights
 from hybrid.text.tokenizer import Tokenizer

@@ -99,11 +99,11 @@ def main(requests: int) -> bool:
         loads = (folder / "log").read_text().count(" is ready on ")
     quarter = requests // 4
     early, late = statistics.median(memory[quarter : 2 * quarter]), statistics.median(memory[-quarter:])
+    flat = late <= early * (1 + GROWTH)
     targets = {
         f"{equal} of {requests} replies equal their solo runs": equal == requests,
         f"two models stay loaded under {limit // MIB} MiB, over {loads} loads": set(loaded[1:]) == {2},
-        f"flat memory: {early:.0f} MiB, then {late:.0f} MiB, at most {max(memory):.0f}": late
-        <= early * (1 + GROWTH),
+        f"flat memory: {early:.0f} MiB, then {late:.0f} MiB, at most {max(memory):.0f}": flat,
     }
     for target, met in targets.items():
         print("met   " if met else "MISSED", target)

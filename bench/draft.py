@@ -12,19 +12,18 @@ import argparse
 import random
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import hybrid
-from bench.turns import race
+from bench.race import race
 from hybrid import hub
 from hybrid.convert import convert
+from hybrid.measure.speed import timed
 from hybrid.modelfile.weights import load_weights
 from hybrid.reply import fold
 from hybrid.request import Request
@@ -79,10 +78,8 @@ def compare(
             plain, reply = (fold(lap.events) for lap in laps)
             if on.backend == "cpu" and reply.token_ids != plain.token_ids:
                 raise SystemExit("drafting changed the reply")
-            drafted, rates = (
-                reply.choices[0].finished,
-                [(lap.written - 1) / lap.decode_seconds for lap in laps],
-            )
+            drafted = reply.choices[0].finished
+            rates = [(lap.written - 1) / lap.decode_seconds for lap in laps]
             ratios.append(rates[1] / rates[0])
             print(
                 f"{drafted.completion_tokens} tokens: {rates[0]:.1f} tokens/s off, {rates[1]:.1f} on; "
@@ -95,7 +92,7 @@ def compare(
 
 def copy(args: argparse.Namespace) -> None:
     def ask(session: hybrid.Session, turn: int) -> Events:
-        # As raw ids, so that one session is not reading ahead while the other is timed.
+        # As raw ids, so that one session is not prefilling ahead while the other is timed.
         prompt = session.prepare(Request(messages=EDIT, thinking=False)).prompt.tokens
         return session.generate(prompt, temperature=0, max_tokens=args.tokens, stop="```", stream=True)
 
@@ -154,19 +151,13 @@ def simulate(args: argparse.Namespace) -> None:
 def verify(args: argparse.Namespace) -> None:
     weights = load_weights(hub.resolve(args.model, False))
     with closing(FallbackRunner(weights, Settings(backend=args.backend, threads=args.threads))) as runner:
-
-        def seconds(work: Callable[[], object]) -> float:
-            start = time.perf_counter()
-            work()
-            return time.perf_counter() - start
-
         print(f"{args.model} on {runner.backend.name} ({runner.backend.detail})")
         runner.extend(list(range(128)))
         for rows in (2, 4, 8, 16):
             steps, ratios, tokens = [], [], list(range(rows))
             for _ in range(3 * args.rounds):
-                steps.append(seconds(partial(runner.extend, [1])))
-                both = seconds(partial(runner.verify, tokens)) + seconds(partial(runner.commit, rows))
+                steps.append(timed(runner.extend, [1]))
+                both = timed(runner.verify, tokens) + timed(runner.commit, rows)
                 ratios.append(both / steps[-1])
             print(
                 f"verifying and committing {rows:2} tokens: {statistics.median(ratios):.2f} single steps "

@@ -50,9 +50,8 @@ def messages(locale: str) -> str:
     for path in sorted(Path("/usr/share/locale", locale).glob("LC_MESSAGES/*.mo")):
         if not path.name.startswith("iso_"):  # lists of names
             with path.open("rb") as file, contextlib.suppress(UnicodeError, IndexError):  # a faulty header
-                found += [text for key, text in gettext.GNUTranslations(file)._catalog.items() if key][
-                    :MESSAGES
-                ]
+                texts = [text for key, text in gettext.GNUTranslations(file)._catalog.items() if key]
+                found += texts[:MESSAGES]
     return "\n".join(found)
 
 

@@ -1,4 +1,4 @@
-"""The one command for a real card: the GPU tests, then the benchmark. It needs no network.
+"""Runs the GPU tests and then the benchmark on a real card. It needs no network.
 
     python -m bench.gpu [--model FILE] [--skip-tests]
 
@@ -48,7 +48,7 @@ PEERS = {
 
 
 def seconds(work: Callable[[], object], rounds: int = 5, repeats: int = 10) -> float:
-    """On the current stream, launches included."""
+    """Times one call on the current stream, launches included."""
     work()
     times = []
     for _ in range(rounds):
@@ -63,13 +63,13 @@ def seconds(work: Callable[[], object], rounds: int = 5, repeats: int = 10) -> f
 
 
 def read_bandwidth(device: Device) -> float:
-    """Bytes a second."""
+    """Measures how many bytes a second the card reads."""
     data = torch.ones(PROBE_BYTES // 4, device=device.where)
     return data.nbytes / seconds(data.sum)
 
 
 def our_scan(device: Device) -> Callable[[], None]:
-    """All of the layer but its projections: the peers leave out the conv, the gates and the norm."""
+    """Prepares our DeltaNet layer without its projections. The peers also leave out conv, gates and norm."""
     backend, channels = GpuBackend(device), (2 * KEY_HEADS + HEADS) * SIZE
 
     def random(*shape: int) -> torch.Tensor:
@@ -83,7 +83,7 @@ def our_scan(device: Device) -> Callable[[], None]:
 
 
 def peer_scan(device: Device, module: str, name: str) -> Callable[[], object]:
-    """In bfloat16, as the peers are used."""
+    """Prepares a peer's scan in bfloat16, which is how the peers are used."""
     function = getattr(importlib.import_module(module), name)
     if module.startswith("transformers"):
         function = inspect.unwrap(function)  # its own code, not a kernel that it found elsewhere
@@ -176,7 +176,7 @@ def succeeds(*arguments: str | Path) -> bool:
 
 
 def tests_pass() -> bool:
-    """Side by side where possible, as most of their time goes on compiling. Each holds card memory."""
+    """Runs the GPU tests side by side, since they mostly compile; at most 8, as each holds card memory."""
     spread = ["--numprocesses=auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     return succeeds("-m", "pytest", *spread, "-m", "", *sorted(ROOT.glob("tests/**/test_gpu*.py")))
 

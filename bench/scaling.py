@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from bench.peers import hybrid_server, resident
 from hybrid.host import default_threads
@@ -29,17 +30,15 @@ def length(weights: Weights, settings: Settings, total: int) -> None:
     runner.extend([0] * runner.backend.max_rows)  # touches the buffers
     runner.reset()
     before, costs = resident(os.getpid()), []
-    print("  tokens  ms to read one  ms to decode one  MB grown  MB of KV")
+    print("  tokens  ms to prefill one  ms to decode one  MB grown  MB of KV")
     for _ in range(STAGES):
         tokens = rng.integers(weights.config.vocab, size=stage).tolist()
         costs.append(timed(runner.advance, tokens[:-STEPS]) * 1000 / (stage - STEPS))
         step = np.median([timed(runner.extend, [token]) for token in tokens[-STEPS:]]) * 1000
-        grown, kv = (
-            resident(os.getpid()) - before,
-            len(runner.tokens) * kv_bytes_per_token(weights.config, settings),
-        )
+        grown = resident(os.getpid()) - before
+        kv = len(runner.tokens) * kv_bytes_per_token(weights.config, settings)
         print(
-            f"{len(runner.tokens):8}{costs[-1]:16.2f}{step:18.1f}{grown / 1e6:10.0f}{kv / 1e6:10.0f}",
+            f"{len(runner.tokens):8}{costs[-1]:19.2f}{step:18.1f}{grown / 1e6:10.0f}{kv / 1e6:10.0f}",
             flush=True,
         )
     middles = (np.arange(STAGES) + 0.5) * stage
@@ -68,11 +67,13 @@ def idle(model: Path) -> None:
     with hybrid_server(model) as server:
         server.client.post("/v1/completions", json={"prompt": "hello", "max_tokens": 8}).raise_for_status()
         time.sleep(3)
-        stat = Path(f"/proc/{server.process.pid}/stat")
-        before = sum(map(int, stat.read_text().rpartition(")")[2].split()[11:13]))
+        process = psutil.Process(server.process.pid)
+        before = process.cpu_times()
         time.sleep(IDLE_SECONDS)
-        ticks = sum(map(int, stat.read_text().rpartition(")")[2].split()[11:13])) - before
-    print(f"idle for {IDLE_SECONDS} s: {ticks / os.sysconf('SC_CLK_TCK'):.2f} s of CPU")
+        after = process.cpu_times()
+    print(
+        f"idle for {IDLE_SECONDS} s: {after.user + after.system - before.user - before.system:.2f} s of CPU"
+    )
 
 
 if __name__ == "__main__":

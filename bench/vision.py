@@ -1,7 +1,7 @@
 """Times the first token about a new picture, beside llama-server's, and the vision tower's time and memory.
 
     python -m bench.shape_model 0.8b model.gguf && python -m bench.shape_mmproj 0.8b mmproj.gguf
-    python -m bench.vision reply model.gguf mmproj.gguf --llama-cpp FOLDER
+    python -m bench.vision reply model.gguf mmproj.gguf --llama FOLDER
     python -m bench.vision tower mmproj.gguf
 
 `reply` fails if hybrid is less than 2.5 times as fast, and `tower` if memory grows faster than the patches.
@@ -51,7 +51,7 @@ def first_token(server: Server, picture: bytes) -> tuple[float, int]:
 
 
 def median_seconds(name: str, server: Server, rounds: int) -> float:
-    """Each round has a new picture. The first includes loading hybrid's tower."""
+    """Times the first token about a new picture in each round. The first includes loading our tower."""
     times, tokens = zip(*(first_token(server, photo(seed)) for seed in range(rounds)), strict=True)
     print(f"{name:<13}{tokens[0]} prompt tokens: {', '.join(f'{each:.2f}' for each in times)} s", flush=True)
     return statistics.median(times)
@@ -61,7 +61,7 @@ def reply(args: argparse.Namespace) -> bool:
     flags = ("--mmproj", str(args.mmproj), "--threads", str(args.threads))
     with hybrid_server(args.model, *flags, "--no-gpu", "--cache-disk", "0") as server:
         ours = median_seconds("hybrid", server, args.rounds)
-    with llama_server(args.llama_cpp, args.model, *flags, "--ctx-size", "4096", "-ngl", "0") as server:
+    with llama_server(args.llama, args.model, *flags, "--ctx-size", "4096", "-ngl", "0") as server:
         theirs = median_seconds("llama-server", server, args.rounds)
     print(f"{theirs / ours:.2f} times as fast; the target is {TARGET}")
     return theirs / ours >= TARGET
@@ -96,7 +96,7 @@ def main() -> None:
         verb.set_defaults(run=run)
         if run is reply:
             verb.add_argument("model", type=Path)
-            verb.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama-server")
+            verb.add_argument("--llama", type=Path, required=True, help="the folder of llama-server")
             verb.add_argument("--rounds", type=int, default=3)
         else:
             verb.add_argument(

@@ -102,16 +102,8 @@ def one_offs(args: argparse.Namespace, author: Author) -> None:
 
 
 def limit(args: argparse.Namespace, author: Author) -> None:
-    serve = [
-        "sh",
-        "-c",
-        f'ulimit -d {LIMIT // 1024}; exec "$@"',
-        "sh",
-        sys.executable,
-        "-m",
-        "hybrid",
-        "serve",
-    ]
+    limited = ["sh", "-c", f'ulimit -d {LIMIT // 1024}; exec "$@"', "sh"]
+    serve = [*limited, sys.executable, "-m", "hybrid", "serve"]
     flags = [str(args.model), "--threads", str(args.threads)]
     chat, peak = [author.message("user", FIRST_TURN)], 0
     with tempfile.TemporaryDirectory() as home:

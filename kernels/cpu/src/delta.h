@@ -1,7 +1,7 @@
 // Gated DeltaNet. One task is one value head: conv, norms, scan and gate, a chunk of rows at a time.
 //
 // A state's columns never mix, so a strip of them stays in the L1 cache for a whole chunk. The scan is the
-// plain recurrence, with no algebra across rows: that is what makes its bits independent of the chunking.
+// plain recurrence, with no algebra across rows: that is what makes any chunking bit-identical.
 #pragma once
 
 enum { CHUNK = 32, USUAL_TAPS = 4, STRIP_VECTORS = STRIP / LANES };
