@@ -122,7 +122,9 @@ class Verb(NamedTuple):
 
 
 VERBS = {
-    "run": Verb("run.run", "answer one prompt", (model, run, screen, as_json, offline, reply, session)),
+    "run": Verb(
+        "run.run", "answer one prompt", (model, run, screen, as_json, offline, parallel, reply, session)
+    ),
     "chat": Verb("chat.chat", "hold a conversation", (chat, screen, offline, reply, session)),
     "serve": Verb(
         "server.serve",

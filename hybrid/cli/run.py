@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+import threading
 from argparse import Namespace
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -15,10 +16,11 @@ from hybrid import host
 from hybrid.cli import flags, terminal
 from hybrid.cli.chat import chat
 from hybrid.cli.files import is_folder, read_folder, read_json, read_lines
+from hybrid.cli.in_order import answer_in_order
 from hybrid.cli.pictures import read_input, read_picture
 from hybrid.cli.stream import ask, filled_context, rate, timing
 from hybrid.errors import RequestError, UsageError
-from hybrid.reply import Reply
+from hybrid.reply import Reply, fold
 from hybrid.request import Constraint, Json, Request
 from hybrid.session import Session
 from hybrid.validate import flag
@@ -27,6 +29,8 @@ PIPE_WAIT = 5  # seconds
 
 
 def run(args: Namespace) -> int:
+    if args.parallel not in (None, 1) and not args.each_line:
+        raise UsageError("--parallel needs --each-line: without it, run makes one request at a time")
     for_one_prompt = (args.question, args.flagged_question, args.input, args.image, args.json_schema)
     scripted = args.raw or args.json or args.each_line
     if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not scripted:
@@ -58,19 +62,35 @@ def run(args: Namespace) -> int:
 def answer_each(args: Namespace, session: Session, request: Request, lines: Iterator[str]) -> int:
     """Prints an object for each line that is not blank. It goes on after a refusal, and returns its code."""
     code, questions, pictures = 0, questions_of(args), [*map(read_picture, args.image or ())]
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        result: dict[str, Any] = {"line": number, "input": (line := line.removesuffix("\n"))}
+    numbered = ((number, line.removesuffix("\n")) for number, line in enumerate(lines, 1) if line.strip())
+
+    def answer(item: tuple[int, str], cancel: threading.Event | None = None) -> dict[str, Any]:
+        nonlocal code
+        result = {"line": item[0], "input": item[1]}
         try:
-            reply = ask(session, with_prompt(args, request, [*pictures, line, *questions]), quiet=True)
-            result |= summary(args.model, session, reply)
+            asked = with_prompt(args, request, [*pictures, item[1], *questions])
+            reply = (
+                fold(session.events(session.prepare(asked), cancel))
+                if cancel
+                else ask(session, asked, quiet=True)
+            )
+            return result | summary(args.model, session, reply)
         except RequestError as error:
-            terminal.complain(f"line {number}: {error}")
-            result["error"], code = str(error), error.exit_code
+            code = error.exit_code
+            return result | {"error": str(error)}
+
+    def show(result: dict[str, Any]) -> None:
+        if "error" in result:
+            terminal.complain(f"line {result['line']}: {result['error']}")
         terminal.say(json.dumps(result))
         if result.get("finish_reason") == "cancelled":
             raise KeyboardInterrupt
+
+    if session.settings.parallel > 1:
+        answer_in_order(numbered, answer, show, session.settings.parallel)
+    else:
+        for item in numbered:
+            show(answer(item))
     return code
 
 

@@ -3,18 +3,24 @@
 import json
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 
 from hybrid import hub
+from hybrid.cli.in_order import answer_in_order
 from hybrid.cli.parser import parse
+from hybrid.session import Session
 from tests.hybrid.hub.test_ollama import Store
+from tests.serve.servers import PATIENCE, until
 
 
-def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(hybrid):
+@pytest.mark.parametrize("places", [1, 3])
+def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(hybrid, places):
     flags = ["--temperature", 0, "-n", 8, "--context-length", 128]
-    result = hybrid("run", "demo", "Why?", "--each-line", *flags, stdin="Hello\n\n" + "x " * 400 + "\r\nBye")
+    lines = "Hello\n\n" + "x " * 400 + "\r\nBye"
+    result = hybrid("run", "demo", "Why?", "--each-line", "--parallel", places, *flags, stdin=lines)
     first, long, last = map(json.loads, result.out.splitlines())
     assert result.code == 5 and "context length" in long["error"]
     assert [(each["line"], each["input"]) for each in (first, last)] == [(1, "Hello"), (4, "Bye")]
@@ -22,6 +28,34 @@ def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(
         last["tokens"]
         == json.loads(hybrid("run", "demo", "Why?", "--json", *flags, stdin="Bye").out)["tokens"]
     )
+
+
+def test_lines_use_every_place_and_those_before_a_missing_file_are_answered(hybrid, monkeypatch):
+    together, events = threading.Barrier(3, timeout=PATIENCE), Session.events
+    monkeypatch.setattr(Session, "events", lambda *arguments: (together.wait(), events(*arguments))[1])
+    Path("lines").write_text("\n".join("abcdef"))
+    result = hybrid("run", "demo", "--each-line", "--parallel", 3, "-n", 4, "-i", "lines", "-i", "missing")
+    assert [json.loads(line)["input"] for line in result.out.splitlines()] == [*"abcdef"]
+    assert result.code and "there is no file missing" in result.err
+
+
+def test_an_answer_is_shown_before_the_next_line_comes_and_ctrl_c_cancels_the_rest():
+    shown, cancelled = [], []
+
+    def lines():
+        yield "quick"
+        until(lambda: shown)
+        yield "endless"
+        raise KeyboardInterrupt
+
+    def answer(line, cancel):
+        if line == "endless":
+            cancelled.append(cancel.wait(PATIENCE))
+        return line
+
+    with pytest.raises(KeyboardInterrupt):
+        answer_in_order(lines(), answer, shown.append, 2)
+    assert shown[0] == "quick" and cancelled == [True]
 
 
 def test_a_constrained_answer_that_is_cut_off_fails_unless_json_says_so(hybrid):
