@@ -341,7 +341,9 @@ class Session:
     def _inherit(self) -> None:
         """Gives the engine up in a forked child, if it was in use: its locks would never be released."""
         self._reloading = threading.Lock()
-        if isinstance(self._state, Loaded) and (self._forking_busy or self.busy or self.on_gpu):
+        if isinstance(self._state, Loaded) and (
+            self._forking_busy or self._engine.mutex.in_use or self.on_gpu
+        ):
             self._engine.mutex.disown()
             self._dropped.detach()
             atexit.unregister(self._engine.close)

@@ -7,7 +7,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from hybrid.engine.room import REPLY_TOKENS
+from hybrid import host
+from hybrid.engine.room import MARGIN, REPLY_TOKENS
 from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError, RequestError
 from hybrid.request import Constraint, Request
 from hybrid.serve.budget import Budget
@@ -123,6 +124,7 @@ class Worker:
         job.cancel.set()
         with self.changed, contextlib.suppress(ValueError):
             self.waiting.remove(job)
+            self.changed.notify()  # those behind it may be able to start
 
     def drain(self) -> None:
         """Takes no more jobs. `run` returns when those already taken are done."""
@@ -207,7 +209,10 @@ class Worker:
         job = next((job for job in self.running if job.has_more), None) or next(iter(self.waiting), None)
         if not job or any(each.session is not job.session for each in self.running):
             return None
-        if sum(each.unfinished for each in self.running) >= job.session.settings.parallel:
+        if (prompts := sum(each.unfinished for each in self.running)) >= job.session.settings.parallel:
+            return None
+        if prompts and host.available() < MARGIN:  # its thread's stack would come out of the others' memory
+            log.warning("memory is short, so a request waits for one of the %d that have begun", prompts)
             return None
         if not self.running:
             self.progressed = time.monotonic()
@@ -224,7 +229,8 @@ class Worker:
                     tokens = sum(max(map(length, each.prompts), default=0) for each in self.running)
                     pictures = any(each.prompt.pictures for each in job.prompts)
                     self.residency.admit(job.model, job.session, tokens, pictures)
-                    self.progressed = time.monotonic()
+                    if len(self.running) == 1:  # loading is no stall, but an arrival ends none
+                        self.progressed = time.monotonic()
                 job.model.requests += bool(job.prompts)
             if job.has_more:
                 reading = (self.read, job, job.begun)
@@ -240,7 +246,8 @@ class Worker:
                 contextlib.closing(job.session.events(job.prompts[index], job.cancel)) as events,
             ):
                 for event in events:
-                    self.progressed = time.monotonic()
+                    if not job.cancel.is_set():  # giving up the wait for a place is no progress
+                        self.progressed = time.monotonic()
                     job.report(index, event)
             job.report(index, None)
         finally:

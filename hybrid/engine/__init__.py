@@ -1,1 +1,1 @@
-"""Serves one request at a time under the mutex: prefill, then decoding."""
+"""Runs requests a step at a time, under the mutex: prefill, then decoding."""

@@ -77,7 +77,10 @@ class Batcher:
         scored = [chunk for chunk in chunks if not chunk.decodes and chunk.output == "all"]
         seconds = SHARED_SECONDS if replies else ALONE_SECONDS if urgent else IDLE_SECONDS
         taken = sum(len(chunk.rows) for chunk in replies)
-        share(prompts, min(self._chunking.rows(seconds), self._runner.backend.max_rows - taken))
+        # A short prompt's first token should not wait for a long chunk of another prompt.
+        shortest = min((len(chunk.rows) for chunk in prompts), default=0)
+        enough = max(self._chunking.rows(SHARED_SECONDS), shortest * len(prompts))
+        share(prompts, min(self._chunking.rows(seconds), enough, self._runner.backend.max_rows - taken))
         share(scored, VERIFY_ROWS - taken)
         if self.takes_turns:
             yield from ([chunk] for chunk in (*replies, *prompts, *scored))

@@ -5,6 +5,7 @@ which advances every running request. A reader may also stop reading without clo
 that has been abandoned loses its place to one that waits.
 """
 
+import signal
 import threading
 import time
 import traceback
@@ -61,6 +62,24 @@ class Turn:
         )
 
 
+@contextmanager
+def deferring_interrupt() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. It is for the main thread's request, and must end no other."""
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        handler := signal.getsignal(signal.SIGINT)
+    ):
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
 class Mutex:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._changed = scheduler, threading.Condition()
@@ -73,6 +92,11 @@ class Mutex:
     def held(self) -> bool:
         return self._scheduler.busy and not self.disowned
 
+    @property
+    def in_use(self) -> bool:
+        """Whether any request has a reader, which may be about to run a step."""
+        return bool(self._waiting or self._admitted)
+
     def hold(self, task: Task) -> Generator[Event, None, None]:
         """Yields the task's events, then its forks'. If cancelled while it waits, it never runs."""
         turn = Turn(task)
@@ -84,8 +108,7 @@ class Mutex:
                     yield event
                     if isinstance(event, Finished) and event.reason == "cancelled":
                         return
-                if not each.done:
-                    self._leave(turn)
+                if not each.started:
                     yield from [Started(len(task.prepared.prompt.tokens), 0)] * (each is task)
                     yield Finished("cancelled")
                     return
@@ -115,7 +138,7 @@ class Mutex:
     def _next(self, turn: Turn, task: Task) -> Event | None:
         """Returns a task's next event, running steps if no other thread is. None follows the last.
 
-        None also comes at once for a task that is cancelled while it has no place.
+        None also comes at once for a task that is cancelled while it has no place, and it then gets none.
         """
         turn.thread, turn.paused = threading.current_thread(), None
         while True:
@@ -132,10 +155,13 @@ class Mutex:
                     if not self._owner:
                         self._admit(turn)
                     if task.cancel.is_set() and not task.started:
+                        self._leave(turn)
                         return None
                     if self._owner or not self._may_step(turn):
                         self._changed.wait(POLL_SECONDS)
                         continue
+                    if any(each is not turn for each in self._admitted):  # the step does others' work too
+                        stepping.enter_context(deferring_interrupt())
                     stepping.enter_context(self._owning())
                 self._scheduler.step()
 
@@ -151,7 +177,7 @@ class Mutex:
         """Gives free places to the requests that have waited longest, and an abandoned one's if need be."""
         while True:
             with self._owning(notify=False):
-                for _ in range(self._scheduler.admit([turn.task for turn in self._waiting])):
+                for _ in self._scheduler.admit([turn.task for turn in self._waiting]):
                     self._admitted.append(self._waiting.popleft())
                     self._changed.notify_all()
                 if asking.task.started:

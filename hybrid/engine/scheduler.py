@@ -8,12 +8,12 @@ report  each task turns what it sampled into events
 
 import logging
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
 from hybrid.engine.ahead import History, ReadAhead
-from hybrid.engine.batch import Batcher, Chunk, Work
+from hybrid.engine.batch import SHARED_SECONDS, Batcher, Chunk, Work
 from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.draft import Drafting
 from hybrid.engine.prefill import Prefiller
@@ -39,6 +39,7 @@ class Running:
     place: Place
     work: Work[None]
     length: int  # the tokens for which memory has been found
+    begun: bool = False  # whether it has had its first step
     chunk: Chunk | None = None  # that it has asked for
     suspended: bool = False  # whether it has given its memory to earlier tasks, and waits to get it back
     forks: int = 0  # how many of the task's have been queued
@@ -69,7 +70,7 @@ class Scheduler:
         self._free = list(self.places)  # the least recently used first
         self.running: list[Running] = []  # in order of admission
         self._forks: deque[Task] = deque()  # they came with their request, and so go before any new one
-        self._tight = False  # whether memory has been found short since a task last ended
+        self._short: set[Task] = set()  # for which memory has been found short since a task last ended
         self._histories: dict[Prefiller, History] = {}
         self.ahead: ReadAhead | None = None
         self._resting = True
@@ -78,18 +79,27 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self._forks)
 
-    def admit(self, waiting: Iterable[Task]) -> int:
-        """Starts as many of the tasks as it can, in their order, and returns that number."""
-        for each in [each for each in self.running if each.suspended]:
-            if each.task.cancel.is_set() or self._has_room(each.task, each.place, each.length):
+    def admit(self, waiting: Iterable[Task]) -> Iterator[Task]:
+        """Starts as many of the tasks as it can, in their order, and yields each once it has its place."""
+        blocked = False  # a later task may be waiting for an earlier one's prefill, so none overtakes
+        for each in self.running:
+            if each.suspended and not each.task.cancel.is_set():
+                blocked = blocked or not self._has_room(each.task, each.place, each.length)
+                each.suspended = blocked
+            else:
                 each.suspended = False
-        if any(each.suspended for each in self.running):
-            return 0
-        while self._forks and self._start(self._forks[0]):
+        while not blocked and self._forks and self._start(self._forks[0]):
             self._forks.popleft()
-        return 0 if self._forks else sum(1 for _ in takewhile(self._start, waiting))
+        if not (blocked or self._forks):
+            yield from takewhile(self._start, waiting)
 
     def step(self) -> None:
+        """Advances every task. New ones first get a step with no pass, so that they join the next."""
+        if new := [each for each in self.running if not each.begun]:
+            for each in new:
+                each.begun = True
+                self._resume(each)
+            return
         self._keep_room()
         active, alone = self._active(), self._batcher.takes_turns
         position = sum(len(each.place.prefiller.tokens) for each in active)
@@ -102,8 +112,11 @@ class Scheduler:
         asked = {each: each.chunk for each in self._active() if each.chunk}
         for each in asked:
             each.chunk = None
+        self._sight.seconds = 0.0
         for batch in self._batcher.batches([*asked.values()]):
             self._batcher.run(batch, self._relieve)
+            if not all(chunk.decodes for chunk in batch):
+                self._sight.seconds = min(batch[0].seconds, SHARED_SECONDS / 2)
             if len(batch) == self._drafting.pace.sequences and all(c.decodes and c.seconds for c in batch):
                 self._drafting.timed(sum(len(chunk.rows) - 1 for chunk in batch), batch[0].seconds)
 
@@ -137,7 +150,7 @@ class Scheduler:
         return [each for each in self.running if not each.suspended]
 
     def _start(self, task: Task) -> bool:
-        if not self._free or (self._tight and self.running):
+        if not self._free or task in self._short:
             return False
         if self.ahead:
             self.ahead.interrupt()
@@ -199,16 +212,19 @@ class Scheduler:
         finally:
             self.running.remove(each)
             self._free.append(each.place)
-            each.task.done, self._tight = True, False
+            each.task.done = True
+            self._short.clear()
 
     def _has_room(self, task: Task, place: Place, length: int) -> bool:
         """Returns whether a task may run beside the others. Alone, it always may."""
-        others = len(self._active())
-        extra = self._tower_bytes if task.prepared.prompt.pictures and task.prefilling else 0
-        if not self._tight and not self._make_room({place.index: length}, extra) and others:
-            log.warning("memory is short, so a request waits for one of the %d that are running", others)
-            self._tight = True
-        return not (self._tight and others)
+        others = [each.task for each in self._active()]
+        sees = any(each.prefilling and each.prepared.prompt.pictures for each in (task, *others))
+        extra = self._tower_bytes if sees else 0
+        if task not in self._short and not self._make_room({place.index: length}, extra) and others:
+            message = "memory is short, so a request waits for one of the %d that are running"
+            task.context.run(log.warning, message, len(others))
+            self._short.add(task)
+        return task not in self._short
 
     def _keep_room(self) -> None:
         """Finds more memory for the replies that have used up theirs."""
@@ -245,7 +261,9 @@ class Scheduler:
         if len(active := self._active()) < 2:
             return False
         latest = [each for each in active if each.place.index != self._sight.user][-1]
-        log.warning("memory is short, so a request is paused until one of the other %d ends", len(active) - 1)
-        latest.suspended = self._tight = True
+        message = "memory is short, so a request is paused until one of the other %d ends"
+        latest.task.context.run(log.warning, message, len(active) - 1)
+        latest.suspended = True
+        self._short.add(latest.task)
         self.checkpoints.vacate(latest.place.index)
         return True

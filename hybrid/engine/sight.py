@@ -7,6 +7,7 @@ So the first row that differs between two pictures is behind 62 bits, the second
 
 import hashlib
 import threading
+import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import cached_property, partial
@@ -38,6 +39,7 @@ class Sight:
         self._tower: Tower | None = None
         self._kept: dict[bytes, Floats] = {}  # by the picture's digest, the least recently used first
         self.user: int | None = None  # the place for which the tower is at work
+        self.seconds = 0.0  # for which it may go on in a step, so that it keeps up beside a prefill
 
     def keyed(self, tokens: Sequence[int], pictures: Sequence[Placed]) -> Tokens:
         """Returns the keys of a prompt, or of any start or continuation of it."""
@@ -119,16 +121,18 @@ class Sight:
     def _encode(
         self, picture: Picture, cancel: threading.Event | None, shown: Callable[[float], Progress]
     ) -> Work[Floats | None]:
-        """Runs the tower, a piece in each step."""
+        """Runs the tower, at least one piece in each step."""
         assert self._weights
         if not self._tower or self._tower.backend is not self._runner.backend:
             self._tower = Tower(self._weights, self._runner.backend)
         with closing(self._tower.encode(picture)) as work:
-            done = -1.0
+            done, pause = -1.0, time.perf_counter() + self.seconds
             while isinstance(result := self._guard(partial(next_piece, work)), float):
                 if result > done:
                     yield shown(done := result)
-                yield None
+                if time.perf_counter() >= pause:
+                    yield None
+                    pause = time.perf_counter() + self.seconds
                 if cancel and cancel.is_set():
                     return None
                 if self._tower.backend is not self._runner.backend:

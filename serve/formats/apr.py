@@ -161,6 +161,7 @@ def props(body: Empty, session: Session) -> schema.Props:
         chat_template=session.prompter.template,
         tool_format=session.prompter.tool_format,
         context_length=session.context_length,
+        total_slots=session.settings.parallel,
         defaults=asdict(session.defaults),
         backend=session.backend,
         backend_detail=session.backend_detail,

@@ -123,6 +123,7 @@ class Props(Reply):
     chat_template: str | None
     tool_format: str | None
     context_length: int
+    total_slots: int = Field(description="The requests that may advance together: --parallel.")
     defaults: JsonObject = Field(description="The sampling of a chat request that sets none.")
     backend: str
     backend_detail: str

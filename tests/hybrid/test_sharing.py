@@ -144,6 +144,22 @@ def test_a_forked_child_can_use_the_session(moment, monkeypatch):
         assert fold(stream).text == GREETING
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@needs_posix("fork")
+def test_a_forked_child_does_not_wait_behind_its_parents_queue():
+    with load(cache_ram=0) as session, ThreadPoolExecutor(1) as pool:
+        mutex = session._engine.mutex
+        next(first := session.generate([5], stream=True))
+        waiting = pool.submit(session.generate, [6], max_tokens=1)
+        until(lambda: mutex._waiting)
+        with mutex._changed:  # the moment after one request, and before the next has woken
+            first.close()
+            child = multiprocessing.get_context("fork").Process(target=session.chat, args=["Hi"], daemon=True)
+            child.start()
+        child.join(PATIENCE)
+        assert child.exitcode == 0 and waiting.result().token_ids
+
+
 def test_closing_frees_the_model_and_its_files_without_the_garbage_collector(tmp_path):
     path, process = shutil.copy(DEMO, tmp_path / "model.gguf"), psutil.Process()
     gc.disable()

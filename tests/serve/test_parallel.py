@@ -1,14 +1,19 @@
 """A server with `--parallel`."""
 
+import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 
 import hybrid
+from hybrid import host
 from hybrid.errors import InferenceError
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions
+from hybrid.serve.worker import Worker
 from hybrid.settings import Settings
 from tests.serve.servers import PATIENCE, local_client, serving, until
 from tests.spies import spy_on_passes
@@ -37,6 +42,20 @@ def server():
         yield session, client
 
 
+def send(url, **fields):
+    """Returns a connection that has sent a completion request. Closing it withdraws the request."""
+    body, address = json.dumps(BODY | {"prompt": "x"} | fields), httpx.URL(url)
+    head = f"Host: {address.host}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    connection = socket.create_connection((address.host, address.port))
+    connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+    return connection
+
+
+def load_of(client):
+    health = client.get("/health").json()
+    return health["running"], health["queue_depth"]
+
+
 def slow_until(monkeypatch, runner):
     """Makes every pass wait a little, so that no reply ends before the returned event is set."""
     go, forward = threading.Event(), runner.forward
@@ -52,15 +71,11 @@ def test_requests_run_together_up_to_the_limit_and_then_queue(solo, server, monk
         [],
     )
 
-    def load_is(*wanted):
-        health = client.get("/health").json()
-        return (health["running"], health["queue_depth"]) == wanted
-
     with ThreadPoolExecutor(4) as pool:
-        assert load_is(0, 0)
+        assert load_of(client) == (0, 0) and client.get("/props").json()["total_slots"] == 3
         for prompt, wanted in zip(prompts, [(1, 0), (2, 0), (3, 0), (3, 1)], strict=True):
             futures.append(pool.submit(complete, client, prompt, max_tokens=200))
-            until(lambda wanted=wanted: load_is(*wanted))
+            until(lambda wanted=wanted: load_of(client) == wanted)
         assert "hybrid_running 3.0" in client.get("/metrics").text
         assert complete(client, "five").json()["error"]["code"] == "queue_full"
         assert (
@@ -71,7 +86,20 @@ def test_requests_run_together_up_to_the_limit_and_then_queue(solo, server, monk
         for future, prompt in zip(futures, prompts, strict=True):
             wanted = complete(solo, prompt, max_tokens=200).json()["choices"]
             assert future.result(PATIENCE).json()["choices"] == wanted
-    assert load_is(0, 0)
+    assert load_of(client) == (0, 0)
+
+
+def test_with_no_memory_to_spare_a_prompt_waits_without_a_thread(server, monkeypatch):
+    session, client = server
+    mutex, forward, seen = session._engine.mutex, session._engine.runner.forward, set()
+
+    def counting(*arguments):
+        seen.add(len(mutex._waiting) + len(mutex._admitted))
+        return forward(*arguments)
+
+    monkeypatch.setattr(session._engine.runner, "forward", counting)
+    monkeypatch.setattr(host, "available", lambda: 1 << 20)
+    assert len(complete(client, ["a", "b", "c"]).json()["choices"]) == 3 and seen == {1}
 
 
 def test_a_list_of_prompts_uses_the_free_places_and_keeps_its_order(solo, server, monkeypatch):
@@ -114,11 +142,42 @@ def test_a_request_for_another_model_waits_its_turn_and_is_not_overtaken(monkeyp
         go, futures = slow_until(monkeypatch, models.in_use.session._engine.runner), []
         for waiting, name in enumerate("aba"):
             futures.append(pool.submit(complete, client, "x", model=name, max_tokens=200))
-            until(
-                lambda n=waiting: (
-                    client.get("/health").json().items() >= {"running": 1, "queue_depth": n}.items()
-                )
-            )
+            until(lambda waiting=waiting: load_of(client) == (1, waiting))
         go.set()
         assert [future.result(PATIENCE).status_code for future in futures] == [200] * 3
         assert client.get("/health").json()["model"] == "a"
+
+
+def test_a_request_starts_when_the_one_that_held_it_up_leaves(monkeypatch):
+    settings = Settings(gpu=False, threads=1, cache_disk=0, parallel=4)
+    models = Models([Model(ModelOptions("demo", name, settings)) for name in "ab"])
+    with serving(models) as url, local_client(base_url=url) as client:
+        complete(client, "load", model="a")
+        go, connections = slow_until(monkeypatch, models.in_use.session._engine.runner), []
+        for waiting, name in enumerate("aba"):
+            connections.append(send(url, model=name, max_tokens=3000))
+            until(lambda waiting=waiting: load_of(client) == (1, waiting))
+        connections.pop(1).close()
+        until(lambda: load_of(client) == (2, 0))
+        for connection in connections:
+            connection.close()
+        go.set()
+
+
+def test_requests_that_come_and_go_do_not_hide_a_stall(monkeypatch):
+    session, go, workers, finish = load(parallel=2), threading.Event(), [], Worker.finish
+    monkeypatch.setattr(Worker, "finish", lambda worker, job: (finish(worker, job), workers.append(worker)))
+    with serving(lambda: session, stall_timeout=0.2) as url, local_client(base_url=url) as client:
+        complete(client, "warm", max_tokens=1)
+        runner, hung = session._engine.runner, threading.Event()
+        forward = runner.forward
+        monkeypatch.setattr(runner, "forward", lambda *a: (hung.set(), go.wait(PATIENCE), forward(*a))[2])
+        with send(url):
+            until(lambda: hung.is_set() and client.get("/health").json()["status"] == "stalled")
+            progressed = workers[0].progressed
+            with send(url):
+                until(lambda: session._engine.mutex._waiting)
+            until(lambda: len(workers) == 2)
+            unmoved = workers[0].progressed == progressed
+            go.set()
+    assert unmoved

@@ -1,6 +1,8 @@
 """Several requests in one step, each with the tokens and log-probabilities of its solo run."""
 
+import gc
 import random
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -8,19 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import hybrid
 from hybrid import host
 from hybrid.cache import disk_clear
 from hybrid.engine import scheduler
 from hybrid.engine.batch import Chunking
 from hybrid.engine.choice import ChoiceWriter
 from hybrid.engine.draft.pace import Pace
+from hybrid.engine.mutex import Mutex
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Token
 from hybrid.kernels.cpu.storage import KV
 from hybrid.reply import fold
+from tests import models
 from tests.hybrid.cache.rig import text
 from tests.hybrid.engine.test_draft import OPTIONS, REPEAT, load, outcome
 from tests.hybrid.test_session import WEATHER
+from tests.hybrid.test_sharing import until
 from tests.seeing import noise, saved
 from tests.spies import rows_in, spy_on_passes
 
@@ -80,6 +86,18 @@ def test_every_kind_of_request_is_bit_identical_to_its_solo_run(solo, eager, mon
     assert (sum(reply.choices[0].finished.accepted_draft_tokens for reply in replies) > 10) == (
         draft != "off"
     )
+
+
+@pytest.mark.parametrize("kind", ["moe", "llama"])
+def test_experts_and_plain_attention_are_bit_identical_too(eager, monkeypatch, tmp_path, kind):
+    path, prompts = models.build(tmp_path, kind).path, [[7 + n, 9, 11] * (5 + 40 * n) for n in range(5)]
+    settings = {"backend": "cpu", "threads": 1, "cache_disk": 0}
+    with hybrid.load(path, parallel=4, **settings) as session:
+        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        replies = together(generate(session, prompts, max_tokens=40, n=2))
+    assert max(map(len, passes)) == 4
+    with hybrid.load(path, draft="off", cache_ram=0, **settings) as alone:
+        assert_solo(alone, replies, prompts, max_tokens=40, n=2)
 
 
 def test_drafts_get_shorter_as_the_step_fills(eager, monkeypatch):
@@ -156,6 +174,79 @@ def test_a_reply_gets_a_token_in_every_step_of_a_long_prefill(monkeypatch):
     assert len(passes) > 40 and all(len(chunks[0]) == 1 and rows_in([chunks]) <= 51 for chunks in passes)
 
 
+def test_a_short_prompt_joins_the_next_pass_and_shortens_it(monkeypatch):
+    monkeypatch.setattr(Chunking, "rows", lambda self, seconds: int(100 * seconds))
+    with load(draft="off", parallel=2, cache_ram=0) as session:
+        long, short = generate(session, [text(0, 2000), text(1, 10)], max_tokens=1)
+        next(long)
+        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        fold(short)
+    assert [[*map(len, chunks.values())] for chunks in passes] == [[40, 10]]
+
+
+def test_a_picture_keeps_up_beside_a_long_prefill(solo, monkeypatch):
+    options = {"images": [saved(noise(640, 640, 3))], "max_tokens": 4, "logprobs": 1, "seed": 1}
+    monkeypatch.setattr(Chunking, "rows", lambda self, seconds: 256)
+    monkeypatch.setattr(scheduler, "SHARED_SECONDS", 2e3)
+    with load(draft="off", parallel=2, cache_ram=0) as session:
+        batcher, sight = session._engine.scheduler._batcher, session._engine.scheduler._sight
+        run, in_tower = batcher.run, []
+
+        def slow(batch, relieve):
+            in_tower.append(sight.user is not None)
+            run(batch, relieve)
+            batch[0].seconds = 1e3
+
+        monkeypatch.setattr(batcher, "run", slow)
+        next(long := session.generate(text(0, 3000), stream=True))
+        reply = session.chat("What is this?", **options)
+        long.close()
+    assert sum(in_tower) <= 1 and outcome(reply) == outcome(solo.chat("What is this?", **options))
+
+
+def test_ctrl_c_ends_only_the_main_threads_request(solo, monkeypatch):
+    prompts, take = [text(0, 30), text(1, 30)], ChoiceWriter.take
+
+    def interrupted(writer):
+        if writer.request.prompt == prompts[0]:
+            signal.raise_signal(signal.SIGINT)
+        return take(writer)
+
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with load(parallel=2) as session:
+            other, own = generate(session, prompts)
+            started = next(other)
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+                patch.setattr(ChoiceWriter, "take", interrupted)
+                list(own)
+            with ThreadPoolExecutor(1) as pool:
+                rest = pool.submit(list, other)
+            assert rest.exception() is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    assert_solo(solo, [fold([started, *rest.result()])], prompts[:1])
+
+
+def test_a_request_that_is_cancelled_as_a_place_comes_free_still_finishes(monkeypatch):
+    cancel, next_event = threading.Event(), Mutex._next
+
+    def overtaken(mutex, turn, task):
+        event = next_event(mutex, turn, task)
+        if event is None and task.cancel.is_set():  # another reader runs before this one goes on
+            first.close()
+            second.close()
+            session.generate([7], max_tokens=3)
+        return event
+
+    with load(parallel=2) as session:
+        next(first := session.generate([5], stream=True))
+        next(second := session.generate([5], stream=True))
+        monkeypatch.setattr(Mutex, "_next", overtaken)
+        cancel.set()
+        assert session.generate([6], cancel=cancel).finish_reason == "cancelled"
+
+
 def test_an_unread_stream_holds_nobody_up_and_loses_nothing(solo):
     prompts = [text(n, 30) for n in range(4)]
     with load(parallel=2) as session:
@@ -230,6 +321,40 @@ def test_a_request_waits_for_memory_and_none_overtakes_it(solo, monkeypatch, cap
     alone = next(at for at, chunks in enumerate(passes) if len(chunks) > 1)
     assert rows_in(passes[:alone]) == 500 + 11 and "a request waits" in caplog.text
     assert_solo(solo, replies, prompts)
+
+
+def test_a_request_that_gave_up_waiting_for_memory_holds_no_other_up(monkeypatch, caplog):
+    with load(parallel=3, draft="off") as session:
+        limit_memory(monkeypatch, session, 1000)
+        next(first := session.generate(text(0, 500), max_tokens=300, ignore_eos=True, stream=True))
+        (cancel := threading.Event()).set()
+        assert session.generate(text(1, 600), cancel=cancel).finish_reason == "cancelled"
+        session.generate(text(2, 5), **RAW)
+        assert session.busy and caplog.text.count("a request waits") == 1
+        first.close()
+
+
+def test_the_towers_memory_stays_set_aside_while_a_picture_is_to_come(monkeypatch):
+    extras = []
+    monkeypatch.setattr(scheduler, "has_room", lambda *arguments: extras.append(arguments[-1]) or True)
+    with load(parallel=2) as session:
+        next(seeing := session.chat("What is this?", images=[saved(noise(64, 64))], stream=True))
+        session.generate([5], max_tokens=1)
+        assert extras == [session._engine.scheduler._tower_bytes] != [0]
+        seeing.close()
+
+
+def test_closing_stops_every_reader_and_frees_the_model():
+    session = load(parallel=2, draft="off")
+    backend = weakref.ref(session._engine.runner.backend)
+    with ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(session.generate, [5 + n], ignore_eos=True, n=2) for n in range(4)]
+        until(lambda: len(session._engine.mutex._waiting) + len(session._engine.mutex._admitted) == 4)
+        session.close()
+    assert [str(future.exception()) for future in futures] == ["the session is closed"] * 4
+    del futures
+    gc.collect()
+    assert backend() is None
 
 
 def test_the_memory_that_a_sequence_needs_is_its_state_and_its_keys_and_values(monkeypatch):
