@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError
 from hybrid.settings import IMAGE_TOKENS, Settings
@@ -133,7 +133,9 @@ class Attachments:
             if format_of(from_base64(text[:24], where)):
                 return from_base64(text, where)
         if self._open_paths and text.startswith("file://"):
-            return Path(unquote(urlsplit(text).path))
+            from urllib.request import url2pathname  # here, since it imports the whole HTTP client
+
+            return Path(url2pathname(urlsplit(text).path))
         if URL.match(text):
             raise RequestError(
                 f"{where} is {kind} with a URL, which is never fetched: send the data in base64"

@@ -147,7 +147,7 @@ def test_scoring_the_prompt_changes_no_reply(cold):
 
 
 def test_python_takes_paths_bytes_and_pillow_images(cold, tmp_path):
-    (path := tmp_path / "red.png").write_bytes(RED)
+    (path := tmp_path / "all red.png").write_bytes(RED)
     for image in (path, str(path), path.as_uri(), RED, Image.open(path), base64.b64encode(RED).decode()):
         assert cold.chat("What colour is this?", images=[image], temperature=0).text == "Red."
     with pytest.raises(RequestError, match="a path is never opened"):
