@@ -111,9 +111,9 @@ INLINE void add_run(int type, int rows, Source s, const Bytes *a, int step, int 
     UNROLLED_FOR (int i = first; i < first + count; i++) {
         vi w[2];
         read_quads(type, s, step, i, w);
-        EACH_OUTPUT (rows) {
+        UNROLLED_FOR (int t = 0; t < rows; t++) {
             const vi x = four_activations(a + t, column + 4 * i);
-            partial[t][v] = dot(partial[t][v], w[v], x);
+            UNROLLED_FOR (int v = 0; v < 2; v++) partial[t][v] = dot(partial[t][v], w[v], x);
         }
     }
 }
@@ -132,9 +132,10 @@ INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel
         vi partial[MOST_ROWS][2], w[2];
         if (run == 1) { // folded at once, rather than keeping a register for each product
             read_quads(type, s, step, n * quads + first, w);
-            EACH_OUTPUT (rows) {
+            UNROLLED_FOR (int t = 0; t < rows; t++) {
                 const vi x = four_activations(a + t, g * f.group + 4 * first);
-                total[t][v] = fold_group(type, total[t][v], dot_signed((vi){0}, w[v], x), p, g, v);
+                UNROLLED_FOR (int v = 0; v < 2; v++)
+                    total[t][v] = fold_group(type, total[t][v], dot_signed((vi){0}, w[v], x), p, g, v);
             }
             continue;
         }

@@ -106,9 +106,10 @@ INLINE void integer_rows(Reading how, int rows, Strip s, const float *x, size_t 
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
                 const vi w[2] = {read_pair(how, s, 0, k + 2 * pair, pair),
                                  read_pair(how, s, 1, k + 2 * pair, pair)};
-                EACH_OUTPUT (rows)
-                    held[t][v] =
-                        add_halves(held[t][v], w[v], splat_i((int32_t)read_u32(x + t * stride + pair)));
+                UNROLLED_FOR (int t = 0; t < rows; t++) {
+                    const vi two = splat_i((int32_t)read_u32(x + t * stride + pair));
+                    UNROLLED_FOR (int v = 0; v < 2; v++) held[t][v] = add_halves(held[t][v], w[v], two);
+                }
             }
         }
         EACH_OUTPUT (rows) {

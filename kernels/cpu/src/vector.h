@@ -32,6 +32,8 @@ enum { TILE = 2 * LANES }; // the weight rows that a matmul takes at a time
 INLINE vf fmadd(vf a, vf b, vf c);
 INLINE vf load_f16(const void *p);
 INLINE vu load_u16(const void *p);
+// On x86 the integer products are volatile assembly, after which clang loads any operand again. So load one
+// that several of them share into a variable first.
 // partial + each lane's four products of unsigned weights and signed activations.
 INLINE vi dot(vi partial, vi weights, vi activations);
 INLINE vi dot_signed(vi partial, vi weights, vi activations);

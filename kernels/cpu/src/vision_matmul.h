@@ -25,7 +25,10 @@ INLINE void panel_sums(HalfSums sums[TALL][WIDE], const int16_t *panel, const in
     ROLLED_FOR (const int16_t *stop = x + 2 * pairs; x < stop; x += 2, panel += 2 * PANEL) {
         vi w[WIDE];
         UNROLLED_FOR (int v = 0; v < WIDE; v++) w[v] = (vi)load_u32(panel + 2 * v * LANES);
-        EACH_SUM sums[t][v] = add_halves(sums[t][v], w[v], splat_i((int32_t)read_u32(x + t * stride)));
+        UNROLLED_FOR (int t = 0; t < TALL; t++) {
+            const vi two = splat_i((int32_t)read_u32(x + t * stride));
+            UNROLLED_FOR (int v = 0; v < WIDE; v++) sums[t][v] = add_halves(sums[t][v], w[v], two);
+        }
     }
 }
 
