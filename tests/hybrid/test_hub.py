@@ -19,6 +19,7 @@ from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.weights import load_weights
 from tests.mock_hub import MockHub
 from tests.models import build, rewrite, tensor, write
+from tests.systems import needs_links
 
 BIG = np.random.default_rng(0).bytes(1 << 20)
 PUBLISHED = [
@@ -321,8 +322,6 @@ def test_other_programs_files_are_used_and_never_removed(mock, tmp_path):
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
-    store.own_folder("link/out").parent.mkdir(parents=True)
-    os.symlink(tmp_path, store.own_folder("link/out"))
 
     assert hub.resolve("org/theirs:Q4_0").read_text() == "theirs"
     for name in ("qwen3.5", "library/qwen3.5:latest", "hf.co/org/repo:q8_0"):
@@ -337,13 +336,11 @@ def test_other_programs_files_are_used_and_never_removed(mock, tmp_path):
         "demo",
         "org/theirs:Q4_0",
         "ollama://qwen3.5",
-        "hf://link/out/mine.gguf",
         tmp_path / "mine.gguf",
         tmp_path,
     ):
         with pytest.raises(UsageError, match="left alone"):
             hub.remove(str(model))
-    assert hub.remove("hf://link/out") == 0
     assert all(path.exists() for path in files)
     assert not mock.requests
 
@@ -352,3 +349,14 @@ def test_other_programs_files_are_used_and_never_removed(mock, tmp_path):
 def test_a_name_that_would_leave_its_folder_on_any_system_is_refused(file):
     with pytest.raises(UsageError, match="not of the form"):
         names.parse(f"hf://org/repo/{file}.gguf")
+
+
+@needs_links
+def test_a_file_behind_a_link_in_the_store_is_never_removed(mock, tmp_path):
+    (tmp_path / "mine.gguf").write_text("mine")
+    store.own_folder("link/out").parent.mkdir(parents=True)
+    os.symlink(tmp_path, store.own_folder("link/out"), target_is_directory=True)
+    with pytest.raises(UsageError, match="left alone"):
+        hub.remove("hf://link/out/mine.gguf")
+    assert hub.remove("hf://link/out") == 0
+    assert (tmp_path / "mine.gguf").read_text() == "mine"

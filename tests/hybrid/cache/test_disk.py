@@ -9,12 +9,13 @@ import time
 import numpy as np
 import pytest
 
+from hybrid import host
 from hybrid.cache import backlog, disk_clear, disk_info, identity, plan, records, writer
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
 from tests import models
 from tests.hybrid.cache.rig import eventually, text
-from tests.systems import WINDOWS, is_private
+from tests.systems import WINDOWS, changes_open_files, is_private
 
 PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
 
@@ -148,6 +149,7 @@ def test_one_changed_byte_misses_though_name_size_and_time_stay(rig, model_path,
     assert rig(load_weights(path)).ask(PROMPT) == 0
 
 
+@changes_open_files
 def test_a_model_replaced_while_it_runs_saves_nothing_under_the_new_name(rig, model_path, tmp_path, caplog):
     path = shutil.copy(model_path, tmp_path / "model.gguf")
     one = rig(load_weights(path))
@@ -159,8 +161,10 @@ def test_a_model_replaced_while_it_runs_saves_nothing_under_the_new_name(rig, mo
 
 def test_the_model_is_read_once_and_not_for_a_first_request(rig, monkeypatch):
     monkeypatch.setattr(identity, "SETTLED_NS", 0)
-    readers, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda *args: readers.append(threading.current_thread()) or pread(*args))
+    readers, read = [], host.read_at
+    monkeypatch.setattr(
+        host, "read_at", lambda *args: readers.append(threading.current_thread()) or read(*args)
+    )
     one = rig()
     one.ask(PROMPT, BOUNDARIES)
     one.close()

@@ -13,6 +13,7 @@ from hybrid.kernels.tensor import Type
 from hybrid.modelfile.header import read_gguf, read_model
 from hybrid.modelfile.strings import Strings
 from tests.models import tensor, write
+from tests.systems import needs_links, needs_posix
 
 Value = gguf.GGUFValueType
 NUMBERS = np.arange(384).reshape(2, 3, 64)
@@ -92,9 +93,13 @@ def test_a_file_cut_anywhere_is_refused(sample, tmp_path):
             read_gguf(path)
 
 
-def test_a_missing_file_and_a_pipe_are_refused(tmp_path):
+def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(NotFoundError):
         read_gguf(tmp_path / "absent")
+
+
+@needs_posix("FIFOs")
+def test_a_pipe_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(ModelError, match="not a regular file"):
         read_gguf(tmp_path / "pipe")
@@ -126,10 +131,12 @@ def split(folder, **changes):
     return paths
 
 
-def test_a_split_model_is_read_whole_from_any_of_its_files(tmp_path):
+@pytest.mark.parametrize("linked", [False, pytest.param(True, marks=needs_links)])
+def test_a_split_model_is_read_whole_from_any_of_its_files(tmp_path, linked):
     paths = split(tmp_path)
-    (tmp_path / "link").symlink_to(paths[0])
-    for path in (*paths, tmp_path / "link"):
+    if linked:
+        (tmp_path / "link").symlink_to(paths[0])
+    for path in [tmp_path / "link"] if linked else paths:
         file = read_model(path)
         assert file.metadata["general.name"] == "first"
         assert file.paths == tuple(paths)
