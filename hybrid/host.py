@@ -137,6 +137,21 @@ def make_private(folder: Path) -> None:
         folder.chmod(mode & 0o700)
 
 
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """Makes a temporary folder whose files may stay mapped. Windows keeps those until we exit."""
+    import shutil
+    import tempfile
+
+    folder = tempfile.mkdtemp()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if os.path.exists(folder):
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
 def changed_ns(file: Path | int) -> int:
     """Returns when a file or its attributes last changed. Unlike the mtime, it cannot be set back."""
     if sys.platform == "win32":  # where `st_ctime` is the time of creation

@@ -1,12 +1,12 @@
 """Finds the GGUF file that MODEL names, downloading or converting it only if it is not here already."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from hybrid import host
 from hybrid.errors import ModelError, UsageError
 from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, local_models, remove, unfinished
@@ -139,7 +139,7 @@ def peeking(
     from hybrid.convert import preview, preview_tower
     from hybrid.hub import remote
 
-    with tempfile.TemporaryDirectory() as scratch:  # a mapping outlives its file's name
+    with host.scratch_folder() as scratch:  # a mapping outlives its file's name
         if isinstance(place, Name):
             path = path or remote.fetch_headers(place, settings.offline, Path(scratch), images, head)
         assert path

@@ -1,7 +1,6 @@
 """Decides which of the hub's files a name means, checks their headers, and downloads them."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from hybrid import host
 from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError
 from hybrid.hub import download, names, store
 from hybrid.hub.catalog import available_locally
@@ -102,7 +102,7 @@ def check_config(label: str, config: Remote) -> None:
     """Refuses a safetensors model that we cannot convert, before its weights are downloaded."""
     from hybrid import convert
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with host.scratch_folder() as scratch:
         download.fetch(config, Path(scratch, "config.json"))
         convert.check_config(Path(scratch), label)
 
@@ -110,7 +110,7 @@ def check_config(label: str, config: Remote) -> None:
 def check_headers(files: dict[str, Remote]) -> None:
     """Refuses a GGUF model that we cannot run, before its weights are downloaded."""
     first = next(iter(files))
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with host.scratch_folder() as scratch:
         for file, remote in files.items():
             download.fetch_start(remote, Path(scratch, file), has_header)
         try:

@@ -64,7 +64,7 @@ def candidates(model: ModelFile) -> Iterator[TowerWeights]:
             if not is_foreign(file):
                 yield read_tower(file)
         except HybridError as error:
-            log.warning("a vision tower is not used: %s", error)
+            log.warning("a vision tower is not used: %s", str(error))  # the error holds the file open
 
 
 def nearby(model: Path) -> list[Path]:
