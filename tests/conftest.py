@@ -6,10 +6,15 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
+from tests.systems import WINE
+
 ORACLE = Path(__file__).resolve().parents[2] / "shared" / "oracle"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+if WINE:  # Wine 8 aborts in this function, and `shutil.copy2` can do without it
+    vars(importlib.import_module("_winapi")).pop("CopyFile2", None)
 
 
 def import_with(module, **environment):
