@@ -31,7 +31,8 @@ def opened(name: str) -> Iterator[tuple[io.BufferedReader, str]]:
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"there is no file {name}") from None
     except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
+        reason = "Is a directory" if os.path.isdir(name) else error.strerror  # Windows blames permissions
+        raise InputError(f"cannot read {name}: {reason}") from None
 
 
 def decode(stream: io.BufferedReader, name: str) -> Iterator[str]:

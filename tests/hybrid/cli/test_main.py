@@ -84,7 +84,7 @@ def test_a_closed_pipe_ends_the_run_quietly():
 def test_each_verb_has_help_that_the_manual_covers(verb, capsys):
     with pytest.raises(SystemExit, match="0"):
         parse([*verb.split(), "--help"])
-    manual = (Path(__file__).parents[3] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "cli.md").read_text("utf-8")
     named = {
         word.strip("[],`.") for word in capsys.readouterr().out.split() if word.startswith(("--", "[--"))
     }
