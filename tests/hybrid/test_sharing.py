@@ -63,7 +63,7 @@ def test_a_second_stream_on_a_pools_thread_waits_for_the_first(session, pool):
                 executor.submit(step)
         else:  # as anyio's threads run their tasks
             threading.Thread(target=lambda: [contextvars.Context().run(step) for step in steps]).start()
-        until(lambda: session._engine.mutex._waiting or replies)
+        until(lambda: (session._engine.mutex._admitted and session._engine.mutex._waiting) or replies)
         assert fold(first).text == GREETING
         until(lambda: replies)
     assert replies == [GREETING]
