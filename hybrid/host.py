@@ -34,6 +34,7 @@ CTRL_C, CTRL_BREAK = 0, 1  # any other event ends the process when its handler r
 CONTROL_SEQUENCES = 0x5  # ENABLE_PROCESSED_OUTPUT and ENABLE_VIRTUAL_TERMINAL_PROCESSING
 MEM_COMMIT_AND_RESERVE, MEM_RELEASE, PAGE_READWRITE = 0x3000, 0x8000, 0x4
 TOKEN_QUERY, TOKEN_USER, PROTECTED_DACL, FILE_BASIC_INFO = 0x8, 1, 0x80000004, 0
+FSCTL_SET_SPARSE = 0x900C4
 TICKS_TO_1970 = 116_444_736 * 10**9
 
 if sys.platform == "win32":
@@ -176,6 +177,18 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
             stream.seek(offset)
             return stream.read(size)
     return os.pread(descriptor, size, offset)
+
+
+def extend_with_zeros(descriptor: int, size: int) -> None:
+    """Gives an empty file a size, without writing the zeros or taking disk space for them."""
+    if sys.platform == "win32":  # whose `ftruncate` writes them
+        # A file system with no sparse files refuses this, and then only sets the space aside.
+        kernel32.DeviceIoControl(handle(descriptor), FSCTL_SET_SPARSE, None, 0, None, 0, byref(DWORD()), None)
+        os.lseek(descriptor, size, os.SEEK_SET)
+        checked(kernel32.SetEndOfFile(handle(descriptor)))
+        os.lseek(descriptor, 0, os.SEEK_SET)
+    else:
+        os.ftruncate(descriptor, size)
 
 
 def map_zeros(size: int) -> memoryview:

@@ -17,6 +17,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
+from hybrid import host
 from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, NetworkError, NotFoundError
 from hybrid.hub.names import is_plain, pinned
@@ -174,7 +175,7 @@ def fetch_start(remote: Remote, path: Path, enough: Callable[[Path], bool]) -> N
     check_at = 1 << 20
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out, closing(chunks(remote, 0)) as stream:
-        out.truncate(remote.size)
+        host.extend_with_zeros(out.fileno(), remote.size)
         for chunk in stream:
             out.write(chunk)
             if out.tell() >= check_at:

@@ -129,3 +129,10 @@ def test_a_lock_keeps_out_the_flock_of_earlier_releases_until_it_is_released(tmp
         with host.lock(tmp_path / ".lock"), pytest.raises(BlockingIOError):
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_file_is_extended_with_zeros_and_then_written_from_its_start(tmp_path):
+    with (tmp_path / "file").open("wb") as out:
+        host.extend_with_zeros(out.fileno(), 5000)
+        out.write(b"start")
+    assert (tmp_path / "file").read_bytes() == b"start" + bytes(4995)
