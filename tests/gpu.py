@@ -29,11 +29,14 @@ def triton_mode():
 
 # A kernel is made for the compiler or the interpreter on import, so tests take these modules from here.
 with triton_mode():
+    from triton.compiler.errors import CompilationError as CompilationError
     from triton.runtime.interpreter import InterpretedFunction
 
     from hybrid.kernels.gpu import backend as backend
     from hybrid.kernels.gpu import formats as formats
     from hybrid.kernels.gpu import memory as memory
+    from hybrid.kernels.gpu.device import FEW_ROWS as FEW_ROWS
+    from hybrid.kernels.gpu.device import Card as Card
     from hybrid.kernels.gpu.device import Device as Device
     from hybrid.kernels.gpu.device import open_device
     from hybrid.runtime import gpu_check as gpu_check

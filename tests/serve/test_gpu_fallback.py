@@ -13,7 +13,6 @@ from hybrid.engine.batch import Chunking
 from hybrid.errors import BackendError
 from hybrid.events import Finished, Progress, Token
 from hybrid.kernels.cpu import CpuBackend
-from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime import devices, fallback, placement
 from hybrid.runtime.fallback import FallbackRunner, StateLost
@@ -21,7 +20,7 @@ from hybrid.runtime.runner import Runner
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions
 from hybrid.settings import Settings
-from tests.gpu import NAME, ON_CARD, backend, gpu_check, memory, tiny_hybrid, triton_mode
+from tests.gpu import NAME, ON_CARD, Card, Device, backend, gpu_check, memory, tiny_hybrid, triton_mode
 from tests.hybrid.cache.rig import prefiller_of
 from tests.hybrid.engine.test_parallel import together
 from tests.serve.servers import PATIENCE, local_client, serving

@@ -547,7 +547,7 @@ def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(vi
 def test_without_a_database_the_page_warns_goes_on_and_erases_no_old_chat(visit):
     page = visit()
     old = json.dumps({"version": 1, "id": "a", "messages": [{"role": "user", "content": "Old"}]})
-    page.evaluate("old => localStorage['hybrid.chat.a'] = old", old)
+    page.add_init_script(f"localStorage['hybrid.chat.a'] = {json.dumps(old)}")  # before the page can move it
     page.add_init_script("indexedDB.open = () => { throw new DOMException('', 'SecurityError') }")
     page.reload()
     chat(page, "Hello")

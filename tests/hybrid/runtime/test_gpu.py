@@ -13,12 +13,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from triton.compiler.errors import CompilationError
 
 from hybrid.cli import main
 from hybrid.engine.draft import Drafting
 from hybrid.errors import BackendError
-from hybrid.kernels.gpu.device import FEW_ROWS
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Type
 from hybrid.modelfile.weights import load_weights
@@ -26,7 +24,18 @@ from hybrid.runtime.fallback import FallbackRunner, describe
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 from tests import gpu
-from tests.gpu import ENVIRONMENT, NAME, ON_CARD, gpu_backend, gpu_check, gpu_load, tiny_hybrid, triton_mode
+from tests.gpu import (
+    ENVIRONMENT,
+    FEW_ROWS,
+    NAME,
+    ON_CARD,
+    CompilationError,
+    gpu_backend,
+    gpu_check,
+    gpu_load,
+    tiny_hybrid,
+    triton_mode,
+)
 from tests.models import build, log_softmax, tensor
 
 scan, attention = gpu.backend.scan, gpu.backend.attention

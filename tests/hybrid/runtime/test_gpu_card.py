@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from hybrid.errors import BackendError
-from hybrid.kernels.gpu.device import Card, Device
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.runner import Runner
-from tests.gpu import NAME, ON_CARD, backend, gpu_backend, memory, tiny_hybrid, triton_mode
+from tests.gpu import NAME, ON_CARD, Card, Device, backend, gpu_backend, memory, tiny_hybrid, triton_mode
 from tests.models import build, log_softmax
 
 
