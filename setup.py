@@ -37,8 +37,16 @@ FLAGS = [
     "-ffp-contract=off",
     "-fno-math-errno",
 ]
-if PLATFORM not in WINDOWS:
+if PLATFORM in WINDOWS:
+    # Only Windows' own libraries, which lack sincosf. zig would take minutes to build MinGW's.
+    FLAGS += ["-fno-builtin-sinf", "-fno-builtin-cosf"]
+    LIBRARIES = ["-nostdlib", "-rtlib=compiler-rt", "-lkernel32"]
+    LIBRARIES += (
+        f"-lapi-ms-win-crt-{part}-l1-1-0" for part in ("heap", "math", "private", "runtime", "string")
+    )
+else:
     FLAGS += ["-fPIC", "-fvisibility=hidden", "-pthread"]
+    LIBRARIES = ["-lm"]
 
 
 def words(variable: str) -> list[str]:
@@ -90,7 +98,7 @@ def build_library(compiler: list[str]) -> Path:
     """Compiles the files in parallel and links them, unless the same build was made before."""
     command = [*compiler, *FLAGS, *words("ARCHFLAGS"), *words("CFLAGS")]
     sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
-    recipe = [word for word in command if word != sys.executable], words("LDFLAGS"), sources
+    recipe = [word for word in command if word != sys.executable], words("LDFLAGS"), LIBRARIES, sources
     library = (
         BUILT
         / hashlib.sha256(repr((recipe, run(*compiler, "--version").splitlines()[:2])).encode()).hexdigest()[
@@ -103,7 +111,15 @@ def build_library(compiler: list[str]) -> Path:
     with tempfile.TemporaryDirectory(dir=BUILT) as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = {source: Path(folder, f"{source.stem}.o") for source in sorted(SOURCE.glob("*.c"))}
         list(pool.map(lambda source: run(*command, "-c", source, "-o", objects[source]), objects))
-        run(*command, "-shared", *words("LDFLAGS"), *objects.values(), "-lm", "-o", Path(folder, "_native"))
+        run(
+            *command,
+            "-shared",
+            *words("LDFLAGS"),
+            *objects.values(),
+            *LIBRARIES,
+            "-o",
+            Path(folder, "_native"),
+        )
         return Path(folder, "_native").replace(library)
 
 

@@ -49,7 +49,7 @@ static Softmax soften_to_halves(const Page *p, float *scores, int count, int wid
             store(scores + i, scaled), total += weight, run += scaled, top = larger(scaled, top);
         }
         const float needed = sum_lanes(run) / RUN_LIMIT;
-        unit = needed > unit || isnan(needed) ? needed : unit;
+        unit = needed > unit || __builtin_isnan(needed) ? needed : unit;
     }
     unit = MAX(max_lanes(top) / (INT16_MAX - 1), unit);
     const float inverse = 1 / unit;

@@ -15,6 +15,9 @@ typedef void ThreadMain(void *argument);
 
 #define EXPORT __declspec(dllexport)
 
+// The library links no start-up code (see setup.py), and has nothing to set up.
+__attribute__((weak)) BOOL DllMainCRTStartup(HANDLE library, DWORD reason, void *reserved) { return TRUE; }
+
 static inline void *allocate(size_t size) { return _aligned_malloc(size, LINE); }
 static inline void release(void *data) { _aligned_free(data); }
 
