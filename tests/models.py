@@ -78,7 +78,7 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
     """`overrides` go to transformers' configuration. The weights are exact in `dtype`."""
     import torch
     import transformers
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load, save_file
 
     torch.set_num_threads(1)  # more would spin on the cores of the other workers
     name, sizes = KINDS[kind]
@@ -104,7 +104,7 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
     source = Path(folder) / "source"
     transformers.logging.disable_progress_bar()
     model.save_pretrained(source)
-    tensors = load_file(source / "model.safetensors")
+    tensors = load((source / "model.safetensors").read_bytes())  # Windows cannot replace a mapped file
     if mtp:  # transformers has no MTP block, so it is shaped after the last layer
         last, norm = f"model.layers.{model.config.num_hidden_layers - 1}.", tensors["model.norm.weight"]
         like = {name.replace(last, "mtp.layers.0."): t for name, t in tensors.items() if last in name}

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 
 from hybrid.convert import convert
 from hybrid.errors import ModelError, UsageError
@@ -34,7 +34,7 @@ def edit_json(path, **changes):
 
 
 def edit_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
+    tensors = load((folder / "model.safetensors").read_bytes()) | changes
     save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "new")
     (folder / "new").replace(folder / "model.safetensors")
 
