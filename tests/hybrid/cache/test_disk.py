@@ -188,7 +188,7 @@ def test_a_folder_that_cannot_be_made_costs_one_warning(rig, folder, caplog):
     one = rig()
     assert [one.ask(PROMPT, BOUNDARIES), one.ask(PROMPT, BOUNDARIES)] == [0, 300]
     one.close()
-    assert len(caplog.records) == 1 and "Not a directory" in caplog.text
+    assert len(caplog.records) == 1 and ("exists" if WINDOWS else "Not a directory") in caplog.text
 
 
 @pytest.mark.skipif(WINDOWS or os.geteuid() == 0, reason="a folder's mode stops neither Windows nor root")
