@@ -180,7 +180,7 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
 
 
 def extend_with_zeros(descriptor: int, size: int) -> None:
-    """Gives an empty file a size, without writing the zeros or taking disk space for them."""
+    """Lengthens a file to this size, without writing the zeros or taking disk space for them."""
     if sys.platform == "win32":  # whose `ftruncate` writes them
         # A file system with no sparse files refuses this, and then only sets the space aside.
         kernel32.DeviceIoControl(handle(descriptor), FSCTL_SET_SPARSE, None, 0, None, 0, byref(DWORD()), None)

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import socket
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,8 @@ settings.load_profile("seeded")
 
 if WINE:  # Wine 8 aborts in this function, and `shutil.copy2` can do without it
     vars(importlib.import_module("_winapi")).pop("CopyFile2", None)
+    for option in ("TCP_KEEPIDLE", "TCP_KEEPINTVL", "TCP_KEEPCNT"):  # and it refuses these
+        vars(socket).pop(option, None)
 
 
 def import_with(module, **environment):

@@ -95,7 +95,7 @@ class LiveMarkdown:
 
     def __init__(self, stream: TextIO, dim: bool) -> None:
         self.stream, self.style = stream, "dim" if dim and not os.environ.get("NO_COLOR") else "none"
-        self.console = Console(file=stream, theme=THEME, force_terminal=True)
+        self.console = Console(file=stream, theme=THEME, force_terminal=True, legacy_windows=False)
         self.text = ""  # of the unfinished blocks
         self.shown: list[str] = []  # their lines on the screen
         self.gap: list[str] = []  # the empty line above them, if they need one

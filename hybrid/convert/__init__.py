@@ -13,6 +13,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from hybrid import host
 from hybrid.convert.metadata import (
     Options,
     model_keys,
@@ -218,6 +219,10 @@ def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> 
 
 
 def write_zeros(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> ModelFile:
+    """Writes the file with zero weights, and returns a scratch copy to check.
+
+    Reading a file maps it, and Windows could then neither rewrite nor remove it.
+    """
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in keys.items():
             add_key(writer, key, value)
@@ -226,8 +231,13 @@ def write_zeros(path: Path, architecture: str, keys: dict[str, Any], plan: Plan)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    os.truncate(path, padded(path.stat().st_size) + data_size(plan))
-    return read_gguf(path)
+    size = padded(path.stat().st_size) + data_size(plan)
+    with host.scratch_folder() as scratch:
+        copy = shutil.copyfile(path, Path(scratch, path.name))
+        for each in (path, copy):
+            with each.open("r+b") as stream:
+                host.extend_with_zeros(stream.fileno(), size)
+        return read_gguf(copy)
 
 
 def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:

@@ -30,7 +30,7 @@ def folder(moe, tmp_path):
 
 
 def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def edit_tensors(folder, changes):
@@ -69,7 +69,7 @@ def test_without_a_type_every_matrix_keeps_its_bits(moe):
 
 def test_the_published_layout_gives_its_text_part(moe, folder, tmp_path):
     """Multimodal, sharded, and with each layer's experts fused, as the model itself holds them."""
-    text = json.loads((folder / "config.json").read_text())
+    text = json.loads((folder / "config.json").read_bytes())
     config = {"model_type": "qwen3_5_moe", "text_config": text, "vision_config": {"hidden_act": "gelu"}}
     (folder / "config.json").write_text(json.dumps(config))
     state = {name: t.bfloat16() for name, t in moe.model.state_dict().items() if name != "lm_head.weight"}

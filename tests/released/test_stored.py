@@ -16,6 +16,7 @@ import pytest
 import hybrid
 from hybrid import hub
 from hybrid.cli import conversation, main
+from tests.systems import WINDOWS
 
 DATA = Path(__file__).with_name("data")
 PROMPT = "Seventy bytes or so make a prompt long enough for its state to be saved to disk."
@@ -57,6 +58,8 @@ def test_a_model_store_is_listed_with_its_unfinished_download(home, capsys):
 
 @pytest.mark.parametrize("model", ["org/tiny:F16", "hf://org/source"])
 def test_a_stored_model_runs_without_a_new_download_or_conversion(home, model):
+    if WINDOWS and model.startswith("hf://"):
+        pytest.skip("the conversion's record has Linux's file times, which are finer than Windows keeps")
     before = {path: path.stat().st_ino for path in home.rglob("*.gguf")}
     assert continued(model, PROMPT, cache_disk=0).token_ids == TOKENS
     assert {path: path.stat().st_ino for path in home.rglob("*.gguf")} == before

@@ -16,6 +16,7 @@ from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import SAVE_SECONDS
 from tests.programs import program
 from tests.serve.servers import answers, launched, local_client, until
+from tests.systems import needs_posix
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 ROUTE = "/v1/chat/completions"
@@ -127,6 +128,7 @@ def test_the_image_with_the_manifests_arguments_answers_the_three_probes_without
         assert client.get("/v1/models").status_code == 401
 
 
+@needs_posix("systemd")
 def test_the_units_command_stops_cleanly_within_its_time():
     unit = dict(re.findall(r"^(\w+)=(.*)", (DEPLOY / "hybrid@.service").read_text(), re.M))
     command = shlex.split(unit["ExecStart"])

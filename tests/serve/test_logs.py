@@ -177,4 +177,4 @@ def test_the_command_logs_only_json_with_request_ids_and_audits_prompts_when_ask
     assert [line["level"] for line in own] == ["warning", "info"]
     assert "no_such_field" in own[0]["message"]
     assert (own[1]["path"], own[1]["outcome"]) == (ROUTE, "ok")
-    assert json.loads(audit.read_text())["prompts"] == [request["messages"]]
+    assert json.loads(audit.read_bytes())["prompts"] == [request["messages"]]

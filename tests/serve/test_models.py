@@ -20,6 +20,7 @@ from tests.models import rewrite
 from tests.seeing import saved
 from tests.serve.protocols import user
 from tests.serve.servers import local_client, serving, until
+from tests.systems import changes_open_files
 
 CHAT = "/v1/chat/completions"
 HELLO = "Hello! How can I help you today?"
@@ -146,6 +147,7 @@ def test_room_is_made_for_a_vision_tower_only_at_the_first_picture(monkeypatch):
             assert loaded(client) == staying
 
 
+@changes_open_files
 def test_a_model_that_fails_or_changes_costs_only_its_own_requests(folder):
     os.truncate(folder / "b.gguf", 1000)
     with served("b.gguf", "a.gguf", "org/absent:Q4_0", "--offline") as client:

@@ -20,6 +20,7 @@ from hybrid.serve.schemas.completions import CompletionChoice, CompletionLogprob
 from tests.serve.protocols import frames, user
 from tests.serve.servers import PATIENCE, launched, local_client, serving, until
 from tests.serve.test_queue import CHAT, HELLO, content, rigged
+from tests.systems import changes_open_files
 
 DEMO = Path(hybrid.__file__).with_name("demo.gguf")
 HEAD = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999\r\n\r\n".encode()
@@ -150,6 +151,7 @@ def test_a_repeated_failure_is_logged_once_and_later_with_its_count(monkeypatch)
     assert repeats.filter(later := entry("a")) and later.facts == {"repeats": 2}
 
 
+@changes_open_files
 def test_a_model_file_that_is_written_to_is_refused_by_name_until_it_loads_again(tmp_path, monkeypatch):
     monkeypatch.setattr("hybrid.serve.worker.FIRST_RELOAD", 0.02)
     path, hello = shutil.copy2(DEMO, tmp_path / "mine.gguf"), {"messages": user("Hello")}

@@ -104,7 +104,7 @@ def test_the_audit_log_holds_no_pixels(tmp_path):
 def test_the_oracles_cases_hold_over_http_cold_and_cached(oracle, model, backend, tmp_path, monkeypatch):
     monkeypatch.setenv("HYBRID_HOME", str(tmp_path))
     folder = oracle / "vision"
-    cases, arrays = json.loads((folder / "vision.json").read_text())["cases"], np.load(folder / "vision.npz")
+    cases, arrays = json.loads((folder / "vision.json").read_bytes())["cases"], np.load(folder / "vision.npz")
     session = hybrid.load(str(folder / model), backend=backend, threads=1, cache_disk=0)
     with serving(lambda: session) as url, local_client(base_url=url) as client:
         for name, case in cases.items():

@@ -18,7 +18,7 @@ thinking_or_not = pytest.mark.parametrize("thinking", [False, True], ids=["plain
 @streamed_or_not
 @thinking_or_not
 def test_the_oracles_scripted_cases_parse_right(oracle, scripted_url, protocol, stream, thinking):
-    script = json.loads((oracle / "scripted.json").read_text())
+    script = json.loads((oracle / "scripted.json").read_bytes())
     for name, case in script["cases"].items():
         answer = protocol.ask(scripted_url, user(name), script["tools"], thinking, stream)
         assert (answer.reasoning, answer.content, answer.calls, answer.finish) == (

@@ -101,7 +101,7 @@ def test_the_next_turn_reads_at_most_the_reply_and_after_a_pause_not_even_that(c
 
 
 def test_a_tool_result_follows_on_from_the_call(oracle):
-    cases = json.loads((oracle / "scripted.json").read_text())
+    cases = json.loads((oracle / "scripted.json").read_bytes())
     with hybrid.load(oracle / "scripted.gguf", threads=1, cache_disk=0) as session:
         client = Client(session)
         client.options |= {"tools": cases["tools"], "max_tokens": 200}

@@ -1,3 +1,4 @@
+import time
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
@@ -5,7 +6,7 @@ import numpy as np
 
 from hybrid.cache import cache_key, disk_info
 from hybrid.runtime.layout import Layout
-from tests.hybrid.cache.rig import text
+from tests.hybrid.cache.rig import eventually, text
 
 LAYOUT = Layout(((2, 3),), 1, (2, 1, 32), np.float16)
 CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1")
@@ -25,6 +26,7 @@ def test_files_of_another_key_miss_and_give_up_their_room(rig, folder):
     old.ask(prompt, [595])
     old.close()
     stale, size = set(folder.glob("*.state")), disk_info()["bytes"]
+    eventually(lambda: all(path.stat().st_mtime_ns < time.time_ns() for path in folder.glob("*.kv")))
     new = rig(disk=size + 1000)
     assert stale and new.ask(prompt, [595]) == 0
     new.close()

@@ -69,7 +69,7 @@ def test_a_saved_chat_resumes_from_the_cache(hybrid, asked):
     system = " ".join(map(str, range(300)))
     hybrid("chat", "demo", "--system", system, "--thinking", "off", stdin="Hello\n/save 'a b'\n/save a b")
     assert is_private(Path("a b"))
-    saved = json.loads(Path("a b").read_text())
+    saved = json.loads(Path("a b").read_bytes())
     assert (saved["version"], [m["content"] for m in saved["messages"]]) == (1, [system, "Hello", GREETING])
 
     result = hybrid("chat", "demo", stdin="/load a b\nThanks")

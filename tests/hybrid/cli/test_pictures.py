@@ -36,6 +36,6 @@ def test_a_saved_chat_keeps_its_pictures_also_before_they_are_sent(hybrid, tmp_p
     hybrid("chat", "demo", *FLAGS, stdin="/image blue\n/image blue\n/undo\n/save a.json\n")
     (tmp_path / "blue").unlink()
     assert hybrid("chat", "demo", *FLAGS, stdin=f"/load a.json\n{QUESTION}\n/save a.json\n").out == "Blue.\n"
-    picture, text = json.loads((tmp_path / "a.json").read_text())["messages"][0]["content"]
+    picture, text = json.loads((tmp_path / "a.json").read_bytes())["messages"][0]["content"]
     assert picture["image_url"]["url"].startswith("data:image/webp;base64,") and text["text"] == QUESTION
     assert hybrid("chat", "--continue", *FLAGS, stdin="/retry\n").out == "Blue.\n"

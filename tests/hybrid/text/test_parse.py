@@ -85,7 +85,7 @@ def parse(text, **options):
 
 
 def test_the_scripted_cases(oracle):
-    script = json.loads((oracle / "scripted.json").read_text())
+    script = json.loads((oracle / "scripted.json").read_bytes())
     for case in script["cases"].values():
         calls = [(call["name"], call["arguments"]) for call in case["calls"]]
         assert parse(case["raw_plain"], tools=script["tools"]) == Parsed(case["content"], calls)

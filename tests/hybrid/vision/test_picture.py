@@ -11,6 +11,7 @@ from PIL import Image, ImageFile, ImageOps
 from hybrid.errors import InputError, NotFoundError, RequestError
 from hybrid.vision.picture import grid, open_picture
 from tests.seeing import noise, saved
+from tests.systems import WINDOWS
 
 KINDS = ["PNG", "JPEG", "WEBP", "GIF", "BMP"]
 
@@ -32,7 +33,7 @@ def chunk(kind, data):
 
 def test_sizes_and_pixels_are_the_oracles(oracle):
     folder = oracle / "vision"
-    for (width, height), after in json.loads((folder / "vision.json").read_text())["resized"]:
+    for (width, height), after in json.loads((folder / "vision.json").read_bytes())["resized"]:
         assert after is None or [32 * side for side in grid(width, height, 16_384)] == after[::-1]
     arrays, picture = np.load(folder / "vision.npz"), open_picture(folder / "vision-resized.png")
     first_patch = arrays["resized.pixels"][0].reshape(3, 2, 16, 16)[:, 0].transpose(1, 2, 0)
@@ -92,7 +93,7 @@ def test_what_is_no_picture_is_refused(tmp_path):
             open_picture(source)
     with pytest.raises(NotFoundError):
         open_picture(tmp_path / "absent.png")
-    with pytest.raises(InputError, match="directory"):
+    with pytest.raises(InputError, match="Permission denied" if WINDOWS else "directory"):
         open_picture(tmp_path)
 
 

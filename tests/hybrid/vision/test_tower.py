@@ -68,7 +68,7 @@ def test_two_pictures_give_transformers_logprobs_however_they_are_chunked(seeing
 
 
 def check_oracle(folder, model, backend, chunks, tolerance, names=None):
-    arrays, cases = np.load(folder / "vision.npz"), json.loads((folder / "vision.json").read_text())["cases"]
+    arrays, cases = np.load(folder / "vision.npz"), json.loads((folder / "vision.json").read_bytes())["cases"]
     with opened(folder / model, backend) as (runner, tower):
         for index, name in enumerate(names or cases):
             pictures = [open_picture(folder / f"vision-{each}.png") for each in cases[name]["pictures"]]
