@@ -18,6 +18,7 @@
 #define FEW 4
 #define PARTIAL_BITS 16
 #define SIGNED_BIAS 0
+#define LOOKUP_BATCH 16
 #include "vector.h"
 #include "avx2.h"
 

@@ -25,6 +25,7 @@
 #define FEW 4
 #define PARTIAL_BITS 32
 #define SIGNED_BIAS 128
+#define LOOKUP_BATCH 16
 #include "vector.h"
 #include "avx2.h"
 #include "vnni.h"
