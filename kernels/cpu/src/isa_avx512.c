@@ -22,6 +22,7 @@
 #define LOOKUP_BATCH 4
 #define VNNI_ENCODING ""
 #include "vector.h"
+#include "lookup_x86.h"
 #include "vnni.h"
 
 INLINE vf fmadd(vf a, vf b, vf c) { return (vf)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
@@ -44,8 +45,14 @@ INLINE __m512i permute_halves(__m512i low, __m512i indices, __m512i high) {
 #endif
 }
 
+enum { LARGEST_TREE = 1024 }; // entries; a tree's cost grows with them
+
 // One permutation reads 64 entries. A tree of blends, steered by an index's upper bits, picks among them.
 INLINE void lookup_halves(const uint16_t *table, int entries, const vu *x, vu *out) {
+    if (entries > LARGEST_TREE) {
+        insert_halves(table, x, out);
+        return;
+    }
     __m512i found[LOOKUP_BATCH][6]; // the subtrees that wait for their siblings
     FLAT_FOR(int leaf = 0; leaf < entries / 64; leaf++) {
         const __m512i low = (__m512i)load_u32(table + 64 * leaf),
