@@ -15,7 +15,7 @@ from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import expect
 from hybrid.kernels.cpu.storage import Arena, round_up
 from hybrid.kernels.ops import Epilogue, LayerNorm
-from hybrid.kernels.pages import allocate_together
+from hybrid.kernels.pages import allocate, allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 WIDEST_PANEL = 64
@@ -61,7 +61,8 @@ class CpuVision:
         expect((size,), (min(round_up(size, 2), SLAB),))
         blocks, padded = heads * round_up(patches, PATCH_BLOCK) // PATCH_BLOCK, round_up(size, TALL)
         memory: tuple[NDArray[Any], ...] = (
-            *allocate_together([(blocks, PATCH_BLOCK, size), (blocks, padded, PATCH_BLOCK)], np.int16),
+            # Zeros: the kernels multiply a block's padding too.
+            *(allocate(2 * blocks * PATCH_BLOCK * count) for count in (size, padded)),
             *(np.zeros((blocks, count), np.float32) for count in (PATCH_BLOCK, padded)),
         )
         return Held(abi.PatchKv(*(each.ctypes.data for each in memory), patches, heads, size), memory)

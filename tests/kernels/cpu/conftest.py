@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hybrid.kernels import cpu
-from hybrid.kernels.cpu import CpuBackend, abi, storage
+from hybrid.kernels.cpu import CpuBackend, abi, storage, vision
 
 # test_builds.py runs this folder's tests again on a library with sanitisers and an emulated AVX-512.
 CHECKED_LIBRARY = os.environ.get("HYBRID_TEST_LIBRARY")
@@ -37,5 +37,6 @@ def open_cpu(request, monkeypatch):
     """Opens back ends on one of the instruction sets that this machine can run."""
     if CHECKED_LIBRARY:
         monkeypatch.setattr(cpu, "allocate", from_malloc)
+        monkeypatch.setattr(vision, "allocate", from_malloc)
         monkeypatch.setattr(storage.Arena, "take", lambda self, size: from_malloc(size))
     return lambda threads=2, mapped=None: CpuBackend(LIBRARY, request.param, threads, mapped)

@@ -38,7 +38,8 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
     env = os.environ | {
         "HYBRID_TEST_LIBRARY": str(library),
         "LD_PRELOAD": output("gcc", "-print-file-name=libasan.so").strip(),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        # Fills every allocation with large numbers, so that a sum over unset memory always overflows.
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=127:max_malloc_fill_size=1000000000",
     }
     tests = [HERE / "test_operations.py", HERE.parent / "test_vision.py"]
     report = output(sys.executable, "-m", "pytest", "-vs", *tests, env=env)
