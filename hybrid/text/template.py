@@ -1,5 +1,6 @@
 """Runs a chat template as transformers does, within limits: it comes from a downloaded file."""
 
+import gc
 import json
 import re
 import time
@@ -21,7 +22,23 @@ MAX_SECONDS = 0.75  # of the rendering thread's CPU time, so that a busy machine
 MAX_CHARACTERS = 64 << 20
 MAX_INTEGER_BITS = 4096
 
-deadline: ContextVar[float] = ContextVar("deadline")
+
+class Deadline:
+    """Limits a render's time. A full garbage collection can use it all up, and so starts it again, once."""
+
+    def __init__(self) -> None:
+        self.at = time.thread_time() + MAX_SECONDS
+        self.collections: int | None = gc.get_stats()[-1]["collections"]
+
+    def check(self) -> None:
+        if time.thread_time() <= self.at:
+            return
+        if self.collections in (None, gc.get_stats()[-1]["collections"]):
+            raise RequestError(f"the chat template passed its time limit of {MAX_SECONDS} s", "messages")
+        self.at, self.collections = time.thread_time() + MAX_SECONDS, None
+
+
+deadline: ContextVar[Deadline] = ContextVar("deadline")
 
 
 class Template:
@@ -42,7 +59,7 @@ class Template:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """Renders the text, or raises RequestError with the template's reason or the limit it passed."""
-        deadline.set(time.thread_time() + MAX_SECONDS)
+        deadline.set(Deadline())
         context, parts, size = self._compiled.new_context(dict(variables)), [], 0
         try:
             for part in self._compiled.root_render_func(context):
@@ -106,8 +123,7 @@ def meter(tree: nodes.Template) -> None:
 
 @jinja2.pass_context  # which also keeps the compiler from folding it away
 def metered(context: Context, value: Any) -> Any:
-    if time.thread_time() > deadline.get():
-        raise RequestError(f"the chat template passed its time limit of {MAX_SECONDS} s", "messages")
+    deadline.get().check()
     if isinstance(value, str | list | tuple):
         check_size(len(value))
     return value

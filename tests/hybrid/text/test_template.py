@@ -1,4 +1,5 @@
 import gc
+import time
 import weakref
 
 import pytest
@@ -31,6 +32,24 @@ def test_rendering_keeps_nothing_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_one_slow_garbage_collection_refuses_nothing(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "thread_time", lambda: now[0])
+
+    def work():
+        now[0] += 2 * template.MAX_SECONDS
+
+    def collect():
+        gc.collect()
+        work()
+
+    once = "{% set x = pause() %}done"
+    assert render(once, pause=collect) == "done"
+    for source, pause in [(once, work), (2 * once, collect)]:
+        with pytest.raises(RequestError, match="time limit"):
+            render(source, pause=pause)
 
 
 def test_a_refusal_carries_the_templates_reason():
