@@ -8,7 +8,6 @@ enum {
     QUERY_BLOCK = 96, // the most queries that share a pass over a page
     LEAST_BLOCK = 24, // the fewest that repay converting it
     WAVE = 64,        // pages whose results are held at once, when they are shared out
-    SCORE_STRIDE = PAGE + LINE / sizeof(float),
 };
 
 // A result is a row of `stride` floats: the weighted sum of values, then its Softmax.

@@ -13,6 +13,7 @@
 typedef int16_t vh __attribute__((vector_size(4 * LANES)));
 
 INLINE vf fmadd(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vu load_u16(const void *p) {
     uint16_t h[LANES];
     memcpy(h, p, sizeof h);

@@ -7,6 +7,7 @@
 enum {
     VALUE_RUN = 64,     // positions whose weighted values are summed in 32 bits
     RUN_LIMIT = 130000, // so their weights sum to at most this: a little under 2^31 / VALUE_LIMIT
+    SCORE_STRIDE = PAGE + LINE / sizeof(float), // which Qwen3.5's queries have too
 };
 
 // One head's page, opened for integer matmuls.
@@ -131,6 +132,21 @@ DEFINE_INTEGER_ROWS(HALVES_IN_MEMORY)
 DEFINE_INTEGER_ROWS(KEY_BYTES)
 DEFINE_INTEGER_ROWS(VALUE_BYTES)
 
+// The same for many rows, which take long over a strip, and so fetch the `next` one to the L2 cache between
+// their passes. A constant stride spares the inner loop the pointers for which x86 has no registers.
+NOINLINE void many_rows(int rows, const Strip *s, const float *x, int stride, float *out, int out_stride,
+                        Slab next, int length) {
+    const int share = ROUND_UP(length / CEIL_DIV(rows, FLOAT_ROWS), LINE);
+    for (int t = 0, at = 0; t < rows;
+         t += FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
+        ROLLED_FOR (const int stop = at + share; at < stop; at += LINE)
+            UNROLLED_FOR (int v = 0; v < 2; v++) __builtin_prefetch(next.stream[v] + at, 0, 2);
+        if (t + FLOAT_ROWS <= rows && stride == SCORE_STRIDE)
+            integer_rows(HALVES_IN_CACHE, FLOAT_ROWS, *s, x, SCORE_STRIDE, out, out_stride);
+        else rows_by_HALVES_IN_CACHE(MIN(rows - t, FLOAT_ROWS), *s, x, stride, out, out_stride);
+    }
+}
+
 INLINE Slab widen_bytes(Reading how, Strip s, float *out) {
     for (int k = 0; k < s.depth; k += 4)
         EACH_OUTPUT (2)
@@ -166,18 +182,17 @@ static void strip_matmul(const Page *p, bool value, int first, const float *x, i
     }
     Strip s = {{{at, at + apart}}, p->key_factors + first, ROUND_UP(depth, 4), padded};
     if (value) s.factors = p->value_factors + first / 32 * PAGE, s.run = VALUE_RUN;
-    __typeof__(rows_by_KEY_BYTES) *kernel = many             ? rows_by_HALVES_IN_CACHE
-                                            : type == KV_I16 ? rows_by_HALVES_IN_MEMORY
-                                            : value          ? rows_by_VALUE_BYTES
-                                                             : rows_by_KEY_BYTES;
-    if (many && type == KV_Q8_0)
-        s.slab = value ? widen_bytes(VALUE_BYTES, s, p->spare) : widen_bytes(KEY_BYTES, s, p->spare);
-    // Many rows take long over a strip, and fetch the next one between their passes.
-    const int length = bytes * (value ? PAGE : padded) * LANES,
-              share = ROUND_UP(length / CEIL_DIV(rows, FLOAT_ROWS), LINE);
-    const uint8_t *next = at + length + (!value && first + TILE == PAGE) * apart;
-    for (int t = 0; t < rows; t += FLOAT_ROWS, next += share) {
-        if (many) prefetch(next, share), prefetch(next + apart, share);
-        kernel(MIN(rows - t, FLOAT_ROWS), s, x + t * stride, stride, out + t * out_stride, out_stride);
+    if (many) {
+        if (type == KV_Q8_0)
+            s.slab = value ? widen_bytes(VALUE_BYTES, s, p->spare) : widen_bytes(KEY_BYTES, s, p->spare);
+        const int length = bytes * (value ? PAGE : padded) * LANES;
+        const uint8_t *next = at + length + (!value && first + TILE == PAGE) * apart;
+        many_rows(rows, &s, x, stride, out, out_stride, (Slab){{next, next + apart}}, length);
+        return;
     }
+    __typeof__(rows_by_KEY_BYTES) *kernel = type == KV_I16 ? rows_by_HALVES_IN_MEMORY
+                                            : value        ? rows_by_VALUE_BYTES
+                                                           : rows_by_KEY_BYTES;
+    for (int t = 0; t < rows; t += FLOAT_ROWS)
+        kernel(MIN(rows - t, FLOAT_ROWS), s, x + t * stride, stride, out + t * out_stride, out_stride);
 }

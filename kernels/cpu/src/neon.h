@@ -11,6 +11,7 @@
 #include "vector.h"
 
 INLINE vf fmadd(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 INLINE uint16x4_t load_halves(const void *p) { return vreinterpret_u16_u8(vld1_u8(p)); }
 INLINE vf load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(p))); }
 INLINE vu load_u16(const void *p) { return vmovl_u16(load_halves(p)); }

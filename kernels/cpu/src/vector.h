@@ -30,6 +30,7 @@ enum { TILE = 2 * LANES }; // the weight rows that a matmul takes at a time
 #define PAIRED_FOR _Pragma("GCC unroll 2") for
 
 INLINE vf fmadd(vf a, vf b, vf c);
+INLINE vf larger(vf a, vf b); // b, if either is a NaN
 INLINE vf load_f16(const void *p);
 INLINE vu load_u16(const void *p);
 // On x86 the integer products are volatile assembly, after which clang loads any operand again. So load one
@@ -76,8 +77,6 @@ INLINE vu load_u32(const void *p) {
 }
 INLINE void store(float *p, vf x) { memcpy(p, &x, sizeof x); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
-
-INLINE vf larger(vf a, vf b) { return choose(a > b, a, b); }
 
 // A running sum of `dot_halves`. An instruction set may keep a lane's two products apart until the end.
 #ifndef OWN_HALF_SUMS
@@ -154,11 +153,13 @@ INLINE float max_lanes(vf x) {
     return MAX(x[0], x[1]);
 }
 
+#define LOG2_E 1.44269504f
+
 // Relative error under 3e-7. Exactly 1 at 0, exactly 0 below -87, finite above 88, and a NaN for a NaN.
 INLINE vf exponential(vf x) {
     const vf magic = splat(0x1.8p23f); // adding it leaves the nearest integer in the low bits
     x = choose(x > 88.0f, splat(88.0f), x);
-    vf shifted = fmadd(x, splat(1.44269504f), magic), n = shifted - magic;
+    vf shifted = fmadd(x, splat(LOG2_E), magic), n = shifted - magic;
     vf r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x)); // x - n ln 2, in two steps
     vf p = splat(1.0f / 720);
     const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};

@@ -80,20 +80,13 @@ NOINLINE void score_block(QueryPanel *p, PatchBlock b, int size) {
     }
 }
 
-// TOP_WEIGHT * 2^x for x <= 0, rounded into the low 16 bits. The polynomial is good to 4e-6.
-INLINE vu weight_of(vf x) {
-    const float terms[] = {0.00957007f, 0.05591786f, 0.24024745f, 0.69312181f, 0.99999926f};
-    x = larger(x, splat(-16));
-    const vf shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
-    vf power = splat(TOP_WEIGHT * terms[0]);
-    UNROLLED_FOR (int i = 1; i < 5; i++) power = fmadd(power, rest, splat(TOP_WEIGHT * terms[i]));
-    return (vu)((vf)((vu)power + ((vu)shifted << 23)) + ROUNDER);
-}
+// TOP_WEIGHT * 2^x, rounded into the low 16 bits.
+INLINE vu weight_of(vf x) { return (vu)(rough_power(x, TOP_WEIGHT) + ROUNDER); }
 
 NOINLINE void weigh_block(QueryPanel *p, int count) {
     vf top[WIDE], scale[WIDE];
     vi total[WIDE] = {0};
-    UNROLLED_FOR (int v = 0; v < WIDE; v++) top[v] = splat(-INFINITY), scale[v] = p->unit[v] * 1.44269504f;
+    UNROLLED_FOR (int v = 0; v < WIDE; v++) top[v] = splat(-INFINITY), scale[v] = p->unit[v] * LOG2_E;
     for (int i = count; i < PATCH_BLOCK; i++) memcpy(p->scores[i], top, sizeof top);
     for (int i = 0; i < count; i++)
         UNROLLED_FOR (int v = 0; v < WIDE; v++) top[v] = larger(top[v], p->scores[i][v]);

@@ -14,6 +14,7 @@ typedef union {
 #define BY_HALVES(f, a, b) JOINED(f(HALF(a, 0), HALF(b, 0)), f(HALF(a, 1), HALF(b, 1)))
 #define WIDENED(f, x) JOINED(f(_mm256_castsi256_si128(x)), f(_mm256_extracti128_si256(x, 1)))
 #define FMADD(a, b, c, i) _mm256_fmadd_ps((__m256)HALF(a, i), (__m256)HALF(b, i), (__m256)HALF(c, i))
+#define MAX_OF(a, b) _mm256_max_ps((__m256)(a), (__m256)(b))
 #define EACH_WORD(value) \
     ({ \
         Wide out; \
@@ -23,6 +24,7 @@ typedef union {
 #define WORD_OF(x) ((Wide){x}.words[w])
 
 #define _mm512_fmadd_ps(a, b, c) JOINED(FMADD(a, b, c, 0), FMADD(a, b, c, 1))
+#define _mm512_max_ps(a, b) BY_HALVES(MAX_OF, a, b)
 #define _mm512_cvtph_ps(x) WIDENED(_mm256_cvtph_ps, x)
 #define _mm512_cvtepu16_epi32(x) WIDENED(_mm256_cvtepu16_epi32, x)
 #define _mm512_shuffle_epi8(a, b) BY_HALVES(_mm256_shuffle_epi8, a, b)
