@@ -50,7 +50,8 @@ static void embed_task(const void *job, int begin, int end, int thread) {
             float *out = row_of(s->op->out, row) + first;
             Spare spare;
             Panel panel;
-            const Slab slab = slab_of(part, tile, 1, first, columns, &spare);
+            Slab slab = slab_for(part->type);
+            find_slab(&slab, part, tile, 1, first, columns, &spare);
             if (KERNELS[format].unpack) {
                 KERNELS[format].unpack(&slab, columns, &panel);
                 panel_row(&BLOCKS[format], &panel, r, columns, out);

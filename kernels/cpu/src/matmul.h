@@ -47,23 +47,29 @@ typedef struct {
     _Alignas(LINE) uint8_t expanded[2][SLAB * LANES];
 } Spare;
 
-// Finds a slab of a tile. Weights that stayed in the file's layout are packed now, and codebook types
-// expanded.
-INLINE Slab slab_of(const Part *part, const uint8_t *tile, int rows, int first, int columns, Spare *spare) {
+INLINE Slab slab_for(int type) {
+    return (Slab){.values = CODEBOOKS[type].values, .unit = CODEBOOKS[type].unit};
+}
+
+// Points a slab at some columns of a tile, in place: copying it would stall the core. Weights that stayed in
+// the file's layout are packed now, and codebook types expanded.
+INLINE void find_slab(Slab *slab, const Part *part, const uint8_t *tile, int rows, int first, int columns,
+                      Spare *spare) {
     const int type = part->type;
-    Slab slab = {{spare->packed[0], spare->packed[1]}};
+    int64_t apart = part->expert_bytes / 2;
     if (part->packed) {
         tile += (int64_t)blocks_in(type, first) * block_bytes(type) * LANES;
-        slab = (Slab){{tile, tile + part->expert_bytes / 2}};
     } else {
         tile += (int64_t)blocks_in(type, first) * (FILE_BYTES[type] ? FILE_BYTES[type] : BLOCKS[type].bytes);
-        pack_tile(part, tile, rows, columns, spare->packed[0], sizeof spare->packed[0]);
+        pack_tile(part, tile, rows, columns, spare->packed[0], apart = sizeof spare->packed[0]);
+        tile = spare->packed[0];
     }
-    for (int v = 0; PACKERS[type].expand && v < 2; v++)
-        PACKERS[type].expand(slab.stream[v], part->codebook, spare->expanded[v]),
-            slab.stream[v] = spare->expanded[v];
-    slab.values = CODEBOOKS[type].values, slab.unit = CODEBOOKS[type].unit;
-    return slab;
+    if (PACKERS[type].expand) {
+        for (int v = 0; v < 2; v++)
+            PACKERS[type].expand(tile + v * apart, part->codebook, spare->expanded[v]);
+        tile = spare->expanded[0], apart = sizeof spare->expanded[0];
+    }
+    slab->stream[0] = tile, slab->stream[1] = tile + apart;
 }
 
 enum { MOST_FORMS = FORMATS };
@@ -158,6 +164,7 @@ static void tile_matmul(const Input *in, const Part *part, int expert, int tile,
     const int height = MIN(TILE, part->rows - tile * TILE), form = find_form(in, part->type);
     const Kernels *kernels = &KERNELS[read_as(part->type)];
     memset(sums, 0, (rows + 1) * sizeof *sums);
+    Slab slab = slab_for(part->type);
     const int share = out.data ? CEIL_DIV(rows * SLAB, part->columns) : 0;
     for (int first = 0, t = 0; first < part->columns; first += SLAB) {
         for (int stop = MIN(t + share, rows); t < stop; t++)
@@ -165,7 +172,7 @@ static void tile_matmul(const Input *in, const Part *part, int expert, int tile,
                 __builtin_prefetch((const uint8_t *)row_of(out, t) + i, 0, LOCALITY);
         const int columns = MIN(SLAB, part->columns - first);
         Spare spare;
-        const Slab slab = slab_of(part, data, height, first, columns, &spare);
+        find_slab(&slab, part, data, height, first, columns, &spare);
         kernels->matmul(&slab, encoded_at(in, form, first, first_row), rows, columns, sums);
     }
 }
