@@ -108,13 +108,12 @@ class Runner:
             if output == "none":
                 return [np.empty((0, 0), np.float32)] * len(chunks)
             every_row = output == "all" or (output == "hidden" and model.pools_rows)
-            spans = (step if every_row else step.last_rows()).spans
-            values = self.backend.read(
-                (model.hidden if output == "hidden" else model.logits)[: spans[-1].rows.stop]
-            )
+            parts = [span.rows if every_row else range(i, i + 1) for i, span in enumerate(step.spans)]
+            buffer = model.hidden if output == "hidden" else model.logits
+            values = self.backend.read(buffer[: parts[-1].stop])
         return [
-            self._finite(values[span.rows.start : span.rows.stop], place)
-            for place, span in zip(chunks, spans, strict=True)
+            self._finite(values[part.start : part.stop], place)
+            for place, part in zip(chunks, parts, strict=True)
         ]
 
     def keep(self, counts: Mapping[int, int]) -> None:
