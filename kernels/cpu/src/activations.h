@@ -6,15 +6,17 @@ typedef struct {
     float x[SLAB + LINE / sizeof(float)];
 } Floats;
 
-enum {
-    HALVES = 32 / PARTIAL_BITS,
-    GROUPS = SLAB / 32 + SLAB / 16,
-    SHORTEST_RUN = PARTIAL_BITS == 16 ? 8 : 16,
-};
+enum { HALVES = 32 / PARTIAL_BITS, GROUPS = SLAB / 32 + SLAB / 16, SHORTEST_RUN = 16 };
 
 typedef struct {
     int8_t q[SLAB];
-    float scale[8];                             // one for each 32 values; only the first for blocks of 256
+    union {
+        float scale[8]; // one for each block of 32 values
+        struct {
+            float slab_scale; // for a block of 256
+            bool heavy;       // see `may_overflow`
+        };
+    };
     int16_t pairs[GROUPS];                      // the sum of q over each group, in the order of `Panel.mins`
     Partial start[SLAB / SHORTEST_RUN][HALVES]; // where each run's partial sum starts: -offset * the sum of q
 } Bytes;
@@ -25,11 +27,37 @@ typedef struct {
     int run, offset;
 } Form;
 
+INLINE void add_bytes(Partial (*out)[HALVES], const int8_t *q) {
+    for (int i = 0; i < SLAB / 4; i += LANES)
+        store((float *)out[i], (vf)dot((vi){0}, splat_i(EACH_BYTE(1)), (vi)load_u32(q + 4 * i)));
+}
+
+INLINE void add_neighbours(Partial (*restrict out)[HALVES], Partial (*restrict in)[HALVES], int count) {
+    for (int i = 0; i < count; i++)
+        for (int h = 0; h < HALVES; h++) out[i][h] = in[2 * i][h] + in[2 * i + 1][h];
+}
+
+// IQ2's weights reach 43, so a 16-bit partial sum could overflow in a run of 16. That takes eight activations
+// that average three quarters of their block's largest, which is rare. Their slab is marked *heavy*, and is
+// summed again in shorter runs.
+INLINE bool may_overflow(int offset) { return PARTIAL_BITS == 16 && offset == CODED_OFFSET; }
+
+INLINE bool is_heavy(const int8_t *q) {
+    int8_t magnitudes[SLAB];
+    Partial by_4[SLAB / 4][HALVES], by_8[SLAB / 8][HALVES], by_16[SLAB / 16][HALVES], most = 0;
+    for (int i = 0; i < SLAB; i++) magnitudes[i] = q[i] < 0 ? -q[i] : q[i];
+    add_bytes(by_4, magnitudes), add_neighbours(by_8, by_4, SLAB / 8), add_neighbours(by_16, by_8, SLAB / 16);
+    for (int i = 0; i < SLAB / 16; i++)
+        for (int h = 0; h < HALVES; h++) most = MAX(most, by_16[i][h]);
+    return most > INT16_MAX / CODED_LARGEST;
+}
+
 // A 16-bit partial sum holds products of up to largest * 127. Starting from the offset's share centres it: it
 // may wrap on the way, but ends in range.
 INLINE int run_size(int type) {
     const Format f = BLOCKS[type];
     const int largest = f.bits == 8 ? 128 : f.offset ? f.offset : 1 << f.bits;
+    if (may_overflow(f.offset)) return SHORTEST_RUN;
     return PARTIAL_BITS == 32 ? f.group : MIN(f.group, 4 * (128 / largest));
 }
 
@@ -40,26 +68,21 @@ INLINE int first_group(int size) { return size == 32 ? 0 : SLAB / 32; }
 // Within each four groups, 0 and 2 make a pair, then 1 and 3.
 INLINE int pair_order(int group) { return group / 4 * 4 + group / 2 % 2 + group % 2 * 2; }
 
-INLINE void add_neighbours(Partial (*restrict out)[HALVES], Partial (*restrict in)[HALVES], int count) {
-    for (int i = 0; i < count; i++)
-        for (int h = 0; h < HALVES; h++) out[i][h] = in[2 * i][h] + in[2 * i + 1][h];
-}
-
 INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int block, Form form) {
     if (columns < SLAB) memset(out, 0, sizeof *out);
     for (int i = 0; i < columns / block; i++)
         out->scale[i] = quantise(out->q + i * block, x + i * block, block);
     Partial by_4[SLAB / 4][HALVES], by_8[SLAB / 8][HALVES], groups[GROUPS + 16][HALVES] = {0};
-    for (int i = 0; i < SLAB / 4; i += LANES)
-        store((float *)by_4[i], (vf)dot((vi){0}, splat_i(EACH_BYTE(1)), (vi)load_u32(out->q + 4 * i)));
+    add_bytes(by_4, out->q);
     add_neighbours(by_8, by_4, SLAB / 8);
     add_neighbours(groups + first_group(16), by_8, SLAB / 16);
     add_neighbours(groups, groups + first_group(16), SLAB / 32);
     FLAT_FOR(int g = 0; g < GROUPS; g++)
     out->pairs[pair_order(g)] = (int16_t)(groups[g][0] + (HALVES - 1) * groups[g][HALVES - 1]);
     if (!form.offset) return;
+    if (may_overflow(form.offset)) out->heavy = is_heavy(out->q);
     // The longer runs use only the first starts; `groups` has room for the rest to be read.
-    const Partial *sums = form.run == 8 ? *by_8 : groups[first_group(form.run)];
+    const Partial *sums = groups[first_group(form.run)];
     for (int i = 0; i < SLAB / SHORTEST_RUN * HALVES; i++)
         ((Partial *)out->start)[i] = sums[i] * (Partial)-form.offset;
 }

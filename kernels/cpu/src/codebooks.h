@@ -27,18 +27,18 @@ typedef struct {
 #define SIGNED(o, a, b, c, d, e, f, g, h) \
     {o + a, o + b, o + c, o + d, o + e, o + f, o + g, o + h, o - a, o - b, o - c, o - d, o - e, o - f, o - g, o - h}
 // With levels of two bits, bit 2 of a nibble is another weight's, and must make no difference.
-#define IQ2_VALUES SIGNED(64, 8, 25, 43, 0, 8, 25, 43, 0)
+#define IQ2_VALUES SIGNED(CODED_OFFSET, 8, 25, 43, 0, 8, 25, 43, 0)
 // The offset + 8 * (-1, 0 or 1) ± 1.
 #define IQ1_VALUES(o) {o - 7, o + 1, o + 9, o, o - 7, o + 1, o + 9, o, o - 9, o - 1, o + 7, o, o - 9, o - 1, o + 7, o}
 // clang-format on
 
 static const Codebook CODEBOOKS[TYPES] = {
-    [IQ1_S] = {CODED_NARROW, 2048, 32, 4, false, 0.125f, IQ1_VALUES(32)},
-    [IQ1_M] = {CODED_16, 2048, 32, 4, false, 0.125f, IQ1_VALUES(64)},
+    [IQ1_S] = {CODED_32, 2048, 32, 4, false, 0.125f, IQ1_VALUES(CODED_OFFSET)},
+    [IQ1_M] = {CODED_16, 2048, 32, 4, false, 0.125f, IQ1_VALUES(CODED_OFFSET)},
     [IQ2_XXS] = {CODED_32, 256, 32, 0, true, 0.125f, IQ2_VALUES},
     [IQ2_XS] = {CODED_16, 512, 32, 1, true, 0.125f, IQ2_VALUES},
     [IQ2_S] = {CODED_16, 1024, 32, 2, true, 0.125f, IQ2_VALUES},
-    [IQ3_XXS] = {CODED_NARROW, 256, 64, 0, true, 0.5f, SIGNED(32, 2, 6, 10, 14, 18, 22, 26, 31)},
+    [IQ3_XXS] = {CODED_32, 256, 64, 0, true, 0.5f, SIGNED(CODED_OFFSET, 2, 6, 10, 14, 18, 22, 26, 31)},
     [IQ3_S] = {IQ3_S, 512, 64, 1, true, 1, SIGNED(16, 1, 3, 5, 7, 9, 11, 13, 15)},
 };
 

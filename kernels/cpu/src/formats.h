@@ -34,9 +34,9 @@ typedef struct {
 // clang-format on
 
 // The codebook types expand to a *coded* format (see codebooks.h): `d`, a nibble for each group's scale, and
-// a nibble for each weight, which a table turns into q. IQ3_S is packed in that form. CODED_NARROW has a
-// bit less, which lets a 16-bit partial sum take twice as many products.
-enum { CODED_16 = TYPES, CODED_32, CODED_NARROW, FORMATS, CODED_SCALES = 2 };
+// a nibble for each weight, which a table turns into q. IQ3_S is packed in that form.
+enum { CODED_16 = TYPES, CODED_32, FORMATS };
+enum { CODED_SCALES = 2, CODED_OFFSET = 64, CODED_LARGEST = 43 }; // the last bounds |q - offset|
 
 static const Format BLOCKS[FORMATS] = {
     [F32] = {1, 4, 0, 0},
@@ -58,9 +58,8 @@ static const Format BLOCKS[FORMATS] = {
     [MXFP4] = {32, 18, 0, 1, 32, 5, 16},
     [NVFP4] = {32, 20, 0, 2, 16, 5, 16},
     [IQ3_S] = {256, 134, 0, 1, 32, 5, 16},
-    [CODED_16] = {256, 138, 0, 1, 16, 7, 64},
-    [CODED_32] = {256, 134, 0, 1, 32, 7, 64},
-    [CODED_NARROW] = {256, 134, 0, 1, 32, 6, 32},
+    [CODED_16] = {256, 138, 0, 1, 16, 7, CODED_OFFSET},
+    [CODED_32] = {256, 134, 0, 1, 32, 7, CODED_OFFSET},
 };
 
 #define BIASED(x) (uint8_t)((x) + SIGNED_BIAS)

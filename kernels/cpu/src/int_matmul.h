@@ -148,6 +148,19 @@ INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel
     if (crowded(type, rows)) keep_in_memory(total);
 }
 
+// Sums a heavy slab (see `may_overflow`), folding after every quad.
+NOINLINE vi heavy_total(int group, Source s, const Bytes *a, int v) {
+    typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
+    const int type = group == 16 ? CODED_16 : CODED_32, quads = step_size(CODED_16) / 4;
+    vi total = {0};
+    ROLLED_FOR (int i = 0; i < SLAB / 4; i++) {
+        const vi q = s.direct ? quad(type, s.slab, v, i / quads, i % quads) : s.panel->q[i][v];
+        const vi partial = dot_signed((vi){0}, (vi)((bytes)q - CODED_OFFSET), four_activations(a, 4 * i));
+        total = fold(total, partial, s.panel->scale[4 * i / group][v]);
+    }
+    return total;
+}
+
 // A block of 256: everything stays in integers until the end.
 INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = BLOCKS[type];
@@ -161,13 +174,15 @@ INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, c
             group_matmul(type, rows, direct, slab, p, a, step, n, total);
     }
     EACH_OUTPUT (rows) {
+        if (may_overflow(f.offset) && __builtin_expect(a[t].heavy, false))
+            total[t][v] = heavy_total(f.group, (Source){direct, slab, p}, a + t, v);
         vf value = to_float(total[t][v]) * p->d[0][v];
         vi mins = {0};
         UNROLLED_FOR (int i = 0; i < f.has_min * SLAB / f.group / 2; i++)
             mins = dot_halves(mins, p->mins[i][v],
                               splat_i((int32_t)read_u32(a[t].pairs + first_group(f.group) + 2 * i)));
         if (f.has_min) value = fmadd(-to_float(mins), p->min[0][v], value);
-        sums[t][v] = fmadd(value, splat(a[t].scale[0]), sums[t][v]);
+        sums[t][v] = fmadd(value, splat(a[t].slab_scale), sums[t][v]);
     }
 }
 

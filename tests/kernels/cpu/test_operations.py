@@ -88,6 +88,23 @@ def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu,
     np.testing.assert_array_equal(multiply(mapped, mapped.matrix(w), x, 37), got)
 
 
+@pytest.mark.parametrize("kind", [Type.IQ2_XS, Type.IQ2_S], ids=lambda kind: kind.name)
+def test_the_largest_iq2_weights_are_summed_exactly_on_both_sides_of_16_bits(open_cpu, kind):
+    block = np.full((3, gguf.GGML_QUANT_SIZES[kind][1]), 0xFF, np.uint8)
+    block[:, :2] = np.float16([1]).view(np.uint8)
+    w, backend = Tensor("w", kind, block), open_cpu()
+    assert (w.floats() == -43 * 31 / 8).all()
+    x = np.zeros((64, 16, 4, 2, 2), np.float32)  # by row, run, quad and half of a partial sum
+    for row in range(64):  # 43 * 762 is the last sum that fits
+        half = x[row, row % 16, :, row // 16 % 2]
+        half[...] = 90
+        half[0] = 127, 760 + row % 5 - 127 - 6 * 90
+    x[32:] *= -1
+    x, matrix = x.reshape(64, 256), backend.matrix(w)
+    for rows in (x, *np.split(x, 16), *np.split(x, 64)):
+        np.testing.assert_allclose(multiply(backend, matrix, rows, 3), rows @ w.floats().T, rtol=1e-6)
+
+
 @each_type
 def test_an_embedding_is_the_dequantised_row(open_cpu, kind):
     w, backend = weights(np.random.default_rng(2), kind, 37, columns_for(kind)), open_cpu()
