@@ -20,7 +20,7 @@ REMEMBERED = 256  # different warnings
 class Line(NamedTuple):
     data: bytes
     queued: float
-    written: futures.Future[None]
+    waiters: list[futures.Future[None]]  # made on demand, since each is ten times the size of a line
 
 
 class LineWriter:
@@ -39,7 +39,7 @@ class LineWriter:
             if self.size >= self.backlog_bytes:
                 self.dropped += 1
                 return False
-            self.lines.append(Line(data, time.monotonic(), futures.Future()))
+            self.lines.append(Line(data, time.monotonic(), []))
             self.size += len(data)
             self.changed.notify_all()
             return True
@@ -47,11 +47,10 @@ class LineWriter:
     async def caught_up(self) -> None:
         """Waits for the lines so far, unless the writer has stalled."""
         with self.changed:
-            if not self.lines:
+            if not self.lines or (left := self.lines[0].queued + STALLED_SECONDS - time.monotonic()) <= 0:
                 return
-            left, last = self.lines[0].queued + STALLED_SECONDS - time.monotonic(), self.lines[-1]
-        if left > 0:
-            await asyncio.wait([asyncio.wrap_future(last.written)], timeout=left)
+            self.lines[-1].waiters.append(written := futures.Future[None]())
+        await asyncio.wait([asyncio.wrap_future(written)], timeout=left)
 
     def flush(self, seconds: float) -> None:
         with self.changed:
@@ -74,7 +73,8 @@ class LineWriter:
             self.size -= len(line.data)
             self.dropped += failed
             self.changed.notify_all()
-        line.written.set_result(None)
+        for waiter in line.waiters:
+            waiter.set_result(None)
 
 
 class StderrHandler(logging.Handler):

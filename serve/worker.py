@@ -38,7 +38,7 @@ class Worker:
         self.residency = Residency(models, self.wake)
         self.waiting: deque[Job] = deque()
         self.running: tuple[Job, ...] = ()  # all for one session
-        self.changed = threading.Condition()
+        self.changed = threading.Condition()  # the event loop takes it, so nothing slow may be done under it
         self.budget = Budget(options.max_queue_bytes)
         self.started = False  # whether the models have been fetched, or the only one loaded
         self.draining = False
@@ -188,9 +188,11 @@ class Worker:
 
     def serve_next(self) -> bool:
         """Ends a job, starts a prompt, or sleeps until there may be work. Returns False once drained."""
+        parallel = any(job.session.settings.parallel > 1 for job in self.running)
+        memory_short = parallel and host.available() < MARGIN
         with self.changed:
             ended = next((job for job in self.running if not (job.unfinished or job.has_more)), None)
-            job = None if ended else self.next_job()
+            job = None if ended else self.next_job(memory_short)
             if not (ended or job):
                 if self.running:
                     self.changed.wait()
@@ -204,14 +206,14 @@ class Worker:
             job.context.run(self.start, job)
         return True
 
-    def next_job(self) -> Job | None:
+    def next_job(self, memory_short: bool) -> Job | None:
         """Returns the job whose prompt is to begin, if there is a place for it, and counts it as running."""
         job = next((job for job in self.running if job.has_more), None) or next(iter(self.waiting), None)
         if not job or any(each.session is not job.session for each in self.running):
             return None
         if (prompts := sum(each.unfinished for each in self.running)) >= job.session.settings.parallel:
             return None
-        if prompts and host.available() < MARGIN:  # its thread's stack would come out of the others' memory
+        if prompts and memory_short:  # its thread's stack would come out of the others' memory
             log.warning("memory is short, so a request waits for one of the %d that have begun", prompts)
             return None
         if not self.running:
@@ -234,8 +236,8 @@ class Worker:
                 job.model.requests += bool(job.prompts)
             if job.has_more:
                 reading = (self.read, job, job.begun)
-                with self.changed:
-                    threading.Thread(target=job.context.copy().run, args=reading, daemon=True).start()
+                threading.Thread(target=job.context.copy().run, args=reading, daemon=True).start()
+                with self.changed:  # the prompt may have ended already, but only this thread reads the count
                     job.begun, job.unfinished = job.begun + 1, job.unfinished + 1
 
     def read(self, job: Job, index: int) -> None:
