@@ -102,6 +102,25 @@ def test_with_no_memory_to_spare_a_prompt_waits_without_a_thread(server, monkeyp
     assert len(complete(client, ["a", "b", "c"]).json()["choices"]) == 3 and seen == {1}
 
 
+def test_the_queue_s_lock_is_free_while_a_thread_starts_or_memory_is_measured(server, monkeypatch):
+    _, client = server
+    workers, held, submit = [], set(), Worker.submit
+
+    def watch(owner, name):
+        call = getattr(owner, name)
+
+        def watched(*arguments):
+            held.update((name, worker.changed._is_owned()) for worker in workers)
+            return call(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    monkeypatch.setattr(Worker, "submit", lambda worker, job: (workers.append(worker), submit(worker, job)))
+    watch(threading.Thread, "start"), watch(host, "available")
+    assert complete(client, ["a", "b", "c"]).status_code == 200
+    assert held == {("start", False), ("available", False)}
+
+
 def test_a_list_of_prompts_uses_the_free_places_and_keeps_its_order(solo, server, monkeypatch):
     session, client = server
     prompts, passes = (
