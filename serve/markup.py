@@ -150,6 +150,8 @@ def from_xml(node: ElementTree.Element, depth: int) -> Element:
     if depth > MAX_DEPTH:
         raise RecursionError
     text = re.sub(r"&#x([0-9A-F]{4,5});", lambda found: chr(int(found[1], 16)), node.text or "")
+    if node.tag == "mtext":  # latex2mathml leaves the escapes in \text{}
+        text = re.sub(r"\\([%$_&#{}])", r"\1", text)
     return Element(
         tag=node.tag,
         attributes={name: value for name, value in node.attrib.items() if MATH_ATTRIBUTES.fullmatch(name)},

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_core import StateCore
-from markdown_it.rules_inline import StateInline
+from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 
 MAX_LEVEL = 16  # of nested blocks. Deeper ones stay text, since markdown-it drops what lies beyond 20.
@@ -27,11 +27,15 @@ MATHS = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 SPAN = re.compile(MATHS.pattern + r"| (?<!`)(?P<ticks>`++).{1,1000}?(?<!`)(?P=ticks)(?!`)", MATHS.flags)
-OPERAND = "0-9A-Za-z\u00b2-\u03ff"  # with Greek, but not Chinese, whose emphasis has no spaces around it
+OPERAND = "0-9A-Za-z\u00b2-\u052f"  # with Greek and Cyrillic
+CJK = re.compile("[\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef]")  # whose emphasis has no spaces around it
 LITERAL_MARKS = re.compile(
     rf"""(?<=[{OPERAND})\]}}])\*++(?=[{OPERAND}(\[{{])  # 2**3, (a+b)*(c+d)
        | (?<=/)\*(?!\*) | (?<=/)\*\*(?=/)               # src/**/*.py
-       | __[0-9a-z_]{{1,80}}__                          # __init__""",
+       | (?<!\S)\*++(?=/(?!\S))                         # the end of /** a comment */
+       | (?<=[(\[{{])\*++(?=[)\]}},])                   # COUNT(*), f(*, a)
+       | (?<=')\*++(?=') | (?<=")\*++(?=")              # "*"
+       | __(?:[0-9a-z_]{{1,80}}|[0-9A-Z_]{{1,80}})__    # __init__, __FILE__""",
     re.VERBOSE,
 )
 WINDOWS_PATH = re.compile(r"(?:\b[A-Za-z]:|%\w+%|(?<![\w.])\.\.?|~|\\\\[\w.$?-]+|\w\\\w+)\\")
@@ -67,6 +71,20 @@ def literal(state: StateInline, silent: bool) -> bool:
     if not silent:
         state.pending += found[0]
     state.pos = found.end()
+    return True
+
+
+def stars(state: StateInline, silent: bool) -> bool:
+    """Lets stars mark emphasis between CJK text and punctuation, and keeps a regex's `.*` from opening it."""
+    start, known = state.pos, len(state.delimiters)
+    if state.src[start] != "*" or not emphasis.tokenize(state, silent):
+        return False
+    before, after = state.src[max(0, start - 1) : start].strip(), state.src[state.pos : state.pos + 1].strip()
+    for delimiter in state.delimiters[known:]:
+        if before and after and CJK.search(before + after):
+            delimiter.open = delimiter.close = True
+        elif before == "." and delimiter.length == 1:
+            delimiter.open = False
     return True
 
 
@@ -149,6 +167,7 @@ class Parser(MarkdownIt):
         self.block.ruler.before("paragraph", "maths_lines", maths_lines, {"alt": ["paragraph"]})
         self.inline.ruler.before("escape", "maths", maths)
         self.inline.ruler.before("escape", "literal", literal)
+        self.inline.ruler.before("emphasis", "stars", stars)
         self.parse("[a](http://a) http://a")  # the rules compile on first use, which must not race
 
     def validateLink(self, url: str) -> bool:

@@ -40,6 +40,11 @@ def table(header, *cells):
         "snake_case_name, __init__, 2*3*4, a * b, src/**/*.py and lib/*.js, /* a */ b /* c */",
         r"C:\Users\me\.ssh and D:\My Files\_old\$Bin\*.txt and C:\a\#1\(x86)",
         r"\\server\share\_a and ..\_b\.c and %APPDATA%\_d and \d+\.\d+",
+        "COUNT(*) and COUNT(*), a[*] or b[*], f(*, a) or g(*, b), '*' or '*', \"**\" or \"**\"",
+        "^a.*b.*$ and (.*) or (.*)",
+        "/** a */ b /** c **/",
+        "__FILE__ and __LINE__",
+        "цена*число*два",
         "5$ or 6$, 5 $ or 6 $",
         "$5 or $6, $5-$6, $HOME/$USER, ${a}${b}, cost ($) and tax ($)",
         "<b>a</b> &amp; &#27; main.py",
@@ -59,6 +64,12 @@ def test_what_is_not_markdown_stays_as_written(text):
     [
         ("**a *b*** and ~~c~~", "<p><strong>a <em>b</em></strong> and <s>c</s></p>"),
         ("**2**3** 用**Python**写", "<p><strong>2**3</strong> 用<strong>Python</strong>写</p>"),
+        ("**注意\uff1a**这是**“甲”**的", "<p><strong>注意\uff1a</strong>这是<strong>“甲”</strong>的</p>"),
+        ("**甲(a)**は**`b`**と", "<p><strong>甲(a)</strong>は<strong><code>b</code></strong>と</p>"),
+        (
+            "(*a.*) (**b**), **c/** __Do__",
+            "<p>(<em>a.</em>) (<strong>b</strong>), <strong>c/</strong> <strong>Do</strong></p>",
+        ),
         (r"**C:\me\**", r"<p><strong>C:\me\</strong></p>"),
         (r"`**a**` `` `b` `` \*c\* `$x$`", "<p><code>**a**</code> <code>`b`</code> *c* <code>$x$</code></p>"),
         ("# Title\ntext\n---", "<h2>Title</h2><p>text</p><hr></hr>"),
@@ -97,6 +108,11 @@ def test_maths_is_typeset_whole_and_carries_no_link_or_style():
     assert "".join(math.itertext()) == "ai<5%b=c" and len(math.findall(".//mtr")) == 2
     assert math.find(".//msub") is not None
     assert not {"href", "style"} & {name for element in math.iter() for name in element.attrib}
+
+
+def test_text_in_maths_shows_no_backslash_of_an_escape():
+    math = xml(render(r"$$\text{5%,6\%,\$7,a\_b\&\#}$$").blocks[0]).find("math")
+    assert "".join(math.itertext()) == "5%,6%,$7,a_b&#"
 
 
 def test_items_keep_their_numbers():
