@@ -1,8 +1,11 @@
 """Acts on each message and command of `hybrid chat`."""
 
+import os
 import re
+import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from hybrid.cli import conversation, terminal
@@ -248,8 +251,12 @@ def unquote(text: str) -> str:
 
 
 def file_name(argument: str) -> str:
-    """Reads a command's file name, without the quotes that terminals put around a dropped file."""
+    """Reads a command's file name, without the quoting that terminals add to a dropped file."""
     name = re.sub(r"""^(['"])(.*)\1$""", r"\2", argument)
     if name in ("", "-"):
         raise UsageError("name a file, as in /save chat.json or /load chat.json")
+    with suppress(ValueError):  # several words, or a quote that is part of the name
+        (dropped,) = shlex.split(argument)
+        if os.name == "posix" and os.path.exists(dropped) and not os.path.exists(name):
+            return dropped
     return name

@@ -1,6 +1,7 @@
 """Pictures on the command line."""
 
 import json
+import os
 
 import pytest
 from PIL import Image
@@ -39,3 +40,10 @@ def test_a_saved_chat_keeps_its_pictures_also_before_they_are_sent(hybrid, tmp_p
     picture, text = json.loads((tmp_path / "a.json").read_bytes())["messages"][0]["content"]
     assert picture["image_url"]["url"].startswith("data:image/webp;base64,") and text["text"] == QUESTION
     assert hybrid("chat", "--continue", *FLAGS, stdin="/retry\n").out == "Blue.\n"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a backslash separates folders")
+@pytest.mark.parametrize("typed", [r"it\'s\ \(1\)", r"'it'\''s (1)'", "it's (1)", '"it\'s (1)"'])
+def test_a_dropped_file_is_found_however_the_terminal_quotes_it(hybrid, tmp_path, typed):
+    (tmp_path / "blue").rename(tmp_path / "it's (1)")
+    assert hybrid("chat", "demo", *FLAGS, stdin=f"/image {typed} \n{QUESTION}\n").out == "Blue.\n"
