@@ -38,7 +38,7 @@ $("scroller").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } })
   following = scrollTop < lastTop ? below < 2 : following || below < 40;
   lastTop = scrollTop;
 };
-new ResizeObserver(follow).observe($("messages"));
+for (const id of ["messages", "scroller"]) new ResizeObserver(follow).observe($(id));
 addEventListener("sent", () => (following = true));
 
 function open() {

@@ -1,6 +1,6 @@
 // The box in which a message is written, with its attached files.
 
-import { $, actions, button, fit, focusInput, notify } from "./dom.js";
+import { $, actions, fit, focusInput, notify } from "./dom.js";
 import { draftOf, saveDraft } from "./drafts.js";
 import { attach, chip, discard } from "./files.js";
 import { respond, stop } from "./reply.js";
@@ -14,8 +14,7 @@ drawers.push(() => {
   const chat = current();
   const { text, files } = draftOf(chat.id);
   if (chat.id !== shown.id) fit(Object.assign($("input"), { value: text }));
-  const remove = (file) => button("detach", "×", { "aria-label": `Remove ${file.name}`, "data-id": file.id });
-  if (files !== shown.files) $("attached").replaceChildren(...files.map((file) => chip(file, remove(file))));
+  if (files !== shown.files) $("attached").replaceChildren(...files.map((file) => chip(file, "detach")));
   shown = { id: chat.id, files };
   $("stop").hidden = !runsOf(chat).length;
 });
@@ -34,7 +33,9 @@ function unseen(files) {
 
 $("composer").onsubmit = async (event) => {
   event.preventDefault();
+  const { hash } = location;
   await Promise.all([state.loading, attaching]);
+  if (location.hash !== hash) return; // the user has left the chat, and the message stays its draft
   const chat = current();
   const { text: content, files } = draftOf(chat.id);
   if ((!content.trim() && !files.length) || unseen(files)) return;

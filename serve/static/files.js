@@ -1,8 +1,9 @@
 // Pictures and text files. A message holds {id, name, picture}, and the database holds the contents.
 
 import * as database from "./database.js";
-import { el } from "./dom.js";
+import { button, el } from "./dom.js";
 import { warn } from "./local.js";
+import { state } from "./state.js";
 import { newId } from "./tree.js";
 
 const PICTURES = /^image\/(png|jpeg|webp|gif|bmp)$/;
@@ -24,7 +25,12 @@ export async function keep(name, blob) {
   return file;
 }
 
-export const discard = (files) => Promise.all(files.map(({ id }) => database.remove("files", id))).catch(warn);
+// Deletes the files that no message holds. Another tab may have sent one from its copy of a draft.
+export function discard(files) {
+  const messages = [...state.chats.values()].flatMap((chat) => chat.messages);
+  const held = new Set(messages.flatMap((message) => message.files ?? []).map(({ id }) => id));
+  return Promise.all(files.map(({ id }) => held.has(id) || database.remove("files", id))).catch(warn);
+}
 
 async function contents({ id, name }) {
   const record = unsaved.get(id) ?? (await database.get("files", id));
@@ -41,13 +47,20 @@ export async function readText(file) {
   }
 }
 
+const decode = (picture) => createImageBitmap(picture).catch(() => Promise.reject(new Error("the picture is damaged")));
+
+export async function shrink(picture) {
+  if (picture.size <= LARGE_BYTES) return picture;
+  const canvas = paint(el("canvas"), await decode(picture), LARGE_SIDE);
+  return new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", 0.92));
+}
+
 // Checks and stores a file that the user handed in.
 export async function attach(file) {
   if (PICTURES.test(file.type)) {
-    const bitmap = await createImageBitmap(file).catch(() => Promise.reject(new Error("the picture is damaged")));
-    if (file.size <= LARGE_BYTES) return keep(file.name, file);
-    const canvas = paint(el("canvas"), bitmap, LARGE_SIDE);
-    return keep(file.name, await new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", 0.92)));
+    const picture = await shrink(file);
+    await decode(picture);
+    return keep(file.name, picture);
   }
   if (file.size > MAX_TEXT_BYTES) throw new Error(`it is over ${MAX_TEXT_BYTES >> 20} MiB`);
   const text = await readText(file);
@@ -65,12 +78,14 @@ function paint(canvas, bitmap, side) {
 }
 
 // A picture is drawn on a canvas, so that the page's policy need allow no source of images.
-export function chip(file, ...buttons) {
+// With an `action`, the chip has a button that runs it to remove the file.
+export function chip(file, action) {
+  const remove = action && button(action, "×", { "aria-label": `Remove ${file.name}`, "data-id": file.id });
   const name = el("span", {}, file.name);
-  if (!file.picture) return el("div", { class: "file" }, name, buttons);
+  if (!file.picture) return el("div", { class: "file" }, name, remove);
   const canvas = el("canvas", { role: "img", "aria-label": file.name, title: file.name, width: 0, height: 0 });
   contents(file).then(createImageBitmap).then((bitmap) => paint(canvas, bitmap, THUMBNAIL_SIDE), () => canvas.replaceWith(name));
-  return el("div", { class: "file" }, canvas, buttons);
+  return el("div", { class: "file" }, canvas, remove);
 }
 
 const dataUrl = (blob) =>

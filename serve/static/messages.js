@@ -50,13 +50,16 @@ function questionView(message) {
   const hint = el("p", { class: "hint" }, "The present version is kept.");
   const editor = el("div", { class: "editor" }, box,
     el("div", { class: "row" }, hint, button("cancelEdit", "Cancel"), button("resend", "Resend", { class: "primary" })));
-  const article = articleFor(message);
+  const [article, kept] = [articleFor(message), el("div", { class: "files" })];
 
   function draw(chat, message) {
     const edit = draftOf(chat.id).edits[message.id];
     const opens = edit !== undefined && !editor.parentNode;
-    arrange(article, edit === undefined ? [files, bubble, row] : [files, editor]);
-    if (opens) fit(Object.assign(box, { value: edit }));
+    arrange(article, edit === undefined ? [files, bubble, row] : [kept, editor]);
+    if (opens) {
+      kept.replaceChildren(...(message.files ?? []).map((file) => chip(file, "leaveOut")));
+      fit(Object.assign(box, { value: edit }));
+    }
     const buttons = [button("copy", "Copy"), message.role === "user" && button("edit", "Edit"), ...stepper(chat, message)];
     if (message.omitted) buttons.push(el("span", {}, "Not sent to the model"), button("restore", "Send again"));
     patch(row, buttons.filter(Boolean));

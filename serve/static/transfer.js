@@ -1,7 +1,7 @@
 // Exports and imports chats, in the format of `/save` in `hybrid chat`.
 
 import { el } from "./dom.js";
-import { contentOf, keep, readText } from "./files.js";
+import { contentOf, keep, readText, shrink } from "./files.js";
 import { change, modelOf, thinkingOf } from "./state.js";
 import { graft, newChat, thread, titleOf } from "./tree.js";
 
@@ -35,6 +35,7 @@ export async function importChat(file) {
   if (saved.version !== VERSION) throw new Error(`it has version ${saved.version}, and this page reads version ${VERSION}`);
   if (!Array.isArray(saved.messages)) throw new Error('it needs a list of "messages"');
   const messages = saved.messages.map(readMessage);
+  for (const message of messages) message.files = await Promise.all(message.files.map(shrink));
   for (const message of messages) message.files = await Promise.all(message.files.map((blob) => keep("picture", blob)));
   const chat = newChat({
     system: messages[0]?.role === "system" ? messages.shift().content : "",

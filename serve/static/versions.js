@@ -44,10 +44,13 @@ Object.assign(actions, {
     draw();
     focusInput();
   },
+  leaveOut: (button) => button.closest(".file").remove(),
   async resend(node) {
     const [shown, old, content] = [current(), messageOf(node), node.closest(".editor").querySelector("textarea").value];
-    if (!content.trim() && !old.files?.length) return;
-    if (await answer((chat) => tree.add(chat, old.parent, { role: "user", content, files: old.files }))) setEdit(shown, old, undefined);
+    const kept = [...node.closest("article").querySelectorAll("[data-action=leaveOut]")].map(({ dataset }) => dataset.id);
+    const files = (old.files ?? []).filter(({ id }) => kept.includes(id));
+    if (!content.trim() && !files.length) return;
+    if (await answer((chat) => tree.add(chat, old.parent, { role: "user", content, files }))) setEdit(shown, old, undefined);
   },
   regenerate: (button) => answerAgain(tree.find(current(), messageOf(button).parent)),
   retry: () => answerAgain(lastQuestion()),

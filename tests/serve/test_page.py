@@ -1,16 +1,19 @@
 """The chat page in a real browser, against a real server."""
 
 import base64
+import io
 import json
 import queue
 import re
 from dataclasses import replace
 
 import pytest
+from PIL import ExifTags, Image
 from playwright.sync_api import expect, sync_playwright
 
 import hybrid
 from hybrid.cli import conversation
+from hybrid.cli.pictures import as_part
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Progress, Reasoning, Started, Text, Token
 from tests.programs import program
@@ -489,6 +492,86 @@ def test_a_pasted_picture_gets_its_colour_from_the_demo(visit):
     expect(page.locator("#attached .file")).to_have_count(1)
     send(page, "What colour is this?")
     settled(page, "Red.")
+
+
+def attach(page, name, kind, data):
+    page.locator("#files").set_input_files({"name": name, "mimeType": kind, "buffer": data})
+
+
+def test_a_large_photo_is_sent_scaled_and_upright_whether_attached_or_imported(visit, tmp_path):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.effect_noise((3200, 1600), 60).save(file, "JPEG", quality=95, exif=exif)
+    assert file.tell() > 2 << 20
+    turn = {"role": "user", "content": [as_part(file.getvalue(), "photo")]}
+    conversation.save(str(tmp_path / "chat.json"), conversation.Conversation(turns=(turn,)), "demo")
+    page = visit()
+    page.route("**/completions", lambda route: route.abort())
+    page.locator("#import").set_input_files(tmp_path / "chat.json")
+    expect(page.locator("#messages canvas")).to_be_visible()
+    attach(page, "photo.jpg", "image/jpeg", file.getvalue())
+    with page.expect_request("**/completions") as call:
+        press(page, "Send")
+    urls = [message["content"][0]["image_url"]["url"] for message in call.value.post_data_json["messages"]]
+    sizes = [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size for url in urls]
+    assert sizes == [(1280, 2560)] * 2
+
+
+def test_leaving_a_chat_while_its_picture_is_read_sends_no_other_chats_draft(visit):
+    page = visit()
+    box = page.get_by_label("Message", exact=True)
+    chat(page, "Hello")
+    box.fill("Not yet")
+    press(page, "New chat")
+    settled(page)
+    page.evaluate("() => { createImageBitmap = () => new Promise((resolve) => (window.decoded = resolve)) }")
+    attach(page, "red.png", "image/png", base64.b64decode(PNG))
+    send(page, "What?")
+    page.get_by_role("link", name="Hello").click()
+    expect(box).to_have_value("Not yet")
+    page.evaluate("decoded()")
+    page.wait_for_function("() => localStorage['hybrid.draft.new'].includes('red.png')")
+    assert box.input_value() == "Not yet"
+
+
+def test_a_sent_file_outlives_its_copy_in_another_tabs_draft(visit, model):
+    page = visit()
+    attach(page, "a.txt", "text/plain", b"kept")
+    expect(page.locator("#attached .file")).to_have_count(1)
+    other = page.context.new_page()
+    other.goto(page.url)
+    expect(other.locator("#attached .file")).to_have_count(1)
+    chat(page, "First")
+    press(other, "Remove a.txt")
+    chat(other, "Hello")
+    send(page, "Second")
+    expect(page.locator("[aria-busy=false], .error")).to_have_count(2)
+    assert model.history()[0] == "a.txt:\n```\nkept\n```\n\nFirst"
+
+
+def test_an_edit_can_leave_out_a_file_that_is_too_long(visit, model):
+    page = visit()
+    attach(page, "long.txt", "text/plain", b"word " * 20_000)
+    attach(page, "short.txt", "text/plain", b"word")
+    send(page, "Hello")
+    press(page, "Edit the message")
+    press(page, "Remove long.txt")
+    press(page, "Resend")
+    expect(page.locator("[aria-busy=false]")).to_have_count(1)
+    assert model.history() == ["short.txt:\n```\nword\n```\n\nHello"]
+    press(page, "Previous version")
+    expect(page.locator("#messages .file")).to_have_text(["long.txt", "short.txt"])
+
+
+def test_the_end_of_a_reply_stays_in_view_when_the_box_grows(visit, model):
+    page = visit()
+    model.say(Text("line\n\n" * 50 + "*end*"), Finished("stop"))
+    chat(page, "Hello")
+    expect(page.locator(".answer em")).to_be_in_viewport()
+    for text in ("line\n" * 8, "line\n" * 8 + "more"):
+        page.get_by_label("Message", exact=True).fill(text)
+        page.evaluate("new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
+        expect(page.locator(".answer em")).to_be_in_viewport()
 
 
 def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, tmp_path):
