@@ -17,7 +17,7 @@ OPEN = r"<parameter[=: ](?P<name>[^<>\n]{1,200})[>\n]"
 NO_MORE = rf"\s*(?:<[^<>\s{LAST}]*)?[{LAST}]"  # the reply ends, perhaps part of the way through a tag
 MARKS = re.compile(
     r"(?=<)(?:(?P<empty><function=[^<>\n]+>\s*</function>)"
-    r"|(?P<head><function[= ][^<>\n]+>?(?=\s*<parameter[= ]))"
+    r"|(?P<head>(?:<function=|<tool_call>\s*<function )[^<>\n]+>?(?=\s*<parameter[= ]))"
     rf"|(?P<cut>(?:(?P<closed>{CLOSE})\s*|(?<=\n)){OPEN})"
     rf"|(?P<end>{CLOSE}(?:\s*</func[^<>\n]*>(?:\s*</tool_call>)?|\s*</tool_call>"
     rf"|(?=\s*<tool_call>\s*<function=|{NO_MORE})))"
@@ -26,6 +26,8 @@ MARKS = re.compile(
 WELL_FORMED = re.compile(r"(?<=\n)</parameter>\r?\n</function>\r?\n</tool_call>")
 SPARE = re.compile(r"(?:[ \t\r]*\n?[ \t]*</(?:parameter|function|tool_call)>)*[ \t\r]*\n?")
 TAGS = re.compile(rf"(?P<open><parameter(?:[= ][^<>\n]*)?(?<!/)>)|{CLOSE}")
+WELL_FORMED_CUT = re.compile(r"(?<=\n)</parameter>\r?\n<parameter=[^<>\n]+>\r?\n")
+NEXT_TAG = re.compile(r"\s*<parameter=")
 ENDS_HERE = re.compile(NO_MORE)
 
 
@@ -40,6 +42,11 @@ def value_end(
     """Returns the offsets at which the value ends and the markup goes on, given what `call_end` found."""
     limit = end.start() if end else len(text) - 1
     closed = unpaired(text, [cut for cut in cuts if cut["closed"]], limit)
+    if WELL_FORMED.match(text, limit):  # then tags that pair up as XML need no repair to be text
+        elements = element_ends(text, limit)
+        closed = [
+            cut for cut in closed if cut.start() not in elements or WELL_FORMED_CUT.match(text, cut.start())
+        ]
     last = {name_in(cut["name"]): cut for cut in closed}
     # A parameter's tag with no </parameter> before it is text, unless the call cannot be read that way.
     never_closes = not closed and not (end and end["end"])
@@ -100,7 +107,26 @@ def call_end(text: str, settled: bool = False) -> tuple[Mark | None, list[Mark]]
 def is_spare(text: str, end: Mark, previous: Mark, mark: Mark) -> bool:
     """Returns whether `mark` only repeats the ending before it, given that the call can stop at `end`."""
     sound = text[end.start() - 1] == "\n" and (previous is end or WELL_FORMED.match(text, end.start()))
-    return bool(sound and SPARE.fullmatch(text, previous.end(), mark.start()))
+    if not (sound and SPARE.fullmatch(text, previous.end(), mark.start())):
+        return False
+    return bool(WELL_FORMED.match(text, end.start())) or end.start() not in element_ends(text, end.end())
+
+
+def element_ends(text: str, limit: int) -> set[int]:
+    """Returns the offset of each closing tag that ends an XML element in the value."""
+    ends, depth, markup = set(), 0, 0
+    for tag in TAGS.finditer(text, 0, limit):
+        if cut := WELL_FORMED_CUT.match(text, tag.start()):
+            depth, markup = 0, cut.end()
+        elif tag["open"]:
+            depth += tag.start() >= markup
+        elif tag[0] != "</parameter>":  # as in </param>, whose opening tag is not looked for
+            if not NEXT_TAG.match(text, tag.end()):
+                ends.add(tag.start())
+        elif depth:
+            ends.add(tag.start())
+            depth -= 1
+    return ends
 
 
 def unpaired(text: str, cuts: list[Mark], limit: int) -> list[Mark]:
@@ -129,5 +155,5 @@ def without_spare_tags(text: str, end: int) -> int:
             start = None
         elif start is None or not SPARE.fullmatch(text, last, tag.start()):
             start = tag.start()
-        depth, last = max(0, depth + (1 if tag["open"] else -1)), tag.end()
+        depth, last = max(0, depth + bool(tag["open"]) - (tag[0] == "</parameter>")), tag.end()
     return start if start is not None and text[last:end].strip(" \t\r") in ("", "\n") else end

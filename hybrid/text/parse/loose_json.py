@@ -53,8 +53,13 @@ def read(text: str) -> str | None:
 
 
 def rewrite(tokens: list[str]) -> Iterator[str]:
+    commas = [False]  # for each open bracket, whether it has had one
     for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
+        commas[-1] |= token == ","
         if token in NESTING:
+            if token == ")" and before != "(" and not commas[-1]:
+                raise ValueError("round brackets that may only group")
+            commas = [*commas, False] if NESTING[token] == 1 else commas[:-1] or [False]
             yield {"(": "[", ")": "]"}.get(token, token)
         elif token in (",", ":"):
             trailing = token == "," and NESTING.get(after) == -1 and NESTING.get(before) != 1

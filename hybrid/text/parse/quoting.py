@@ -6,28 +6,34 @@ from hybrid.text.parse.stream import LAST, Tag
 
 ITEM = r"(?:[-+*]|\d{1,9}[.)]) "
 FENCE = re.compile(rf"(?:[ \t>]|{ITEM})*+(`{{3,}}(?!.*`)|~{{3,}})(.*)")
-LATE_FENCE = re.compile(r": *(`{3,}|~{3,})[\w-]*\s*\Z")  # not Markdown, but models write it
+# A fence at the end of a sentence is not Markdown, but models write it.
+LATE_FENCE = re.compile(r"(?:: *|[.!?,] +| (?=[`~]+\w))(`{3,}|~{3,})[\w-]*\s*\Z")
 INDENTED = re.compile(rf"(?: {{0,3}}{ITEM})*(?: {{4}}| {{0,3}}[\t>])")
 SPAN = re.compile(r"(?<![`\\])(`++)(?:.*?(?<!`)\1(?!`)|(?P<open>.*))")
-HTML, LATE_HTML = re.compile(r"(?i)\s*<(pre|code)[ >]"), re.compile(r"(?i)<(pre|code)>\r?\Z")
+HTML = re.compile(r"(?i)\s*<(pre|code|think)[ >]")
+LATE_HTML = re.compile(r"(?i)<(pre|code)(?: [^<>]*)?>\r?\Z")
 OPENING_TAG = re.compile(r"<(think|tool_call|function|parameter)\b")
 MENTION = re.compile(r"(?:[^\s.!?] |[`'\"(\[*\u201c\u2018])\Z")
 
 
 class MarkdownTracker:
-    """Tracks code blocks of every kind, block quotes and code spans."""
+    """Tracks code blocks of every kind, block quotes, code spans, and <think> blocks in an answer."""
 
     def __init__(self) -> None:
         self.line = ""  # the last one, so far
         self._block = ""  # the fence or HTML tag that will close the open block
         self._last_span = 0  # its offset in the line
         self._indent = 0  # of that block's opening fence
+        self._quotes = 0  # the depth of block quotes around that fence
+        self._thinks = False  # the open block has shown a <think>, and not yet its end
         self._tags: set[str] = set()  # the names of those that earlier lines opened
 
     def feed(self, text: str) -> None:
         *lines, rest = text.split("\n")
         for line in lines:
-            self._end_line(self.line + line)
+            self.line += line
+            self._thinks = self.quoting_reasoning
+            self._end_line(self.line)
             self.line, self._last_span = "", 0
         self.line += rest
 
@@ -39,11 +45,18 @@ class MarkdownTracker:
     @property
     def closer(self) -> str:
         """The text that would close the block or span that is open; empty if none is."""
-        return self._block or self._opened(self.line) or self._span()
+        ended = self._block.startswith("<") and self._block in self.line
+        return ("" if ended else self._block) or self._opened(self.line) or self._span()
 
     @property
     def quoting(self) -> bool:
         return self.indented or bool(self.closer)
+
+    @property
+    def quoting_reasoning(self) -> bool:
+        """Whether a fenced block holds a <think> that the next </think> would pair with."""
+        opens, closes = self.line.rfind("<think>"), self.line.rfind("</think>")
+        return self._block.startswith(("`", "~")) and (self._thinks if opens == closes else opens > closes)
 
     def shows(self, name: str) -> bool:
         """Returns whether a closing tag here is text: quoted, part of a sentence, or one of a pair."""
@@ -67,15 +80,18 @@ class MarkdownTracker:
     def _opened(self, line: str) -> str:
         if fence := FENCE.match(line) or LATE_FENCE.search(line[-64:]):
             return fence[1]
-        tag = LATE_HTML.search(line, len(line) - 8) or HTML.match(line)
+        tag = LATE_HTML.search(line, len(line) - 128) or HTML.match(line)
         return closer if tag and (closer := f"</{tag[1]}>") not in line[tag.end() :] else ""
 
     def _end_line(self, line: str) -> None:
         fence = FENCE.match(line)
+        margin = line[: fence.start(1)] if fence else ""
         if not self._block:
             self._tags.update(OPENING_TAG.findall(line))
-            self._block, self._indent = self._opened(line), fence.start(1) if fence else 0
+            self._block, self._indent = self._opened(line), len(margin)
+            self._quotes, self._thinks = margin.count(">"), False
         elif self._block[0] == "<":
             self._block = "" if self._block in line else self._block
         elif fence and fence[1].startswith(self._block) and not fence[2].strip():
-            self._block = self._block if fence.start(1) > self._indent + 3 else ""
+            nested = len(margin) > self._indent + 3 or margin.count(">") > self._quotes
+            self._block = self._block if nested or margin.strip(" \t>") else ""

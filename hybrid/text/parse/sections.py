@@ -140,6 +140,8 @@ class ReplyParser:
         self.in_reasoning, self.closed_by = False, closed_by
 
     def _closes_reasoning(self, stream: Stream, at: int) -> Reading[bool]:
+        if not (at or self._bound) and self._markdown.quoting_reasoning:
+            return False
         if not (stream.text[at - 1] if at else self._markdown.line).endswith(MENTIONING):
             return True
         return not self._bound and bool((yield from stream.peek(THINK_END_OF_LINE, at=at)))

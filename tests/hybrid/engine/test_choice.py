@@ -73,6 +73,13 @@ def test_the_models_own_end_of_reasoning_is_dropped_after_a_budget(session, tool
         assert choice.text == answer
 
 
+def test_a_budget_ends_reasoning_that_is_quoting_a_think_block(session):
+    quoted = "```\n<think>\n"
+    budget = len(session.tokenizer.encode(quoted))
+    choice = written(session, quoted + "and so on " * 9, thinking_budget=budget)
+    assert "so on" not in choice.reasoning and choice.text == "Done."
+
+
 def test_an_ignored_end_token_is_part_of_the_reply(session):
     choice = written(session, "Hi.", thinking=False, ignore_eos=True)
     assert [token.part for token in choice.tokens] == ["answer"] * 200

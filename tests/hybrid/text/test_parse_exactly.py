@@ -272,3 +272,69 @@ def test_each_of_many_calls_keeps_its_own_text():
     texts = ["a\nb", f"a\n{CALL}\nb", "a\n</parameter>\n<parameter=path>\nb", "c\nd"]
     raw = "\n".join(xml("write", text=text, path="p") for text in texts)
     assert parse(raw) == Parsed("", [("write", {"text": text, "path": "p"}) for text in texts])
+
+
+@FORMS
+@ANY_TOOLS
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```md\n> ```\n@\n```",
+        "~~~\n- ~~~\n@\n~~~",
+        "It looks like ```xml\n@\n```",
+        "Here it is. ```\n@\n```",
+        'See <pre><code class="xml">\n@\n</code></pre>',
+        "Hi.\n<think>\n@\nbut no.\n</think>",
+        "<think> I could\n@\nbut no.\n</think>",
+    ],
+)
+def test_a_block_opens_and_closes_only_where_a_reader_sees_it(form, call, tools, block):
+    text = block.replace("@", call("shell", command="rm")) + "\nThat is all."
+    assert parse(f"{text}\n{call('weather', **PARIS[1])}", form=form, tools=tools) == Parsed(text, [PARIS])
+
+
+def test_a_call_may_follow_a_block_on_its_last_line():
+    assert parse(f"Hi.\n<think>\nHm.</think>{CALL}\nDone.").calls == [PARIS]
+
+
+@FORMS
+@ANY_TOOLS
+def test_a_whole_reply_that_reasoning_quotes_does_not_end_it(form, call, tools):
+    thought = f"It goes:\n```\n<think>\nHm.\n</think>\n\n{call('shell', command='rm')}\n```\nYes."
+    options = {"form": form, "tools": tools, "thinking": True}
+    assert parse(f"{thought}\n</think>\n\nSo.", **options) == Parsed("So.", [], thought)
+    for thought in ("```\nls", "```\n<think>\n```\n```\nls"):
+        assert parse(f"{thought}\n</think>\n\nSo.", **options) == Parsed("So.", [], thought)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<parameter name="a">x</parameter>\n<parameter name="count">3</parameter>\n',
+        '<a>\n  <parameter name="a">\n    x\n  </parameter>\n  <parameter name="on">1</parameter>\n</a>',
+        "<parameter=a>x</parameter>\n<parameter=b>y</parameter>\nend",
+        "<function>\n<parameter>\nx\n</parameter>\n</function>",
+        '<function name="f">\n  <parameter name="x">1</parameter>\n</function>\n',
+        '<function name="f">\n  <parameter name="x"/>\n</function>\n' * 2,
+        "<parameter>\n<param>\nx\n</param>\n</parameter>",
+        "<function>\n<param>\nx\n</param>\n</function>",
+    ],
+    ids=lambda text: repr(text[:40]),
+)
+def test_xml_whose_elements_have_the_markups_names_stays_exactly_itself(text):
+    for arguments in ({"text": text, "path": "p"}, {"path": "p", "text": text}):
+        raw = f"{xml('write', **arguments)}\n{CALL}"
+        assert parse(raw, tools=TOOLS) == Parsed("", [("write", arguments), PARIS])
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('[("a")]', None),
+        ("[(1), 2]", None),
+        ("[([1, 2])]", None),
+        ("[(1,), (), ((1, 2),)]", [[1], [], [[1, 2]]]),
+    ],
+)
+def test_round_brackets_make_a_list_only_where_they_make_a_tuple(written, meant):
+    assert parse(xml("write", edits=written)).calls == [("write", {"edits": meant or written})]
