@@ -42,11 +42,9 @@ def value_end(
     """Returns the offsets at which the value ends and the markup goes on, given what `call_end` found."""
     limit = end.start() if end else len(text) - 1
     closed = unpaired(text, [cut for cut in cuts if cut["closed"]], limit)
-    if WELL_FORMED.match(text, limit):  # then tags that pair up as XML need no repair to be text
+    if closed and WELL_FORMED.match(text, limit):  # then tags that pair up as XML need no repair to be text
         elements = element_ends(text, limit)
-        closed = [
-            cut for cut in closed if cut.start() not in elements or WELL_FORMED_CUT.match(text, cut.start())
-        ]
+        closed = [cut for cut in closed if cut.start() not in elements]
     last = {name_in(cut["name"]): cut for cut in closed}
     # A parameter's tag with no </parameter> before it is text, unless the call cannot be read that way.
     never_closes = not closed and not (end and end["end"])

@@ -59,7 +59,10 @@ def rewrite(tokens: list[str]) -> Iterator[str]:
         if token in NESTING:
             if token == ")" and before != "(" and not commas[-1]:
                 raise ValueError("round brackets that may only group")
-            commas = [*commas, False] if NESTING[token] == 1 else commas[:-1] or [False]
+            if NESTING[token] == 1:
+                commas.append(False)
+            elif len(commas) > 1:
+                commas.pop()
             yield {"(": "[", ")": "]"}.get(token, token)
         elif token in (",", ":"):
             trailing = token == "," and NESTING.get(after) == -1 and NESTING.get(before) != 1

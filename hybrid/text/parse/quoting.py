@@ -23,8 +23,7 @@ class MarkdownTracker:
         self.line = ""  # the last one, so far
         self._block = ""  # the fence or HTML tag that will close the open block
         self._last_span = 0  # its offset in the line
-        self._indent = 0  # of that block's opening fence
-        self._quotes = 0  # the depth of block quotes around that fence
+        self._margin = ""  # what stands before that block's opening fence, in its line
         self._thinks = False  # the open block has shown a <think>, and not yet its end
         self._tags: set[str] = set()  # the names of those that earlier lines opened
 
@@ -32,8 +31,7 @@ class MarkdownTracker:
         *lines, rest = text.split("\n")
         for line in lines:
             self.line += line
-            self._thinks = self.quoting_reasoning
-            self._end_line(self.line)
+            self._end_line()
             self.line, self._last_span = "", 0
         self.line += rest
 
@@ -83,15 +81,16 @@ class MarkdownTracker:
         tag = LATE_HTML.search(line, len(line) - 128) or HTML.match(line)
         return closer if tag and (closer := f"</{tag[1]}>") not in line[tag.end() :] else ""
 
-    def _end_line(self, line: str) -> None:
+    def _end_line(self) -> None:
+        self._thinks = self.quoting_reasoning
+        line = self.line
         fence = FENCE.match(line)
         margin = line[: fence.start(1)] if fence else ""
         if not self._block:
             self._tags.update(OPENING_TAG.findall(line))
-            self._block, self._indent = self._opened(line), len(margin)
-            self._quotes, self._thinks = margin.count(">"), False
+            self._block, self._margin = self._opened(line), margin
         elif self._block[0] == "<":
             self._block = "" if self._block in line else self._block
         elif fence and fence[1].startswith(self._block) and not fence[2].strip():
-            nested = len(margin) > self._indent + 3 or margin.count(">") > self._quotes
+            nested = len(margin) > len(self._margin) + 3 or margin.count(">") > self._margin.count(">")
             self._block = self._block if nested or margin.strip(" \t>") else ""
