@@ -59,7 +59,7 @@ export async function shrink(picture) {
 export async function attach(file) {
   if (PICTURES.test(file.type)) {
     const picture = await shrink(file);
-    await decode(picture);
+    if (picture === file) await decode(file); // a large one was checked as it was scaled
     return keep(file.name, picture);
   }
   if (file.size > MAX_TEXT_BYTES) throw new Error(`it is over ${MAX_TEXT_BYTES >> 20} MiB`);

@@ -35,6 +35,7 @@ export async function importChat(file) {
   if (saved.version !== VERSION) throw new Error(`it has version ${saved.version}, and this page reads version ${VERSION}`);
   if (!Array.isArray(saved.messages)) throw new Error('it needs a list of "messages"');
   const messages = saved.messages.map(readMessage);
+  // Scaling can fail, so no picture is stored until all are scaled.
   for (const message of messages) message.files = await Promise.all(message.files.map(shrink));
   for (const message of messages) message.files = await Promise.all(message.files.map((blob) => keep("picture", blob)));
   const chat = newChat({
