@@ -9,7 +9,7 @@ from typing import Any
 
 from hybrid.errors import BackendError
 
-ISAS = ("avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")  # the fastest first
+ISAS = ("zen5", "avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")  # the fastest first
 LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
 SLAB, TALL, PATCH_BLOCK = 256, 6, 96
 

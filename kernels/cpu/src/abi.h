@@ -218,7 +218,7 @@ typedef struct Isa {
     bool (*run_vision)(Executor *e, const VisionOp *op); // false when memory has run out
 } Isa;
 
-extern const Isa isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;
+extern const Isa isa_zen5, isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;
 
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
 

@@ -25,6 +25,7 @@ typedef struct {
 typedef struct {
     int block; // values that share a scale, or 1 for Floats
     int run, offset;
+    bool narrow; // with room in each byte to add a 4-bit weight, for winograd.h
 } Form;
 
 INLINE void add_bytes(Partial (*out)[HALVES], const int8_t *q) {
@@ -61,17 +62,42 @@ INLINE int run_size(int type) {
     return PARTIAL_BITS == 32 ? f.group : MIN(f.group, 4 * (128 / largest));
 }
 
-INLINE Form form_of(int type) { return (Form){BLOCKS[type].block, run_size(type), BLOCKS[type].offset}; }
+INLINE bool uses_winograd(int type) { return ZEN5 && type == Q4_K; }
+
+INLINE Form form_of(int type) {
+    return (Form){BLOCKS[type].block, run_size(type), BLOCKS[type].offset, uses_winograd(type)};
+}
 
 // In `pairs`, the groups of 32 values come first, then those of 16.
 INLINE int first_group(int size) { return size == 32 ? 0 : SLAB / 32; }
 // Within each four groups, 0 and 2 make a pair, then 1 and 3.
 INLINE int pair_order(int group) { return group / 4 * 4 + group / 2 % 2 + group % 2 * 2; }
 
+enum { NARROW_LARGEST = INT8_MAX - 15 };
+
+// Rounds a slab to -128..NARROW_LARGEST. The scale's sign puts the largest magnitude on the longer side, so a
+// slab with an outlier loses nothing against `quantise`. The scale is not finite if any value is not.
+INLINE float quantise_narrow(int8_t *restrict q, const float *restrict x) {
+    int32_t highest = 0;
+    uint32_t lowest = bits_of(-0.0f);
+    for (int i = 0; i < SLAB; i++)
+        highest = MAX(highest, (int32_t)bits_of(x[i])), lowest = MAX(lowest, bits_of(x[i]));
+    const int32_t depth = lowest & INT32_MAX;
+    const float size =
+        MAX(float_of(MIN(highest, depth)) / NARROW_LARGEST, float_of(MAX(highest, depth)) / 128);
+    const float scale = highest > depth ? -size : size, inverse = size > 0 ? 1 / scale : 0;
+    for (int i = 0; i < SLAB; i++) q[i] = (int8_t)bits_of(x[i] * inverse + ROUNDER);
+    return scale;
+}
+
+INLINE void start_winograd(Bytes *a);
+
 INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int block, Form form) {
     if (columns < SLAB) memset(out, 0, sizeof *out);
-    for (int i = 0; i < columns / block; i++)
-        out->scale[i] = quantise(out->q + i * block, x + i * block, block);
+    if (ZEN5 && form.narrow) out->slab_scale = quantise_narrow(out->q, x), start_winograd(out);
+    else
+        for (int i = 0; i < columns / block; i++)
+            out->scale[i] = quantise(out->q + i * block, x + i * block, block);
     Partial by_4[SLAB / 4][HALVES], by_8[SLAB / 8][HALVES], groups[GROUPS + 16][HALVES] = {0};
     add_bytes(by_4, out->q);
     add_neighbours(by_8, by_4, SLAB / 8);
@@ -87,4 +113,6 @@ INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int b
         ((Partial *)out->start)[i] = sums[i] * (Partial)-form.offset;
 }
 
-INLINE vi four_activations(const Bytes *a, int column) { return splat_i((int32_t)read_u32(a->q + column)); }
+INLINE vi four_activations(const Bytes *a, size_t column) {
+    return splat_i((int32_t)read_u32(a->q + column));
+}

@@ -52,7 +52,9 @@ typedef struct {
             direct_1_##T, direct_2_##T, direct_4_##T, direct_6_##T, direct_8_##T}; \
         Panel p; \
         if (rows > (flips(T) ? 8 : 2) * FEW) { \
-            unpack_##T(slab, columns, &p), sweep(T, *slab, &p, a, rows, columns, sums); \
+            unpack_##T(slab, columns, &p); \
+            if (uses_winograd(T)) winograd_sweep(*slab, &p, a, rows, sums); \
+            else sweep(T, *slab, &p, a, rows, columns, sums); \
             return; \
         } \
         for (const Bytes *row = a; rows > 0; rows -= FEW, row += FEW, sums += FEW) \

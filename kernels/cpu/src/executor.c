@@ -15,6 +15,14 @@ static unsigned saved_registers(void) {
     return low;
 }
 
+static bool is_zen5_or_later(void) {
+    unsigned a = 0, b = 0, c, d;
+    __get_cpuid(0, &a, &b, &c, &d);
+    const bool amd = b == signature_AMD_ebx;
+    __get_cpuid(1, &a, &b, &c, &d);
+    return amd && (a >> 8 & 0xf) + (a >> 20 & 0xff) >= 0x1a; // the family
+}
+
 // Asks the CPU itself: `__builtin_cpu_supports` needs a library that not every toolchain has.
 static const Isa *find_vector_isa(const char *name) {
     unsigned a = 0, b = 0, c = 0, d;
@@ -25,11 +33,13 @@ static const Isa *find_vector_isa(const char *name) {
     bool avx512 = has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ) &&
                   c & bit_AVX512VNNI && has_all(saved_registers(), AVX512_REGISTERS);
     bool avxvnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+    bool zen5 = avx512 && is_zen5_or_later();
 #if defined(EMULATE_VNNI)
-    avx512 = avxvnni = true;
+    zen5 = avx512 = avxvnni = true;
 #elif defined(EVEX_VNNI)
     avxvnni = avx512;
 #endif
+    if (zen5 && !strcmp(name, "zen5")) return &isa_zen5;
     if (avx512 && !strcmp(name, "avx512")) return &isa_avx512;
 #if HAS_RECENT_ASSEMBLER
     if (avxvnni && !strcmp(name, "avxvnni")) return &isa_avxvnni;

@@ -67,12 +67,13 @@ INLINE void prefetch_quad(int type, Slab slab, int step, int i) {
 }
 
 // A sweep fetches the next rows of activations, and the next slab, which an unpacking reads all at once.
-INLINE void prefetch_step(int type, int rows, Slab slab, const Bytes *a, int step) {
-    const int steps = SLAB / step_size(type), share = rows * sizeof *a / steps;
-    const int ahead = AHEAD + (steps + step) * step_bytes(type);
+INLINE void prefetch_step(int type, int rows, Slab slab, const Bytes *a, int step, int columns_each) {
+    const int steps = SLAB / columns_each, share = rows * sizeof *a / steps;
+    const int bytes = step_bytes(type) * columns_each / step_size(type),
+              ahead = AHEAD + (steps + step) * bytes;
     prefetch((const uint8_t *)(a + rows) + step * share, share);
     if (slab.stream[0] && type < TYPES)
-        UNROLLED_FOR (int v = 0; v < 2; v++) prefetch(slab.stream[v] + ahead, step_bytes(type));
+        UNROLLED_FOR (int v = 0; v < 2; v++) prefetch(slab.stream[v] + ahead, bytes);
 }
 
 // Where a matmul's weights come from: the packed slab if `direct`, else the panel.
@@ -161,6 +162,18 @@ NOINLINE vi heavy_total(int group, Source s, const Bytes *a, int v) {
     return total;
 }
 
+// Takes the mins from a block of 256's total, and adds it to a row's sum as a float.
+INLINE vf add_block(int type, vf sum, vi total, const Panel *p, const Bytes *a, int v) {
+    const Format f = BLOCKS[type];
+    vf value = to_float(total) * p->d[0][v];
+    vi mins = {0};
+    UNROLLED_FOR (int i = 0; i < f.has_min * SLAB / f.group / 2; i++)
+        mins = dot_halves(mins, p->mins[i][v],
+                          splat_i((int32_t)read_u32(a->pairs + first_group(f.group) + 2 * i)));
+    if (f.has_min) value = fmadd(-to_float(mins), p->min[0][v], value);
+    return fmadd(value, splat(a->slab_scale), sum);
+}
+
 // A block of 256: everything stays in integers until the end.
 INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = BLOCKS[type];
@@ -169,20 +182,14 @@ INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, c
     EACH_OUTPUT (rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
     if (crowded(type, rows)) keep_in_memory(total);
     ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
-        if (!direct) prefetch_step(type, rows, slab, a, step);
+        if (!direct) prefetch_step(type, rows, slab, a, step, step_size(type));
         UNROLLED_FOR (int n = 0; n < step_size(type) / f.group; n++)
             group_matmul(type, rows, direct, slab, p, a, step, n, total);
     }
     EACH_OUTPUT (rows) {
         if (may_overflow(f.offset) && __builtin_expect(a[t].heavy, false))
             total[t][v] = heavy_total(f.group, (Source){direct, slab, p}, a + t, v);
-        vf value = to_float(total[t][v]) * p->d[0][v];
-        vi mins = {0};
-        UNROLLED_FOR (int i = 0; i < f.has_min * SLAB / f.group / 2; i++)
-            mins = dot_halves(mins, p->mins[i][v],
-                              splat_i((int32_t)read_u32(a[t].pairs + first_group(f.group) + 2 * i)));
-        if (f.has_min) value = fmadd(-to_float(mins), p->min[0][v], value);
-        sums[t][v] = fmadd(value, splat(a[t].slab_scale), sums[t][v]);
+        sums[t][v] = add_block(type, sums[t][v], total[t][v], p, a + t, v);
     }
 }
 
@@ -192,7 +199,7 @@ INLINE void groups_matmul(int type, int rows, bool direct, Slab slab, Panel *p, 
     const Format f = BLOCKS[type];
     const int groups = step_size(type) / f.group;
     ROLLED_FOR (int step = 0; step < columns / step_size(type); step++) {
-        if (!direct) prefetch_step(type, rows, slab, a, step);
+        if (!direct) prefetch_step(type, rows, slab, a, step, step_size(type));
         if (direct) unpack_scales(type, slab, step, p);
         UNROLLED_FOR (int n = 0; n < groups; n++) {
             vi total[MOST_ROWS][2];

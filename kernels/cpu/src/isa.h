@@ -7,6 +7,7 @@
 #include "activations.h"
 #include "float_matmul.h"
 #include "int_matmul.h"
+#include "winograd.h"
 #include "by_type.h"
 #include "matmul.h"
 #include "embed.h"

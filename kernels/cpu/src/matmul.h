@@ -88,7 +88,7 @@ typedef struct {
 INLINE int find_form(const Input *in, int type) {
     const Form wanted = form_of(read_as(type)), *f = in->forms;
     for (; f < in->forms + in->count; f++)
-        if (f->block == wanted.block &&
+        if (f->block == wanted.block && f->narrow == wanted.narrow &&
             (!wanted.offset || (f->offset == wanted.offset && f->run == wanted.run)))
             break;
     return f - in->forms;
@@ -177,13 +177,15 @@ static void tile_matmul(const Input *in, const Part *part, int expert, int tile,
     }
 }
 
-INLINE void store_sums(View out, int count, Sums *sums, int rows, bool add) {
+// With `up`, SwiGLU is computed here, while the stores wait for their cache lines.
+INLINE void store_sums(View out, int count, Sums *sums, Sums *up, int rows, bool add) {
     for (int t = 0; t < rows; t++) {
         prefetch((const uint8_t *)row_of(out, MIN(t + STORES_AHEAD, rows - 1)), TILE * sizeof(float));
         UNROLLED_FOR (int v = 0; v < 2; v++) {
             float *y = row_of(out, t) + v * LANES;
             const int n = count - v * LANES;
-            if (n > 0) store_first(y, add ? sums[t][v] + load_first(y, n) : sums[t][v], n);
+            const vf sum = up ? gated(sums[t][v], sums[t][v]) * up[t][v] : sums[t][v];
+            if (n > 0) store_first(y, add ? sum + load_first(y, n) : sum, n);
         }
     }
 }
@@ -193,13 +195,9 @@ static void finish_tile(const Matmuls *j, const Matmul *p, int tile, int first_r
     const int count = MIN(TILE, p->w->rows - tile * TILE);
     const View out = {row_of(p->out, first_row) + tile * TILE, p->out.stride, count};
     tile_matmul(j->in, p->w, p->expert, tile, first_row, rows, sums, out);
-    if (p->up) {
-        tile_matmul(j->in, p->up, p->expert, tile, first_row, rows, up, (View){0});
-        gate_row((float *)sums, (float *)sums, (float *)sums, rows * TILE); // SiLU
-        for (int t = 0; t < rows; t++) sums[t][0] *= up[t][0], sums[t][1] *= up[t][1];
-    }
-    if (count == TILE) store_sums(out, TILE, sums, rows, j->add);
-    else store_sums(out, count, sums, rows, j->add);
+    if (p->up) tile_matmul(j->in, p->up, p->expert, tile, first_row, rows, up, (View){0});
+    if (count == TILE) store_sums(out, TILE, sums, p->up ? up : NULL, rows, j->add);
+    else store_sums(out, count, sums, p->up ? up : NULL, rows, j->add);
 }
 
 // Tasks are the matmuls' tiles, end to end.

@@ -1,6 +1,8 @@
 // Arithmetic on one row of floats, of any length.
 #pragma once
 
+#define ROUNDER 0x1.8p23f // adding it to a float leaves the nearest integer in the low bits
+
 INLINE float sum_squares(const float *x, int count) {
     vf sum = {0};
     EACH_VECTOR(count, vf v = load_first(x + i, n); sum = fmadd(v, v, sum));
@@ -30,14 +32,21 @@ static void blend_row(float *out, float keep, const float *x, float factor, int 
         store_first(out + i, fmadd(load_first(x + i, n), splat(factor), load_first(out + i, n) * keep), n));
 }
 
-// out = x * sigmoid(gate), in a loop of its own: the exponential's long chain overlaps best when little else
-// waits.
-static void gate_row(float *out, const float *x, const float *gate, int count) {
-    EACH_VECTOR(count, store_first(out + i,
-                                   load_first(x + i, n) / (1.0f + exponential(-load_first(gate + i, n))), n));
+// value * sigmoid(x), with a relative error under 4e-7. Below -87, x counts as -87.
+INLINE vf gated(vf value, vf x) {
+    const float terms[] = {0.00829767259f, 0.0419153762f, 0.166675739f,
+                           0.499988954f,   0.999999696f,  1.00000007f}; // e^r, minimax
+    const float biased = ROUNDER + 127; // adding it leaves a float's exponent in the low bits
+    x = larger(splat(-87), -larger(splat(-87), x));
+    const vf shifted = fmadd(x, splat(LOG2_E), splat(biased)), r = less_ln2(x, shifted - biased);
+    vf power = splat(terms[0]);
+    UNROLLED_FOR (int i = 1; i < 6; i++) power = fmadd(power, r, splat(terms[i]));
+    return value / fmadd(power, (vf)((vu)shifted << 23), splat(1));
 }
 
-#define ROUNDER 0x1.8p23f // adding it to a float leaves the nearest integer in the low bits
+static void gate_row(float *out, const float *x, const float *gate, int count) {
+    EACH_VECTOR(count, store_first(out + i, gated(load_first(x + i, n), load_first(gate + i, n)), n));
+}
 
 // The result is not finite if any value is not.
 INLINE float largest_magnitude(const float *x, int n) {

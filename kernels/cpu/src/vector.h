@@ -7,7 +7,12 @@
 //   FEW          the most rows that pass by a packed tile together
 //   PARTIAL_BITS 32 where `dot` adds a lane's four products together, 16 where it keeps two halves
 //   SIGNED_BIAS  what `dot_signed` wants added to each signed weight
+//   ZEN5         only in isa_zen5.c
 #pragma once
+
+#ifndef ZEN5
+#define ZEN5 false
+#endif
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
@@ -50,9 +55,10 @@ INLINE vi scale_halves(vi a, vi b);
 INLINE vu lookup(const uint8_t table[16], vu bytes);
 
 // `fetch_ahead` asks for the line of a stream that is AHEAD bytes on. The CPUs that have VNNI can have more
-// misses under way in their L2 cache than in L1, so there it asks early, and only for L2.
+// misses under way in their L2 cache than in L1, so there it asks early, and only for L2. Zen 5 is the
+// exception.
 #ifdef VNNI_ENCODING
-enum { AHEAD = 4096, LOCALITY = 2 };
+enum { AHEAD = 4096, LOCALITY = ZEN5 ? 3 : 2 };
 #else
 enum { AHEAD = 1536, LOCALITY = 3 };
 #endif
@@ -155,12 +161,14 @@ INLINE float max_lanes(vf x) {
 
 #define LOG2_E 1.44269504f
 
+// x - n ln 2, in two steps, of which the first is exact.
+INLINE vf less_ln2(vf x, vf n) { return fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x)); }
+
 // Relative error under 3e-7. Exactly 1 at 0, exactly 0 below -87, finite above 88, and a NaN for a NaN.
 INLINE vf exponential(vf x) {
     const vf magic = splat(0x1.8p23f); // adding it leaves the nearest integer in the low bits
     x = choose(x > 88.0f, splat(88.0f), x);
-    vf shifted = fmadd(x, splat(LOG2_E), magic), n = shifted - magic;
-    vf r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x)); // x - n ln 2, in two steps
+    vf shifted = fmadd(x, splat(LOG2_E), magic), r = less_ln2(x, shifted - magic);
     vf p = splat(1.0f / 720);
     const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLLED_FOR (int i = 0; i < 6; i++) p = fmadd(p, r, splat(taylor[i]));

@@ -15,6 +15,7 @@ from tests.programs import program
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[2] / "kernels" / "cpu" / "src"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread"]
+EMULATED = ("zen5", "avx512", "avxvnni")
 PLAIN = ["-O0", "-DINLINE=static"]  # optimising the unrolled loops would take minutes
 
 
@@ -31,7 +32,7 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     for source in SOURCE.glob("*.c"):
         emulate = ["-include", HERE / "emulate_vnni.h", "-mavx2", "-mfma", "-mf16c"]
-        extra = ["-DEMULATE_VNNI", *(emulate if source.stem in ("isa_avx512", "isa_avxvnni") else ())]
+        extra = ["-DEMULATE_VNNI", *(emulate if source.stem.removeprefix("isa_") in EMULATED else ())]
         output("gcc", *FLAGS, *checks, *PLAIN, "-fPIC", *extra, "-c", source, cwd=tmp_path)
     library = tmp_path / "checked.so"
     output("gcc", "-shared", *checks, *tmp_path.glob("*.o"), "-lm", "-o", library)
@@ -43,7 +44,7 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
     }
     tests = [HERE / "test_operations.py", HERE.parent / "test_vision.py"]
     report = output(sys.executable, "-m", "pytest", "-vs", *tests, env=env)
-    assert "avx512" in report and "avxvnni" in report and "skipped" not in report
+    assert all(isa in report for isa in EMULATED) and "skipped" not in report
 
 
 def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):

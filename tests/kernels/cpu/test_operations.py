@@ -55,6 +55,16 @@ def whole_bytes(rng, rows, columns):
     return x
 
 
+def narrow_bytes(rng, rows, columns):
+    """The same for Winograd's product, whose bytes reach 128 on one side of zero, and 112 on the other."""
+    x = rng.integers(-128, 113, (rows, columns)).astype(np.float32)
+    x[0:2], x[2:4], x[4:6] = -128, 112, x[4:6].clip(-112)
+    x[:, 5::256], x[:, 200::256] = -128, 112
+    x[4:6, 5::256] = -112
+    x[1::2] *= -1
+    return x
+
+
 def filled(backend, values):
     buffer = backend.buffer(*values.shape)
     buffer[...] = values
@@ -77,8 +87,9 @@ def multiply(backend, matrix, x, width):
 def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, kind):
     rng = np.random.default_rng(1)
     w = weights(rng, kind, 37, columns_for(kind))
-    x = whole_bytes(rng, 39, w.shape[1])
     backend, mapped = open_cpu(), open_cpu(threads=1, mapped="weights")
+    winograd = backend.detail.startswith("zen5") and kind == Type.Q4_K
+    x = (narrow_bytes if winograd else whole_bytes)(rng, 39, w.shape[1])
     matrix = backend.matrix(w)
     got = multiply(backend, matrix, x, 37)
     dense = w.floats().astype(np.float64)
@@ -133,12 +144,23 @@ def test_stacked_types_share_a_normed_input_and_add_to_the_output(open_cpu, rows
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q4_0, Type.F16])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 def test_an_activation_that_is_not_finite_is_not_rounded_away(open_cpu, kind, bad):
     backend, x = open_cpu(), np.ones((2, 256), np.float32)
     x[1, 77] = bad
     out = multiply(backend, backend.matrix(weights(np.random.default_rng(4), kind, 8, 256)), x, 8)
     assert np.isfinite(out[0]).all() and not np.isfinite(out[1]).any()
+
+
+def test_swiglu_is_accurate_for_gates_of_any_size(open_cpu):
+    gates = np.float32([-1e30, *np.linspace(-100, 100, 299), 1e30])[:, None]
+    backend = open_cpu()
+    gate, up = (backend.matrix(Tensor("w", Type.F32, w.view(np.uint8))) for w in (gates, gates * 0 + 2))
+    out = backend.buffer(1, len(gates))
+    run(backend, 1, lambda p: p.swiglu(out, filled(backend, np.ones((1, 1))), gate, up))
+    x = gates.T.astype(np.float64)
+    wanted = 2 * x * np.exp(-np.logaddexp(0, -x))
+    assert (abs(out - wanted) <= 4e-7 * abs(wanted) + 1e-37 * abs(x)).all()
 
 
 def delta(backend, sizes, grouped, chunks, update=True):
