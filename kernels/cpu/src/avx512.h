@@ -41,7 +41,7 @@ INLINE __m512i permute_halves(__m512i low, __m512i indices, __m512i high) {
 #ifdef EMULATE_VNNI
     return _mm512_permutex2var_epi16(low, indices, high);
 #else
-    __asm__("vpermi2w %2, %1, %0" : "+v"(indices) : "v"(low), "v"(high));
+    __asm__ volatile("vpermi2w %2, %1, %0" : "+v"(indices) : "v"(low), "v"(high));
     return indices;
 #endif
 }
@@ -56,6 +56,7 @@ INLINE void lookup_halves(const uint16_t *table, int entries, const vu *x, vu *o
     }
     __m512i found[LOOKUP_BATCH][6]; // the subtrees that wait for their siblings
     FLAT_FOR(int leaf = 0; leaf < entries / 64; leaf++) {
+        if (entries > 256) __asm__ volatile("" : "+r"(table)); // or every batch would share one spilled copy
         const __m512i low = (__m512i)load_u32(table + 64 * leaf),
                       high = (__m512i)load_u32(table + 64 * leaf + 32);
         UNROLLED_FOR (int i = 0; i < LOOKUP_BATCH; i++) {
