@@ -16,6 +16,7 @@ from hybrid.kernels.tensor import Floats, Type, dequantize
 Element = type[np.generic]
 
 KEY_LENGTH, VALUE_LIMIT = 46_000, 16_383
+KEY_LIMIT = 16_382  # of an element, before it hides a bit: what every instruction set can take
 UNIT_BITS, UNIT_SHIFT, UNIT_BIAS, NOT_FINITE = 8, 21, (127 - 48) * 4, 255
 HIDING = 2 * UNIT_BITS  # the elements of a key that hold the two units
 
@@ -65,7 +66,7 @@ def units_of(codes: NDArray[np.integer]) -> Floats:
 
 
 def as_integers(values: Floats) -> NDArray[np.int16]:
-    least = np.abs(values).max(axis=3) / np.array([[2**15 - 3], [VALUE_LIMIT]], np.float32)
+    least = np.abs(values).max(axis=3) / np.array([[KEY_LIMIT], [VALUE_LIMIT]], np.float32)
     least[:, 0] = np.maximum(least[:, 0], np.linalg.norm(values[:, 0], axis=2) / KEY_LENGTH)
     codes = (-(-np.abs(least).view(np.int32) >> UNIT_SHIFT) - UNIT_BIAS).clip(0, NOT_FINITE)
     exact = np.nan_to_num(values / units_of(codes)[..., None])

@@ -5,9 +5,10 @@
 #pragma once
 
 enum {
-    QUERY_BLOCK = 96, // the most queries that share a pass over a page
-    LEAST_BLOCK = 24, // the fewest that repay converting it
-    WAVE = 64,        // pages whose results are held at once, when they are shared out
+    QUERY_BLOCK = ZEN5 ? 192 : 96, // the most queries that share a pass over a page
+    FEW_QUERIES = 96,              // up to which the threads share out pages instead
+    LEAST_BLOCK = 24,              // the fewest that repay converting it
+    WAVE = 64,                     // pages whose results are held at once, when they are shared out
 };
 
 // A result is a row of `stride` floats: the weighted sum of values, then its Softmax.
@@ -130,7 +131,10 @@ static void attend_page(const Attend *j, int kv_head, int page, int first, int e
     float *scores = j->scratch + thread * j->per_thread;
     const float *q = j->q + query_at(j, kv_head, first);
     const int width = visible(j, end - 1, page), count = end - first;
-    const Page p = open_page(kv, page, kv_head, scores + QUERY_BLOCK * SCORE_STRIDE);
+    Page p = open_page(kv, page, kv_head, scores + QUERY_BLOCK * SCORE_STRIDE);
+    uint32_t cross[QUERY_BLOCK][MOST_RUNS];
+    if (suits_winograd(kv, count, visible(j, first, page))) p.cross = cross;
+    for (int i = 0; p.cross && i < count; i++) cross_row(cross[i], q + i * j->stride, PAGE / 2);
     if (kv->type == KV_Q8_0) find_units(&p, width);
     for (int at = 0; at < width; at += TILE)
         strip_matmul(&p, false, at, q, j->stride, count, kv->size, scores + at, SCORE_STRIDE);
@@ -142,6 +146,7 @@ static void attend_page(const Attend *j, int kv_head, int page, int first, int e
             kv->type == KV_F16 ? soften(row, seen, width)
                                : soften_to_halves(&p, row, seen, width, q[i * j->stride + j->padded]);
     }
+    for (int i = 0; p.cross && i < count; i++) cross_row(cross[i], scores + i * SCORE_STRIDE, VALUE_RUN / 2);
     for (int at = 0; at < kv->size; at += TILE)
         strip_matmul(&p, true, at, scores, SCORE_STRIDE, count, width, results + at, j->stride);
 }
@@ -222,7 +227,7 @@ static bool attend(Executor *e, const Op *op, const Span *span) {
     j.queries = j.group * j.rows, j.stride = j.padded + LINE / sizeof(float);
     j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + page_floats(j.padded);
     j.blocks = count_blocks(j.queries, kv_heads, e->threads);
-    const bool few = j.queries <= QUERY_BLOCK;
+    const bool few = j.queries <= FEW_QUERIES;
     const size_t all = query_at(&j, kv_heads, 0);
     j.scratch = scratch(e, PER_THREAD, e->threads * j.per_thread * sizeof(float));
     j.q = scratch(e, SHARED, (few ? 2 + WAVE : 2) * all * sizeof(float));

@@ -14,6 +14,7 @@
 #include "experts.h"
 #include "delta.h"
 #include "kv.h"
+#include "kv_winograd.h"
 #include "kv_matmul.h"
 #include "softmax.h"
 #include "attention.h"

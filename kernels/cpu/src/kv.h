@@ -16,10 +16,19 @@
 enum {
     KEY_LENGTH = 46000,
     VALUE_LIMIT = 16383, // the largest element of a value
+    // The same for a query, a key or a softmax weight. Winograd's product adds two elements in 16 bits.
+    ELEMENT_LIMIT = ZEN5 ? VALUE_LIMIT : INT16_MAX - 1,
     UNIT_BITS = 8,
     UNIT_SHIFT = 21,            // a unit is this far up in a float32, and so keeps two bits of the mantissa
     UNIT_BIAS = (127 - 48) * 4, // the least is 2^-48
     NOT_FINITE = 255,           // the unit that stands for NaN
+};
+
+enum {
+    MANY_ROWS = 19,     // the fewest queries that repay preparing a strip of a page
+    VALUE_RUN = 64,     // positions whose weighted values are summed in 32 bits
+    RUN_LIMIT = 130000, // so their weights sum to at most this: a little under 2^31 / VALUE_LIMIT
+    SCORE_STRIDE = PAGE + LINE / sizeof(float), // which Qwen3.5's queries have too
 };
 
 INLINE int padded_size(const Kv *kv) { return ROUND_UP(kv->size, 32); }
@@ -77,9 +86,9 @@ static void copy_kv(const Kv *kv, int position, uint8_t *row, bool store) {
     }
 }
 
-// Finds the least unit in which a key or a query is short enough, and its elements fit 16 bits.
+// Finds the least unit in which a key or a query is short enough, and its elements are within their limit.
 INLINE float key_unit(const float *x, int size) {
-    const float by_element = largest_magnitude(x, size) / (INT16_MAX - 2),
+    const float by_element = largest_magnitude(x, size) / (ELEMENT_LIMIT - 1),
                 by_length = sqrtf(sum_squares(x, size)) / KEY_LENGTH;
     return MAX(by_element, by_length);
 }

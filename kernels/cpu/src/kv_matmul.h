@@ -4,20 +4,15 @@
 // brought from their blocks' scales to one unit for the whole key or value.
 #pragma once
 
-enum {
-    VALUE_RUN = 64,     // positions whose weighted values are summed in 32 bits
-    RUN_LIMIT = 130000, // so their weights sum to at most this: a little under 2^31 / VALUE_LIMIT
-    SCORE_STRIDE = PAGE + LINE / sizeof(float), // which Qwen3.5's queries have too
-};
-
 // One head's page, opened for integer matmuls.
 typedef struct {
     const Kv *kv;
     const uint8_t *data;
     float *key_units, *value_units; // [PAGE]
-    uint32_t *key_factors;  // [padded / 32][PAGE]: from a block of KV_Q8_0 to the unit, in both halves
-    int16_t *value_factors; // the same, once
-    float *spare;           // a strip, widened
+    uint32_t *key_factors;        // [padded / 32][PAGE]: from a block of KV_Q8_0 to the unit, in both halves
+    int16_t *value_factors;       // the same, once
+    float *spare;                 // a strip, widened
+    uint32_t (*cross)[MOST_RUNS]; // of each row of queries or weights, if Winograd's product is to be used
 } Page;
 
 INLINE size_t page_floats(int padded) { return (2 + 2 * padded / 32) * PAGE + MAX(PAGE, padded) * TILE; }
@@ -135,13 +130,17 @@ DEFINE_INTEGER_ROWS(VALUE_BYTES)
 // The same for many rows, which take long over a strip, and so fetch the `next` one to the L2 cache between
 // their passes. A constant stride spares the inner loop the pointers for which x86 has no registers.
 NOINLINE void many_rows(int rows, const Strip *s, const float *x, int stride, float *out, int out_stride,
-                        Slab next, int length) {
+                        Slab next, int length, uint32_t (*cross)[MOST_RUNS]) {
+    vi of_strip[MOST_RUNS][2];
+    if (ZEN5 && cross) cross_strip(of_strip, s->slab, s->run / 2);
     const int share = ROUND_UP(length / CEIL_DIV(rows, FLOAT_ROWS), LINE);
     for (int t = 0, at = 0; t < rows;
          t += FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
         ROLLED_FOR (const int stop = at + share; at < stop; at += LINE)
             UNROLLED_FOR (int v = 0; v < 2; v++) __builtin_prefetch(next.stream[v] + at, 0, 2);
-        if (t + FLOAT_ROWS <= rows && stride == SCORE_STRIDE)
+        if (ZEN5 && cross && t + FLOAT_ROWS <= rows)
+            (s->run == PAGE ? winograd_keys : winograd_values)(s->slab, of_strip, x, cross + t, out);
+        else if (t + FLOAT_ROWS <= rows && stride == SCORE_STRIDE)
             integer_rows(HALVES_IN_CACHE, FLOAT_ROWS, *s, x, SCORE_STRIDE, out, out_stride);
         else rows_by_HALVES_IN_CACHE(MIN(rows - t, FLOAT_ROWS), *s, x, stride, out, out_stride);
     }
@@ -171,7 +170,7 @@ static void strip_matmul(const Page *p, bool value, int first, const float *x, i
     const int padded = padded_size(p->kv), bytes = type == KV_Q8_0 ? 1 : 2, apart = bytes * PAGE / 2 * padded;
     const uint8_t *at = p->data + (value ? element_at(type, padded, true, 0, first)
                                          : element_at(type, padded, false, first, 0));
-    const bool many = rows > 3 * FLOAT_ROWS;
+    const bool many = rows >= MANY_ROWS;
     if (type == KV_F16) {
         const Slab slab = {{at, at + apart}};
         if (many)
@@ -187,7 +186,7 @@ static void strip_matmul(const Page *p, bool value, int first, const float *x, i
             s.slab = value ? widen_bytes(VALUE_BYTES, s, p->spare) : widen_bytes(KEY_BYTES, s, p->spare);
         const int length = bytes * (value ? PAGE : padded) * LANES;
         const uint8_t *next = at + length + (!value && first + TILE == PAGE) * apart;
-        many_rows(rows, &s, x, stride, out, out_stride, (Slab){{next, next + apart}}, length);
+        many_rows(rows, &s, x, stride, out, out_stride, (Slab){{next, next + apart}}, length, p->cross);
         return;
     }
     __typeof__(rows_by_KEY_BYTES) *kernel = type == KV_I16 ? rows_by_HALVES_IN_MEMORY

@@ -70,7 +70,7 @@ static Softmax soften_to_halves(const Page *p, float *scores, int count, int wid
                               : weigh_run(scores + i, p->value_units + i, count - i, most, &total, &top);
         heaviest = __builtin_isnan(heaviest) ? heaviest : MAX(heaviest, sum);
     }
-    const float unit = MAX(max_lanes(top) / (INT16_MAX - 1), heaviest / RUN_LIMIT) + 0x1p-100f;
+    const float unit = MAX(max_lanes(top) / ELEMENT_LIMIT, heaviest / RUN_LIMIT) + 0x1p-100f;
     const vf inverse = splat(1 / unit);
     int i = 0;
     for (; i < count; i += LANES)

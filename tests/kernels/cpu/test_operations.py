@@ -338,7 +338,8 @@ def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
 
 def attend_over(backend, kv_type, held, x):
     """Attends with rows of `[q | k | v]`, with no norm or rotation, after the keys and values `held`."""
-    size, kv = held.shape[-1], backend.kv(1, held.shape[-1], kv_type)
+    size = x.shape[1] // 3
+    kv = backend.kv(1, size, kv_type)
     layer = Attention(1, 1, size, False, None, None, backend.constant(np.zeros((3, 1))), 0)
     kv.reserve(len(held) + len(x))
     kv.write(0, held)
@@ -369,6 +370,21 @@ def test_integer_sums_do_not_overflow_where_everything_is_alike(open_cpu, kv_typ
     held[:150, 1] *= 0.5
     got, wanted = (attend_over(b, kv_type, held, x)[0] for b in (open_cpu(), NumpyBackend()))
     np.testing.assert_allclose(got, wanted, rtol=2e-3)
+
+
+@pytest.mark.parametrize("kv_type", ["auto", "q8_0"])
+@pytest.mark.parametrize("outliers", [1, 1000])
+def test_many_queries_get_the_bits_of_single_ones_with_operands_at_their_limits(open_cpu, kv_type, outliers):
+    """Winograd's product adds an element of a query to one of a key, and a weight to one of a value."""
+    rng, backend = np.random.default_rng(12), open_cpu()
+    rows = rng.normal(size=(560, 3, 256))
+    rows[:, :, :4] = outliers * rng.choice([-1, 0, 0, 1], (560, 3, 4)) * rng.uniform(1, 1.3, (560, 3, 1))
+    rows[:, :2] *= rng.uniform(0, 30, (560, 2, 1)) / outliers
+    held, x = np.float32(rows[:520, 1:, None]), rows[520:].reshape(40, -1)
+    together, stored = attend_over(backend, kv_type, held, x)
+    held = np.concatenate([kv_as(held, stored.dtype.type), stored])
+    alone = [attend_over(backend, kv_type, held[: 520 + i], x[i : i + 1])[0][0] for i in range(40)]
+    np.testing.assert_array_equal(together, alone)
 
 
 def test_int16_rows_are_those_that_the_host_would_make(open_cpu):
