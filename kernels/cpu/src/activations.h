@@ -90,7 +90,7 @@ INLINE float quantise_narrow(int8_t *restrict q, const float *restrict x) {
     return scale;
 }
 
-INLINE void start_winograd(Bytes *a);
+INLINE void start_winograd(Bytes *a); // in winograd.h
 
 INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int block, Form form) {
     if (columns < SLAB) memset(out, 0, sizeof *out);

@@ -34,10 +34,8 @@ static const Isa *find_vector_isa(const char *name) {
                   c & bit_AVX512VNNI && has_all(saved_registers(), AVX512_REGISTERS);
     bool avxvnni = __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
     bool zen5 = avx512 && is_zen5_or_later();
-#if defined(EMULATE_VNNI)
+#ifdef EMULATE_VNNI
     zen5 = avx512 = avxvnni = true;
-#elif defined(EVEX_VNNI)
-    avxvnni = avx512;
 #endif
     if (zen5 && !strcmp(name, "zen5")) return &isa_zen5;
     if (avx512 && !strcmp(name, "avx512")) return &isa_avx512;

@@ -1,6 +1,4 @@
 // AVX-VNNI: AVX2 with a four-way dot product, as on Intel's Core processors since the 12th generation.
-// EVEX_VNNI builds it with AVX-512's encoding of the same instructions, to run it on CPUs that have only
-// that.
 #include "abi.h"
 #if defined(__x86_64__) && HAS_RECENT_ASSEMBLER
 
@@ -12,12 +10,6 @@
 #pragma GCC target("avx2,fma,f16c,avxvnni")
 #endif
 
-#ifdef EVEX_VNNI
-#define VNNI_ENCODING ""
-#else
-#define VNNI_ENCODING "%{vex%} "
-#endif
-
 #define ISA isa_avxvnni
 #define LANES 8
 #define REGISTERS 16
@@ -26,6 +18,7 @@
 #define PARTIAL_BITS 32
 #define SIGNED_BIAS 128
 #define LOOKUP_BATCH 16
+#define VNNI_ENCODING "%{vex%} "
 #include "vector.h"
 #include "avx2.h"
 #include "vnni.h"

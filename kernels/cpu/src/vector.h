@@ -55,8 +55,8 @@ INLINE vi scale_halves(vi a, vi b);
 INLINE vu lookup(const uint8_t table[16], vu bytes);
 
 // `fetch_ahead` asks for the line of a stream that is AHEAD bytes on. The CPUs that have VNNI can have more
-// misses under way in their L2 cache than in L1, so there it asks early, and only for L2. Zen 5 is the
-// exception.
+// misses under way in their L2 cache than in L1, so there it asks early, and only for L2. Zen 5 is
+// faster when it asks as early for L1.
 #ifdef VNNI_ENCODING
 enum { AHEAD = 4096, LOCALITY = ZEN5 ? 3 : 2 };
 #else
