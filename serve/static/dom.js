@@ -29,6 +29,7 @@ export function patch(parent, children, kept = 0) {
     const old = present[index];
     if (!old) parent.append(next);
     else if (old.isEqualNode(next)) return;
+    else if (old.dataset?.label === next.textContent && old.dataset.action === next.dataset?.action) return; // see `copy`
     else if (old instanceof Text && next instanceof Text && next.data.startsWith(old.data))
       old.appendData(next.data.slice(old.length));
     else if (old.cloneNode().isEqualNode(next.cloneNode())) patch(old, [...next.childNodes]);

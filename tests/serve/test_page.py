@@ -179,13 +179,16 @@ def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server
     expect(page.get_by_text("Let me see.")).to_be_hidden()
     expect(page.locator("#context")).to_have_text("1,202 / 16,384")
     expect(page.locator("#cached")).to_have_text("1,000")
+    page.evaluate("{ const set = setTimeout; window.setTimeout = (f, ms) => ms === 1500 || set(f, ms); } 0")
+    press(page, "Copy code")  # its label now stays for the whole test, unless a redraw takes it
+    expect(page.get_by_text("Copied")).to_be_visible()
     page.get_by_text("Here:").select_text()
     model.say(Text("    pass\n```\nDone"))
     expect(page.get_by_text("Done")).to_be_visible()
+    expect(page.locator(".answer .pending")).to_have_count(0)
     assert page.evaluate("getSelection().toString()").strip() == "Here:"
-    press(page, "Copy code")
-    expect(page.get_by_text("Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass"
+    press(page, "Copied")
+    until(lambda: page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass")
 
     press(page, "Stop")
     expect(page.get_by_text("Stopped")).to_be_visible()
