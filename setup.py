@@ -154,7 +154,16 @@ native = Extension(
     optional=not os.environ.get("HYBRID_REQUIRE_NATIVE"),
 )
 
+modules = [module for top in ("hybrid", "kernels", "serve") for module in Path(top).rglob("*.py")]
+packages = {
+    ".".join(["hybrid", *module.parent.parts]).replace("hybrid.hybrid", "hybrid") for module in modules
+}
+
 # Installers ask for `setup_requires` before they build, and add it to the build's environment.
 setup(
-    ext_modules=[native], cmdclass={"build_ext": BuildKernels}, options=options, setup_requires=requirements
+    packages=sorted(packages),
+    ext_modules=[native],
+    cmdclass={"build_ext": BuildKernels},
+    options=options,
+    setup_requires=requirements,
 )

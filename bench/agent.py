@@ -1,4 +1,4 @@
-"""Measures the prompt cache.
+"""Measures the prefix cache.
 
     python -m bench.agent MODEL [--llama LLAMA_CPP/build/bin] [--json OUT] [--only PART]
 
@@ -27,8 +27,8 @@ from typing import Any
 import psutil
 
 import hybrid
+from bench.interleave import race
 from bench.peers import Server, hybrid_server, llama_server
-from bench.race import race
 from hybrid.host import default_threads
 from hybrid.modelfile.weights import load_weights
 from hybrid.text.tokenizer import Tokenizer

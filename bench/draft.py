@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 import hybrid
-from bench.race import race
+from bench.interleave import race
 from hybrid import hub
 from hybrid.convert import convert
 from hybrid.measure.speed import timed

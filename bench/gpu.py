@@ -1,4 +1,4 @@
-"""Runs the GPU tests and then the benchmark on a real card. It needs no network.
+"""Runs the GPU tests and then the benchmark on a real GPU. It needs no network.
 
     python -m bench.gpu [--model FILE] [--skip-tests]
 
@@ -24,7 +24,7 @@ import numpy as np
 import torch
 
 import hybrid
-from bench import shape_model
+from bench.models import shape_model
 from hybrid.errors import HybridError
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.gpu import scan
@@ -63,7 +63,7 @@ def seconds(work: Callable[[], object], rounds: int = 5, repeats: int = 10) -> f
 
 
 def read_bandwidth(device: Device) -> float:
-    """Measures how many bytes a second the card reads."""
+    """Measures how many bytes a second the GPU reads."""
     data = torch.ones(PROBE_BYTES // 4, device=device.where)
     return data.nbytes / seconds(data.sum)
 
@@ -100,13 +100,13 @@ def compare_scans(device: Device) -> None:
     for peer, source in PEERS.items():
         try:
             theirs = seconds(peer_scan(device, *source))
-        except Exception as error:  # not installed, or not working on this card
+        except Exception as error:  # not installed, or not working on this GPU
             print(f"{peer:24}not run: {error!r:.200}")
         else:
             print(f"{peer:24}{theirs * 1e6:9.0f} us  {theirs / ours:.2f} times ours")
 
 
-def stayed_on_card(stayed: bool) -> None:
+def stayed_on_gpu(stayed: bool) -> None:
     if not stayed:
         raise SystemExit("the GPU failed during the benchmark, so there is no figure")
 
@@ -116,7 +116,7 @@ def served_prefill(model: Path, **cache: int) -> float:
     with hybrid.load(model, gpu=True, draft="off", cache_disk=0, **cache) as session:
         prompts = np.random.default_rng(0).integers(session.config.vocab, size=(1 + ROUNDS, SERVED_TOKENS))
         replies = [session.generate(prompt, max_tokens=1) for prompt in prompts.tolist()]
-        stayed_on_card(not session.fallbacks)
+        stayed_on_gpu(not session.fallbacks)
     return SERVED_TOKENS / median(reply.choices[0].finished.prefill_seconds for reply in replies[1:])
 
 
@@ -141,21 +141,21 @@ def compare_verification(model: Path) -> None:
 
         runner.extend([0] * DEPTH)
         times = {rows: median([timed(step, rows) for _ in range(1 + 4 * ROUNDS)][1:]) for rows in (1, 4, 8)}
-        stayed_on_card(not runner.fallbacks)
+        stayed_on_gpu(not runner.fallbacks)
     print(
         f"verifying 4 tokens takes {times[4] / times[1]:.2f} steps, and 8 take {times[8] / times[1]:.2f}; "
         f"the target for 4 is {VERIFY_TARGET}"
     )
 
 
-def measure_on_card(device: Device, model: Path, settings: Settings) -> dict[str, Any]:
+def measure_on_gpu(device: Device, model: Path, settings: Settings) -> dict[str, Any]:
     result = measure(load_weights(model), settings, decode_tokens=128)
-    stayed_on_card(result["backend"] == device.name)
+    stayed_on_gpu(result["backend"] == device.name)
     return result
 
 
 def benchmark(device: Device, model: Path, mixture: Path) -> None:
-    result = measure_on_card(device, model, Settings(gpu=True))
+    result = measure_on_gpu(device, model, Settings(gpu=True))
     with device.active(), torch.inference_mode():
         bandwidth = read_bandwidth(device)
         print(report(result))
@@ -166,7 +166,7 @@ def benchmark(device: Device, model: Path, mixture: Path) -> None:
     compare_checkpoints(model)
     compare_verification(model)
     print("\nwith the experts on the CPU")
-    print(report(measure_on_card(device, mixture, Settings(gpu=True, cpu_experts="all"))))
+    print(report(measure_on_gpu(device, mixture, Settings(gpu=True, cpu_experts="all"))))
     with device.active(), torch.inference_mode():
         compare_scans(device)
 
@@ -176,7 +176,7 @@ def succeeds(*arguments: str | Path) -> bool:
 
 
 def tests_pass() -> bool:
-    """Runs the GPU tests side by side, since they mostly compile; at most 8, as each holds card memory."""
+    """Runs the GPU tests side by side, since they mostly compile; at most 8, as each holds GPU memory."""
     spread = ["--numprocesses=auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
     return succeeds("-m", "pytest", *spread, "-m", "", *sorted(ROOT.glob("tests/**/test_gpu*.py")))
 

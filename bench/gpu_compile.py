@@ -1,9 +1,9 @@
-"""Compiles every launch of the published shapes ahead of time, and reports what each needs of a card.
+"""Compiles every launch of the published shapes ahead of time, and reports what each needs of a GPU.
 
     python -m bench.gpu_compile [--shapes 0.8b 4b 27b 35b-a3b] [--cards 80 86 89 90 120]
                                 [--kernels NAME...] [--types [TYPE...]] [--json]
 
-It needs no GPU, and TRITON_INTERPRET must be unset. It exits 1 if a kernel exceeds its card's shared
+It needs no GPU, and TRITON_INTERPRET must be unset. It exits 1 if a kernel exceeds its GPU's shared
 memory, or if a kernel of a decoding step spills registers.
 
 Instructions are counted in the machine code, each once however often it runs, and times the kernel's warps.
@@ -36,7 +36,7 @@ from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.weights import Weights, block_shapes
-from hybrid.runtime.model import Model
+from hybrid.models.network import Model
 from hybrid.runtime.sequence import Sequence
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one block
@@ -52,7 +52,7 @@ SHAPES = {  # hidden, FFN, query heads, KV heads, value heads, experts
 
 @dataclass(frozen=True)
 class Compiled:
-    card: int
+    gpu: int
     kernel: str
     detail: str
     decoding: bool
@@ -65,7 +65,7 @@ class Compiled:
 
     @property
     def acceptable(self) -> bool:
-        return self.shared_bytes <= SHARED_BYTES[self.card] and not (self.decoding and self.spilled_bytes)
+        return self.shared_bytes <= SHARED_BYTES[self.gpu] and not (self.decoding and self.spilled_bytes)
 
 
 def disassemble(cubin: bytes) -> list[str]:
@@ -88,19 +88,19 @@ def longest_loop(code: list[str]) -> int:
 
 
 class AbsentDriver:
-    """As much of a driver as compiling asks for. Triton keeps its kernels by device, so each card is one."""
+    """As much of a driver as compiling asks for. Triton keeps its kernels by device, so each GPU is one."""
 
-    def __init__(self, card: int) -> None:
-        self.card = card
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
 
     def get_current_device(self) -> int:
-        return self.card
+        return self.gpu
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.card, 32)
+        return GPUTarget("cuda", self.gpu, 32)
 
 
 class Compiler(Device):
@@ -108,9 +108,9 @@ class Compiler(Device):
 
     where, coarse = torch.device("meta"), False
 
-    def __init__(self, card: int, only: list[str]) -> None:
+    def __init__(self, gpu: int, only: list[str]) -> None:
         super().__init__()
-        self.card, self.capability, self.only, self.decoding = card, divmod(card, 10), only, False
+        self.gpu, self.capability, self.only, self.decoding = gpu, divmod(gpu, 10), only, False
         self.kernels: dict[str, Compiled] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: Any) -> None:
@@ -131,7 +131,7 @@ class Compiler(Device):
             weights = constants["ROWS"] * constants["LANES"] * formats.UNIT * (2 if constants["UP"] else 1)
             per_weight = round(longest_loop(code) * warps * WARP / weights, 1)
         self.kernels[compiled.hash] = Compiled(
-            *(self.card, compiled.name, detail, self.decoding),
+            *(self.gpu, compiled.name, detail, self.decoding),
             *(int(registers), spilled, compiled.metadata.shared),
             *(warps * len(code), warps * sum(bool(TENSOR.search(line)) for line in code), per_weight),
         )
@@ -195,9 +195,9 @@ def record_types(backend: GpuBackend, types: list[Type]) -> None:
         program.matmul(x, y, down, add=True)
 
 
-def compile_all(card: int, shapes: list[str], types: list[Type], only: list[str]) -> list[Compiled]:
-    triton.runtime.driver.set_active(AbsentDriver(card))
-    device = Compiler(card, only)
+def compile_all(gpu: int, shapes: list[str], types: list[Type], only: list[str]) -> list[Compiled]:
+    triton.runtime.driver.set_active(AbsentDriver(gpu))
+    device = Compiler(gpu, only)
     backend = EmptyBackend(device)
     memories: list[Memory] = []  # for each of the back end's programs
     for name in shapes:
@@ -232,15 +232,15 @@ def main() -> int:
     triton.knobs.nvidia.dump_ptxas_log = True
 
     types = [] if args.types is None else [Type[name] for name in args.types or known]
-    kernels = [k for card in args.cards for k in compile_all(card, args.shapes, types, args.kernels)]
+    kernels = [k for gpu in args.gpus for k in compile_all(gpu, args.shapes, types, args.kernels)]
     if args.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         sys.stderr.writelines(f"fails: {kernel}\n" for kernel in kernels if not kernel.acceptable)
     else:
         columns = ("registers", "spilled", "shared", "total", "tensor", "a weight")
-        print(f"{'card':7}{'kernel':28}{'step':8}" + "".join(f"{name:>10}" for name in columns))
+        print(f"{'gpu':7}{'kernel':28}{'step':8}" + "".join(f"{name:>10}" for name in columns))
         for k in kernels:
-            name = f"sm_{k.card:<4}{k.kernel + ' ' + k.detail:28}{'decode' if k.decoding else 'prefill':8}"
+            name = f"sm_{k.gpu:<4}{k.kernel + ' ' + k.detail:28}{'decode' if k.decoding else 'prefill':8}"
             figures = "".join(f"{'' if n is None else n:>10}" for n in astuple(k)[-len(columns) :])
             print((name + figures).rstrip() + ("" if k.acceptable else "  FAILS"))
     return 0 if all(kernel.acceptable for kernel in kernels) else 1

@@ -19,7 +19,7 @@ from hybrid.host import default_threads
 from hybrid.measure.speed import measure, timed
 from hybrid.modelfile.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner
-from hybrid.runtime.footprint import kv_bytes_per_token
+from hybrid.runtime.memory import kv_bytes_per_token
 from hybrid.settings import Settings
 
 STAGES, STEPS, IDLE_SECONDS = 10, 16, 10

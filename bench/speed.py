@@ -29,7 +29,7 @@ from statistics import median
 from typing import Any
 
 import hybrid
-from bench import shape_model
+from bench.models import shape_model
 from bench.peers import Peer, Server, parse_peer
 from hybrid.host import default_threads
 from hybrid.measure.speed import limits, token_cost

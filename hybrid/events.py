@@ -32,7 +32,7 @@ class Started:
 class Progress:
     """Reports the prefill: `read` of the prompt's `total` tokens are done, cached ones included.
 
-    While the vision tower runs, `read` stands still, and `picture` is the share of that picture that is done.
+    While the vision encoder runs, `read` stands still, and `picture` is the share of that image that is done.
     """
 
     read: int

@@ -61,4 +61,4 @@ class Request:
     prompt_logprobs: bool = False  # score the prompt's tokens too
     allowed_tools: Sequence[str] | None = None  # the only tools to call; the model is still shown them all
     reasoning_effort: str | None = None  # one of EFFORTS; for the template, or else it sets a budget
-    open_paths: bool = False  # whether a string may name a picture's file; never for a stranger's request
+    open_paths: bool = False  # whether a string may name an image's file; never for a stranger's request

@@ -19,25 +19,25 @@ from hybrid.errors import RequestError, UsageError, memory_errors
 from hybrid.events import Embedded
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.header import read_model
-from hybrid.modelfile.tower import TowerWeights
+from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.watch import WatchedFile
 from hybrid.modelfile.weights import Weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
-from hybrid.runtime.placement import Placement
+from hybrid.runtime.offload import Placement
 from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.stream import Events, Stream
 from hybrid.text.embedding import EmbeddingRequest, unit_vector
 from hybrid.text.frontend import FrontEnd, Prepared
 from hybrid.text.messages import with_images
 from hybrid.text.preset import Preset
-from hybrid.text.prompt import Prompter
+from hybrid.text.prompt import PromptBuilder
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.validate import check_settings
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class RuntimeInfo:
     """Where a model runs, and what drafts for it."""
 
     backend: str
@@ -49,10 +49,10 @@ class Whereabouts:
     drafting: dict[str, Any]
 
 
-def whereabouts(engine: Engine) -> Whereabouts:
+def whereabouts(engine: Engine) -> RuntimeInfo:
     runner, backend = engine.runner, engine.runner.backend
     where = (backend.name, backend.detail, backend.on_gpu, runner.placement.facts())
-    return Whereabouts(*where, runner.fallback_reason, runner.fallbacks, engine.drafting.describe())
+    return RuntimeInfo(*where, runner.fallback_reason, runner.fallbacks, engine.drafting.describe())
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Loaded:
     weights: Weights
     engine: Engine
     files: list[WatchedFile]
-    tower: TowerWeights | None
+    vision: VisionWeights | None
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Unloaded:
 
     weights: Weights
     files: list[WatchedFile]
-    tower: TowerWeights | None
+    vision: VisionWeights | None
 
 
 def name_of(model: str) -> str:
@@ -91,15 +91,15 @@ class Session:
         settings: Settings,
         *,
         load: bool = True,
-        tower: TowerWeights | None = None,
+        vision: VisionWeights | None = None,
     ) -> None:
         self.name, self.config, self.settings = name, weights.config, settings
         self.context_length = settings.context_length or self.config.context_length
         self.preset = Preset()
         self._reloading, self._forking_busy = threading.Lock(), False
-        self._state: Loaded | Unloaded | Whereabouts  # once closed, only where it last ran
-        paths = dict.fromkeys([*weights.file.paths, *(tower.file.paths if tower else ())])
-        self._state, self._own_files = Unloaded(weights, [*map(WatchedFile, paths)], tower), len(paths)
+        self._state: Loaded | Unloaded | RuntimeInfo  # once closed, only where it last ran
+        paths = dict.fromkeys([*weights.file.paths, *(vision.file.paths if vision else ())])
+        self._state, self._own_files = Unloaded(weights, [*map(WatchedFile, paths)], vision), len(paths)
         if load:
             self.load()
 
@@ -109,19 +109,19 @@ class Session:
             return
         weights, files, settings = state.weights, list(state.files), self.settings
         with memory_errors(), ExitStack() as on_failure:
-            engine = Engine(weights, settings, state.tower)
+            engine = Engine(weights, settings, state.vision)
             on_failure.callback(engine.abandon)
             front_end = self.front_end  # built while the weights are repacked
             if settings.draft not in DRAFT_MODES:
                 files += map(WatchedFile, read_model(hub.resolve(settings.draft, offline=True)).paths)
             engine.finish_loading(front_end, partial(check_files, files))
             on_failure.pop_all()
-        self._adopt(Loaded(weights, engine, files, state.tower))
+        self._adopt(Loaded(weights, engine, files, state.vision))
 
     def unload(self) -> None:
         """Does as `close`, but keeps the header: requests can still be prepared, and `load` undoes it."""
         if isinstance(state := self._open, Loaded):
-            self._state = Unloaded(state.weights, state.files[: self._own_files], state.tower)
+            self._state = Unloaded(state.weights, state.files[: self._own_files], state.vision)
             self._close(state)
 
     def _adopt(self, loaded: Loaded) -> None:
@@ -139,13 +139,13 @@ class Session:
         """Checks the settings, finds or downloads the model, and loads it, or reads only its header."""
         check_settings(settings)
         with memory_errors():
-            weights, tower = hub.load(model, settings)
-            return cls(name_of(model), weights, settings, load=load, tower=tower)
+            weights, vision = hub.load(model, settings)
+            return cls(name_of(model), weights, settings, load=load, vision=vision)
 
     @cached_property
     def front_end(self) -> FrontEnd:
         file, settings = self.weights.file, self.settings
-        return FrontEnd(file, settings, None if self._open.tower else hub.why_no_tower(file, settings))
+        return FrontEnd(file, settings, None if self._open.vision else hub.why_no_vision(file, settings))
 
     @property
     def has_front_end(self) -> bool:
@@ -156,12 +156,12 @@ class Session:
         return self.front_end.tokenizer
 
     @property
-    def prompter(self) -> Prompter:
-        return self.front_end.prompter
+    def prompt_builder(self) -> PromptBuilder:
+        return self.front_end.prompt_builder
 
     @property
     def _open(self) -> Loaded | Unloaded:
-        if isinstance(state := self._state, Whereabouts):
+        if isinstance(state := self._state, RuntimeInfo):
             raise UsageError("the session is closed")
         return state
 
@@ -176,11 +176,11 @@ class Session:
         return self._loaded.engine
 
     @property
-    def _whereabouts(self) -> Whereabouts:
+    def _whereabouts(self) -> RuntimeInfo:
         if isinstance(state := self._state, Loaded):
             return whereabouts(state.engine)
         if isinstance(state, Unloaded):
-            return Whereabouts(
+            return RuntimeInfo(
                 "none", "not loaded", False, Placement.on_host(self.config).facts(), None, 0, {}
             )
         return state
@@ -190,8 +190,8 @@ class Session:
         return self._open.weights
 
     @property
-    def tower(self) -> TowerWeights | None:
-        return self._open.tower
+    def vision(self) -> VisionWeights | None:
+        return self._open.vision
 
     @property
     def backend(self) -> str:
@@ -353,11 +353,11 @@ class Session:
         with self._reloading, ExitStack() as on_failure:
             if (loaded := self._loaded).engine.mutex.disowned:
                 self.check_files()
-                engine = Engine(loaded.weights, self.settings, loaded.tower)
+                engine = Engine(loaded.weights, self.settings, loaded.vision)
                 on_failure.callback(engine.abandon)
                 engine.finish_loading(self.front_end, partial(check_files, loaded.files))
                 on_failure.pop_all()
-                self._adopt(Loaded(loaded.weights, engine, loaded.files, loaded.tower))
+                self._adopt(Loaded(loaded.weights, engine, loaded.files, loaded.vision))
             return self._engine
 
 

@@ -22,7 +22,7 @@ Shape: TypeAlias = tuple[int, ...]
 L2_EPS = 1e-6
 AXES = 3  # of a rotary position: time, row and column
 EMBEDDED = -1  # in place of a token id: the row is given as an embedding
-PATCH_PIECE = 768  # the patches of a picture that the vision tower takes at a time
+PATCH_PIECE = 768  # the patches of an image that the vision encoder takes at a time
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ class LayerNorm:
 
 
 class Epilogue(IntEnum):
-    """What the vision tower's `linear` does with its result y."""
+    """What the vision encoder's `linear` does with its result y."""
 
     STORE = 0  # out = y
     ADD = 1  # out += y
@@ -229,9 +229,9 @@ class Epilogue(IntEnum):
 
 
 class Vision(Protocol):
-    """The vision tower's operations. Each is large, so they run as they are called, on whole buffers.
+    """The vision encoder's operations. Each is large, so they run as they are called, on whole buffers.
 
-    Buffers are contiguous: the tower takes some rows, `buffer[a:b]`, and may reshape them. A row of `rope`
+    Buffers are contiguous: the vision encoder takes some rows, `buffer[a:b]`, and may reshape them. A row of `rope`
     holds a patch's size / 2 cosines, then its sines; in each head, element i rotates with i + size / 2.
     """
 
@@ -245,7 +245,7 @@ class Vision(Protocol):
     def write(self, out: Buffer, values: Floats) -> None: ...
 
     def kv(self, patches: int, heads: int, size: int) -> Any:
-        """Makes room for one picture's keys and values."""
+        """Makes room for one image's keys and values."""
 
     def linear(
         self,
@@ -273,8 +273,8 @@ class Backend(Protocol):
     """Owns the memory of one model. Several may live in a process."""
 
     name: str  # numpy, cpu, cuda or triton-interpreter
-    detail: str  # the instruction set and threads, or the card
-    arithmetic: str  # names whatever decides the bits of its results; part of the prompt cache's key
+    detail: str  # the instruction set and threads, or the GPU
+    arithmetic: str  # names whatever decides the bits of its results; part of the prefix cache's key
     on_gpu: bool
     max_rows: int  # the most rows worth running at once
 

@@ -262,7 +262,7 @@ class Program:
 
 
 def rotate_patches(x: Floats, rope: Floats) -> Floats:
-    """Applies the tower's RoPE to [rows, heads, size]."""
+    """Applies the vision encoder's RoPE to [rows, heads, size]."""
     (a, b), (cos, sin) = np.split(x, 2, axis=-1), np.split(rope[:, None], 2, axis=-1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
@@ -283,7 +283,7 @@ class NumpyVision:
     def kv(self, patches: int, heads: int, size: int) -> Floats:
         return np.zeros((2, patches, heads, size), np.float32)
 
-    @np.errstate(all="ignore")  # the tower reports results that are not finite
+    @np.errstate(all="ignore")  # the vision encoder reports results that are not finite
     def linear(
         self,
         out: Floats,

@@ -1,4 +1,4 @@
-"""Makes one back end of two: a card, and the host for the weights that the card has no room for.
+"""Makes one back end of two: a GPU, and the host for the weights that the GPU has no room for.
 
 An operation runs where its weights are. A program is therefore a list of segments, each a program of one
 side, and before each segment one copy brings over the buffers that the other side wrote last.
@@ -27,10 +27,10 @@ from hybrid.kernels.ops import (
 )
 from hybrid.kernels.tensor import Floats, Tensor
 
-TOWER = "tower"  # stands for the vision tower among the tensors' names
+VISION = "vision"  # stands for the vision encoder among the tensors' names
 
 
-class CardBackend(Backend, Protocol):
+class DeviceBackend(Backend, Protocol):
     """A back end whose buffers the host cannot address. The host's own are NumPy arrays."""
 
     def export(self, buffers: Sequence[ops.Buffer], rows: int) -> Floats:
@@ -100,11 +100,11 @@ class Program:
         for segment in self.segments:
             own = steps[segment.narrowed]
             split.bring(segment.inputs, segment.side, len(own.tokens))
-            segment.program.run(own if segment.side is split.card else split.host_step(own))
+            segment.program.run(own if segment.side is split.gpu else split.host_step(own))
 
     def _record(self, anchor: object, name: str, out: Buffer | None, *args: Any, add: bool = False) -> None:
         """Records an operation on the side that holds `anchor`. With `add`, it also reads `out`."""
-        side = self.split.card if anchor is None or self.split.card.owns(anchor) else self.split.host
+        side = self.split.gpu if anchor is None or self.split.gpu.owns(anchor) else self.split.host
         if not self.segments or self.segments[-1].side is not side:
             self.segments.append(Segment(side, side.program(), self.narrowed))
         operands = [self._read(arg) if isinstance(arg, Buffer) else arg for arg in args]
@@ -147,7 +147,7 @@ class Program:
         self._record(layer.gate, "experts", out, x, route, shared, layer, add=True)
 
     def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
-        self._record(None, "shift", out, x, carry, update)  # the draft head's state is on the card
+        self._record(None, "shift", out, x, carry, update)  # the draft head's state is on the GPU
 
     def last_row(self, *buffers: Buffer) -> None:
         segment = self.segments[-1]
@@ -157,7 +157,7 @@ class Program:
 
 
 class SplitBackend:
-    """A back end of a card and the host. Weights go to the card, unless `holder` picks the host for them.
+    """A back end of a GPU and the host. Weights go to the GPU, unless `holder` picks the host for them.
 
     The host has the first layers, and so the first `host_states` of a sequence's states, and the first
     `host_kvs` of its KV caches.
@@ -165,23 +165,23 @@ class SplitBackend:
 
     def __init__(
         self,
-        card: CardBackend,
+        gpu: DeviceBackend,
         host: Backend,
-        on_card: Callable[[str], bool],
+        gpu_holds: Callable[[str], bool],
         host_states: int,
         host_kvs: int,
         cut: str,
     ) -> None:
-        """`on_card` takes a tensor's name. `cut` names the split, which changes the results' last bits."""
-        self.card, self.host, self.on_card = card, host, on_card
+        """`gpu_holds` takes a tensor's name. `cut` names the split, which changes the results' last bits."""
+        self.gpu, self.host, self.gpu_holds = gpu, host, gpu_holds
         self.host_states, self.host_kvs = host_states, host_kvs
-        self.name, self.on_gpu, self.max_rows = card.name, card.on_gpu, card.max_rows
-        self.detail = f"{card.detail}, with {host.name} ({host.detail})"
-        self.arithmetic = f"{card.arithmetic} + {host.arithmetic}, split {cut}"
+        self.name, self.on_gpu, self.max_rows = gpu.name, gpu.on_gpu, gpu.max_rows
+        self.detail = f"{gpu.detail}, with {host.name} ({host.detail})"
+        self.arithmetic = f"{gpu.arithmetic} + {host.arithmetic}, split {cut}"
         self._host_memories = weakref.WeakKeyDictionary[Memory, Memory]()
 
     def host_step(self, step: Step) -> Step:
-        """Hides the card's part of each sequence from the host."""
+        """Hides the GPU's part of each sequence from the host."""
         spans = []
         for span in step.spans:
             if (memory := span.memory) not in self._host_memories:
@@ -191,24 +191,24 @@ class SplitBackend:
         return Step(step.tokens, step.positions, tuple(spans), step.embeddings)
 
     def bring(self, buffers: Sequence[Twins], side: Backend, rows: int) -> None:
-        """Copies the buffers' first rows to `side`. Only the residual stream ever goes to the card."""
-        if side is self.card:
+        """Copies the buffers' first rows to `side`. Only the residual stream ever goes to the GPU."""
+        if side is self.gpu:
             for twins in buffers:
-                self.card.store(twins.on(side), twins.on(self.host)[:rows])
+                self.gpu.store(twins.on(side), twins.on(self.host)[:rows])
         elif buffers:
-            joined = self.card.export([twins.on(self.card) for twins in buffers], rows)
+            joined = self.gpu.export([twins.on(self.gpu) for twins in buffers], rows)
             edges = np.cumsum([twins.width for twins in buffers[:-1]], dtype=int)
             for twins, values in zip(buffers, np.split(joined, edges, axis=1), strict=True):
                 twins.on(side)[:rows] = values
 
     def matrix(self, *tensors: Tensor) -> Matrix:
-        return self.card.matrix(*tensors)
+        return self.gpu.matrix(*tensors)
 
     def table(self, tensor: Tensor) -> Matrix:
         return self.host.table(tensor)
 
     def constant(self, values: Floats) -> ops.Buffer:
-        return self.card.constant(values)
+        return self.gpu.constant(values)
 
     def buffer(self, rows: int, width: int) -> Buffer:
         return Buffer(Twins(rows, width))
@@ -219,30 +219,30 @@ class SplitBackend:
 
     def memory(self, states: Sequence[ops.Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
         first = self.host.memory(states[: self.host_states], self.host_kvs, heads, size, kv_type)
-        rest = self.card.memory(states[self.host_states :], kvs - self.host_kvs, heads, size, kv_type)
+        rest = self.gpu.memory(states[self.host_states :], kvs - self.host_kvs, heads, size, kv_type)
         return Memory(first.states + rest.states, first.kvs + rest.kvs)
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         """Copies all of a sequence's states."""
         first = self.host_states
-        return self.host.read_states(states[:first]) + self.card.read_states(states[first:])
+        return self.host.read_states(states[:first]) + self.gpu.read_states(states[first:])
 
     def program(self) -> Program:
         return Program(self)
 
     def vision(self) -> Vision:
-        return holder(self, TOWER).vision()
+        return holder(self, VISION).vision()
 
     def wait(self) -> None:
         self.host.wait()
 
     def close(self) -> None:
         with contextlib.closing(self.host):
-            self.card.close()
+            self.gpu.close()
 
 
 def holder(backend: Backend, name: str) -> Backend:
     """Finds the back end for the tensor of this name. `blk.N.` alone finds that of the layer's mixer."""
     if not isinstance(backend, SplitBackend):
         return backend
-    return backend.card if backend.on_card(name) else backend.host
+    return backend.gpu if backend.gpu_holds(name) else backend.host

@@ -8,13 +8,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from hybrid.serve import openapi, page
-from hybrid.serve.exchange import Endpoint
-from hybrid.serve.failure import Failure
-from hybrid.serve.formats import WIRE_FORMATS
+from hybrid.serve.api_error import ApiError
+from hybrid.serve.endpoint import Endpoint
 from hybrid.serve.json_response import RETRY_SECONDS, JsonResponse, error_response
-from hybrid.serve.markup_route import OPERATION, MarkdownEndpoint
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
+from hybrid.serve.page.markup_route import OPERATION, MarkdownEndpoint
+from hybrid.serve.protocols import WIRE_FORMATS
 from hybrid.serve.schemas.health import Health, ModelHealth, Placement
 from hybrid.serve.worker import Worker
 from hybrid.version import __version__
@@ -55,13 +55,13 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
     for path in ("/health", "/v1/health", "/health/ready", "/ready"):
         add("GET", path, ready, openapi.probe("Says whether the server is ready for requests."))
     add("GET", "/health/live", live, openapi.probe("Says whether the server is making progress."))
-    for wire in WIRE_FORMATS:
-        for route in wire.routes:
+    for protocol in WIRE_FORMATS:
+        for route in protocol.routes:
             add(
                 route.method,
                 route.path,
                 Endpoint(route, worker, options).respond,
-                openapi.operation(wire, route),
+                openapi.operation(protocol, route),
             )
     add(
         "GET",
@@ -118,7 +118,7 @@ def probe(facts: Health, passed: bool) -> Response:
 
 
 def refuse(path: str, status: int, code: str, message: str) -> Response:
-    return error_response(path, Failure(status, code, message))
+    return error_response(path, ApiError(status, code, message))
 
 
 async def no_route(request: Request, error: Exception) -> Response:

@@ -13,7 +13,7 @@ import numpy as np
 from starlette.requests import Request
 
 from hybrid.errors import RequestError
-from hybrid.serve.failure import Failure
+from hybrid.serve.api_error import ApiError
 
 MAX_NESTING = 100
 MAX_VALUES = 1_000_000
@@ -37,18 +37,18 @@ async def read_body(request: Request, limit: int, charge: Callable[[int], None])
     """Reads a body of at most `limit` bytes. `charge` is told of each chunk, and may refuse it."""
     if (encoding := request.headers.get("content-encoding", "identity")).lower() != "identity":
         message = f"Content-Encoding {encoding!r} is not supported; send the body uncompressed"
-        raise Failure(415, "unsupported_encoding", message)
+        raise ApiError(415, "unsupported_encoding", message)
     body, chunks = bytearray(), request.stream()
     too_large = f"the body is over the limit of {limit} bytes (--max-body)"
     try:
         if int(request.headers.get("content-length", 0)) > limit:
-            raise Failure(413, "request_too_large", too_large)
+            raise ApiError(413, "request_too_large", too_large)
         async for chunk in chunks:
             if len(body) + len(chunk) > limit:
-                raise Failure(413, "request_too_large", too_large)
+                raise ApiError(413, "request_too_large", too_large)
             charge(len(chunk))
             body += chunk
-    except Failure:
+    except ApiError:
         started, body = bool(body), bytearray()
         if started or "expect" not in request.headers:
             # A client that is cut off while it is still sending never reads the refusal.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from hybrid.events import Event, Token
 from hybrid.serve import logs
-from hybrid.serve.failure import Failure
+from hybrid.serve.api_error import ApiError
 from hybrid.serve.models import Model
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
@@ -38,10 +38,10 @@ class Job:
         self.cancel = threading.Event()
         self.ending = threading.Lock()
         self.done = False
-        self.failure: Failure | None = None
+        self.failure: ApiError | None = None
         self.begun = self.unfinished = 0  # prompts
         self.heard = False  # whether any has given an event
-        self.fault: Failure | None = None  # the first prompt's to fail, with which the job is to end
+        self.fault: ApiError | None = None  # the first prompt's to fail, with which the job is to end
         self._order = threading.Lock()
         self._current = 0  # the prompt whose events are due
         self._early = defaultdict[int, deque[Event | None]](deque)
@@ -51,7 +51,7 @@ class Job:
         """Whether a prompt is still to begin."""
         return self.begun < len(self.prompts) and not self.cancel.is_set()
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: ApiError) -> None:
         """Stops the job's other prompts."""
         self.fault = self.fault or failure
         self.cancel.set()
@@ -76,7 +76,7 @@ class Job:
         if self.streamed and not self.waking and not isinstance(event, Token):  # a token's text follows it
             self.wake()
 
-    def end(self, failure: Failure | None = None) -> None:
+    def end(self, failure: ApiError | None = None) -> None:
         """Ends the job, from either thread. Only the first call counts."""
         with self.ending:
             if not self.done:

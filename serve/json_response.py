@@ -7,9 +7,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hybrid.serve import logs
-from hybrid.serve.failure import CLIENT_LEFT, Failure
-from hybrid.serve.formats import error_body
+from hybrid.serve.api_error import CLIENT_LEFT, ApiError
 from hybrid.serve.json_pieces import json_pieces
+from hybrid.serve.protocols import error_body
 from hybrid.serve.schemas.base import Reply
 
 RETRY_SECONDS = 2
@@ -40,7 +40,7 @@ class JsonResponse(Response):
                 await asyncio.sleep(0)  # `send` does not yield to a client that keeps up
 
 
-def error_response(path: str, failure: Failure) -> Response:
+def error_response(path: str, failure: ApiError) -> Response:
     """Returns a failure in the shape that the clients of `path` expect."""
     note_failure(failure)
     response = JsonResponse(error_body(path, failure), failure.status)
@@ -49,7 +49,7 @@ def error_response(path: str, failure: Failure) -> Response:
     return response
 
 
-def note_failure(failure: Failure) -> None:
+def note_failure(failure: ApiError) -> None:
     """Notes a failure in the request's record, for the logs and the metrics."""
     if failure.status == 500:
         logs.current().failed()

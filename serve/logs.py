@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from hybrid.errors import UsageError
 from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.request import Request
-from hybrid.serve.failure import CLIENT_LEFT
+from hybrid.serve.api_error import CLIENT_LEFT
 from hybrid.serve.log_writer import LineWriter, StderrHandler
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions

@@ -71,7 +71,7 @@ def modified(path: Path) -> datetime:
 
 
 class Model:
-    """One model of the server. `Residency` loads and unloads it; any thread may read its attributes."""
+    """One model of the server. `ModelPool` loads and unloads it; any thread may read its attributes."""
 
     def __init__(self, options: ModelOptions, opener: Callable[[], Session] | None = None) -> None:
         """`opener` stands in for `options.source`, for a program that opens the session itself."""

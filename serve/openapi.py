@@ -16,11 +16,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from hybrid.serve import page
-from hybrid.serve.formats import WIRE_FORMATS
-from hybrid.serve.formats.wire import Route, Wire
+from hybrid.serve.page.markup_schema import MarkdownReply, MarkdownRequest
+from hybrid.serve.protocols import WIRE_FORMATS
+from hybrid.serve.protocols.protocol import Protocol, Route
 from hybrid.serve.schemas.base import Schema
 from hybrid.serve.schemas.health import Health
-from hybrid.serve.schemas.markup import MarkdownReply, MarkdownRequest
 from hybrid.serve.schemas.openai import OpenAIError
 
 REFERENCE = "#/components/schemas/{model}"
@@ -62,9 +62,9 @@ class AnyOfUnions(GenerateJsonSchema):
 
 def model_schemas() -> dict[str, Any]:
     models: list[type[Schema] | None] = [Health, MarkdownRequest, MarkdownReply]
-    for wire in WIRE_FORMATS:
-        for route in wire.routes:
-            models += [wire.error_model, route.reply, *route.events]
+    for protocol in WIRE_FORMATS:
+        for route in protocol.routes:
+            models += [protocol.error_model, route.reply, *route.events]
             models += [route.request] if route.method == "POST" else []
     _, document = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models) if model],
@@ -88,13 +88,16 @@ def failures(meanings: dict[int, str], model: type[Schema]) -> dict[str, Any]:
     }
 
 
-def operation(wire: Wire, route: Route) -> dict[str, Any]:
+def operation(protocol: Protocol, route: Route) -> dict[str, Any]:
     """Describes a protocol's route."""
     content = as_json(route.reply) if route.reply else {}
     if route.events:
-        content[wire.stream_type] = {"schema": {"anyOf": [reference(event) for event in route.events]}}
+        content[protocol.stream_type] = {"schema": {"anyOf": [reference(event) for event in route.events]}}
     success = "The reply. A stream's schema is that of each event" if route.events else "The reply"
-    described: dict[str, Any] = {"tags": [wire.name], "summary": inspect.getdoc(route.handler) or route.path}
+    described: dict[str, Any] = {
+        "tags": [protocol.name],
+        "summary": inspect.getdoc(route.handler) or route.path,
+    }
     errors = ACCESS_ERRORS | SERVER_ERRORS
     if route.method == "POST":
         described["requestBody"] = {"required": True, "content": as_json(route.request)}
@@ -103,7 +106,7 @@ def operation(wire: Wire, route: Route) -> dict[str, Any]:
         in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
         described["parameters"] = [{"name": name, **in_path} for name in names]
         errors[404] = "There is no such model"
-    responses = {"200": {"description": success, "content": content}} | failures(errors, wire.error_model)
+    responses = {"200": {"description": success, "content": content}} | failures(errors, protocol.error_model)
     return described | {"description": "", "security": SECURITY, "responses": responses}
 
 

@@ -20,7 +20,7 @@ from starlette.types import Receive, Scope, Send
 from hybrid.errors import InferenceError, UsageError
 from hybrid.host import stop_signals
 from hybrid.serve import connections, logs
-from hybrid.serve.guard import Guard
+from hybrid.serve.auth import AuthMiddleware
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions, ServeOptions
@@ -93,7 +93,7 @@ class Server(uvicorn.Server):
             lambda: worker.budget.used,
             models,
         )
-        self.recorder = logs.Recorder(Guard(self.dispatch, options, refuse), self.metrics, options)
+        self.recorder = logs.Recorder(AuthMiddleware(self.dispatch, options, refuse), self.metrics, options)
         config = uvicorn.Config(
             self.recorder,
             http="h11",

@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Iterator
 
 from hybrid import host
-from hybrid.engine.room import MARGIN, REPLY_TOKENS
+from hybrid.engine.admission import MARGIN, REPLY_TOKENS
 from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError, RequestError
 from hybrid.request import Constraint, Request
-from hybrid.serve.budget import Budget
-from hybrid.serve.failure import Failure, failure_of
+from hybrid.serve.api_error import ApiError, api_error_of
 from hybrid.serve.job import Job
+from hybrid.serve.limits import Budget
+from hybrid.serve.model_pool import ModelPool
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.residency import Residency
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
 
@@ -35,7 +35,7 @@ class Worker:
     def __init__(self, models: Models, options: ServeOptions) -> None:
         self.models = models
         self.options = options
-        self.residency = Residency(models, self.wake)
+        self.pool = ModelPool(models, self.wake)
         self.waiting: deque[Job] = deque()
         self.running: tuple[Job, ...] = ()  # all for one session
         self.changed = threading.Condition()  # the event loop takes it, so nothing slow may be done under it
@@ -76,7 +76,7 @@ class Worker:
 
     def check_started(self) -> None:
         if not self.started:
-            raise Failure(503, "model_loading", "the model is still loading; try again shortly")
+            raise ApiError(503, "model_loading", "the model is still loading; try again shortly")
 
     def session_of(self, model: Model) -> Session:
         """Returns a session that is fit to prepare requests. It looks at files, so call it off the loop."""
@@ -87,7 +87,7 @@ class Worker:
                 self.retire(model, session, error)
         if model.stale:
             raise reloading(model)
-        return self.residency.open(model)
+        return self.pool.open(model)
 
     def retire(self, model: Model, session: Session, error: ModelChangedError) -> None:
         """Has the model's file read again. Its waiting jobs fail, since it may now tokenise differently."""
@@ -112,13 +112,13 @@ class Worker:
                 >= self.options.max_queue + job.session.settings.parallel
             ):
                 message = f"the queue is at its limit of {self.options.max_queue} requests (--max-queue)"
-                raise Failure(503, "queue_full", f"{message}; try again shortly")
+                raise ApiError(503, "queue_full", f"{message}; try again shortly")
             for prompt in job.prompts:
                 job.record.queued(prompt.request)
             self.waiting.append(job)
             self.changed.notify()
 
-    def abandon(self, job: Job, failure: Failure) -> None:
+    def abandon(self, job: Job, failure: ApiError) -> None:
         """Ends a job at once, wherever it is. A running one frees the session within a step."""
         job.end(failure)
         job.cancel.set()
@@ -138,7 +138,7 @@ class Worker:
                 self.abandon(job, shutting_down())
 
     def run(self) -> None:
-        with contextlib.closing(self.residency):
+        with contextlib.closing(self.pool):
             if self.models.only:
                 self.load_only(self.models.only, download=True)
             else:
@@ -154,13 +154,13 @@ class Worker:
         session.load()
         index_vocabulary(session)
         model.session, self.started = session, True  # before the log says so
-        self.residency.adopt(model, session)
+        self.pool.adopt(model, session)
 
     def tidy(self) -> None:
         """Unloads the models whose file has changed, or whose time is up."""
         for model in self.models:
             if model.stale and not any(job.model is model for job in self.running):
-                self.residency.unload(model, "its file has changed")
+                self.pool.unload(model, "its file has changed")
                 if model is self.models.only:
                     self.reload(model)
                 model.stale = None
@@ -169,7 +169,7 @@ class Worker:
     def expire(self, ended: Job | None = None) -> None:
         with self.changed:
             wanted = {job.model for job in (*self.waiting, *self.running) if job is not ended}
-        self.residency.expire(wanted)
+        self.pool.expire(wanted)
 
     def reload(self, model: Model) -> None:
         """Loads a server's only model again, for as long as that takes, or until the server stops."""
@@ -199,7 +199,7 @@ class Worker:
                 elif self.draining:
                     return False
                 elif not any(model.stale for model in self.models):
-                    self.changed.wait(min(self.residency.due() - time.monotonic(), LONGEST_SLEEP))
+                    self.changed.wait(min(self.pool.due() - time.monotonic(), LONGEST_SLEEP))
         if ended:
             self.finish(ended)
         elif job:
@@ -229,8 +229,8 @@ class Worker:
                 job.record.started()
                 if job.prompts or job.keep != 0:
                     tokens = sum(max(map(length, each.prompts), default=0) for each in self.running)
-                    pictures = any(each.prompt.pictures for each in job.prompts)
-                    self.residency.admit(job.model, job.session, tokens, pictures)
+                    images = any(each.prompt.images for each in job.prompts)
+                    self.pool.admit(job.model, job.session, tokens, images)
                     if len(self.running) == 1:  # loading is no stall, but an arrival ends none
                         self.progressed = time.monotonic()
                 job.model.requests += bool(job.prompts)
@@ -259,7 +259,7 @@ class Worker:
 
     def finish(self, job: Job) -> None:
         others = tuple(each for each in self.running if each is not job)
-        self.residency.release(job.model, job.keep, idle=not others)
+        self.pool.release(job.model, job.keep, idle=not others)
         if job.keep == 0:  # first, so that a client that has its reply finds the memory free
             self.expire(ended=job)
         self.running = others  # likewise, and the server idle
@@ -275,8 +275,8 @@ class Worker:
             job.fail(reloading(job.model))
         except BaseException as error:  # a panic in a Rust library is no Exception
             if isinstance(error, OutOfMemoryError):  # so that the client's next try finds room
-                self.residency.give_way(job.model)
-            job.fail(failure_of(error).with_traceback(None))  # whose frames would keep the session
+                self.pool.give_way(job.model)
+            job.fail(api_error_of(error).with_traceback(None))  # whose frames would keep the session
 
 
 def index_vocabulary(session: Session) -> None:
@@ -289,10 +289,10 @@ def length(prompt: Prepared) -> int:
     return len(prompt.prompt.tokens) + min(prompt.max_tokens, REPLY_TOKENS)
 
 
-def reloading(model: Model) -> Failure:
+def reloading(model: Model) -> ApiError:
     why = model.stale or "the model's file has been written to"
-    return Failure(503, "model_changed", f"{why}; the model is being loaded again, so try again shortly")
+    return ApiError(503, "model_changed", f"{why}; the model is being loaded again, so try again shortly")
 
 
-def shutting_down() -> Failure:
-    return Failure(503, "shutting_down", "the server is shutting down")
+def shutting_down() -> ApiError:
+    return ApiError(503, "shutting_down", "the server is shutting down")

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from tests.systems import WINE
+from tests.support.systems import WINE
 
 ORACLE = Path(__file__).resolve().parents[2] / "shared" / "oracle"
 
@@ -29,10 +29,10 @@ def import_with(module, **environment):
 # BLAS's threads gain nothing on tiny models, and spin on the cores of the other workers.
 import_with("numpy", OPENBLAS_NUM_THREADS="1")
 
-from hybrid.runtime.devices import card_present  # noqa: E402
+from hybrid.runtime.devices import gpu_present  # noqa: E402
 
 # Triton chooses between compiler and interpreter when it is first imported, which transformers may do.
-if importlib.util.find_spec("triton") and not card_present():
+if importlib.util.find_spec("triton") and not gpu_present():
     import_with("triton", TRITON_INTERPRET="1")
 
 

@@ -2,6 +2,6 @@
 
 from hybrid.cache.folder import disk_clear, disk_info
 from hybrid.cache.key import cache_key
-from hybrid.cache.prompts import PromptCache
+from hybrid.cache.prefix_cache import PrefixCache
 
-__all__ = ["PromptCache", "cache_key", "disk_clear", "disk_info"]
+__all__ = ["PrefixCache", "cache_key", "disk_clear", "disk_info"]

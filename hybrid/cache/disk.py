@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hybrid.cache import plan, records
+from hybrid.cache import policy, records
 from hybrid.cache.folder import KV, MAX_FILES, REUSED_NS, STATE, Folder
 from hybrid.cache.identity import Identity
 from hybrid.cache.tolerance import Tolerance
@@ -110,20 +110,22 @@ class Disk:
         layers = tuple(data.view(dtype)[..., 0] for data, dtype in stored)
         return Segment(edge.start, edge.start + count, layers).view(edge.start, edge.stop)
 
-    def save(self, tokens: Tokens, rank: int, rows: Rows, states: States | None, gap: int = plan.NEAR) -> int:
+    def save(
+        self, tokens: Tokens, rank: int, rows: Rows, states: States | None, gap: int = policy.NEAR
+    ) -> int:
         """Writes the checkpoint after the tokens, unless one on disk lies at most `gap` tokens before it.
 
         Without `states` it writes only keys and values, if more than `gap` tokens lack them. Returns how
         many of the tokens have their keys and values on disk.
         """
-        if len(tokens) <= plan.SHORT:
+        if len(tokens) <= policy.SHORT:
             return 0
         model = self._model()
         self._identity.check()
         edges = self.edges(tokens)
         covered = edges[-1].stop if edges else 0
         before = next(iter(self._states(model, tokens[:covered], 0)), 0)
-        self._promote(edges, tokens[:before] if len(tokens) - before <= plan.NEAR else None, rank)
+        self._promote(edges, tokens[:before] if len(tokens) - before <= policy.NEAR else None, rank)
         if len(tokens) - (before if states else covered) > gap:
             starts = range(covered, len(tokens), records.MAX_TOKENS)
             size = self._layout.state_bytes + (len(tokens) - covered) * self._layout.token_bytes
@@ -159,8 +161,11 @@ class Disk:
                 self._remember(name, (inode, size), tokens[start:stop].copy())
             segments = ()  # freed before the next are copied
         if states and (snapshot := states()):
-            name, lag = self._name(prefixes, len(tokens), STATE), np.array([snapshot.lag], np.int32)
-            self._folder.write(name, records.encode(name, lag, snapshot.states), rank)
+            name, mrope_offset = (
+                self._name(prefixes, len(tokens), STATE),
+                np.array([snapshot.mrope_offset], np.int32),
+            )
+            self._folder.write(name, records.encode(name, mrope_offset, snapshot.states), rank)
 
     def _family(self) -> str:
         """Returns the first part of MODEL, which is known without reading the model."""
@@ -208,7 +213,7 @@ class Disk:
 
 def rank_now(length: int, likely: bool, reused: bool) -> int:
     """Ranks a checkpoint after `length` tokens that is in use now."""
-    if reused and likely and length >= plan.COSTLY:
+    if reused and likely and length >= policy.COSTLY:
         return time.time_ns() + REUSED_NS
     return time.time_ns() - (0 if likely else UNLIKELY_NS)
 

@@ -11,7 +11,7 @@ from hybrid.kernels.tensor import Floats
 from hybrid.runtime.snapshot import Segment, Tokens, clip, common_prefix
 
 
-class Debt(IntEnum):
+class WritePriority(IntEnum):
     """Says whether a checkpoint is to be written to disk once its conversation rests."""
 
     NONE = 0
@@ -22,12 +22,12 @@ class Debt(IntEnum):
 @dataclass(eq=False)
 class Checkpoint:
     states: tuple[Floats, ...] | None = None  # None while room is made for them
-    lag: int = 0
+    mrope_offset: int = 0
     odds: float = 0.0  # that the conversation's next prompt resumes here
     tip: bool = False  # whether it was once the end of a conversation
     reused: bool = False  # whether a request has resumed from it, or it ends a conversation that went on
     loans: int = 0  # it is not evicted while it is being restored or written
-    debt: Debt = Debt.NONE
+    debt: WritePriority = WritePriority.NONE
     offered: bool = False  # whether the debt has been paid before
     due: float = math.inf  # when the debt is, on `time.monotonic`
     early: float = math.inf  # when to write it if the disk has fallen far behind

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from hybrid.cache import plan
-from hybrid.cache.backlog import Backlog, Offer
+from hybrid.cache import policy
 from hybrid.cache.disk import Disk, rank_now
-from hybrid.cache.nodes import Debt
-from hybrid.cache.tree import Tree
+from hybrid.cache.nodes import WritePriority
+from hybrid.cache.radix_tree import RadixTree
+from hybrid.cache.write_back import Offer, WriteBackQueue
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens
 
 Gather = Callable[[Tokens, int, int], list[Segment]]  # gives a prompt's rows from a start to a stop
@@ -24,7 +24,9 @@ POLL_SECONDS = 0.2  # between looks at whether the program has ended
 
 
 class DiskWriter:
-    def __init__(self, tree: Tree, backlog: Backlog, disk: Disk, gather: Gather, state_bytes: int) -> None:
+    def __init__(
+        self, tree: RadixTree, backlog: WriteBackQueue, disk: Disk, gather: Gather, state_bytes: int
+    ) -> None:
         self._tree, self._backlog, self._disk, self._gather = tree, backlog, disk, gather
         self._most_states = STATES_BYTES // max(state_bytes, 1)
         self._changed = threading.Condition()
@@ -73,7 +75,10 @@ class DiskWriter:
 
     def _save(self, offer: Offer) -> None:
         tokens, disk = offer.tokens, self._disk
-        if offer.debt == Debt.OPTIONAL and len(disk.find(offer.conversation, 0)) >= self._most_states:
+        if (
+            offer.debt == WritePriority.OPTIONAL
+            and len(disk.find(offer.conversation, 0)) >= self._most_states
+        ):
             return
         with contextlib.ExitStack() as loans:
 
@@ -84,6 +89,6 @@ class DiskWriter:
             whole = offer.debt or offer.likely or time.monotonic() > self._progress + PREFILL_SECONDS
             rank, rows = rank_now(len(tokens), offer.likely, offer.reused), partial(self._gather, tokens)
             saved = disk.save(
-                tokens, rank, rows, states if whole else None, plan.NEAR if offer.debt else STRIDE
+                tokens, rank, rows, states if whole else None, policy.NEAR if offer.debt else STRIDE
             )
         self._tree.mark_saved(tokens[:saved])

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from hybrid.cli import conversation, terminal
 from hybrid.cli.conversation import Conversation
-from hybrid.cli.pictures import read_picture
+from hybrid.cli.images import read_image
 from hybrid.cli.saved import Autosave
 from hybrid.cli.stream import ask, filled_context, replay, timing
 from hybrid.errors import ContextLengthError, RequestError, UsageError
@@ -24,7 +24,7 @@ HELP = '''\
 /retry             answer the last message again
 /undo              take back the last message and its reply
 /drop [N]          drop the N oldest turns, or enough to make room
-/image FILE        send a picture with the next message
+/image FILE        send an image with the next message
 /save FILE         write the conversation as JSON
 /load FILE         go on from a saved conversation
 /help, /?          show this
@@ -47,7 +47,7 @@ class Chat:
         self.typed, self.plain = typed, plain
         self.now = Conversation()
         self.unanswered: Json | None = None  # the last message, if it failed or was stopped before any answer
-        self.pictures: list[Json] = []  # for the next message
+        self.images: list[Json] = []  # for the next message
         self.commands: dict[str, Callable[[str], None]] = {
             "/clear": self.clear,
             "/system": self.system,
@@ -64,7 +64,7 @@ class Chat:
 
     def open(self, chat: Conversation) -> None:
         """Goes on from a conversation, and shows it to someone who is typing."""
-        self.now, self.unanswered, self.pictures = chat, None, []
+        self.now, self.unanswered, self.images = chat, None, []
         for turn in chat.turns if self.typed else ():
             if turn["role"] == "user":
                 terminal.note(f"\n>>> {conversation.text_of(turn)}\n", dim=False)
@@ -73,8 +73,8 @@ class Chat:
         if chat.turns and chat.turns[-1]["role"] == "user":
             self.now, last = replace(chat, turns=chat.turns[:-1]), chat.turns[-1]
             if isinstance(parts := last["content"], list) and all(part["type"] != "text" for part in parts):
-                self.pictures = list(parts)
-                terminal.note(f"Your next message will have {len(parts)} picture(s).")
+                self.images = list(parts)
+                terminal.note(f"Your next message will have {len(parts)} image(s).")
             else:
                 self.unanswered = last
                 terminal.note("The last message has no reply; /retry answers it.")
@@ -90,8 +90,8 @@ class Chat:
                 raise UsageError(f"{name} takes nothing after it")
             self.commands[name](argument)
         elif (text := unquote(re.sub(r"^/(?=/[a-z?])", "", line))).strip():
-            content = [*self.pictures, {"type": "text", "text": text}] if self.pictures else text
-            self.unanswered, self.pictures = {"role": "user", "content": content}, []
+            content = [*self.images, {"type": "text", "text": text}] if self.images else text
+            self.unanswered, self.images = {"role": "user", "content": content}, []
             self.record()
             self.answer(*self.now.turns, self.unanswered)
 
@@ -169,7 +169,7 @@ class Chat:
             self.autosave.write(replace(self.now, turns=self.turns))
 
     def clear(self, _: str) -> None:
-        self.now, self.pictures = replace(self.now, title=""), []
+        self.now, self.images = replace(self.now, title=""), []
         self.keep(new=True)
         terminal.note("The conversation is cleared.")
 
@@ -197,17 +197,17 @@ class Chat:
         self.answer(*self.turns[: self.last_question() + 1])
 
     def image(self, argument: str) -> None:
-        if refusal := self.session.prompter.vision.refusal:
+        if refusal := self.session.prompt_builder.vision.refusal:
             raise RequestError(f"this model takes no images: {refusal}")
         if not argument:
             raise UsageError("name a file, as in /image photo.jpg")
-        self.pictures.append(read_picture(file_name(argument)))
-        terminal.note(f"Your next message will have {len(self.pictures)} picture(s); /undo removes the last.")
+        self.images.append(read_image(file_name(argument)))
+        terminal.note(f"Your next message will have {len(self.images)} image(s); /undo removes the last.")
 
     def undo(self, _: str) -> None:
-        if self.pictures:
-            self.pictures.pop()
-            terminal.note("The picture is taken back.")
+        if self.images:
+            self.images.pop()
+            terminal.note("The image is taken back.")
             return
         self.keep(*self.turns[: self.last_question()])
         terminal.note("The last message is taken back.")
@@ -218,7 +218,7 @@ class Chat:
         return starts[-1]
 
     def save(self, argument: str) -> None:
-        waiting = [{"role": "user", "content": self.pictures}] if self.pictures else []
+        waiting = [{"role": "user", "content": self.images}] if self.images else []
         whole = replace(self.now, turns=(*self.turns, *waiting))
         conversation.save(file_name(argument), whole, self.session.name)
         terminal.note(f"Saved {len(whole.messages)} messages.")

@@ -27,11 +27,11 @@ class Conversation:
 
 
 def text_of(turn: Json) -> str:
-    """Returns a message's text, with a word in place of each picture."""
+    """Returns a message's text, with a word in place of each image."""
     content = turn["content"]
     if isinstance(content, str):
         return content
-    return "\n".join(part["text"] if part["type"] == "text" else "[picture]" for part in content)
+    return "\n".join(part["text"] if part["type"] == "text" else "[image]" for part in content)
 
 
 def is_part(part: object) -> bool:

@@ -88,15 +88,15 @@ def backend(parser: ArgumentParser) -> None:
 
 def no_images(parser: "_ActionsContainer") -> None:
     parser.add_argument(
-        "--no-images", dest="images", action="store_false", help="do without the vision tower"
+        "--no-images", dest="images", action="store_false", help="do without the vision encoder"
     )
 
 
 def images(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("images")
     add = group.add_argument
-    add("--mmproj", metavar="FILE", help="the vision tower (default: the one that comes with the model)")
-    add("--image-tokens", type=int, metavar="N", help=f"the most for one picture (default: {IMAGE_TOKENS})")
+    add("--mmproj", metavar="FILE", help="the vision encoder (default: the one that comes with the model)")
+    add("--image-tokens", type=int, metavar="N", help=f"the most for one image (default: {IMAGE_TOKENS})")
     no_images(group)
 
 

@@ -7,12 +7,12 @@ from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
-from hybrid.hub.names import tower_beside
+from hybrid.hub.names import mmproj_beside
 from hybrid.modelfile.describe import describe, report
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import fallback, footprint
-from hybrid.runtime.devices import allows_card, wants_card, warn_of_gpu_settings
-from hybrid.runtime.placement import Needs, Placement, first_context, place
+from hybrid.runtime import fallback, memory
+from hybrid.runtime.devices import allows_gpu, wants_gpu, warn_of_gpu_settings
+from hybrid.runtime.offload import Needs, Placement, first_context, place
 from hybrid.settings import DRAFT_MODES, Settings
 
 
@@ -39,7 +39,7 @@ def remove(args: Namespace) -> None:
 
 
 def inspect(args: Namespace) -> None:
-    facts = describe(*hub.peek_with_tower(args.model, flags.settings_of(args)))
+    facts = describe(*hub.peek_with_vision(args.model, flags.settings_of(args)))
     if args.json:
         terminal.say_json(facts)
     else:
@@ -48,30 +48,30 @@ def inspect(args: Namespace) -> None:
 
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
-    weights, tower = hub.peek_weights(args.model, settings)
+    weights, vision = hub.peek_weights(args.model, settings)
     if weights.head_file:  # which drafts as one in the model's file does
         settings = replace(settings, draft="mtp")
-    placement = planned_placement(weights, settings, footprint.tower_bytes(tower, settings))
-    needs = footprint.plan(weights, settings, tower, placement)
+    placement = planned_placement(weights, settings, memory.vision_bytes(vision, settings))
+    needs = memory.plan(weights, settings, vision, placement)
     if settings.draft not in DRAFT_MODES:
         terminal.complain(f"the plan leaves out the draft model; add that of {settings.draft}", "warning")
     if args.json:
         terminal.say_json(asdict(needs) | {"placement": placement.facts()})
     else:
         heading = f"{placement}.\nIn main memory:\n" if placement.gpu_layers else ""
-        terminal.say(heading + footprint.report(needs))
+        terminal.say(heading + memory.report(needs))
 
 
-def planned_placement(weights: Weights, settings: Settings, tower_bytes: int) -> Placement:
-    """Places the model on a card of `--gpu-memory`, or else on the card at hand."""
+def planned_placement(weights: Weights, settings: Settings, vision_bytes: int) -> Placement:
+    """Places the model on a GPU of `--gpu-memory`, or else on the GPU at hand."""
     c = weights.config
-    if not (allows_card(settings) if settings.gpu_memory else wants_card(settings)):
+    if not (allows_gpu(settings) if settings.gpu_memory else wants_gpu(settings)):
         warn_of_gpu_settings(settings)
         return Placement.on_host(c)
-    mtp = footprint.uses_mtp(c, settings)
+    mtp = memory.uses_mtp(c, settings)
     try:
         room = settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
-        return place(weights, settings, Needs(first_context(c, settings), mtp, tower_bytes), room)
+        return place(weights, settings, Needs(first_context(c, settings), mtp, vision_bytes), room)
     except (BackendError, RuntimeError) as error:  # torch raises the second for a faulty driver
         terminal.complain(
             f"the plan is for the CPU, as the GPU cannot be used: {fallback.describe(error)}", "warning"
@@ -80,10 +80,10 @@ def planned_placement(weights: Weights, settings: Settings, tower_bytes: int) ->
 
 
 def convert(args: Namespace) -> None:
-    from hybrid.convert import convert, convert_tower  # the other verbs do without its libraries
+    from hybrid.convert import convert, convert_mmproj  # the other verbs do without its libraries
 
     folder = hub.safetensors_folder(args.source, args.offline)
     convert(folder, args.out, args.type)
     terminal.say(f"Wrote {args.out}, {format_bytes(args.out.stat().st_size)}.")
-    if args.images and convert_tower(folder, mmproj := tower_beside(args.out), args.type):
-        terminal.say(f"Wrote {mmproj}, {format_bytes(mmproj.stat().st_size)}: its vision tower.")
+    if args.images and convert_mmproj(folder, mmproj := mmproj_beside(args.out), args.type):
+        terminal.say(f"Wrote {mmproj}, {format_bytes(mmproj.stat().st_size)}: its vision encoder.")

@@ -21,7 +21,7 @@ def run(parser: ArgumentParser) -> None:
     add("-p", "--prompt", dest="flagged_question", metavar="TEXT", help="the same as PROMPT")
     add("-i", "--input", action="append", metavar="FILE", help="text for the prompt: a file, a folder, or -")
     add("--each-line", action="store_true", help="answer each line of the input, and print JSON lines")
-    add("--image", action="append", metavar="FILE", help="a picture to ask about; may be repeated")
+    add("--image", action="append", metavar="FILE", help="an image to ask about; may be repeated")
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json-schema", metavar="FILE", help="make the answer JSON that fits this schema")
 
@@ -80,7 +80,7 @@ def serve(parser: ArgumentParser) -> None:
 
 def inspect(parser: ArgumentParser) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
-    parser.add_argument("--mmproj", metavar="FILE", help="describe this vision tower with the model")
+    parser.add_argument("--mmproj", metavar="FILE", help="describe this vision encoder with the model")
 
 
 def convert(parser: ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from hybrid.cli import terminal
 from hybrid.display import format_bytes
 from hybrid.errors import NetworkError
-from hybrid.serve.guard import api_key
+from hybrid.serve.auth import api_key
 from hybrid.serve.options import ServeOptions
 
 TIMEOUT = 10  # seconds

@@ -16,8 +16,8 @@ from hybrid import host
 from hybrid.cli import flags, terminal
 from hybrid.cli.chat import chat
 from hybrid.cli.files import is_folder, read_folder, read_json, read_lines
+from hybrid.cli.images import read_image, read_input
 from hybrid.cli.in_order import answer_in_order
-from hybrid.cli.pictures import read_input, read_picture
 from hybrid.cli.stream import ask, filled_context, rate, timing
 from hybrid.errors import RequestError, UsageError
 from hybrid.reply import Reply, fold
@@ -61,14 +61,14 @@ def run(args: Namespace) -> int:
 
 def answer_each(args: Namespace, session: Session, request: Request, lines: Iterator[str]) -> int:
     """Prints an object for each line that is not blank. It goes on after a refusal, and returns its code."""
-    code, questions, pictures = 0, questions_of(args), [*map(read_picture, args.image or ())]
+    code, questions, images = 0, questions_of(args), [*map(read_image, args.image or ())]
     numbered = ((number, line.removesuffix("\n")) for number, line in enumerate(lines, 1) if line.strip())
 
     def answer(item: tuple[int, str], cancel: threading.Event | None = None) -> dict[str, Any]:
         nonlocal code
         result = {"line": item[0], "input": item[1]}
         try:
-            asked = with_prompt(args, request, [*pictures, item[1], *questions])
+            asked = with_prompt(args, request, [*images, item[1], *questions])
             reply = (
                 fold(session.events(session.prepare(asked), cancel))
                 if cancel
@@ -117,7 +117,7 @@ def with_prompt(args: Namespace, request: Request, parts: list[str | Json]) -> R
     texts = [part for part in parts if isinstance(part, str)]
     if args.raw:
         if texts != parts:
-            raise UsageError("--raw uses no chat template, so it cannot take a picture")
+            raise UsageError("--raw uses no chat template, so it cannot take an image")
         return replace(request, prompt=joined(texts), messages=None)
     content = joined(texts).rstrip("\n") if texts == parts else [*content_parts(parts)]
     system = [{"role": "system", "content": args.system}] if args.system else []
@@ -125,7 +125,7 @@ def with_prompt(args: Namespace, request: Request, parts: list[str | Json]) -> R
 
 
 def content_parts(parts: list[str | Json]) -> Iterator[Json]:
-    """Yields the pictures, and each run of texts between them as one part."""
+    """Yields the images, and each run of texts between them as one part."""
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         if is_text:
             yield {"type": "text", "text": joined([*map(str, run)]).rstrip("\n")}
@@ -134,10 +134,10 @@ def content_parts(parts: list[str | Json]) -> Iterator[Json]:
 
 
 def gather_prompt(args: Namespace) -> list[str | Json]:
-    """Lists pictures, files, piped text and the question. The question is last, so the rest can be cached."""
+    """Lists images, files, piped text and the question. The question is last, so the rest can be cached."""
     names, questions = [*(args.input or []), *["-"] * (args.question == "-")], questions_of(args)
     images = args.image or []
-    parts: list[str | Json] = [*map(read_picture, images)]
+    parts: list[str | Json] = [*map(read_image, images)]
     for name in names:
         files = read_folder(name).items() if is_folder(name) else None
         parts += [f"File: {file}\n{text}" for file, text in files] if files else [read_input(name)]

@@ -93,7 +93,7 @@ class Screen:
                     self.cached, self.began = cached, time.monotonic()
                     self.progress_due = self.began + (0 if total - cached >= LONG_PROMPT else 1)
                 case Progress(picture=float(share)):
-                    self.report(f"looking at a picture: {share:.0%}")
+                    self.report(f"looking at an image: {share:.0%}")
                 case Progress(read, total) if self.cached < read < total:
                     self.progress(read, total)
                 case Reasoning(text) if not self.quiet:

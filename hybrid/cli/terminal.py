@@ -9,7 +9,7 @@ from typing import TextIO
 
 DIM, PLAIN, ERASE_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
 
-# Control characters become their pictures, such as ␛. The 8-bit ones have none.
+# Control characters become their images, such as ␛. The 8-bit ones have none.
 VISIBLE = {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
 VISIBLE |= {ord("\r"): "", 0x7F: "␡"} | dict.fromkeys(range(0x80, 0xA0), "�")
 

@@ -22,16 +22,16 @@ from hybrid.convert.metadata import (
     rope_divisors,
     sampling_keys,
 )
+from hybrid.convert.mmproj import vision_keys, vision_plan
 from hybrid.convert.source import read_json, read_tensors
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, storable, whole
-from hybrid.convert.tower import tower_keys, tower_plan
 from hybrid.convert.vocabulary import tokenizer_keys
 from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, ModelError, NotFoundError, UsageError
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.config import Config, read_config
 from hybrid.modelfile.header import ModelFile, read_gguf
-from hybrid.modelfile.tower import read_tower
+from hybrid.modelfile.mmproj import read_mmproj
 from hybrid.modelfile.weights import file_name, gather
 
 log = logging.getLogger(__name__)
@@ -56,31 +56,31 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
         log.warning("%d tensors, such as %s, stay F16: rows must be a multiple of 32", len(narrow), narrow[0])
 
 
-def convert_tower(folder: Path, out: Path, kind: str | None = None, name: str | None = None) -> bool:
-    """Writes the model's vision tower as an mmproj, if it has one. Says whether it did.
+def convert_mmproj(folder: Path, out: Path, kind: str | None = None, name: str | None = None) -> bool:
+    """Writes the model's vision encoder as an mmproj, if it has one. Says whether it did.
 
-    A faulty tower is left out with a warning, since the text does without it.
+    A faulty vision encoder is left out with a warning, since the text does without it.
     """
     with leaving_out_faults():
-        if tensors := tower_tensors(folder):
+        if tensors := vision_tensors(folder):
             with writing(folder, out) as partial:
-                plan = write_tower_header(folder, tensors, partial, TYPES[kind] if kind else None, name)
+                plan = write_vision_header(folder, tensors, partial, TYPES[kind] if kind else None, name)
                 write_weights(plan, partial, out.name)
             return True
     return False
 
 
-def preview_tower(folder: Path, scratch: Path, name: str | None = None) -> None:
-    """Writes the file that `convert_tower` would, with zeros for its weights."""
+def preview_vision(folder: Path, scratch: Path, name: str | None = None) -> None:
+    """Writes the file that `convert_mmproj` would, with zeros for its weights."""
     with leaving_out_faults():
-        if tensors := tower_tensors(folder):
+        if tensors := vision_tensors(folder):
             with writing(folder, scratch) as partial:
-                write_tower_header(folder, tensors, partial, None, name)
+                write_vision_header(folder, tensors, partial, None, name)
 
 
-def tower_tensors(folder: Path) -> dict[str, Tensor]:
+def vision_tensors(folder: Path) -> dict[str, Tensor]:
     with reading(folder):
-        return read_tensors(folder, tower=True)
+        return read_tensors(folder, vision=True)
 
 
 @contextmanager
@@ -88,7 +88,7 @@ def leaving_out_faults() -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        log.warning("the model's vision tower is left out: %s", error)
+        log.warning("the model's vision encoder is left out: %s", error)
 
 
 @contextmanager
@@ -173,14 +173,14 @@ def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) 
     return plan
 
 
-def write_tower_header(
+def write_vision_header(
     folder: Path, tensors: dict[str, Tensor], path: Path, kind: Type | None, name: str | None
 ) -> Plan:
-    """Writes and checks the tower's header, and leaves the file at full size with zero weights."""
-    keys = tower_keys(folder)
-    plan = tower_plan(tensors, keys["clip.vision.embedding_length"], kind)
+    """Writes and checks the vision encoder's header, and leaves the file at full size with zero weights."""
+    keys = vision_keys(folder)
+    plan = vision_plan(tensors, keys["clip.vision.embedding_length"], kind)
     main = plan["mm.0"][1] if "mm.0" in plan else Type.F16
-    read_tower(write_zeros(path, "clip", keys | general_keys(name or folder.resolve().name, main), plan))
+    read_mmproj(write_zeros(path, "clip", keys | general_keys(name or folder.resolve().name, main), plan))
     return plan
 
 

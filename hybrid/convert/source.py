@@ -14,7 +14,7 @@ from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.header import check_is_data, printable
 
 FLOATS = {"F32": Type.F32, "F16": Type.F16, "BF16": Type.BF16}
-TOWER = ("model.visual.", "visual.")
+VISION = ("model.visual.", "visual.")
 PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
 
 
@@ -44,19 +44,19 @@ def shards(folder: Path) -> list[Path]:
     return paths
 
 
-def read_tensors(folder: Path, tower: bool = False) -> dict[str, Tensor]:
-    """Returns the text model's tensors, named as in `layers.0.mlp.up_proj.weight`, or else the tower's."""
+def read_tensors(folder: Path, vision: bool = False) -> dict[str, Tensor]:
+    """Returns the text model's tensors, named as in `layers.0.mlp.up_proj.weight`, or else the vision encoder's."""
     tensors: dict[str, Tensor] = {}
-    prefixes = TOWER if tower else PREFIXES
+    prefixes = VISION if vision else PREFIXES
     for path in shards(folder):
-        for tensor in read_shard(path, tower):
+        for tensor in read_shard(path, vision):
             name = next((tensor.name[len(p) :] for p in prefixes if tensor.name.startswith(p)), tensor.name)
             if tensors.setdefault(name, tensor) is not tensor:
                 raise ModelError(f"the tensor {printable(tensor.name)} appears twice")
     return tensors
 
 
-def read_shard(path: Path, tower: bool) -> list[Tensor]:
+def read_shard(path: Path, vision: bool) -> list[Tensor]:
     """Maps one file's tensors. The safetensors library only checks it, as it has no BF16 for NumPy."""
     with path.open("rb") as stream:
         try:
@@ -67,7 +67,11 @@ def read_shard(path: Path, tower: bool) -> list[Tensor]:
         data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     base, tensors = 8 + int.from_bytes(data[:8], "little"), []
     for name, entry in json.loads(data[8:base]).items():
-        if name == "__metadata__" or name.startswith(TOWER) != tower or name.endswith("rotary_emb.inv_freq"):
+        if (
+            name == "__metadata__"
+            or name.startswith(VISION) != vision
+            or name.endswith("rotary_emb.inv_freq")
+        ):
             continue
         if entry["dtype"] not in FLOATS or not math.prod(entry["shape"]):
             raise ModelError(

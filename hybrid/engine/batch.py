@@ -9,8 +9,8 @@ from hybrid.engine.checkpoints import Checkpoints
 from hybrid.errors import InferenceError
 from hybrid.events import Event
 from hybrid.kernels.tensor import Floats
+from hybrid.models.network import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.runner import Ids, Output, Runner
 from hybrid.settings import HOST_BACKENDS
 
@@ -31,7 +31,7 @@ class Chunk:
     how far it went from the sequence's length.
     """
 
-    place: int
+    slot: int
     start: int  # the sequence's length, which the rows continue
     rows: Ids
     output: Output
@@ -91,7 +91,7 @@ class Batcher:
 
     def run(self, batch: Sequence[Chunk], relieve: Callable[[], bool]) -> None:
         """Runs one pass, and hands each chunk its output or its error. `relieve` tries to free memory."""
-        batch = [chunk for chunk in batch if chunk.start == len(self._runner.held(chunk.place))]
+        batch = [chunk for chunk in batch if chunk.start == len(self._runner.held(chunk.slot))]
         try:
             if batch:
                 self._run(batch)
@@ -121,17 +121,17 @@ class Batcher:
         # Reading a GPU's logits is cheap, and shows a failure before a checkpoint can keep it.
         output: Output = "last" if self.takes_turns else "none"
         output = next((each for each in OUTPUTS if each in wanted), output)
-        counts, kept = {chunk.place: len(chunk.rows) for chunk in batch}, dict[int, int]()
+        counts, kept = {chunk.slot: len(chunk.rows) for chunk in batch}, dict[int, int]()
 
         with self._checkpoints.stepping(counts):
             began = time.perf_counter()
-            results = self._runner.forward({chunk.place: chunk.rows for chunk in batch}, output)
+            results = self._runner.forward({chunk.slot: chunk.rows for chunk in batch}, output)
             seconds = time.perf_counter() - began
         for chunk, result in zip(batch, results, strict=True):
             if isinstance(result, InferenceError):
                 chunk.error = result
             elif chunk.output != "none" and (count := hand_over(chunk, result)):
-                kept[chunk.place] = count
+                kept[chunk.slot] = count
         if output == "all" and kept:
             with self._checkpoints.stepping(kept):
                 began = time.perf_counter()

@@ -14,18 +14,18 @@ from itertools import chain
 
 import numpy as np
 
-from hybrid.cache import PromptCache, cache_key, plan
+from hybrid.cache import PrefixCache, cache_key, policy
 from hybrid.cache.records import MAX_TOKENS
+from hybrid.cache.request_state import RequestCacheState
 from hybrid.cache.tolerance import Tolerance
-from hybrid.cache.visit import Visit
 from hybrid.kernels.kv_types import kv_as
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
+from hybrid.runtime import memory
 from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.kv_ranges import Range, gaps, holding
 from hybrid.runtime.layout import layout_on
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.sequence import Sequence
-from hybrid.runtime.slots import Range, gaps, holding
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 from hybrid.settings import HOST_BACKENDS, Settings
 
@@ -36,76 +36,78 @@ class Checkpoints:
     """Serves all of a runner's places. One thread at a time may use it."""
 
     def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
-        self._runner, self._tolerance = runner, Tolerance("prompt cache")
+        self._runner, self._tolerance = runner, Tolerance("prefix cache")
         self._layout = layout = layout_on(runner.backend, weights.config, runner.kv_type, runner.mtp)
-        key, ram = cache_key(layout, runner.backend), footprint.cache_budget(weights, settings)
-        self.cache = PromptCache(weights.file.paths, layout, key, ram, settings.cache_disk, self._gather)
-        self.visits = defaultdict[int, Visit](Visit)  # each place's running or last request
+        key, ram = cache_key(layout, runner.backend), memory.cache_budget(weights, settings)
+        self.cache = PrefixCache(weights.file.paths, layout, key, ram, settings.cache_disk, self._gather)
+        self.visits = defaultdict[int, RequestCacheState](
+            RequestCacheState
+        )  # each place's running or last request
         # The slot up to which rows have been rescued. It holds until the sequence gets a new list of tokens.
         self._rescued: dict[int, tuple[list[int], int]] = {}
         # For the writer's thread. They are weak, so that closing the runner frees the sequences at once.
         self._seen: list[weakref.ref[Sequence]] = []
 
-    def keys(self, place: int) -> Tokens:
-        return np.array(self._runner.held(place), np.int32)
+    def keys(self, slot: int) -> Tokens:
+        return np.array(self._runner.held(slot), np.int32)
 
-    def visit(self, place: int, prompt: Tokens, urgent: bool) -> None:
+    def visit(self, slot: int, prompt: Tokens, urgent: bool) -> None:
         """Tells the cache of the prompt that a place is about to prefill."""
-        self.visits[place] = self.cache.visit(prompt, self.visits[place], self.keys(place), urgent)
+        self.visits[slot] = self.cache.visit(prompt, self.visits[slot], self.keys(slot), urgent)
 
-    def take(self, place: int, odds: float, in_prompt: bool = False) -> None:
+    def take(self, slot: int, odds: float, in_prompt: bool = False) -> None:
         """Keeps a place's state as a checkpoint, which a prompt will resume from with these odds."""
         with self._tolerant():
-            sequence, keys, tree = self._sequence(place), self.keys(place), self.cache.tree
+            sequence, keys, tree = self._sequence(slot), self.keys(slot), self.cache.tree
             if not (mirrored := self._mirrored(len(keys))):
                 tree.release(keys)
-            self.cache.store(self.visits[place], keys, odds, partial(self._states, sequence), in_prompt)
+            self.cache.store(self.visits[slot], keys, odds, partial(self._states, sequence), in_prompt)
             if mirrored:
                 tree.keep(keys, 0, len(keys), partial(self._read, sequence))
 
-    def take_if_new(self, place: int, odds: float) -> None:
-        if not self.cache.covers(self.keys(place)):
-            self.take(place, odds)
+    def take_if_new(self, slot: int, odds: float) -> None:
+        if not self.cache.covers(self.keys(slot)):
+            self.take(slot, odds)
 
-    def share(self, place: int) -> Snapshot | None:
+    def share(self, slot: int) -> Snapshot | None:
         """Returns a place's states for `adopt`: the cache's own if it has room, or else a copy."""
-        self.take(place, plan.UNLIKELY)
-        with self._tolerant(), self.cache.tree.lend(self.keys(place)) as lent:
-            return lent or self._states(self._sequence(place))
+        self.take(slot, policy.UNLIKELY)
+        with self._tolerant(), self.cache.tree.lend(self.keys(slot)) as lent:
+            return lent or self._states(self._sequence(slot))
         return None
 
-    def adopt(self, place: int, snapshot: Snapshot) -> bool:
+    def adopt(self, slot: int, snapshot: Snapshot) -> bool:
         """Gives a place states that were shared. Returns False if no sequence still has their rows."""
         with self._tolerant():
-            blocks, missing = self._borrow(place, snapshot.tokens)
+            blocks, missing = self._borrow(slot, snapshot.tokens)
             if not missing:
-                self._restore(place, snapshot, blocks)
+                self._restore(slot, snapshot, blocks)
                 return True
         return False
 
-    def restore(self, place: int, keys: Tokens, beyond: int) -> bool:
+    def restore(self, slot: int, keys: Tokens, beyond: int) -> bool:
         """Restores the furthest checkpoint along the keys past `beyond` that can be had, if there is one."""
         with self._tolerant():
             for position in self.cache.positions(keys, beyond):
                 with self._tolerant():
-                    borrowed, missing = self._borrow(place, keys[:position])
-                    with self.cache.open(self.visits[place], keys[:position], missing) as (snapshot, blocks):
-                        self._restore(place, snapshot, chain(borrowed, blocks))
+                    borrowed, missing = self._borrow(slot, keys[:position])
+                    with self.cache.open(self.visits[slot], keys[:position], missing) as (snapshot, blocks):
+                        self._restore(slot, snapshot, chain(borrowed, blocks))
                     return True
         return False
 
-    def vacate(self, place: int) -> None:
+    def vacate(self, slot: int) -> None:
         """Frees a place's sequence, after the cache has kept what it can of it."""
-        if sequence := self._runner.sequences.get(place):
-            self.take_if_new(place, plan.LIKELY)
+        if sequence := self._runner.sequences.get(slot):
+            self.take_if_new(slot, policy.LIKELY)
             self._rescue(sequence, 0, sequence.capacity)
-            self._runner.free(place)
+            self._runner.free(slot)
 
     def close(self) -> None:
         """Saves the sequences' states and the cache to disk, and frees the cache's memory."""
         try:
-            for place in [*self._runner.sequences] if self.cache.on_disk else ():
-                self.take_if_new(place, plan.LIKELY)
+            for slot in [*self._runner.sequences] if self.cache.on_disk else ():
+                self.take_if_new(slot, policy.LIKELY)
         finally:
             self.cache.close()
 
@@ -115,24 +117,24 @@ class Checkpoints:
 
         What checkpoints need of those slots is copied first. The writer's thread is kept off the back end.
         """
-        for place, count in rows.items():
-            sequence = self._sequence(place)
-            start, (tokens, rescued) = len(sequence.tokens), self._rescued.get(place, (None, 0))
+        for slot, count in rows.items():
+            sequence = self._sequence(slot)
+            start, (tokens, rescued) = len(sequence.tokens), self._rescued.get(slot, (None, 0))
             if tokens is not sequence.tokens or start + count > rescued:
                 self._rescue(sequence, start, start + count + RESCUE_ROWS)
-                self._rescued[place] = sequence.tokens, start + count + RESCUE_ROWS
+                self._rescued[slot] = sequence.tokens, start + count + RESCUE_ROWS
         with sequence.lock:
             yield
 
-    def _sequence(self, place: int) -> Sequence:
+    def _sequence(self, slot: int) -> Sequence:
         """Returns a place's sequence, which changes with the back end."""
-        sequence = self._runner.sequence_at(place)
+        sequence = self._runner.sequence_at(slot)
         self._seen = [*map(weakref.ref, self._runner.sequences.values())]
         return sequence
 
-    def _borrow(self, place: int, keys: Tokens) -> tuple[Iterator[Segment], list[Range]]:
+    def _borrow(self, slot: int, keys: Tokens) -> tuple[Iterator[Segment], list[Range]]:
         """Returns the rows that a place lacks: those that other sequences hold, and where the rest are."""
-        own = self._sequence(place)
+        own = self._sequence(slot)
         found, missing = locate(self._others(own), keys, own.missing(keys))
         blocks = (
             other.read(at, min(at + MAX_TOKENS, stop))
@@ -141,15 +143,15 @@ class Checkpoints:
         )
         return blocks, missing
 
-    def _restore(self, place: int, snapshot: Snapshot, blocks: Iterable[Segment]) -> None:
+    def _restore(self, slot: int, snapshot: Snapshot, blocks: Iterable[Segment]) -> None:
         keys, tree = snapshot.tokens, self.cache.tree
-        sequence, mirrored = self._sequence(place), self._mirrored(len(keys))
+        sequence, mirrored = self._sequence(slot), self._mirrored(len(keys))
         for block in blocks:
             self._rescue(sequence, block.start, block.stop)
             sequence.write(keys, block)
             if not mirrored:
                 tree.release(keys[: block.stop], block.start)
-        self._runner.restore(snapshot, place)
+        self._runner.restore(snapshot, slot)
         if not mirrored:
             tree.release(keys)
 

@@ -3,16 +3,16 @@
 import threading
 
 from hybrid.engine.batch import Chunk, Work
-from hybrid.engine.choice import ChoiceWriter
-from hybrid.engine.draft import Drafter
+from hybrid.engine.output import OutputProcessor
 from hybrid.engine.prefill import Prefiller
+from hybrid.engine.speculative import Drafter
 from hybrid.events import Progress
 from hybrid.kernels.tensor import Floats
-from hybrid.runtime.model import VERIFY_ROWS
+from hybrid.models.network import VERIFY_ROWS
 
 
 def decode(
-    prefiller: Prefiller, drafter: Drafter, writer: ChoiceWriter, logits: Floats, cancel: threading.Event
+    prefiller: Prefiller, drafter: Drafter, writer: OutputProcessor, logits: Floats, cancel: threading.Event
 ) -> Work[tuple[int, int]]:
     """Writes a choice, from the logits after its prompt. Returns the drafted tokens accepted and rejected.
 
@@ -35,14 +35,14 @@ def decode(
             accepted, rejected = accepted + agreed, rejected + drafted - agreed
 
 
-def decode_step(prefiller: Prefiller, drafter: Drafter, writer: ChoiceWriter) -> Work[tuple[int, int]]:
+def decode_step(prefiller: Prefiller, drafter: Drafter, writer: OutputProcessor) -> Work[tuple[int, int]]:
     """Drafts, waits for a forward pass, and samples. Returns the drafted tokens accepted, and all drafted.
 
     The pass gives a row of logits for the last token and for each drafted one. Rows are sampled for as
     long as the samples equal the draft, and only those rows are committed to the state.
     """
     context, forced, emitted = writer.context.tokens, writer.forced(), list[int]()
-    with prefiller.checkpoints.stepping({prefiller.place: VERIFY_ROWS}):
+    with prefiller.checkpoints.stepping({prefiller.slot: VERIFY_ROWS}):
         draft = drafter.propose(context, forced, writer.room - 1)
 
     def sample(rows: Floats) -> int:
@@ -53,7 +53,7 @@ def decode_step(prefiller: Prefiller, drafter: Drafter, writer: ChoiceWriter) ->
         return len(emitted)
 
     rows = [int(context[-1]), *draft]
-    chunk = Chunk(prefiller.place, len(context) - 1, rows, "all" if draft else "last", sample, decodes=True)
+    chunk = Chunk(prefiller.slot, len(context) - 1, rows, "all" if draft else "last", sample, decodes=True)
     yield from chunk.run()
     if not emitted:
         return 0, 0

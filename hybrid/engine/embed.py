@@ -1,11 +1,11 @@
-"""Runs an embedding model over one input, and pools its hidden states. The prompt cache takes no part."""
+"""Runs an embedding model over one input, and pools its hidden states. The prefix cache takes no part."""
 
 import time
 
 import numpy as np
 
 from hybrid.engine.batch import Chunk, Work
-from hybrid.engine.task import Place, Task
+from hybrid.engine.task import Slot, Task
 from hybrid.events import Embedded, Finished, Progress, Started
 from hybrid.kernels.tensor import Floats
 
@@ -13,8 +13,8 @@ from hybrid.kernels.tensor import Floats
 class Embedding(Task):
     """Gives the last token's hidden state, or the mean of all."""
 
-    def run(self, place: Place, places: list[Place]) -> Work[None]:
-        tokens, runner = self.prepared.prompt.tokens, place.prefiller.runner
+    def run(self, slot: Slot, slots: list[Slot]) -> Work[None]:
+        tokens, runner = self.prepared.prompt.tokens, slot.prefiller.runner
         start, total, at = time.perf_counter(), np.zeros(runner.config.hidden), 0
         mean = runner.config.pooling == "mean"
 
@@ -22,7 +22,7 @@ class Embedding(Task):
             nonlocal total, at
             # Row by row, so that the sum does not depend on how the rows were cut into chunks.
             total = np.vstack([total * (mean and at > 0), hidden]).cumsum(0)[-1]
-            at = len(runner.held(place.index))
+            at = len(runner.held(slot.index))
 
         yield Started(len(tokens), 0)
         while at < len(tokens):
@@ -30,13 +30,13 @@ class Embedding(Task):
             if self.cancel.is_set():
                 yield Finished("cancelled", prefill_seconds=time.perf_counter() - start)
                 return
-            if len(runner.held(place.index)) != at:  # the state was lost
-                runner.reset(place.index)
+            if len(runner.held(slot.index)) != at:  # the state was lost
+                runner.reset(slot.index)
                 at = 0
-            yield from Chunk(place.index, at, tokens[at : at + runner.backend.max_rows], "hidden", pool).run()
+            yield from Chunk(slot.index, at, tokens[at : at + runner.backend.max_rows], "hidden", pool).run()
             yield Progress(at, len(tokens))
         yield Embedded((total / len(tokens) if mean else total).astype(np.float32).tobytes())
         yield Finished("stop", prefill_seconds=time.perf_counter() - start)
 
-    def end(self, place: Place) -> None:
-        place.prefiller.runner.reset(place.index)
+    def end(self, slot: Slot) -> None:
+        slot.prefiller.runner.reset(slot.index)

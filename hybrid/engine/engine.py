@@ -7,15 +7,15 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from hybrid.engine.answer import Answer
-from hybrid.engine.draft import Drafting
 from hybrid.engine.embed import Embedding
+from hybrid.engine.generation import GenerationTask
 from hybrid.engine.mutex import Mutex
 from hybrid.engine.scheduler import Scheduler
+from hybrid.engine.speculative import Drafting
 from hybrid.events import Event
-from hybrid.modelfile.tower import TowerWeights
+from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
+from hybrid.runtime import memory
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd, Prepared
@@ -27,14 +27,14 @@ class Engine:
     Loading has two halves, so that the caller can build the front end while other threads repack the weights.
     """
 
-    def __init__(self, weights: Weights, settings: Settings, tower: TowerWeights | None = None) -> None:
+    def __init__(self, weights: Weights, settings: Settings, vision: VisionWeights | None = None) -> None:
         """Starts loading the weights. Follow it with `finish_loading`, or with `abandon`."""
-        settings = replace(settings, cache_ram=footprint.cache_budget(weights, settings))
+        settings = replace(settings, cache_ram=memory.cache_budget(weights, settings))
         self._weights, self._settings, self._opened = weights, settings, ExitStack()
         self._closing = threading.Lock()
         self.drafting = Drafting(weights, settings)
-        self._tower, room = tower, footprint.tower_bytes(tower, settings)
-        self.runner = FallbackRunner(weights, settings, self.drafting.mtp, replay=False, tower_bytes=room)
+        self._vision, room = vision, memory.vision_bytes(vision, settings)
+        self.runner = FallbackRunner(weights, settings, self.drafting.mtp, replay=False, vision_bytes=room)
         self._opened.callback(self.runner.close)
 
     def finish_loading(self, front_end: FrontEnd, check_files: Callable[[], None]) -> None:
@@ -46,7 +46,7 @@ class Engine:
         self._opened.callback(self.drafting.close)
         self.drafting.open(self.runner)
         self.scheduler = Scheduler(
-            runner, self.drafting, self._weights, self._settings, self._tower, check_files
+            runner, self.drafting, self._weights, self._settings, self._vision, check_files
         )
         self._opened.callback(self.scheduler.close)
         self.mutex = Mutex(self.scheduler)
@@ -59,7 +59,7 @@ class Engine:
         """Yields a request's events, once it has a place."""
         embeds = self._weights.config.pooling
         return self.mutex.hold(
-            Embedding(prepared, cancel) if embeds else Answer(prepared, cancel, self._front_end)
+            Embedding(prepared, cancel) if embeds else GenerationTask(prepared, cancel, self._front_end)
         )
 
     def close(self) -> None:

@@ -38,7 +38,7 @@ class Turn:
     mark: object = field(default_factory=object)
     left: bool = False  # whether its tasks are to be stopped
 
-    def abandoned(self, only_place: bool) -> bool:
+    def abandoned(self, only_slot: bool) -> bool:
         """Returns whether the calling thread, which wants a place, may take this request's.
 
         It may if the request's reader has asked for no event for ABANDONED_SECONDS. If there is only one
@@ -46,7 +46,7 @@ class Turn:
         """
         if self.paused is None or all(task.done for task in (self.task, *self.task.forks)):
             return False
-        return time.monotonic() - self.paused > ABANDONED_SECONDS or (only_place and self.read_by_caller())
+        return time.monotonic() - self.paused > ABANDONED_SECONDS or (only_slot and self.read_by_caller())
 
     def read_by_caller(self) -> bool:
         """Returns whether the calling code is this request's reader.
@@ -182,14 +182,14 @@ class Mutex:
                     self._changed.notify_all()
                 if asking.task.started:
                     return
-                only_place = len(self._scheduler.places) == 1
-                if not (lost := next((turn for turn in self._admitted if turn.abandoned(only_place)), None)):
+                only_slot = len(self._scheduler.slots) == 1
+                if not (lost := next((turn for turn in self._admitted if turn.abandoned(only_slot)), None)):
                     return
                 lost.left = True
 
     def _may_step(self, turn: Turn) -> bool:
         """Returns whether a reader runs steps. Among several places, one that waits helps to free them."""
-        return turn.task.started or len(self._scheduler.places) > 1
+        return turn.task.started or len(self._scheduler.slots) > 1
 
     def _leave(self, turn: Turn) -> None:
         """Stops a request: at once, or else when the step that another thread is running ends."""

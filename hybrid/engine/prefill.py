@@ -6,19 +6,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from hybrid.cache import plan
-from hybrid.cache.visit import Visit
+from hybrid.cache import policy
+from hybrid.cache.request_state import RequestCacheState
 from hybrid.engine.batch import Chunk, Work
 from hybrid.engine.checkpoints import Checkpoints
+from hybrid.engine.multimodal import VisionEncoder
 from hybrid.engine.sampling import score
-from hybrid.engine.sight import Sight
 from hybrid.events import Progress, PromptScored, Score
+from hybrid.images import PlacedImage
 from hybrid.kernels.tensor import Floats
+from hybrid.models.network import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.runner import Ids, Output, Runner
 from hybrid.runtime.snapshot import Snapshot, Tokens, common_prefix
-from hybrid.vision.picture import Placed
 
 WORTH_WAITING = 64  # the fewest shared tokens for which a request waits for another's prefill
 
@@ -28,8 +28,8 @@ class Fork:
     """A point in one request's prompt, from which another place goes on."""
 
     keys: Tokens
-    visit: Visit
-    pictures: Sequence[Placed]
+    visit: RequestCacheState
+    images: Sequence[PlacedImage]
     snapshot: Snapshot | None = None  # the states there, once they have been reached
 
 
@@ -41,33 +41,37 @@ class Prefiller:
     """
 
     def __init__(
-        self, runner: Runner | FallbackRunner, checkpoints: Checkpoints, sight: Sight, place: int
+        self,
+        runner: Runner | FallbackRunner,
+        checkpoints: Checkpoints,
+        vision_encoder: VisionEncoder,
+        slot: int,
     ) -> None:
-        self.runner, self.checkpoints, self.cache, self.place = runner, checkpoints, checkpoints.cache, place
-        self._sight = sight
-        self._pictures: Sequence[Placed] = ()
+        self.runner, self.checkpoints, self.cache, self.slot = runner, checkpoints, checkpoints.cache, slot
+        self._vision_encoder = vision_encoder
+        self._images: Sequence[PlacedImage] = ()
         self._prompt: Tokens | None = None  # the keys that it is on its way through
         self._awaited: dict[int, Fork] = {}  # where in them other requests wait to take over its state
         self._chunk: Chunk | None = None  # that it has asked for
 
     @property
     def tokens(self) -> list[int]:
-        return self.runner.held(self.place)
+        return self.runner.held(self.slot)
 
     @property
-    def visit(self) -> Visit:
-        return self.checkpoints.visits[self.place]
+    def visit(self) -> RequestCacheState:
+        return self.checkpoints.visits[self.slot]
 
-    def resume(self, tokens: Sequence[int], urgent: bool = True, pictures: Sequence[Placed] = ()) -> int:
+    def resume(self, tokens: Sequence[int], urgent: bool = True, images: Sequence[PlacedImage] = ()) -> int:
         """Puts the sequence at the longest prefix that it or the cache holds, and returns that length.
 
         A request needs the logits of its last token, so that token is always left to prefill.
-        The `pictures` hold for every call until the next prompt.
+        The `images` hold for every call until the next prompt.
         """
-        self._pictures = pictures
+        self._images = images
         self._prompt = prompt = self._keys(tokens)
-        self.checkpoints.take_if_new(self.place, plan.LIKELY)
-        self.checkpoints.visit(self.place, prompt, urgent)
+        self.checkpoints.take_if_new(self.slot, policy.LIKELY)
+        self.checkpoints.visit(self.slot, prompt, urgent)
         self._go_towards(prompt[:-1] if urgent else prompt)
         return len(self.tokens)
 
@@ -87,7 +91,7 @@ class Prefiller:
             while leader._awaited.get(at) is fork and len(leader.tokens) <= at and not cancel.is_set():
                 yield None
             earlier = [each for each in earlier if each.visit.number < self.visit.number]
-            if not (fork.snapshot and self.checkpoints.adopt(self.place, fork.snapshot)):
+            if not (fork.snapshot and self.checkpoints.adopt(self.slot, fork.snapshot)):
                 self._go_towards(keys)
         return len(self.tokens)
 
@@ -100,8 +104,8 @@ class Prefiller:
     ) -> Work[Floats | None]:
         """Prefills the tokens that `resume` left, in chunks. Returns the last logits; None if cancelled."""
         keys, logits = self._keys(tokens), list[Floats]()
-        pictures = [(placed.start, placed.stop) for placed in self._pictures]
-        stops = self.cache.plan_stops(self.visit, keys, len(self.tokens), boundaries, urgent, pictures)
+        images = [(placed.start, placed.stop) for placed in self._images]
+        stops = self.cache.plan_stops(self.visit, keys, len(self.tokens), boundaries, urgent, images)
         at = reached = len(self.tokens)  # progress never goes back, though the sequence does if it is lost
         while at < len(keys):
             yield None
@@ -117,15 +121,15 @@ class Prefiller:
                 if (rows := (yield from self._rows(keys, at, stop, cancel, reached))) is None:
                     return None
                 output: Output = "last" if stop == len(keys) else "none"
-                self._chunk = Chunk(self.place, at, rows, output, lambda last: logits.append(last[0].copy()))
+                self._chunk = Chunk(self.slot, at, rows, output, lambda last: logits.append(last[0].copy()))
                 self._stop_for_others()
                 yield from self._chunk.run()
             if len(self.tokens) > at and (logits or len(self.tokens) < len(keys)):
                 at = len(self.tokens)
                 if at in stops:
-                    self.checkpoints.take(self.place, stops[at], in_prompt=urgent)
+                    self.checkpoints.take(self.slot, stops[at], in_prompt=urgent)
                 if fork := self._awaited.pop(at, None):
-                    fork.snapshot = self.checkpoints.share(self.place)
+                    fork.snapshot = self.checkpoints.share(self.slot)
                 yield Progress(reached := max(reached, at), len(keys))
         self.leave()
         return logits[0] if logits else None
@@ -136,13 +140,13 @@ class Prefiller:
         alternatives: int,
         vocab: int,
         cancel: threading.Event,
-        pictures: Sequence[Placed] = (),
+        images: Sequence[PlacedImage] = (),
     ) -> Work[Floats | None]:
         """Prefills the prompt from its start, scoring every token. Returns what `prefill` does."""
-        self._pictures = pictures
+        self._images = images
         keys, scores, logits, at = self._keys(tokens), list[Score](), None, 0
-        self.checkpoints.visit(self.place, keys, urgent=True)
-        self.runner.reset(self.place)
+        self.checkpoints.visit(self.slot, keys, urgent=True)
+        self.runner.reset(self.slot)
 
         def take(rows: Floats) -> int:
             nonlocal at, logits
@@ -165,7 +169,7 @@ class Prefiller:
                     rows := (yield from self._rows(keys, at, min(at + VERIFY_ROWS, len(keys)), cancel, at))
                 ) is None:
                     return None
-                yield from Chunk(self.place, at, rows, "all", take).run()
+                yield from Chunk(self.slot, at, rows, "all", take).run()
             yield Progress(at, len(keys))
         yield PromptScored(tuple(scores))
         return logits
@@ -181,19 +185,19 @@ class Prefiller:
 
     def decoded(self, count: int) -> None:
         """Takes a checkpoint if the last `count` tokens of a reply crossed a multiple of the interval."""
-        if len(self.tokens) % plan.INTERVAL < count:
-            self.checkpoints.take_if_new(self.place, plan.UNLIKELY)
+        if len(self.tokens) % policy.INTERVAL < count:
+            self.checkpoints.take_if_new(self.slot, policy.UNLIKELY)
 
     def fork(self) -> Fork:
         """Returns the present state, for a request's later choices."""
         return Fork(
-            self.checkpoints.keys(self.place), self.visit, self._pictures, self.checkpoints.share(self.place)
+            self.checkpoints.keys(self.slot), self.visit, self._images, self.checkpoints.share(self.slot)
         )
 
     def branch(self, fork: Fork) -> None:
         """Takes on the state at a fork, or else the nearest that there is: decoding catches up from there."""
-        self.checkpoints.visits[self.place], self._pictures = fork.visit, fork.pictures
-        if not (fork.snapshot and self.checkpoints.adopt(self.place, fork.snapshot)):
+        self.checkpoints.visits[self.slot], self._images = fork.visit, fork.images
+        if not (fork.snapshot and self.checkpoints.adopt(self.slot, fork.snapshot)):
             self._go_towards(fork.keys)
 
     def leave(self) -> None:
@@ -203,7 +207,7 @@ class Prefiller:
     def idle(self) -> None:
         """Keeps the state in which a request left the sequence, however it ended, and lets the disk write."""
         self.leave()
-        self.checkpoints.take_if_new(self.place, plan.LIKELY)
+        self.checkpoints.take_if_new(self.slot, policy.LIKELY)
         self.cache.idle()
 
     def _will_pass(self, keys: Tokens) -> int:
@@ -213,7 +217,7 @@ class Prefiller:
 
     def _await(self, keys: Tokens) -> Fork:
         """Has this prefill stop after the keys, and leave its states in the fork."""
-        fork = self._awaited.setdefault(len(keys), Fork(keys, self.visit, self._pictures))
+        fork = self._awaited.setdefault(len(keys), Fork(keys, self.visit, self._images))
         self._stop_for_others()
         return fork
 
@@ -224,17 +228,19 @@ class Prefiller:
                 chunk.shorten(at - chunk.start)
 
     def _keys(self, tokens: Sequence[int]) -> Tokens:
-        return self._sight.keyed(tokens, self._pictures)
+        return self._vision_encoder.keyed(tokens, self._images)
 
     def _rows(
         self, keys: Tokens, start: int, stop: int, cancel: threading.Event | None, reached: int
     ) -> Work[Ids | None]:
-        """Returns what the runner takes for these rows, running the tower if need be; None if cancelled."""
+        """Returns what the runner takes for these rows, running the vision encoder if need be; None if cancelled."""
         while True:
             try:
                 shown = partial(Progress, reached, len(keys))
                 return (
-                    yield from self._sight.rows(self.place, self._pictures, keys, start, stop, cancel, shown)
+                    yield from self._vision_encoder.rows(
+                        self.slot, self._images, keys, start, stop, cancel, shown
+                    )
                 )
             except MemoryError:
                 if not self.cache.shrink():
@@ -242,12 +248,10 @@ class Prefiller:
 
     def _go_towards(self, keys: Tokens) -> None:
         """Puts the sequence at the longest prefix of the keys that it or the cache holds."""
-        if not self.checkpoints.restore(self.place, keys, self._continued(keys)) and not self._continued(
-            keys
-        ):
-            self.runner.reset(self.place)
+        if not self.checkpoints.restore(self.slot, keys, self._continued(keys)) and not self._continued(keys):
+            self.runner.reset(self.slot)
 
     def _continued(self, keys: Tokens) -> int:
         """Returns the sequence's length if the keys continue it, or else 0."""
-        held = self.checkpoints.keys(self.place)
+        held = self.checkpoints.keys(self.slot)
         return len(held) if common_prefix(held, keys) == len(held) else 0

@@ -12,19 +12,19 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 
-from hybrid.engine.ahead import History, ReadAhead
+from hybrid.engine.admission import REPLY_TOKENS, has_room
 from hybrid.engine.batch import SHARED_SECONDS, Batcher, Chunk, Work
 from hybrid.engine.checkpoints import Checkpoints
-from hybrid.engine.draft import Drafting
+from hybrid.engine.idle_prefill import History, ReadAhead
+from hybrid.engine.multimodal import VisionEncoder
 from hybrid.engine.prefill import Prefiller
-from hybrid.engine.room import REPLY_TOKENS, has_room
-from hybrid.engine.sight import Sight
-from hybrid.engine.task import Place, Task
-from hybrid.modelfile.tower import TowerWeights
+from hybrid.engine.speculative import Drafting
+from hybrid.engine.task import Slot, Task
+from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
+from hybrid.runtime import memory
 from hybrid.runtime.fallback import FallbackRunner
-from hybrid.runtime.slots import holding
+from hybrid.runtime.kv_ranges import holding
 from hybrid.runtime.snapshot import Tokens
 from hybrid.settings import Settings
 
@@ -36,7 +36,7 @@ class Running:
     """A task in its place."""
 
     task: Task
-    place: Place
+    slot: Slot
     work: Work[None]
     length: int  # the tokens for which memory has been found
     begun: bool = False  # whether it has had its first step
@@ -54,20 +54,20 @@ class Scheduler:
         drafting: Drafting,
         weights: Weights,
         settings: Settings,
-        tower: TowerWeights | None,
+        vision: VisionWeights | None,
         check_files: Callable[[], None],
     ) -> None:
         """`check_files` raises if the weights are no longer safe to read, and is called around each pass."""
         self._runner, self._drafting, self._check_files = runner, drafting, check_files
         self.checkpoints = checkpoints = Checkpoints(runner, weights, settings)
-        self._sight = sight = Sight(runner, tower, checkpoints.cache.on_disk)
-        self._batcher = Batcher(runner, checkpoints, footprint.weights_per_token(weights))
-        self._tower_bytes = footprint.tower_bytes(tower, settings)
-        self.places = [
-            Place(Prefiller(runner, checkpoints, sight, index), drafting.drafter(index))
+        self._vision_encoder = vision_encoder = VisionEncoder(runner, vision, checkpoints.cache.on_disk)
+        self._batcher = Batcher(runner, checkpoints, memory.weights_per_token(weights))
+        self._vision_bytes = memory.vision_bytes(vision, settings)
+        self.slots = [
+            Slot(Prefiller(runner, checkpoints, vision_encoder, index), drafting.drafter(index))
             for index in range(settings.parallel)
         ]
-        self._free = list(self.places)  # the least recently used first
+        self._free = list(self.slots)  # the least recently used first
         self.running: list[Running] = []  # in order of admission
         self._forks: deque[Task] = deque()  # they came with their request, and so go before any new one
         self._short: set[Task] = set()  # for which memory has been found short since a task last ended
@@ -84,7 +84,7 @@ class Scheduler:
         blocked = False  # a later task may be waiting for an earlier one's prefill, so none overtakes
         for each in self.running:
             if each.suspended and not each.task.cancel.is_set():
-                blocked = blocked or not self._has_room(each.task, each.place, each.length)
+                blocked = blocked or not self._has_room(each.task, each.slot, each.length)
                 each.suspended = blocked
             else:
                 each.suspended = False
@@ -102,7 +102,7 @@ class Scheduler:
             return
         self._keep_room()
         active, alone = self._active(), self._batcher.takes_turns
-        position = sum(len(each.place.prefiller.tokens) for each in active)
+        position = sum(len(each.slot.prefiller.tokens) for each in active)
         full = not alone and any(each.task.prefilling for each in active)
         self._drafting.plan(1 if alone else max(len(active), 1), position, full)
         for each in active:
@@ -112,12 +112,14 @@ class Scheduler:
         asked = {each: each.chunk for each in self._active() if each.chunk}
         for each in asked:
             each.chunk = None
-        self._sight.seconds = 0.0
+        self._vision_encoder.seconds = 0.0
         for batch in self._batcher.batches([*asked.values()]):
             self._batcher.run(batch, self._relieve)
             if not all(chunk.decodes for chunk in batch):
-                self._sight.seconds = min(batch[0].seconds, SHARED_SECONDS / 2)
-            if len(batch) == self._drafting.pace.sequences and all(c.decodes and c.seconds for c in batch):
+                self._vision_encoder.seconds = min(batch[0].seconds, SHARED_SECONDS / 2)
+            if len(batch) == self._drafting.cost_model.sequences and all(
+                c.decodes and c.seconds for c in batch
+            ):
                 self._drafting.timed(sum(len(chunk.rows) - 1 for chunk in batch), batch[0].seconds)
 
         for each in asked:
@@ -143,7 +145,7 @@ class Scheduler:
             self.ahead.interrupt()
             self.ahead.thread.join()
         self.ahead, self._histories = None, {}
-        self._sight.close()
+        self._vision_encoder.close()
         self.checkpoints.close()
 
     def _active(self) -> list[Running]:
@@ -154,33 +156,33 @@ class Scheduler:
             return False
         if self.ahead:
             self.ahead.interrupt()
-        prompt, place = task.prepared.prompt, self._free[0]
+        prompt, slot = task.prepared.prompt, self._free[0]
         # A sequence is made only when all that exist are in use, so a lone user's memory does not grow.
         if made := [each for each in self._free if each.index in self._runner.sequences]:
-            place = made[0]
+            slot = made[0]
         if len(made) > 1:
-            keys = self._sight.keyed(prompt.tokens, prompt.pictures)
-            place = min(made, key=lambda each: self._cost(each, keys))
+            keys = self._vision_encoder.keyed(prompt.tokens, prompt.images)
+            slot = min(made, key=lambda each: self._cost(each, keys))
         length = len(prompt.tokens) + min(task.prepared.max_tokens, REPLY_TOKENS)
-        if not self._has_room(task, place, length):
+        if not self._has_room(task, slot, length):
             return False
-        self._free.remove(place)
+        self._free.remove(slot)
         if not task.forked:
-            self._histories.pop(place.prefiller, None)
-        self.running.append(Running(task, place, self._work(task, place), length))
+            self._histories.pop(slot.prefiller, None)
+        self.running.append(Running(task, slot, self._work(task, slot), length))
         task.started, self._resting = True, False
         return True
 
-    def _cost(self, place: Place, keys: Tokens) -> int:
+    def _cost(self, slot: Slot, keys: Tokens) -> int:
         """Counts the rows that a prompt would overwrite in a place, less those that it finds there."""
-        sequence = self._runner.sequences[place.index]
+        sequence = self._runner.sequences[slot.index]
         found = sum(stop - start for start, stop in holding(sequence.runs(), keys))
         return min(len(keys), sequence.capacity) - 2 * found
 
-    def _work(self, task: Task, place: Place) -> Work[None]:
+    def _work(self, task: Task, slot: Slot) -> Work[None]:
         self._runner.retry_gpu()
         self._runner.make_room(len(task.prepared.prompt.tokens))
-        yield from task.run(place, self.places)
+        yield from task.run(slot, self.slots)
 
     def _resume(self, each: Running) -> None:
         """Runs a task until it asks for a chunk, waits for the next step, or ends."""
@@ -205,22 +207,22 @@ class Scheduler:
     def _end(self, each: Running) -> None:
         try:
             each.work.close()
-            if history := each.task.context.run(each.task.end, each.place):
-                self._histories[each.place.prefiller] = history
+            if history := each.task.context.run(each.task.end, each.slot):
+                self._histories[each.slot.prefiller] = history
         except Exception as error:
             each.task.events.append(error)
         finally:
             self.running.remove(each)
-            self._free.append(each.place)
+            self._free.append(each.slot)
             each.task.done = True
             self._short.clear()
 
-    def _has_room(self, task: Task, place: Place, length: int) -> bool:
+    def _has_room(self, task: Task, slot: Slot, length: int) -> bool:
         """Returns whether a task may run beside the others. Alone, it always may."""
         others = [each.task for each in self._active()]
-        sees = any(each.prefilling and each.prepared.prompt.pictures for each in (task, *others))
-        extra = self._tower_bytes if sees else 0
-        if task not in self._short and not self._make_room({place.index: length}, extra) and others:
+        sees = any(each.prefilling and each.prepared.prompt.images for each in (task, *others))
+        extra = self._vision_bytes if sees else 0
+        if task not in self._short and not self._make_room({slot.index: length}, extra) and others:
             message = "memory is short, so a request waits for one of the %d that are running"
             task.context.run(log.warning, message, len(others))
             self._short.add(task)
@@ -229,14 +231,14 @@ class Scheduler:
     def _keep_room(self) -> None:
         """Finds more memory for the replies that have used up theirs."""
         for each in self._active():
-            if len(each.place.prefiller.tokens) > each.length:
+            if len(each.slot.prefiller.tokens) > each.length:
                 each.length += REPLY_TOKENS
                 while not self._make_room({}) and self._suspend():
                     pass
 
     def _make_room(self, more: dict[int, int], extra: int = 0) -> bool:
         """Frees idle sequences until the running ones and `more` have room. Returns whether they have."""
-        lengths = {each.place.index: each.length for each in self._active()} | more
+        lengths = {each.slot.index: each.length for each in self._active()} | more
         while len(lengths.keys() | self._runner.sequences.keys()) > 1:
             if has_room(self._runner, self.checkpoints.cache, lengths, extra):
                 break
@@ -260,10 +262,10 @@ class Scheduler:
         """Takes the latest task's memory for the others. It rebuilds its state when it goes on."""
         if len(active := self._active()) < 2:
             return False
-        latest = [each for each in active if each.place.index != self._sight.user][-1]
+        latest = [each for each in active if each.slot.index != self._vision_encoder.user][-1]
         message = "memory is short, so a request is paused until one of the other %d ends"
         latest.task.context.run(log.warning, message, len(active) - 1)
         latest.suspended = True
         self._short.add(latest.task)
-        self.checkpoints.vacate(latest.place.index)
+        self.checkpoints.vacate(latest.slot.index)
         return True

@@ -7,16 +7,16 @@ from collections import deque
 from dataclasses import dataclass
 from typing import cast
 
-from hybrid.engine.ahead import History
 from hybrid.engine.batch import Work
-from hybrid.engine.draft import Drafter
+from hybrid.engine.idle_prefill import History
 from hybrid.engine.prefill import Prefiller
+from hybrid.engine.speculative import Drafter
 from hybrid.events import Event
 from hybrid.text.frontend import Prepared
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class Slot:
     """One of the session's sequences, with what prefills it and drafts for it."""
 
     prefiller: Prefiller
@@ -24,7 +24,7 @@ class Place:
 
     @property
     def index(self) -> int:
-        return self.prefiller.place
+        return self.prefiller.slot
 
 
 class Task(ABC):
@@ -41,11 +41,11 @@ class Task(ABC):
         self.prefilling = False  # whether it is at work on its prompt
 
     @abstractmethod
-    def run(self, place: Place, places: list[Place]) -> Work[None]:
+    def run(self, slot: Slot, slots: list[Slot]) -> Work[None]:
         """Does the work, in one of the session's places."""
 
     @abstractmethod
-    def end(self, place: Place) -> History | None:
+    def end(self, slot: Slot) -> History | None:
         """Tidies the place up, however the work ended. Returns a history to read ahead, if there is one."""
 
     def take(self) -> Event:

@@ -11,12 +11,12 @@ from hybrid.errors import ModelError, UsageError
 from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, local_models, remove, unfinished
 from hybrid.hub.heads import with_nearby_head
+from hybrid.hub.mmproj import find_mmproj, why_no_vision
 from hybrid.hub.names import Name
 from hybrid.hub.ollama import defaults_of
-from hybrid.hub.towers import find_tower, why_no_tower
 from hybrid.modelfile.config import is_head_file
 from hybrid.modelfile.header import ModelFile, read_model
-from hybrid.modelfile.tower import TowerWeights
+from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.weights import Weights, load_weights, read_weights, with_head_file
 from hybrid.settings import DRAFT_MODES, Settings
 
@@ -27,21 +27,21 @@ __all__ = [
     "local_models",
     "peek",
     "peek_weights",
-    "peek_with_tower",
+    "peek_with_vision",
     "pull",
     "remove",
     "resolve",
     "safetensors_folder",
     "unfinished",
-    "why_no_tower",
+    "why_no_vision",
     "with_draft_head",
 ]
 
 
-def load(model: str, settings: Settings) -> tuple[Weights, TowerWeights | None]:
-    """Resolves the model, and reads its header and that of its vision tower, if it has one."""
+def load(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
+    """Resolves the model, and reads its header and that of its vision encoder, if it has one."""
     weights = load_weights(resolve(model, settings.offline, settings.images and settings.mmproj is None))
-    return with_draft_head(weights, settings), find_tower(weights.file, settings)
+    return with_draft_head(weights, settings), find_mmproj(weights.file, settings)
 
 
 def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = None) -> Weights:
@@ -69,7 +69,7 @@ def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = 
 def resolve(model: str, offline: bool = False, images: bool = False) -> Path:
     """Returns the model's GGUF file, downloaded and converted as needed. Of a split model, any one file.
 
-    A download brings the MTP head along. With `images`, it or a conversion brings the vision tower too.
+    A download brings the MTP head along. With `images`, it or a conversion brings the vision encoder too.
     """
     place = where(model)
     path = place if isinstance(place, Path) else store.on_disk(place)
@@ -111,32 +111,32 @@ def safetensors_folder(model: str, offline: bool = False) -> Path:
 
 def peek(model: str, offline: bool = False) -> ModelFile:
     """Reads a model's header without downloading or converting weights, so its tensors may hold zeros."""
-    return peek_with_tower(model, Settings(offline=offline, images=False))[0]
+    return peek_with_vision(model, Settings(offline=offline, images=False))[0]
 
 
-def peek_with_tower(model: str, settings: Settings) -> tuple[ModelFile, TowerWeights | None]:
-    """Reads the headers of the model and of the tower that `load` would find, without their weights."""
-    with peeking(model, settings) as (file, tower, _):
-        return file, tower
+def peek_with_vision(model: str, settings: Settings) -> tuple[ModelFile, VisionWeights | None]:
+    """Reads the headers of the model and of the vision encoder that `load` would find, without their weights."""
+    with peeking(model, settings) as (file, vision, _):
+        return file, vision
 
 
-def peek_weights(model: str, settings: Settings) -> tuple[Weights, TowerWeights | None]:
+def peek_weights(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
     """Gives what `load` would, a separate MTP head included, from the headers alone."""
-    with peeking(model, settings, head=True) as (file, tower, path):
-        return with_draft_head(read_weights(file), settings, path), tower
+    with peeking(model, settings, head=True) as (file, vision, path):
+        return with_draft_head(read_weights(file), settings, path), vision
 
 
 @contextmanager
 def peeking(
     model: str, settings: Settings, head: bool = False
-) -> Iterator[tuple[ModelFile, TowerWeights | None, Path]]:
-    """Gives the headers of a model and its tower, and where the first lies while the context lasts."""
+) -> Iterator[tuple[ModelFile, VisionWeights | None, Path]]:
+    """Gives the headers of a model and its vision encoder, and where the first lies while the context lasts."""
     place, images = where(model), settings.images and settings.mmproj is None
     path = place if isinstance(place, Path) else store.on_disk(place)
     if path and not path.is_dir():
-        yield (file := read_model(path)), find_tower(file, settings), path
+        yield (file := read_model(path)), find_mmproj(file, settings), path
         return
-    from hybrid.convert import preview, preview_tower
+    from hybrid.convert import preview, preview_vision
     from hybrid.hub import remote
 
     with host.scratch_folder() as scratch:  # a mapping outlives its file's name
@@ -146,12 +146,12 @@ def peeking(
         name = Path(place.repo).name if isinstance(place, Name) else None
         file = preview(path, Path(scratch, "preview"), name) if path.is_dir() else read_model(path)
         if path.is_dir() and images:
-            preview_tower(path, Path(scratch, "mmproj.gguf"), name)
-        tower = find_tower(file, settings)
+            preview_vision(path, Path(scratch, "mmproj.gguf"), name)
+        vision = find_mmproj(file, settings)
         label = Path(model.removeprefix("hf://"))
-        if tower and settings.mmproj is None:
-            tower = replace(tower, file=replace(tower.file, paths=(label,)))
-        yield replace(file, paths=(label,) * len(file.paths)), tower, file.paths[0]
+        if vision and settings.mmproj is None:
+            vision = replace(vision, file=replace(vision.file, paths=(label,)))
+        yield replace(file, paths=(label,) * len(file.paths)), vision, file.paths[0]
 
 
 def where(model: str) -> Path | Name:

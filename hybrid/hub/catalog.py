@@ -11,12 +11,12 @@ from pathlib import Path
 
 from hybrid.errors import HybridError, NotFoundError, UsageError
 from hybrid.hub import aliases, names, ollama, store
+from hybrid.hub.mmproj import find_mmproj
 from hybrid.hub.names import Name
-from hybrid.hub.towers import find_tower
 from hybrid.modelfile.header import read_model, split_names
 from hybrid.settings import Settings
 
-DEMO = Path(__file__).parents[1] / "demo.gguf"
+DEMO = Path(__file__).parents[1] / "data" / "demo.gguf"
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class LocalModel:
     path: Path
     size: int  # on disk: all split files, MTP head and mmproj, or a safetensors model and its conversion
     source: str  # built-in, hybrid, huggingface or ollama
-    vision: bool = False  # whether it has a vision tower
+    vision: bool = False  # whether it has a vision encoder
 
 
 def size_of(*paths: Path) -> int:
@@ -34,22 +34,22 @@ def size_of(*paths: Path) -> int:
 
 
 def local_models() -> list[LocalModel]:
-    return [with_tower(model) for model in text_models()]
+    return [with_vision(model) for model in text_models()]
 
 
-def with_tower(model: LocalModel) -> LocalModel:
+def with_vision(model: LocalModel) -> LocalModel:
     if model.path.is_dir():
         return replace(model, vision=store.has_vision_config(model.path))
     with suppress(HybridError, OSError):
         file = read_model(model.path)
-        if tower := find_tower(file, Settings()):
-            extra = 0 if tower.file is file else size_of(*tower.file.paths)
+        if vision := find_mmproj(file, Settings()):
+            extra = 0 if vision.file is file else size_of(*vision.file.paths)
             return replace(model, size=model.size + extra, vision=True)
     return model
 
 
 def text_models() -> list[LocalModel]:
-    """Lists the models without reading their headers, and so without their towers."""
+    """Lists the models without reading their headers, and so without their vision encoders."""
     found = [LocalModel("demo", DEMO, size_of(DEMO), "built-in")]
     for repo, folder, ours in store.repositories():
         with suppress(OSError):
@@ -162,8 +162,8 @@ def with_companions(folder: Path, files: list[str]) -> list[Path]:
     if names.models_among(files) and begun & set(files):
         others = names.models_among(begun - set(files))
         kept = {
-            choose(model, begun) for model in others for choose in (names.choose_tower, names.choose_head)
+            choose(model, begun) for model in others for choose in (names.choose_mmproj, names.choose_head)
         }
-        companions = [*names.towers_among(begun), names.choose_head(files[0], begun)]
+        companions = [*names.mmprojs_among(begun), names.choose_head(files[0], begun)]
         files = [*files, *(file for file in companions if file and file not in kept)]
     return [each for file in files for each in (folder / file, *store.partial_files(folder / file))]

@@ -13,7 +13,7 @@ from hybrid.hub import aliases
 from hybrid.modelfile.header import split_names
 
 PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
-TOWER_TYPES = ("F32", "Q8_0", "BF16", "F16")  # the best last
+VISION_TYPES = ("F32", "Q8_0", "BF16", "F16")  # the best last
 HEAD_TYPES = ("F32", "BF16", "F16", "Q8_0", "Q4_K_M", "Q4_0")  # the best last: a head must be quick
 SIDE_FILES = (
     "tokenizer.json",
@@ -113,7 +113,7 @@ def models_among(files: Collection[str]) -> list[str]:
     return sorted({split_names(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
 
 
-def towers_among(files: Collection[str]) -> list[str]:
+def mmprojs_among(files: Collection[str]) -> list[str]:
     """Lists the mmproj files. Names that begin with a dot are other programs' leftovers."""
     return sorted(
         file for file in files if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file, re.IGNORECASE)
@@ -140,19 +140,19 @@ def choose_head(model: str, files: Collection[str]) -> str | None:
     return max(named, key=rank, default=None)
 
 
-def tower_rank(tower: str, model: str) -> tuple[int, int]:
+def vision_rank(vision: str, model: str) -> tuple[int, int]:
     """Ranks an mmproj by the words that its name shares with the model's, less its others; then by type."""
-    kind = TOWER_TYPES.index(quant_of(tower)) if quant_of(tower) in TOWER_TYPES else -1
-    return len(words(tower) & words(model)) - len(words(tower) - words(model)), kind
+    kind = VISION_TYPES.index(quant_of(vision)) if quant_of(vision) in VISION_TYPES else -1
+    return len(words(vision) & words(model)) - len(words(vision) - words(model)), kind
 
 
-def choose_tower(model: str, files: Collection[str]) -> str | None:
+def choose_mmproj(model: str, files: Collection[str]) -> str | None:
     """Picks the mmproj for a model's file, from its own folder or from the top of the repository."""
-    near = [file for file in towers_among(files) if os.path.dirname(file) in ("", os.path.dirname(model))]
-    return max(near, key=lambda file: tower_rank(file, model), default=None)
+    near = [file for file in mmprojs_among(files) if os.path.dirname(file) in ("", os.path.dirname(model))]
+    return max(near, key=lambda file: vision_rank(file, model), default=None)
 
 
-def tower_beside(model: Path) -> Path:
+def mmproj_beside(model: Path) -> Path:
     """Names the mmproj that is written beside a converted model."""
     return model.with_name(f"mmproj-{model.name.removesuffix('.gguf')}.gguf")
 

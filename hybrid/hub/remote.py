@@ -14,8 +14,8 @@ from hybrid.hub import download, names, store
 from hybrid.hub.catalog import available_locally
 from hybrid.hub.download import Remote
 from hybrid.hub.heads import head_near
+from hybrid.hub.mmproj import can_see, find_mmproj
 from hybrid.hub.names import Name
-from hybrid.hub.towers import can_see, find_tower
 from hybrid.modelfile.config import HYBRIDS, is_head_file
 from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
 from hybrid.modelfile.pre_tokenizers import pre_tokenizer_name
@@ -127,8 +127,8 @@ def fetch_companions(model: Path, images: bool) -> None:
     """Downloads what a GGUF model lacks and its repository has: an MTP head, and with `images` an mmproj."""
     if model.is_dir():
         return
-    if images and lacks_tower(model):
-        fetch_companion(model, "vision tower", names.choose_tower)
+    if images and lacks_vision(model):
+        fetch_companion(model, "vision encoder", names.choose_mmproj)
     if lacks_head(model):
         fetch_companion(model, "MTP draft head", names.choose_head)
 
@@ -145,10 +145,10 @@ def fetch_companion(model: Path, what: str, choose: Callable[[str, Collection[st
         log.warning("the %s was not downloaded, and `hybrid pull` tries again: %s", what, error)
 
 
-def lacks_tower(model: Path) -> bool:
+def lacks_vision(model: Path) -> bool:
     with suppress(HybridError):  # loading reports a damaged model
         file = read_model(model)
-        return can_see(file) and not find_tower(file, Settings())
+        return can_see(file) and not find_mmproj(file, Settings())
     return False
 
 
@@ -169,7 +169,7 @@ def fetch_headers(name: Name, offline: bool, folder: Path, images: bool, head: b
             return folder
         first = next(iter(files))
         for wanted, choose in (
-            (images and lacks_tower(folder / first), names.choose_tower),
+            (images and lacks_vision(folder / first), names.choose_mmproj),
             (head and lacks_head(folder / first), names.choose_head),
         ):
             if wanted and (companion := choose(first, download.list_files(repo))):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
-from hybrid.hub.names import Name, choose, is_plain, pinned, safetensors_files, tower_beside
+from hybrid.hub.names import Name, choose, is_plain, mmproj_beside, pinned, safetensors_files
 
 log = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ def has_vision_config(folder: Path) -> bool:
 def converted(folder: Path, source: str, images: bool = False) -> Path:
     """Returns a safetensors model's GGUF file, converting it again only if one of its files has changed.
 
-    With `images`, its vision tower is converted too, also beside an earlier conversion that has none.
+    With `images`, its vision encoder is converted too, also beside an earlier conversion that has none.
     """
     out = conversion_folder(source) / f"{Path(source).name}.gguf"
     inputs = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
@@ -173,16 +173,16 @@ def converted(folder: Path, source: str, images: bool = False) -> Path:
             if not is_current():
                 for leftover in out.parent.glob(".*.partial"):
                     leftover.unlink()
-                tower_beside(out).unlink(missing_ok=True)
+                mmproj_beside(out).unlink(missing_ok=True)
                 convert(folder, out, name=out.stem)
                 record.write_bytes(expected)
-    if images and not tower_beside(out).exists() and has_vision_config(folder):
-        from hybrid.convert import convert_tower
+    if images and not mmproj_beside(out).exists() and has_vision_config(folder):
+        from hybrid.convert import convert_mmproj
 
         try:
             with locked(out.parent):
-                if not tower_beside(out).exists():
-                    convert_tower(folder, tower_beside(out), name=out.stem)
+                if not mmproj_beside(out).exists():
+                    convert_mmproj(folder, mmproj_beside(out), name=out.stem)
         except HybridError as error:  # a full or read-only store still serves text
-            log.warning("the model's vision tower is left out: %s", error)
+            log.warning("the model's vision encoder is left out: %s", error)
     return out

@@ -12,8 +12,8 @@ from hybrid.display import progress
 from hybrid.errors import RequestError, UsageError
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import load_weights
+from hybrid.models.network import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner
-from hybrid.runtime.model import VERIFY_ROWS
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 from hybrid.text.tokenizer import Tokenizer

@@ -17,7 +17,7 @@ from hybrid.kernels.cpu import CpuBackend
 from hybrid.kernels.cpu.program import Program
 from hybrid.kernels.pages import allocate
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
+from hybrid.runtime import memory
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
@@ -46,8 +46,8 @@ def token_cost(weights: Weights, depth: int, settings: Settings | None = None) -
     for name, tensor in weights.tensors.items():
         if name.startswith("blk.") and not name.startswith(f"blk.{c.layers}."):
             macs += math.prod(tensor.shape) * (c.top_k / c.experts if name.endswith("_exps") else 1)
-    kv = depth * footprint.kv_bytes_per_token(c, replace(settings or Settings(), draft="off"))
-    return Work(macs, footprint.weights_per_token(weights) + footprint.state_bytes(c) + kv)
+    kv = depth * memory.kv_bytes_per_token(c, replace(settings or Settings(), draft="off"))
+    return Work(macs, memory.weights_per_token(weights) + memory.state_bytes(c) + kv)
 
 
 def limits(weights: Weights, settings: Settings) -> Limits:

@@ -12,7 +12,7 @@ from hybrid.modelfile.strings import Strings
 from hybrid.modelfile.yarn import Yarn, read_yarn
 
 HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
-SEEING = ("qwen35", "qwen35moe")  # the architectures that can have a vision tower
+SEEING = ("qwen35", "qwen35moe")  # the architectures that can have a vision encoder
 ARCHITECTURES = (*HYBRIDS, "qwen3", "llama")
 POOLINGS = {0: None, 1: "mean", 3: "last"}  # by `pooling_type`; 2 is the first token, and 4 a reranker
 # Far above any published model. The kernels rely on these bounds.

@@ -11,8 +11,8 @@ import numpy as np
 from hybrid.display import format_bytes
 from hybrid.errors import ModelError
 from hybrid.modelfile.header import ModelFile, printable
+from hybrid.modelfile.mmproj import VisionWeights, has_vision, read_mmproj
 from hybrid.modelfile.strings import Strings
-from hybrid.modelfile.tower import TowerWeights, has_tower, read_tower
 from hybrid.modelfile.weights import read_weights
 
 MAX_LISTED = 128
@@ -27,16 +27,16 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def describe(file: ModelFile, tower: TowerWeights | None = None) -> dict[str, Any]:
+def describe(file: ModelFile, vision: VisionWeights | None = None) -> dict[str, Any]:
     """Collects a model's facts. If it cannot be run, `config` is None and `problem` says why."""
     try:
         config = read_weights(file).config
         facts, problem = asdict(config) | {"layers": config.layers}, None
     except ModelError as error:
         facts, problem = None, str(error).removeprefix(f"{file.paths[0]}: ")
-    if not tower and has_tower(file):  # an mmproj, given by itself
+    if not vision and has_vision(file):  # an mmproj, given by itself
         with suppress(ModelError):
-            tower = read_tower(file)
+            vision = read_mmproj(file)
     sizes: Counter[str] = Counter()
     for tensor in file.tensors.values():
         sizes[tensor.type.name] += tensor.data.nbytes
@@ -53,18 +53,18 @@ def describe(file: ModelFile, tower: TowerWeights | None = None) -> dict[str, An
         "supported": problem is None,
         "problem": problem,
         "config": facts,
-        "vision": tower_facts(tower) if tower else None,
+        "vision": vision_facts(vision) if vision else None,
         "metadata": {key: plain(value) for key, value in file.metadata.items()},
         "tensors": [{"name": t.name, "type": t.type.name, "shape": t.shape} for t in file.tensors.values()],
     }
 
 
-def tower_facts(tower: TowerWeights) -> dict[str, Any]:
-    facts = {"path": str(tower.file.paths[0]), "type": tower.tensors["mm.0"].type.name}
-    return facts | {"parameters": tower.parameters, "size_bytes": tower.size, **asdict(tower.config)}
+def vision_facts(vision: VisionWeights) -> dict[str, Any]:
+    facts = {"path": str(vision.file.paths[0]), "type": vision.tensors["mm.0"].type.name}
+    return facts | {"parameters": vision.parameters, "size_bytes": vision.size, **asdict(vision.config)}
 
 
-def tower_row(t: dict[str, Any]) -> str:
+def vision_row(t: dict[str, Any]) -> str:
     return (
         f"{t['blocks']} blocks of {t['width']}, {t['parameters'] / 1e6:.1f} M parameters, "
         f"{t['type']} {format_bytes(t['size_bytes'])}, from {t['path']}"
@@ -103,7 +103,7 @@ def report(found: dict[str, Any], tensors: bool = False) -> str:
         "weights": f"{format_bytes(found['size_bytes'])} in {found['tensor_count']} tensors",
         "types": ", ".join(f"{kind} {format_bytes(each['bytes'])}" for kind, each in types) or "none",
         **(shape_rows(found["config"]) if found["config"] else {"cannot run": found["problem"]}),
-        "vision": tower_row(found["vision"]) if found["vision"] else "none",
+        "vision": vision_row(found["vision"]) if found["vision"] else "none",
         "template": "in the file" if "tokenizer.chat_template" in found["metadata"] else "none",
     }
     lines = [f"{name:<14}{row}" for name, row in rows.items()]

@@ -16,7 +16,7 @@ MERGED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
-# Ollama's files bundle the vision tower, and keep a draft head under its names in transformers.
+# Ollama's files bundle the vision encoder, and keep a draft head under its names in transformers.
 BUNDLED = ("v.", "mm.", "mtp.")
 MTP = {
     "mtp.fc": "nextn.eh_proj",

@@ -1,4 +1,4 @@
-"""Finds out whether to try a card, and opens a back end that runs on the host."""
+"""Finds out whether to try a GPU, and opens a back end that runs on the host."""
 
 import ctypes
 import logging
@@ -15,7 +15,7 @@ from hybrid.kernels.cpu.storage import packed_size
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime import footprint
+from hybrid.runtime import memory
 from hybrid.settings import Settings
 from hybrid.validate import flag
 
@@ -26,7 +26,7 @@ PACKED_SHARE = 0.85
 CUDA_STUB_LIBRARY, CUDA_NO_DEVICE = 34, 100
 
 
-def card_present() -> bool:
+def gpu_present() -> bool:
     """Asks the NVIDIA driver, which honours CUDA_VISIBLE_DEVICES. Importing torch would take seconds."""
     try:
         driver = ctypes.CDLL(host.CUDA_DRIVER)
@@ -35,16 +35,16 @@ def card_present() -> bool:
     return driver.cuInit(0) not in (CUDA_STUB_LIBRARY, CUDA_NO_DEVICE)
 
 
-def insists_on_card(settings: Settings) -> bool:
+def insists_on_gpu(settings: Settings) -> bool:
     return bool(settings.gpu) or settings.backend == "cuda"
 
 
-def allows_card(settings: Settings) -> bool:
+def allows_gpu(settings: Settings) -> bool:
     return settings.gpu is not False and settings.backend in ("auto", "cuda") and settings.gpu_layers != 0
 
 
-def wants_card(settings: Settings) -> bool:
-    return insists_on_card(settings) or (allows_card(settings) and card_present())
+def wants_gpu(settings: Settings) -> bool:
+    return insists_on_gpu(settings) or (allows_gpu(settings) and gpu_present())
 
 
 def warn_of_gpu_settings(settings: Settings) -> None:
@@ -58,7 +58,7 @@ def open_host_part(
 ) -> Backend:
     """Opens a back end for the host's tensors, if they fit beside those that it has `held` already."""
     wanted = set(filter(on_host, weights.tensors)).difference(*held)
-    footprint.check_fit(weights, wanted.__contains__)
+    memory.check_fit(weights, wanted.__contains__)
     part = replace(weights, tensors={name: weights.tensors[name] for name in wanted})
     return open_host_backend(part, settings)
 

@@ -1,4 +1,4 @@
-"""Moves sequences between the GPU and the CPU: as they outgrow the card, and when it fails under them."""
+"""Moves sequences between the GPU and the CPU: as they outgrow the GPU, and when it fails under them."""
 
 import contextlib
 import logging
@@ -14,9 +14,9 @@ from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime.devices import insists_on_card, open_host_part, wants_card, warn_of_gpu_settings
-from hybrid.runtime.model import Matrices
-from hybrid.runtime.placement import Needs, Placement, first_context, next_context
+from hybrid.models.network import Matrices
+from hybrid.runtime.devices import insists_on_gpu, open_host_part, wants_gpu, warn_of_gpu_settings
+from hybrid.runtime.offload import Needs, Placement, first_context, next_context
 from hybrid.runtime.runner import Ids, Output, Result, Runner, sound
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
@@ -86,22 +86,22 @@ class FallbackRunner:
         settings: Settings,
         mtp: bool = False,
         replay: bool = True,
-        tower_bytes: int = 0,
+        vision_bytes: int = 0,
     ) -> None:
-        """`tower_bytes` is the room that a vision tower needs, if it is to run on the card."""
+        """`vision_bytes` is the room that a vision encoder needs, if it is to run on the GPU."""
         self.config, self.kv_type, self.mtp = weights.config, settings.kv_type, mtp
         self.fallback_reason: str | None = None  # why it is on the CPU, while it is
         self.fallbacks = 0
         self.backend, self.placement = NoBackend(), Placement.on_host(self.config)
         self._weights, self._settings, self._replay = weights, settings, replay
-        self._needs = Needs(first_context(self.config, settings), mtp, tower_bytes)
+        self._needs = Needs(first_context(self.config, settings), mtp, vision_bytes)
         self._runner: Runner | None = None
         self._gpu: GpuModel | None = None
         self._held: Matrices = {}  # the host's part of the last model, until the next has taken it over
         self._verified: Mapping[int, Ids] = {}
         self._wait, self._retry_at = FIRST_RETRY, 0.0
 
-        if wants_card(settings):
+        if wants_gpu(settings):
             if settings.cpu_experts and not self.config.experts:
                 log.warning("--cpu-experts has no effect: this model has no experts")
             try:
@@ -110,7 +110,7 @@ class FallbackRunner:
             except UsageError:
                 raise
             except Exception as error:
-                if insists_on_card(settings):
+                if insists_on_gpu(settings):
                     raise BackendError(f"the GPU cannot be used: {describe(error)}") from error
                 self._leave_gpu(f"at load: {describe(error)}")
         else:
@@ -138,12 +138,12 @@ class FallbackRunner:
     def tokens(self) -> list[int]:
         return self.held(0)
 
-    def sequence_at(self, place: int) -> Sequence:
-        return self._current().sequence_at(place)
+    def sequence_at(self, slot: int) -> Sequence:
+        return self._current().sequence_at(slot)
 
-    def held(self, place: int) -> list[int]:
+    def held(self, slot: int) -> list[int]:
         runner = self._runner
-        return runner.held(place) if runner else []
+        return runner.held(slot) if runner else []
 
     def attempt(self, stage: str, work: Callable[[], T]) -> T:
         """Does other work on the back end. If the GPU fails, a runner without `replay` raises `StateLost`."""
@@ -156,55 +156,55 @@ class FallbackRunner:
 
         prefills = output != "all" and any(len(chunk) > 1 for chunk in chunks.values())
         results = self._call("in prefill" if prefills else "in decoding", run, length=self._after(chunks))
-        self._verified = {place: chunk[:] for place, chunk in chunks.items()} if output == "all" else {}
+        self._verified = {slot: chunk[:] for slot, chunk in chunks.items()} if output == "all" else {}
         return results
 
     def keep(self, counts: Mapping[int, int]) -> None:
         def again(runner: Runner) -> None:
-            for place, count in counts.items():
-                runner.extend(self._verified[place][:count], place)
+            for slot, count in counts.items():
+                runner.extend(self._verified[slot][:count], slot)
 
         self._call("in decoding", lambda runner: runner.keep(counts), again)
 
-    def advance(self, tokens: Ids, place: int = 0) -> None:
+    def advance(self, tokens: Ids, slot: int = 0) -> None:
         self._call(
-            "in prefill", lambda runner: runner.advance(tokens, place), length=self._after({place: tokens})
+            "in prefill", lambda runner: runner.advance(tokens, slot), length=self._after({slot: tokens})
         )
 
-    def extend(self, tokens: Ids, place: int = 0) -> Floats:
+    def extend(self, tokens: Ids, slot: int = 0) -> Floats:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
         return self._call(
-            stage, lambda runner: runner.extend(tokens, place), length=self._after({place: tokens})
+            stage, lambda runner: runner.extend(tokens, slot), length=self._after({slot: tokens})
         )
 
-    def verify(self, tokens: Ids, place: int = 0) -> Floats:
-        return sound(*self.forward({place: tokens}, "all"))
+    def verify(self, tokens: Ids, slot: int = 0) -> Floats:
+        return sound(*self.forward({slot: tokens}, "all"))
 
-    def commit(self, count: int, place: int = 0) -> None:
-        self.keep({place: count})
+    def commit(self, count: int, slot: int = 0) -> None:
+        self.keep({slot: count})
 
-    def propose(self, token: int, count: int, place: int = 0) -> list[int]:
-        return self._call("in drafting", lambda runner: runner.propose(token, count, place))
+    def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
+        return self._call("in drafting", lambda runner: runner.propose(token, count, slot))
 
-    def snapshot(self, place: int = 0) -> Snapshot:
-        return self._call("on taking a checkpoint", lambda runner: runner.snapshot(place))
+    def snapshot(self, slot: int = 0) -> Snapshot:
+        return self._call("on taking a checkpoint", lambda runner: runner.snapshot(slot))
 
-    def restore(self, snapshot: Snapshot, place: int = 0) -> None:
+    def restore(self, snapshot: Snapshot, slot: int = 0) -> None:
         self.make_room(len(snapshot.tokens))
         stage = "on restoring a checkpoint"
-        self._call(stage, lambda runner: runner.restore(snapshot, place), needs_state=False)
+        self._call(stage, lambda runner: runner.restore(snapshot, slot), needs_state=False)
 
-    def reset(self, place: int = 0) -> None:
+    def reset(self, slot: int = 0) -> None:
         if self._runner:
-            self._runner.reset(place)
+            self._runner.reset(slot)
 
-    def free(self, place: int) -> None:
-        """Frees a sequence on the host. A card's placement has set its memory aside for good."""
+    def free(self, slot: int) -> None:
+        """Frees a sequence on the host. A GPU's placement has set its memory aside for good."""
         if self._runner and not self._gpu:
-            self._runner.free(place)
+            self._runner.free(slot)
 
     def make_room(self, tokens: int) -> None:
-        """Readies the card for a sequence of this length, in one move. A failure may empty the states."""
+        """Readies the GPU for a sequence of this length, in one move. A failure may empty the states."""
         if self._gpu:
             self._call("on making room", lambda runner: None, needs_state=False, length=tokens)
 
@@ -219,8 +219,8 @@ class FallbackRunner:
             context = max(self._needs.context, next_context(self.config, self._settings, longest))
             held = host.model.matrices if host else self._held
             gpu = open_gpu(self._weights, self._settings, replace(self._needs, context=context), held)
-            for place in filter(self.held, self.sequences):
-                gpu.runner.restore(self.snapshot(place), place)
+            for slot in filter(self.held, self.sequences):
+                gpu.runner.restore(self.snapshot(slot), slot)
         except Exception as error:
             if gpu:
                 gpu.runner.close()
@@ -249,7 +249,7 @@ class FallbackRunner:
 
     def _after(self, chunks: Mapping[int, Ids]) -> int:
         """Returns the length of the longest sequence, once the chunks have been added."""
-        return max(len(self.held(place)) + len(chunk) for place, chunk in chunks.items())
+        return max(len(self.held(slot)) + len(chunk) for slot, chunk in chunks.items())
 
     def _call(
         self,
@@ -266,7 +266,7 @@ class FallbackRunner:
         runner, gpu = self._current(), self._gpu
         if gpu is None:
             return step(runner)
-        before = [(place, runner.held(place), len(runner.held(place))) for place in runner.sequences]
+        before = [(slot, runner.held(slot), len(runner.held(slot))) for slot in runner.sequences]
         try:
             if length > self.placement.gpu_context:
                 self._grow(gpu, length)
@@ -276,25 +276,25 @@ class FallbackRunner:
         except Exception as error:
             if isinstance(error, ValueError) and all(runner.held(at) is held for at, held, _ in before):
                 raise  # refused before any work
-            if self._gpu is None:  # it has left the card already
+            if self._gpu is None:  # it has left the GPU already
                 raise
             self._leave_gpu(f"{stage}: {describe(error)}")
         runner = self._current()
         if needs_state and not self._replay:
             raise StateLost
-        for place, held, count in before if needs_state else ():
+        for slot, held, count in before if needs_state else ():
             if count:
-                runner.extend(held[:count], place)
+                runner.extend(held[:count], slot)
         return (again or step)(runner)
 
     def _grow(self, gpu: "GpuModel", tokens: int) -> None:
-        """Makes room on the card for a longer sequence, moving weights to the CPU if it must."""
+        """Makes room on the GPU for a longer sequence, moving weights to the CPU if it must."""
         context = next_context(self.config, self._settings, tokens)
         if gpu.extend_context(context):
             self.placement = gpu.placement
             return
         log.warning("making room on the GPU for %d tokens: more of the model moves to the CPU", context)
-        snapshots = {place: gpu.runner.snapshot(place) for place in filter(self.held, self.sequences)}
+        snapshots = {slot: gpu.runner.snapshot(slot) for slot in filter(self.held, self.sequences)}
         self._close_gpu()
         try:
             needs = replace(self._needs, context=context)
@@ -302,8 +302,8 @@ class FallbackRunner:
         except Exception as error:
             self._leave_gpu(f"on making room: {describe(error)}")
         while snapshots:
-            place, snapshot = snapshots.popitem()
-            self._current().restore(snapshot, place)
+            slot, snapshot = snapshots.popitem()
+            self._current().restore(snapshot, slot)
 
     def _use_gpu(self, gpu: "GpuModel") -> None:
         self._runner, self._gpu, self._held = gpu.runner, gpu, {}
@@ -312,16 +312,16 @@ class FallbackRunner:
         log.log(logging.INFO if whole else logging.WARNING, "%s", gpu.placement)
 
     def _close_gpu(self) -> None:
-        """Frees the card, and keeps the matrices that the host holds."""
+        """Frees the GPU, and keeps the matrices that the host holds."""
         gpu, self._gpu, self._runner = self._gpu, None, None
         if gpu:
             matrices = gpu.runner.model.matrices
             self._held = {names: matrices[names] for names in matrices if gpu.placement.on_cpu(names[0])}
-            with contextlib.suppress(Exception):  # a lost card may refuse even this
+            with contextlib.suppress(Exception):  # a lost GPU may refuse even this
                 gpu.runner.close()
 
     def _leave_gpu(self, reason: str) -> None:
-        """Gives up the card. The attributes change first, so that `/health` shows it during the move."""
+        """Gives up the GPU. The attributes change first, so that `/health` shows it during the move."""
         self.backend, self.placement = NoBackend(), Placement.on_host(self.config)
         self.fallback_reason = f"the GPU failed {reason}"
         self.fallbacks += 1

@@ -1,4 +1,4 @@
-"""Checks a card's kernels against the CPU's at start-up, before any reply depends on them."""
+"""Checks a GPU's kernels against the CPU's at start-up, before any reply depends on them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Backend, Buffer, Delta, Memory, Program, Span, Step, text_positions
 from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.modelfile.weights import Weights
+from hybrid.models.network import delta_in_width
 from hybrid.runtime.devices import open_host_backend
-from hybrid.runtime.model import delta_in_width
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 

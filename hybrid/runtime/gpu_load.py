@@ -1,4 +1,4 @@
-"""Loads a model onto the card, whole or split with the host, and makes room there as its context grows."""
+"""Loads a model onto the GPU, whole or split with the host, and makes room there as its context grows."""
 
 import contextlib
 import logging
@@ -9,14 +9,14 @@ from hybrid.errors import BackendError
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import Device, open_device
 from hybrid.kernels.ops import Backend
-from hybrid.kernels.split import CardBackend, SplitBackend
+from hybrid.kernels.split import DeviceBackend, SplitBackend
 from hybrid.modelfile.config import Config
 from hybrid.modelfile.weights import Weights
+from hybrid.models.network import Matrices
 from hybrid.runtime import gpu_check
 from hybrid.runtime.devices import open_host_part
 from hybrid.runtime.layout import first_state, kv_index
-from hybrid.runtime.model import Matrices
-from hybrid.runtime.placement import DRIVER_BYTES, OVERHEAD, Needs, Placement, place, reserved_positions
+from hybrid.runtime.offload import DRIVER_BYTES, OVERHEAD, Needs, Placement, place, reserved_positions
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 
@@ -34,13 +34,13 @@ def room_at_hand(settings: Settings) -> float:
         return room_on(device, settings)
 
 
-def split_backend(card: CardBackend, host: Backend, c: Config, p: Placement) -> SplitBackend:
+def split_backend(gpu: DeviceBackend, host: Backend, c: Config, p: Placement) -> SplitBackend:
     states, kvs = first_state(c, p.cpu_layers), kv_index(c, p.cpu_layers)
-    return SplitBackend(card, host, p.on_card, states, kvs, cut=str(p.cut))
+    return SplitBackend(gpu, host, p.on_gpu, states, kvs, cut=str(p.cut))
 
 
 class GpuModel:
-    """A runner on the card, with its placement. If loading fails, nothing stays on the card."""
+    """A runner on the GPU, with its placement. If loading fails, nothing stays on the GPU."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class GpuModel:
         return 0 if free is None else free + self.device.taken
 
     def _reserve(self, placement: Placement) -> None:
-        """Takes the card's KV memory now, so that nothing else can take it in mid-reply."""
+        """Takes the GPU's KV memory now, so that nothing else can take it in mid-reply."""
         first = kv_index(self._weights.config, placement.cpu_layers)
         for index in range(self._settings.parallel):
             for kv in self.runner.sequence_at(index).memory.kvs[first:]:
@@ -99,8 +99,8 @@ class GpuModel:
         self.placement = placement
 
     def _backend(self, kept: Matrices) -> Backend:
-        c, p, card = self._weights.config, self.placement, GpuBackend(self.device)
-        if p.gpu_tower and all(map(p.on_card, self._weights.tensors)):
-            return card
+        c, p, gpu = self._weights.config, self.placement, GpuBackend(self.device)
+        if p.gpu_tower and all(map(p.on_gpu, self._weights.tensors)):
+            return gpu
         host = open_host_part(self._weights, self._settings, p.on_cpu, kept)
-        return split_backend(card, host, c, p)
+        return split_backend(gpu, host, c, p)

@@ -1,4 +1,4 @@
-"""Defines the rows of a prompt that hold a picture, which a runner takes in place of token ids."""
+"""Defines the rows of a prompt that hold an image, which a runner takes in place of token ids."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from hybrid.runtime.snapshot import Tokens
 
 
 @dataclass(frozen=True, eq=False)
-class PictureRows(Sequence[int]):
-    """Consecutive rows, some of them a picture's. As a sequence, it is their keys: see `Sequence.keys`."""
+class ImageRows(Sequence[int]):
+    """Consecutive rows, some of them an image's. As a sequence, it is their keys: see `Sequence.keys`."""
 
     keys: list[int]
-    ids: Tokens  # EMBEDDED where the tower gives the row
+    ids: Tokens  # EMBEDDED where the vision encoder gives the row
     positions: NDArray[np.int32]  # [rows, 3]: time, row and column
     embeddings: Floats  # [EMBEDDED rows, hidden]
 
@@ -30,10 +30,10 @@ class PictureRows(Sequence[int]):
     @overload
     def __getitem__(self, at: int) -> int: ...
     @overload
-    def __getitem__(self, at: slice) -> "PictureRows": ...
+    def __getitem__(self, at: slice) -> "ImageRows": ...
     def __getitem__(self, at: int | slice) -> "int | PictureRows":
         if not isinstance(at, slice):
             return self.keys[at]
         embedded = self.ids == EMBEDDED
         chosen = (embedded.cumsum() - 1)[at][embedded[at]]
-        return PictureRows(self.keys[at], self.ids[at], self.positions[at], self.embeddings[chosen])
+        return ImageRows(self.keys[at], self.ids[at], self.positions[at], self.embeddings[chosen])

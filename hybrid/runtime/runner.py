@@ -17,13 +17,13 @@ from hybrid.errors import InferenceError
 from hybrid.kernels.ops import Backend, Program, Step, join_steps
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.weights import Weights
-from hybrid.runtime.model import VERIFY_ROWS, Matrices, Model
-from hybrid.runtime.rows import PictureRows
+from hybrid.models.draft_vocab import WINDOW
+from hybrid.models.network import VERIFY_ROWS, Matrices, Model
+from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.sequence import Sequence
-from hybrid.runtime.short_vocabulary import WINDOW
 from hybrid.runtime.snapshot import Snapshot
 
-Ids = abc.Sequence[int]  # token ids, or `PictureRows`
+Ids = abc.Sequence[int]  # token ids, or `ImageRows`
 # What a forward pass gives for a chunk: nothing, its last row's logits, all rows' logits, or hidden states to
 # pool. With "all" the state stays as it is, until `keep` or `commit`.
 Output = Literal["none", "last", "all", "hidden"]
@@ -80,14 +80,14 @@ class Runner:
     def tokens(self) -> list[int]:
         return self.held(0)
 
-    def sequence_at(self, place: int) -> Sequence:
-        if place not in self.sequences:
-            self.sequences[place] = Sequence(self.config, self.backend, self.kv_type, self.mtp, self.lock)
-        return self.sequences[place]
+    def sequence_at(self, slot: int) -> Sequence:
+        if slot not in self.sequences:
+            self.sequences[slot] = Sequence(self.config, self.backend, self.kv_type, self.mtp, self.lock)
+        return self.sequences[slot]
 
-    def held(self, place: int) -> list[int]:
+    def held(self, slot: int) -> list[int]:
         """Returns the keys of the rows that a place's state has taken in."""
-        sequence = self.sequences.get(place)
+        sequence = self.sequences.get(slot)
         return sequence.tokens if sequence else []
 
     def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
@@ -96,15 +96,15 @@ class Runner:
             raise ValueError(f"cannot verify {rows} tokens at once, only {VERIFY_ROWS}")
         self._check(chunks.values())
         # KV is reserved before the guard, so that a lack of memory for it loses no state.
-        step = join_steps([self.sequence_at(place).step(chunk) for place, chunk in chunks.items()])
+        step = join_steps([self.sequence_at(slot).step(chunk) for slot, chunk in chunks.items()])
         programs, model = self.programs, self.model
         with self._reset_on_failure(chunks):
             {"last": programs.extend, "all": programs.verify}.get(output, programs.advance).run(step)
             if output == "all":
-                self._verified, self._step = {place: chunk[:] for place, chunk in chunks.items()}, step
+                self._verified, self._step = {slot: chunk[:] for slot, chunk in chunks.items()}, step
             else:
-                for place, chunk in chunks.items():
-                    self.sequences[place].append(chunk)
+                for slot, chunk in chunks.items():
+                    self.sequences[slot].append(chunk)
             if output == "none":
                 return [np.empty((0, 0), np.float32)] * len(chunks)
             every_row = output == "all" or (output == "hidden" and model.pools_rows)
@@ -112,51 +112,51 @@ class Runner:
             buffer = model.hidden if output == "hidden" else model.logits
             values = self.backend.read(buffer[: parts[-1].stop])
         return [
-            self._finite(values[part.start : part.stop], place)
-            for place, part in zip(chunks, parts, strict=True)
+            self._finite(values[part.start : part.stop], slot)
+            for slot, part in zip(chunks, parts, strict=True)
         ]
 
     def keep(self, counts: Mapping[int, int]) -> None:
         """Advances places' states over so many of their last verified rows. Those rows' logits stay valid."""
         verified, step = self._verified, self._step
-        for place, count in counts.items():
-            if not 0 < count <= (most := len(verified.get(place, ()))):
+        for slot, count in counts.items():
+            if not 0 < count <= (most := len(verified.get(slot, ()))):
                 raise ValueError(f"cannot commit {count} of {most} verified tokens")
         assert step
         spans = tuple(
-            replace(span, rows=span.rows[: counts[place]])
-            for place, span in zip(verified, step.spans, strict=True)
-            if place in counts
+            replace(span, rows=span.rows[: counts[slot]])
+            for slot, span in zip(verified, step.spans, strict=True)
+            if slot in counts
         )
         rows, self._verified, self._step = spans[-1].rows.stop, {}, None
         with self._reset_on_failure(counts):
             self.programs.commit.run(Step(step.tokens[:rows], step.positions[:rows], spans))
-            for place, count in counts.items():
-                self.sequences[place].append(verified[place][:count])
+            for slot, count in counts.items():
+                self.sequences[slot].append(verified[slot][:count])
 
-    def advance(self, tokens: Ids, place: int = 0) -> None:
+    def advance(self, tokens: Ids, slot: int = 0) -> None:
         """Prefills any number of tokens without computing logits."""
-        self._prefill(tokens, place, "none")
+        self._prefill(tokens, slot, "none")
 
-    def extend(self, tokens: Ids, place: int = 0) -> Floats:
+    def extend(self, tokens: Ids, slot: int = 0) -> Floats:
         """Prefills any number of tokens, and returns the logits after the last, [vocab]."""
-        logits: Floats = self._prefill(tokens, place, "last")[0]
+        logits: Floats = self._prefill(tokens, slot, "last")[0]
         return logits
 
-    def verify(self, tokens: Ids, place: int = 0) -> Floats:
+    def verify(self, tokens: Ids, slot: int = 0) -> Floats:
         """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `commit`."""
-        return sound(*self.forward({place: tokens}, "all"))
+        return sound(*self.forward({slot: tokens}, "all"))
 
-    def commit(self, count: int, place: int = 0) -> None:
-        self.keep({place: count})
+    def commit(self, count: int, slot: int = 0) -> None:
+        self.keep({slot: count})
 
-    def propose(self, token: int, count: int, place: int = 0) -> list[int]:
+    def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
         """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""
-        block, draft, sequence = self.model.draft_head, [token], self.sequence_at(place)
+        block, draft, sequence = self.model.draft_head, [token], self.sequence_at(slot)
         if block is None:
             raise ValueError("this runner has no draft head")
         self._check([draft])
-        with self._reset_on_failure([place]):
+        with self._reset_on_failure([slot]):
             rows = block.head.rows_for([*(key for key in sequence.tokens[-WINDOW:] if key >= 0), token])
             self.programs.draft_begin.run(sequence.step(draft))
             for ahead in range(count):
@@ -165,64 +165,64 @@ class Runner:
                 draft.append(block.head.pick(rows, step))
         return draft[1:]
 
-    def snapshot(self, place: int = 0) -> Snapshot:
-        with self._reset_on_failure([place]):
-            return self.sequence_at(place).snapshot()
+    def snapshot(self, slot: int = 0) -> Snapshot:
+        with self._reset_on_failure([slot]):
+            return self.sequence_at(slot).snapshot()
 
-    def restore(self, snapshot: Snapshot, place: int = 0) -> None:
-        with self._reset_on_failure([place]):
-            self._forget_verified(place)
-            self.sequence_at(place).restore(snapshot)
+    def restore(self, snapshot: Snapshot, slot: int = 0) -> None:
+        with self._reset_on_failure([slot]):
+            self._forget_verified(slot)
+            self.sequence_at(slot).restore(snapshot)
 
-    def reset(self, place: int = 0) -> None:
-        self._forget_verified(place)
-        if sequence := self.sequences.get(place):
+    def reset(self, slot: int = 0) -> None:
+        self._forget_verified(slot)
+        if sequence := self.sequences.get(slot):
             sequence.reset()
 
-    def free(self, place: int) -> None:
+    def free(self, slot: int) -> None:
         """Lets go of a place's sequence, and so of its memory."""
         self._verified, self._step = {}, None
-        self.sequences.pop(place, None)
+        self.sequences.pop(slot, None)
 
     def close(self) -> None:
         with self.lock:  # another thread may be reading keys and values
             self.backend.close()
 
-    def _prefill(self, tokens: Ids, place: int, output: Output) -> Floats:
+    def _prefill(self, tokens: Ids, slot: int, output: Output) -> Floats:
         self._check([tokens])
         rows = self.backend.max_rows
         last = (len(tokens) - 1) // rows * rows
-        with self._reset_on_failure([place]):
+        with self._reset_on_failure([slot]):
             for at in range(0, last, rows):
-                self.forward({place: tokens[at : at + rows]}, "none")
-            return sound(*self.forward({place: tokens[last:]}, output))
+                self.forward({slot: tokens[at : at + rows]}, "none")
+            return sound(*self.forward({slot: tokens[last:]}, output))
 
     @contextmanager
-    def _reset_on_failure(self, places: Iterable[int]) -> Iterator[None]:
+    def _reset_on_failure(self, slots: Iterable[int]) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            for place in places:
-                self.reset(place)
+            for slot in slots:
+                self.reset(slot)
             raise
 
-    def _forget_verified(self, place: int) -> None:
-        if place in self._verified:
-            self._verified[place] = []
+    def _forget_verified(self, slot: int) -> None:
+        if slot in self._verified:
+            self._verified[slot] = []
 
     def _check(self, chunks: Iterable[Ids]) -> None:
         """Checks a call's tokens before any work. The work overwrites what a commit would replay."""
         for tokens in chunks:
-            is_text = not isinstance(tokens, PictureRows)
+            is_text = not isinstance(tokens, ImageRows)
             if len(tokens) == 0 or (is_text and min(tokens) < 0) or max(tokens) >= self.config.vocab:
                 raise ValueError(f"a step needs at least one token, each from 0 to {self.config.vocab - 1}")
         self._verified, self._step = {}, None
 
-    def _finite(self, values: Floats, place: int) -> Result:
+    def _finite(self, values: Floats, slot: int) -> Result:
         if np.isfinite(values).all():
             return values
-        position = len(self.held(place))
-        self.reset(place)
+        position = len(self.held(slot))
+        self.reset(slot)
         return InferenceError(
             f"the model gave logits that are not finite near position {position} on back end "
             f"{self.backend.name}; its weights may be damaged"

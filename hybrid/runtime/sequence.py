@@ -9,9 +9,9 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.kernels.ops import Backend, Span, Step, text_positions
 from hybrid.modelfile.config import Config
-from hybrid.runtime import slots
+from hybrid.runtime import kv_ranges
 from hybrid.runtime.layout import snapshot_layout
-from hybrid.runtime.rows import PictureRows
+from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
 
@@ -30,22 +30,22 @@ class Sequence:
         self.memory = backend.memory(layout.states, layout.kv_layers, c.kv_heads, c.head_size, kv_type)
         self.capacity = 0  # the KV slots that are reserved
         self.tokens: list[int] = []  # the keys of the rows that the state has taken in
-        self.lag = 0  # by how much the next rotary position is less than the number of tokens
+        self.mrope_offset = 0  # by how much the next rotary position is less than the number of tokens
         self._stale = False  # whether the states hold something from before a reset
-        self._left: list[slots.Run] = []  # what earlier prompts have left in the slots past the tokens
+        self._left: list[kv_ranges.Run] = []  # what earlier prompts have left in the slots past the tokens
         self.lock = lock or threading.RLock()
 
     def keys(self) -> Tokens:
         """Returns what identifies each row to the cache: the token id of text, or a negative number."""
         return np.array(self.tokens, np.int32)
 
-    def runs(self) -> list[slots.Run]:
+    def runs(self) -> list[kv_ranges.Run]:
         """Lists what the KV slots hold: this sequence's rows, then those left by earlier prompts."""
-        return [slots.Run(0, self.keys()), *self._left]
+        return [kv_ranges.Run(0, self.keys()), *self._left]
 
-    def missing(self, keys: Tokens, start: int = 0) -> list[slots.Range]:
+    def missing(self, keys: Tokens, start: int = 0) -> list[kv_ranges.Range]:
         """Lists the rows of a prompt, from `start` on, that are not in the KV slots."""
-        return slots.gaps(slots.holding(self.runs(), keys), start, len(keys))
+        return kv_ranges.gaps(kv_ranges.holding(self.runs(), keys), start, len(keys))
 
     def step(self, tokens: abc.Sequence[int], ahead: int = 0) -> Step:
         """Makes the step that continues this sequence, `ahead` tokens past its end, and reserves its KV."""
@@ -53,17 +53,19 @@ class Sequence:
         self._clear()
         self._claim(start, start + len(tokens))
         span = Span(self.memory, start, range(len(tokens)))
-        if isinstance(tokens, PictureRows):
+        if isinstance(tokens, ImageRows):
             return Step(
                 tokens.ids, tokens.positions, (span,), tokens.embeddings if len(tokens.embeddings) else None
             )
-        return Step(np.array(tokens, np.int32), text_positions(start - self.lag, len(tokens)), (span,))
+        return Step(
+            np.array(tokens, np.int32), text_positions(start - self.mrope_offset, len(tokens)), (span,)
+        )
 
     def append(self, tokens: abc.Sequence[int]) -> None:
         """Notes that the state has taken in these rows."""
         self.tokens += tokens
-        if isinstance(tokens, PictureRows):
-            self.lag = len(self.tokens) - 1 - int(tokens.positions[-1, 0])
+        if isinstance(tokens, ImageRows):
+            self.mrope_offset = len(self.tokens) - 1 - int(tokens.positions[-1, 0])
 
     def read(self, start: int, stop: int) -> Segment:
         """Copies the keys and values in these slots."""
@@ -78,13 +80,13 @@ class Sequence:
             self._claim(segment.start, segment.stop)
             for kv, rows in zip(self.memory.kvs, segment.layers, strict=True):
                 kv.write(segment.start, rows)
-            self._left.append(slots.Run(segment.start, keys[: segment.stop]))
+            self._left.append(kv_ranges.Run(segment.start, keys[: segment.stop]))
 
     def checkpoint(self) -> Snapshot:
         """Copies the states alone. The keys and values stay in their slots."""
         with self.lock:
             self._clear()
-            return Snapshot(self.keys(), self._backend.read_states(self.memory.states), (), self.lag)
+            return Snapshot(self.keys(), self._backend.read_states(self.memory.states), (), self.mrope_offset)
 
     def snapshot(self) -> Snapshot:
         """Copies the states, and the keys and values."""
@@ -103,13 +105,17 @@ class Sequence:
             for state, values in zip(self.memory.states, snapshot.states, strict=True):
                 state.write(values)
             self._claim(0, len(snapshot.tokens))
-            self.tokens, self.lag, self._stale = snapshot.tokens.tolist(), snapshot.lag, False
+            self.tokens, self.mrope_offset, self._stale = (
+                snapshot.tokens.tolist(),
+                snapshot.mrope_offset,
+                False,
+            )
 
     def reset(self) -> None:
         """Goes back to no tokens. The states are zeroed at their next use, and the rows stay until then."""
         with self.lock:
             self._left = [run for run in self.runs() if run.stop]
-            self.tokens, self.lag, self._stale = [], 0, True
+            self.tokens, self.mrope_offset, self._stale = [], 0, True
 
     def _claim(self, start: int, stop: int) -> None:
         """Reserves slots that are about to be written, and forgets what they held."""
@@ -117,7 +123,7 @@ class Sequence:
             for kv in self.memory.kvs:
                 kv.reserve(stop)
             self.capacity = max(self.capacity, stop)
-            self._left = slots.overwrite(self._left, start, stop)
+            self._left = kv_ranges.overwrite(self._left, start, stop)
 
     def _clear(self) -> None:
         if self._stale:

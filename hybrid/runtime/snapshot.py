@@ -31,7 +31,7 @@ class Snapshot:
     tokens: Tokens
     states: tuple[Floats, ...]  # each DeltaNet layer's conv and recurrent state, then a draft head's
     segments: tuple[Segment, ...]  # in order; rows that the sequence still holds may be left out
-    lag: int = 0  # see `Sequence.lag`
+    mrope_offset: int = 0  # see `Sequence.mrope_offset`
 
 
 def common_prefix(a: Tokens, b: Tokens) -> int:

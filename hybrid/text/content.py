@@ -1,4 +1,4 @@
-"""Turns a message's content, in the forms that clients send, into text, pictures and reasoning."""
+"""Turns a message's content, in the forms that clients send, into text, images and reasoning."""
 
 import json
 import re
@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.errors import RequestError
-from hybrid.text.attachments import Attachments, PictureCountError, VisionSupport, is_picture
+from hybrid.text.attachments import Attachments, ImageCountError, VisionSupport, is_image
 from hybrid.text.schema import as_list
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
 REASONING_KEYS = ("text", "reasoning", "thinking", "content", "summary")
-PICTURE_PARTS = ("image", "image_url", "input_image")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 MEDIA = re.compile("image|audio|video|file|document")
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -32,7 +32,7 @@ class Content:
 
 @dataclass(frozen=True)
 class MessageContext:
-    """Says where a message's pictures go, and how new the message is."""
+    """Says where a message's images go, and how new the message is."""
 
     attachments: Attachments
     awaits_reply: bool = False  # it is the user's newest message
@@ -54,8 +54,8 @@ def read_content(
         kind = part_type(part)
         if kind in REASONING_PARTS:
             (found.thoughts if role == "assistant" else found.texts).extend(reasoning_texts(part))
-        elif kind in PICTURE_PARTS and not vision.refusal and role != "assistant":
-            found.texts.append(picture_mark(part, f"{where}.{place}", role, context, found.left_out))
+        elif kind in IMAGE_PARTS and not vision.refusal and role != "assistant":
+            found.texts.append(image_mark(part, f"{where}.{place}", role, context, found.left_out))
         elif kind and kind not in TEXT_PARTS:
             found.texts.append(stand_in(kind, f"{where}.{place}", role, context))
             found.left_out.append(kind)
@@ -66,14 +66,14 @@ def read_content(
     return found
 
 
-def picture_mark(part: Any, where: str, role: str, context: MessageContext, left_out: list[str]) -> str:
-    """Returns a picture's mark. A bad one is refused in a new message, and is a note in an old one."""
+def image_mark(part: Any, where: str, role: str, context: MessageContext, left_out: list[str]) -> str:
+    """Returns an image's mark. A bad one is refused in a new message, and is a note in an old one."""
     if role == "system":
-        raise RequestError(f"{where} is a picture, which a system message cannot hold", "messages")
+        raise RequestError(f"{where} is an image, which a system message cannot hold", "messages")
     try:
         return context.attachments.add(part, where)
     except RequestError as error:
-        if context.awaits_reply or context.is_new_result or isinstance(error, PictureCountError):
+        if context.awaits_reply or context.is_new_result or isinstance(error, ImageCountError):
             raise
         left_out.append(str(error))
         return "\n[Image left out: it could not be read.]\n"
@@ -86,11 +86,11 @@ def stand_in(kind: str, where: str, role: str, context: MessageContext) -> str:
     one of those would end the conversation.
     """
     refusal = context.attachments.vision.refusal
-    takes = "text only" if refusal else "text and pictures only"
+    takes = "text only" if refusal else "text and images only"
     if context.awaits_reply:
-        reason = f"no images, since {refusal}" if kind in PICTURE_PARTS else "no audio, video or files"
+        reason = f"no images, since {refusal}" if kind in IMAGE_PARTS else "no audio, video or files"
         raise RequestError(f"{where} is {kind}, but this model takes {takes}: {reason}", "messages")
-    if kind in PICTURE_PARTS and not refusal:  # in the assistant's own turn
+    if kind in IMAGE_PARTS and not refusal:  # in the assistant's own turn
         return "\n[Image left out.]\n"
     if media := MEDIA.search(kind):
         return f"\n[{media[0].capitalize()} left out: this model takes {takes}.]\n"
@@ -101,7 +101,7 @@ def stand_in(kind: str, where: str, role: str, context: MessageContext) -> str:
 def part_type(part: Any) -> str | None:
     """Returns a part's type, which some clients give only as a key. None if it is not a part."""
     if not isinstance(part, Mapping):
-        return "text" if isinstance(part, str) else "image" if is_picture(part) else None
+        return "text" if isinstance(part, str) else "image" if is_image(part) else None
     if isinstance(kind := part.get("type"), str) and kind:
         return whole_characters(kind[:60])
     return next((key for key in (*TEXT_PARTS, "image", "image_url", "audio", "video") if key in part), None)
@@ -121,7 +121,7 @@ def is_data(result: Any) -> bool:
 
 
 def without_media(value: Any) -> Any:
-    """Copies messages for a log, leaving only the type of each picture, sound or file."""
+    """Copies messages for a log, leaving only the type of each image, sound or file."""
     if isinstance(value, list | tuple):
         return [without_media(item) for item in value]
     if not isinstance(value, Mapping):

@@ -63,7 +63,9 @@ class Advice:
         return overlay(self.sampling, asked)
 
 
-def read_advice(metadata: Mapping[str, Any], file_name: str, has_modes: bool) -> dict[bool, Advice]:
+def read_recommended_sampling(
+    metadata: Mapping[str, Any], file_name: str, has_modes: bool
+) -> dict[bool, Advice]:
     """Returns the defaults with thinking on and off. `has_modes`: the template can switch between them."""
     file, version = file_sampling(metadata), qwen_version(metadata, file_name)
     is_qwen = str(metadata.get("general.architecture")).startswith("qwen")

@@ -10,11 +10,11 @@ from hybrid.modelfile.header import ModelFile
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
 from hybrid.text.attachments import VisionSupport, vision_support
-from hybrid.text.defaults import read_advice
+from hybrid.text.defaults import read_recommended_sampling
 from hybrid.text.embedding import EmbeddingInputs
 from hybrid.text.grammar import Grammar, GrammarCompiler
 from hybrid.text.preset import Preset
-from hybrid.text.prompt import Prompt, Prompter
+from hybrid.text.prompt import Prompt, PromptBuilder
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import Tools, resolve_tools
 from hybrid.validate import check_request
@@ -38,9 +38,9 @@ class FrontEnd:
     """Prepares requests with one model's tokenizer, chat template and sampling defaults. Thread-safe."""
 
     def __init__(
-        self, file: ModelFile, settings: Settings, no_tower: str | None = VisionSupport.refusal
+        self, file: ModelFile, settings: Settings, no_vision: str | None = VisionSupport.refusal
     ) -> None:
-        """`no_tower` says why the model has no vision tower, or is None if it has one."""
+        """`no_vision` says why the model has no vision encoder, or is None if it has one."""
         config = read_config(file)
         self._trained_length = config.context_length
         self.context_length = settings.context_length or config.context_length
@@ -52,13 +52,15 @@ class FrontEnd:
                 config.context_length,
             )
         tokenizer = Tokenizer(file.metadata)
-        self.prompter = Prompter(
-            file.metadata, tokenizer, settings, vision_support(tokenizer, settings, no_tower)
+        self.prompt_builder = PromptBuilder(
+            file.metadata, tokenizer, settings, vision_support(tokenizer, settings, no_vision)
         )
-        self.tokenizer = tokenizer.with_end_tokens(self.prompter.end_tokens)
+        self.tokenizer = tokenizer.with_end_tokens(self.prompt_builder.end_tokens)
         self._embeddings = EmbeddingInputs(file, config, tokenizer, self.context_length)
-        self._advice = read_advice(file.metadata, file.paths[0].name, self.prompter.has_thinking_switch)
-        self._grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompter.tool_format)
+        self._advice = read_recommended_sampling(
+            file.metadata, file.paths[0].name, self.prompt_builder.has_thinking_switch
+        )
+        self._grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompt_builder.tool_format)
 
     @cached_property
     def defaults(self) -> Sampling:
@@ -68,7 +70,7 @@ class FrontEnd:
         """Returns the sampling settings of a chat that sets none, and does not say whether to think."""
         greeting = preset.fill(Request(messages=[{"role": "user", "content": "Hello"}]))
         try:
-            return self._sampling(greeting, self.prompter.build(greeting, self._trained_length))
+            return self._sampling(greeting, self.prompt_builder.build(greeting, self._trained_length))
         except RequestError:  # a base model has no template
             return self._advice[False].in_force(greeting.sampling, plain_chat=False)
 
@@ -79,9 +81,9 @@ class FrontEnd:
         """
         request = self._embeddings.resolve(without_neutral_values(request))
         check_request(request, self.tokenizer.size)
-        request = self.prompter.apply_effort(request)
+        request = self.prompt_builder.apply_effort(request)
         tools = resolve_tools(request)
-        prompt = self.prompter.build(request, self.context_length, tools)
+        prompt = self.prompt_builder.build(request, self.context_length, tools)
         room = self.context_length - len(prompt.tokens)
         return Prepared(
             request,

@@ -20,7 +20,7 @@ ROLES = {
 
 
 @dataclass(frozen=True)
-class LinesRequest(Request):
+class InfillRequest(Request):
     """A request for a raw continuation that also ends by its lines."""
 
     min_indent: int = 0  # it ends before a later line with less white space than this in front

@@ -157,7 +157,7 @@ def show_pipes(state: StateCore) -> None:
 class Parser(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("gfm-like", {"html": False})
-        # Each of these would drop or change characters. Without `image`, a picture is a link.
+        # Each of these would drop or change characters. Without `image`, an image is a link.
         self.disable(["reference", "lheading", "entity", "newline", "image"])
         assert self.linkify
         self.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # main.py is not a site

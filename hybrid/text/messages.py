@@ -31,7 +31,7 @@ def normalise(
     """Returns messages with four roles, string content, parsed arguments and one leading system message.
 
     Tool results come in the order of their calls. With `warn`, parts that were left out are logged.
-    Pictures go into `attachments`, and each leaves a mark in the text.
+    Images go into `attachments`, and each leaves a mark in the text.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
@@ -63,7 +63,7 @@ def normalise(
 
 
 def with_images(messages: Sequence[Json], images: Any) -> list[Json]:
-    """Returns the messages, with more pictures in the last."""
+    """Returns the messages, with more images in the last."""
     if not isinstance(messages, list | tuple) or not messages or role_of(last := messages[-1]) is None:
         raise RequestError("images need a last message to go with", "images")
     return [*messages[:-1], {**last, "images": [*as_list(last.get("images")), *as_list(images)]}]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageError
+from hybrid.images import PlacedImage
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
 from hybrid.text import effort
@@ -20,7 +21,6 @@ from hybrid.text.results import Message
 from hybrid.text.template import Template
 from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
 from hybrid.text.tools import Tools, is_constrained, resolve_tools
-from hybrid.vision.picture import Placed
 
 log = logging.getLogger("hybrid")
 
@@ -37,13 +37,13 @@ class Prompt:
     boundaries: tuple[int, ...] = ()  # offsets at which a message or the generation header starts
     in_reasoning: bool = False  # the reply starts inside an open <think>
     opens_reasoning: bool = False  # the model is left to open one itself
-    pictures: tuple[Placed, ...] = ()
+    images: tuple[PlacedImage, ...] = ()
     attachments: Attachments | None = field(
         default=None, compare=False, repr=False
     )  # for the next turn's prompt
 
 
-class Prompter:
+class PromptBuilder:
     """Renders and tokenises requests for one model. Safe to share between threads.
 
     It learns how turns start and end by rendering a sample conversation. `end_tokens` holds the file's end
@@ -105,7 +105,7 @@ class Prompter:
         """
         request, in_reasoning, opens_reasoning = self.apply_effort(request), False, False
         attachments = Attachments(self.vision, request.open_paths)
-        pictures: tuple[Placed, ...] = ()
+        images: tuple[PlacedImage, ...] = ()
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
@@ -116,7 +116,7 @@ class Prompter:
             text, in_reasoning, opens_reasoning = self._chat_text(
                 request, messages, tools or resolve_tools(request)
             )
-            tokens, pictures = self._lay_out(text, request, attachments, context_length)
+            tokens, images = self._lay_out(text, request, attachments, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(
                 "tools, thinking and template arguments need messages, not a raw prompt", "prompt"
@@ -130,7 +130,7 @@ class Prompter:
             raise RequestError("the prompt is empty", "prompt")
         if len(tokens) >= context_length:
             raise ContextLengthError(len(tokens), context_length)
-        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning, pictures, attachments)
+        return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning, images, attachments)
 
     def ahead(
         self, request: Request, tools: Tools, reply_message: Json, attachments: Attachments | None = None
@@ -148,13 +148,13 @@ class Prompter:
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
             messages = [*map(self._guard_message, [*history, reply]), following]
             text, found, _ = self._render(self.apply_effort(request), messages, tools).partition(SLOT)
-            tokens, pictures = self._lay_out(text, request, attachments)
+            tokens, images = self._lay_out(text, request, attachments)
         except RequestError:  # the next request will be told why
             return None
         boundaries = self._boundaries(tokens)
         # Without a turn's start to stop at, leave out the tokens that may merge with the unknown text.
         tokens = tokens[: boundaries[-1] if boundaries else -2]
-        return Prompt(tokens, boundaries[:-1], pictures=pictures) if found and tokens else None
+        return Prompt(tokens, boundaries[:-1], images=images) if found and tokens else None
 
     def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool, bool]:
         """Renders the conversation. Returns the text, and `Prompt`'s `in_reasoning` and `opens_reasoning`."""
@@ -300,14 +300,14 @@ class Prompter:
 
     def _lay_out(
         self, text: str, request: Request, attachments: Attachments, context_length: int | None = None
-    ) -> tuple[list[int], tuple[Placed, ...]]:
-        """Encodes text with its pictures, after a BOS if the model wants one."""
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """Encodes text with its images, after a BOS if the model wants one."""
         encode = partial(self._tokenizer.encode_prompt, context_length=context_length)
         numbered, bos = bool(request.template_kwargs.get("add_vision_id")), list(self._tokenizer.start_tokens)
-        tokens, pictures = attachments.lay_out(text, encode, numbered, context_length)
+        tokens, images = attachments.lay_out(text, encode, numbered, context_length)
         if bos and tokens[:1] != bos:
-            return bos + tokens, tuple(replace(placed, start=placed.start + 1) for placed in pictures)
-        return tokens, pictures
+            return bos + tokens, tuple(replace(placed, start=placed.start + 1) for placed in images)
+        return tokens, images
 
     def _checked_ids(self, ids: Any, context_length: int) -> list[int]:
         if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):

@@ -1,4 +1,4 @@
-"""Runs the vision tower's operations on the C kernels, in the layouts that `src/vision*.h` draw.
+"""Runs the vision encoder's operations on the C kernels, in the layouts that `src/vision*.h` draw.
 
 The C code trusts what it is given, so every shape is checked here.
 """
@@ -103,7 +103,7 @@ class CpuVision:
 
     def _run(self, kind: VisionKind, **fields: Any) -> None:
         if not self.executor.call("vision", abi.VisionOp(kind=kind, **fields)):
-            raise MemoryError("no working memory is left for the vision tower")
+            raise MemoryError("no working memory is left for the vision encoder")
 
 
 def view(buffer: Floats, rows: int, width: int) -> abi.View:

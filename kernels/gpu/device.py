@@ -1,4 +1,4 @@
-"""Provides memory, launches and graphs: on a card, or on the host under Triton's interpreter."""
+"""Provides memory, launches and graphs: on a GPU, or on the host under Triton's interpreter."""
 
 import contextlib
 import math
@@ -19,9 +19,9 @@ from hybrid.kernels.ops import AXES
 
 FEW_ROWS = 8  # up to here a step runs the decoding kernels, from a graph
 PLACE = 1 + AXES  # integers that place a row: its KV slot, then its rotary position
-OLDEST_CARD = (8, 0)
+OLDEST_GPU = (8, 0)
 COARSEST_TILE = 1024
-STAGED_BYTES = 32 << 20  # that leave the card in one copy
+STAGED_BYTES = 32 << 20  # that leave the GPU in one copy
 
 
 def power_of_two(size: int, least: int = 1) -> int:
@@ -33,14 +33,14 @@ def blocks(size: int, block: int) -> int:
 
 
 class Device:
-    """Memory and launches under Triton's interpreter, and the base class of `Card`.
+    """Memory and launches under Triton's interpreter, and the base class of `CudaDevice`.
 
     `upload`, `send`, `launch` and `capture` must run inside `active()`.
     """
 
     name, detail, on_gpu = "triton-interpreter", "Triton's interpreter", False
     where = torch.device("cpu")
-    capability = OLDEST_CARD
+    capability = OLDEST_GPU
     coarse = True  # the interpreter pays for each program, not for each element
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Device:
         return np.errstate(all="ignore")  # masked lanes compute with anything
 
     def tile(self, size: int, extent: int) -> int:
-        """Picks the tile for an axis of `extent`, where a card wants `size`."""
+        """Picks the tile for an axis of `extent`, where a GPU wants `size`."""
         return max(size, min(power_of_two(extent), COARSEST_TILE)) if self.coarse else size
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -93,7 +93,7 @@ class Device:
             return tensor.to("cpu", copy=True).numpy()
 
     def gather(self, tensors: Iterable[torch.Tensor], out: NDArray[Any]) -> None:
-        """Copies tensors end to end into `out`. Joined on the card, they cross in a few pinned copies."""
+        """Copies tensors end to end into `out`. Joined on the GPU, they cross in a few pinned copies."""
         # The disk cache's thread may come after a fallback, and must not read freed memory.
         if not self._owned:
             raise BackendError("back end cuda has been closed")
@@ -130,7 +130,7 @@ class Device:
             self.free(tensor)
 
 
-class Card(Device):
+class CudaDevice(Device):
     """One CUDA device and one stream of our own. Both are set on every call: they are per thread."""
 
     name, on_gpu, coarse = "cuda", True, False
@@ -145,7 +145,7 @@ class Card(Device):
         self.where = torch.device("cuda", index)
         self.detail = torch.cuda.get_device_name(index)
         self.capability = capability = torch.cuda.get_device_capability(index)
-        if capability < OLDEST_CARD:
+        if capability < OLDEST_GPU:
             raise BackendError(
                 f"{self.detail} has compute capability {capability[0]}.{capability[1]}; the kernels need 8.0"
             )
@@ -158,7 +158,7 @@ class Card(Device):
             return stack.pop_all()
 
     def receive(self, tensor: torch.Tensor) -> NDArray[Any]:
-        # A blocking copy: after any other, freeing the pinned block records an event, and on a lost card
+        # A blocking copy: after any other, freeing the pinned block records an event, and on a lost GPU
         # that throws in a destructor and ends the process.
         with self.active():
             return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor).numpy()
@@ -178,7 +178,7 @@ class Card(Device):
             return torch.cuda.mem_get_info(self.where)[0]
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError):  # a lost card fails every call, and must still be let go
+        with contextlib.suppress(RuntimeError):  # a lost GPU fails every call, and must still be let go
             self.stream.synchronize()
         super().close()
         with contextlib.suppress(RuntimeError), self.active():
@@ -187,7 +187,7 @@ class Card(Device):
 
 def open_device(index: int) -> Device:
     if not triton.knobs.runtime.interpret:
-        return Card(index)
+        return CudaDevice(index)
     if index:
         raise BackendError(f"--device is {index}, but Triton's interpreter has only device 0")
     from triton.runtime.interpreter import interpreter_builder as builder

@@ -1,4 +1,4 @@
-"""Describes the one layout in which a card holds every type of weight. Sizing a model here needs no torch.
+"""Describes the one layout in which a GPU holds every type of weight. Sizing a model here needs no torch.
 
 A row is cut into units of 32 columns. A quantised row is a run of 32-bit words:
 

@@ -14,7 +14,7 @@ from hybrid.kernels.gpu.matvec import SLOTS, matvec
 from hybrid.kernels.gpu.unpack import column, weights
 from hybrid.kernels.ops import Norm
 
-MATVEC_ROWS = 16  # up to here `matmul`'s tiles would be mostly empty, and too few to fill a card
+MATVEC_ROWS = 16  # up to here `matmul`'s tiles would be mostly empty, and too few to fill a GPU
 MATVEC_TILE, MATVEC_LANES, MATVEC_WARPS = 32, 16, 4
 
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # what `to_halves` writes

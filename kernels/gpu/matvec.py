@@ -90,7 +90,7 @@ def matvec(
 
     A slot is a row of `out`, and `share` slots in turn read one row of `x`, `factors` and `totals`, which
     `to_halves` wrote. `LANES` units are read at a time, each by a dot of its own, so that the warps share out
-    the columns and even a matrix of few rows fills the card. A slot's result does not depend on the others.
+    the columns and even a matrix of few rows fills the GPU. A slot's result does not depend on the others.
     `counting` holds 0 to 3.
     """
     start = tl.program_id(0) * ROWS

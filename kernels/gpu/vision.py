@@ -1,4 +1,4 @@
-"""Runs the vision tower's operations on the GPU: a Triton matmul, and torch's own norm and attention.
+"""Runs the vision encoder's operations on the GPU: a Triton matmul, and torch's own norm and attention.
 
 Operands are float16, and sums and the residual stream are float32.
 """
@@ -72,7 +72,7 @@ def rotate(x: Buffer, rope: Buffer) -> Buffer:
 
 
 class GpuVision:
-    """The tower's operations on a device. Weights last until it closes; buffers, while they are used."""
+    """The vision encoder's operations on a device. Weights last until it closes; buffers, while they are used."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -114,7 +114,7 @@ class Detokenized(Reply):
 
 
 class Modalities(Reply):
-    vision: bool = Field(description="Whether the model takes pictures.")
+    vision: bool = Field(description="Whether the model takes images.")
     audio: bool = False
 
 

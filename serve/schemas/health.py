@@ -11,7 +11,7 @@ class Placement(Reply):
     layers: int
     gpu_layers: int = Field(description="The last so many layers run on the GPU.")
     cpu_experts: int = Field(description="The first so many layers' routed experts run on the CPU.")
-    gpu_tower: bool = Field(description="Whether a vision tower would run on the GPU.")
+    gpu_tower: bool = Field(description="Whether a vision encoder would run on the GPU.")
     gpu_context: int = Field(description="The tokens that the GPU has room for before more must leave it.")
     gpu_bytes: int = Field(description="The GPU memory planned for all that.")
 

@@ -22,7 +22,7 @@ from hybrid.serve.schemas.base import (
 )
 from hybrid.serve.schemas.shared import ChatTool, SamplingFields, TokenLogprob
 
-Images = Annotated[Any, Field(description="Pictures in base64, for a model that can see.")]
+Images = Annotated[Any, Field(description="Images in base64, for a model that can see.")]
 
 
 UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}

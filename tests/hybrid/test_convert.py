@@ -14,7 +14,7 @@ from hybrid.kernels.tensor import Type
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.strings import Strings
 from hybrid.modelfile.weights import load_weights
-from tests.models import KINDS, TEMPLATE, all_logprobs, build, write_tokenizer
+from tests.support.models import KINDS, TEMPLATE, all_logprobs, build, write_tokenizer
 
 
 @pytest.fixture(scope="module")

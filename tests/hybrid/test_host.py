@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from hybrid import host
-from tests.systems import needs_posix
+from tests.support.systems import needs_posix
 
 MIB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -17,9 +17,9 @@ from hybrid.hub import names, store
 from hybrid.modelfile.describe import describe
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.weights import load_weights
-from tests.mock_hub import MockHub
-from tests.models import build, rewrite, tensor, write
-from tests.systems import needs_links
+from tests.support.mock_hub import MockHub
+from tests.support.models import build, rewrite, tensor, write
+from tests.support.systems import needs_links
 
 BIG = np.random.default_rng(0).bytes(1 << 20)
 PUBLISHED = [

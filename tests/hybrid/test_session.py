@@ -20,7 +20,7 @@ from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
 from hybrid.text.prompt import Prompt
-from tests.spies import rows_in, spy_on_passes
+from tests.support.spies import rows_in, spy_on_passes
 
 GREETING = "Hello! How can I help you today?"
 STORY = "Tell me a story."
@@ -295,7 +295,7 @@ def test_reading_ahead_is_interrupted(monkeypatch, arrival):
             return real(rows, output)
 
         long = Prompt([9] * 3000)
-        monkeypatch.setattr(session.prompter, "ahead", lambda *_: long)
+        monkeypatch.setattr(session.prompt_builder, "ahead", lambda *_: long)
         monkeypatch.setattr(engine.runner, "forward", forward)
         session.chat("Hello")
         assert reading.wait(PATIENCE)

@@ -18,10 +18,10 @@ import pytest
 import hybrid
 from hybrid.reply import fold
 from tests.hybrid.test_session import GREETING, PATIENCE, STORY, load, until_token
-from tests.spies import spy_on_passes
-from tests.systems import changes_open_files, needs_posix
+from tests.support.spies import spy_on_passes
+from tests.support.systems import changes_open_files, needs_posix
 
-DEMO = Path(hybrid.__file__).with_name("demo.gguf")
+DEMO = Path(hybrid.__file__).with_name("data") / "demo.gguf"
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,7 @@ def test_a_forked_child_can_use_the_session(moment, monkeypatch):
         if moment == "stream":
             until_token(stream)
         elif moment == "read-ahead":
-            monkeypatch.setattr("hybrid.engine.ahead.ReadAhead._prefill", prefill)
+            monkeypatch.setattr("hybrid.engine.idle_prefill.ReadAhead._prefill", prefill)
             session.chat("Hello")
             assert reading.wait(PATIENCE)
         (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()

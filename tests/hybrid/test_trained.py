@@ -15,11 +15,11 @@ from hybrid.errors import NetworkError
 from hybrid.modelfile.header import read_gguf
 from hybrid.request import Constraint
 from hybrid.text.tokenizer import Tokenizer
-from tests.models import all_logprobs, open_runner
+from tests.support.models import all_logprobs, open_runner
 
 SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-TEXT = "In 1887, Eiffel's firm began a 330 m tower.\n\n  It's naïve — 東京 has  2 more!"
+TEXT = "In 1887, Eiffel's firm began a 330 m vision encoder.\n\n  It's naïve — 東京 has  2 more!"
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,8 @@ def test_a_published_model_agrees_with_transformers():
     _, model = reference(folder)
     text = (
         TEXT
-        + " The tower was the tallest structure in the world until 1930, when a skyscraper passed it." * 2
+        + " The vision encoder was the tallest structure in the world until 1930, when a skyscraper passed it."
+        * 2
     )
     tokens = Tokenizer(read_gguf(path).metadata).encode(text)
     assert tokens == encode(folder, text)

@@ -14,8 +14,8 @@ from hybrid.cache import disk_clear, disk_info
 from hybrid.cache.folder import Folder
 from hybrid.errors import HybridError
 from hybrid.hub import DEMO
-from tests.serve.servers import PATIENCE, launched, local_client
-from tests.systems import CLOSE, is_private, send, windows_only
+from tests.support.servers import PATIENCE, launched, local_client
+from tests.support.systems import CLOSE, is_private, send, windows_only
 
 pytestmark = windows_only
 COMMAND = [sys.executable, "-m", "hybrid"]

@@ -4,8 +4,8 @@ import pytest
 from hybrid.errors import UsageError
 from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Norm
-from tests.gpu import assert_agrees, formats, gpu_backend, memory, normal
-from tests.steps import frequencies_by_axis, step_of
+from tests.support.gpu import assert_agrees, formats, gpu_backend, memory, normal
+from tests.support.steps import frequencies_by_axis, step_of
 
 
 def attention(rows, past, heads=(4, 2), size=32, turning=8, gated=True, kv_type="f16", last_row=False):
@@ -41,8 +41,8 @@ def test_output_and_cache_match_at_every_length(rows, past):
 
 
 @pytest.mark.parametrize(("rows", "past"), [(1, 70), (23, 40)])
-def test_a_cards_splits_with_three_queries_to_a_key(rows, past):
-    assert_agrees(attention(rows, past, heads=(3, 1)), 2e-3, card_tiles=True)
+def test_a_gpus_splits_with_three_queries_to_a_key(rows, past):
+    assert_agrees(attention(rows, past, heads=(3, 1)), 2e-3, gpu_tiles=True)
 
 
 @pytest.mark.parametrize("rows", [1, 9])

@@ -14,7 +14,7 @@ PREFILL = {"matmul", "activate", "prepare", "carry", "gated_norm", "attend_split
 
 @pytest.mark.slow
 def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(tmp_path):
-    """In a process of its own, as the interpreter stops the compiler. `.ci/run` compiles for more cards."""
+    """In a process of its own, as the interpreter stops the compiler. `.ci/run` compiles for more GPUs."""
     command = [sys.executable, "-m", "bench.gpu_compile", "--json", "--cards=86"]
     result = subprocess.run(
         [*command, "--shapes", "4b"],

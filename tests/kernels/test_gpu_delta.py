@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hybrid.kernels.ops import Delta, Norm
-from tests.gpu import assert_agrees, normal
-from tests.steps import step_of
+from tests.support.gpu import assert_agrees, normal
+from tests.support.steps import step_of
 
 TOLERANCE = 1e-4  # one TF32 product in place of three would miss it
 
@@ -46,8 +46,8 @@ def test_state_is_carried_between_the_two_kernels_with_unequal_head_counts(group
 
 
 @pytest.mark.parametrize(("sizes", "taps"), [((24, 40), 2), ((20, 6), 5), ((128, 128), 4)])
-def test_odd_and_published_head_sizes_in_a_cards_tiles(sizes, taps):
-    assert_agrees(steps([9, 1], heads=(1, 1), sizes=sizes, taps=taps), TOLERANCE, card_tiles=True)
+def test_odd_and_published_head_sizes_in_a_gpus_tiles(sizes, taps):
+    assert_agrees(steps([9, 1], heads=(1, 1), sizes=sizes, taps=taps), TOLERANCE, gpu_tiles=True)
 
 
 @pytest.mark.parametrize("a", [-1e4, -20, -1e-7])

@@ -5,8 +5,8 @@ import torch
 from hybrid.kernels.ops import Experts, Norm
 from hybrid.kernels.tensor import Type
 from hybrid.modelfile.weights import is_readable
-from tests.gpu import assert_agrees, formats, gpu_backend, normal, random_tensor
-from tests.steps import step_of
+from tests.support.gpu import assert_agrees, formats, gpu_backend, normal, random_tensor
+from tests.support.steps import step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 BY_32 = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL]
@@ -65,16 +65,16 @@ def test_a_type_without_a_kernel_is_converted_and_logged_once(caplog, monkeypatc
 
 
 @pytest.mark.parametrize("rows", [10, 65])
-def test_a_stack_of_mixed_types_is_normed_and_added_in_a_cards_tiles(rows):
+def test_a_stack_of_mixed_types_is_normed_and_added_in_a_gpus_tiles(rows):
     sizes = [(Type.Q6_K, 3), (Type.Q4_K, 7), (Type.Q4_K, 2 if rows == 10 else 60)]
     tensors = [random_tensor(kind, count, 256, seed=count) for kind, count in sizes]
-    assert_agrees(product(tensors, normal(0, rows, 256), normed=True, add=True), HALF, card_tiles=True)
+    assert_agrees(product(tensors, normal(0, rows, 256), normed=True, add=True), HALF, gpu_tiles=True)
 
 
 @pytest.mark.parametrize("rows", [1, MANY])
 def test_swiglu_takes_two_types_and_rows_longer_than_a_tile(rows):
     gate, up = random_tensor(Type.Q4_0, 6, 4192), random_tensor(Type.Q8_0, 6, 4192)
-    assert_agrees(product([gate], normal(0, rows, 4192), up, normed=True), 2 * HALF, card_tiles=True)
+    assert_agrees(product([gate], normal(0, rows, 4192), up, normed=True), 2 * HALF, gpu_tiles=True)
 
 
 def test_a_row_of_a_short_step_is_bit_identical_to_that_row_alone():
@@ -98,7 +98,7 @@ def test_a_norm_may_write_over_its_input():
         program.run(step_of(3))
         return [backend.read(x)]
 
-    assert_agrees(compute, EXACT, card_tiles=True)
+    assert_agrees(compute, EXACT, gpu_tiles=True)
 
 
 def mixture(route):
@@ -118,7 +118,7 @@ def mixture(route):
 def test_experts_match_when_one_is_crowded_one_unused_and_some_tie(rows):
     route = normal(3, rows, 6) + np.float32([0, 9, 0, -9, 0, 0])
     route[0, [0, 2, 4]] = 1
-    assert_agrees(mixture(route), 2 * HALF, card_tiles=rows == 34)
+    assert_agrees(mixture(route), 2 * HALF, gpu_tiles=rows == 34)
 
 
 def test_a_router_gone_to_nan_gives_nan_and_reads_no_missing_expert():

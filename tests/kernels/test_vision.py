@@ -7,7 +7,7 @@ from hybrid.kernels.ops import Epilogue, LayerNorm
 from hybrid.kernels.reference import NumpyVision
 from hybrid.kernels.tensor import Type
 from tests.kernels.cpu.conftest import open_cpu as open_cpu
-from tests.models import tensor
+from tests.support.models import tensor
 
 
 def normal(seed, *shape):

@@ -6,8 +6,8 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 import hybrid
-from tests.programs import program
-from tests.serve.servers import PATIENCE, serving
+from tests.support.programs import program
+from tests.support.servers import PATIENCE, serving
 
 STORED = json.loads((Path(__file__).with_name("data") / "page.json").read_bytes())
 

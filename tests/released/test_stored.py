@@ -16,7 +16,7 @@ import pytest
 import hybrid
 from hybrid import hub
 from hybrid.cli import conversation, main
-from tests.systems import WINDOWS
+from tests.support.systems import WINDOWS
 
 DATA = Path(__file__).with_name("data")
 PROMPT = "Seventy bytes or so make a prompt long enough for its state to be saved to disk."

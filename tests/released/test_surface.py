@@ -10,7 +10,7 @@ import pytest
 import hybrid
 from hybrid.cli.parser import VERBS, parse
 from tests.released import probes
-from tests.serve.servers import local_client, serving
+from tests.support.servers import local_client, serving
 
 FLAGS, REPLIES = (
     json.loads((Path(__file__).with_name("data") / name).read_bytes())

@@ -1,7 +1,7 @@
 import pytest
 
 import hybrid
-from tests.serve.servers import local_client, serving
+from tests.support.servers import local_client, serving
 
 
 @pytest.fixture(scope="session")

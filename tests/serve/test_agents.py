@@ -6,11 +6,11 @@ import openai
 import pytest
 
 import hybrid
-from hybrid.serve.formats.response_store import ENTRY_BYTES, ResponseStore
-from tests import scripted
-from tests.serve.protocols import PROTOCOLS, WEATHER, bodies, frames, openai_client, user
-from tests.serve.servers import local_client, serving
+from hybrid.serve.protocols.response_store import ENTRY_BYTES, ResponseStore
 from tests.serve.test_scripted import markup
+from tests.support import scripted
+from tests.support.protocols import PROTOCOLS, WEATHER, bodies, frames, openai_client, user
+from tests.support.servers import local_client, serving
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 PATCH = '*** Begin Patch\n+print("a\\n")\n*** End Patch'

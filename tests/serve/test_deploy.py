@@ -14,9 +14,9 @@ import yaml
 from hybrid.cache.disk import STATE_NAME
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import SAVE_SECONDS
-from tests.programs import program
-from tests.serve.servers import answers, launched, local_client, until
-from tests.systems import needs_posix
+from tests.support.programs import program
+from tests.support.servers import answers, launched, local_client, until
+from tests.support.systems import needs_posix
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 ROUTE = "/v1/chat/completions"

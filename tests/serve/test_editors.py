@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid.engine.lines import LinesWriter
+from hybrid.engine.infill import InfillProcessor
 from hybrid.events import Text
 from hybrid.hub import DEMO
 from hybrid.modelfile.header import read_gguf
-from hybrid.text.infill import Infill, LinesRequest
+from hybrid.text.infill import Infill, InfillRequest
 from hybrid.text.tokenizer import Tokenizer
-from tests.models import rewrite
-from tests.serve.servers import local_client, serving
+from tests.support.models import rewrite
+from tests.support.servers import local_client, serving
 
 PREFIX, SUFFIX, MIDDLE = "<tool_call>", "</tool_call>", "<tool_response>"  # stand-ins, named by the keys
 GREEDY = {"temperature": 0, "max_tokens": 6}
@@ -90,8 +90,8 @@ def test_llama_vims_request_gets_the_fields_that_it_names(coder):
 def test_a_completion_ends_with_its_block_or_its_time(session, limits, expected):
     text, tokenizer = "a\n  b\n\n   c\n d\n  e", session.tokenizer
     tokens = [token for character in text for token in tokenizer.encode(character)]
-    prepared = session.prepare(LinesRequest("x", max_tokens=len(tokens), **limits))
-    writer = LinesWriter(prepared, 0, tokenizer, "hermes")
+    prepared = session.prepare(InfillRequest("x", max_tokens=len(tokens), **limits))
+    writer = InfillProcessor(prepared, 0, tokenizer, "hermes")
     for token in tokens:
         if writer.reason is None:
             writer.write(np.where(np.arange(tokenizer.size) == token, 99, 0).astype(np.float32))
@@ -148,7 +148,7 @@ def test_qwens_tokens_are_found_by_their_texts_and_other_files_come_first():
     metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], *added]
     metadata["tokenizer.ggml.token_type"] = np.append(metadata["tokenizer.ggml.token_type"], [3] * 5)
     tokenizer = Tokenizer(metadata)
-    request = Infill(metadata, tokenizer, 99, "suffix").apply(LinesRequest(), "a", "b", [("c.py", "c\n")])
+    request = Infill(metadata, tokenizer, 99, "suffix").apply(InfillRequest(), "a", "b", [("c.py", "c\n")])
     assert tokenizer.decode(request.prompt) == (
         "<|repo_name|>project\n<|file_sep|>c.py\nc\n<|file_sep|>filename\n"
         "<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"

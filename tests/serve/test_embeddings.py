@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, processors
 import hybrid
 from hybrid.errors import ModelError
 from hybrid.hub import resolve
-from tests.models import build
-from tests.serve.servers import local_client, serving
+from tests.support.models import build
+from tests.support.servers import local_client, serving
 
 TEXTS = ["the thin line", "", "in the end, " * 70]  # the last takes several chunks
 

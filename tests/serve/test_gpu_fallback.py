@@ -1,4 +1,4 @@
-"""A card that dies under a real server."""
+"""A GPU that dies under a real server."""
 
 import json
 import threading
@@ -14,16 +14,26 @@ from hybrid.errors import BackendError
 from hybrid.events import Finished, Progress, Token
 from hybrid.kernels.cpu import CpuBackend
 from hybrid.modelfile.weights import load_weights
-from hybrid.runtime import devices, fallback, placement
+from hybrid.runtime import devices, fallback, offload
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.runner import Runner
 from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions
 from hybrid.settings import Settings
-from tests.gpu import NAME, ON_CARD, Card, Device, backend, gpu_check, memory, tiny_hybrid, triton_mode
-from tests.hybrid.cache.rig import prefiller_of
 from tests.hybrid.engine.test_parallel import together
-from tests.serve.servers import PATIENCE, local_client, serving
+from tests.support.cache import prefiller_of
+from tests.support.gpu import (
+    NAME,
+    ON_GPU,
+    CudaDevice,
+    Device,
+    backend,
+    gpu_check,
+    memory,
+    tiny_hybrid,
+    triton_mode,
+)
+from tests.support.servers import PATIENCE, local_client, serving
 
 PROMPT = list(range(40, 52))
 REQUEST = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 1}
@@ -57,11 +67,11 @@ def undisturbed(model):
 
 
 class Faults:
-    """Once `when` fires, every use of the card fails until `lost` is cleared."""
+    """Once `when` fires, every use of the GPU fails until `lost` is cleared."""
 
     def __init__(self, patch):
         self.patch, self.lost, self.memory = patch, False, []
-        kind = Card if ON_CARD else Device
+        kind = CudaDevice if ON_GPU else Device
         self.when(kind, "active", lambda *args: False)
         zeros = kind.zeros
         patch.setattr(kind, "zeros", lambda *a, **k: self.memory.append(zeros(*a, **k)) or self.memory[-1])
@@ -84,7 +94,7 @@ class Faults:
 @pytest.fixture
 def faults(monkeypatch):
     """`auto` finds a GPU. The start-up checks have their own tests, and take seconds here."""
-    monkeypatch.setattr(devices, "card_present", lambda: True)
+    monkeypatch.setattr(devices, "gpu_present", lambda: True)
     monkeypatch.setattr(Device, "on_gpu", True)
     monkeypatch.setattr(gpu_check, "check_against_cpu", lambda *args: None)
     monkeypatch.setattr(gpu_check, "check_replay", lambda *args: None)
@@ -134,7 +144,7 @@ def test_the_reply_goes_on_and_health_flips_in_mid_stream(model, undisturbed, fa
     assert faults.memory and not any(tensor.untyped_storage().size() for tensor in faults.memory)
 
 
-def test_parallel_requests_take_turns_on_the_card_and_all_survive_its_failure(model, undisturbed, faults):
+def test_parallel_requests_take_turns_on_the_gpu_and_all_survive_its_failure(model, undisturbed, faults):
     options, spans = {name: REQUEST[name] for name in REQUEST.keys() - {"prompt"}}, []
     with load(model, parallel=2) as session:
         faults.when(backend.Program, "run", lambda program, step: spans.append(len(step.spans)))
@@ -210,7 +220,7 @@ def test_a_long_replay_shows_progress_and_can_be_cancelled(model, faults):
         assert len(session._engine.runner.tokens) == 8
 
 
-def test_if_the_cpu_cannot_open_the_dead_card_is_still_left(model, faults):
+def test_if_the_cpu_cannot_open_the_dead_gpu_is_still_left(model, faults):
     runner = FallbackRunner(load_weights(model), Settings(threads=1))
     faults.lost = True
     refusing = mock.patch.object(devices, "open_host_backend", side_effect=BackendError("no threads"))
@@ -228,7 +238,7 @@ def three_layers(tmp_path_factory):
     )
 
 
-def test_a_split_is_served_and_its_fallback_loads_only_the_cards_part(model, undisturbed, faults):
+def test_a_split_is_served_and_its_fallback_loads_only_the_gpus_part(model, undisturbed, faults):
     with serving(lambda: load(model, gpu_layers=1)) as url, local_client() as client:
         health, props = (client.get(url + path).json() for path in ("/health", "/props"))
         assert health["on_gpu"]
@@ -240,7 +250,7 @@ def test_a_split_is_served_and_its_fallback_loads_only_the_cards_part(model, und
 
 
 def test_a_split_resumes_from_disk_bit_for_bit_and_only_under_the_same_split(three_layers, faults):
-    faults.patch.setattr("hybrid.cache.plan.COSTLY", 0)
+    faults.patch.setattr("hybrid.cache.policy.COSTLY", 0)
 
     def reply(layers):
         with hybrid.load(str(three_layers.path), threads=1, draft="off", gpu_layers=layers) as session:
@@ -254,15 +264,15 @@ def test_a_split_resumes_from_disk_bit_for_bit_and_only_under_the_same_split(thr
     assert again.choices[0].tokens == first.choices[0].tokens
 
 
-def test_a_reply_that_outgrows_the_card_moves_a_layer_and_goes_on(model, undisturbed, faults):
-    faults.patch.setattr(placement, "CONTEXT_STEP", 16)
-    faults.patch.setattr(placement, "PAGE", 1)
+def test_a_reply_that_outgrows_the_gpu_moves_a_layer_and_goes_on(model, undisturbed, faults):
+    faults.patch.setattr(offload, "CONTEXT_STEP", 16)
+    faults.patch.setattr(offload, "PAGE", 1)
     weights = load_weights(model)
-    whole = placement.place(weights, Settings(), placement.Needs(16, False), 1 << 40)
+    whole = offload.slot(weights, Settings(), offload.Needs(16, False), 1 << 40)
     faults.patch.setattr(
-        Card if ON_CARD else Device,
+        CudaDevice if ON_GPU else Device,
         "free_bytes",
-        lambda device: whole.gpu_bytes - placement.DRIVER_BYTES - device.taken,
+        lambda device: whole.gpu_bytes - offload.DRIVER_BYTES - device.taken,
     )
     with serving(lambda: load(model)) as url, local_client() as client:
         before = client.get(url + "/props").json()["placement"]
@@ -272,11 +282,11 @@ def test_a_reply_that_outgrows_the_card_moves_a_layer_and_goes_on(model, undistu
     assert after["on_gpu"] and not after["fallback_reason"]
 
 
-def test_a_model_gives_way_on_a_card_that_holds_only_one(model, faults):
+def test_a_model_gives_way_on_a_gpu_that_holds_only_one(model, faults):
     settings = Settings(threads=1, cache_disk=0, draft="off")
     models = Models([Model(ModelOptions(str(model), name, settings)) for name in "ab"])
     faults.patch.setattr(
-        Card if ON_CARD else Device,
+        CudaDevice if ON_GPU else Device,
         "free_bytes",
         lambda device: 0 if any(each.on_gpu and not each.loading for each in models) else 1 << 40,
     )

@@ -12,8 +12,8 @@ import hybrid
 from hybrid.errors import InferenceError, UsageError
 from hybrid.events import Finished, Progress, Started
 from hybrid.serve.logs import AuditLog, Formatter
-from tests.serve.servers import launched, local_client, serving, until
-from tests.systems import is_private
+from tests.support.servers import launched, local_client, serving, until
+from tests.support.systems import is_private
 
 ROUTE = "/v1/chat/completions"
 

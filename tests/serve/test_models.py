@@ -14,13 +14,13 @@ from hybrid.cli import main
 from hybrid.cli.parser import parse
 from hybrid.cli.server import configure
 from hybrid.hub import DEMO
-from hybrid.serve import residency
+from hybrid.serve import model_pool
 from hybrid.serve.schemas.ollama import seconds
-from tests.models import rewrite
-from tests.seeing import saved
-from tests.serve.protocols import user
-from tests.serve.servers import local_client, serving, until
-from tests.systems import changes_open_files
+from tests.support.models import rewrite
+from tests.support.protocols import user
+from tests.support.servers import local_client, serving, until
+from tests.support.systems import changes_open_files
+from tests.support.vision import saved
 
 CHAT = "/v1/chat/completions"
 HELLO = "Hello! How can I help you today?"
@@ -35,7 +35,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HYBRID_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     monkeypatch.setattr("hybrid.hub.store.shared_cache", lambda: tmp_path / "shared")
-    monkeypatch.setattr(residency, "sweep", lambda: None)  # a full collection takes long in this process
+    monkeypatch.setattr(model_pool, "sweep", lambda: None)  # a full collection takes long in this process
     return tmp_path
 
 
@@ -64,7 +64,7 @@ def hold(count, client, monkeypatch):
 
     def available():
         return (
-            1 << 40 if sum(bool(model.session) for model in client.models) < count else 2 * residency.MARGIN
+            1 << 40 if sum(bool(model.session) for model in client.models) < count else 2 * model_pool.MARGIN
         )
 
     monkeypatch.setattr(host, "available", available)
@@ -135,11 +135,11 @@ def test_a_small_embedder_stays_while_chat_models_take_turns(folder, monkeypatch
         assert loaded(client) == ["a"]
 
 
-def test_room_is_made_for_a_vision_tower_only_at_the_first_picture(monkeypatch):
-    picture = [{"type": "image", "image": base64.b64encode(saved(Image.new("RGB", (64, 64)))).decode()}]
+def test_room_is_made_for_a_vision_encoder_only_at_the_first_image(monkeypatch):
+    image = [{"type": "image", "image": base64.b64encode(saved(Image.new("RGB", (64, 64)))).decode()}]
     with served("demo", "b.gguf", "--cache-ram", "64M") as client:
         assert ask(client, "demo").status_code == 200
-        for content, staying in (("Hello", ["demo", "b"]), (picture, ["demo"]), (picture, ["demo", "b"])):
+        for content, staying in (("Hello", ["demo", "b"]), (image, ["demo"]), (image, ["demo", "b"])):
             assert ask(client, "b").status_code == 200
             with monkeypatch.context() as patch:
                 hold(2, client, patch)
@@ -169,7 +169,7 @@ def test_a_model_that_fails_or_changes_costs_only_its_own_requests(folder):
 
 
 def test_an_idle_model_is_freed_whole_and_resumes_from_the_disk(monkeypatch):
-    monkeypatch.setattr(residency, "SWEEP_SECONDS", 0)
+    monkeypatch.setattr(model_pool, "SWEEP_SECONDS", 0)
     with served("a.gguf", "--idle-unload", "0.05") as client:
         prompt = {"prompt": "1 " * 600, "max_tokens": 2, "ignore_eos": True}
         first = client.post("/v1/completions", json=prompt).json()

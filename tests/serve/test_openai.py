@@ -6,7 +6,7 @@ import math
 import openai
 import pytest
 
-from tests.serve.protocols import WEATHER, frames, openai_client, user
+from tests.support.protocols import WEATHER, frames, openai_client, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of text completions
 

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from hybrid import validate
-from hybrid.serve import body, exchange
-from hybrid.serve.formats import shared
+from hybrid.serve import body, endpoint
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
+from hybrid.serve.protocols import shared
 from hybrid.serve.schemas.shared import MAX_BIASES
 from hybrid.text import grammar, messages, template, tokenizer
 
@@ -36,7 +36,7 @@ def test_the_stated_limits_are_the_codes():
         validate.MAX_STOPS,
         validate.MAX_STOP_LENGTH,
         validate.MAX_LOGPROBS,
-        exchange.MAX_ECHOED,
+        endpoint.MAX_ECHOED,
         MAX_BIASES,
         grammar.MAX_SCHEMA_CHARACTERS,
         template.MAX_SECONDS,

@@ -13,16 +13,16 @@ from pathlib import Path
 import pytest
 
 import hybrid
-from hybrid.serve import body, connections, exchange, json_pieces, log_writer
+from hybrid.serve import body, connections, endpoint, json_pieces, log_writer
 from hybrid.serve.logs import Formatter
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.schemas.completions import CompletionChoice, CompletionLogprobs
-from tests.serve.protocols import frames, user
-from tests.serve.servers import PATIENCE, launched, local_client, serving, until
 from tests.serve.test_queue import CHAT, HELLO, content, rigged
-from tests.systems import changes_open_files
+from tests.support.protocols import frames, user
+from tests.support.servers import PATIENCE, launched, local_client, serving, until
+from tests.support.systems import changes_open_files
 
-DEMO = Path(hybrid.__file__).with_name("demo.gguf")
+DEMO = Path(hybrid.__file__).with_name("data") / "demo.gguf"
 HEAD = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999999\r\n\r\n".encode()
 SILENCES = [b"", HEAD[:30], HEAD + b"{", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\nGET /he"]
 
@@ -190,7 +190,7 @@ def test_a_large_reply_is_encoded_in_small_pieces_of_the_same_json():
 
 
 def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeypatch):
-    from hybrid.serve.formats.completions import CompletionsEncoder
+    from hybrid.serve.protocols.completions import CompletionsEncoder
 
     def table(self, tokens, real=CompletionsEncoder.table):
         with pytest.raises(RuntimeError, match="no running event loop"):
@@ -206,7 +206,7 @@ def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeyp
     assert streamed == [row for choice in whole for row in choice["logprobs"]["top_logprobs"]]
     assert len(streamed) > 300
     refusal = rig.client.post("/v1/completions", json=asked | {"prompt": [5] * 2000, "n": 128})
-    assert refusal.status_code == 400 and str(exchange.MAX_ECHOED) in refusal.text
+    assert refusal.status_code == 400 and str(endpoint.MAX_ECHOED) in refusal.text
 
 
 def test_no_request_has_to_index_the_vocabulary_for_its_constraint(rig, monkeypatch):

@@ -15,8 +15,8 @@ from hybrid.serve.models import Model, Models
 from hybrid.serve.options import ModelOptions
 from hybrid.serve.worker import Worker
 from hybrid.settings import Settings
-from tests.serve.servers import PATIENCE, local_client, serving, until
-from tests.spies import spy_on_passes
+from tests.support.servers import PATIENCE, local_client, serving, until
+from tests.support.spies import spy_on_passes
 
 BODY = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "temperature": 1, "seed": 1}
 

@@ -14,8 +14,8 @@ from hybrid.hub import DEMO
 from hybrid.request import Request, Sampling
 from hybrid.text.preset import Preset
 from tests.hybrid.hub.test_ollama import Store
-from tests.serve.protocols import user
 from tests.serve.test_models import CHAT, HELLO, ask, folder, served  # noqa: F401
+from tests.support.protocols import user
 
 
 def configured(text, *arguments):

@@ -7,7 +7,7 @@ import ollama
 import openai
 import pytest
 
-from tests.serve.protocols import PROTOCOLS, WEATHER, user
+from tests.support.protocols import PROTOCOLS, WEATHER, user
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])

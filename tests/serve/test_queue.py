@@ -14,8 +14,8 @@ import pytest
 import hybrid
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Progress, Started, Text, Token
-from tests.serve.protocols import PROTOCOLS, bodies, frames, streamed_bodies, user
-from tests.serve.servers import PATIENCE, local_client, serving, until
+from tests.support.protocols import PROTOCOLS, bodies, frames, streamed_bodies, user
+from tests.support.servers import PATIENCE, local_client, serving, until
 
 CHAT = "/v1/chat/completions"
 HELLO = "Hello! How can I help you today?"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import hybrid
 from hybrid.errors import RequestError
 from hybrid.serve.body import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES, parse_json
-from tests.serve.protocols import WEATHER, bodies, frames, user
-from tests.serve.servers import local_client, serving
+from tests.support.protocols import WEATHER, bodies, frames, user
+from tests.support.servers import local_client, serving
 
 CHAT = "/v1/chat/completions"
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}

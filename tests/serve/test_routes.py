@@ -5,7 +5,7 @@ import json
 import pytest
 from anthropic.types import ModelInfo
 
-from tests.serve.protocols import WEATHER, anthropic_client, frames, ollama_client, streamed_bodies, user
+from tests.support.protocols import WEATHER, anthropic_client, frames, ollama_client, streamed_bodies, user
 
 HELLO = "Hello! How can I help you today?"
 
@@ -210,6 +210,6 @@ def test_generate_counts_the_end_tokens_that_it_ignores(client):
     }
 
 
-def test_a_model_card_has_every_field_that_anthropics_client_requires(client):
-    (card,) = client.get("/v1/models").json()["data"]
-    assert ModelInfo.model_validate(card).max_input_tokens == client.get("/health").json()["context_length"]
+def test_a_model_gpu_has_every_field_that_anthropics_client_requires(client):
+    (gpu,) = client.get("/v1/models").json()["data"]
+    assert ModelInfo.model_validate(gpu).max_input_tokens == client.get("/health").json()["context_length"]

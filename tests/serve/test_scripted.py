@@ -3,10 +3,10 @@
 import pytest
 
 import hybrid
-from tests import scripted
-from tests.scripted import REASONING, Script
-from tests.serve.protocols import PROTOCOLS, WEATHER, call, user
-from tests.serve.servers import serving
+from tests.support import scripted
+from tests.support.protocols import PROTOCOLS, WEATHER, call, user
+from tests.support.scripted import REASONING, Script
+from tests.support.servers import serving
 
 
 def tool(name, **types):

@@ -13,9 +13,9 @@ import hybrid
 from hybrid.errors import ModelError, UsageError
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.server import Server, listen
-from tests.serve.protocols import bodies, frames
-from tests.serve.servers import PATIENCE, launched, local_client, serving, until
-from tests.systems import send
+from tests.support.protocols import bodies, frames
+from tests.support.servers import PATIENCE, launched, local_client, serving, until
+from tests.support.systems import send
 
 ENDLESS = {"prompt": "Hello", "ignore_eos": True, "stream": True, "n": 128}
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Request
-from hybrid.text.bare import notations
 from hybrid.text.parse import hermes, qwen3_coder
 from hybrid.text.parse.quoting import MarkdownTracker
 from hybrid.text.parse.stops import Stops
 from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Stream, Tag
 from hybrid.text.parse.values import Signature
 from hybrid.text.tools import Tools, is_constrained
+from hybrid.text.xml_tool_grammar import notations
 
 # A format is a module with OPENING, CLOSING, STARTS, `announce` and `read_call`.
 TOOL_PARSERS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}

@@ -1,8 +1,8 @@
 import pytest
 
 from hybrid.modelfile.weights import load_weights
-from tests import models
-from tests.hybrid.cache.rig import Rig
+from tests.support import models
+from tests.support.cache import Rig
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,12 @@ import threading
 import pytest
 
 import hybrid
-from hybrid.cache import backlog, disk_info
+from hybrid.cache import disk_info, write_back
 from hybrid.events import Progress
 from hybrid.request import Request
-from tests.hybrid.cache.rig import eventually
-from tests.serve.servers import launched, local_client
-from tests.spies import rows_in, spy_on_passes
+from tests.support.cache import eventually
+from tests.support.servers import launched, local_client
+from tests.support.spies import rows_in, spy_on_passes
 
 SLACK = 64
 SENTENCE = "the rain in a small town fell on every roof and then it went out to sea"
@@ -156,7 +156,7 @@ def test_a_long_reply_has_checkpoints_inside_it(model_path):
 
 
 def test_a_reply_that_the_template_rewrites_is_saved_only_as_rewritten(folder, monkeypatch):
-    monkeypatch.setattr(backlog, "REPLY_SECONDS", 1000)
+    monkeypatch.setattr(write_back, "REPLY_SECONDS", 1000)
     with hybrid.load("demo", threads=1) as session:
         client, chat = (
             Client(session),

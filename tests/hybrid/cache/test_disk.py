@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from hybrid import host
-from hybrid.cache import backlog, disk_clear, disk_info, identity, plan, records, writer
+from hybrid.cache import disk_clear, disk_info, identity, policy, records, write_back, writer
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
-from tests import models
-from tests.hybrid.cache.rig import eventually, text
-from tests.systems import WINDOWS, changes_open_files, is_private
+from tests.support import models
+from tests.support.cache import eventually, text
+from tests.support.systems import WINDOWS, changes_open_files, is_private
 
 PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
 
@@ -23,7 +23,7 @@ PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
 @pytest.fixture(autouse=True)
 def every_prompt_is_costly(monkeypatch):
     """Lets short prompts stand for long ones. `test_wear.py` has the rule for short ones."""
-    monkeypatch.setattr(plan, "COSTLY", 0)
+    monkeypatch.setattr(policy, "COSTLY", 0)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_after_a_restart_every_message_starts_within_56_tokens_of_a_checkpoint(r
 
 
 def test_a_running_process_sees_what_another_writes_when_idle(rig, monkeypatch):
-    monkeypatch.setattr(backlog, "REST_SECONDS", 0.01)
+    monkeypatch.setattr(write_back, "REST_SECONDS", 0.01)
     one, other = rig(), rig()
     other.ask(text(1, 20))
     one.ask(PROMPT, BOUNDARIES)

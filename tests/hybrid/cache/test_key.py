@@ -6,7 +6,7 @@ import numpy as np
 
 from hybrid.cache import cache_key, disk_info
 from hybrid.runtime.layout import Layout
-from tests.hybrid.cache.rig import eventually, text
+from tests.support.cache import eventually, text
 
 LAYOUT = Layout(((2, 3),), 1, (2, 1, 32), np.float16)
 CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hybrid.cache import disk_clear, disk_info
-from tests.hybrid.cache.rig import text
+from tests.support.cache import text
 
 HEADER = [257, 10, 11]
 RAM, DISK = (0, 150_000, 400_000, 1 << 28), (0, 600_000, 1 << 28, 1 << 28)

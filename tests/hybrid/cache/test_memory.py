@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from hybrid.cache import identity, plan
-from hybrid.cache.tree import MAX_CHECKPOINTS, Tree
+from hybrid.cache import identity, policy
+from hybrid.cache.radix_tree import MAX_CHECKPOINTS, RadixTree
 from hybrid.engine.batch import ALONE_SECONDS, IDLE_SECONDS, Chunking
 from hybrid.runtime.layout import Layout, snapshot_layout
 from hybrid.runtime.snapshot import Segment, Snapshot
-from tests.hybrid.cache.rig import text
+from tests.support.cache import text
 
 STATE = 1 << 20
 LAYOUT = Layout(((STATE // 4,),), 1, (2, 1, 1), np.float32)
@@ -54,7 +54,7 @@ def test_the_layout_is_that_of_real_snapshots(rig, weights, backend, kv_type, mt
 
 
 def test_each_position_is_held_once_also_where_prompts_fork_inside_a_segment():
-    tree, first = Tree(LAYOUT, 100 * STATE), text(0, 900)
+    tree, first = RadixTree(LAYOUT, 100 * STATE), text(0, 900)
     second = [*first[:500], 300, *text(1, 99)]
     prompts = [first, first[:300], second, first[:700]]
     for tokens in prompts:
@@ -66,10 +66,10 @@ def test_each_position_is_held_once_also_where_prompts_fork_inside_a_segment():
 
 
 def test_thinning_leaves_the_checkpoints_spread_over_the_history():
-    tree, tokens = Tree(LAYOUT, 9 * STATE), text(0, 10_000)
+    tree, tokens = RadixTree(LAYOUT, 9 * STATE), text(0, 10_000)
     tree.visit(np.array(tokens, np.int32))
     for at in range(100, 10_001, 100):
-        add(tree, tokens[:at], plan.LIKELY if at == 10_000 else plan.UNLIKELY)
+        add(tree, tokens[:at], policy.LIKELY if at == 10_000 else policy.UNLIKELY)
         assert tree.nbytes <= 9 * STATE
     positions = kept(tree, tokens)
     assert len(positions) == 9 and positions[-1] == 10_000
@@ -77,32 +77,32 @@ def test_thinning_leaves_the_checkpoints_spread_over_the_history():
 
 
 def test_a_long_conversation_outlasts_many_short_ones():
-    tree, long = Tree(LAYOUT, 4 * STATE), text(0, 8000)
+    tree, long = RadixTree(LAYOUT, 4 * STATE), text(0, 8000)
     for tokens in [long, *([256 + n, *text(n, 100)] for n in range(30))]:
         tree.visit(np.array(tokens, np.int32))
-        assert add(tree, tokens, plan.LIKELY)
+        assert add(tree, tokens, policy.LIKELY)
     assert kept(tree, long) == [0, 8000]
 
 
 def test_an_abandoned_conversation_gives_way_in_the_end():
-    tree, old, new = Tree(LAYOUT, 2 * STATE), text(0, 2000), [256, *text(1, 499)]
-    add(tree, old, plan.LIKELY)
+    tree, old, new = RadixTree(LAYOUT, 2 * STATE), text(0, 2000), [256, *text(1, 499)]
+    add(tree, old, policy.LIKELY)
     for _ in range(10):
         tree.visit(np.array(new, np.int32))
-        add(tree, new, plan.LIKELY)
+        add(tree, new, policy.LIKELY)
     assert (kept(tree, old), kept(tree, new)) == ([0], [0, 500])
 
 
 def test_tiny_checkpoints_are_limited_in_number():
     layout = Layout((), 1, (2, 1, 1), np.float32)
-    tree = Tree(layout, 1 << 40)
+    tree = RadixTree(layout, 1 << 40)
     for token in range(MAX_CHECKPOINTS + 20):
         add(tree, [token], layout=layout)
     assert sum(tree.match(np.array([t], np.int32))[0] for t in range(MAX_CHECKPOINTS + 20)) == MAX_CHECKPOINTS
 
 
 def test_a_failed_snapshot_leaves_no_trace():
-    tree, tokens = Tree(LAYOUT, 9 * STATE), np.array(text(0, 200), np.int32)
+    tree, tokens = RadixTree(LAYOUT, 9 * STATE), np.array(text(0, 200), np.int32)
     add(tree, tokens[:100])
     before = tree.nbytes
 
@@ -111,24 +111,24 @@ def test_a_failed_snapshot_leaves_no_trace():
         raise MemoryError
 
     with pytest.raises(MemoryError):
-        tree.add(tokens, plan.LIKELY, source)
+        tree.add(tokens, policy.LIKELY, source)
     assert (tree.nbytes, tree.match(tokens)) == (before, (100, 100))
 
 
 def test_a_checkpoint_that_is_out_on_loan_counts_against_the_budget_and_makes_nobody_wait():
-    tree, old, new = Tree(LAYOUT, 3 * STATE // 2), text(0, 100), [256, *text(1, 999)]
+    tree, old, new = RadixTree(LAYOUT, 3 * STATE // 2), text(0, 100), [256, *text(1, 999)]
     add(tree, old)
     with tree.lend(np.array(old, np.int32)) as lent:
         assert lent.tokens.tolist() == old
-        assert not add(tree, new, plan.LIKELY)
-    assert add(tree, new, plan.LIKELY)
+        assert not add(tree, new, policy.LIKELY)
+    assert add(tree, new, policy.LIKELY)
     assert (kept(tree, old), kept(tree, new)) == ([0], [0, 1000])
     with tree.lend(np.array(old, np.int32)) as lent:
         assert lent is None
 
 
 def test_a_loan_does_not_hold_up_checkpoints_that_have_room():
-    tree, tokens = Tree(LAYOUT, 9 * STATE), text(0, 200)
+    tree, tokens = RadixTree(LAYOUT, 9 * STATE), text(0, 200)
     add(tree, tokens[:100])
     with tree.lend(np.array(tokens[:100], np.int32)):
         assert add(tree, tokens)
@@ -168,7 +168,7 @@ def test_a_prefill_that_was_left_is_resumed_even_after_another_request(rig):
     reached = len(one.runner.tokens)
     assert one.logits is None and 700 <= reached < 1400
     one.ask(text(1, 50))
-    assert reached - plan.NEAR <= one.ask(prompt) <= reached
+    assert reached - policy.NEAR <= one.ask(prompt) <= reached
 
 
 @pytest.mark.parametrize("left", [0, 10])
@@ -220,19 +220,19 @@ def test_the_point_where_prompts_diverged_is_kept_for_the_third(rig, restart, mo
 
 
 def test_a_plain_request_takes_few_checkpoints():
-    assert list(plan.prompt_stops(0, 512, [505], 0)) == [452, 505]
-    assert list(plan.prompt_stops(0, 512, [], 0)) == [452]
-    assert len(plan.prompt_stops(0, 200_000, [], 0)) <= plan.MAX_INTERVALS + len(plan.TAILS)
+    assert list(policy.prompt_stops(0, 512, [505], 0)) == [452, 505]
+    assert list(policy.prompt_stops(0, 512, [], 0)) == [452]
+    assert len(policy.prompt_stops(0, 200_000, [], 0)) <= policy.MAX_INTERVALS + len(policy.TAILS)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_every_message_starts_near_a_stop_and_the_header_at_one(seed):
     boundaries = np.cumsum(np.random.default_rng(seed).choice([3, 20, 40, 200, 3000], 12)).tolist()
     length = boundaries[-1] + 6
-    stops = [0, *plan.prompt_stops(0, length, boundaries, 0)]
+    stops = [0, *policy.prompt_stops(0, length, boundaries, 0)]
     assert stops == sorted(stops) and stops[-1] == boundaries[-1]
-    assert all(any(0 <= at - stop <= plan.NEAR for stop in stops) for at in boundaries)
-    assert max(np.diff(stops)) <= 1.5 * max(plan.INTERVAL, 2 * length / plan.MAX_INTERVALS)
+    assert all(any(0 <= at - stop <= policy.NEAR for stop in stops) for at in boundaries)
+    assert max(np.diff(stops)) <= 1.5 * max(policy.INTERVAL, 2 * length / policy.MAX_INTERVALS)
 
 
 def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():

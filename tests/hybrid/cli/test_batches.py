@@ -13,7 +13,7 @@ from hybrid.cli.in_order import answer_in_order
 from hybrid.cli.parser import parse
 from hybrid.session import Session
 from tests.hybrid.hub.test_ollama import Store
-from tests.serve.servers import PATIENCE, until
+from tests.support.servers import PATIENCE, until
 
 
 @pytest.mark.parametrize("places", [1, 3])

@@ -14,8 +14,8 @@ from hybrid import load
 from hybrid.cli import conversation, saved
 from hybrid.cli.editor import Completions
 from hybrid.events import Reasoning, Text
-from tests.serve.servers import local_client, serving
-from tests.systems import is_private
+from tests.support.servers import local_client, serving
+from tests.support.systems import is_private
 
 GREETING = "Hello! How can I help you today?"
 

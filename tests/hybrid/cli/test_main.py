@@ -13,8 +13,8 @@ from hybrid.cli.parser import VERBS, parse
 from hybrid.serve.options import ServeOptions
 from hybrid.settings import Settings
 from hybrid.version import __version__
-from tests import models
-from tests.systems import needs_posix
+from tests.support import models
+from tests.support.systems import needs_posix
 
 COMMAND = [sys.executable, "-m", "hybrid"]
 

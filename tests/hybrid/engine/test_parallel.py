@@ -15,20 +15,20 @@ from hybrid import host
 from hybrid.cache import disk_clear
 from hybrid.engine import scheduler
 from hybrid.engine.batch import Chunking
-from hybrid.engine.choice import ChoiceWriter
-from hybrid.engine.draft.pace import Pace
 from hybrid.engine.mutex import Mutex
+from hybrid.engine.output import OutputProcessor
+from hybrid.engine.speculative.cost_model import DraftCostModel
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Token
 from hybrid.kernels.cpu.storage import KV
 from hybrid.reply import fold
-from tests import models
-from tests.hybrid.cache.rig import text
-from tests.hybrid.engine.test_draft import OPTIONS, REPEAT, load, outcome
+from tests.hybrid.engine.test_speculative import OPTIONS, REPEAT, load, outcome
 from tests.hybrid.test_session import WEATHER
 from tests.hybrid.test_sharing import until
-from tests.seeing import noise, saved
-from tests.spies import rows_in, spy_on_passes
+from tests.support import models
+from tests.support.cache import text
+from tests.support.spies import rows_in, spy_on_passes
+from tests.support.vision import noise, saved
 
 RAW = {"max_tokens": 12, "ignore_eos": True, "logprobs": 2, "temperature": 1, "seed": 1}
 CHATS = [
@@ -50,7 +50,9 @@ def solo():
 @pytest.fixture
 def eager(monkeypatch):
     """Drafts all that there is room for, whatever this machine's timings say."""
-    monkeypatch.setattr(Pace, "best", lambda self, odds, seconds=0: (count := len(list(odds)), 2 * count))
+    monkeypatch.setattr(
+        DraftCostModel, "best", lambda self, odds, seconds=0: (count := len(list(odds)), 2 * count)
+    )
 
 
 def together(streams):
@@ -71,18 +73,18 @@ def assert_solo(solo, replies, prompts, **options):
         assert outcome(reply) == outcome(solo.generate(prompt, **RAW | options))
 
 
-@pytest.mark.parametrize(("draft", "places"), [("off", 16), ("auto", 4), ("demo", 3)])
-def test_every_kind_of_request_is_bit_identical_to_its_solo_run(solo, eager, monkeypatch, draft, places):
+@pytest.mark.parametrize(("draft", "slots"), [("off", 16), ("auto", 4), ("demo", 3)])
+def test_every_kind_of_request_is_bit_identical_to_its_solo_run(solo, eager, monkeypatch, draft, slots):
     def ask(session, message, options, **more):
         return session.chat(message, **{"logprobs": 3, "max_tokens": 40} | options | more)
 
-    with load(draft=draft, parallel=places) as session:
+    with load(draft=draft, parallel=slots) as session:
         passes = spy_on_passes(monkeypatch, session._engine.runner)
         replies = together([ask(session, *chat, stream=True) for chat in CHATS])
     for reply, chat in zip(replies, CHATS, strict=True):
         wanted = ask(solo, *chat)
         assert (outcome(reply), reply.prompt_scores) == (outcome(wanted), wanted.prompt_scores), chat
-    assert min(places, 8) <= max(map(len, passes)) <= places
+    assert min(slots, 8) <= max(map(len, passes)) <= slots
     assert (sum(reply.choices[0].finished.accepted_draft_tokens for reply in replies) > 10) == (
         draft != "off"
     )
@@ -184,16 +186,19 @@ def test_a_short_prompt_joins_the_next_pass_and_shortens_it(monkeypatch):
     assert [[*map(len, chunks.values())] for chunks in passes] == [[40, 10]]
 
 
-def test_a_picture_keeps_up_beside_a_long_prefill(solo, monkeypatch):
+def test_an_image_keeps_up_beside_a_long_prefill(solo, monkeypatch):
     options = {"images": [saved(noise(640, 640, 3))], "max_tokens": 4, "logprobs": 1, "seed": 1}
     monkeypatch.setattr(Chunking, "rows", lambda self, seconds: 256)
     monkeypatch.setattr(scheduler, "SHARED_SECONDS", 2e3)
     with load(draft="off", parallel=2, cache_ram=0) as session:
-        batcher, sight = session._engine.scheduler._batcher, session._engine.scheduler._sight
-        run, in_tower = batcher.run, []
+        batcher, vision_encoder = (
+            session._engine.scheduler._batcher,
+            session._engine.scheduler._vision_encoder,
+        )
+        run, in_vision = batcher.run, []
 
         def slow(batch, relieve):
-            in_tower.append(sight.user is not None)
+            in_vision.append(vision_encoder.user is not None)
             run(batch, relieve)
             batch[0].seconds = 1e3
 
@@ -201,11 +206,11 @@ def test_a_picture_keeps_up_beside_a_long_prefill(solo, monkeypatch):
         next(long := session.generate(text(0, 3000), stream=True))
         reply = session.chat("What is this?", **options)
         long.close()
-    assert sum(in_tower) <= 1 and outcome(reply) == outcome(solo.chat("What is this?", **options))
+    assert sum(in_vision) <= 1 and outcome(reply) == outcome(solo.chat("What is this?", **options))
 
 
 def test_ctrl_c_ends_only_the_main_threads_request(solo, monkeypatch):
-    prompts, take = [text(0, 30), text(1, 30)], ChoiceWriter.take
+    prompts, take = [text(0, 30), text(1, 30)], OutputProcessor.take
 
     def interrupted(writer):
         if writer.request.prompt == prompts[0]:
@@ -218,7 +223,7 @@ def test_ctrl_c_ends_only_the_main_threads_request(solo, monkeypatch):
             other, own = generate(session, prompts)
             started = next(other)
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(ChoiceWriter, "take", interrupted)
+                patch.setattr(OutputProcessor, "take", interrupted)
                 list(own)
             with ThreadPoolExecutor(1) as pool:
                 rest = pool.submit(list, other)
@@ -259,7 +264,7 @@ def test_an_unread_stream_holds_nobody_up_and_loses_nothing(solo):
 
 @pytest.mark.parametrize("fault", ["sampling", "state"])
 def test_one_requests_failure_touches_no_other(solo, eager, monkeypatch, fault):
-    prompts, write = [text(n, 30 + n) for n in range(3)], ChoiceWriter.write
+    prompts, write = [text(n, 30 + n) for n in range(3)], OutputProcessor.write
 
     def failing(writer, logits):
         if writer.request.prompt == prompts[1]:
@@ -273,7 +278,7 @@ def test_one_requests_failure_touches_no_other(solo, eager, monkeypatch, fault):
             pass
         with monkeypatch.context() as patch, pytest.raises(InferenceError):
             if fault == "sampling":
-                patch.setattr(ChoiceWriter, "write", failing)
+                patch.setattr(OutputProcessor, "write", failing)
             else:
                 state = session._engine.runner.sequence_at(1).memory.states[1]
                 state.write(np.full(state.shape, np.nan, np.float32))
@@ -300,7 +305,7 @@ def limit_memory(monkeypatch, session, tokens):
     engine = session._engine
 
     def has_room(runner, cache, lengths, extra):
-        held = {place: sequence.capacity for place, sequence in engine.runner.sequences.items()}
+        held = {slot: sequence.capacity for slot, sequence in engine.runner.sequences.items()}
         return sum(max(held.get(at, 0), lengths.get(at, 0)) for at in held | lengths) <= tokens
 
     monkeypatch.setattr(scheduler, "has_room", has_room)
@@ -334,13 +339,13 @@ def test_a_request_that_gave_up_waiting_for_memory_holds_no_other_up(monkeypatch
         first.close()
 
 
-def test_the_towers_memory_stays_set_aside_while_a_picture_is_to_come(monkeypatch):
+def test_the_encoders_memory_stays_set_aside_while_an_image_is_to_come(monkeypatch):
     extras = []
     monkeypatch.setattr(scheduler, "has_room", lambda *arguments: extras.append(arguments[-1]) or True)
     with load(parallel=2) as session:
         next(seeing := session.chat("What is this?", images=[saved(noise(64, 64))], stream=True))
         session.generate([5], max_tokens=1)
-        assert extras == [session._engine.scheduler._tower_bytes] != [0]
+        assert extras == [session._engine.scheduler._vision_bytes] != [0]
         seeing.close()
 
 
@@ -398,7 +403,7 @@ def test_when_replies_outgrow_memory_the_later_is_paused_and_freed(
 @pytest.mark.parametrize("seed", range(8))
 def test_joins_cancellations_edits_and_evictions_change_no_bit(solo, eager, monkeypatch, tmp_path, seed):
     monkeypatch.setenv("HYBRID_HOME", str(tmp_path))
-    chance, places = random.Random(seed), 2 + seed % 3
+    chance, slots = random.Random(seed), 2 + seed % 3
     histories, running, completed = [text(seed, 150)], [], 0
 
     def join():
@@ -411,12 +416,12 @@ def test_joins_cancellations_edits_and_evictions_change_no_bit(solo, eager, monk
         running.append((stream, cancel, prompt, options, [next(stream)]))
 
     ram, disk = chance.choice([0, 400_000, 1 << 28]), chance.choice([0, 1 << 28])
-    with load(parallel=places, cache_ram=ram, cache_disk=disk, draft=("auto", "off")[seed % 2]) as session:
+    with load(parallel=slots, cache_ram=ram, cache_disk=disk, draft=("auto", "off")[seed % 2]) as session:
         engine = session._engine
         passes = spy_on_passes(monkeypatch, engine.runner)
         for _ in range(150):
             move = chance.choice(["join"] * 4 + ["read"] * 9 + ["cancel", "close", "evict", "lose", "free"])
-            if not running or (move == "join" and len(running) <= places):
+            if not running or (move == "join" and len(running) <= slots):
                 join()
             stream, cancel, prompt, options, events = each = chance.choice(running)
             if move == "read":
@@ -429,7 +434,7 @@ def test_joins_cancellations_edits_and_evictions_change_no_bit(solo, eager, monk
             elif move == "evict" and engine.scheduler.busy:
                 engine.scheduler._relieve() if chance.random() < 0.7 else disk_clear()
             elif move == "lose" and engine.scheduler.busy:
-                engine.runner.reset(chance.randrange(places))
+                engine.runner.reset(chance.randrange(slots))
             elif move == "free" and engine.scheduler.busy:
                 engine.scheduler._suspend()
             finished = [event for event in events if isinstance(event, Finished)]

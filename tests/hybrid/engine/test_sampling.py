@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hybrid.engine import sampling
 from hybrid.engine.sampling import BLOCK, ROUGH, Sampler, likeliest, rough_exponentials, score
 from hybrid.request import Sampling
-from hybrid.text.defaults import file_sampling, read_advice
+from hybrid.text.defaults import file_sampling, read_recommended_sampling
 
 NOTHING = np.zeros(0, np.intp)
 
@@ -154,9 +154,9 @@ def test_scores_are_the_log_softmax():
 
 def test_the_request_comes_before_the_file_and_the_file_before_the_advice():
     file = {"general.sampling.temp": float(np.float32(0.6)), "general.sampling.top_k": 40}
-    chosen = read_advice(file, "", True)[True].in_force(Sampling(top_k=0), plain_chat=True)
+    chosen = read_recommended_sampling(file, "", True)[True].in_force(Sampling(top_k=0), plain_chat=True)
     assert (chosen.temperature, chosen.top_k, chosen.top_p) == (0.6, 0, 0.95)
-    plain = read_advice({}, "", True)[False].in_force(Sampling(), plain_chat=True)
+    plain = read_recommended_sampling({}, "", True)[False].in_force(Sampling(), plain_chat=True)
     assert (plain.temperature, plain.top_k, plain.top_p) == (0.7, 20, 0.8)
     assert (plain.presence_penalty, plain.frequency_penalty, plain.repeat_penalty) == (0, 0, 1)
 

@@ -12,8 +12,8 @@ from hybrid.errors import ModelError, NetworkError
 from hybrid.hub import names, store
 from hybrid.modelfile.header import read_gguf
 from tests.hybrid.test_hub import listed, mock  # noqa: F401
-from tests.mock_hub import COMMIT
-from tests.models import build, rewrite, tensor, write
+from tests.support.mock_hub import COMMIT
+from tests.support.models import build, rewrite, tensor, write
 
 PLAIN, WITH_HEAD = "unsloth/Qwen3.5-4B-GGUF", "unsloth/Qwen3.5-4B-MTP-GGUF"
 

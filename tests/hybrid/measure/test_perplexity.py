@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 from hybrid.errors import RequestError
 from hybrid.measure.perplexity import perplexity
 from hybrid.settings import Settings
-from tests.models import build
+from tests.support.models import build
 
 TEXT = "In the beginning there was a window, and then there was another one, rather shorter."
 

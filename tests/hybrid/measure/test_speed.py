@@ -5,7 +5,7 @@ from hybrid.errors import UsageError
 from hybrid.measure.speed import measure, report, token_cost
 from hybrid.modelfile.weights import load_weights
 from hybrid.settings import Settings
-from tests.models import build
+from tests.support.models import build
 
 
 @pytest.fixture(scope="module")

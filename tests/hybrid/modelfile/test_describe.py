@@ -2,7 +2,7 @@ import json
 
 from hybrid.modelfile.describe import describe, report
 from hybrid.modelfile.header import read_gguf
-from tests.models import build, rewrite
+from tests.support.models import build, rewrite
 
 
 def test_a_model_is_described_from_its_header(tmp_path):

@@ -12,8 +12,8 @@ from hybrid.errors import ModelError, NotFoundError
 from hybrid.kernels.tensor import Type
 from hybrid.modelfile.header import read_gguf, read_model
 from hybrid.modelfile.strings import Strings
-from tests.models import tensor, write
-from tests.systems import needs_links, needs_posix
+from tests.support.models import tensor, write
+from tests.support.systems import needs_links, needs_posix
 
 Value = gguf.GGUFValueType
 NUMBERS = np.arange(384).reshape(2, 3, 64)

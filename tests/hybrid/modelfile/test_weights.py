@@ -18,9 +18,9 @@ from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile import describe
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.weights import load_weights, read_weights
-from hybrid.runtime import footprint
+from hybrid.runtime import memory
 from hybrid.settings import Settings
-from tests.models import all_logprobs, build, rewrite, tensor
+from tests.support.models import all_logprobs, build, rewrite, tensor
 
 TOKENS = range(40, 52)
 ONES = tensor(np.ones(64))
@@ -270,4 +270,4 @@ def test_any_keys_and_shapes_are_refused_in_one_line_or_agree(dense, next_, data
             weights.config.conv_channels,
             weights.config.hidden,
         )
-        assert footprint.plan(weights, Settings()).total > 0
+        assert memory.plan(weights, Settings()).total > 0

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.models import all_logprobs, build
+from tests.support.models import all_logprobs, build
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 70).tolist()
 

@@ -8,7 +8,7 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests.models import build
+from tests.support.models import build
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from hybrid.cli import main
-from hybrid.engine.draft import Drafting
+from hybrid.engine.speculative import Drafting
 from hybrid.errors import BackendError
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Type
@@ -23,12 +23,12 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner, describe
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests import gpu
-from tests.gpu import (
+from tests.support import gpu
+from tests.support.gpu import (
     ENVIRONMENT,
     FEW_ROWS,
     NAME,
-    ON_CARD,
+    ON_GPU,
     CompilationError,
     gpu_backend,
     gpu_check,
@@ -36,7 +36,7 @@ from tests.gpu import (
     tiny_hybrid,
     triton_mode,
 )
-from tests.models import build, log_softmax, tensor
+from tests.support.models import build, log_softmax, tensor
 
 scan, attention = gpu.backend.scan, gpu.backend.attention
 TOKENS = np.random.default_rng(0).integers(0, 256, 600).tolist()
@@ -195,15 +195,15 @@ def run(model, *flags, **environment):
 
 @pytest.mark.slow
 def test_the_command_reports_what_ran_and_no_gpu_never_imports_torch(tiny):
-    card, cpu = run(tiny.path, "--backend", "cuda", **ENVIRONMENT), run(tiny.path, "--no-gpu", **ENVIRONMENT)
-    report = json.loads(card.stdout)
+    gpu, cpu = run(tiny.path, "--backend", "cuda", **ENVIRONMENT), run(tiny.path, "--no-gpu", **ENVIRONMENT)
+    report = json.loads(gpu.stdout)
     assert report["backend"] == {"requested": "cuda", "ran": NAME, "fell_back": False}
-    assert report["used_gpu"] == ON_CARD
+    assert report["used_gpu"] == ON_GPU
     assert report["tokens"] == json.loads(cpu.stdout)["tokens"]
-    assert " torch\n" in card.stderr and " torch\n" not in cpu.stderr
+    assert " torch\n" in gpu.stderr and " torch\n" not in cpu.stderr
 
 
-def test_with_no_card_visible_auto_spares_torch_and_gpu_exits_14(tiny):
+def test_with_no_gpu_visible_auto_spares_torch_and_gpu_exits_14(tiny):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     auto, insisting = run(tiny.path, **hidden), run(tiny.path, "--gpu", **hidden)
     assert not json.loads(auto.stdout)["backend"]["fell_back"] and " torch\n" not in auto.stderr
@@ -211,7 +211,7 @@ def test_with_no_card_visible_auto_spares_torch_and_gpu_exits_14(tiny):
 
 
 def test_the_command_says_that_it_fell_back_and_why(monkeypatch, capsys):
-    monkeypatch.setattr("hybrid.runtime.devices.card_present", lambda: True)
+    monkeypatch.setattr("hybrid.runtime.devices.gpu_present", lambda: True)
     monkeypatch.setattr(gpu_load, "open_device", mock.Mock(side_effect=RuntimeError("out of memory")))
     monkeypatch.setattr(sys, "stdin", None)
     assert main(["run", "demo", "Hello", "--json", "-n", "1", "--threads", "1"]) == 0

@@ -1,4 +1,4 @@
-"""Placements of the published shapes, and a card that counts their bytes."""
+"""Placements of the published shapes, and a GPU that counts their bytes."""
 
 import json
 from functools import cache
@@ -9,28 +9,28 @@ from hybrid import host
 from hybrid.cli import main
 from hybrid.errors import BackendError, UsageError
 from hybrid.kernels import reference
-from hybrid.runtime import devices, fallback, footprint
+from hybrid.runtime import devices, fallback, memory
 from hybrid.runtime.fallback import FallbackRunner
-from hybrid.runtime.placement import DRIVER_BYTES, OVERHEAD, SPARE_BYTES, Needs, place
+from hybrid.runtime.offload import DRIVER_BYTES, OVERHEAD, SPARE_BYTES, Needs, place
 from hybrid.settings import Settings
 from hybrid.validate import check_settings
-from tests import cards
-from tests.gpu import backend, gpu_check, gpu_load
+from tests.support import mock_gpu
+from tests.support.gpu import backend, gpu_check, gpu_load
 
 GIB = 1 << 30
-published = cache(cards.published)
+published = cache(mock_gpu.published)
 
 
-def placed(name, gib, context=32_768, tower=0, **settings):
-    return place(published(name), Settings(**settings), Needs(context, False, tower), gib * GIB)
+def placed(name, gib, context=32_768, vision=0, **settings):
+    return place(published(name), Settings(**settings), Needs(context, False, vision), gib * GIB)
 
 
 @pytest.mark.parametrize(("gib", "layers"), [(8, range(21, 27)), (12, range(36, 42)), (16, range(51, 58))])
-def test_a_dense_model_fills_the_card_with_its_head_and_last_layers(gib, layers):
+def test_a_dense_model_fills_the_gpu_with_its_head_and_last_layers(gib, layers):
     p = placed("27b", gib)
     assert p.gpu_layers in layers and (gib - 0.4) * GIB < p.gpu_bytes <= gib * GIB
-    assert p.on_card("output") and p.on_card("blk.63.ffn_up") and not p.on_card("blk.0.ffn_up")
-    assert not p.on_card("token_embd")
+    assert p.on_gpu("output") and p.on_gpu("blk.63.ffn_up") and not p.on_gpu("blk.0.ffn_up")
+    assert not p.on_gpu("token_embd")
     with pytest.raises(
         BackendError, match=f"{p.gpu_layers + 1} of the model's 64 layers need .* has {gib}.0 GiB"
     ):
@@ -47,9 +47,9 @@ def test_a_mixture_leaves_only_routed_experts_on_the_cpu(gib, layers):
 
 
 @pytest.mark.parametrize(("name", "layers"), [("27b", 64), ("35b-a3b", 40)])
-def test_24_gb_hold_either_model_and_a_tower_displaces_nothing(name, layers):
-    assert placed(name, 24, tower=GIB).cut == (layers, 0, True)
-    assert placed(name, 12, tower=GIB).cut == (*placed(name, 12).cut[:2], False)
+def test_24_gb_hold_either_model_and_a_encoder_displaces_nothing(name, layers):
+    assert placed(name, 24, vision=GIB).cut == (layers, 0, True)
+    assert placed(name, 12, vision=GIB).cut == (*placed(name, 12).cut[:2], False)
     assert placed(name, 24, context=262_144).cut[:2] != (layers, 0)
 
 
@@ -73,10 +73,10 @@ def test_a_bad_placement_is_refused_by_its_flag(settings):
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """A 12 GiB card. The host's side is `numpy`, which runs nothing here."""
-    ledger = cards.Ledger(12 * GIB, others=DRIVER_BYTES)
-    monkeypatch.setattr(devices, "card_present", lambda: True)
+def gpu(monkeypatch):
+    """A 12 GiB GPU. The host's side is `numpy`, which runs nothing here."""
+    ledger = mock_gpu.Ledger(12 * GIB, others=DRIVER_BYTES)
+    monkeypatch.setattr(devices, "gpu_present", lambda: True)
     monkeypatch.setattr(devices, "open_host_backend", lambda *args: reference.NumpyBackend())
     monkeypatch.setattr(reference.Program, "run", lambda *args: None)
     monkeypatch.setattr(host, "physical", lambda: 64 * GIB)
@@ -89,60 +89,60 @@ def card(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["27b", "35b-a3b"])
-def test_growth_exhaustion_fallback_and_retry_stay_within_the_card(card, name):
-    def on_card(context):
+def test_growth_exhaustion_fallback_and_retry_stay_within_the_gpu(gpu, name):
+    def on_gpu(context):
         p = runner.placement
         assert runner.backend.on_gpu and p.gpu_context == context
-        assert 0 <= p.gpu_bytes - OVERHEAD - card.taken < 100 << 20
-        assert card.peak <= card.size - card.others - SPARE_BYTES
+        assert 0 <= p.gpu_bytes - OVERHEAD - gpu.taken < 100 << 20
+        assert gpu.peak <= gpu.size - gpu.others - SPARE_BYTES
         return p.gpu_layers - p.cpu_experts
 
     runner = FallbackRunner(published(name), Settings())
-    first = on_card(32_768)
+    first = on_gpu(32_768)
     runner.make_room(32_768)
-    assert len(card.devices) == 1
+    assert len(gpu.devices) == 1
 
-    card.others, card.peak = card.others + SPARE_BYTES, 0  # another program takes all but the last bytes
+    gpu.others, gpu.peak = gpu.others + SPARE_BYTES, 0  # another program takes all but the last bytes
     runner.make_room(60_000)
-    assert on_card(65_536) < first and runner.fallbacks == 0
+    assert on_gpu(65_536) < first and runner.fallbacks == 0
 
-    card.lost = True
+    gpu.lost = True
     runner.extend([1])
-    assert (runner.backend.on_gpu, runner.placement.gpu_layers, card.taken) == (False, 0, 0)
+    assert (runner.backend.on_gpu, runner.placement.gpu_layers, gpu.taken) == (False, 0, 0)
 
-    card.lost, card.others = False, 11 * GIB
+    gpu.lost, gpu.others = False, 11 * GIB
     runner.retry_gpu()
-    assert (runner.backend.on_gpu, card.taken) == (False, 0)
-    card.others, card.peak = 6 * GIB, 0
+    assert (runner.backend.on_gpu, gpu.taken) == (False, 0)
+    gpu.others, gpu.peak = 6 * GIB, 0
     runner.reset()
     runner.retry_gpu()
-    assert on_card(32_768) < first
+    assert on_gpu(32_768) < first
 
 
-def test_a_model_that_fits_only_with_the_card_loads_within_the_cap(card, monkeypatch):
+def test_a_model_that_fits_only_with_the_gpu_loads_within_the_cap(gpu, monkeypatch):
     weights = published("27b")
     monkeypatch.setattr(host, "physical", lambda: 11 * GIB)
     with pytest.raises(BackendError, match="does not fit in memory"):
-        footprint.check_fit(weights)
+        memory.check_fit(weights)
     runner = FallbackRunner(weights, Settings(gpu_memory=10 * GIB))
-    assert runner.fallbacks == 0 and 9 * GIB < card.peak + OVERHEAD <= 10 * GIB
+    assert runner.fallbacks == 0 and 9 * GIB < gpu.peak + OVERHEAD <= 10 * GIB
     with pytest.raises(RuntimeError, match="would exceed --gpu-memory"):
-        card.devices[-1].zeros(GIB)
+        gpu.devices[-1].zeros(GIB)
 
 
-def test_the_card_holds_a_state_and_a_context_for_each_parallel_request(card):
+def test_the_gpu_holds_a_state_and_a_context_for_each_parallel_request(gpu):
     runner = FallbackRunner(published("27b"), Settings(parallel=3, context_length=8192))
     assert len(runner.sequences) == 3 and runner.fallbacks == 0
-    assert 0 <= runner.placement.gpu_bytes - OVERHEAD - card.taken < 100 << 20
+    assert 0 <= runner.placement.gpu_bytes - OVERHEAD - gpu.taken < 100 << 20
 
 
-def test_with_no_room_at_all_gpu_is_refused_with_the_figures(card):
-    card.size = 2 * GIB
+def test_with_no_room_at_all_gpu_is_refused_with_the_figures(gpu):
+    gpu.size = 2 * GIB
     with pytest.raises(BackendError, match=r"cannot be used: 1 of the model's 64 layers need .* has 2.0 GiB"):
         FallbackRunner(published("27b"), Settings(gpu=True))
 
 
-def test_serve_plan_places_on_a_given_size_or_the_card_at_hand(card, monkeypatch, capsys):
+def test_serve_plan_places_on_a_given_size_or_the_gpu_at_hand(gpu, monkeypatch, capsys):
     monkeypatch.setattr("hybrid.hub.read_weights", lambda file: published("27b"))
 
     def plan(*flags):
@@ -150,6 +150,6 @@ def test_serve_plan_places_on_a_given_size_or_the_card_at_hand(card, monkeypatch
         return capsys.readouterr().out
 
     given, whole = json.loads(plan("--json", "--gpu-memory", "8G")), json.loads(plan("--json", "--no-gpu"))
-    assert given["placement"] == placed("27b", 8).facts() and not card.devices
+    assert given["placement"] == placed("27b", 8).facts() and not gpu.devices
     assert whole["placement"]["gpu_layers"] == 0 and 5 * GIB < whole["weights"] - given["weights"] < 7 * GIB
     assert plan().startswith(f"{placed('27b', 12).gpu_layers} of 64 layers on the GPU")

@@ -1,4 +1,4 @@
-"""Models split between a card and the host."""
+"""Models split between a GPU and the host."""
 
 from contextlib import closing, contextmanager
 from functools import cache
@@ -6,20 +6,20 @@ from functools import cache
 import numpy as np
 import pytest
 
+from hybrid.images import open_image
 from hybrid.kernels.ops import EMBEDDED, Step
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.modelfile.header import read_model
-from hybrid.modelfile.tower import read_tower
+from hybrid.modelfile.mmproj import read_mmproj
 from hybrid.modelfile.weights import load_weights
+from hybrid.models.vision import VisionModel
 from hybrid.runtime.devices import open_host_backend
-from hybrid.runtime.placement import Placement
+from hybrid.runtime.offload import Placement
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from hybrid.vision.picture import open_picture
-from hybrid.vision.tower import Tower
-from tests.cards import NumpyCard
-from tests.gpu import gpu_backend, gpu_load
-from tests.models import build, log_softmax
+from tests.support.gpu import gpu_backend, gpu_load
+from tests.support.mock_gpu import NumpyGpu
+from tests.support.models import build, log_softmax
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
 
@@ -61,7 +61,7 @@ def test_every_split_of_one_arithmetic_changes_no_bit(built, kind, mtp):
     weights = built(kind)
     expected = converse(Runner(weights, NumpyBackend(), mtp=mtp))
     for p in every_placement(weights):
-        split = gpu_load.split_backend(NumpyCard(), NumpyBackend(), weights.config, p)
+        split = gpu_load.split_backend(NumpyGpu(), NumpyBackend(), weights.config, p)
         for found, right in zip(converse(Runner(weights, split, mtp=mtp)), expected, strict=True):
             np.testing.assert_array_equal(found, right, err_msg=str(p))
 
@@ -71,18 +71,18 @@ def test_every_split_of_one_arithmetic_changes_no_bit(built, kind, mtp):
     [("dense", 1, 0, "out in"), ("moe", 3, 0, "in"), ("moe", 2, 1, "in"), ("moe", 3, 2, "in out in out in")],
 )
 def test_a_boundary_costs_one_copy_each_way(built, kind, layers, experts, copies):
-    weights, card = built(kind), NumpyCard()
+    weights, gpu = built(kind), NumpyGpu()
     p = Placement(3, layers, experts, tied=kind == "dense")
-    Runner(weights, gpu_load.split_backend(card, NumpyBackend(), weights.config, p)).extend([1])
-    assert card.copies == copies.split()
+    Runner(weights, gpu_load.split_backend(gpu, NumpyBackend(), weights.config, p)).extend([1])
+    assert gpu.copies == copies.split()
 
 
 @contextmanager
 def split_runner(weights, p, mtp=False):
-    with gpu_backend() as card:
+    with gpu_backend() as gpu:
         host = open_host_backend(weights, Settings(threads=1))
         with closing(
-            Runner(weights, gpu_load.split_backend(card, host, weights.config, p), mtp=mtp)
+            Runner(weights, gpu_load.split_backend(gpu, host, weights.config, p), mtp=mtp)
         ) as runner:
             yield runner
 
@@ -113,21 +113,21 @@ def test_the_oracle_matches_at_every_split_point(oracle, name):
 
 @pytest.mark.slow
 def test_the_vision_oracle_matches_at_every_split_point(oracle):
-    """The tower runs on the card where all the layers do, and on the host otherwise."""
+    """The vision encoder runs on the GPU where all the layers do, and on the host otherwise."""
     folder = oracle / "vision"
     weights, expected = load_weights(folder / "vision.gguf"), np.load(folder / "vision.npz")
-    tower = read_tower(read_model(folder / "mmproj-vision.gguf"))
+    vision = read_mmproj(read_model(folder / "mmproj-vision.gguf"))
     tokens, positions, logprobs, greedy = (
         expected[f"one_image.{name}"] for name in ("tokens", "positions", "logprobs", "greedy")
     )
-    picture = open_picture(folder / "vision-exact.png")
+    image = open_image(folder / "vision-exact.png")
     ids = np.append(np.where(tokens == np.bincount(tokens).argmax(), EMBEDDED, tokens), greedy[0]).astype(
         np.int32
     )
     for p in every_placement(weights):
         with split_runner(weights, p) as runner:
             with pytest.raises(StopIteration) as done:
-                work = Tower(tower, runner.backend).encode(picture)
+                work = VisionModel(vision, runner.backend).encode(image)
                 while True:
                     next(work)
             for index, rows in enumerate([slice(0, len(tokens)), slice(len(tokens), len(ids))]):

@@ -9,7 +9,7 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests.systems import needs_posix
+from tests.support.systems import needs_posix
 
 TOKENS = np.random.default_rng(0).integers(700, size=600).tolist()
 

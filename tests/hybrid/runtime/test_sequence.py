@@ -12,7 +12,7 @@ from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.sequence import Sequence
 from hybrid.settings import Settings
-from tests.gpu import gpu_backend, tiny_hybrid
+from tests.support.gpu import gpu_backend, tiny_hybrid
 
 TOLERANCES = {"cpu": 0, "numpy": 1e-4, "cuda": 2e-2}
 
@@ -72,12 +72,12 @@ def test_the_lag_moves_the_rotary_position_alone_and_is_part_of_a_snapshot(weigh
     runner = Runner(weights, open_host_backend(weights, Settings()))
     runner.advance([3, 4, 5, 6])
     plain = runner.verify([7]).copy()
-    runner.sequence.lag = 3
+    runner.sequence.mrope_offset = 3
     step = runner.sequence.step([7])
     assert step.positions.tolist() == [[1, 1, 1]] and step.spans[0].start == 4
     lagging, snapshot = runner.verify([7]).copy(), runner.snapshot()
     assert not np.allclose(lagging, plain, atol=1e-4)
     runner.reset()
-    assert runner.sequence.lag == 0
+    assert runner.sequence.mrope_offset == 0
     runner.restore(snapshot)
     np.testing.assert_array_equal(runner.verify([7]), lagging)

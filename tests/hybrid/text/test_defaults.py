@@ -11,7 +11,7 @@ from hybrid.modelfile.header import read_model
 from hybrid.request import Constraint, Request, Sampling
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd
-from tests.vocabulary import QWEN
+from tests.support.vocabulary import QWEN
 
 HI = [{"role": "user", "content": "Hi"}]
 STRICT = (

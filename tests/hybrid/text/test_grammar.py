@@ -14,8 +14,8 @@ from hybrid.text.grammar import GrammarCompiler
 from hybrid.text.parse import TOOL_PARSERS, ReplyParser
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import resolve_tools
-from tests import models
-from tests.vocabulary import QWEN, metadata
+from tests.support import models
+from tests.support.vocabulary import QWEN, metadata
 
 TOKENIZER = Tokenizer(metadata())
 COMPILERS = {form: GrammarCompiler(TOKENIZER, form) for form in TOOL_PARSERS}

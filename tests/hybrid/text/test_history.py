@@ -9,13 +9,13 @@ from hybrid.errors import RequestError
 from hybrid.modelfile.header import read_gguf
 from hybrid.text.results import NO_RESULT
 from tests.hybrid.text.test_prompt import CHATML, HI, Model, say
-from tests.vocabulary import QWEN, metadata
+from tests.support.vocabulary import QWEN, metadata
 
 NEEDS_USER = (
     "{% if not messages | selectattr('role', 'eq', 'user') | list %}{{ raise_exception('No query.') }}"
     "{% endif %}" + QWEN
 )
-PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 
 @pytest.fixture(scope="module", params=["ours", "Qwen's"])
@@ -151,10 +151,10 @@ def test_a_quoted_think_block_and_a_template_without_reasoning_keep_the_text(mod
 @pytest.mark.parametrize(
     "messages",
     [
-        [say("user", [PICTURE]), say("assistant", "Yes?"), HI],
-        [say("user", [PICTURE]), HI],
+        [say("user", [IMAGE]), say("assistant", "Yes?"), HI],
+        [say("user", [IMAGE]), HI],
         [say("user", "See", images=["AA=="]), calls("a"), result("a")],
-        [HI, calls("a"), result("a", [PICTURE])],
+        [HI, calls("a"), result("a", [IMAGE])],
     ],
 )
 def test_an_older_image_becomes_a_note_and_a_warning(model, messages, caplog):
@@ -165,4 +165,4 @@ def test_an_older_image_becomes_a_note_and_a_warning(model, messages, caplog):
 @pytest.mark.parametrize("after", [[], [say("system", "Hurry.")], [say("assistant", "It is")]])
 def test_an_image_that_awaits_its_answer_is_refused(model, after):
     with pytest.raises(RequestError, match=r"messages\[1].content\[1] is image_url.*text only"):
-        model.build([HI, say("user", ["See", PICTURE]), *after])
+        model.build([HI, say("user", ["See", IMAGE]), *after])

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hybrid.text.template import Template
 from tests.hybrid.text.test_parse import CALL, JSON, PARIS, STRING, Parsed, hermes, parse, tool, xml
-from tests.vocabulary import QWEN
+from tests.support.vocabulary import QWEN
 
 TYPES = {"text": "string", "path": "string", "count": "integer", "on": "boolean", "edits": "array"}
 TOOLS = [

@@ -6,10 +6,10 @@ from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageErr
 from hybrid.modelfile.header import read_gguf
 from hybrid.request import Constraint, Request
 from hybrid.settings import Settings
-from hybrid.text.prompt import Prompter
+from hybrid.text.prompt import PromptBuilder
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import resolve_tools
-from tests.vocabulary import CONTROL, MARKUP, QWEN, metadata
+from tests.support.vocabulary import CONTROL, MARKUP, QWEN, metadata
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -38,10 +38,10 @@ AGENT = [say("system", "Be brief."), HI, say("assistant", "Yes?"), HI, call(), *
 class Model:
     def __init__(self, found, **settings):
         self.tokenizer = Tokenizer(found)
-        self.prompter = Prompter(found, self.tokenizer, Settings(**settings))
+        self.prompt_builder = PromptBuilder(found, self.tokenizer, Settings(**settings))
 
     def build(self, messages=None, **fields):
-        return self.prompter.build(Request(messages=messages, **fields), 8192)
+        return self.prompt_builder.build(Request(messages=messages, **fields), 8192)
 
     def text(self, messages, **fields):
         return self.tokenizer.decode(self.build(messages, **fields).tokens)
@@ -175,7 +175,7 @@ def test_bos_is_added_once_and_only_to_text():
 
 
 def test_the_token_that_ends_a_turn_is_an_end_token():
-    assert MODEL.prompter.end_tokens == {
+    assert MODEL.prompt_builder.end_tokens == {
         MODEL.tokenizer.control[name] for name in ("<|im_end|>", "<|endoftext|>")
     }
 
@@ -196,7 +196,7 @@ def test_boundaries_are_where_turns_start(model):
 )
 def test_ahead_is_the_next_prompt_up_to_the_new_message(model, history, reply, following):
     request = Request(messages=history, tools=TOOLS)
-    ahead = model.prompter.ahead(request, resolve_tools(request), reply)
+    ahead = model.prompt_builder.ahead(request, resolve_tools(request), reply)
     prompt = model.build([*history, reply, following], tools=TOOLS)
     assert ahead.tokens == prompt.tokens[: prompt.boundaries[-2]]
     assert ahead.boundaries == prompt.boundaries[:-2]
@@ -293,17 +293,17 @@ def test_a_bad_request_is_refused_with_its_cause(fields, cause):
 
 
 def test_a_prompt_must_leave_room_for_one_token():
-    assert len(MODEL.prompter.build(Request(prompt="b" * 9), 10).tokens) == 9
+    assert len(MODEL.prompt_builder.build(Request(prompt="b" * 9), 10).tokens) == 9
     for prompt in ("b" * 10, [1] * 10):
         with pytest.raises(ContextLengthError, match=r"has 10 tokens.* 10 tokens"):
-            MODEL.prompter.build(Request(prompt=prompt), 10)
+            MODEL.prompt_builder.build(Request(prompt=prompt), 10)
 
 
 def test_settings_choose_the_template_and_the_tool_format():
-    assert MODEL.prompter.tool_format == "qwen3_coder"
-    assert Model(metadata(), tool_format="hermes").prompter.tool_format == "hermes"
+    assert MODEL.prompt_builder.tool_format == "qwen3_coder"
+    assert Model(metadata(), tool_format="hermes").prompt_builder.tool_format == "hermes"
     model = Model(metadata(), chat_template="Q: {{ messages[0].content }}")
-    assert (model.text([HI]), model.prompter.tool_format) == ("Q: Hi", "hermes")
+    assert (model.text([HI]), model.prompt_builder.tool_format) == ("Q: Hi", "hermes")
 
 
 def test_a_broken_or_missing_template_is_reported():

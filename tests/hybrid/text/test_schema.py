@@ -33,9 +33,9 @@ class Dog(BaseModel):
     kind: Literal["dog"]
 
 
-class Tree(BaseModel):
+class RadixTree(BaseModel):
     label: str = ""
-    children: list["Tree"] = []
+    children: list["RadixTree"] = []
 
 
 class Colour(enum.Enum):
@@ -56,7 +56,7 @@ TYPES = [
     (Annotated[dict[str, int], Field(min_length=1)], {"a": 1}, {}),
     (Annotated[Cat | Dog, Field(discriminator="kind")], {"kind": "dog"}, {"kind": "cow"}),
     (list[Cat | Dog | None], [{"kind": "cat", "name": "a", "lives": 2}, {"kind": "dog"}, None], [{}]),
-    (Tree, {"children": [{"children": [], "label": "b"}], "label": "a"}, {"children": 1}),
+    (RadixTree, {"children": [{"children": [], "label": "b"}], "label": "a"}, {"children": 1}),
     (Colour | None, "red", "green"),
     (Literal["a", 1, None], 1, 2),
     (bool, True, "maybe"),
@@ -108,7 +108,7 @@ def test_a_type_of_pydantic_is_enforced_as_the_template_writes_it(form, call, ki
 
 @WRITERS
 def test_a_recursive_model_can_be_a_tools_parameters(form, call):
-    grammar = compiled(form, tools=tools_of(Tree.model_json_schema()), tool_choice="required")
+    grammar = compiled(form, tools=tools_of(RadixTree.model_json_schema()), tool_choice="required")
     assert accepts(grammar, call("f0", children=[], label="a"))
 
 

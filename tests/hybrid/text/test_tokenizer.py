@@ -11,7 +11,7 @@ from hybrid.errors import ContextLengthError, ModelError, RequestError
 from hybrid.modelfile.header import read_gguf
 from hybrid.text import tokenizer as module
 from hybrid.text.tokenizer import SPLITS, Tokenizer
-from tests.vocabulary import metadata
+from tests.support.vocabulary import metadata
 
 TOKENIZER = Tokenizer(metadata())
 FAMILIES = [Tokenizer(metadata(pre=pre)) for pre in ("qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2")]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.seeing import build_seeing
+from tests.support.vision import build_seeing
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Reading, converting and finding a tower's files."""
+"""Reading, converting and finding a vision encoder's files."""
 
 import json
 import shutil
@@ -9,18 +9,18 @@ import pytest
 
 from hybrid import hub
 from hybrid.cli import main
-from hybrid.convert import convert_tower
+from hybrid.convert import convert_mmproj
 from hybrid.errors import ModelError, NotFoundError
 from hybrid.hub import names, store
+from hybrid.images import open_image
 from hybrid.kernels.tensor import Type
 from hybrid.modelfile.header import read_gguf
-from hybrid.modelfile.tower import read_tower
+from hybrid.modelfile.mmproj import read_mmproj
+from hybrid.models.vision import VisionModel
 from hybrid.settings import Settings
-from hybrid.vision.picture import open_picture
-from hybrid.vision.tower import Tower
 from tests.hybrid.test_hub import mock as mock
-from tests.models import open_runner, rewrite, tensor
-from tests.seeing import finish, noise
+from tests.support.models import open_runner, rewrite, tensor
+from tests.support.vision import finish, noise
 
 
 @pytest.fixture
@@ -28,20 +28,20 @@ def mmproj(seeing):
     return seeing.path.with_name("mmproj-model.gguf")
 
 
-def embeddings(seeing, tower):
+def embeddings(seeing, vision):
     runner = open_runner(seeing.path, "cpu")
-    found = finish(Tower(tower, runner.backend).encode(open_picture(noise(96, 64), 6)))
+    found = finish(VisionModel(vision, runner.backend).encode(open_image(noise(96, 64), 6)))
     runner.close()
     return found
 
 
 def found_for(model, **settings):
-    tower = hub.load(str(model), Settings(**settings))[1]
-    return tower and tower.file.paths[0].name
+    vision = hub.load(str(model), Settings(**settings))[1]
+    return vision and vision.file.paths[0].name
 
 
-def test_the_converted_tower_is_what_llama_cpps_converter_made(oracle, tmp_path):
-    assert convert_tower(oracle / "vision" / "vision-hf", tmp_path / "out.gguf")
+def test_the_converted_encoder_is_what_llama_cpps_converter_made(oracle, tmp_path):
+    assert convert_mmproj(oracle / "vision" / "vision-hf", tmp_path / "out.gguf")
     ours, theirs = read_gguf(tmp_path / "out.gguf"), read_gguf(oracle / "vision" / "mmproj-vision.gguf")
     a, b = (
         {n: (t.type, t.shape, t.data.tobytes()) for n, t in file.tensors.items()} for file in (ours, theirs)
@@ -55,17 +55,17 @@ def test_the_converted_tower_is_what_llama_cpps_converter_made(oracle, tmp_path)
     ("kind", "tolerance"), [("f16", 0.002), ("bf16", 0.03), ("q8_0", 0.08), ("q4_0", 0.08)]
 )
 def test_every_type_gives_the_embeddings_of_f32(seeing, mmproj, tmp_path, kind, tolerance):
-    convert_tower(seeing.folder, tmp_path / "out.gguf", kind)
-    tower, exact = read_tower(read_gguf(tmp_path / "out.gguf")), read_tower(read_gguf(mmproj))
-    assert (tower.tensors["mm.0"].type.name, exact.tensors["mm.0"].type) == (
+    convert_mmproj(seeing.folder, tmp_path / "out.gguf", kind)
+    vision, exact = read_mmproj(read_gguf(tmp_path / "out.gguf")), read_mmproj(read_gguf(mmproj))
+    assert (vision.tensors["mm.0"].type.name, exact.tensors["mm.0"].type) == (
         kind.upper().replace("4", "8"),
         Type.F32,
     )
-    np.testing.assert_allclose(embeddings(seeing, tower), embeddings(seeing, exact), 0, tolerance)
+    np.testing.assert_allclose(embeddings(seeing, vision), embeddings(seeing, exact), 0, tolerance)
 
 
-def test_a_tower_inside_ollamas_file_is_used(seeing, mmproj, tmp_path):
-    separate = read_tower(read_gguf(mmproj))
+def test_a_encoder_inside_ollamas_file_is_used(seeing, mmproj, tmp_path):
+    separate = read_mmproj(read_gguf(mmproj))
     renamed = {"position_embd": "pos_embed", "patch_embd": "patch_embed", "post_ln": "merger.norm"}
     renamed |= {"mm.0": "v.merger.linear_fc1", "mm.2": "v.merger.linear_fc2", ".ln": ".norm"}
     renamed |= {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
@@ -80,8 +80,8 @@ def test_a_tower_inside_ollamas_file_is_used(seeing, mmproj, tmp_path):
         sizes = {"block_count": 2, "embedding_length": 96, "attention.head_count": 4}
         metadata |= {f"qwen35.vision.{key}": size for key, size in sizes.items()}
 
-    tower = hub.load(str(rewrite(seeing.path, tmp_path / "blob", bundle)), Settings())[1]
-    np.testing.assert_allclose(embeddings(seeing, tower), embeddings(seeing, separate), 0, 1e-3)
+    vision = hub.load(str(rewrite(seeing.path, tmp_path / "blob", bundle)), Settings())[1]
+    np.testing.assert_allclose(embeddings(seeing, vision), embeddings(seeing, separate), 0, 1e-3)
 
 
 def test_ollamas_projector_layer_is_found(seeing, mmproj, tmp_path):
@@ -112,19 +112,19 @@ def test_ollamas_projector_layer_is_found(seeing, mmproj, tmp_path):
         (lambda _, t: t.update({f"mm.2.{x}": t[f"mm.0.{x}"] for x in ("weight", "bias")}), "384 wide"),
     ],
 )
-def test_a_wrong_tower_is_refused_if_named_and_skipped_if_not(seeing, mmproj, tmp_path, edit, words):
+def test_a_wrong_encoder_is_refused_if_named_and_skipped_if_not(seeing, mmproj, tmp_path, edit, words):
     model, wrong = shutil.copy(seeing.path, tmp_path), rewrite(mmproj, tmp_path / "mmproj.gguf", edit)
     with pytest.raises(ModelError, match=words):
         found_for(model, mmproj=wrong)
     assert found_for(model) is None
 
 
-def test_the_likeliest_tower_beside_the_model_is_taken(seeing, mmproj, tmp_path, caplog):
+def test_the_likeliest_encoder_beside_the_model_is_taken(seeing, mmproj, tmp_path, caplog):
     model = shutil.copy(seeing.path, tmp_path / "Qwen3.5-2B-Q4_K_M.gguf")
     (tmp_path / "mmproj-cut.gguf").write_bytes(mmproj.read_bytes()[:5000])
     shutil.copy(mmproj, tmp_path / "mmproj-Qwen3.5-35B-A3B-F16.gguf")
     assert found_for(model) is None and "mmproj-cut.gguf" in caplog.text
-    assert "--mmproj" in hub.why_no_tower(read_gguf(model), Settings())
+    assert "--mmproj" in hub.why_no_vision(read_gguf(model), Settings())
     for name in (
         "mmproj-Other-F16.gguf",
         "mmproj-F32.gguf",
@@ -138,10 +138,10 @@ def test_the_likeliest_tower_beside_the_model_is_taken(seeing, mmproj, tmp_path,
         found_for(model, mmproj=tmp_path / "absent.gguf")
 
 
-def test_a_safetensors_model_converted_for_text_gets_its_tower_later(seeing):
+def test_a_safetensors_model_converted_for_text_gets_its_encoder_later(seeing):
     path = hub.resolve(str(seeing.folder))
     before = path.stat().st_mtime_ns
-    assert found_for(seeing.folder, images=False) is None and not names.tower_beside(path).exists()
+    assert found_for(seeing.folder, images=False) is None and not names.mmproj_beside(path).exists()
     assert found_for(seeing.folder) == "mmproj-source.gguf" and path.stat().st_mtime_ns == before
     assert [(model.path, model.vision) for model in hub.local_models()[1:]] == [(path, True)]
 
@@ -153,7 +153,7 @@ def repository(mock, seeing, mmproj):
     return store.own_folder("org/m")
 
 
-def test_a_repository_brings_its_tower_which_goes_with_its_last_model(repository, mock):
+def test_a_repository_brings_its_encoder_which_goes_with_its_last_model(repository, mock):
     assert found_for("org/m:Q8_0") == found_for("org/m:Q4_K_M") == "mmproj-F16.gguf"
     assert [name for name, _ in mock.transfers()] == ["m-Q8_0.gguf", "mmproj-F16.gguf", "m-Q4_K_M.gguf"]
     size = sum(len(mock.repos["org/m"][name]) for name in ("m-Q4_K_M.gguf", "mmproj-F16.gguf"))
@@ -162,11 +162,11 @@ def test_a_repository_brings_its_tower_which_goes_with_its_last_model(repository
     assert hub.remove("org/m:Q4_K_M") == size and not list(repository.rglob("*.gguf"))
 
 
-def test_a_model_pulled_without_its_tower_needs_no_network_until_pulled_again(repository, mock):
+def test_a_model_pulled_without_its_encoder_needs_no_network_until_pulled_again(repository, mock):
     path = hub.pull("org/m:Q4_K_M", images=False)
     mock.requests.clear()
     assert found_for("org/m:Q4_K_M") is None and hub.pull("org/m:Q4_K_M", offline=True) == path
-    assert not mock.requests and "hybrid pull" in hub.why_no_tower(read_gguf(path), Settings())
+    assert not mock.requests and "hybrid pull" in hub.why_no_vision(read_gguf(path), Settings())
     mock.refusal = 403
     assert hub.pull("org/m:Q4_K_M") == path
     mock.refusal = None
@@ -174,14 +174,14 @@ def test_a_model_pulled_without_its_tower_needs_no_network_until_pulled_again(re
     assert found_for("org/m:Q4_K_M", offline=True) == "mmproj-F16.gguf"
 
 
-def test_a_remote_tower_is_described_without_being_kept(repository, mmproj):
+def test_a_remote_encoder_is_described_without_being_kept(repository, mmproj):
     settings = Settings()
-    assert hub.peek_with_tower("org/m:Q8_0", settings)[1].config == read_tower(read_gguf(mmproj)).config
-    assert hub.peek_with_tower("org/m:Q8_0", replace(settings, images=False))[1] is None
+    assert hub.peek_with_vision("org/m:Q8_0", settings)[1].config == read_mmproj(read_gguf(mmproj)).config
+    assert hub.peek_with_vision("org/m:Q8_0", replace(settings, images=False))[1] is None
     assert not repository.exists()
 
 
-def test_the_commands_know_of_the_tower(seeing, tmp_path, capsys):
+def test_the_commands_know_of_the_encoder(seeing, tmp_path, capsys):
     def output(*argv):
         capsys.readouterr()
         assert main(list(map(str, argv))) == 0

@@ -1,4 +1,4 @@
-"""Pictures through a session: right answers, the cache, drafting, cancelling and refusals."""
+"""Images through a session: right answers, the cache, drafting, cancelling and refusals."""
 
 import base64
 import shutil
@@ -13,11 +13,11 @@ from hybrid import hub
 from hybrid.engine.batch import Chunking
 from hybrid.errors import ContextLengthError, RequestError
 from hybrid.events import Progress
+from hybrid.images import ImageInput
 from hybrid.request import Request
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.text import attachments
-from hybrid.vision.picture import Picture
-from tests.seeing import PAD, noise, saved, their_inputs
+from tests.support.vision import PAD, noise, saved, their_inputs
 
 ONE, TWO = saved(noise(320, 224, 1)), saved(noise(320, 224, 2))
 RED = saved(Image.new("RGB", (256, 256), "red"))
@@ -45,14 +45,14 @@ def cold():
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """Lists the pictures whose pixels are decoded, which the tower does once in each run."""
-    found, pixels = [], Picture.pixels
-    monkeypatch.setattr(Picture, "pixels", lambda self: found.append(self.data) or pixels(self))
+    """Lists the images whose pixels are decoded, which the vision encoder does once in each run."""
+    found, pixels = [], ImageInput.pixels
+    monkeypatch.setattr(ImageInput, "pixels", lambda self: found.append(self.data) or pixels(self))
     return found
 
 
 @pytest.mark.parametrize(("backend", "chunk"), [("numpy", 256), ("cpu", 7), ("cpu", 256)])
-def test_a_reply_about_two_pictures_matches_transformers(seeing, monkeypatch, backend, chunk):
+def test_a_reply_about_two_images_matches_transformers(seeing, monkeypatch, backend, chunk):
     import torch
 
     monkeypatch.setattr(Chunking, "rows", lambda self, seconds: chunk)
@@ -61,7 +61,7 @@ def test_a_reply_about_two_pictures_matches_transformers(seeing, monkeypatch, ba
         prompt = session.prepare(Request(messages=messages, thinking=False)).prompt
         reply = session.chat(messages, logit_bias={PAD: -100}, **EXACT)
     ids = torch.tensor([prompt.tokens + reply.token_ids[:-1]])
-    inputs = their_inputs([placed.picture for placed in prompt.pictures])
+    inputs = their_inputs([placed.image for placed in prompt.images])
     with torch.no_grad():
         logits = seeing.model(ids, mm_token_type_ids=(ids == PAD).int(), **inputs).logits[0, -8:]
     expected = logits[:, : session.tokenizer.size].log_softmax(-1)[range(8), reply.token_ids]
@@ -81,12 +81,12 @@ def test_cached_and_drafted_replies_are_bit_identical_to_cold_ones(cold, draft):
     assert scores(cold.chat(swapped, **EXACT)) != scores(reply)
 
 
-def test_a_picture_is_seen_once_and_the_text_before_a_new_one_stays_cached(decoded, monkeypatch):
-    monkeypatch.setattr("hybrid.engine.sight.KEPT_BYTES", 0)
+def test_an_image_is_seen_once_and_the_text_before_a_new_one_stays_cached(decoded, monkeypatch):
+    monkeypatch.setattr("hybrid.engine.multimodal.KEPT_BYTES", 0)
     text = "Here is a long preamble. " * 12
     first = [user(text, ONE, "What colour is this?")]
     with load() as session:
-        placed = session.prepare(Request(messages=first)).prompt.pictures[0]
+        placed = session.prepare(Request(messages=first)).prompt.images[0]
         reply = session.chat(first, **EXACT)
         assert session.chat([user(text, TWO, "What?")], **EXACT).cached_tokens == placed.start
         for messages in (first, [*first, reply.message(), user("Why?")], [user(text, ONE, "Say more.")]):
@@ -94,24 +94,24 @@ def test_a_picture_is_seen_once_and_the_text_before_a_new_one_stays_cached(decod
     assert decoded == [ONE, TWO]
 
 
-def test_a_restart_sees_no_picture_again_unless_the_tower_has_changed(tmp_path, monkeypatch, decoded):
+def test_a_restart_sees_no_image_again_unless_the_encoder_has_changed(tmp_path, monkeypatch, decoded):
     monkeypatch.setenv("HYBRID_HOME", str(tmp_path))
-    tower = shutil.copy(next(hub.DEMO.parent.glob("*mmproj*")), tmp_path / "tower.gguf")
+    vision = shutil.copy(next(hub.DEMO.parent.glob("*mmproj*")), tmp_path / "tower.gguf")
 
-    def ask(picture):
-        with load(cache_disk=1 << 30, mmproj=tower) as session:
-            return session.chat([user(picture, "What colour is this?")], **EXACT)
+    def ask(image):
+        with load(cache_disk=1 << 30, mmproj=vision) as session:
+            return session.chat([user(image, "What colour is this?")], **EXACT)
 
     first, again = ask(ONE), ask(ONE)
     assert scores(first) == scores(again) and again.cached_tokens > 70 and decoded == [ONE]
     assert ask(TWO).cached_tokens == 0
-    data = bytearray(tower.read_bytes())
+    data = bytearray(vision.read_bytes())
     data[len(data) // 8 * 4] ^= 1
-    tower.write_bytes(data)
+    vision.write_bytes(data)
     assert ask(ONE).cached_tokens == 0
 
 
-def test_cancelling_within_the_tower_loses_nothing(cold):
+def test_cancelling_within_the_encoder_loses_nothing(cold):
     messages, cancel = [user(ONE, "What colour is this?")], threading.Event()
     with load() as session:
         seen = []
@@ -124,7 +124,7 @@ def test_cancelling_within_the_tower_loses_nothing(cold):
 
 
 @pytest.mark.parametrize(("method", "call"), [("attempt", 3), ("forward", 1), ("forward", 4), ("forward", 6)])
-def test_a_state_that_is_lost_with_the_gpu_is_rebuilt_with_its_pictures(cold, monkeypatch, method, call):
+def test_a_state_that_is_lost_with_the_gpu_is_rebuilt_with_its_images(cold, monkeypatch, method, call):
     messages, calls, real = [user(ONE, "and", TWO, "?")], [], getattr(FallbackRunner, method)
     expected = scores(cold.chat(messages, **EXACT))
 
@@ -154,31 +154,31 @@ def test_python_takes_paths_bytes_and_pillow_images(cold, tmp_path):
         cold.prepare(Request(messages=[user({"type": "image", "image": str(path)})]))
 
 
-def test_pictures_count_towards_the_limits(cold, monkeypatch):
+def test_images_count_towards_the_limits(cold, monkeypatch):
     def tokens(detail):
         part = {
             "type": "image_url",
             "image_url": {"url": saved(Image.new("1", (999, 999))), "detail": detail},
         }
-        return cold.prepare(Request(messages=[user(part)])).prompt.pictures[0].picture.tokens
+        return cold.prepare(Request(messages=[user(part)])).prompt.images[0].image.tokens
 
     assert (tokens("low"), tokens("high")) == (256, 961)
     with pytest.raises(ContextLengthError):
         cold.prepare(
             Request(messages=[user(*[saved(Image.new("1", (1024, 1024)))] * (cold.context_length // 1024))])
         )
-    monkeypatch.setattr(attachments, "MAX_PICTURES", 2)
-    with pytest.raises(RequestError, match="limit of 2 pictures"):
+    monkeypatch.setattr(attachments, "MAX_IMAGES", 2)
+    with pytest.raises(RequestError, match="limit of 2 images"):
         cold.prepare(
             Request(messages=[user(RED, RED, RED), {"role": "assistant", "content": "."}, user("?")])
         )
 
 
-def test_a_bad_picture_is_refused_when_new_and_a_note_when_old(cold):
+def test_a_bad_image_is_refused_when_new_and_a_note_when_old(cold):
     with pytest.raises(RequestError, match=r"messages\[0\].content\[0\] is a damaged PNG"):
         cold.chat([user(ONE[:-40])])
     history = [user(ONE[:-40], "<|image_pad|>"), {"role": "assistant", "content": "."}, user("Hello")]
     prompt = cold.prepare(Request(messages=history)).prompt
-    assert "[Image left out" in cold.tokenizer.decode(prompt.tokens) and not prompt.pictures
+    assert "[Image left out" in cold.tokenizer.decode(prompt.tokens) and not prompt.images
     with load(images=False) as blind, pytest.raises(RequestError, match="--no-images"):
         blind.chat([user(ONE)])

@@ -10,7 +10,7 @@ import gguf
 import pytest
 
 from tests.kernels.cpu.test_operations import FLOATS, QUANTISED
-from tests.programs import program
+from tests.support.programs import program
 
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[2] / "kernels" / "cpu" / "src"

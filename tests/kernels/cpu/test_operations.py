@@ -14,7 +14,7 @@ from hybrid.kernels.kv_types import kv_as, kv_floats
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
-from tests.steps import frequencies_by_axis, step_of
+from tests.support.steps import frequencies_by_axis, step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 QUANTISED = [kind for kind in Type if hasattr(gguf.quants, kind.name) and kind not in FLOATS]

@@ -1,0 +1,89 @@
+"""Chooses the draft length in speculative decoding, from acceptance rates and measured step times."""
+
+from collections import deque
+from collections.abc import Iterable
+
+ROW_COST = 0.12  # a drafted row's cost as a share of a plain step, until it has been measured
+BEST_ROW_COST = 0.03  # a lower measurement is noise, and would make any guess look worth trying
+WORST_ROW_COST = 0.9  # a near-certain draft is always tried, so that a bad measurement is corrected
+UNTRIED = 0.85  # an untimed length is given this share of the usual row cost, so that it gets tried
+MARGIN = 1.03  # a smaller expected gain is not worth the risk
+SAMPLES = 7
+STALE_POSITIONS = 2048  # attention makes steps dearer as the context grows
+FORGET_STEPS = 64
+
+
+class AcceptanceRate:
+    """The chance of acceptance: a mean that starts at a prior and then weighs recent outcomes most."""
+
+    def __init__(self, prior: float, memory: int) -> None:
+        self.value, self._weight, self._memory = prior, 2, memory
+
+    def add(self, accepted: bool) -> None:
+        self._weight = min(self._weight + 1, self._memory)
+        self.value += (accepted - self.value) / self._weight
+
+
+class Measure:
+    """The lower median of the last few samples, which a pause of the process does not move."""
+
+    def __init__(self, *priors: float) -> None:
+        self._samples = deque(priors, SAMPLES)
+        self.value = min(priors, default=0.0)
+
+    def add(self, sample: float) -> None:
+        self._samples.append(sample)
+        self.value = sorted(self._samples)[(len(self._samples) - 1) // 2]
+
+
+class DraftCostModel:
+    """Models the cost of a step: verifying `k` drafted tokens takes `step * (1 + row * k)` seconds.
+
+    Each length has a `row` of its own, since the cost is not linear: the rows that fit one of the kernels'
+    tiles are nearly free, and the next starts a second pass. In a step of several sequences a drafted row
+    delays them all, so its cost counts that many times.
+    """
+
+    def __init__(self, sequences: int = 1) -> None:
+        self.sequences = sequences
+        self.step, self.row = Measure(), Measure(ROW_COST, ROW_COST)
+        self._rows: dict[int, Measure] = {}  # by length; `row` is measured over all lengths
+        self._position = self._plain_steps = 0
+
+    def known(self, position: int) -> bool:
+        """Returns whether a plain step has been timed near this position."""
+        return self.step.value > 0 and abs(position - self._position) < STALE_POSITIONS
+
+    def record(self, position: int, drafted: int, seconds: float) -> None:
+        if drafted:
+            if self.known(position):
+                cost = min(max((seconds / self.step.value - 1) / drafted, BEST_ROW_COST), WORST_ROW_COST)
+                self._rows.setdefault(drafted, Measure()).add(cost)
+                self.row.add(cost)
+            return
+        if not self.known(position):
+            self.step, self._rows = Measure(), {}
+        self.step.add(seconds)
+        self._position, self._plain_steps = position, self._plain_steps + 1
+        if self._plain_steps % FORGET_STEPS == 0:
+            for row in (self.row, *self._rows.values()):
+                row.add(ROW_COST)
+
+    def best(self, odds: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
+        """Returns the draft length with the greatest expected speed-up, and that speed-up.
+
+        `odds` gives each token's chance if those before it are accepted. Proposing one takes `token_seconds`.
+        """
+        proposing = token_seconds / self.step.value
+        untried = UNTRIED * min(self.row.value, ROW_COST) if self.sequences == 1 else self.row.value
+        best, reach, expected = (0, MARGIN), 1.0, 1.0
+        for count, chance in enumerate(odds, 1):
+            reach *= chance
+            expected += reach
+            if reach < BEST_ROW_COST + proposing:  # from here on, no token pays for its row
+                break
+            rows = count * self.sequences
+            row = self._rows[rows].value if rows in self._rows else untried
+            if (speed := expected / (1 + (row + proposing) * rows)) > best[1]:
+                best = count, speed
+        return best

@@ -1,0 +1,1 @@
+"""Describes each family of models once, for every back end."""

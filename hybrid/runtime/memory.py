@@ -1,0 +1,193 @@
+"""Works out how much memory a model needs, and whether it fits."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from hybrid import host
+from hybrid.display import format_bytes
+from hybrid.errors import BackendError
+from hybrid.kernels.cpu.storage import packed_size
+from hybrid.modelfile.config import Config
+from hybrid.modelfile.mmproj import VisionWeights
+from hybrid.modelfile.weights import Weights
+from hybrid.models.vision import KEPT_BYTES, working_bytes
+from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.offload import Placement
+from hybrid.settings import Settings
+
+log = logging.getLogger(__name__)
+
+PROGRAM = 128 << 20  # the interpreter, its libraries and a tokenizer
+CHUNK_ROWS = 256
+LEAST_STATES, LARGEST_CACHE = 4, 4 << 30  # bound the prefix cache's default budget
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes in bytes, on the host."""
+
+    context_length: int
+    weights: int
+    weights_per_token: int  # what decoding one token reads
+    state: int
+    kv: int  # with the context full
+    cache: int  # the prefix cache's budget
+    buffers: int
+    total: int
+    available: int
+    fits: bool  # whether `total` does
+    runs: bool  # at all, if only from the file's mapping
+    tokens_that_fit: int  # beside the weights and a full prefix cache, up to the context length
+    vision: int = 0  # the vision encoder and the work on one image, from the first image on
+    sequences: int = 1  # that `state` and `kv` count, and that each have `tokens_that_fit`
+
+
+def everything(name: str) -> bool:
+    return True
+
+
+def weight_bytes(weights: Weights, counted: Callable[[str], bool] = everything) -> int:
+    """Counts the weights as `cpu` holds them, which for a few types is more than the file does."""
+    return sum(packed_size(tensor) for name, tensor in weights.tensors.items() if counted(name))
+
+
+def weights_per_token(weights: Weights, counted: Callable[[str], bool] = everything) -> int:
+    """Counts the bytes that one token reads: not unchosen experts, an untied table or a draft head."""
+    c, total = weights.config, 0
+    for name in filter(counted, weights.tensors):
+        tensor = weights.tensors[name]
+        if name.startswith(f"blk.{c.layers}.") or (name == "token_embd" and "output" in weights.tensors):
+            continue
+        total += tensor.data.nbytes * c.top_k // c.experts if name.endswith("_exps") else tensor.data.nbytes
+    return total
+
+
+def state_bytes(c: Config) -> int:
+    return snapshot_layout(c, "cpu", Settings.kv_type, mtp=False).state_bytes
+
+
+def uses_mtp(c: Config, settings: Settings) -> bool:
+    """Says whether the model's MTP head will draft, and so needs memory."""
+    return c.mtp and settings.draft in ("auto", "mtp") and settings.draft_max != 0
+
+
+def kv_bytes_per_token(c: Config, settings: Settings) -> int:
+    return snapshot_layout(c, settings.backend, settings.kv_type, uses_mtp(c, settings)).kv_bytes
+
+
+def buffer_bytes(c: Config) -> int:
+    """Estimates the size of one chunk's activations and of the logits."""
+    mixers = c.conv_channels + 2 * c.delta_width + 2 * c.q_width + 2 * c.kv_width
+    return 4 * (CHUNK_ROWS * (6 * c.hidden + mixers + c.ffn + c.top_k * c.expert_ffn) + 32 * c.vocab)
+
+
+def cache_budget(weights: Weights, settings: Settings) -> int:
+    """Returns the prefix cache's budget: `--cache-ram`, or an eighth of the memory that the model leaves.
+
+    Ask before the model is loaded, as the plan does. A model that leaves nothing runs from its file's
+    mapping, and still gets room for a few states.
+    """
+    if settings.cache_ram is not None:
+        return settings.cache_ram
+    c, room = weights.config, host.available()
+    left = room - weight_bytes(weights) - state_bytes(c) - buffer_bytes(c) - PROGRAM
+    return min(max(left // 8, min(room // 5, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
+
+
+def can_run(weights: Weights, counted: Callable[[str], bool]) -> bool:
+    """Tells whether the model can run at all, if only from its file's mapping.
+
+    The file is mapped already, so no `ulimit` counts it again. KV grows with use, and is left out.
+    """
+    private = state_bytes(weights.config) + buffer_bytes(weights.config)
+    return weights_per_token(weights, counted) + private <= host.physical() and private <= host.available()
+
+
+def vision_bytes(vision: VisionWeights | None, settings: Settings) -> int:
+    """Counts a vision encoder's weights and its work on one image."""
+    return 2 * vision.parameters + working_bytes(vision.config, settings.image_tokens) if vision else 0
+
+
+def plan(
+    weights: Weights,
+    settings: Settings,
+    vision: VisionWeights | None = None,
+    placement: Placement | None = None,
+) -> Plan:
+    """Sizes the host's part of a session from the header. Nothing is loaded, and nothing refused."""
+    c, room, counted = weights.config, host.available(), placement.on_cpu if placement else everything
+    if placement and placement.gpu_layers:
+        c = replace(c, recurrent=c.recurrent[: placement.cpu_layers], mtp=False)
+    context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
+    state, per_token = settings.parallel * state_bytes(c), settings.parallel * per_token
+    size, cache = weight_bytes(weights, counted), cache_budget(weights, settings)
+    buffers = buffer_bytes(c) + PROGRAM
+    encoder = 0 if placement and placement.gpu_tower else vision_bytes(vision, settings)
+    encoder += KEPT_BYTES if vision else 0
+    fixed = size + state + cache + buffers + encoder
+    return Plan(
+        context_length=context,
+        weights=size,
+        weights_per_token=weights_per_token(weights, counted),
+        state=state,
+        kv=context * per_token,
+        cache=cache,
+        buffers=buffers,
+        total=fixed + context * per_token,
+        available=room,
+        fits=fixed + context * per_token <= room,
+        runs=can_run(weights, counted),
+        tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
+        vision=encoder,
+        sequences=settings.parallel,
+    )
+
+
+def report(p: Plan) -> str:
+    each = f" in each of {p.sequences} sequences" * (p.sequences > 1)
+    rows = [
+        ("weights", p.weights, f"{format_bytes(p.weights_per_token)} read for each token"),
+        ("state", p.state, f"recurrent{each}, whatever the length"),
+        ("KV", p.kv, f"at a context of {p.context_length} tokens{each}; grows with use"),
+        ("cache", p.cache, "checkpoints, at most (--cache-ram)"),
+        ("buffers", p.buffers, "activations and the program, estimated"),
+        *[("vision", p.vision, "the vision encoder and one image, from the first image on")] * bool(p.vision),
+        ("total", p.total, ""),
+        ("available", p.available, ""),
+    ]
+    if p.fits:
+        verdict = "It fits."
+    elif p.tokens_that_fit:
+        verdict = f"It fits up to about {p.tokens_that_fit} tokens of context{each}."
+    elif p.weights + p.state + p.buffers <= p.available < p.weights + p.state + p.buffers + p.vision:
+        verdict = "The model fits, but not with its vision encoder: use --no-images."
+    elif p.weights + p.state + p.buffers <= p.available:
+        verdict = "The model fits, but a full cache does not: lower --cache-ram."
+    elif p.runs:
+        verdict = "It does not fit whole: it runs from the file's mapping, more slowly."
+    else:
+        verdict = "It does not fit."
+    return "\n".join(
+        [*(f"{name:<10}{format_bytes(n):>11}  {note}".rstrip() for name, n, note in rows), verdict]
+    )
+
+
+def check_fit(weights: Weights, counted: Callable[[str], bool] = everything) -> None:
+    """Refuses a model whose `counted` tensors, the host's, cannot run even from the file's mapping."""
+    c, room = weights.config, host.physical()
+    read, private = weights_per_token(weights, counted), state_bytes(c) + buffer_bytes(c)
+    if not can_run(weights, counted):
+        raise BackendError(
+            f"{weights.file.paths[0].name} does not fit in memory: it needs {format_bytes(read + private)} "
+            f"({format_bytes(read)} of weights for each token, {format_bytes(private)} of state and "
+            f"buffers), and {format_bytes(host.available())} is available; choose a smaller model or "
+            "quantisation, or free some memory"
+        )
+    size = weight_bytes(weights, lambda name: counted(name) and name != "token_embd")
+    if size + private > room:
+        log.warning(
+            "%s of weights exceed the %s available: expect waits for the disk",
+            format_bytes(size),
+            format_bytes(room),
+        )

@@ -1,0 +1,175 @@
+"""Decides which parts of a model go on the GPU, from its header and the GPU's memory.
+
+The GPU takes the output head and the last layers, so that a dense model crosses over once. In a mixture of
+experts the routed experts come last: they are most of the bytes, and the least of what a token reads.
+"""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from hybrid.display import format_bytes
+from hybrid.errors import BackendError
+from hybrid.kernels.gpu.formats import MAX_ROWS, PAGE, TILE_ROWS, packed_bytes
+from hybrid.kernels.split import VISION
+from hybrid.kernels.tensor import Tensor
+from hybrid.modelfile.config import Config
+from hybrid.modelfile.weights import Weights
+from hybrid.models.draft_vocab import COMMON_END, CORE_LAST, SCRIPT_FIRST
+from hybrid.models.network import VERIFY_ROWS, delta_in_width
+from hybrid.runtime.layout import snapshot_layout
+from hybrid.settings import Settings
+
+log = logging.getLogger("hybrid.gpu")
+
+CONTEXT_STEP = 32_768  # tokens that the GPU has room for without `--context-length`, and more at each move
+DRIVER_BYTES = 384 << 20  # CUDA's own context
+SPARE_BYTES = 384 << 20  # compiled kernels, graphs, the allocator's rounding, and data in transit
+OVERHEAD = DRIVER_BYTES + SPARE_BYTES
+SMALL_BYTES = 64 << 10  # for each layer: its table of pages, frequencies and the like
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the GPU must hold besides the model's layers."""
+
+    context: int
+    mtp: bool
+    vision_bytes: int = 0  # without them, a vision encoder joins only a model that is whole on the GPU
+
+
+@dataclass(frozen=True)
+class Placement:
+    layers: int
+    gpu_layers: int  # the last ones; any at all come with the output head and the draft head
+    cpu_experts: int  # the first so many layers' routed experts are on the host
+    tied: bool = False  # whether the embedding table is the output head
+    gpu_tower: bool = False
+    gpu_context: int = 0  # the tokens whose keys and values the GPU has room for, in each sequence
+    gpu_bytes: int = 0
+
+    @classmethod
+    def on_host(cls, c: Config) -> "Placement":
+        return cls(c.layers, 0, c.layers if c.experts else 0)
+
+    @property
+    def cpu_layers(self) -> int:
+        return self.layers - self.gpu_layers
+
+    @property
+    def cut(self) -> tuple[int, int, bool]:
+        """All that decides which weights are where."""
+        return self.gpu_layers, self.cpu_experts, self.gpu_tower
+
+    def on_gpu(self, name: str) -> bool:
+        """Says whether a tensor, or with `blk.N.` a layer's state, is on the GPU.
+
+        An embedding table stays on the host unless it is the output head too, as a token reads only one row.
+        """
+        if not self.gpu_layers or name.endswith("embed_tokens"):
+            return False
+        if not name.startswith("blk."):
+            return {"token_embd": self.tied, VISION: self.gpu_tower}.get(name, True)
+        layer = min(int(name.split(".")[1]), self.layers - 1)  # the draft head goes with the last
+        return layer >= (self.cpu_experts if name.endswith("_exps") else self.cpu_layers)
+
+    def on_cpu(self, name: str) -> bool:
+        return not self.on_gpu(name)
+
+    def facts(self) -> dict[str, Any]:
+        """Gives what `/health`, `/props` and `serve plan --json` show."""
+        return {name: value for name, value in asdict(self).items() if name != "tied"}
+
+    def __str__(self) -> str:
+        if not self.gpu_layers:
+            return f"all {self.layers} layers on the CPU"
+        experts = f", but {self.cpu_experts} layers' experts on the CPU" if self.cpu_experts else ""
+        return (
+            f"{self.gpu_layers} of {self.layers} layers on the GPU{experts}; it holds "
+            f"{format_bytes(self.gpu_bytes)}, with room for {self.gpu_context} tokens"
+        )
+
+
+def first_context(c: Config, settings: Settings) -> int:
+    return settings.context_length or min(c.context_length, CONTEXT_STEP)
+
+
+def next_context(c: Config, settings: Settings, tokens: int) -> int:
+    """Picks the room to make for a conversation that has outgrown the last."""
+    stepped = math.ceil(tokens / CONTEXT_STEP) * CONTEXT_STEP
+    return max(tokens, min(stepped, settings.context_length or c.context_length))
+
+
+def reserved_positions(context: int) -> int:
+    """Counts the KV slots behind a context. A draft writes past its end."""
+    return math.ceil((context + VERIFY_ROWS) / PAGE) * PAGE
+
+
+def place(weights: Weights, settings: Settings, needs: Needs, room: float, strict: bool = True) -> Placement:
+    """Finds the fastest placement that takes at most `room` bytes of the GPU.
+
+    With `strict`, `--gpu-layers` and `--cpu-experts` hold exactly. Without, more may go to the CPU.
+    """
+    c = weights.config
+    sizes = {
+        name: gpu_bytes(name, tensor)
+        for name, tensor in weights.tensors.items()
+        if needs.mtp or not name.startswith(f"blk.{c.layers}.")
+    }
+    for layers, experts in candidates(c, settings, strict):
+        p = Placement(c.layers, layers, experts, "output" not in weights.tensors, gpu_context=needs.context)
+        held = sum(size for name, size in sizes.items() if p.on_gpu(name))
+        size = held + other_bytes(weights, settings, needs.mtp, p)
+        if size <= room:
+            # A vision encoder is used now and then, so it displaces nothing that every token reads.
+            vision = needs.vision_bytes
+            fits = size + vision <= room if vision else not (p.cpu_layers or p.cpu_experts)
+            return replace(p, gpu_tower=fits, gpu_bytes=size + vision * fits)
+    raise BackendError(
+        f"{layers} of the model's {c.layers} layers need {format_bytes(size)} ({format_bytes(held)} of "
+        f"weights, and room for {needs.context} tokens), but the GPU has {format_bytes(int(room))} for them"
+    )
+
+
+def candidates(c: Config, settings: Settings, strict: bool) -> Iterator[tuple[int, int]]:
+    """Yields the layers on the GPU and the layers of experts on the host, the fastest first."""
+    most = min(settings.gpu_layers or c.layers, c.layers)
+    asked = c.layers if settings.cpu_experts == "all" else min(int(settings.cpu_experts or 0), c.layers)
+    fewest = most if strict and settings.gpu_layers else 1
+    for layers in range(most, fewest - 1, -1):
+        first = max(asked, c.layers - layers) if c.experts else 0
+        if not c.experts or (strict and settings.cpu_experts is not None):
+            yield layers, first
+        else:
+            yield from ((layers, n) for n in range(first if layers == most else c.layers, c.layers + 1))
+
+
+def gpu_bytes(name: str, tensor: Tensor) -> int:
+    if len(tensor.shape) == 1 or name.endswith("ssm_conv1d"):
+        return 4 * math.prod(tensor.shape)
+    size, rows = packed_bytes(tensor), math.prod(tensor.shape[:-1])
+    return size + size // rows * (-tensor.shape[-2] % TILE_ROWS)
+
+
+def other_bytes(weights: Weights, settings: Settings, mtp: bool, p: Placement) -> int:
+    """Counts all that the GPU holds but the file's tensors and the vision encoder."""
+    c = replace(weights.config, recurrent=weights.config.recurrent[p.cpu_layers :])
+    layout = snapshot_layout(c, "cuda", settings.kv_type, mtp)
+    size = settings.parallel * (layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context))
+    size += 4 * VERIFY_ROWS * (c.vocab + sum(c.recurrent) * delta_in_width(c))  # logits, and the replay log
+    if mtp:  # the draft head's short vocabulary, with one script besides ASCII
+        head = weights.tensors.get("output") or weights.tensors["token_embd"]
+        size += (packed_bytes(head) // c.vocab + 4) * min(c.vocab, COMMON_END + CORE_LAST + SCRIPT_FIRST)
+    return size + MAX_ROWS * row_bytes(c) + (c.layers + 1) * SMALL_BYTES + OVERHEAD
+
+
+def row_bytes(c: Config) -> int:
+    """Counts a step's activations and the kernels' working memory, for one row."""
+    attended, routed = c.heads * c.head_size, c.top_k * c.expert_ffn
+    buffers = 6 * c.hidden + delta_in_width(c) + c.delta_width + c.q_width + 2 * c.kv_width + attended + c.ffn
+    inputs = 17 / 16 * (sum({c.hidden, 2 * c.hidden, c.delta_width, attended, c.ffn}) + routed)
+    scan = c.conv_channels + 2 * c.delta_width + c.value_heads * (3 * c.key_size + 33)
+    experts = routed + c.top_k * c.hidden + 3 * c.experts
+    return math.ceil(4 * (buffers + inputs + scan + experts + 1.5 * attended + c.heads))

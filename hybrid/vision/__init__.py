@@ -1,1 +1,0 @@
-"""Turns pictures into the embeddings that stand in for their tokens."""

@@ -1,0 +1,46 @@
+"""Why a request was not answered, in terms that every protocol can put in its own shape."""
+
+import logging
+
+from hybrid.errors import ContextLengthError, HybridError, InferenceError, RequestError
+
+log = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # nginx's status for it; nobody receives it but the log
+
+
+class ApiError(Exception):
+    """An HTTP error. `code` is a fixed word for programs and metrics; `param` names the field at fault."""
+
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.overflow: ContextLengthError | None = None
+
+
+def client_left() -> ApiError:
+    return ApiError(CLIENT_LEFT, "client_left", "the client closed the connection")
+
+
+def api_error_of(error: BaseException) -> ApiError:
+    """Turns an exception into a failure, and logs it unless the client caused it."""
+    match error:
+        case ApiError():
+            return error
+        case ContextLengthError():
+            failure = ApiError(400, "context_length_exceeded", str(error))
+            failure.overflow = error
+            return failure
+        case RequestError():
+            return ApiError(400, "invalid_request", str(error), error.param)
+        case HybridError():
+            log.error("%s", error)
+            code = "inference_failed" if isinstance(error, InferenceError) else "internal_error"
+            return ApiError(500, code, str(error))
+    log.error("a request failed", exc_info=error)
+    return ApiError(
+        500, "internal_error", f"the request failed with {type(error).__name__}; see the server's log"
+    )

@@ -1,0 +1,201 @@
+"""Turns the items and tools of a Responses request into the messages and functions of OpenAI's chat."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hybrid.request import Json
+from hybrid.serve.api_error import ApiError
+from hybrid.serve.protocols import shared
+from hybrid.serve.protocols.encoder import dumps
+from hybrid.serve.protocols.response_store import ResponseStore
+from hybrid.serve.schemas import responses as schema
+from hybrid.serve.schemas.base import Body, shown
+from hybrid.serve.schemas.openai import ToolReference
+from hybrid.serve.validation import validate
+
+NOT_STORED = (
+    "which is not stored: it was made with store false, before a restart, or too long ago; "
+    "send the whole history as input"
+)
+TOOL_SEARCH = "tool_search"
+FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+@dataclass(frozen=True)
+class Tool:
+    """One of the client's tools, and the function that stands for it."""
+
+    type: str
+    name: str
+    namespace: str | None
+    function: Json
+
+
+class Toolbox:
+    """A request's tools, by the names that the model knows them by."""
+
+    def __init__(self, given: Iterable[schema.ResponsesTool]) -> None:
+        listed = list(flattened(given))
+        self.functions = [tool.function for tool in listed]
+        self.by_name = {flat_name(tool.name, tool.namespace): tool for tool in listed}
+
+    def load(self, given: Iterable[schema.ResponsesTool]) -> list[str]:
+        """Adds the tools that an item of the history brings, unless they are known. Returns their names."""
+        found = {flat_name(tool.name, tool.namespace): tool for tool in flattened(given)}
+        new = {name: tool for name, tool in found.items() if name not in self.by_name}
+        self.functions += [tool.function for tool in new.values()]
+        self.by_name |= new
+        return list(found)
+
+    def resolve(self, reference: ToolReference) -> list[str]:
+        """Returns the functions that `tool_choice` means. A unique name needs no namespace."""
+        if reference.type == TOOL_SEARCH:
+            return [name for name, tool in self.by_name.items() if tool.type == TOOL_SEARCH]
+        named = reference.function or reference
+        name = named.need("name", named.function_name)
+        if reference.type == "namespace":
+            return [flat for flat, tool in self.by_name.items() if tool.namespace == name] or [name]
+        if reference.namespace or name in self.by_name:
+            return [flat_name(name, reference.namespace)]
+        found = [
+            k for k, tool in self.by_name.items() if name in (tool.name, f"{tool.namespace}.{tool.name}")
+        ]
+        if len(found) > 1:
+            raise named.error("name", f"is {shown(name)}, which several namespaces have; add its namespace")
+        return found or [name]
+
+
+def flattened(tools: Iterable[schema.ResponsesTool], namespace: str | None = None) -> Iterator[Tool]:
+    for tool in tools:
+        match tool:
+            case schema.Namespace():
+                yield from flattened(tool.tools, tool.namespace)
+                continue
+            case schema.ResponsesFunction():
+                name, description, parameters = tool.function_name, tool.description, tool.parameters
+            case schema.FreeTextTool():
+                name, description, parameters = tool.function_name, free_text_description(tool), FREE_TEXT
+            case schema.ToolSearch(execution="client"):
+                name, description, parameters = TOOL_SEARCH, tool.description, tool.parameters
+            case _:
+                shared.drop_tool(tool)
+                continue
+        strict = isinstance(tool, schema.ResponsesFunction) and tool.strict
+        function = shared.function_tool(flat_name(name, namespace), description, parameters, strict)
+        yield Tool(tool.type, name, namespace, function)
+
+
+def free_text_description(tool: schema.FreeTextTool) -> str:
+    paragraphs = [tool.description, "Give the tool's whole text as `input`."]
+    if tool.format.definition:
+        tool.format.drop("as a constraint; the model is only shown the grammar")
+        paragraphs.append(f"It must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+def history(body: schema.ResponsesRequest, store: ResponseStore) -> list[schema.Input]:
+    """Returns the whole conversation, with stored items in place of the ids that refer to them."""
+
+    def parsed(items: Sequence[Json], path: str) -> list[schema.Input]:
+        found = validate(schema.ItemList, {"input": items}).input
+        for item in found:
+            item.bind(item.given, path)
+        return found
+
+    items: list[schema.Input] = []
+    if previous := body.previous_response_id:
+        if (stored := store.get(previous)) is None:
+            message = f"previous_response_id is {shown(previous)}, {NOT_STORED}"
+            raise ApiError(400, "previous_response_not_found", message, "previous_response_id")
+        items += parsed(stored, "previous_response_id")
+    given = (body.input or []) if previous else body.need("input", body.input)
+    if isinstance(given, str):
+        return items + parsed([{"role": "user", "content": given}], "input")
+    seen = {item.given.get("id") for item in items if isinstance(item.given.get("id"), str)}
+    for item in given:
+        if not isinstance(item, schema.ItemReference):
+            items.append(item)
+        elif item.id in seen:  # which also keeps a small request from growing without bound
+            item.drop("a second reference to an item")
+        elif (stored := store.get(item.id)) is None or len(stored) != 1:
+            raise item.error("id", f"is {shown(item.id)}, {NOT_STORED}")
+        else:
+            seen.add(item.id)
+            items += parsed(stored, item.path)
+    return items
+
+
+def messages(items: Sequence[schema.Input], tools: Toolbox) -> list[tuple[str, dict[str, Any]]]:
+    """Returns the items as messages of OpenAI's chat, each after the path of the item that began it."""
+    found: list[tuple[str, dict[str, Any]]] = []
+
+    def turn(item: Body, *absent: str) -> dict[str, Any]:
+        """Returns the assistant message to add to: its reasoning, text and calls come as separate items."""
+        last = found[-1][1] if found else {}
+        if last.get("role") != "assistant" or any(last.get(key) for key in absent):
+            found.append((item.path, {"role": "assistant", "content": ""}))
+        return found[-1][1]
+
+    def call(item: Body, call_id: str, name: str, arguments: Any) -> None:
+        turn(item).setdefault("tool_calls", []).append(shared.tool_call(call_id, name, arguments))
+
+    def result(item: Body, call_id: str | None, output: Any) -> None:
+        found.append((item.path, {"role": "tool", "tool_call_id": call_id, "content": output}))
+
+    for item in items:
+        match item:
+            case schema.InputMessage() if item.role.lower() == "assistant":
+                turn(item, "content")["content"] = content(item.content)
+            case schema.InputMessage():
+                found.append((item.path, {"role": item.role, "content": content(item.content)}))
+            case schema.InputReasoning():
+                if thought := content(item.content) or content(item.summary):
+                    turn(item, "reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
+            case schema.InputCall():
+                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
+                call(item, item.call_id, flat_name(item.function_name, item.namespace), arguments)
+            case schema.InputCallOutput():
+                result(item, item.call_id, item.output)
+            case schema.InputTools():
+                names = tools.load(item.tools)
+                if item.call_id:
+                    result(item, item.call_id, f"Tools found: {', '.join(names) or 'none'}.")
+            case schema.OtherItem(call_id=str(call_id)) if item.type.endswith("_call"):
+                arguments = item.arguments or item.action or item.operation
+                call(item, call_id, item.type.removesuffix("_call"), arguments)
+            case schema.OtherItem() if item.type.endswith("_call_output"):
+                result(item, item.call_id or item.given.get("id"), vendor_output(item.output))
+            case _ if item is items[-1] and not item.type.endswith("_call"):  # a request, not history
+                raise item.error("type", f"is {item.type[:60]}, which is not supported")
+            case _:
+                item.drop(f"an item of type {item.type}")
+    return found
+
+
+def vendor_output(output: Any) -> Any:
+    """Returns the output of one of OpenAI's own tools as content. A screenshot is an image."""
+    if isinstance(output, dict) and "image_url" in output:
+        return [output | {"type": "input_image"}]
+    return output if isinstance(output, str | None) else dumps(output)
+
+
+def content(given: schema.InputText) -> str | list[Json]:
+    """Returns content as `hybrid.text.content` takes it: empty if it holds nothing."""
+    if isinstance(given, str):
+        return given
+    parts = [part_of(part) for part in given]
+    return parts if any(part.get("text") != "" for part in parts) else ""
+
+
+def part_of(part: schema.InputPart) -> Json:
+    if part.type.endswith("text") and part.type != "reasoning_text":
+        return {
+            "type": "text",
+            "text": (part.text or "") if "text" in part.given else part.need("text", None),
+        }
+    return part.given

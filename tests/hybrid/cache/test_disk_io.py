@@ -1,0 +1,233 @@
+"""What the cache copies, reads and writes, and that nothing in it can fail or hold up a request."""
+
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from hybrid.cache import disk_info, policy, write_back, writer
+from hybrid.cache.disk import Disk
+from hybrid.cache.folder import PROTECTED, REUSED_NS, STATE, Folder
+from hybrid.cache.radix_tree import RadixTree
+from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.sequence import Sequence
+from tests.support.cache import eventually, text
+
+HEADER = [257, 10, 11]
+
+
+@pytest.fixture(autouse=True)
+def scaled(monkeypatch):
+    """Makes the lengths that the cache goes by about an eighth of what they are."""
+    monkeypatch.setattr(policy, "COSTLY", 100)
+    monkeypatch.setattr(writer, "STRIDE", 224)
+
+
+@pytest.fixture(scope="module")
+def layout(weights):
+    return snapshot_layout(weights.config, "cpu", "auto", False)
+
+
+def ask(process, *messages, reply=()):
+    boundaries = np.cumsum([len(message) for message in messages]).tolist()
+    return process.ask([*itertools.chain(*messages), *HEADER], boundaries, reply)
+
+
+def states_in(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.glob("*.state"))
+
+
+def calls(monkeypatch, owner, name):
+    seen, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: seen.append(args) or method(*args))
+    return seen
+
+
+def test_the_live_conversation_is_held_once_and_a_title_displaces_only_its_own_length(rig, monkeypatch):
+    one, chat = rig(), [text(0, 600), text(1, 40)]
+    ask(one, *chat)
+    first, prompt = one.logits, np.array(chat[0] + chat[1], np.int32)
+    assert not one.cache.tree.segments(prompt)
+    ask(one, [256, *text(2, 40)])
+    assert 44 <= sum(s.stop - s.start for s in one.cache.tree.segments(prompt)) < 300
+    loads = calls(monkeypatch, Disk, "rows")
+    assert ask(one, *chat) == 640 and np.array_equal(one.logits, first)
+    assert not loads and not one.cache.tree.segments(prompt)
+
+
+def test_turns_with_more_kv_than_the_budget_open_no_file(rig, layout, folder, monkeypatch):
+    one, chat = rig(ram=4 * layout.state_bytes), [text(0, 4 * layout.state_bytes // layout.kv_bytes)]
+    ask(one, *chat)
+    eventually(lambda: len(chat[0]) in states_in(folder))
+    opened = calls(monkeypatch, Disk, "_open")
+    for turn in range(4):
+        length = sum(map(len, chat))
+        chat.append([256, *text(turn, 99)])
+        assert ask(one, *chat) == length
+    assert not opened
+
+
+def test_rows_that_memory_cannot_hold_come_back_from_disk_a_block_at_a_time(rig, layout, folder, monkeypatch):
+    budget = 5 * layout.state_bytes
+    length = 2 * budget // layout.kv_bytes
+    one, chat = rig(ram=budget), [text(0, length)]
+    ask(one, *chat)
+    eventually(lambda: length in states_in(folder))
+    chat.append(text(1, 40))
+    ask(one, *chat)
+    first = one.logits
+    ask(one, [256, *text(2, length)])
+    writes = calls(monkeypatch, Sequence, "write")
+    assert ask(one, *chat) >= length and np.array_equal(one.logits, first)
+    assert max(segment.stop - segment.start for *_, segment in writes) <= 512
+    assert one.cache.nbytes <= budget
+
+
+def test_a_conversation_writes_a_state_for_each_stride_and_its_end_when_it_stops(
+    rig, layout, folder, monkeypatch
+):
+    monkeypatch.setattr(writer, "STATES_BYTES", 4 * layout.state_bytes)
+    one, chat = rig(), []
+    for turn in range(15):
+        chat.append([256, *text(turn, 59)])
+        ask(one, *chat, reply=text(99, 40))  # which no later turn holds as it was written
+        eventually(lambda: 60 * len(chat) - max(states_in(folder), default=0) <= writer.STRIDE)
+    assert len(states_in(folder)) <= 900 // writer.STRIDE
+    one.close()
+    assert len(states_in(folder)) <= 900 // writer.STRIDE + 2
+    assert ask(rig(), *chat) == 900
+
+
+def test_a_conversation_that_rests_is_written_and_one_that_goes_on_is_not(rig, folder, monkeypatch):
+    one, chat = rig(), [text(0, 70)]
+    for turn in range(3):
+        ask(one, *chat)
+        chat.append([256, *text(turn, 39)])
+    assert not states_in(folder)
+    monkeypatch.setattr(write_back, "REST_SECONDS", 0.01)
+    ask(one, *chat)
+    eventually(lambda: states_in(folder) == [70, 110, 150, 190])
+
+
+def test_a_short_prompt_is_written_only_once_something_has_resumed_from_it(rig, folder):
+    one, system = rig(), text(0, 60)
+    ask(one, [256, *text(1, 89)], reply=text(2, 40))
+    for seed in (257, 258):
+        ask(one, system, [seed, *text(seed, 29)])
+    one.close()
+    assert states_in(folder) == [60]
+
+
+def test_of_many_short_questions_after_one_system_prompt_only_the_first_and_last_are_written(rig, folder):
+    one, system = rig(), text(0, 200)
+    for seed in range(4):
+        ask(one, system, [256 + seed, *text(seed, 39 + 10 * seed)])
+        eventually(lambda: 240 in states_in(folder))
+    one.close()
+    assert states_in(folder) == [200, 240, 270]
+
+
+@pytest.mark.parametrize("where", ["memory", "disk"])
+def test_a_long_system_prompt_that_was_reused_outlives_one_off_requests(rig, layout, where):
+    budget, system = 5 * layout.state_bytes + 800 * layout.token_bytes, text(0, 200)
+    options = {"ram": budget, "disk": 0} if where == "memory" else {"disk": budget}
+    one = rig(**options)
+    for seed in (256, 257):
+        ask(one, system, [seed, *text(seed, 9)])
+    for seed in range(40):
+        ask(one, [258, seed, *text(seed, 108)])
+    if where == "disk":
+        one.close()
+        one = rig(**options)
+    assert ask(one, system, [259]) == 200
+
+
+def test_a_folder_full_of_reused_checkpoints_still_takes_a_new_one():
+    full, now = Folder(100 * (PROTECTED + 1)), time.time_ns()
+    assert full.make_room(0, 0, now)
+    for n in range(PROTECTED + 1):
+        full.write(f"{n}.state", [bytes(100)], now + REUSED_NS - n * 10**9)
+    assert not full.make_room(200, 1, now) and full.make_room(100, 1, now)
+    assert set(full.names()) == {f"{n}.state" for n in range(PROTECTED)}
+
+
+def test_requests_go_on_while_a_write_hangs(rig, layout, monkeypatch):
+    entered, go_on, write = threading.Event(), threading.Event(), Folder.write
+
+    def hang(self, name, *rest):
+        if name.endswith(STATE):
+            entered.set()
+            assert go_on.wait(60)
+        return write(self, name, *rest)
+
+    monkeypatch.setattr(Folder, "write", hang)
+    one, chat = rig(ram=4 * layout.state_bytes), [text(0, 110)]
+    ask(one, *chat)
+    assert entered.wait(60)
+    for turn in range(6):
+        chat.append([256, *text(turn, 59)])
+        assert ask(one, *chat) == 110 + 60 * turn
+    written = disk_info()["checkpoints"]
+    go_on.set()
+    assert written == 0
+
+
+@pytest.mark.parametrize("error", [MemoryError, RuntimeError])
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        *((Sequence, name) for name in ("checkpoint", "read", "write", "restore")),
+        *((Disk, name) for name in ("states", "rows", "find", "known")),
+        (RadixTree, "release"),
+    ],
+)
+def test_any_failure_in_the_cache_is_a_miss(rig, owner, name, error, monkeypatch, caplog):
+    chats = [[[256 + n, *text(n, 109)]] for n in range(2)]
+    before, expected = rig(), []
+    for chat in chats:
+        ask(before, *chat)
+        expected.append(before.logits)
+    before.close()
+
+    def fail(*args):
+        raise error("injected")
+
+    monkeypatch.setattr(owner, name, fail)
+    one = rig()
+    for n in (0, 1, 0):
+        ask(one, *chats[n], reply=text(5, 30))
+        assert np.array_equal(one.logits, expected[n])
+    ask(one, [258, *text(3, 109)])
+    assert "injected; some prompts will be prefilled again" in caplog.text
+
+
+def test_the_cache_gives_its_memory_to_a_request_that_runs_out(rig, monkeypatch):
+    one, chat = rig(disk=0), [text(seed, 40) for seed in range(6)]
+    ask(one, *chat[:5])
+    full, step = one.cache.nbytes, Sequence.step
+
+    def tight(*args):
+        if one.cache.nbytes >= full:
+            raise MemoryError
+        return step(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Sequence, "step", tight)
+        ask(one, *chat)
+    assert np.array_equal(one.logits, one.cold([*itertools.chain(*chat), *HEADER]))
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_the_rotary_lag_survives_a_checkpoint(rig, restart):
+    one, prompt = rig(), text(0, 150)
+    one.prefiller.resume(prompt)
+    one.runner.sequence.mrope_offset = 17
+    list(one.batcher.alone(one.prefiller.prefill(prompt, [145], None)))
+    ask(one, [256, *text(1, 20)])
+    assert one.runner.sequence.mrope_offset == 0
+    if restart:
+        one.close()
+        one = rig()
+    assert (one.prefiller.resume(prompt), one.runner.sequence.mrope_offset) == (145, 17)

@@ -1,0 +1,144 @@
+import json
+
+import numpy as np
+import pytest
+
+import hybrid
+from hybrid.engine.output import OutputProcessor
+from hybrid.events import Finished
+from hybrid.reply import fold
+from hybrid.request import Constraint, Request
+
+TOOL = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+TOOLS = [{"type": "function", "function": TOOL}]
+CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.fixture(scope="module")
+def session():
+    with hybrid.load("demo", threads=1, gpu=False, cache_disk=0) as session:
+        yield session
+
+
+def written(session, script, after="Done.", **fields):
+    """The choice of a model that wants to write `script`, and turns to `after` if it is cut short."""
+    tokenizer = session.tokenizer
+    prepared = session.prepare(
+        Request(messages=[{"role": "user", "content": "Hi"}], max_tokens=200, **fields)
+    )
+    writer, wanted = OutputProcessor(prepared, 0, tokenizer, "qwen3_coder"), tokenizer.encode(script)
+    while writer.reason is None:
+        logits = np.zeros(tokenizer.size, np.float32)
+        logits[wanted[0] if wanted else tokenizer.eos] = 9
+        if [writer.write(logits)] == wanted[:1]:
+            wanted.pop(0)
+        else:
+            wanted = tokenizer.encode(after)
+    return fold([*writer.take(), Finished(writer.reason)]).choices[0]
+
+
+def test_the_answers_tokens_spell_the_answer(session):
+    choice = written(session, "Hm.\n</think>\n\nOne.\n\nTwo.")
+    answer = [token.id for token in choice.tokens if token.part == "answer"]
+    assert session.tokenizer.decode(answer) == choice.text == "One.\n\nTwo."
+
+
+def test_no_budget_doubles_the_end_of_the_reasoning_or_splits_a_character(session):
+    script = "Hm, 語𝄞 fine.\n</think>\n\nDone."
+    for budget in range(len(session.tokenizer.encode(script))):
+        choice = written(session, script, thinking_budget=budget)
+        assert "Hm, 語𝄞 fine.".startswith(choice.reasoning)
+        assert choice.text == "Done."
+        assert session.tokenizer.decode([token.id for token in choice.tokens]).count("</think>") == 1
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_budget_never_falls_inside_a_call_that_left_the_reasoning_open(session, tool_choice):
+    before = len(session.tokenizer.encode("Hm.\n<tool_call>"))
+    for budget in range(before, before + len(session.tokenizer.encode(CALL))):
+        choice = written(
+            session, f"Hm.\n{CALL}", tools=TOOLS, tool_choice=tool_choice, thinking_budget=budget
+        )
+        assert (choice.reasoning, choice.text, choice.finished.reason) == ("Hm.", "", "tool_calls")
+        assert [json.loads(call.arguments) for call in choice.tool_calls] == [{"city": "Oslo"}]
+
+
+@pytest.mark.parametrize("tools", [(), TOOLS])
+def test_the_models_own_end_of_reasoning_is_dropped_after_a_budget(session, tools):
+    for after, answer in (
+        ("</think>\n\nDone.", "Done."),
+        ("So.\n</think>\n\nA `</think>`.", "So.\nA `</think>`."),
+    ):
+        choice = written(session, "Hm, well.", after="</think>\n\n" + after, thinking_budget=1, tools=tools)
+        assert choice.text == answer
+
+
+def test_a_budget_ends_reasoning_that_is_quoting_a_think_block(session):
+    quoted = "```\n<think>\n"
+    budget = len(session.tokenizer.encode(quoted))
+    choice = written(session, quoted + "and so on " * 9, thinking_budget=budget)
+    assert "so on" not in choice.reasoning and choice.text == "Done."
+
+
+def test_an_ignored_end_token_is_part_of_the_reply(session):
+    choice = written(session, "Hi.", thinking=False, ignore_eos=True)
+    assert [token.part for token in choice.tokens] == ["answer"] * 200
+
+
+def test_without_parallel_calls_the_first_ends_the_reply(session):
+    for parallel in (True, False):
+        choice = written(
+            session, f"{CALL}\n{CALL}", tools=TOOLS, thinking=False, parallel_tool_calls=parallel
+        )
+        assert (len(choice.tool_calls), choice.finished.reason) == (1 + parallel, "tool_calls")
+
+
+def test_the_end_of_a_constraint_ends_the_reply_even_with_ignore_eos(session):
+    choice = written(session, "Hm.\n</think>\n\nyes", constraint=Constraint("regex", "yes"), ignore_eos=True)
+    assert (choice.text, choice.finished.reason) == ("yes", "stop")
+
+
+STRICT = [{"type": "function", "function": TOOL | {"strict": True}}]
+UNFIT = CALL.replace("=city", "=town")
+
+
+@pytest.mark.parametrize("example", [CALL, UNFIT, CALL.replace("weather", "other")])
+def test_a_grammar_leaves_calls_in_reasoning_and_in_code_alone(session, example):
+    thought, answer = f"{example}\nbut no.", f"Like this:\n~~~\n{example}\n~~~\nDone."
+    choice = written(session, f"{thought}\n</think>\n\nNo.", tools=STRICT)
+    assert (choice.reasoning, choice.text, choice.tool_calls) == (thought, "No.", ())
+    choice = written(session, answer, tools=STRICT, thinking=False)
+    assert (choice.text, choice.tool_calls) == (answer, ())
+
+
+def test_a_grammar_binds_again_after_code(session):
+    choice = written(session, f"```\nls\n```\n{UNFIT}", tools=STRICT, thinking=False)
+    assert choice.tool_calls and "town" not in choice.tool_calls[0].arguments
+
+
+def test_a_call_in_unclosed_reasoning_counts_only_if_it_fits_a_strict_tool(session):
+    choice = written(session, f"Hm.\n{UNFIT}", tools=STRICT)
+    assert (choice.reasoning, choice.tool_calls) == (f"Hm.\n{UNFIT}", ())
+    choice = written(session, f"Hm.\n{CALL}", tools=STRICT)
+    assert (choice.reasoning, choice.tool_calls[0].arguments) == ("Hm.", '{"city": "Oslo"}')
+
+
+def test_a_budget_ends_reasoning_that_goes_on_after_a_call(session):
+    choice = written(session, f"{CALL}\nbut no, since there is more to say", tools=TOOLS, thinking_budget=5)
+    assert "more" not in choice.reasoning and (choice.text, choice.tool_calls) == ("Done.", ())
+
+
+@pytest.mark.parametrize(
+    "quoted", [CALL.replace("\n", ""), CALL.replace("\n", "\n    "), CALL.replace("\n", "\n> ")]
+)
+def test_a_constrained_string_may_quote_a_call_in_any_layout(session, quoted):
+    script = CALL.replace("Oslo", f"{quoted}\nand more")
+    [call] = written(session, script, tools=TOOLS, tool_choice="required", thinking=False).tool_calls
+    assert json.loads(call.arguments) == {"city": f"{quoted}\nand more"}
+
+
+def test_without_parallel_calls_a_finished_call_is_not_cut_off_by_those_after_it(session):
+    script = "\n".join([CALL.replace("Oslo", "Oslo\nNorway")] * 20)
+    choice = written(session, script, tools=TOOLS, parallel_tool_calls=False, thinking=False)
+    assert [json.loads(call.arguments) for call in choice.tool_calls] == [{"city": "Oslo\nNorway"}]
+    assert choice.finished.reason == "tool_calls"

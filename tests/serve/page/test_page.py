@@ -1,0 +1,696 @@
+"""The chat page in a real browser, against a real server."""
+
+import base64
+import io
+import json
+import queue
+import re
+from dataclasses import replace
+
+import pytest
+from PIL import ExifTags, Image
+from playwright.sync_api import expect, sync_playwright
+
+import hybrid
+from hybrid.cli import conversation
+from hybrid.cli.images import as_part
+from hybrid.errors import InferenceError
+from hybrid.events import Finished, Progress, Reasoning, Started, Text, Token
+from tests.support.programs import program
+from tests.support.servers import local_client, serving, until
+
+GREETING = "Hello! How can I help you today?"
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+PATIENCE_MS = 60_000
+
+
+class Puppet:
+    """The demo model, until a test calls `say`: from then on, replies are the events that the test gives."""
+
+    def __init__(self):
+        self.session = hybrid.load("demo", gpu=False, threads=1, cache_disk=0)
+        self.model, self.session.events = self.session.events, self.events
+        self.requests, self.script = [], None
+
+    def say(self, *events):
+        self.script = self.script or queue.Queue()
+        for event in events:
+            self.script.put(event)
+
+    def events(self, prepared, cancel):
+        self.requests.append(prepared.request)
+        if not (script := self.script):
+            yield from self.model(prepared, cancel)
+            return
+        yield Started(1200, 1000)
+        while not cancel.is_set():
+            try:
+                event = script.get(timeout=0.02)
+            except queue.Empty:
+                continue
+            if isinstance(event, Exception):
+                raise event
+            yield from [Token(0), event] if isinstance(event, Text | Reasoning) else [event]
+            if isinstance(event, Finished):
+                return
+        yield Finished("cancelled")
+
+    def history(self):
+        return [message["content"] for message in self.requests[-1].messages]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    path = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture(scope="module")
+def served():
+    puppet = Puppet()
+    with serving(lambda: puppet.session) as puppet.url:
+        yield puppet
+
+
+@pytest.fixture
+def model(served):
+    """Waits for the last test's requests to end, so that none is recorded for this one."""
+    with local_client(base_url=served.url) as client:
+        until(lambda: not (health := client.get("/health").json())["busy"] and not health["queue_depth"])
+    served.requests, served.script = [], None
+    return served
+
+
+@pytest.fixture
+def visit(browser, model):
+    """Opens the page. Afterwards, checks that it threw nothing, broke no policy and called nobody else."""
+    contexts, faults = [], []
+
+    def visit(url=model.url, **options):
+        contexts.append(
+            context := browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+        )
+        context.set_default_timeout(PATIENCE_MS)
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on(
+            "console", lambda line: "Content Security Policy" in line.text and faults.append(line.text)
+        )
+        context.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
+        page = context.new_page()
+        page.goto(url)
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+    assert faults == []
+
+
+def send(page, text):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.get_by_label("Send", exact=True).click()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def settled(page, *answers):
+    expect(page.locator("[aria-busy=false] .answer")).to_have_text(list(answers))
+
+
+def chat(page, text):
+    """Sends a message, and waits for the end of its reply."""
+    replies = page.locator("[aria-busy=false]")
+    count = replies.count()
+    send(page, text)
+    expect(replies).to_have_count(count + 1)
+
+
+def save_settings(page, typed=(), **chosen):
+    press(page, "Settings")
+    for label in typed:
+        page.get_by_label(label).fill(typed[label])
+    for label, value in chosen.items():
+        page.get_by_label(label).select_option(value)
+    press(page, "Save")
+
+
+def manage(page, name, answer=""):
+    """Presses a button in the list of chats, such as "Delete Hello", and accepts any question."""
+    if not name.startswith("Export"):
+        page.once("dialog", lambda dialog: dialog.accept(answer))
+    page.get_by_role("link", name=name.partition(" ")[2]).hover()
+    press(page, name)
+
+
+def test_a_conversation_by_keyboard_alone_is_edited_and_survives_a_reload(visit, model):
+    page = visit()
+    expect(page.locator("h1")).to_have_text("demo")
+    expect(page.locator("#backend")).to_have_text(model.session.backend)
+    page.keyboard.type("Hello\n")
+    settled(page, GREETING)
+    page.keyboard.type("What is 2 + 3?\n")
+    settled(page, GREETING, "2 + 3 = 5.")
+    assert model.history() == ["Hello", GREETING, "What is 2 + 3?"]
+    page.keyboard.press("ArrowUp")
+    page.keyboard.press("ControlOrMeta+a")
+    page.keyboard.type("Count to 5.\n")
+    settled(page, GREETING, "1, 2, 3, 4, 5.")
+    page.reload()
+    settled(page, GREETING, "1, 2, 3, 4, 5.")
+    expect(page.locator(".bubble")).to_have_text(["Hello", "Count to 5."])
+    expect(page.locator(".reasoning").first).to_be_hidden()
+    page.locator("summary").first.press("Enter")
+    expect(page.get_by_text("The user greets me")).to_be_visible()
+
+
+def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server(visit, model):
+    page = visit()
+    model.say(Progress(1100, 1200))
+    send(page, "Write code")
+    expect(page.get_by_text("Reading the prompt: 1,100 of 1,200 tokens")).to_be_visible()
+    model.say(Reasoning("Let me see."))
+    expect(page.get_by_text("Let me see.")).to_be_visible()
+    model.say(Text("Here:\n```python\nif a < b:\n"))
+    expect(page.locator("pre")).to_have_text("if a < b:")
+    expect(page.get_by_text("Let me see.")).to_be_hidden()
+    expect(page.locator("#context")).to_have_text("1,202 / 16,384")
+    expect(page.locator("#cached")).to_have_text("1,000")
+    page.evaluate("{ const set = setTimeout; window.setTimeout = (f, ms) => ms === 1500 || set(f, ms); } 0")
+    press(page, "Copy code")  # its label now stays for the whole test, unless a redraw takes it
+    expect(page.get_by_text("Copied")).to_be_visible()
+    page.get_by_text("Here:").select_text()
+    model.say(Text("    pass\n```\nDone"))
+    expect(page.get_by_text("Done")).to_be_visible()
+    expect(page.locator(".answer .pending")).to_have_count(0)
+    assert page.evaluate("getSelection().toString()").strip() == "Here:"
+    press(page, "Copied")
+    until(lambda: page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass")
+
+    press(page, "Stop")
+    expect(page.get_by_text("Stopped")).to_be_visible()
+    expect(page.locator(".answer")).to_contain_text("Done")
+    press(page, "Regenerate")
+    expect(page.locator("[aria-busy=true] .answer")).to_be_empty()
+    until(lambda: len(model.requests) == 2)
+    model.say(Text("Shorter."), Finished("length", completion_tokens=1, decode_seconds=0.025))
+    settled(page, "Shorter.")
+    assert model.history() == ["Write code"]
+    expect(page.get_by_text("Cut off at the token limit")).to_be_visible()
+    expect(page.locator("#speed")).to_have_text("40.0")
+
+
+def test_the_view_follows_a_stream_until_the_reader_scrolls_back(visit, model):
+    page = visit()
+    model.say(Text("line\n\n" * 100 + "first end"))
+    send(page, "Hello")
+    expect(page.get_by_text("first end")).to_be_in_viewport()
+    page.get_by_label("Messages").press("Home")
+    expect(page.locator(".bubble")).to_be_in_viewport()
+    model.say(Text("\n\nsecond end"), Finished("stop"))
+    expect(page.locator("[aria-busy=false]")).to_contain_text("second end")
+    expect(page.locator(".bubble")).to_be_in_viewport()
+
+
+def test_model_output_and_titles_stay_text(visit, model):
+    markup = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
+    links = "[a](javascript:window.ran=1) [b](JaVaScRiPt:1) [c](data:text/html,x) [d](/metrics)"
+    page = visit()
+    reply = f"{markup}\n\n{links} ![image](http://127.0.0.1:9/p.png)\n\n```{markup}\n{markup}"
+    model.say(Reasoning(markup), Text(reply), Finished("stop"))
+    send(page, markup)
+    expect(page.locator("[aria-busy=false] .answer:not(:has(.pending))")).to_contain_text(markup)
+    expect(page.locator(".answer")).to_contain_text(links)
+    expect(page.locator("#chats a")).to_have_text(markup)
+    assert page.locator("#messages :is(img, script), #chats :is(img, script)").count() == 0
+    assert page.locator("#messages a").evaluate_all("all => all.map(a => a.href)") == [
+        "http://127.0.0.1:9/p.png"
+    ]
+    assert page.evaluate("window.ran") is None
+
+
+REPLY = r"""2**3 and 3**2, (a+b)*(c+d)*(e+f) 🦙 in C:\Users\me\.ssh
+
+$\hat{y}_{i} - \bar{y}_{i}$ is
+$$
+x
+- 3x
++ 2
+$$
+
+1. Run:
+→- this
+→  ```python
+→  if a:
+→      b()
+→  ```
+
+| a | b |
+|---|---|
+| $|x|$ | end |""".replace("→", "\t")
+
+
+def test_maths_paths_and_nested_code_end_the_same_streamed_as_reloaded(visit, model):
+    page = visit()
+    model.say()
+    send(page, "Hello")
+    for at in range(0, len(REPLY), 40):
+        with page.expect_response("**/markdown"):
+            model.say(Text(REPLY[at : at + 40]))
+    model.say(Finished("stop"))
+    answer = page.locator("[aria-busy=false] .answer:not(:has(.pending))")
+    expect(answer.locator("p").first).to_have_text(REPLY.partition("\n")[0])
+    expect(answer.locator("math msub")).to_have_count(2)
+    expect(answer.locator("math[display=block]")).to_have_text("x\N{MINUS SIGN}3x+2")
+    assert answer.locator("ol ul pre").text_content() == "if a:\n    b()"
+    expect(answer.locator("pre .keyword")).to_have_text("if")
+    expect(answer.locator("td")).to_have_text(["|x|", "end"])
+    streamed = answer.inner_html()
+    page.reload()
+    assert answer.inner_html() == streamed
+
+
+def test_a_long_reply_is_parsed_once_shows_without_the_parser_and_prints_whole(visit, model):
+    page, sent = visit(), []
+    page.on(
+        "request", lambda call: call.url.endswith("/markdown") and sent.append(call.post_data_json["text"])
+    )
+    model.say(Text(f"{'word ' * 100}\n\n" * 60 + "*first*\n"))
+    send(page, "Hello")
+    expect(page.locator(".answer em")).to_have_text("first")
+    page.route("**/markdown", lambda route: route.abort())
+    with page.expect_request("**/markdown"):
+        model.say(Text("and *second*"), Finished("stop"))
+    expect(page.locator("[aria-busy=false] p").last).to_have_text("first and *second*")
+    assert sent[1] == "*first*\nand *second*"
+    assert page.pdf().count(b"/Type /Page\n") > 3
+
+
+def test_settings_reach_the_model_and_outlive_the_page(visit, model):
+    page = visit(color_scheme="light")
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).not_to_have_css("background-color", light)
+    typed = {"System prompt": "Be brief.", "Temperature": "0", "Top-k": "7", "Max tokens": "3"}
+    save_settings(page, typed, Thinking="Off", Theme="Light")
+    page.reload()
+    send(page, "Hello")
+    expect(page.get_by_text("Cut off")).to_be_visible()
+    (request,) = model.requests
+    assert model.history() == ["Be brief.", "Hello"]
+    assert (request.sampling.temperature, request.sampling.top_k, request.sampling.top_p) == (0, 7, None)
+    assert (request.max_tokens, request.thinking) == (3, False)
+    expect(page.locator("body")).to_have_css("background-color", light)
+
+
+def test_a_failure_is_shown_and_loses_nothing(visit, model):
+    page = visit()
+    model.say(Text("Half a"), InferenceError("the logits are not finite"))
+    send(page, "Hello")
+    expect(page.locator(".error")).to_contain_text("the logits are not finite")
+    settled(page, "Half a")
+    model.say(InferenceError("again"))
+    press(page, "Retry")
+    expect(page.locator(".error")).to_contain_text("again")
+    settled(page, "Half a")
+    model.say(Text("Unfinished"))
+    press(page, "Retry")
+    expect(page.locator(".answer")).to_have_text("Unfinished")
+    page.reload()
+    settled(page, "Unfinished")
+
+
+def test_tabs_share_versioned_chats_and_leave_alone_what_they_cannot_read(visit):
+    page = visit()
+    foreign = {"hybrid.chat.new": '{"version": 2}', "hybrid.chat.torn": '{"version": 1, "mess'}
+    page.evaluate("items => Object.assign(localStorage, items)", foreign)
+    other = page.context.new_page()
+    other.goto(page.url)
+    expect(other.locator("#notice")).to_contain_text("2 saved chat(s)")
+    for tab, text, answer in ((page, "Hello", GREETING), (other, "What is 2 + 3?", "2 + 3 = 5.")):
+        send(tab, text)
+        settled(tab, answer)
+    expect(page.locator("#chats a")).to_have_text(["What is 2 + 3?", "Hello"])
+    press(page, "New chat")
+    settled(page)
+    page.get_by_role("link", name="What is").click()
+    settled(page, "2 + 3 = 5.")
+    manage(page, "Delete Hello")
+    expect(other.locator("#chats a")).to_have_text(["What is 2 + 3?"])
+    assert page.evaluate("({ ...localStorage })") == foreign
+
+    page.get_by_label("Search chats").fill("= 5.")
+    expect(page.locator("#chats a")).to_have_count(1)
+    page.get_by_label("Search chats").fill("absent")
+    expect(page.locator("#chats a")).to_have_count(0)
+
+
+def test_the_theme_changes_no_system_prompt_and_a_wild_temperature_is_refused(visit, model):
+    page = visit()
+    chat(page, "Hello")
+    press(page, "New chat")
+    settled(page)
+    save_settings(page, {"System prompt": "Be brief."})
+    page.get_by_role("link", name="Hello").click()
+    settled(page, GREETING)
+    save_settings(page, Theme="Dark")
+    chat(page, "Hello")
+    assert model.history() == ["Hello", GREETING, "Hello"]
+    press(page, "New chat")
+    settled(page)
+    chat(page, "Hello")
+    assert model.history() == ["Be brief.", "Hello"]
+    save_settings(page, {"Temperature": "500"})
+    expect(page.locator("#settings input:invalid")).to_be_visible()
+
+
+def test_two_tabs_take_turns_in_one_chat_and_a_deleted_chat_stays_deleted(visit, model):
+    page = visit()
+    model.say(Text("One"))
+    send(page, "First")
+    expect(page.locator(".answer")).to_have_text("One")
+    other = page.context.new_page()
+    other.goto(page.url)
+    send(other, "Second")
+    expect(other.get_by_text("Waiting for the reply before it")).to_be_visible()
+    model.say(Text(" more"), Finished("stop"), Text("Two"), Finished("stop"))
+    for tab in (page, other):
+        settled(tab, "One more", "Two")
+    assert model.history() == ["First", "One more", "Second"]
+
+    press(other, "Settings")
+    other.get_by_label("System prompt").fill("Be brief.")
+    manage(page, "Delete First")
+    expect(page.locator("#chats a")).to_have_count(0)
+    press(other, "Save")
+    other.reload()
+    expect(other.locator("#welcome")).to_be_visible()
+    expect(other.locator("#chats a")).to_have_count(0)
+
+
+def test_edits_and_regenerations_are_versions_even_if_they_fail_or_stop(visit, model):
+    page = visit()
+    for _ in range(3):
+        chat(page, "Hello")
+    page.route("**/completions", lambda route: route.abort())
+    page.get_by_role("button", name="Edit", exact=True).first.click()
+    page.get_by_label("Edit message").fill("Changed")
+    press(page, "Resend")
+    expect(page.locator(".error")).to_contain_text("cannot be reached")
+    page.unroute("**/completions")
+    page.reload()
+    expect(page.locator(".bubble")).to_have_text(["Changed"])
+    press(page, "Previous version")
+    settled(page, *[GREETING] * 3)
+
+    model.say()
+    press(page, "Regenerate")
+    until(lambda: page.title() and len(model.requests) == 4)
+    press(page, "Stop")
+    settled(page, *[GREETING] * 3)
+    press(page, "Regenerate")
+    until(lambda: page.title() and len(model.requests) == 5)
+    model.say(Text("Half"))
+    expect(page.locator(".answer").last).to_have_text("Half")
+    press(page, "Stop")
+    settled(page, GREETING, GREETING, "Half")
+    expect(page.locator(".version")).to_have_text(["1 / 2", "2 / 2"])
+    press(page, "Previous version")
+    settled(page, *[GREETING] * 3)
+
+
+def test_each_chat_keeps_its_draft_and_its_open_edit(visit):
+    page = visit()
+    box = page.get_by_label("Message", exact=True)
+    chat(page, "Hello")
+    box.fill("For the first")
+    press(page, "Edit")
+    page.get_by_label("Edit message").fill("Half edited")
+    save_settings(page, Theme="Dark")
+    expect(page.get_by_label("Edit message")).to_have_value("Half edited")
+    press(page, "New chat")
+    expect(box).to_have_value("")
+    box.fill("For a new one")
+    page.reload()
+    expect(box).to_have_value("For a new one")
+    page.get_by_role("link", name="Hello").click()
+    expect(box).to_have_value("For the first")
+    expect(page.get_by_label("Edit message")).to_have_value("Half edited")
+
+
+def test_a_double_click_sends_once_and_another_chat_queues_behind_it(visit, model):
+    page = visit()
+    model.say(Text("One"))
+    page.get_by_label("Message", exact=True).fill("First")
+    page.get_by_label("Send", exact=True).dblclick(delay=50)
+    expect(page.locator("[aria-busy=true] .answer")).to_have_text("One")
+    press(page, "New chat")
+    expect(page.get_by_label("Stop")).to_be_hidden()
+    page.keyboard.type("Second\n")
+    expect(page.get_by_text("Waiting")).not_to_have_count(0)
+    press(page, "Stop")
+    expect(page.get_by_text("Get a reply")).to_be_visible()
+    page.get_by_role("link", name="First").click()
+    model.say(Text(" more"), Finished("stop"))
+    settled(page, "One more")
+    expect(page.locator(".bubble")).to_have_text(["First"])
+
+
+def test_an_overlong_message_or_chat_has_a_way_on(visit, model):
+    page = visit()
+    chat(page, "Hello")
+    send(page, "word " * 20_000)
+    expect(page.locator(".error")).to_contain_text("context length of 16384")
+    press(page, "Edit the message")
+    expect(page.get_by_label("Edit message")).to_be_focused()
+    model.say(*[Text("Yes"), Finished("stop")] * 3)
+    chat(page, "Short")
+    assert model.history() == ["Hello", GREETING, "Short"]
+    chat(page, "1 " * 5000)
+    send(page, "2 " * 5000)
+    for _ in range(2):
+        press(page, "Leave out the oldest turns")
+    settled(page, GREETING, "Yes", "Yes", "Yes")
+    assert model.history() == ["2 " * 5000]
+
+
+PNG = (  # two red pixels
+    "iVBORw0KGgoAAAANSUhEUgAAAAIAAAABCAIAAAB7QOjdAAAADUlEQVR4nGP4z8AARAAI/gH/xp559wAAAABJRU5ErkJggg=="
+)
+HAND_IN = """(box, [kind, name, text]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([text], name));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  box.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+
+
+def test_a_pasted_image_gets_its_colour_from_the_demo(visit):
+    page = visit()
+    paste = HAND_IN.replace("[text], name", "[Uint8Array.from(text)], name, { type: 'image/png' }")
+    page.get_by_label("Message", exact=True).evaluate(paste, ["paste", "red.png", [*base64.b64decode(PNG)]])
+    expect(page.locator("#attached .file")).to_have_count(1)
+    send(page, "What colour is this?")
+    settled(page, "Red.")
+
+
+def attach(page, name, kind, data):
+    page.locator("#files").set_input_files({"name": name, "mimeType": kind, "buffer": data})
+
+
+def test_a_large_photo_is_sent_scaled_and_upright_whether_attached_or_imported(visit, tmp_path):
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.effect_noise((3200, 1600), 60).save(file, "JPEG", quality=95, exif=exif)
+    assert file.tell() > 2 << 20
+    turn = {"role": "user", "content": [as_part(file.getvalue(), "photo")]}
+    conversation.save(str(tmp_path / "chat.json"), conversation.Conversation(turns=(turn,)), "demo")
+    page = visit()
+    page.route("**/completions", lambda route: route.abort())
+    page.locator("#import").set_input_files(tmp_path / "chat.json")
+    expect(page.locator("#messages canvas")).to_be_visible()
+    attach(page, "photo.jpg", "image/jpeg", file.getvalue())
+    with page.expect_request("**/completions") as call:
+        press(page, "Send")
+    urls = [message["content"][0]["image_url"]["url"] for message in call.value.post_data_json["messages"]]
+    sizes = [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size for url in urls]
+    assert sizes == [(1280, 2560)] * 2
+
+
+def test_leaving_a_chat_while_its_image_is_read_sends_no_other_chats_draft(visit):
+    page = visit()
+    box = page.get_by_label("Message", exact=True)
+    chat(page, "Hello")
+    box.fill("Not yet")
+    press(page, "New chat")
+    settled(page)
+    page.evaluate("() => { createImageBitmap = () => new Promise((resolve) => (window.decoded = resolve)) }")
+    attach(page, "red.png", "image/png", base64.b64decode(PNG))
+    send(page, "What?")
+    page.get_by_role("link", name="Hello").click()
+    expect(box).to_have_value("Not yet")
+    page.evaluate("decoded()")
+    page.wait_for_function("() => localStorage['hybrid.draft.new'].includes('red.png')")
+    assert box.input_value() == "Not yet"
+
+
+def test_a_sent_file_outlives_its_copy_in_another_tabs_draft(visit, model):
+    page = visit()
+    attach(page, "a.txt", "text/plain", b"kept")
+    expect(page.locator("#attached .file")).to_have_count(1)
+    other = page.context.new_page()
+    other.goto(page.url)
+    expect(other.locator("#attached .file")).to_have_count(1)
+    chat(page, "First")
+    press(other, "Remove a.txt")
+    chat(other, "Hello")
+    send(page, "Second")
+    expect(page.locator("[aria-busy=false], .error")).to_have_count(2)
+    assert model.history()[0] == "a.txt:\n```\nkept\n```\n\nFirst"
+
+
+def test_an_edit_can_leave_out_a_file_that_is_too_long(visit, model):
+    page = visit()
+    attach(page, "long.txt", "text/plain", b"word " * 20_000)
+    attach(page, "short.txt", "text/plain", b"word")
+    send(page, "Hello")
+    press(page, "Edit the message")
+    press(page, "Remove long.txt")
+    press(page, "Resend")
+    expect(page.locator("[aria-busy=false]")).to_have_count(1)
+    assert model.history() == ["short.txt:\n```\nword\n```\n\nHello"]
+    press(page, "Previous version")
+    expect(page.locator("#messages .file")).to_have_text(["long.txt", "short.txt"])
+
+
+def test_the_end_of_a_reply_stays_in_view_when_the_box_grows(visit, model):
+    page = visit()
+    model.say(Text("line\n\n" * 50 + "*end*"), Finished("stop"))
+    chat(page, "Hello")
+    expect(page.locator(".answer em")).to_be_in_viewport()
+    for text in ("line\n" * 8, "line\n" * 8 + "more"):
+        page.get_by_label("Message", exact=True).fill(text)
+        page.evaluate("new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
+        expect(page.locator(".answer em")).to_be_in_viewport()
+
+
+def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, tmp_path):
+    page = visit()
+    listed = [{"id": "embedder", "embedding": True}, {"id": "blind"}, {"id": "seeing"}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": listed}))
+    page.route(
+        "**/props?*",
+        lambda route: route.fulfill(json={"modalities": {"vision": "seeing" in route.request.url}}),
+    )
+    reply = 'data: {"choices": [{"delta": {"content": "Red"}}]}\n\ndata: [DONE]\n\n'
+    page.route("**/completions", lambda route: route.fulfill(body=reply))
+    page.reload()
+    expect(page.get_by_label("Model").locator("option")).to_have_text(["blind", "seeing"])
+    files = {"red.png": base64.b64decode(PNG), "torn.png": b"PNG", "a.bin": b"\xff\x00"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with page.expect_file_chooser() as chooser:
+        press(page, "Attach")
+    chooser.value.set_files([tmp_path / name for name in files])
+    expect(page.locator("#notice")).to_contain_text(re.compile("torn.png.*damaged.*a.bin.*not UTF-8"))
+    for handed in (["paste", "a.txt", "café\n"], ["drop", "b.md", "```"]):
+        page.get_by_label("Message", exact=True).evaluate(HAND_IN, handed)
+    send(page, "What?")
+    expect(page.locator("#notice")).to_contain_text("blind cannot see images")
+    page.reload()
+    expect(page.locator("#attached .file")).to_have_count(3)
+    with page.expect_response("**/props?model=seeing"):
+        page.get_by_label("Model").select_option("seeing")
+    with page.expect_request("**/completions") as call:
+        press(page, "Send")
+    content = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
+        {"type": "text", "text": "a.txt:\n```\ncafé\n```\n\nb.md:\n````\n```\n````\n\nWhat?"},
+    ]
+    body = call.value.post_data_json
+    assert (body["model"], body["messages"]) == ("seeing", [{"role": "user", "content": content}])
+    settled(page, "Red")
+
+    def exported(title):
+        with page.expect_download() as download:
+            manage(page, f"Export {title}")
+        return conversation.load(str(download.value.path()))
+
+    manage(page, "Rename What?", "Colours")
+    saved = exported("Colours")
+    assert (saved.title, [turn["content"] for turn in saved.turns]) == ("Colours", [content, "Red"])
+    saved = replace(saved, title="Again", system="Be brief.", thinking=False)
+    conversation.save(str(tmp_path / "chat.json"), saved, "seeing")
+    page.locator("#import").set_input_files([tmp_path / "chat.json", tmp_path / "torn.png"])
+    expect(page.locator("#notice")).to_contain_text("Could not import torn.png")
+    expect(page.locator("#messages canvas")).to_have_attribute("width", "2")
+    assert exported("Again") == saved
+
+
+def test_without_a_database_the_page_warns_goes_on_and_erases_no_old_chat(visit):
+    page = visit()
+    old = json.dumps({"version": 1, "id": "a", "messages": [{"role": "user", "content": "Old"}]})
+    page.add_init_script(f"localStorage['hybrid.chat.a'] = {json.dumps(old)}")  # before the page can move it
+    page.add_init_script("indexedDB.open = () => { throw new DOMException('', 'SecurityError') }")
+    page.reload()
+    chat(page, "Hello")
+    expect(page.locator("#notice")).to_contain_text("storage is full or off")
+    expect(page.locator("#chats a")).to_have_text(["Hello", "Old"])
+    assert page.evaluate("localStorage['hybrid.chat.a']") == old
+
+
+def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(visit, model):
+    page = visit(**PHONE)
+    model.say(Text(f"{'x' * 300}\n```\n{'y' * 300}\n```\n{'|cell' * 20}|\n{'|-' * 20}|"), Finished("stop"))
+    send(page, "z" * 300)
+    expect(page.get_by_role("button", name="Regenerate")).to_be_in_viewport()
+    expect(page.locator("#speed")).to_be_in_viewport(ratio=1)
+    for name in ("html", "#scroller"):
+        assert page.locator(name).evaluate("node => node.scrollWidth") == 360
+    expect(page.get_by_role("navigation")).to_be_hidden()
+    press(page, "Conversations")
+    press(page, "New chat")
+    expect(page.get_by_role("navigation")).to_be_hidden()
+    settled(page)
+    press(page, "Conversations")
+    page.set_viewport_size({"width": 900, "height": 360})
+    page.get_by_role("button", name="Settings").tap()
+    expect(page.locator("#settings")).to_be_visible()
+
+
+def test_the_page_asks_for_the_key_keeps_it_for_the_tab_only_and_follows_the_server(visit):
+    with serving(lambda: hybrid.load("demo", gpu=False, threads=1, cache_disk=0), api_key="sesame") as url:
+        page = visit(url)
+        press(page, "Cancel")
+        send(page, "Hello")
+        expect(page.locator(".error")).to_contain_text("API key")
+        for hint, key in (("needs a key", "wrong"), ("refused that key", "sesame")):
+            expect(page.get_by_text(hint)).to_be_visible()
+            page.keyboard.type(f"{key}\n")
+        expect(page.locator("h1")).to_have_text("demo")
+        expect(page.locator(".error")).to_have_count(0)
+        page.clock.install()
+        page.reload()
+        press(page, "Get a reply")
+        settled(page, GREETING)
+        assert "sesame" not in page.evaluate("JSON.stringify(localStorage)")
+
+        # Another server takes the port between two polls.
+        page.route(
+            "**/health", lambda route: route.fulfill(json={"status": "ok", "uptime_sec": -60}), times=1
+        )
+        page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "other"}]}))
+        page.clock.fast_forward(3000)
+        expect(page.locator("h1")).to_have_text("other")
+    page.clock.fast_forward(3000)
+    expect(page.locator("#backend")).to_have_text("offline")
+
+
+def test_the_policy_allows_nothing_but_the_servers_own_files(model):
+    policy = local_client().get(model.url).headers["content-security-policy"]
+    sources = {name: rest for name, *rest in map(str.split, policy.split(";"))}
+    assert sources["default-src"] == sources["frame-ancestors"] == ["'none'"]
+    assert sources["script-src"] == sources["connect-src"] == sources["img-src"] == ["'self'"]
