@@ -1,4 +1,6 @@
+import functools
 import importlib.util
+import json
 import os
 import socket
 from pathlib import Path
@@ -30,6 +32,7 @@ def import_with(module, **environment):
 import_with("numpy", OPENBLAS_NUM_THREADS="1")
 
 from hybrid.runtime.devices import gpu_present  # noqa: E402
+from tests.support import models, replies, scripted  # noqa: E402
 
 # Triton chooses between compiler and interpreter when it is first imported, which transformers may do.
 if importlib.util.find_spec("triton") and not gpu_present():
@@ -38,10 +41,45 @@ if importlib.util.find_spec("triton") and not gpu_present():
 
 @pytest.fixture(scope="session")
 def oracle():
-    """The folder of models with independent right answers."""
+    """The folder of models with independent right answers. Only for tests that compare with those."""
     if not ORACLE.is_dir():
         pytest.skip("the oracle models are not beside this checkout")
     return ORACLE
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`models.build` without its folder argument. Each model is built once and shared: do not change it."""
+
+    @functools.cache
+    def build(kind, mtp, overrides):
+        return models.build(tmp_path_factory.mktemp(kind), kind, mtp, **json.loads(overrides))
+
+    return lambda kind="dense", mtp=False, **overrides: build(
+        kind, mtp, json.dumps(overrides, sort_keys=True)
+    )
+
+
+@pytest.fixture(scope="session")
+def dense_model(tiny_model):
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def moe_model(tiny_model):
+    return tiny_model("moe")
+
+
+@pytest.fixture(scope="session")
+def mtp_model(tiny_model):
+    """A dense model with an MTP block."""
+    return tiny_model(mtp=True)
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    """The path of a model that answers each key of `replies.CASES` with that case's raw text."""
+    return scripted.build(tmp_path_factory.mktemp("scripted") / "scripted.gguf", replies.SCRIPTS)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,9 +15,6 @@ import numpy as np
 from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
-from hybrid.modelfile.config import read_config
-from hybrid.modelfile.header import read_gguf
-from hybrid.modelfile.weights import block_shapes, file_name
 from tests.support import vocabulary
 from tests.support.models import tensor, write
 
@@ -36,6 +33,26 @@ SIZES = {
     "ssm.inner_size": 32,
     "ssm.group_count": 1,
     "ssm.time_step_rank": 1,
+}
+BLOCK = {  # the shapes of a block's tensors at those sizes
+    **{f"{name}_norm.weight": 32 for name in ("attn", "post_attention")},
+    **{f"ffn_{name}.weight": (32, 32) for name in ("gate", "up", "down")},
+}
+DELTA_NET = {
+    "attn_qkv.weight": (96, 32),
+    "attn_gate.weight": (32, 32),
+    "ssm_alpha.weight": (1, 32),
+    "ssm_beta.weight": (1, 32),
+    "ssm_conv1d.weight": (96, 4),
+    "ssm_a": 1,
+    "ssm_dt.bias": 1,
+    "ssm_norm.weight": 32,
+    "ssm_out.weight": (32, 32),
+}
+ATTENTION = {
+    "attn_q.weight": (64, 32),
+    **{f"attn_{name}.weight": (32, 32) for name in ("k", "v", "output")},
+    **{f"attn_{name}_norm.weight": 32 for name in ("q", "k")},
 }
 
 
@@ -101,10 +118,8 @@ def build(path, replies, token_bytes=3, template=vocabulary.QWEN):
         "output_norm.weight": tensor(np.ones(HIDDEN)),
         "output.weight": tensor(32 * codes),  # any other token's logit is lower by 64 or more
     }
-    config = read_config(read_gguf(write(path, keys, tensors)))
-    for layer, recurrent in enumerate(config.recurrent):
-        for name, shape in block_shapes(config, recurrent).items():
-            tensors[file_name(f"blk.{layer}.{name}")] = tensor(np.zeros(shape))
+    for layer, mixer in enumerate([DELTA_NET, ATTENTION]):
+        tensors |= {f"blk.{layer}.{name}": tensor(np.zeros(shape)) for name, shape in (BLOCK | mixer).items()}
     return write(path, keys, tensors)
 
 
