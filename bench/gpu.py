@@ -137,11 +137,10 @@ def compare_verification(model: Path) -> None:
                 runner.extend([0])
                 return
             runner.verify(range(rows))
-            runner.commit(rows)  # which the next step waits for
+            runner.keep({0: rows})  # which the next step waits for
 
         runner.extend([0] * DEPTH)
         times = {rows: median([timed(step, rows) for _ in range(1 + 4 * ROUNDS)][1:]) for rows in (1, 4, 8)}
-        stayed_on_gpu(not runner.fallbacks)
     print(
         f"verifying 4 tokens takes {times[4] / times[1]:.2f} steps, and 8 take {times[8] / times[1]:.2f}; "
         f"the target for 4 is {VERIFY_TARGET}"
@@ -178,7 +177,15 @@ def succeeds(*arguments: str | Path) -> bool:
 def tests_pass() -> bool:
     """Runs the GPU tests side by side, since they mostly compile; at most 8, as each holds GPU memory."""
     spread = ["--numprocesses=auto", "--maxprocesses=8"] if importlib.util.find_spec("xdist") else []
-    return succeeds("-m", "pytest", *spread, "-m", "", *sorted(ROOT.glob("tests/**/test_gpu*.py")))
+    return succeeds(
+        "-m",
+        "pytest",
+        *spread,
+        "-m",
+        "",
+        *sorted(ROOT.glob("tests/**/test_gpu*.py")),
+        ROOT / "tests/kernels/gpu",
+    )
 
 
 def main() -> int:

@@ -232,7 +232,7 @@ def main() -> int:
     triton.knobs.nvidia.dump_ptxas_log = True
 
     types = [] if args.types is None else [Type[name] for name in args.types or known]
-    kernels = [k for gpu in args.gpus for k in compile_all(gpu, args.shapes, types, args.kernels)]
+    kernels = [k for gpu in args.cards for k in compile_all(gpu, args.shapes, types, args.kernels)]
     if args.json:
         print(json.dumps([asdict(kernel) for kernel in kernels]))
         sys.stderr.writelines(f"fails: {kernel}\n" for kernel in kernels if not kernel.acceptable)

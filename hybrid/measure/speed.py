@@ -82,7 +82,7 @@ def measure(
         if profile and not isinstance(runner.backend, CpuBackend):
             raise UsageError(f"--profile needs back end cpu, not {runner.backend.name}")
         if depth:
-            runner.advance(tokens[:depth])
+            runner.extend(tokens[:depth])
         start, prefills, decodes = runner.snapshot(), [], []
 
         def prefill() -> None:

@@ -89,16 +89,16 @@ def what_to_map(weights: Weights) -> Mapped:
 
     Experts go first: they are most of such a model's bytes, and the least of what a token reads.
     """
-    tensors, room = weights.tensors.values(), host.available()
+    tensors, available = weights.tensors.values(), host.available()
     size = sum(map(packed_size, tensors))
-    if size <= PACKED_SHARE * room:
+    if size <= PACKED_SHARE * available:
         return None
     dense = sum(packed_size(tensor) for tensor in tensors if tensor.data.ndim < 3)
-    mapped: Mapped = "experts" if dense <= room / 2 else "weights"
+    mapped: Mapped = "experts" if dense <= available / 2 else "weights"
     log.warning(
         "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, slowly",
         format_bytes(size),
-        format_bytes(room),
+        format_bytes(available),
         mapped,
     )
     return mapped

@@ -36,7 +36,7 @@ def gpu_loader() -> ModuleType:
     try:
         from hybrid.runtime import gpu_load
     except ModuleNotFoundError as error:
-        raise BackendError(f"{error.name} is not installed; install the extra hybrid[gpu]") from None
+        raise BackendError(f"{error.name} is not installed; run `pip install torch triton`") from None
     return gpu_load
 
 
@@ -67,15 +67,15 @@ class NoBackend(NumpyBackend):
     name = detail = arithmetic = "none"
 
 
-class StateLost(Exception):
+class StateLost(BackendError):
     """The GPU failed during a call. The runner has moved to the CPU, where every sequence is empty."""
 
 
 class FallbackRunner:
     """A `Runner` that moves to the CPU when the GPU fails. Any thread may read its attributes.
 
-    The state is lost with the GPU. With `replay`, the failed call prefills every token again and goes on.
-    Without it, the call raises `StateLost`, so that a caller with checkpoints can rebuild the state from one.
+    The sequences' state is lost with the GPU. The failed call raises `StateLost`, and its caller prefills
+    again, from a checkpoint if it has one.
     """
 
     backend: Backend
@@ -85,20 +85,19 @@ class FallbackRunner:
         weights: Weights,
         settings: Settings,
         mtp: bool = False,
-        replay: bool = True,
+        replay: bool = False,
         vision_bytes: int = 0,
     ) -> None:
-        """`vision_bytes` is the room that a vision encoder needs, if it is to run on the GPU."""
+        """`vision_bytes` is the memory that a vision encoder needs, if it is to run on the GPU."""
         self.config, self.kv_type, self.mtp = weights.config, settings.kv_type, mtp
         self.fallback_reason: str | None = None  # why it is on the CPU, while it is
         self.fallbacks = 0
         self.backend, self.placement = NoBackend(), Placement.on_host(self.config)
-        self._weights, self._settings, self._replay = weights, settings, replay
+        self._weights, self._settings = weights, settings
         self._needs = Needs(first_context(self.config, settings), mtp, vision_bytes)
         self._runner: Runner | None = None
         self._gpu: GpuModel | None = None
         self._held: Matrices = {}  # the host's part of the last model, until the next has taken it over
-        self._verified: Mapping[int, Ids] = {}
         self._wait, self._retry_at = FIRST_RETRY, 0.0
 
         if wants_gpu(settings):
@@ -131,10 +130,6 @@ class FallbackRunner:
         return self._current().lock
 
     @property
-    def sequence(self) -> Sequence:
-        return self.sequence_at(0)
-
-    @property
     def tokens(self) -> list[int]:
         return self.held(0)
 
@@ -146,7 +141,7 @@ class FallbackRunner:
         return runner.held(slot) if runner else []
 
     def attempt(self, stage: str, work: Callable[[], T]) -> T:
-        """Does other work on the back end. If the GPU fails, a runner without `replay` raises `StateLost`."""
+        """Does other work on the back end. If the GPU fails in it, this raises `StateLost` too."""
         return self._call(stage, lambda runner: work())
 
     def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
@@ -155,27 +150,17 @@ class FallbackRunner:
             return [*map(sound, results)] if self._gpu else results  # the CPU may do better
 
         prefills = output != "all" and any(len(chunk) > 1 for chunk in chunks.values())
-        results = self._call("in prefill" if prefills else "in decoding", run, length=self._after(chunks))
-        self._verified = {slot: chunk[:] for slot, chunk in chunks.items()} if output == "all" else {}
-        return results
+        return self._call("in prefill" if prefills else "in decoding", run, self._after(chunks))
 
     def keep(self, counts: Mapping[int, int]) -> None:
-        def again(runner: Runner) -> None:
-            for slot, count in counts.items():
-                runner.extend(self._verified[slot][:count], slot)
-
-        self._call("in decoding", lambda runner: runner.keep(counts), again)
+        self._call("in decoding", lambda runner: runner.keep(counts))
 
     def advance(self, tokens: Ids, slot: int = 0) -> None:
-        self._call(
-            "in prefill", lambda runner: runner.advance(tokens, slot), length=self._after({slot: tokens})
-        )
+        self.extend(tokens, slot)
 
     def extend(self, tokens: Ids, slot: int = 0) -> Floats:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
-        return self._call(
-            stage, lambda runner: runner.extend(tokens, slot), length=self._after({slot: tokens})
-        )
+        return self._call(stage, lambda runner: runner.extend(tokens, slot), self._after({slot: tokens}))
 
     def verify(self, tokens: Ids, slot: int = 0) -> Floats:
         return sound(*self.forward({slot: tokens}, "all"))
@@ -190,9 +175,12 @@ class FallbackRunner:
         return self._call("on taking a checkpoint", lambda runner: runner.snapshot(slot))
 
     def restore(self, snapshot: Snapshot, slot: int = 0) -> None:
-        self.make_room(len(snapshot.tokens))
+        """Restores a snapshot, on the CPU if the GPU fails in doing so."""
         stage = "on restoring a checkpoint"
-        self._call(stage, lambda runner: runner.restore(snapshot, slot), needs_state=False)
+        try:
+            self._call(stage, lambda runner: runner.restore(snapshot, slot), len(snapshot.tokens))
+        except StateLost:
+            self._current().restore(snapshot, slot)
 
     def reset(self, slot: int = 0) -> None:
         if self._runner:
@@ -206,7 +194,8 @@ class FallbackRunner:
     def make_room(self, tokens: int) -> None:
         """Readies the GPU for a sequence of this length, in one move. A failure may empty the states."""
         if self._gpu:
-            self._call("on making room", lambda runner: None, needs_state=False, length=tokens)
+            with contextlib.suppress(StateLost):
+                self._call("on growing the KV cache", lambda runner: None, tokens)
 
     def retry_gpu(self) -> None:
         """Moves the sequences back to the GPU, if they left one and have waited long enough."""
@@ -251,22 +240,12 @@ class FallbackRunner:
         """Returns the length of the longest sequence, once the chunks have been added."""
         return max(len(self.held(slot)) + len(chunk) for slot, chunk in chunks.items())
 
-    def _call(
-        self,
-        stage: str,
-        step: Callable[[Runner], T],
-        again: Callable[[Runner], T] | None = None,
-        needs_state: bool = True,
-        length: int = 0,
-    ) -> T:
-        """Runs `step`, after which a sequence may have `length` tokens.
-
-        If the GPU fails, moves to the CPU, replays, and runs `again` (or `step`) there.
-        """
+    def _call(self, stage: str, step: Callable[[Runner], T], length: int = 0) -> T:
+        """Runs `step`, which may take a sequence to `length` tokens. If the GPU fails, moves to the CPU."""
         runner, gpu = self._current(), self._gpu
         if gpu is None:
             return step(runner)
-        before = [(slot, runner.held(slot), len(runner.held(slot))) for slot in runner.sequences]
+        before = {slot: runner.held(slot) for slot in runner.sequences}
         try:
             if length > self.placement.gpu_context:
                 self._grow(gpu, length)
@@ -274,33 +253,28 @@ class FallbackRunner:
         except MemoryError:  # the host's, which more of the model would only make worse
             raise
         except Exception as error:
-            if isinstance(error, ValueError) and all(runner.held(at) is held for at, held, _ in before):
+            if isinstance(error, ValueError) and all(runner.held(at) is before[at] for at in before):
                 raise  # refused before any work
             if self._gpu is None:  # it has left the GPU already
                 raise
             self._leave_gpu(f"{stage}: {describe(error)}")
-        runner = self._current()
-        if needs_state and not self._replay:
-            raise StateLost
-        for slot, held, count in before if needs_state else ():
-            if count:
-                runner.extend(held[:count], slot)
-        return (again or step)(runner)
+        self._current()
+        raise StateLost(self.fallback_reason)
 
     def _grow(self, gpu: "GpuModel", tokens: int) -> None:
-        """Makes room on the GPU for a longer sequence, moving weights to the CPU if it must."""
+        """Grows the GPU's KV cache for a longer sequence, moving weights to the CPU if it must."""
         context = next_context(self.config, self._settings, tokens)
         if gpu.extend_context(context):
             self.placement = gpu.placement
             return
-        log.warning("making room on the GPU for %d tokens: more of the model moves to the CPU", context)
+        log.warning("growing the KV cache to %d tokens: more of the model moves to the CPU", context)
         snapshots = {slot: gpu.runner.snapshot(slot) for slot in filter(self.held, self.sequences)}
         self._close_gpu()
         try:
             needs = replace(self._needs, context=context)
             self._use_gpu(open_gpu(self._weights, self._settings, needs, self._held, gpu))
         except Exception as error:
-            self._leave_gpu(f"on making room: {describe(error)}")
+            self._leave_gpu(f"on growing the KV cache: {describe(error)}")
         while snapshots:
             slot, snapshot = snapshots.popitem()
             self._current().restore(snapshot, slot)

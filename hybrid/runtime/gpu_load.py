@@ -1,4 +1,4 @@
-"""Loads a model onto the GPU, whole or split with the host, and makes room there as its context grows."""
+"""Loads a model onto the GPU, whole or split with the host, and grows its KV cache there."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ from hybrid.settings import Settings
 log = logging.getLogger("hybrid.gpu")
 
 
-def room_on(device: Device, settings: Settings) -> float:
+def usable_bytes(device: Device, settings: Settings) -> float:
     """Returns the bytes that a model may take. Opening the device has already spent the driver's share."""
     free = device.free_bytes()
     return min(math.inf if free is None else free + DRIVER_BYTES, settings.gpu_memory or math.inf)
@@ -31,7 +31,7 @@ def room_on(device: Device, settings: Settings) -> float:
 
 def room_at_hand(settings: Settings) -> float:
     with contextlib.closing(open_device(settings.device)) as device:
-        return room_on(device, settings)
+        return usable_bytes(device, settings)
 
 
 def split_backend(gpu: DeviceBackend, host: Backend, c: Config, p: Placement) -> SplitBackend:
@@ -54,8 +54,8 @@ class GpuModel:
         self._weights, self._settings, self._needs = weights, settings, needs
         with contextlib.ExitStack() as on_failure:
             self.device = device = on_failure.enter_context(contextlib.closing(open_device(settings.device)))
-            self.room: float = last.room if last else room_on(device, settings)
-            self.placement = place(weights, settings, needs, self.room, strict=not last)
+            self.capacity: float = last.capacity if last else usable_bytes(device, settings)
+            self.placement = place(weights, settings, needs, self.capacity, strict=not last)
             log.info("loading onto %s; a model's first start also compiles its kernels", device.detail)
             if not last:
                 gpu_check.check_against_cpu(gpu_check.sample_of(weights), settings)
@@ -67,17 +67,17 @@ class GpuModel:
             backend.wait()
             if device.on_gpu:  # the interpreter has no graphs, and nothing to compile
                 gpu_check.check_replay(self.runner)
-            self._reach = self._within_reach()
+            self._last_ours_or_free = self._ours_or_free()
             on_failure.pop_all()
 
     def extend_context(self, context: int) -> bool:
-        """Makes room for more tokens if no weights need move. Another program may have taken memory since."""
-        within_reach = self._within_reach()
-        self.room -= max(0, self._reach - within_reach)
-        self._reach = within_reach
+        """Grows the KV cache if no weights need move. Another program may have taken memory since."""
+        ours_or_free = self._ours_or_free()
+        self.capacity -= max(0, self._last_ours_or_free - ours_or_free)
+        self._last_ours_or_free = ours_or_free
         needs = replace(self._needs, context=context)
         try:
-            wanted = place(self._weights, self._settings, needs, self.room, strict=False)
+            wanted = place(self._weights, self._settings, needs, self.capacity, strict=False)
         except BackendError:
             return False
         if wanted.cut != self.placement.cut:
@@ -85,7 +85,7 @@ class GpuModel:
         self._reserve(wanted)
         return True
 
-    def _within_reach(self) -> int:
+    def _ours_or_free(self) -> int:
         """Counts the bytes that are ours or free. The interpreter has no limit, and so nothing to lose."""
         free = self.device.free_bytes()
         return 0 if free is None else free + self.device.taken

@@ -7,19 +7,19 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device, blocks, power_of_two
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, POSITIONS, Device, blocks, power_of_two
 from hybrid.kernels.gpu.formats import PAGE
 from hybrid.kernels.gpu.memory import DeviceKV
 from hybrid.kernels.ops import AXES, KV, Attention, Norm
 
 HALF_MAX = constexpr(65504.0)
 KEYS = constexpr(32)  # positions in a tile
-PLACE_SIZE, POSITION_AXES, PAGE_SIZE = constexpr(PLACE), constexpr(AXES), constexpr(PAGE)
+ROW_POSITIONS, POSITION_AXES, PAGE_SIZE = constexpr(POSITIONS), constexpr(AXES), constexpr(PAGE)
 MOST_SPLITS = MAX_ROWS // FEW_ROWS
 
 
 @dataclass(frozen=True)
-class Sizes:
+class AttentionSizes:
     head: int
     pairs: int  # how many pairs of elements rotate
     gated: bool
@@ -36,9 +36,9 @@ class Sizes:
 
 @triton.jit
 def rotated(
-    x: tensor, live: tensor, place: tensor, norm: tensor, eps: tensor, frequencies: tensor, S: constexpr
+    x: tensor, live: tensor, positions: tensor, norm: tensor, eps: tensor, frequencies: tensor, S: constexpr
 ) -> tensor:
-    """Norms the heads at `x`, [rows, 1], and rotates them to the positions at `place`: [rows, tile]."""
+    """Norms the heads at `x`, [rows, 1], and rotates them to their `positions`: [rows, tile]."""
     at = tl.arange(0, S.tile)[None, :]
     first, turns = at < S.pairs, at < 2 * S.pairs
     partner = tl.where(first, at + S.pairs, at - S.pairs)
@@ -49,7 +49,7 @@ def rotated(
         other *= factor * tl.load(norm + partner, turns, 0.0)
     angle = tl.zeros(own.shape, tl.float32)
     for axis in tl.static_range(POSITION_AXES):
-        position = tl.load(place + 1 + axis, live, 0).to(tl.float32)
+        position = tl.load(positions + 1 + axis, live, 0).to(tl.float32)
         angle += position * tl.load(frequencies + axis * S.pairs + at % S.pairs, turns, 0.0)
     return own * tl.cos(angle) + tl.where(first, -other, other) * tl.sin(angle)
 
@@ -94,7 +94,7 @@ def load_heads(kv: tensor, scales: tensor, head: tensor, live: tensor, S: conste
 def append(
     pages: tensor,
     x: tensor,
-    places: tensor,
+    positions: tensor,
     norm: tensor,
     frequencies: tensor,
     eps: tensor,
@@ -104,14 +104,19 @@ def append(
     S: constexpr,
     ROWS: constexpr,
 ) -> None:
-    """Stores one KV head of ROWS rows of `x`, [rows, keys | values], in their slots of the cache."""
+    """Stores one KV head of ROWS rows of `x`, [rows, keys | values], at their positions in the cache."""
     row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, S.tile)[None, :]
-    slot, live = tl.load(places) + row, row < count
+    position, live = tl.load(positions) + row, row < count
     x += row * x_stride + tl.program_id(1) * S.head
-    kv, scales = planes(tl.load(pages + slot // PAGE_SIZE, live, 0), kv_heads, S)
-    head = slot % PAGE_SIZE * 2 * kv_heads + tl.program_id(1)
+    kv, scales = planes(tl.load(pages + position // PAGE_SIZE, live, 0), kv_heads, S)
+    head = position % PAGE_SIZE * 2 * kv_heads + tl.program_id(1)
     store_heads(
-        kv, scales, head, rotated(x, live, places + row * PLACE_SIZE, norm, eps, frequencies, S), live, S
+        kv,
+        scales,
+        head,
+        rotated(x, live, positions + row * ROW_POSITIONS, norm, eps, frequencies, S),
+        live,
+        S,
     )
     values = tl.load(x + kv_heads * S.head + at, live & (at < S.head), 0.0)
     store_heads(kv, scales, head + kv_heads, values, live, S)
@@ -121,7 +126,7 @@ def append(
 def queries(
     out: tensor,
     x: tensor,
-    places: tensor,
+    positions: tensor,
     norm: tensor,
     frequencies: tensor,
     eps: tensor,
@@ -133,7 +138,7 @@ def queries(
     """Norms and rotates the queries, into float16: [rows, heads, tile]."""
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     x += row * x_stride + head * S.q_stride
-    q = rotated(x, row < count, places + row * PLACE_SIZE, norm, eps, frequencies, S)
+    q = rotated(x, row < count, positions + row * ROW_POSITIONS, norm, eps, frequencies, S)
     q = tl.where(tl.abs(q) > HALF_MAX, tl.where(q < 0, -HALF_MAX, HALF_MAX), q)
     out += (row * tl.num_programs(1) + head) * S.tile + tl.arange(0, S.tile)[None, :]
     tl.store(out, q.to(tl.float16), row < count)
@@ -145,7 +150,7 @@ def attend_split(
     masses: tensor,
     q: tensor,
     pages: tensor,
-    places: tensor,
+    positions: tensor,
     count: tensor,
     group: tensor,
     together: tensor,
@@ -163,7 +168,7 @@ def attend_split(
     row, stop = first + index // group, tl.minimum(first + together, count)
     query, live = (row * kv_heads + kv_head) * group + index % group, row < stop
     at = tl.arange(0, S.tile)[None, :]
-    start = tl.load(places)
+    start = tl.load(positions)
     end = start + stop
     span = (end + splits * KEYS - 1) // (splits * KEYS) * KEYS
 
@@ -183,9 +188,9 @@ def attend_split(
         total = tl.dot(shares, load_heads(kv, scales, head + kv_heads, held, S), total * fade[:, None])
         top, mass = higher, mass * fade + tl.sum(shares.to(tl.float32), 1)
 
-    slot = query * splits + split
-    tl.store(masses + slot, top + tl.log(mass), live)
-    tl.store(means + slot[:, None] * S.tile + at, total / mass[:, None], (live & (mass != 0))[:, None])
+    part = query * splits + split
+    tl.store(masses + part, top + tl.log(mass), live)
+    tl.store(means + part[:, None] * S.tile + at, total / mass[:, None], (live & (mass != 0))[:, None])
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
@@ -205,10 +210,10 @@ def combine(
     """Joins one head's splits, and applies the gate."""
     row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None, None], tl.program_id(1)
     split, at = tl.arange(0, SPLITS)[None, :, None], tl.arange(0, S.tile)[None, None, :]
-    slot = (row * tl.num_programs(1) + head) * splits + split
-    mass = tl.load(masses + slot, (row < count) & (split < splits), float("-inf"))
+    part = (row * tl.num_programs(1) + head) * splits + split
+    mass = tl.load(masses + part, (row < count) & (split < splits), float("-inf"))
     share = tl.exp(mass - tl.max(mass, 1, keep_dims=True))
-    mean = tl.load(means + slot * S.tile + at, mass > float("-inf"), 0.0)
+    mean = tl.load(means + part * S.tile + at, mass > float("-inf"), 0.0)
     y = tl.sum(mean * share, 1, keep_dims=True) / tl.sum(share, 1, keep_dims=True)
     inside = (row < count) & (at < S.head)
     if S.gated:
@@ -216,26 +221,33 @@ def combine(
     tl.store(out + row * out_stride + head * S.head + at, y, inside)
 
 
-def pages_and_sizes(layer: Attention, kv: KV) -> tuple[torch.Tensor, Sizes]:
+def pages_and_sizes(layer: Attention, kv: KV) -> tuple[torch.Tensor, AttentionSizes]:
     assert isinstance(kv, DeviceKV)
-    return kv.table, Sizes(layer.size, layer.frequencies.shape[1], layer.gated, kv.quantised)
+    return kv.table, AttentionSizes(layer.size, layer.frequencies.shape[1], layer.gated, kv.quantised)
 
 
 def rotation(layer: Attention, norm: Norm | None) -> tuple[object, ...]:
     return norm and norm.weight, layer.frequencies, norm.eps if norm else 0.0
 
 
-def append_kv(device: Device, places: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV) -> None:
-    """Stores one sequence's rows. `places`, [rows, PLACE], has their KV slots and rotary positions."""
+def append_kv(device: Device, positions: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV) -> None:
+    """Stores one sequence's rows. `positions`, [rows, POSITIONS], says where they go."""
     (pages, s), rows, tile = pages_and_sizes(layer, cache), len(x), device.tile(1, len(x))
-    args = (x[:, layer.q_width :], places, *rotation(layer, layer.k_norm), x.stride(0), layer.kv_heads, rows)
+    args = (
+        x[:, layer.q_width :],
+        positions,
+        *rotation(layer, layer.k_norm),
+        x.stride(0),
+        layer.kv_heads,
+        rows,
+    )
     device.launch(append, (blocks(rows, tile), layer.kv_heads), pages, *args, S=s, ROWS=tile)
 
 
 def attend(
-    device: Device, places: torch.Tensor, out: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV
+    device: Device, positions: torch.Tensor, out: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV
 ) -> None:
-    """Attends with one sequence's rows, placed as for `append_kv`."""
+    """Attends with one sequence's rows, given as for `append_kv`."""
     (pages, s), rows = pages_and_sizes(layer, cache), len(x)
     group, few, tile = layer.heads // layer.kv_heads, rows <= FEW_ROWS, device.tile(1, rows)
     q = device.scratch("queries", MAX_ROWS, layer.heads, s.tile, dtype=torch.float16)
@@ -248,12 +260,12 @@ def attend(
     together = 1 if few else width // group
 
     by_head = (blocks(rows, tile), layer.heads)
-    args = (q, x, places, *rotation(layer, layer.q_norm), x.stride(0), rows)
+    args = (q, x, positions, *rotation(layer, layer.q_norm), x.stride(0), rows)
     device.launch(queries, by_head, *args, S=s, ROWS=tile)
     device.launch(
         attend_split,
         (blocks(rows, together), layer.kv_heads, splits),
-        *(means, masses, q, pages, places, rows, group, together),
+        *(means, masses, q, pages, positions, rows, group, together),
         S=s,
         QUERIES=width,
         num_warps=4 if few or device.capability[0] == 9 else 8,  # sm_90 gives a group of 4 warps 64 queries

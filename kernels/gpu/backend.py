@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hybrid.kernels.gpu import attention, experts, formats, linear, repack, scan
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, PLACE, Device
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, POSITIONS, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device
 from hybrid.kernels.gpu.vision import GpuVision
@@ -28,11 +28,11 @@ Matrix = tuple[Part, ...]
 
 
 class Inputs:
-    """A step's tokens and places on the device. The programs of a split model all run one step, sent once."""
+    """A step's tokens and positions on the device. A split model's programs share them, so they go once."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.values = device, device.zeros((1 + PLACE) * MAX_ROWS, dtype=torch.int32)
-        self.tokens, self.places = self.values[:MAX_ROWS], self.values[MAX_ROWS:].view(MAX_ROWS, PLACE)
+        self.device, self.values = device, device.zeros((1 + POSITIONS) * MAX_ROWS, dtype=torch.int32)
+        self.tokens, self.positions = self.values[:MAX_ROWS], self.values[MAX_ROWS:].view(MAX_ROWS, POSITIONS)
         self.step: Step | None = None
 
     def send(self, step: Step) -> None:
@@ -45,7 +45,12 @@ class Program:
     """A list of launches. Tokens and positions live on the device, so one graph serves every position."""
 
     def __init__(self, device: Device, inputs: Inputs) -> None:
-        self.device, self.inputs, self.tokens, self.places = device, inputs, inputs.tokens, inputs.places
+        self.device, self.inputs, self.tokens, self.positions = (
+            device,
+            inputs,
+            inputs.tokens,
+            inputs.positions,
+        )
         self.launches: list[Callable[[Step], None]] = []
         self.narrowed = False  # whether `last_row` has been recorded
         self.graphs: dict[tuple[object, ...], Callable[[], None]] = {}
@@ -56,7 +61,9 @@ class Program:
         key = (rows, *((span.memory, span.rows) for span in step.spans))
         replayable = rows <= FEW_ROWS and len(step.spans) == 1 and step.embeddings is None
         with device.active():
-            if self.moves != device.moves:  # a table of KV pages moved, and the graphs point at its old place
+            if (
+                self.moves != device.moves
+            ):  # a table of KV pages moved, and the graphs point at its old address
                 self.graphs, self.moves = {}, device.moves
             self.inputs.send(step)
             if replayable and key in self.graphs:
@@ -79,24 +86,24 @@ class Program:
         )
 
     def record_spans(self, operation: Callable[[Memory, slice, Buffer], None]) -> None:
-        """Records an operation that runs once for each span, given its memory, its rows and their places."""
+        """Records an operation that runs for each span, given its memory, its rows and their positions."""
         narrowed = self.narrowed
 
         def launch(step: Step) -> None:
             for i, span in enumerate(step.spans):
                 rows = slice(i, i + 1) if narrowed else slice(span.rows.start, span.rows.stop)
-                operation(span.memory, rows, self.places[span.rows[-1] if narrowed else span.rows[0] :])
+                operation(span.memory, rows, self.positions[span.rows[-1] if narrowed else span.rows[0] :])
 
         self.launches.append(launch)
 
     def embed(self, out: Buffer, table: Matrix) -> None:
-        def place_embeddings(step: Step) -> None:
+        def copy_embeddings(step: Step) -> None:
             if step.embeddings is not None:
                 rows = self.device.upload(np.flatnonzero(step.tokens == EMBEDDED))
                 out[rows] = self.device.upload(step.embeddings)
 
         self.record(linear.embed, out, self.tokens, *table)
-        self.launches.append(place_embeddings)
+        self.launches.append(copy_embeddings)
 
     def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
         self.record(linear.normalize, out, x, norm)
@@ -117,14 +124,14 @@ class Program:
         self.record_spans(launch)
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
-        def launch(memory: Memory, rows: slice, places: Buffer) -> None:
-            attention.append_kv(self.device, places, x[rows], layer, memory.kvs[layer.kv])
+        def launch(memory: Memory, rows: slice, positions: Buffer) -> None:
+            attention.append_kv(self.device, positions, x[rows], layer, memory.kvs[layer.kv])
 
         self.record_spans(launch)
 
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
-        def launch(memory: Memory, rows: slice, places: Buffer) -> None:
-            attention.attend(self.device, places, out[rows], x[rows], layer, memory.kvs[layer.kv])
+        def launch(memory: Memory, rows: slice, positions: Buffer) -> None:
+            attention.attend(self.device, positions, out[rows], x[rows], layer, memory.kvs[layer.kv])
 
         self.record_spans(launch)
 
@@ -153,13 +160,13 @@ class Program:
 
 
 def inputs_of(step: Step) -> NDArray[np.int32]:
-    """Lays a step out for the device: MAX_ROWS token ids, then each row's place."""
-    inputs = np.zeros(MAX_ROWS + PLACE * len(step.tokens), np.int32)
+    """Lays a step out for the device: MAX_ROWS token ids, then each row's positions."""
+    inputs = np.zeros(MAX_ROWS + POSITIONS * len(step.tokens), np.int32)
     inputs[: len(step.tokens)] = step.tokens.clip(0)
-    places = inputs[MAX_ROWS:].reshape(-1, PLACE)
-    places[:, 1:] = step.positions
+    positions = inputs[MAX_ROWS:].reshape(-1, POSITIONS)
+    positions[:, 1:] = step.positions
     for span in step.spans:
-        places[span.rows.start : span.rows.stop, 0] = range(span.start, span.start + len(span.rows))
+        positions[span.rows.start : span.rows.stop, 0] = range(span.start, span.start + len(span.rows))
     return inputs
 
 

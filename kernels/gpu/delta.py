@@ -13,7 +13,7 @@ L2_EPS = constexpr(ops.L2_EPS)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class DeltaSizes:
     """What a kernel is compiled for. Head counts are left out, so all Qwen3.5 sizes share the kernels."""
 
     key_size: int

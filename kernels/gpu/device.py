@@ -18,7 +18,7 @@ from hybrid.kernels.gpu.formats import MAX_ROWS as MAX_ROWS
 from hybrid.kernels.ops import AXES
 
 FEW_ROWS = 8  # up to here a step runs the decoding kernels, from a graph
-PLACE = 1 + AXES  # integers that place a row: its KV slot, then its rotary position
+POSITIONS = 1 + AXES  # of each row: in the KV cache, then on each rotary axis
 OLDEST_GPU = (8, 0)
 COARSEST_TILE = 1024
 STAGED_BYTES = 32 << 20  # that leave the GPU in one copy

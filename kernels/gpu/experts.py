@@ -39,13 +39,13 @@ def choose(
     tl.store(weights + row * TOP_K + rank, shares, taken)
 
 
-@triton.jit(do_not_specialize=["slots"])
-def group(groups: tensor, chosen: tensor, slots: tensor, GROUP: constexpr, SLOTS: constexpr) -> None:
-    """Lists one expert's slots in order, after their count."""
-    slot = tl.arange(0, SLOTS)
-    mine = (tl.load(chosen + slot, slot < slots, -1) == tl.program_id(0)).to(tl.int32)
+@triton.jit(do_not_specialize=["tokens"])
+def group(groups: tensor, chosen: tensor, tokens: tensor, GROUP: constexpr, TOKENS: constexpr) -> None:
+    """Lists one expert's tokens in order, after their count."""
+    token = tl.arange(0, TOKENS)
+    mine = (tl.load(chosen + token, token < tokens, -1) == tl.program_id(0)).to(tl.int32)
     groups += tl.program_id(0) * GROUP
-    tl.store(groups + tl.cumsum(mine, 0), slot, mine == 1)
+    tl.store(groups + tl.cumsum(mine, 0), token, mine == 1)
     tl.store(groups, tl.sum(mine, 0))
 
 
@@ -71,8 +71,8 @@ def mix(
     gate = tl.load(gates + row * gate_stride, row < count)
     y = tl.load(shared + row * shared_stride + at, inside) / (1 + tl.exp(-gate))
     for k in tl.static_range(TOP_K):
-        slot = row * TOP_K + k
-        y += tl.load(weights + slot, row < count) * tl.load(results + slot * width + at, inside)
+        token = row * TOP_K + k
+        y += tl.load(weights + token, row < count) * tl.load(results + token * width + at, inside)
     out += row * out_stride + at
     tl.store(out, tl.load(out, inside) + y, inside)
 
@@ -86,19 +86,19 @@ def add_experts(
     shared: torch.Tensor,
     layer: Experts,
 ) -> None:
-    k, width, slots = layer.top_k, out.shape[1], MAX_ROWS * layer.top_k
-    chosen = device.scratch("chosen", slots, dtype=torch.int32)
+    k, width, tokens = layer.top_k, out.shape[1], MAX_ROWS * layer.top_k
+    chosen = device.scratch("chosen", tokens, dtype=torch.int32)
     groups = device.scratch("groups", layer.count, 1 + MAX_ROWS, dtype=torch.int32)
-    weights = device.scratch("expert weights", slots)
-    hidden = device.scratch("expert hidden", slots, layer.gate[0].rows)
-    results = device.scratch("expert results", slots, width)
+    weights = device.scratch("expert weights", tokens)
+    hidden = device.scratch("expert hidden", tokens, layer.gate[0].rows)
+    results = device.scratch("expert results", tokens, width)
     tile = device.tile(1, rows)
 
     args = (chosen, weights, route, rows, route.stride(0))
     sizes = {"EXPERTS": layer.count, "TOP_K": k, "ROWS": tile, "WIDTH": power_of_two(layer.count)}
     device.launch(choose, (blocks(rows, tile),), *args, **sizes, num_warps=1)
     if rows > MATVEC_ROWS:
-        sizes = {"GROUP": groups.stride(0), "SLOTS": power_of_two(slots)}
+        sizes = {"GROUP": groups.stride(0), "TOKENS": power_of_two(tokens)}
         device.launch(group, (layer.count,), groups, chosen, rows * k, **sizes)
     multiply(device, rows, hidden, x, layer.gate, layer.up[0], routing=Routing(chosen, groups, k, share=k))
     multiply(device, rows, results, hidden, layer.down, routing=Routing(chosen, groups, k, share=1))

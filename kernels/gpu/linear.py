@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, blocks, power_of_two
 from hybrid.kernels.gpu.formats import SECTOR_WORDS, TILE_ROWS, UNIT, Part
 from hybrid.kernels.gpu.matmul import STEP, matmul, to_halves
-from hybrid.kernels.gpu.matvec import SLOTS, matvec
+from hybrid.kernels.gpu.matvec import TOKENS, matvec
 from hybrid.kernels.gpu.unpack import column, weights
 from hybrid.kernels.ops import Norm
 
@@ -22,10 +22,10 @@ Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # what `to_halves` wri
 
 @dataclass(frozen=True)
 class Routing:
-    """Each row fills `top_k` slots in turn. `share` is `top_k` where the input is by row, or 1 by slot."""
+    """A row counts as `top_k` tokens, one for each of its experts. `share` tokens read one row of input."""
 
-    experts: torch.Tensor  # [slots]
-    groups: torch.Tensor  # [experts, 1 + MAX_ROWS]: a count, then that many slots
+    experts: torch.Tensor  # [tokens]
+    groups: torch.Tensor  # [experts, 1 + MAX_ROWS]: a count, then that many tokens
     top_k: int
     share: int
 
@@ -123,7 +123,7 @@ def few_rows(
     tile, units = device.tile(MATVEC_TILE // (2 if up else 1), part.rows), blocks(part.columns, UNIT)
     device.launch(
         matvec,
-        (blocks(part.rows, tile), rows * routing.top_k if routing else blocks(rows, SLOTS.value)),
+        (blocks(part.rows, tile), rows * routing.top_k if routing else blocks(rows, TOKENS.value)),
         *(out, *inputs, part.data, up and up.data, routing and routing.experts, device.counting),
         *(rows, part.rows, units, out.stride(0), sectors(part), sectors(up or part)),
         routing.share if routing else 1,
@@ -169,8 +169,8 @@ def many_rows(
     add: bool,
     routing: Routing | None,
 ) -> None:
-    tile, slots = device.tile(TILE_ROWS, part.rows), device.tile(32 if routing else 64, rows)
-    grid = (blocks(rows, slots), blocks(part.rows, tile), 1)
+    tile, batch = device.tile(TILE_ROWS, part.rows), device.tile(32 if routing else 64, rows)
+    grid = (blocks(rows, batch), blocks(part.rows, tile), 1)
     device.launch(
         matmul,
         (1, grid[1], len(routing.groups)) if routing else grid,
@@ -182,6 +182,6 @@ def many_rows(
         SHARE=routing.share if routing else 1,
         ADD=add,
         ROWS=tile,
-        SLOTS=slots,
+        TOKENS=batch,
         num_stages=1 if any(each and each.format.floats for each in (part, up)) else 2,
     )

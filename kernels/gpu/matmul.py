@@ -97,11 +97,11 @@ def matmul(
     SHARE: constexpr,
     ADD: constexpr,
     ROWS: constexpr,
-    SLOTS: constexpr,
+    TOKENS: constexpr,
 ) -> None:
-    """Computes `ROWS` outputs of `SLOTS` slots at a time. Strides of weights are in sectors of 8 elements.
+    """Computes `ROWS` outputs of `TOKENS` tokens at a time. Strides of weights are in sectors of 8 elements.
 
-    With `groups`, the third axis is the expert, whose row there holds a count and then its slots.
+    With `groups`, the third axis is the expert, whose row there holds a count and then its tokens.
     """
     start = tl.program_id(1) * ROWS
     first = start + tl.program_id(2).to(tl.int64) * outputs
@@ -112,13 +112,13 @@ def matmul(
         groups += tl.program_id(2) * GROUP
         count = tl.load(groups)
 
-    for base in range(tl.program_id(0) * SLOTS, count, tl.num_programs(0) * SLOTS):
-        index = base + tl.arange(0, SLOTS)[None, :]
-        slot = tl.minimum(index, count - 1)
+    for base in range(tl.program_id(0) * TOKENS, count, tl.num_programs(0) * TOKENS):
+        index = base + tl.arange(0, TOKENS)[None, :]
+        token = tl.minimum(index, count - 1)
         if groups is not None:
-            slot = tl.load(groups + 1 + slot)
-        inputs = x + slot // SHARE * 2 * padded + tl.arange(0, 64)[:, None]
-        sums = tl.full((ROWS, SLOTS), 0, tl.float32)
+            token = tl.load(groups + 1 + token)
+        inputs = x + token // SHARE * 2 * padded + tl.arange(0, 64)[:, None]
+        sums = tl.full((ROWS, TOKENS), 0, tl.float32)
         up_sums = sums
         for step in range((units + 3) // 4):
             unit = tl.minimum(4 * step + tl.arange(0, 4)[None, :, None], units - 1)
@@ -129,12 +129,12 @@ def matmul(
                     up_row = up + (first + rows) * up_sectors * 8
                     up_sums = tile_matmul(up_sums, up_row, unit, units, tile, padded, H, UP)
 
-        factor = tl.load(factors + slot // SHARE)
+        factor = tl.load(factors + token // SHARE)
         y = sums * factor
         if up is not None:
             y = y / (1 + tl.exp(-y)) * (up_sums * factor)
         inside = (index < count) & (output < outputs)
-        target = out + slot * out_stride + output
+        target = out + token * out_stride + output
         if ADD:
             y += tl.load(target, inside)
         tl.store(target, y, inside)

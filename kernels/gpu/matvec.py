@@ -1,4 +1,4 @@
-"""Runs decoding's matmuls on tensor cores. Up to `SLOTS` rows share the work of unpacking each weight.
+"""Runs decoding's matmuls on tensor cores. Up to `TOKENS` rows share the work of unpacking each weight.
 
 No weight is rounded: the codes enter the dot as they are, and the scales multiply its float32 results.
 """
@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 from hybrid.kernels.gpu.matmul import STEP
 from hybrid.kernels.gpu.unpack import code_halves, floats, scales
 
-SLOTS = constexpr(8)  # the columns of the smallest tensor instruction
+TOKENS = constexpr(8)  # the columns of the smallest tensor instruction
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def add_codes(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: conste
 
 @triton.jit
 def add_units(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: constexpr) -> tensor:
-    """Adds one unit's products for each lane to `sums`, [lanes, rows, slots]. Spare lanes add zero."""
+    """Adds one unit's products for each lane to `sums`, [lanes, rows, tokens]. Spare lanes add zero."""
     return add_floats(sums, w, stride, inputs, F) if F.floats else add_codes(sums, w, stride, inputs, F)
 
 
@@ -86,29 +86,29 @@ def matvec(
     ROWS: constexpr,
     LANES: constexpr,
 ) -> None:
-    """Computes `ROWS` outputs of `SLOTS` slots, or with `experts`, of one slot from its own expert.
+    """Computes `ROWS` outputs of `TOKENS` tokens, or with `experts`, of one token from its own expert.
 
-    A slot is a row of `out`, and `share` slots in turn read one row of `x`, `factors` and `totals`, which
+    A token is a row of `out`, and `share` tokens in turn read one row of `x`, `factors` and `totals`, which
     `to_halves` wrote. `LANES` units are read at a time, each by a dot of its own, so that the warps share out
-    the columns and even a matrix of few rows fills the GPU. A slot's result does not depend on the others.
+    the columns and even a matrix of few rows fills the GPU. A token's result does not depend on the others.
     `counting` holds 0 to 3.
     """
     start = tl.program_id(0) * ROWS
-    first, slot = start.to(tl.int64), tl.program_id(1) * SLOTS + tl.arange(0, SLOTS)[None, None, :]
+    first, token = start.to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[None, None, :]
     if experts is not None:
         first += tl.load(experts + tl.program_id(1)).to(tl.int64) * outputs
-        slot, count = tl.program_id(1) + tl.arange(0, SLOTS)[None, None, :], tl.program_id(1) + 1
+        token, count = tl.program_id(1) + tl.arange(0, TOKENS)[None, None, :], tl.program_id(1) + 1
     padded = (units + 3) // 4 * STEP
-    x += slot // share * 2 * padded + tl.arange(0, 16)[None, :, None]
-    totals += slot // share * (padded // 16)
+    x += token // share * 2 * padded + tl.arange(0, 16)[None, :, None]
+    totals += token // share * (padded // 16)
     # Triton hands the packed words to the threads that unpack them only if their shifts are loaded too.
     which = tl.load(counting + tl.arange(0, 4)[None, None, :])
 
-    sums = tl.zeros((LANES, ROWS, SLOTS), tl.float32)
+    sums = tl.zeros((LANES, ROWS, TOKENS), tl.float32)
     up_sums = sums
     for at in range(0, units, LANES):
         lane = at + tl.arange(0, LANES)[:, None, None]
-        half, live = (lane >> 2) * 8 + (lane & 3), (lane < units) & (slot < count)
+        half, live = (lane >> 2) * 8 + (lane & 3), (lane < units) & (token < count)
         inputs = (
             at,
             units,
@@ -121,13 +121,13 @@ def matvec(
         if up is not None:
             up_sums = add_units(up_sums, up + first * up_sectors * 8, up_sectors * 8, inputs, UP)
 
-    factor = tl.load(factors + slot // share, slot < count)
+    factor = tl.load(factors + token // share, token < count)
     y = tl.sum(sums, 0, keep_dims=True) * factor
     if up is not None:
         y = y / (1 + tl.exp(-y)) * (tl.sum(up_sums, 0, keep_dims=True) * factor)
     output = start + tl.arange(0, ROWS)[None, :, None]
-    inside = (slot < count) & (output < outputs)
-    out += slot * out_stride + output
+    inside = (token < count) & (output < outputs)
+    out += token * out_stride + output
     if ADD:
         y += tl.load(out, inside)
     tl.store(out, y, inside)

@@ -61,10 +61,10 @@ def repack(rows: torch.Tensor, kind: Type) -> torch.Tensor:
 
 
 def plane(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    slots = codes.reshape(-1, 2, 4, 4).transpose(2, 3).reshape(-1, 8, 4)  # [unit, s, b]
-    fields = slots.reshape(-1, 8 // bits, bits, 4)
+    by_shift = codes.reshape(-1, 2, 4, 4).transpose(2, 3).reshape(-1, 8, 4)  # [unit, s, b]
+    fields = by_shift.reshape(-1, 8 // bits, bits, 4)
     if bits < 4:
-        fields = slots.reshape(-1, bits, 8 // bits, 4).transpose(1, 2)
+        fields = by_shift.reshape(-1, bits, 8 // bits, 4).transpose(1, 2)
     words = fields[:, 0].clone()
     for index in range(1, 8 // bits):
         words |= fields[:, index] << bits * index

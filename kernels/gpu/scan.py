@@ -17,7 +17,7 @@ from triton.language import constexpr, tensor
 
 from hybrid.kernels.gpu.delta import (
     L2_EPS,
-    Sizes,
+    DeltaSizes,
     advance_history,
     convolve,
     gated,
@@ -241,7 +241,7 @@ def delta(
     update: bool,
 ) -> None:
     """Runs one sequence's rows through a layer. `history` and `state` are its conv and recurrent states."""
-    rows, sizes = len(x), Sizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
+    rows, sizes = len(x), DeltaSizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
     if rows > FEW_ROWS:
         chunked(device, out, x, layer, history, state, update, sizes)
         return
@@ -269,7 +269,7 @@ def chunked(
     history: torch.Tensor,
     state: torch.Tensor,
     update: bool,
-    s: Sizes,
+    s: DeltaSizes,
 ) -> None:
     rows, heads, chunk = len(x), layer.value_heads, CHUNK.value
     pieces, tile = MAX_ROWS // chunk * heads, device.tile(8, rows)

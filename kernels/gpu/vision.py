@@ -45,14 +45,14 @@ def linear_kernel(
         b = tl.load(w + output * COLUMNS + k[:, None], (output < OUTPUTS) & (k[:, None] < COLUMNS), 0.0)
         y = tl.dot(a, b, y)
     y += tl.load(bias + output, output < OUTPUTS, 0.0)
-    place, inside = out + row * OUTPUTS + output, (row < rows) & (output < OUTPUTS)
+    target, inside = out + row * OUTPUTS + output, (row < rows) & (output < OUTPUTS)
     if EPILOGUE == ADD:
-        y += tl.load(place, inside, 0.0)
+        y += tl.load(target, inside, 0.0)
     if EPILOGUE == GELU_TANH:
         y /= 1 + tl.exp(-y * (1.59576912 + 0.0713548163 * y * y))
     if EPILOGUE == GELU_ERF:
         y *= 0.5 + 0.5 * tl.erf(y * 0.707106781)
-    tl.store(place, y, inside)
+    tl.store(target, y, inside)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def rotate(x: Buffer, rope: Buffer) -> Buffer:
 
 
 class GpuVision:
-    """The vision encoder's operations on a device. Weights last until it closes; buffers, while they are used."""
+    """The vision encoder's operations. Weights last until the device closes; buffers, while in use."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -1,4 +1,4 @@
-"""Cards that cost little: one that computes with NumPy, and one that only counts the bytes of real shapes."""
+"""GPUs that cost little: one that computes with NumPy, and one that only counts the bytes of real shapes."""
 
 from dataclasses import replace
 from pathlib import Path

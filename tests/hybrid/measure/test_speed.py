@@ -5,7 +5,6 @@ from hybrid.errors import UsageError
 from hybrid.measure.speed import measure, report, token_cost
 from hybrid.modelfile.weights import load_weights
 from hybrid.settings import Settings
-from tests.support.models import build
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +38,7 @@ def test_what_cannot_be_measured_is_refused(demo, settings, cause):
         measure(demo, settings, 40, 4, profile=True)
 
 
-def test_a_head_that_q8_0_cannot_hold_is_refused_without_a_session_too(tmp_path):
-    weights = load_weights(build(tmp_path, "qwen3", head_dim=24).path)
+def test_a_head_that_q8_0_cannot_hold_is_refused_without_a_session_too(tiny_model):
+    weights = load_weights(tiny_model("qwen3", head_dim=24).path)
     with pytest.raises(UsageError, match="32 divides, not 24"):
         measure(weights, Settings(kv_type="q8_0"), 8, 2)

@@ -8,7 +8,6 @@ from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests.support.models import build
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +31,8 @@ def test_an_instruction_set_can_be_chosen_but_only_one_that_runs_here(demo, monk
         open_host_backend(demo, Settings())
 
 
-def test_short_of_memory_the_experts_and_then_all_weights_stay_mapped(tmp_path, monkeypatch, caplog):
-    weights = load_weights(build(tmp_path, "moe", num_experts=32).path)
+def test_short_of_memory_the_experts_and_then_all_weights_stay_mapped(tiny_model, monkeypatch, caplog):
+    weights = load_weights(tiny_model("moe", num_experts=32).path)
     size, logits = weights.file.paths[0].stat().st_size, {}
     for room in (2 * size, size, size // 10):
         monkeypatch.setattr(host, "available", lambda room=room: room)

@@ -36,7 +36,7 @@ from tests.support.gpu import (
     tiny_hybrid,
     triton_mode,
 )
-from tests.support.models import build, log_softmax, tensor
+from tests.support.models import log_softmax, tensor
 
 scan, attention = gpu.backend.scan, gpu.backend.attention
 TOKENS = np.random.default_rng(0).integers(0, 256, 600).tolist()
@@ -63,11 +63,11 @@ def test_log_probabilities_match_the_oracle(oracle, name):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "next"])
-def test_models_of_odd_sizes_match_transformers(tmp_path, kind):
+def test_models_of_odd_sizes_match_transformers(tiny_model, kind):
     sizes = {"hidden_size": 72, "intermediate_size": 50, "num_attention_heads": 2, "head_dim": 24}
     if kind == "next":
         sizes |= {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
-    built = build(tmp_path, kind, **sizes)
+    built = tiny_model(kind, **sizes)
     expected = built.logprobs(TOKENS[:18])
     with gpu_backend() as backend:
         runner = Runner(load_weights(built.path), backend)
@@ -176,9 +176,9 @@ def test_the_start_up_check_refuses_a_wrong_replay(tiny):
         gpu_check.check_replay(Runner(load_weights(tiny.path), opened))
 
 
-def test_the_sample_has_a_layer_for_each_mixer_and_weight_type_and_runs(tmp_path, monkeypatch):
+def test_the_sample_has_a_layer_for_each_mixer_and_weight_type_and_runs(moe_model, monkeypatch):
     monkeypatch.setattr(gpu_check, "SAMPLE_FFN", 32)
-    weights = load_weights(build(tmp_path, "moe").path)
+    weights = load_weights(moe_model.path)
     assert gpu_check.sample_layers(weights) == [0, 3]
     odd = {"blk.2.ssm_out": tensor(weights.tensors["blk.2.ssm_out"].floats(), Type.Q4_0)}
     sample = gpu_check.sample_of(replace(weights, tensors=weights.tensors | odd))

@@ -10,7 +10,7 @@ from hybrid.cli import main
 from hybrid.errors import BackendError, UsageError
 from hybrid.kernels import reference
 from hybrid.runtime import devices, fallback, memory
-from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.offload import DRIVER_BYTES, OVERHEAD, SPARE_BYTES, Needs, place
 from hybrid.settings import Settings
 from hybrid.validate import check_settings
@@ -47,7 +47,7 @@ def test_a_mixture_leaves_only_routed_experts_on_the_cpu(gib, layers):
 
 
 @pytest.mark.parametrize(("name", "layers"), [("27b", 64), ("35b-a3b", 40)])
-def test_24_gb_hold_either_model_and_a_encoder_displaces_nothing(name, layers):
+def test_24_gb_hold_either_model_and_a_vision_encoder_displaces_nothing(name, layers):
     assert placed(name, 24, vision=GIB).cut == (layers, 0, True)
     assert placed(name, 12, vision=GIB).cut == (*placed(name, 12).cut[:2], False)
     assert placed(name, 24, context=262_144).cut[:2] != (layers, 0)
@@ -107,7 +107,8 @@ def test_growth_exhaustion_fallback_and_retry_stay_within_the_gpu(gpu, name):
     assert on_gpu(65_536) < first and runner.fallbacks == 0
 
     gpu.lost = True
-    runner.extend([1])
+    with pytest.raises(StateLost, match=r"the GPU failed in decoding: .* launch failure"):
+        runner.extend([1])
     assert (runner.backend.on_gpu, runner.placement.gpu_layers, gpu.taken) == (False, 0, 0)
 
     gpu.lost, gpu.others = False, 11 * GIB

@@ -18,7 +18,7 @@ def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(tm
     command = [sys.executable, "-m", "bench.gpu_compile", "--json", "--cards=86"]
     result = subprocess.run(
         [*command, "--shapes", "4b"],
-        cwd=Path(__file__).resolve().parents[2],
+        cwd=Path(__file__).resolve().parents[3],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,
         text=True,

@@ -19,7 +19,7 @@ from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 from tests.support.gpu import gpu_backend, gpu_load
 from tests.support.mock_gpu import NumpyGpu
-from tests.support.models import build, log_softmax
+from tests.support.models import log_softmax
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
 
@@ -32,12 +32,12 @@ def every_placement(weights):
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def built(tiny_model):
     @cache
     def weights(kind):
         layers = {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
         options = {"tie_word_embeddings": kind == "dense", "num_hidden_layers": 3} | layers
-        return load_weights(build(tmp_path_factory.mktemp(kind), kind, mtp=True, **options).path)
+        return load_weights(tiny_model(kind, mtp=True, **options).path)
 
     return weights
 
