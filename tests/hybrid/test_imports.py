@@ -25,7 +25,7 @@ LAYERS = [
     "kernels",
     "validate reply stream",
     "events",
-    "display errors host request settings version",
+    "display errors host request settings version warn",
 ]
 OWNERS = {
     **dict.fromkeys(["torch", "triton"], "hybrid.kernels.gpu."),
