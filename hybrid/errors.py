@@ -1,8 +1,9 @@
 """Defines the failures that a user can act on. Each carries the command line's exit code."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Self
 
 
 class HybridError(Exception):
@@ -44,13 +45,39 @@ class InputError(HybridError):
 
 
 class RequestError(HybridError):
-    """A request cannot be served as it stands. `param` names the field at fault, where one is."""
+    """A request cannot be served as it stands.
+
+    `path` leads to the value at fault, where one is: `top_k`, or `messages[2].content[0]`.
+    """
 
     exit_code = 5
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, path: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.path = path
+
+    @classmethod
+    def at(cls, path: str, complaint: str) -> Self:
+        """Makes the error whose message is the path and then the complaint, such as "must be a list"."""
+        return cls(f"{path} {complaint}", path)
+
+    @property
+    def param(self) -> str | None:
+        return self.path
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Puts the caller's own name in place of the longest start of the path that `names` has.
+
+        A message that does not begin with its path gets the new one in front.
+        """
+        old = self.path or ""
+        starts = [old[:at] for at, mark in enumerate(f"{old}.") if at and mark in ".[" and old[:at] in names]
+        if starts and (new := (names[starts[-1]] + old.removeprefix(starts[-1])).lstrip(".")) not in (
+            "",
+            old,
+        ):
+            complaint = str(self).removeprefix(f"{old} ")
+            self.path, self.args = new, (f"{new}{':' * (complaint == str(self))} {complaint}",)
 
 
 class ContextLengthError(RequestError):

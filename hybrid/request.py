@@ -61,4 +61,5 @@ class Request:
     prompt_logprobs: bool = False  # score the prompt's tokens too
     allowed_tools: Sequence[str] | None = None  # the only tools to call; the model is still shown them all
     reasoning_effort: str | None = None  # one of EFFORTS; for the template, or else it sets a budget
-    open_paths: bool = False  # whether a string may name an image's file; never for a stranger's request
+    open_paths: bool = False  # whether a string may name a file to attach; never for a stranger's request
+    default_system: str = ""  # the system message of a conversation that starts with none

@@ -94,6 +94,10 @@ class FrontEnd:
             grammar=self._grammars.compile(request, tools),
         )
 
+    def render(self, request: Request, limit: int) -> Prompt:
+        """Builds the prompt of a request that will not run, and may have up to `limit` tokens."""
+        return self.prompt_builder.build(request, limit)
+
     def _sampling(self, request: Request, prompt: Prompt) -> Sampling:
         plain_chat = request.messages is not None and not request.tools and request.constraint is None
         advice = self._advice[prompt.in_reasoning or prompt.opens_reasoning]

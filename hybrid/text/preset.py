@@ -1,11 +1,9 @@
 """Fills in what a request leaves unset, from a server's flags or an Ollama model's parameters."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self, TypeVar
 
-from hybrid.errors import RequestError
 from hybrid.request import Request, Sampling
 from hybrid.text.defaults import overlay
 from hybrid.validate import check_request
@@ -20,7 +18,7 @@ UNSET = Request()
 
 @dataclass(frozen=True)
 class Preset:
-    """Defaults that rank below a request's own fields, and above the model's advice."""
+    """Defaults that rank below a request's own fields, and above the model's recommended sampling."""
 
     system: str = ""
     request: Request = UNSET
@@ -42,20 +40,11 @@ class Preset:
         return own.reasoning_effort not in (None, "none") if own.thinking is None else own.thinking
 
     def apply(self, request: Request, use: Callable[[Request], T]) -> T:
-        """Calls `use` on the filled-in request. Its errors number the messages as the request did."""
-        request = self.fill(request)
-        match request.messages:
-            case [{"role": role}, *_] as messages if self.system and role not in ("system", "developer"):
-                request = replace(request, messages=[{"role": "system", "content": self.system}, *messages])
-            case _:
-                return use(request)
-        try:
-            return use(request)
-        except RequestError as error:
-            error.args, error.param = (one_earlier(str(error)),), error.param and one_earlier(error.param)
-            raise
+        return use(self.fill(request))
 
     def fill(self, request: Request) -> Request:
+        """Returns the request, with these defaults in the fields that it leaves unset."""
+        request = replace(request, default_system=request.default_system or self.system)
         if (own := self.request) == UNSET:
             return request
         request = replace(
@@ -72,8 +61,3 @@ class Preset:
         if request.thinking_budget is None:
             request = replace(request, thinking_budget=own.thinking_budget)
         return replace(request, reasoning_effort=own.reasoning_effort)
-
-
-def one_earlier(text: str) -> str:
-    """Lowers the first `messages[N]` by one, to hide the system message that was put in front."""
-    return re.sub(r"(?<=messages\[)[1-9]\d*(?=])", lambda index: str(int(index[0]) - 1), text, count=1)

@@ -109,7 +109,7 @@ class PromptBuilder:
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
-            messages = normalise(request.messages, attachments=attachments)
+            messages = with_system(normalise(request.messages, attachments=attachments), request)
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
@@ -146,7 +146,7 @@ class PromptBuilder:
             if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
-            messages = [*map(self._guard_message, [*history, reply]), following]
+            messages = [*map(self._guard_message, with_system([*history, reply], request)), following]
             text, found, _ = self._render(self.apply_effort(request), messages, tools).partition(SLOT)
             tokens, images = self._lay_out(text, request, attachments)
         except RequestError:  # the next request will be told why
@@ -326,6 +326,12 @@ class PromptBuilder:
         if self._turn_start is None:
             return tuple(at + 1 for at, token in enumerate(tokens[:-1]) if token in self.end_tokens)
         return tuple(at for at, token in enumerate(tokens) if token == self._turn_start and at)
+
+
+def with_system(messages: list[Message], request: Request) -> list[Message]:
+    if request.default_system and messages[0]["role"] != "system":
+        return [{"role": "system", "content": request.default_system}, *messages]
+    return messages
 
 
 def is_result(message: Message) -> bool:
