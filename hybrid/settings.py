@@ -8,6 +8,7 @@ HOST_BACKENDS = ("cpu", "numpy")
 BACKENDS = ("auto", "cuda", *HOST_BACKENDS)
 KV_TYPES = ("auto", "f16", "q8_0")
 TOOL_FORMATS = ("qwen3_coder", "hermes")  # each names a module of `text/parse`
+POOLINGS = ("last", "mean")
 IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 16_384  # for one image: the default cap, and Qwen's own
 MAX_PARALLEL = 32  # requests in one step
 MAX_DRAFT = 31  # tokens in one draft
@@ -38,3 +39,4 @@ class Settings:
     cpu_experts: int | Literal["all"] | None = None  # layers whose routed experts stay on the CPU
     gpu_memory: int | None = None  # bytes of the GPU that the model may take
     parallel: int = 1  # the requests that may advance together
+    pooling: str | None = None  # last or mean makes it an embedding model; None: as the file says

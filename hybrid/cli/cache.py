@@ -9,11 +9,8 @@ from hybrid.display import format_bytes
 
 def info(args: Namespace) -> None:
     facts = disk_info()
-    if args.json:
-        terminal.say_json(facts)
-        return
-    for name, value in facts.items():
-        terminal.say(f"{'size':<13}{format_bytes(value)}" if name == "bytes" else f"{name:<13}{value}")
+    rows = (("size", format_bytes(v)) if name == "bytes" else (name, str(v)) for name, v in facts.items())
+    terminal.report(args.json, facts, terminal.table(*rows))
 
 
 def clear(args: Namespace) -> None:

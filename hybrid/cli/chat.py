@@ -1,4 +1,4 @@
-"""Implements `hybrid chat`: finds the conversation to hold, and feeds it what is typed or piped."""
+"""Implements `hybrid chat`: finds the conversation to run_chat, and feeds it what is typed or piped."""
 
 import os
 import sys
@@ -18,10 +18,10 @@ from hybrid.session import Session
 
 def chat(args: Namespace) -> int:
     with closing(piped_messages()) as piped:
-        return hold(args, piped)
+        return run_chat(args, piped)
 
 
-def hold(args: Namespace, piped: Iterator[str]) -> int:
+def run_chat(args: Namespace, piped: Iterator[str]) -> int:
     """Holds a conversation. Piped input goes on after a failed line; the first gives the exit code."""
     path, now, typed = None, Conversation(), sys.stdin.isatty()
     if resume := getattr(args, "resume", None):
@@ -36,30 +36,30 @@ def hold(args: Namespace, piped: Iterator[str]) -> int:
     source = os.path.abspath(model) if os.path.exists(model) else model  # to be found from any folder
     autosave = None if args.no_save else saved.Autosave(source, path)
     with Session.open(model, settings) as session:
-        talk = Chat(session, request, autosave, typed, args.plain)
+        state = Chat(session, request, autosave, typed, args.plain)
         if not typed:
-            talk.open(now)
-            return converse(talk, piped)
+            state.open(now)
+            return take_all(state, piped)
         from hybrid.cli.editor import typed_messages
 
         terminal.note(f"{session.name} on {session.backend}. /help lists the commands.")
-        talk.open(now)
-        converse(talk, typed_messages(talk.commands, remember=not args.no_save))
+        state.open(now)
+        take_all(state, typed_messages(remember=not args.no_save))
     return 0
 
 
-def converse(talk: Chat, messages: Iterator[str]) -> int:
+def take_all(state: Chat, messages: Iterator[str]) -> int:
     code = 0
     for message in messages:
         try:
-            talk.take(message)
+            state.take(message)
         except EOFError:
             break
         except HybridError as error:
             terminal.complain(str(error))
             code = code or error.exit_code
         except KeyboardInterrupt:
-            if not talk.typed:
+            if not state.typed:
                 raise
     return code
 

@@ -7,34 +7,25 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from hybrid.cli import conversation, terminal
 from hybrid.cli.conversation import Conversation
 from hybrid.cli.images import read_image
 from hybrid.cli.saved import Autosave
-from hybrid.cli.stream import ask, filled_context, replay, timing
+from hybrid.cli.screen import ask, filled_context, replay, timing
 from hybrid.errors import ContextLengthError, RequestError, UsageError
 from hybrid.request import Json, Request
 from hybrid.session import Session
 
-HELP = '''\
-/clear             start a new conversation, with the same system prompt
-/system [TEXT|off] show, set or remove the system prompt
-/think [on|off]    turn reasoning on or off
-/retry             answer the last message again
-/undo              take back the last message and its reply
-/drop [N]          drop the N oldest turns, or enough to make room
-/image FILE        send an image with the next message
-/save FILE         write the conversation as JSON
-/load FILE         go on from a saved conversation
-/help, /?          show this
-/quit, /bye        leave; so does Ctrl-D
+KEYS = '''\
 Ctrl-C stops a reply. Tab completes commands and file names. Begin a message with // to send a /.
 For several lines, press Alt-Enter, or put them between """ and """.'''
-WITH_ARGUMENT = ("/system", "/think", "/drop", "/image", "/save", "/load")
 QUOTES = '"""'
-ROOMY = 0.75  # of the context. Each drop costs a whole prefill, so it makes room for several turns.
-WAYS_OUT = "/drop drops the oldest turns, /clear starts anew, and a larger --context-length holds more"
+FILL_AFTER_DROP = 0.75  # of the context. Each drop costs a whole prefill, so it frees several turns' worth.
+FULL_CONTEXT_HINT = (
+    "/drop drops the oldest turns, /clear starts anew, and a larger --context-length holds more"
+)
 
 
 class Chat:
@@ -48,19 +39,6 @@ class Chat:
         self.now = Conversation()
         self.unanswered: Json | None = None  # the last message, if it failed or was stopped before any answer
         self.images: list[Json] = []  # for the next message
-        self.commands: dict[str, Callable[[str], None]] = {
-            "/clear": self.clear,
-            "/system": self.system,
-            "/think": self.think,
-            "/retry": self.retry,
-            "/undo": self.undo,
-            "/drop": self.drop,
-            "/image": self.image,
-            "/save": self.save,
-            "/load": self.load,
-            **dict.fromkeys(("/help", "/?"), lambda _: terminal.say(HELP)),
-            **dict.fromkeys(("/quit", "/exit", "/bye"), self.quit),
-        }
 
     def open(self, chat: Conversation) -> None:
         """Goes on from a conversation, and shows it to someone who is typing."""
@@ -82,13 +60,11 @@ class Chat:
     def take(self, line: str) -> None:
         if command := re.fullmatch(r"(/[a-z]+|/\?)(\s.*)?", line.strip(), re.DOTALL):
             name, argument = command[1], (command[2] or "").strip()
-            if name not in self.commands:
-                raise UsageError(
-                    f"there is no command {name}; /help lists them, and /{name} sends it as text"
-                )
-            if argument and name not in WITH_ARGUMENT:
+            if not (known := COMMANDS.get(SYNONYMS.get(name, name))):
+                raise UsageError(f"there is no command {name}; see /help, or send it as text: /{name}")
+            if argument and not known.argument:
                 raise UsageError(f"{name} takes nothing after it")
-            self.commands[name](argument)
+            known.act(self, argument)
         elif (text := unquote(re.sub(r"^/(?=/[a-z?])", "", line))).strip():
             content = [*self.images, {"type": "text", "text": text}] if self.images else text
             self.unanswered, self.images = {"role": "user", "content": content}, []
@@ -111,7 +87,7 @@ class Chat:
                 raise
             full = f"the conversation has filled the context length of {error.context_length} tokens"
             if not self.offer_drop(count, full):
-                raise RequestError(f"{full}: {WAYS_OUT}; /retry then answers your message") from None
+                raise RequestError(f"{full}: {FULL_CONTEXT_HINT}; /retry then answers your message") from None
             return
         terminal.note(timing(self.session, reply))
         if reply.text or reply.finish_reason != "cancelled":
@@ -121,7 +97,7 @@ class Chat:
         if filled_context(self.session, reply):
             count = self.turns_to_drop(turns)
             if not (count and self.offer_drop(count, "the reply has filled the context")):
-                terminal.note(f"The context is full: {WAYS_OUT}.", dim=False)
+                terminal.note(f"The context is full: {FULL_CONTEXT_HINT}.", dim=False)
 
     def offer_drop(self, count: int, cause: str) -> bool:
         """Asks someone who is typing whether to drop turns and answer again, and returns whether it did."""
@@ -143,7 +119,9 @@ class Chat:
         starts, length = questions(turns)[1:], self.session.context_length
         if not starts or tokens_from(starts[-1]) >= length:
             return 0
-        return 1 + bisect_left(starts[:-1], True, key=lambda start: tokens_from(start) <= ROOMY * length)
+        return 1 + bisect_left(
+            starts[:-1], True, key=lambda start: tokens_from(start) <= FILL_AFTER_DROP * length
+        )
 
     def drop(self, number: str) -> None:
         starts = questions(self.turns)
@@ -177,9 +155,7 @@ class Chat:
         if text:
             self.now = replace(self.now, system="" if text == "off" else unquote(text))
             self.record()
-        terminal.note(
-            f"System prompt: {self.now.system}" if self.now.system else "There is no system prompt."
-        )
+        terminal.note(f"System prompt: {self.now.system or 'none'}")
 
     def think(self, word: str) -> None:
         if word not in ("", "on", "off"):
@@ -229,8 +205,34 @@ class Chat:
         self.record(new=True)
         terminal.note(f"Loaded {len(loaded.messages)} messages.")
 
+    def help(self, _: str) -> None:
+        rows = ((f"{name} {each.argument}", each.summary) for name, each in COMMANDS.items())
+        terminal.say(f"{terminal.table(*rows)}\n{KEYS}")
+
     def quit(self, _: str) -> None:
         raise EOFError
+
+
+class Command(NamedTuple):
+    act: Callable[[Chat, str], None]
+    argument: str
+    summary: str
+
+
+COMMANDS = {
+    "/clear": Command(Chat.clear, "", "start a new conversation, with the same system prompt"),
+    "/system": Command(Chat.system, "[TEXT|off]", "show, set or remove the system prompt"),
+    "/think": Command(Chat.think, "[on|off]", "turn reasoning on or off"),
+    "/retry": Command(Chat.retry, "", "answer the last message again"),
+    "/undo": Command(Chat.undo, "", "take back the last message and its reply"),
+    "/drop": Command(Chat.drop, "[N]", "drop the N oldest turns, or enough to make room"),
+    "/image": Command(Chat.image, "FILE", "send an image with the next message"),
+    "/save": Command(Chat.save, "FILE", "write the conversation as JSON"),
+    "/load": Command(Chat.load, "FILE", "go on from a saved conversation"),
+    "/help": Command(Chat.help, "", "show this; so does /?"),
+    "/quit": Command(Chat.quit, "", "leave; so do /bye and Ctrl-D"),
+}
+SYNONYMS = {"/?": "/help", "/exit": "/quit", "/bye": "/quit"}
 
 
 def questions(turns: Sequence[Json]) -> list[int]:

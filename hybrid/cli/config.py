@@ -20,13 +20,13 @@ Values = dict[str, Any]  # by the names that argparse gives the flags
 
 
 @dataclass(frozen=True)
-class Config:
+class ConfigFile:
     common: Values = field(default_factory=dict)
     models: dict[str, Values] = field(default_factory=dict)  # by each table's name
     folder: Path = Path()
 
 
-def read_config(name: str, parser: ArgumentParser) -> Config:
+def read_config(name: str, parser: ArgumentParser) -> ConfigFile:
     """Reads the file, and checks each value as `parser` would on the command line."""
     try:
         document = tomllib.loads(read_text(name))
@@ -35,29 +35,29 @@ def read_config(name: str, parser: ArgumentParser) -> Config:
     folder, tables = Path(name).expanduser().parent, document.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise UsageError(f'{name}: models must hold a table for each model, as in [models."qwen3.5:4b"]')
-    config = Config(read_table(document, parser, name, folder), {}, folder)
+    config = ConfigFile(read_table(document, parser, name, folder), {}, folder)
     if misplaced := config.common.keys() & {"model", "name"}:
         raise UsageError(
             f'{name}: {min(misplaced)} belongs in a model\'s table, such as [models."qwen3.5:4b"]'
         )
     for key, table in tables.items():
-        place = f'{name}, [models."{key}"]'
-        config.models[key] = values = read_table(table, parser, place, folder)
+        where = f'{name}, [models."{key}"]'
+        config.models[key] = values = read_table(table, parser, where, folder)
         if misplaced := values.keys() & ServeOptions.__dataclass_fields__.keys():
             flag = min(misplaced).replace("_", "-")
-            raise UsageError(f"{place}: {flag} is for the whole server; put it above the first table")
+            raise UsageError(f"{where}: {flag} is for the whole server; put it above the first table")
         if "model" in values:
             values.setdefault("name", key)
     return config
 
 
-def read_table(table: Mapping[str, Any], parser: ArgumentParser, place: str, folder: Path) -> Values:
+def read_table(table: Mapping[str, Any], parser: ArgumentParser, where: str, folder: Path) -> Values:
     values: Values = {}
     for key, value in table.items():
         try:
             name, value = read_value(key, value, parser)
         except UsageError as error:
-            raise UsageError(f"{place}: {error}") from None
+            raise UsageError(f"{where}: {error}") from None
         if name in PATHS or (
             name in PATHS_OR_NAMES and value not in DRAFT_MODES and (folder / value).exists()
         ):

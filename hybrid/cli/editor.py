@@ -3,7 +3,7 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, WordCompleter
@@ -15,7 +15,7 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from hybrid.cli import terminal
-from hybrid.cli.commands import quote_is_open
+from hybrid.cli.commands import COMMANDS, quote_is_open
 from hybrid.host import home
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,7 @@ LAST_WORD = re.compile(r"(?<!\S)(\S+)\Z")
 class Completions(Completer):
     """Completes a command, a command's file name with any spaces in it, or else the last word as a path."""
 
-    def __init__(self, commands: Iterable[str]) -> None:
-        self.commands = WordCompleter(list(commands), sentence=True)
+    commands = WordCompleter(list(COMMANDS), sentence=True)
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         text = document.text_before_cursor
@@ -39,7 +38,7 @@ class Completions(Completer):
                 yield Completion(found.text + "/" * found.display_text.endswith("/"), display=found.display)
 
 
-def typed_messages(commands: Iterable[str], remember: bool) -> Iterator[str]:
+def typed_messages(remember: bool) -> Iterator[str]:
     """Yields messages until Ctrl-D. Pasted lines stay one message, and Alt-Enter starts a new line."""
     keys = KeyBindings()
     quoting = Condition(lambda: quote_is_open(editor.default_buffer.text)) & ~is_searching
@@ -49,7 +48,7 @@ def typed_messages(commands: Iterable[str], remember: bool) -> Iterator[str]:
         [("bold", ">>> ")],
         prompt_continuation="... ",
         history=open_history() if remember else InMemoryHistory(),
-        completer=Completions(commands),
+        completer=Completions(),
         complete_style=CompleteStyle.READLINE_LIKE,
         complete_while_typing=False,
         reserve_space_for_menu=0,
@@ -71,13 +70,13 @@ def open_history() -> History:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.touch(0o600)
-        return ForgivingHistory(path)
+        return BestEffortHistory(path)
     except OSError as error:
         log.warning("typed lines will not be remembered: %s", error)
         return InMemoryHistory()
 
 
-class ForgivingHistory(FileHistory):
+class BestEffortHistory(FileHistory):
     def store_string(self, string: str) -> None:
         try:
             super().store_string(string)

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.cli.files import read_text
 from hybrid.request import EFFORTS, Request, Sampling
-from hybrid.settings import BACKENDS, IMAGE_TOKENS, KV_TYPES, TOOL_FORMATS, Settings
+from hybrid.settings import BACKENDS, IMAGE_TOKENS, KV_TYPES, POOLINGS, TOOL_FORMATS, Settings
 from hybrid.validate import check_request, check_settings
 
 if TYPE_CHECKING:
-    from argparse import _ActionsContainer
-
     from _typeshed import DataclassInstance
 
 
@@ -56,12 +54,8 @@ def tokens(text: str) -> int:
 
 
 def model(parser: ArgumentParser, nargs: str | None = None) -> None:
-    parser.add_argument(
-        "model",
-        nargs=nargs,
-        metavar="MODEL",
-        help="demo, a path, an alias such as qwen3.5:4b, org/repo:QUANT, hf://org/repo[/file] or ollama://name",
-    )
+    forms = "demo, a path, an alias such as qwen3.5:4b, org/repo:QUANT, hf://org/repo[/file] or ollama://name"
+    parser.add_argument("model", nargs=nargs, metavar="MODEL", help=forms)
 
 
 def offline(parser: ArgumentParser) -> None:
@@ -86,35 +80,25 @@ def backend(parser: ArgumentParser) -> None:
     add("--kv-type", choices=KV_TYPES, help="auto takes 16 bits an element, and q8_0 half that")
 
 
-def no_images(parser: "_ActionsContainer") -> None:
-    parser.add_argument(
-        "--no-images", dest="images", action="store_false", help="do without the vision encoder"
-    )
-
-
-def images(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("images")
-    add = group.add_argument
-    add("--mmproj", metavar="FILE", help="the vision encoder (default: the one that comes with the model)")
-    add("--image-tokens", type=int, metavar="N", help=f"the most for one image (default: {IMAGE_TOKENS})")
-    no_images(group)
+def no_images(parser: ArgumentParser) -> None:
+    parser.add_argument("--no-images", dest="images", action="store_false", help="use no vision encoder")
 
 
 def session(parser: ArgumentParser) -> None:
     backend(parser)
-    images(parser)
+    no_images(parser)
+    add = parser.add_argument_group("images").add_argument
+    add("--mmproj", metavar="FILE", help="the vision encoder (default: the one that comes with the model)")
+    add("--image-tokens", type=int, metavar="N", help=f"the most for one image (default: {IMAGE_TOKENS})")
     add = parser.add_argument_group("context and cache").add_argument
     add("--context-length", type=tokens, metavar="N", help="tokens of prompt and reply (default: the file's)")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the file's")
     add("--tool-format", choices=("auto", *TOOL_FORMATS), help="how the model writes tool calls")
+    add("--pooling", choices=POOLINGS, help="how an embedding model pools, if its file does not say")
     add("--cache-ram", type=size, metavar="SIZE", help="memory for checkpoints, such as 2G")
     add("--cache-disk", type=size, metavar="SIZE", help="disk space for checkpoints; 0 for none")
     add = parser.add_argument_group("speculative decoding").add_argument
-    add(
-        "--draft",
-        metavar="auto|off|ngram|mtp|MODEL",
-        help="what guesses ahead; also an mtp-*.gguf (default: auto)",
-    )
+    add("--draft", metavar="auto|off|ngram|mtp|MODEL", help="what drafts tokens; also an mtp-*.gguf")
     add("--draft-max", type=int, metavar="N", help="the most tokens in one draft")
     add("--draft-backend", choices=BACKENDS, help="the back end of a draft model")
     add("--draft-device", type=int, metavar="N", help="the GPU of a draft model")
@@ -133,7 +117,7 @@ def reply(parser: ArgumentParser) -> None:
     add("--reasoning-effort", choices=EFFORTS, help="how hard to think; none turns thinking off")
     add("-n", "--max-tokens", type=tokens, metavar="N", help="the most tokens (default: the room left)")
     add("--stop", action="append", metavar="TEXT", help="end the answer at this text; may be repeated")
-    add = parser.add_argument_group("sampling (default: the file's advice, or else Qwen's)").add_argument
+    add = parser.add_argument_group("sampling (default: what the file recommends, or else Qwen)").add_argument
     add("--temperature", type=float, metavar="X", help="0 always takes the likeliest token")
     add("--top-k", type=int, metavar="N", help="keep the N likeliest tokens; 0 keeps all")
     add("--top-p", type=float, metavar="X", help="keep the likeliest tokens up to this total probability")

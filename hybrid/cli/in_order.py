@@ -9,14 +9,14 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-AHEAD = 8  # inputs taken for each place, so that one long answer leaves no other place idle
+AHEAD = 8  # inputs taken for each slot, so that one long answer leaves no other slot idle
 
 
 def answer_in_order(
     items: Iterable[Item],
     answer: Callable[[Item, threading.Event], Answer],
     show: Callable[[Answer], None],
-    places: int,
+    slots: int,
 ) -> None:
     """Shows each answer once those before it are shown, even while the next input is awaited.
 
@@ -32,11 +32,11 @@ def answer_in_order(
             cancel.set()
             raise
 
-    with ThreadPoolExecutor(places) as pool, ThreadPoolExecutor(1) as printer:
+    with ThreadPoolExecutor(slots) as pool, ThreadPoolExecutor(1) as printer:
         try:
             for item in items:
                 showing.append(printer.submit(show_next, pool.submit(answer, item, cancel)))
-                while showing and (showing[0].done() or len(showing) >= AHEAD * places):
+                while showing and (showing[0].done() or len(showing) >= AHEAD * slots):
                     showing.popleft().result()
             for shown in showing:
                 shown.result()

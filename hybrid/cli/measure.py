@@ -12,11 +12,8 @@ def perplexity(args: Namespace) -> None:
     from hybrid.measure.perplexity import perplexity
 
     result = perplexity(args.model, read_text(args.file), flags.settings_of(args), args.window)
-    if args.json:
-        terminal.say_json(result)
-    else:
-        line = "perplexity {perplexity:.4f} ± {error:.4f} ({tokens} tokens, windows of {window}, {backend})"
-        terminal.say(line.format_map(result))
+    line = "perplexity {perplexity:.4f} ± {error:.4f} ({tokens} tokens, windows of {window}, {backend})"
+    terminal.report(args.json, result, line.format_map(result))
 
 
 def bench(args: Namespace) -> None:
@@ -25,7 +22,4 @@ def bench(args: Namespace) -> None:
     settings = flags.settings_of(args)
     weights = load_weights(hub.resolve(args.model, args.offline))
     result = measure(weights, settings, args.prompt_tokens, args.decode_tokens, args.depth, args.profile)
-    if args.json:
-        terminal.say_json({"model": args.model} | result)
-    else:
-        terminal.say(report(result))
+    terminal.report(args.json, {"model": args.model} | result, report(result))

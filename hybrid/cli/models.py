@@ -1,5 +1,6 @@
 """Implements the verbs that fetch, describe, convert and delete models. None of them loads one."""
 
+import logging
 from argparse import Namespace
 from dataclasses import asdict, replace
 
@@ -15,6 +16,8 @@ from hybrid.runtime.devices import allows_gpu, wants_gpu, warn_of_gpu_settings
 from hybrid.runtime.offload import Needs, Placement, first_context, place
 from hybrid.settings import DRAFT_MODES, Settings
 
+log = logging.getLogger(__name__)
+
 
 def pull(args: Namespace) -> None:
     terminal.say(str(hub.pull(args.model, args.offline, args.images)))
@@ -22,14 +25,9 @@ def pull(args: Namespace) -> None:
 
 def list_models(args: Namespace) -> None:
     models = hub.local_models()
-    if args.json:
-        terminal.say_json([asdict(model) | {"path": str(model.path)} for model in models])
-        return
-    rows = [("NAME", "SIZE", "SOURCE", "VISION")]
-    rows += ((m.name, format_bytes(m.size), m.source, "yes" if m.vision else "") for m in models)
-    width = max(len(row[0]) for row in rows)
-    for name, size, source, vision in rows:
-        terminal.say(f"{name:<{width}}  {size:>10}  {source:<11}  {vision}".rstrip())
+    rows = ((m.name, format_bytes(m.size), m.source, "yes" if m.vision else "") for m in models)
+    facts = [asdict(model) | {"path": str(model.path)} for model in models]
+    terminal.report(args.json, facts, terminal.table(("NAME", "SIZE", "SOURCE", "VISION"), *rows))
     for name, kept in hub.unfinished().items():
         terminal.note(f"{name} is unfinished, at {format_bytes(kept)}: pull goes on with it, rm deletes it.")
 
@@ -40,10 +38,7 @@ def remove(args: Namespace) -> None:
 
 def inspect(args: Namespace) -> None:
     facts = describe(*hub.peek_with_vision(args.model, flags.settings_of(args)))
-    if args.json:
-        terminal.say_json(facts)
-    else:
-        terminal.say(report(facts, args.tensors))
+    terminal.report(args.json, facts, report(facts, args.tensors))
 
 
 def plan(args: Namespace) -> None:
@@ -54,12 +49,10 @@ def plan(args: Namespace) -> None:
     placement = planned_placement(weights, settings, memory.vision_bytes(vision, settings))
     needs = memory.plan(weights, settings, vision, placement)
     if settings.draft not in DRAFT_MODES:
-        terminal.complain(f"the plan leaves out the draft model; add that of {settings.draft}", "warning")
-    if args.json:
-        terminal.say_json(asdict(needs) | {"placement": placement.facts()})
-    else:
-        heading = f"{placement}.\nIn main memory:\n" if placement.gpu_layers else ""
-        terminal.say(heading + memory.report(needs))
+        log.warning("the plan leaves out the draft model; add that of %s", settings.draft)
+    heading = f"{placement}.\nIn main memory:\n" if placement.gpu_layers else ""
+    facts = asdict(needs) | {"placement": placement.facts()}
+    terminal.report(args.json, facts, heading + memory.report(needs))
 
 
 def planned_placement(weights: Weights, settings: Settings, vision_bytes: int) -> Placement:
@@ -70,12 +63,10 @@ def planned_placement(weights: Weights, settings: Settings, vision_bytes: int) -
         return Placement.on_host(c)
     mtp = memory.uses_mtp(c, settings)
     try:
-        room = settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
-        return place(weights, settings, Needs(first_context(c, settings), mtp, vision_bytes), room)
+        free = settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
+        return place(weights, settings, Needs(first_context(c, settings), mtp, vision_bytes), free)
     except (BackendError, RuntimeError) as error:  # torch raises the second for a faulty driver
-        terminal.complain(
-            f"the plan is for the CPU, as the GPU cannot be used: {fallback.describe(error)}", "warning"
-        )
+        log.warning("the plan is for the CPU, as the GPU cannot be used: %s", fallback.describe(error))
         return Placement.on_host(c)
 
 

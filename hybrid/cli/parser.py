@@ -93,14 +93,7 @@ def convert(parser: ArgumentParser) -> None:
 def perplexity(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="the text to score; - is standard input")
-    add(
-        "--window",
-        "--context-length",
-        type=flags.tokens,
-        default=512,
-        metavar="N",
-        help="tokens in a window (512)",
-    )
+    add("--window", "--context-length", type=flags.tokens, default=512, metavar="N", help="in tokens (512)")
 
 
 def bench(parser: ArgumentParser) -> None:
@@ -158,7 +151,7 @@ OTHER_NAMES = {  # in llama.cpp, Ollama and vLLM
 }
 
 
-class Parser(ArgumentParser):
+class VerbParser(ArgumentParser):
     def __init__(self, prog: str, usage: str | None, description: str, epilog: str | None = None) -> None:
         raw = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, usage, description, epilog, formatter_class=raw, allow_abbrev=False)
@@ -167,9 +160,9 @@ class Parser(ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
-def parser_of(name: str) -> Parser:
+def parser_of(name: str) -> VerbParser:
     verb = VERBS[SYNONYMS.get(name, name)]
-    parser = Parser(f"hybrid {name}", None, verb.summary[0].upper() + verb.summary[1:] + ".")
+    parser = VerbParser(f"hybrid {name}", None, verb.summary[0].upper() + verb.summary[1:] + ".")
     for declare in verb.flags:
         declare(parser)
     return parser
@@ -204,7 +197,7 @@ def suggestion(parser: ArgumentParser, word: str) -> str:
 def without_verb(argv: Sequence[str]) -> str:
     """Answers `--help` and `--version`, or else says what is wrong."""
     listing = "".join(f"\n  {name:<13}{verb.summary}" for name, verb in VERBS.items())
-    parser = Parser(
+    parser = VerbParser(
         "hybrid",
         "hybrid COMMAND [options]",
         f"Runs Qwen3.5 hybrid models from GGUF.\n\ncommands:{listing}",

@@ -19,13 +19,8 @@ YEAR = 365 * 86_400  # a model that stays longer is shown as staying for good
 
 def ps(args: Namespace) -> None:
     models = loaded_models(ServeOptions(args.host, args.port, args.api_key))
-    if args.json:
-        terminal.say_json(models)
-        return
-    rows = [("NAME", "SIZE", "ON GPU", "CONTEXT", "UNLOADS"), *map(row, models)]
-    width = max(len(each[0]) for each in rows)
-    for name, size, share, context, until in rows:
-        terminal.say(f"{name:<{width}}  {size:>10}  {share:>6}  {context:>8}  {until}")
+    heading = ("NAME", "SIZE", "ON GPU", "CONTEXT", "UNLOADS")
+    terminal.report(args.json, models, terminal.table(heading, *map(row, models)))
 
 
 def loaded_models(server: ServeOptions) -> list[dict[str, Any]]:

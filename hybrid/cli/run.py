@@ -18,7 +18,7 @@ from hybrid.cli.chat import chat
 from hybrid.cli.files import is_folder, read_folder, read_json, read_lines
 from hybrid.cli.images import read_image, read_input
 from hybrid.cli.in_order import answer_in_order
-from hybrid.cli.stream import ask, filled_context, rate, timing
+from hybrid.cli.screen import ask, filled_context, rate, timing
 from hybrid.errors import RequestError, UsageError
 from hybrid.reply import Reply, fold
 from hybrid.request import Constraint, Json, Request
@@ -42,11 +42,10 @@ def run(args: Namespace) -> int:
             return answer_each(args, session, request, lines)
     request = with_prompt(args, request, gather_prompt(args))
     with Session.open(args.model, settings) as session:
-        reply = ask(
-            session, request, quiet=args.json, plain=args.plain or args.raw or bool(request.constraint)
-        )
+        plain = args.plain or args.raw or bool(request.constraint)
+        reply = ask(session, request, quiet=args.json, plain=plain)
         if args.json:
-            terminal.say_json(summary(args.model, session, reply))
+            terminal.say(json.dumps(summary(args.model, session, reply), indent=2))
         else:
             terminal.note(timing(session, reply))
     if reply.finish_reason == "cancelled":
@@ -64,33 +63,22 @@ def answer_each(args: Namespace, session: Session, request: Request, lines: Iter
     code, questions, images = 0, questions_of(args), [*map(read_image, args.image or ())]
     numbered = ((number, line.removesuffix("\n")) for number, line in enumerate(lines, 1) if line.strip())
 
-    def answer(item: tuple[int, str], cancel: threading.Event | None = None) -> dict[str, Any]:
-        nonlocal code
+    def answer(item: tuple[int, str], cancel: threading.Event) -> dict[str, Any]:
         result = {"line": item[0], "input": item[1]}
         try:
-            asked = with_prompt(args, request, [*images, item[1], *questions])
-            reply = (
-                fold(session.events(session.prepare(asked), cancel))
-                if cancel
-                else ask(session, asked, quiet=True)
-            )
-            return result | summary(args.model, session, reply)
+            prepared = session.prepare(with_prompt(args, request, [*images, item[1], *questions]))
+            return result | summary(args.model, session, fold(session.events(prepared, cancel)))
         except RequestError as error:
-            code = error.exit_code
             return result | {"error": str(error)}
 
     def show(result: dict[str, Any]) -> None:
+        nonlocal code
         if "error" in result:
+            code = RequestError.exit_code
             terminal.complain(f"line {result['line']}: {result['error']}")
         terminal.say(json.dumps(result))
-        if result.get("finish_reason") == "cancelled":
-            raise KeyboardInterrupt
 
-    if session.settings.parallel > 1:
-        answer_in_order(numbered, answer, show, session.settings.parallel)
-    else:
-        for item in numbered:
-            show(answer(item))
+    answer_in_order(numbered, answer, show, session.settings.parallel)
     return code
 
 

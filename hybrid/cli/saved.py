@@ -10,6 +10,7 @@ from hybrid.cli import conversation
 from hybrid.cli.conversation import Conversation
 from hybrid.errors import HybridError
 from hybrid.host import home
+from hybrid.warn import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Autosave:
     def __init__(self, model: str, path: Path | None = None) -> None:
         self.model, self.path = model, path
         self.seen = stamp(path) if path else None
-        self.warned = False
+        self.warning = WarnOnce()
 
     def start_new(self) -> None:
         self.path = None
@@ -65,8 +66,7 @@ class Autosave:
             home().mkdir(0o700, parents=True, exist_ok=True)
             folder().mkdir(0o700, exist_ok=True)
             conversation.save(str(self.path), chat, self.model)
-            self.seen, self.warned = stamp(self.path), False
+            self.seen = stamp(self.path)
         except (HybridError, OSError) as error:  # a full disk must not end the chat
-            if not self.warned:
+            if self.warning.due(self.seen):  # again only after a write has succeeded
                 log.warning("this chat is not being saved: %s; /save FILE writes it elsewhere", error)
-            self.warned = True

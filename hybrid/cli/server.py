@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hybrid.cli import flags, terminal
-from hybrid.cli.config import Config, Values, read_config
+from hybrid.cli.config import ConfigFile, Values, read_config
 from hybrid.cli.parser import parser_of
 from hybrid.errors import UsageError
 from hybrid.serve.options import ModelOptions, ServeOptions
@@ -39,7 +39,7 @@ def configure(args: Namespace) -> "tuple[Models, ServeOptions]":
     from hybrid.serve.models import Model, Models, common_spelling, file_spelling
 
     parser = parser_of("serve")
-    config = read_config(args.config, parser) if args.config else Config()
+    config = read_config(args.config, parser) if args.config else ConfigFile()
     typed = {name: value for name, value in vars(args).items() if value != parser.get_default(name)}
     sources, names = typed.pop("model", []), typed.pop("name", [])
     if len(names) > len(sources) or not all(names):

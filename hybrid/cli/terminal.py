@@ -5,11 +5,12 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
 DIM, PLAIN, ERASE_LINE = "\x1b[2m", "\x1b[0m", "\r\x1b[K"
 
-# Control characters become their images, such as ␛. The 8-bit ones have none.
+# Control characters become their symbols, such as ␛. The 8-bit ones have none.
 VISIBLE = {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\n\t"}
 VISIBLE |= {ord("\r"): "", 0x7F: "␡"} | dict.fromkeys(range(0x80, 0xA0), "�")
 
@@ -51,8 +52,15 @@ def say(text: str) -> None:
     write(sys.stdout, text + "\n")
 
 
-def say_json(value: object) -> None:
-    say(json.dumps(value, indent=2))
+def report(as_json: bool, value: object, text: str) -> None:
+    """Prints a verb's result: the value as JSON, or else the text that describes it."""
+    say(json.dumps(value, indent=2) if as_json else text)
+
+
+def table(*rows: Sequence[str]) -> str:
+    """Lays rows out in columns, each as wide as its longest cell."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def note(text: str, dim: bool = True) -> None:

@@ -12,7 +12,7 @@ from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, local_models, remove, unfinished
 from hybrid.hub.heads import with_nearby_head
 from hybrid.hub.mmproj import find_mmproj, why_no_vision
-from hybrid.hub.names import Name
+from hybrid.hub.names import HubName
 from hybrid.hub.ollama import defaults_of
 from hybrid.modelfile.config import is_head_file
 from hybrid.modelfile.header import ModelFile, read_model
@@ -20,22 +20,7 @@ from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.weights import Weights, load_weights, read_weights, with_head_file
 from hybrid.settings import DRAFT_MODES, Settings
 
-__all__ = [
-    "DEMO",
-    "defaults_of",
-    "load",
-    "local_models",
-    "peek",
-    "peek_weights",
-    "peek_with_vision",
-    "pull",
-    "remove",
-    "resolve",
-    "safetensors_folder",
-    "unfinished",
-    "why_no_vision",
-    "with_draft_head",
-]
+__all__ = ["DEMO", "defaults_of", "local_models", "remove", "unfinished", "why_no_vision"]  # re-exported
 
 
 def load(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
@@ -47,7 +32,7 @@ def load(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]
 def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = None) -> Weights:
     """Adds an MTP head from a file of its own: the one that `draft` names, or the model's own.
 
-    With `peeked`, the place of a model that was only peeked at, the head is not downloaded either.
+    With `peeked`, the path of a model that was only peeked at, the head is not downloaded either.
     """
     if weights.head_file or weights.config.pooling:
         return weights
@@ -57,9 +42,7 @@ def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = 
         if not is_head_file(file):
             return weights
         if settings.draft_backend is not None or settings.draft_device is not None:
-            raise UsageError(
-                "an MTP head runs with its model, so --draft-backend and --draft-device cannot apply"
-            )
+            raise UsageError("--draft-backend and --draft-device cannot apply to an MTP head")
         return with_head_file(weights, file)
     if settings.draft in ("auto", "mtp") and not weights.config.mtp:
         return with_nearby_head(weights, peeked or weights.file.paths[0])
@@ -71,24 +54,26 @@ def resolve(model: str, offline: bool = False, images: bool = False) -> Path:
 
     A download brings the MTP head along. With `images`, it or a conversion brings the vision encoder too.
     """
-    place = where(model)
-    path = place if isinstance(place, Path) else store.on_disk(place)
+    location = where(model)
+    path = location if isinstance(location, Path) else store.on_disk(location)
     if path is None:
         from hybrid.hub import remote  # a model that is here does without the hub's library
 
-        assert isinstance(place, Name)
-        remote.fetch_companions(path := remote.fetch(place, offline), images)
+        assert isinstance(location, HubName)
+        remote.fetch_companions(path := remote.fetch(location, offline), images)
     if not path.is_dir():
         return path
-    return store.converted(path, str(Name(place.repo) if isinstance(place, Name) else path.resolve()), images)
+    return store.converted(
+        path, str(HubName(location.repo) if isinstance(location, HubName) else path.resolve()), images
+    )
 
 
 def pull(model: str, offline: bool = False, images: bool = True) -> Path:
     """Resolves the model, and checks that its file can be run. One that is here gets what it lacks."""
     from hybrid.hub import remote
 
-    place = where(model := names.on_hub(model))
-    held = store.on_disk(place) if isinstance(place, Name) else None
+    location = where(model := names.on_hub(model))
+    held = store.on_disk(location) if isinstance(location, HubName) else None
     if not is_head_file(file := read_model(resolve(model, offline, images))):
         read_weights(file)
     if held and not remote.forbids_downloads(offline):
@@ -100,13 +85,13 @@ def safetensors_folder(model: str, offline: bool = False) -> Path:
     """Returns the folder of a safetensors model, downloaded if need be."""
     from hybrid.hub import remote
 
-    place = where(model)
-    if isinstance(place, Name) and not place.file and not place.quant:
-        held = (folder for folder in store.folders(place.repo) if store.has_safetensors(folder))
-        return next(held, None) or remote.fetch(place, offline, gguf=False)
-    if isinstance(place, Name) or not place.is_dir():
+    location = where(model)
+    if isinstance(location, HubName) and not location.file and not location.quant:
+        held = (folder for folder in store.folders(location.repo) if store.has_safetensors(folder))
+        return next(held, None) or remote.fetch(location, offline, gguf=False)
+    if isinstance(location, HubName) or not location.is_dir():
         raise UsageError(f"{model} is not a safetensors model; give its folder, or hf://org/repo")
-    return place
+    return location
 
 
 def peek(model: str, offline: bool = False) -> ModelFile:
@@ -115,7 +100,7 @@ def peek(model: str, offline: bool = False) -> ModelFile:
 
 
 def peek_with_vision(model: str, settings: Settings) -> tuple[ModelFile, VisionWeights | None]:
-    """Reads the headers of the model and of the vision encoder that `load` would find, without their weights."""
+    """Reads only the headers of the model and of the vision encoder that `load` would find."""
     with peeking(model, settings) as (file, vision, _):
         return file, vision
 
@@ -130,9 +115,9 @@ def peek_weights(model: str, settings: Settings) -> tuple[Weights, VisionWeights
 def peeking(
     model: str, settings: Settings, head: bool = False
 ) -> Iterator[tuple[ModelFile, VisionWeights | None, Path]]:
-    """Gives the headers of a model and its vision encoder, and where the first lies while the context lasts."""
-    place, images = where(model), settings.images and settings.mmproj is None
-    path = place if isinstance(place, Path) else store.on_disk(place)
+    """Gives the headers of a model and its vision encoder, and a path to the model, valid in the context."""
+    location, images = where(model), settings.images and settings.mmproj is None
+    path = location if isinstance(location, Path) else store.on_disk(location)
     if path and not path.is_dir():
         yield (file := read_model(path)), find_mmproj(file, settings), path
         return
@@ -140,10 +125,10 @@ def peeking(
     from hybrid.hub import remote
 
     with host.scratch_folder() as scratch:  # a mapping outlives its file's name
-        if isinstance(place, Name):
-            path = path or remote.fetch_headers(place, settings.offline, Path(scratch), images, head)
+        if isinstance(location, HubName):
+            path = path or remote.fetch_headers(location, settings.offline, Path(scratch), images, head)
         assert path
-        name = Path(place.repo).name if isinstance(place, Name) else None
+        name = Path(location.repo).name if isinstance(location, HubName) else None
         file = preview(path, Path(scratch, "preview"), name) if path.is_dir() else read_model(path)
         if path.is_dir() and images:
             preview_vision(path, Path(scratch, "mmproj.gguf"), name)
@@ -154,7 +139,7 @@ def peeking(
         yield replace(file, paths=(label,) * len(file.paths)), vision, file.paths[0]
 
 
-def where(model: str) -> Path | Name:
+def where(model: str) -> Path | HubName:
     """Reads MODEL as a GGUF file, a safetensors model's folder, or a name on the hub."""
     if model == "demo":
         return DEMO

@@ -12,7 +12,7 @@ from pathlib import Path
 from hybrid.errors import HybridError, NotFoundError, UsageError
 from hybrid.hub import aliases, names, ollama, store
 from hybrid.hub.mmproj import find_mmproj
-from hybrid.hub.names import Name
+from hybrid.hub.names import HubName
 from hybrid.modelfile.header import read_model, split_names
 from hybrid.settings import Settings
 
@@ -69,12 +69,12 @@ def repository_models(repo: str, folder: Path, source: str) -> Iterator[LocalMod
     files = store.files_in(folder)
     for file in names.models_among(files):
         if set(parts := split_names(file)) <= set(files):
-            short = Name(repo, quant=names.quant_of(file))
-            name = str(short if short.quant and names.choose(short, files) == parts else Name(repo, file))
+            short = HubName(repo, quant=names.quant_of(file))
+            name = str(short if short.quant and names.choose(short, files) == parts else HubName(repo, file))
             size = size_of(*(folder / part for part in [*parts, names.choose_head(file, files)] if part))
             yield LocalModel(alias_of(repo, folder / file) or name, folder / file, size, source)
     if store.has_safetensors(folder) and (source == "hybrid" or is_language_model(folder)):
-        name = str(Name(repo))
+        name = str(HubName(repo))
         sources = (folder / file for file in names.safetensors_files(files))
         yield LocalModel(name, folder, size_of(*sources, store.conversion_folder(name)), source)
 
@@ -103,7 +103,7 @@ def unfinished() -> dict[str, int]:
     for repo, folder, ours in store.repositories():
         for partial in folder.rglob("*.partial") if ours else ():
             file = split_names(store.final_name(partial.relative_to(folder).as_posix()))[0]
-            sizes[str(Name(repo, file if file.lower().endswith(".gguf") else None))] += size_of(partial)
+            sizes[str(HubName(repo, file if file.lower().endswith(".gguf") else None))] += size_of(partial)
     return dict(sizes)
 
 
@@ -148,22 +148,22 @@ def own_files(model: str) -> list[Path]:
         if path.is_file():
             return with_companions(path.parent, split_names(path.name))
         return [store.conversion_folder(str(path.resolve()))]
-    name = next((each for each in reversed(name.choices()) if store.begun(each)), name)
+    name = next((each for each in reversed(name.choices()) if store.started_files(each)), name)
     folder = store.own_folder(name.repo)
     if not name.file and not name.quant:
         return [folder, store.conversion_folder(str(name))]
-    return with_companions(folder, store.begun(name))
+    return with_companions(folder, store.started_files(name))
 
 
 def with_companions(folder: Path, files: list[str]) -> list[Path]:
     """Lists the files and their unfinished parts, with each mmproj and MTP head that no other model uses."""
     ours = folder.resolve().is_relative_to(store.root().resolve())
-    begun = {store.final_name(file) for file in store.files_in(folder)} if ours else set()
-    if names.models_among(files) and begun & set(files):
-        others = names.models_among(begun - set(files))
+    present = {store.final_name(file) for file in store.files_in(folder)} if ours else set()
+    if names.models_among(files) and present & set(files):
+        others = names.models_among(present - set(files))
         kept = {
-            choose(model, begun) for model in others for choose in (names.choose_mmproj, names.choose_head)
+            choose(model, present) for model in others for choose in (names.choose_mmproj, names.choose_head)
         }
-        companions = [*names.mmprojs_among(begun), names.choose_head(files[0], begun)]
+        companions = [*names.mmprojs_among(present), names.choose_head(files[0], present)]
         files = [*files, *(file for file in companions if file and file not in kept)]
     return [each for file in files for each in (folder / file, *store.partial_files(folder / file))]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hf
 from huggingface_hub import constants
@@ -34,12 +35,11 @@ class UnreachableError(NetworkError):
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     label: str
     url: str  # fixed to one commit
     size: int
     etag: str  # for a large file, its SHA-256
-    commit: str | None
 
     def is_in(self, path: Path) -> bool:
         """Says whether the file has this one's size and, where the hub gives one, its SHA-256."""
@@ -50,7 +50,7 @@ class Remote:
 
 
 @contextmanager
-def asking(what: str) -> Iterator[None]:
+def hub_errors(what: str) -> Iterator[None]:
     """Turns a failed request to the hub into an error that names `what` was asked for."""
     try:
         yield
@@ -69,51 +69,42 @@ def asking(what: str) -> Iterator[None]:
 
 
 def list_files(repo: str) -> list[str]:
-    with asking(repo):
+    with hub_errors(repo):
         files = hf.HfApi().model_info(repo, timeout=TIMEOUT).siblings or []
     return [file.rfilename for file in files if is_plain(file.rfilename)]
 
 
-def locate(repo: str, file: str, commit: str | None = None) -> Remote:
-    revision, file = pinned(file)
-    with asking(f"{repo}/{file}"):
-        found = hf.get_hf_file_metadata(
-            hf.hf_hub_url(repo, file, revision=commit or revision), timeout=TIMEOUT
-        )
-    if found.size is None:
-        raise NetworkError(f"the hub gave no size for {repo}/{file}")
-    url = hf.hf_hub_url(repo, file, revision=(commit := commit or found.commit_hash or revision))
-    return Remote(f"{repo}/{file}", url, found.size, found.etag or "", commit)
-
-
-def locate_all(repo: str, files: Sequence[str]) -> dict[str, Remote]:
+def locate_all(repo: str, files: Sequence[str]) -> dict[str, RemoteFile]:
     """Locates files in the revision of the first, so that a change to the repository cannot mix two."""
-    first = locate(repo, files[0])
-    return {files[0]: first} | {file: locate(repo, file, first.commit) for file in files[1:]}
+    located, commit = {}, None
+    for file in files:
+        revision, path = pinned(file)
+        with hub_errors(label := f"{repo}/{path}"):
+            url = hf.hf_hub_url(repo, path, revision=commit or revision)
+            found = hf.get_hf_file_metadata(url, timeout=TIMEOUT)
+        if found.size is None:
+            raise NetworkError(f"the hub gave no size for {label}")
+        url = hf.hf_hub_url(repo, path, revision=(commit := commit or found.commit_hash or revision))
+        located[file] = RemoteFile(label, url, found.size, found.etag or "")
+    return located
 
 
-def chunks(remote: Remote, start: int) -> Generator[bytes, None, None]:
-    headers = (
-        build_hf_headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    )
+def chunks(remote: RemoteFile, start: int) -> Generator[bytes, None, None]:
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    headers |= {"Range": f"bytes={start}-"} if start else {}
+    options: dict[str, Any] = {"timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "follow_redirects": True}
     with (
-        asking(remote.label),
-        get_session().stream(
-            "GET",
-            remote.url,
-            headers=headers,
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            follow_redirects=True,
-        ) as response,
+        hub_errors(remote.label),
+        get_session().stream("GET", remote.url, headers=headers, **options) as reply,
     ):
-        hf_raise_for_status(response)
-        skip = 0 if response.status_code == 206 else start  # a server may ignore the range
-        for chunk in response.iter_bytes():
+        hf_raise_for_status(reply)
+        skip = 0 if reply.status_code == 206 else start  # a server may ignore the range
+        for chunk in reply.iter_bytes():
             yield chunk[skip:]
             skip = max(0, skip - len(chunk))
 
 
-def fetch_all(files: Mapping[str, Remote], folder: Path) -> None:
+def fetch_all(files: Mapping[str, RemoteFile], folder: Path) -> None:
     """Downloads a model's files, first dropping any that an earlier attempt took from another revision."""
     with locked(folder):
         if not all((folder / file).exists() for file in files):
@@ -124,7 +115,7 @@ def fetch_all(files: Mapping[str, Remote], folder: Path) -> None:
         fetch(remote, folder / file)
 
 
-def fetch(remote: Remote, path: Path) -> None:
+def fetch(remote: RemoteFile, path: Path) -> None:
     """Downloads a file, resuming any earlier attempt. `path` appears only when whole and checked."""
     if path.exists():
         return
@@ -142,7 +133,7 @@ def fetch(remote: Remote, path: Path) -> None:
         partial.replace(path)
 
 
-def append(remote: Remote, partial: Path) -> None:
+def append(remote: RemoteFile, partial: Path) -> None:
     with partial.open("ab") as out, progress(Path(remote.label).name, remote.size, out.tell()) as advance:
         needed, free = remote.size - out.tell(), shutil.disk_usage(partial).free
         if needed > free:
@@ -160,17 +151,13 @@ def append(remote: Remote, partial: Path) -> None:
                 cause = str(error)
             failures = 0 if out.tell() > start else failures + 1
             if failures == ATTEMPTS:
-                kept = (
-                    f"; {format_bytes(start)} of {format_bytes(remote.size)} is kept for the next attempt"
-                    if start
-                    else ""
-                )
-                raise NetworkError(cause + kept)
+                kept = f"; {format_bytes(start)} of {format_bytes(remote.size)} is kept for the next attempt"
+                raise NetworkError(cause + kept if start else cause)
         out.flush()
         os.fsync(out.fileno())
 
 
-def fetch_start(remote: Remote, path: Path, enough: Callable[[Path], bool]) -> None:
+def fetch_start(remote: RemoteFile, path: Path, enough: Callable[[Path], bool]) -> None:
     """Downloads a file's start until `enough` accepts it, and leaves zeros up to its full size."""
     check_at = 1 << 20
     path.parent.mkdir(parents=True, exist_ok=True)

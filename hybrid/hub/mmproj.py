@@ -22,27 +22,23 @@ OTHER_MODELS_VISION = {("qwen35", 2048, 1152), ("qwen35moe", 2048, 1024)}
 
 
 def find_mmproj(model: ModelFile, settings: Settings) -> VisionWeights | None:
-    """Reads the header of the model's vision encoder, if it has one. Only one that `--mmproj` names can raise."""
+    """Reads the header of the model's vision encoder, if any. Only a faulty `--mmproj` file raises."""
     if settings.mmproj is not None:
         vision = read_mmproj(read_model(Path(os.path.expanduser(settings.mmproj))))
         if problem := mismatch(vision, model):
             raise ModelError(f"{settings.mmproj} does not go with {model.paths[0].name}: {problem}")
         return vision
-    if not settings.images or not can_see(model):
+    if not settings.images or not takes_images(model):
         return None
-    found = [
-        vision
-        for vision in candidates(model)
-        if not mismatch(vision, model) and not is_for_another_size(vision, model)
-    ]
-    return max(found, key=lambda vision: likeness(vision, model), default=None)
+    found = (v for v in candidates(model) if not mismatch(v, model) and not is_for_another_size(v, model))
+    return max(found, key=lambda vision: match_rank(vision, model), default=None)
 
 
 def why_no_vision(model: ModelFile, settings: Settings) -> str:
     """Says why `find_mmproj` found none, and what to do about it."""
     if not settings.images:
         return "images are turned off by --no-images"
-    if not can_see(model):
+    if not takes_images(model):
         return "this model reads only text: its architecture has no vision encoder"
     if repo := store.repository_of(model.paths[0]):
         return (
@@ -52,7 +48,7 @@ def why_no_vision(model: ModelFile, settings: Settings) -> str:
     return f"no matching vision encoder (mmproj) is beside {model.paths[0].name}; name one with --mmproj"
 
 
-def can_see(model: ModelFile) -> bool:
+def takes_images(model: ModelFile) -> bool:
     return str(model.metadata.get("general.architecture")) in SEEING
 
 
@@ -79,7 +75,7 @@ def nearby(model: Path) -> list[Path]:
 def mismatch(vision: VisionWeights, model: ModelFile) -> str | None:
     architecture = str(model.metadata.get("general.architecture"))
     hidden = str(model.metadata.get(f"{architecture}.embedding_length"))
-    if not can_see(model):
+    if not takes_images(model):
         return f"only the architectures {' and '.join(SEEING)} take images"
     if str(vision.config.output) != hidden:
         return f"its embeddings are {vision.config.output} wide, and the model's are {hidden:.20}"
@@ -100,7 +96,7 @@ def size_labels(file: ModelFile) -> set[str]:
     return set(SIZE_LABEL.findall(f"{file.paths[0].name} {file.metadata.get('general.name')}".lower()))
 
 
-def likeness(vision: VisionWeights, model: ModelFile) -> tuple[int, ...]:
-    """Ranks the model's own vision encoder first, then one with its `general.name`, then by the files' names."""
+def match_rank(vision: VisionWeights, model: ModelFile) -> tuple[int, ...]:
+    """Ranks an encoder inside the model first, then one with its `general.name`, then by file name."""
     same_name = str(vision.file.metadata.get("general.name", "")) == str(model.metadata.get("general.name"))
     return vision.file is model, same_name, *names.vision_rank(vision.file.paths[0].name, model.paths[0].name)

@@ -38,13 +38,13 @@ COMPANION = re.compile(
 
 
 @dataclass(frozen=True)
-class Name:
+class HubName:
     repo: str
     file: str | None = None  # of another revision than main: resolve/REVISION/FILE
     quant: str | None = None
     alias: str | None = None  # as it was given
 
-    def choices(self) -> list["Name"]:
+    def choices(self) -> list["HubName"]:
         """Lists the name once for each repository that has the model, the best to download first."""
         known = aliases.look_up(self.alias or "")
         return [replace(self, repo=repo) for repo in known.repos] if known else [self]
@@ -55,14 +55,14 @@ class Name:
         return f"hf://{self.repo}/{self.file}" if self.file else f"hf://{self.repo}"
 
 
-def parse(model: str) -> Name | None:
+def parse(model: str) -> HubName | None:
     """Parses an alias or a name on the hub. Returns None if `model` can only be a path."""
     if known := aliases.look_up(model):
-        return Name(known.repos[0], quant=known.quant, alias=model)
+        return HubName(known.repos[0], quant=known.quant, alias=model)
     prefix = PREFIX.match(model)
     match = SPELLING.fullmatch(model[prefix.end() :] if prefix else model)
     if not prefix:
-        return Name(**match.groupdict()) if match and match["quant"] else None
+        return HubName(**match.groupdict()) if match and match["quant"] else None
     if not match or not is_plain(match["file"] or "file"):
         raise UsageError(f"{model!r} is not of the form hf://org/repo, hf://org/repo/file or org/repo:QUANT")
     file = match["file"] and re.sub(
@@ -72,14 +72,14 @@ def parse(model: str) -> Name | None:
     if file and file.endswith(".safetensors"):
         if pinned(file)[0]:
             raise UsageError(f"{model} names a revision, which only a GGUF file's address can")
-        return Name(match["repo"])
+        return HubName(match["repo"])
     if file and not file.lower().endswith(".gguf"):
         raise UsageError(f"{model} names no .gguf file; for a quantisation write {match['repo']}:QUANT")
-    return Name(match["repo"], file or None, match["quant"])
+    return HubName(match["repo"], file or None, match["quant"])
 
 
 def pinned(file: str) -> tuple[str | None, str]:
-    """Splits a `Name`'s file into its revision, if it has one, and its path in the repository."""
+    """Splits a `HubName`'s file into its revision, if it has one, and its path in the repository."""
     parts = re.fullmatch(r"resolve/([^/]+)/(.+)", file)
     return (unquote(parts[1]), parts[2]) if parts else (None, file)
 
@@ -157,7 +157,7 @@ def mmproj_beside(model: Path) -> Path:
     return model.with_name(f"mmproj-{model.name.removesuffix('.gguf')}.gguf")
 
 
-def choose(name: Name, files: Collection[str]) -> list[str]:
+def choose(name: HubName, files: Collection[str]) -> list[str]:
     """Lists the GGUF files that `name` picks, in order; none if there is no match."""
     if name.file:
         return split_names(name.file)
@@ -183,7 +183,7 @@ def safetensors_files(files: Collection[str]) -> list[str]:
     return [*(file for file in SIDE_FILES if file in files), *shards, "config.json"]
 
 
-def no_match(name: Name, files: Collection[str]) -> NotFoundError:
+def no_match(name: HubName, files: Collection[str]) -> NotFoundError:
     models = models_among(files)
     if not models:
         hint = f"; its safetensors model runs as hf://{name.repo}" if safetensors_files(files) else ""

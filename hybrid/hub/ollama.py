@@ -32,15 +32,8 @@ PARAMETERS: dict[str, tuple[str, type]] = {
     "stop": ("stop", list),
 }
 # Values with which a parameter asks for nothing.
-UNSET = {
-    "num_predict": (-1, -2),
-    "num_ctx": (0,),
-    "num_thread": (0,),
-    "seed": (-1,),
-    "mirostat": (0,),
-    "typical_p": (1,),
-    "tfs_z": (1,),
-}
+UNSET = {"num_predict": (-1, -2), "seed": (-1,), "typical_p": (1,), "tfs_z": (1,)}
+UNSET |= dict.fromkeys(("num_ctx", "num_thread", "mirostat"), (0,))
 
 
 def stores() -> list[Path]:

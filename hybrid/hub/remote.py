@@ -12,19 +12,20 @@ from hybrid import host
 from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError
 from hybrid.hub import download, names, store
 from hybrid.hub.catalog import available_locally
-from hybrid.hub.download import Remote
+from hybrid.hub.download import RemoteFile
 from hybrid.hub.heads import head_near
-from hybrid.hub.mmproj import can_see, find_mmproj
-from hybrid.hub.names import Name
+from hybrid.hub.mmproj import find_mmproj, takes_images
+from hybrid.hub.names import HubName
 from hybrid.modelfile.config import HYBRIDS, is_head_file
 from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
 from hybrid.modelfile.pre_tokenizers import pre_tokenizer_name
-from hybrid.modelfile.weights import load_weights, read_weights
+from hybrid.modelfile.weights import read_weights
 from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)
 
 SMALL = 4 << 20  # bytes of a model that arrives as soon as its header would
+Chooser = Callable[[str, Collection[str]], str | None]
 
 
 def forbids_downloads(offline: bool) -> str | None:
@@ -33,7 +34,7 @@ def forbids_downloads(offline: bool) -> str | None:
 
 
 @contextmanager
-def online(name: Name, offline: bool) -> Iterator[None]:
+def online(name: HubName, offline: bool) -> Iterator[None]:
     """Guards a download: refuses it when offline, and says what else there is when it fails."""
     if cause := forbids_downloads(offline):
         raise NetworkError(
@@ -52,7 +53,7 @@ def online(name: Name, offline: bool) -> Iterator[None]:
         raise NetworkError(f"{message}; {available_locally()}") from None
 
 
-def wanted(name: Name, gguf: bool) -> list[str]:
+def wanted(name: HubName, gguf: bool) -> list[str]:
     """Lists the files to download: a GGUF model's if there is one, or else a safetensors model's."""
     files = [] if name.file else download.list_files(name.repo)
     chosen = names.choose(name, files) if gguf else []
@@ -65,12 +66,12 @@ def wanted(name: Name, gguf: bool) -> list[str]:
     return chosen
 
 
-def locate(name: Name, gguf: bool = True) -> tuple[str, dict[str, Remote]]:
+def locate(name: HubName, gguf: bool = True) -> tuple[str, dict[str, RemoteFile]]:
     """Returns the repository that has the model, and its files there, all of one revision.
 
     Of an alias's repositories, one with a download under way comes first.
     """
-    choices, failure = sorted(name.choices(), key=lambda each: not store.begun(each)), None
+    choices, failure = sorted(name.choices(), key=lambda each: not store.started_files(each)), None
     for choice in choices:
         try:
             found = download.locate_all(choice.repo, wanted(choice, gguf))
@@ -85,20 +86,22 @@ def locate(name: Name, gguf: bool = True) -> tuple[str, dict[str, Remote]]:
     return choice.repo, found
 
 
-def fetch(name: Name, offline: bool, gguf: bool = True) -> Path:
+def fetch(name: HubName, offline: bool, gguf: bool = True) -> Path:
     """Downloads a model that we can run, and returns its first GGUF file or its safetensors folder."""
     with online(name, offline):
         repo, files = locate(name, gguf)
         folder = store.own_folder(repo)
         if "config.json" in files:
             check_config(str(name), files["config.json"])
-        elif sum(file.size for file in files.values()) > SMALL and not store.begun(replace(name, repo=repo)):
+        elif sum(file.size for file in files.values()) > SMALL and not store.started_files(
+            replace(name, repo=repo)
+        ):
             check_headers(files)
         download.fetch_all(files, folder)
     return folder if "config.json" in files else folder / next(iter(files))
 
 
-def check_config(label: str, config: Remote) -> None:
+def check_config(label: str, config: RemoteFile) -> None:
     """Refuses a safetensors model that we cannot convert, before its weights are downloaded."""
     from hybrid import convert
 
@@ -107,7 +110,7 @@ def check_config(label: str, config: Remote) -> None:
         convert.check_config(Path(scratch), label)
 
 
-def check_headers(files: dict[str, Remote]) -> None:
+def check_headers(files: dict[str, RemoteFile]) -> None:
     """Refuses a GGUF model that we cannot run, before its weights are downloaded."""
     first = next(iter(files))
     with host.scratch_folder() as scratch:
@@ -125,41 +128,29 @@ def check_headers(files: dict[str, Remote]) -> None:
 
 def fetch_companions(model: Path, images: bool) -> None:
     """Downloads what a GGUF model lacks and its repository has: an MTP head, and with `images` an mmproj."""
-    if model.is_dir():
+    if model.is_dir() or not (repo := store.repository_of(model)):
         return
-    if images and lacks_vision(model):
-        fetch_companion(model, "vision encoder", names.choose_mmproj)
-    if lacks_head(model):
-        fetch_companion(model, "MTP draft head", names.choose_head)
+    folder = next((each for each in store.folders(repo) if model.is_relative_to(each)), model.parent)
+    for what, choose in missing_companions(model, images):
+        try:
+            if file := choose(model.relative_to(folder).as_posix(), download.list_files(repo)):
+                download.fetch_all(download.locate_all(repo, [file]), store.own_folder(repo))
+        except HybridError as error:  # the model still runs
+            log.warning("the %s was not downloaded, and `hybrid pull` tries again: %s", what, error)
 
 
-def fetch_companion(model: Path, what: str, choose: Callable[[str, Collection[str]], str | None]) -> None:
-    """Downloads one file that goes with the model. A failure leaves the model fit to run."""
-    if not (repo := store.repository_of(model)):
-        return
-    try:
-        folder = next((each for each in store.folders(repo) if model.is_relative_to(each)), model.parent)
-        if file := choose(model.relative_to(folder).as_posix(), download.list_files(repo)):
-            download.fetch_all(download.locate_all(repo, [file]), store.own_folder(repo))
-    except HybridError as error:
-        log.warning("the %s was not downloaded, and `hybrid pull` tries again: %s", what, error)
-
-
-def lacks_vision(model: Path) -> bool:
+def missing_companions(model: Path, images: bool, head: bool = True) -> Iterator[tuple[str, Chooser]]:
+    """Yields each wanted companion that the model lacks: its name, and the function that picks its file."""
     with suppress(HybridError):  # loading reports a damaged model
         file = read_model(model)
-        return can_see(file) and not find_mmproj(file, Settings())
-    return False
+        if images and takes_images(file) and not find_mmproj(file, Settings()):
+            yield "vision encoder", names.choose_mmproj
+        c = read_weights(file).config
+        if head and c.architecture in HYBRIDS and not (c.mtp or c.pooling or head_near(model)):
+            yield "MTP draft head", names.choose_head
 
 
-def lacks_head(model: Path) -> bool:
-    with suppress(HybridError):
-        c = load_weights(model).config
-        return c.architecture in HYBRIDS and not (c.mtp or c.pooling or head_near(model))
-    return False
-
-
-def fetch_headers(name: Name, offline: bool, folder: Path, images: bool, head: bool) -> Path:
+def fetch_headers(name: HubName, offline: bool, folder: Path, images: bool, head: bool) -> Path:
     """Writes the model's files into `folder`, with zeros after their headers."""
     with online(name, offline):
         repo, files = locate(name)
@@ -168,13 +159,10 @@ def fetch_headers(name: Name, offline: bool, folder: Path, images: bool, head: b
         if "config.json" in files:
             return folder
         first = next(iter(files))
-        for wanted, choose in (
-            (images and lacks_vision(folder / first), names.choose_mmproj),
-            (head and lacks_head(folder / first), names.choose_head),
-        ):
-            if wanted and (companion := choose(first, download.list_files(repo))):
+        for _, choose in missing_companions(folder / first, images, head):
+            if companion := choose(first, download.list_files(repo)):
                 beside = (folder / first).with_name(Path(companion).name)
-                download.fetch_start(download.locate(repo, companion), beside, has_header)
+                download.fetch_start(download.locate_all(repo, [companion])[companion], beside, has_header)
     return folder / first
 
 

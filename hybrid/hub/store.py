@@ -16,7 +16,7 @@ from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
-from hybrid.hub.names import Name, choose, is_plain, mmproj_beside, pinned, safetensors_files
+from hybrid.hub.names import HubName, choose, is_plain, mmproj_beside, pinned, safetensors_files
 
 log = logging.getLogger(__name__)
 
@@ -83,13 +83,13 @@ def final_name(file: str) -> str:
     return file.rsplit(".", 2)[0] if file.endswith(".partial") else file
 
 
-def begun(name: Name) -> list[str]:
+def started_files(name: HubName) -> list[str]:
     """Lists the GGUF files that `name` means in our folder, if any of them is there, whole or in part."""
     files = {final_name(file) for file in files_in(own_folder(name.repo))}
     return chosen if files & set(chosen := choose(name, files)) else []
 
 
-def on_disk(name: Name) -> Path | None:
+def on_disk(name: HubName) -> Path | None:
     """Returns the first GGUF file, or the safetensors folder, of a model that is here whole."""
     for choice in reversed(name.choices()):  # so that what was pulled before an alias changed stays in use
         for folder in folders(choice.repo):
@@ -100,11 +100,13 @@ def on_disk(name: Name) -> Path | None:
     revision, file = pinned(name.file or "")
     snapshots = shared_cache() / f"models--{name.repo.replace('/', '--')}" / "snapshots"
     return (
-        whole_gguf(Name(name.repo, file), snapshots / revision) if revision and is_plain(revision) else None
+        whole_gguf(HubName(name.repo, file), snapshots / revision)
+        if revision and is_plain(revision)
+        else None
     )
 
 
-def whole_gguf(name: Name, folder: Path) -> Path | None:
+def whole_gguf(name: HubName, folder: Path) -> Path | None:
     chosen = [folder / file for file in choose(name, files_in(folder))]
     return chosen[0] if chosen and all(path.is_file() for path in chosen) else None
 

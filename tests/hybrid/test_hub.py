@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
 
 from hybrid import hub
 from hybrid.errors import ModelError, NetworkError, NotFoundError, UsageError
@@ -17,8 +16,9 @@ from hybrid.hub import names, store
 from hybrid.modelfile.describe import describe
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.weights import load_weights
-from tests.support.mock_hub import MockHub
-from tests.support.models import build, rewrite, tensor, write
+from tests.support.mock_hub import listed
+from tests.support.mock_hub import mock_hub as mock_hub
+from tests.support.models import rewrite, tensor, write
 from tests.support.systems import needs_links
 
 BIG = np.random.default_rng(0).bytes(1 << 20)
@@ -37,34 +37,10 @@ PUBLISHED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("model"))
-
-
 @pytest.fixture(autouse=True)
-def mock(tmp_path, monkeypatch):
-    """The hub on loopback, and empty stores. The library reads its environment when it is imported."""
-    server = MockHub()
-    server.repos["org/big"] = {"big-Q8_0.gguf": BIG}
-    places = {
-        name: str(tmp_path / name) for name in ("HYBRID_HOME", "HF_HOME", "HF_HUB_CACHE", "OLLAMA_MODELS")
-    }
-    for name, value in (places | {"HF_ENDPOINT": server.url, "no_proxy": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", places["HF_HUB_CACHE"])
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    yield server
-    server.close()
-
-
-def listed():
-    return {model.name: model.source for model in hub.local_models() if model.name != "demo"}
+def mock(mock_hub):
+    mock_hub.repos["org/big"] = {"big-Q8_0.gguf": BIG}
+    return mock_hub
 
 
 def files_of(folder):
@@ -118,8 +94,8 @@ def test_an_absent_path_is_not_looked_for_on_the_hub(model, hint, mock):
     assert not mock.requests
 
 
-def test_an_alias_is_pulled_listed_used_without_the_network_and_removed(mock, built):
-    data = built.path.read_bytes()
+def test_an_alias_is_pulled_listed_used_without_the_network_and_removed(mock, dense_model):
+    data = dense_model.path.read_bytes()
     mock.repos["unsloth/Qwen3.5-35B-A3B-GGUF"] = {
         "mmproj-Q4_K_M.gguf": b"",
         "Qwen3.5-35B-A3B-Q4_K_M.gguf": data,
@@ -142,11 +118,11 @@ def test_an_alias_is_pulled_listed_used_without_the_network_and_removed(mock, bu
         hub.remove("qwen3.5:35b-a3b")
 
 
-def test_pull_and_rm_take_a_bare_repository(mock, built):
-    mock.repos["org/tiny"] = {"tiny-F16.gguf": built.path.read_bytes()}
+def test_pull_and_rm_take_a_bare_repository(mock, dense_model):
+    mock.repos["org/tiny"] = {"tiny-F16.gguf": dense_model.path.read_bytes()}
     path = hub.pull("org/tiny")
     assert path == hub.resolve("hf://org/tiny", offline=True)
-    assert hub.remove("org/tiny") == built.path.stat().st_size and not path.exists()
+    assert hub.remove("org/tiny") == dense_model.path.stat().st_size and not path.exists()
 
 
 def test_an_unfinished_download_is_shown_by_a_name_that_removes_it():
@@ -158,8 +134,8 @@ def test_an_unfinished_download_is_shown_by_a_name_that_removes_it():
     assert hub.remove(name) == 5 and not hub.unfinished()
 
 
-def test_a_split_model_comes_whole_from_the_hub(mock, built, tmp_path):
-    file, repo = read_gguf(built.path), mock.repos.setdefault("org/split", {})
+def test_a_split_model_comes_whole_from_the_hub(mock, dense_model, tmp_path):
+    file, repo = read_gguf(dense_model.path), mock.repos.setdefault("org/split", {})
     for number in range(2):
         keys = (dict(file.metadata) if number == 0 else {}) | {"split.no": number, "split.count": 2}
         part = write(tmp_path / "part", keys, dict(list(file.tensors.items())[number::2]))
@@ -250,12 +226,12 @@ def test_a_file_that_the_repository_lacks_is_not_found(mock):
         hub.resolve("org/odd:Q8_0")
 
 
-def test_a_repositorys_safetensors_model_is_converted_once(mock, built):
-    mock.repos["org/st"] = files_of(built.folder) | {"pytorch_model.bin": b""}
-    assert describe(hub.peek("hf://org/st"))["tensors"] == describe(read_gguf(built.path))["tensors"]
+def test_a_repositorys_safetensors_model_is_converted_once(mock, dense_model):
+    mock.repos["org/st"] = files_of(dense_model.folder) | {"pytorch_model.bin": b""}
+    assert describe(hub.peek("hf://org/st"))["tensors"] == describe(read_gguf(dense_model.path))["tensors"]
     assert not listed()
     path = hub.resolve("hf://org/st")
-    assert load_weights(path).config == load_weights(built.path).config
+    assert load_weights(path).config == load_weights(dense_model.path).config
     assert "pytorch_model.bin" not in dict(mock.transfers())
     made = path.stat().st_ino
     mock.requests.clear()
@@ -274,15 +250,17 @@ def test_a_safetensors_model_that_we_cannot_run_is_refused_before_its_weights_co
     assert mock.transfers() == [("config.json", 0)]
 
 
-def test_peeking_at_the_hub_needs_only_the_start_of_the_file(mock, built, tmp_path):
-    big = rewrite(built.path, tmp_path / "big", lambda _, t: t.update({"v.x": tensor(np.ones(1 << 20))}))
+def test_peeking_at_the_hub_needs_only_the_start_of_the_file(mock, dense_model, tmp_path):
+    big = rewrite(
+        dense_model.path, tmp_path / "big", lambda _, t: t.update({"v.x": tensor(np.ones(1 << 20))})
+    )
     mock.repos["org/big"]["big-Q8_0.gguf"], mock.budget = big.read_bytes(), 3 << 19
     assert describe(hub.peek("org/big:Q8_0")) | {"path": ""} == describe(read_gguf(big)) | {"path": ""}
     assert not listed()
 
 
-def test_a_folder_is_converted_again_only_when_it_changes_and_is_never_removed(built, tmp_path):
-    folder = shutil.copytree(built.folder, tmp_path / "mine")
+def test_a_folder_is_converted_again_only_when_it_changes_and_is_never_removed(dense_model, tmp_path):
+    folder = shutil.copytree(dense_model.folder, tmp_path / "mine")
     path = hub.resolve(str(folder))
     made = path.stat().st_ino
     assert hub.resolve(str(folder / "model.safetensors")).stat().st_ino == made

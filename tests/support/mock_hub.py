@@ -7,6 +7,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import pytest
+from huggingface_hub import constants
+
+from hybrid.hub import local_models
+
 COMMIT = "c" * 40
 
 
@@ -78,3 +83,27 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+@pytest.fixture(autouse=True)
+def mock_hub(tmp_path, monkeypatch):
+    """The hub on loopback, and empty stores. The library reads its environment when it is imported."""
+    server = MockHub()
+    places = {
+        name: str(tmp_path / name) for name in ("HYBRID_HOME", "HF_HOME", "HF_HUB_CACHE", "OLLAMA_MODELS")
+    }
+    for name, value in (places | {"HF_ENDPOINT": server.url, "no_proxy": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", places["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield server
+    server.close()
+
+
+def listed():
+    return {model.name: model.source for model in local_models() if model.name != "demo"}

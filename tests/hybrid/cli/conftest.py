@@ -6,6 +6,7 @@ import pytest
 
 from hybrid.cli import main
 from hybrid.session import Session
+from tests.support.systems import WINDOWS
 
 
 @pytest.fixture
@@ -21,8 +22,8 @@ def hybrid(capsys, monkeypatch, tmp_path):
         with (tmp_path / "stdin").open() as piped:
             piped.isatty = lambda: typed
             monkeypatch.setattr(sys, "stdin", piped)
-            if typed:  # Windows would find that the file is no console
-                monkeypatch.setattr("hybrid.host.set_up_stream", lambda name: None, raising=False)
+            if typed and WINDOWS:  # which would find that the file is no console
+                monkeypatch.setattr("hybrid.host.windows.set_up_stream", lambda name: None)
             code = main([*map(str, argv[:1]), *threads, *map(str, argv[1:])])
         out, err = capsys.readouterr()
         return SimpleNamespace(code=code, out=out, err=err)

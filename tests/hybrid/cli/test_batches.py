@@ -16,11 +16,11 @@ from tests.hybrid.hub.test_ollama import Store
 from tests.support.servers import PATIENCE, until
 
 
-@pytest.mark.parametrize("places", [1, 3])
-def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(hybrid, places):
+@pytest.mark.parametrize("slots", [1, 3])
+def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(hybrid, slots):
     flags = ["--temperature", 0, "-n", 8, "--context-length", 128]
     lines = "Hello\n\n" + "x " * 400 + "\r\nBye"
-    result = hybrid("run", "demo", "Why?", "--each-line", "--parallel", places, *flags, stdin=lines)
+    result = hybrid("run", "demo", "Why?", "--each-line", "--parallel", slots, *flags, stdin=lines)
     first, long, last = map(json.loads, result.out.splitlines())
     assert result.code == 5 and "context length" in long["error"]
     assert [(each["line"], each["input"]) for each in (first, last)] == [(1, "Hello"), (4, "Bye")]

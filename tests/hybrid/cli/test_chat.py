@@ -166,7 +166,7 @@ def test_a_full_context_drops_turns_only_when_told_to(hybrid, asked, monkeypatch
 def test_tab_completes_commands_and_file_names(hybrid, typed, added):
     Path("my notes.json").touch()
     Path("folder").mkdir()
-    assert [found.text for found in Completions(["/load"]).get_completions(Document(typed), None)] == added
+    assert [found.text for found in Completions().get_completions(Document(typed), None)] == added
 
 
 def test_save_replaces_no_other_kind_of_file(hybrid):

@@ -13,7 +13,6 @@ from hybrid.cli.parser import VERBS, parse
 from hybrid.serve.options import ServeOptions
 from hybrid.settings import Settings
 from hybrid.version import __version__
-from tests.support import models
 from tests.support.systems import needs_posix
 
 COMMAND = [sys.executable, "-m", "hybrid"]
@@ -117,8 +116,8 @@ def test_a_verb_that_makes_one_request_at_a_time_refuses_parallel(hybrid, verb):
 
 
 @needs_posix("FIFOs")
-def test_convert_destroys_no_pipe_and_no_link(hybrid, tmp_path):
-    folder = models.build(tmp_path / "tiny").folder
+def test_convert_destroys_no_pipe_and_no_link(hybrid, dense_model):
+    folder = dense_model.folder
     os.mkfifo("pipe")
     assert hybrid("convert", folder, "pipe").code == 2 and Path("pipe").is_fifo()
     Path("link.gguf").symlink_to("real.gguf")
@@ -171,9 +170,8 @@ def test_the_verbs_that_describe_a_model_agree(hybrid):
     assert hybrid("rm", "demo").code != 0 and Path(demo["path"]).exists()
 
 
-def test_a_converted_safetensors_model_scores_a_text(hybrid, tmp_path):
-    built = models.build(tmp_path / "tiny")
-    assert hybrid("convert", built.folder, "out.gguf", "--type", "Q8_0").code == 0
+def test_a_converted_safetensors_model_scores_a_text(hybrid, dense_model):
+    assert hybrid("convert", dense_model.folder, "out.gguf", "--type", "Q8_0").code == 0
     assert "Q8_0" in hybrid("inspect", "out.gguf").out
     result = json.loads(
         hybrid("perplexity", "out.gguf", "-", "--json", "--window", 4, stdin="some text, a b c").out

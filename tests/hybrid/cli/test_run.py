@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hybrid.cli import main, run, stream
+from hybrid.cli import main, run, screen
 from hybrid.events import Text
 from hybrid.request import Sampling
 
@@ -90,7 +90,7 @@ def test_a_template_file_replaces_the_models(hybrid, asked):
 
 
 def test_a_long_file_shows_progress_and_is_read_once(hybrid):
-    Path("long.txt").write_text("".join(f"{i} " for i in range(stream.LONG_PROMPT // 3)))
+    Path("long.txt").write_text("".join(f"{i} " for i in range(screen.LONG_PROMPT // 3)))
     first, second = (hybrid("run", "demo", "-i", "long.txt", q, "--json", "-n", 1) for q in ("Why?", "How?"))
     assert "reading the prompt" in first.err
     again = json.loads(second.out)

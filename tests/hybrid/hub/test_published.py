@@ -11,26 +11,21 @@ from hybrid.cli import main
 from hybrid.errors import ModelError, NetworkError
 from hybrid.hub import names, store
 from hybrid.modelfile.header import read_gguf
-from tests.hybrid.test_hub import listed, mock  # noqa: F401
-from tests.support.mock_hub import COMMIT
-from tests.support.models import build, rewrite, tensor, write
+from tests.support.mock_hub import COMMIT, listed
+from tests.support.mock_hub import mock_hub as mock_hub
+from tests.support.models import rewrite, tensor, write
 
 PLAIN, WITH_HEAD = "unsloth/Qwen3.5-4B-GGUF", "unsloth/Qwen3.5-4B-MTP-GGUF"
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
+def files(tmp_path_factory, mtp_model):
     """A model without its MTP head, and that head as llama.cpp's converter writes it."""
     folder = tmp_path_factory.mktemp("published")
-    whole = read_gguf(build(folder, mtp=True).path)
+    whole = read_gguf(mtp_model.path)
     head = {name: t for name, t in whole.tensors.items() if name.startswith("blk.4.") or "blk." not in name}
     trunk = {name: t for name, t in whole.tensors.items() if not name.startswith("blk.4.")}
     return write(folder / "m.gguf", whole.metadata, trunk), write(folder / "head.gguf", whole.metadata, head)
-
-
-@pytest.fixture
-def repos(mock):  # noqa: F811
-    return mock
 
 
 @pytest.mark.parametrize(
@@ -49,16 +44,16 @@ def test_an_alias_may_leave_out_the_size_and_give_a_quantisation(alias, expected
     assert str(names.parse(alias)) == expected
 
 
-def test_a_new_download_has_the_head_and_an_earlier_one_stays_in_use(repos):
-    repos.repos[PLAIN] = {"m-Q4_K_M.gguf": b"old", "m-Q8_0.gguf": b"old"}
-    repos.repos[WITH_HEAD] = {"m-Q4_K_M.gguf": b"new", "m-Q8_0.gguf": b"new"}
+def test_a_new_download_has_the_head_and_an_earlier_one_stays_in_use(mock_hub):
+    mock_hub.repos[PLAIN] = {"m-Q4_K_M.gguf": b"old", "m-Q8_0.gguf": b"old"}
+    mock_hub.repos[WITH_HEAD] = {"m-Q4_K_M.gguf": b"new", "m-Q8_0.gguf": b"new"}
     hub.resolve(f"{PLAIN}:Q4_K_M")
     assert [hub.resolve(name).read_bytes() for name in ("qwen3.5:4b", "qwen3.5:4b-q8_0")] == [b"old", b"new"]
     assert set(listed()) == {"qwen3.5:4b", "qwen3.5:4b-q8_0"}
     assert hub.remove("qwen3.5:4b") == hub.remove("qwen3.5:4b-q8_0") == 3 and not listed()
 
 
-def test_a_refused_alias_suggests_other_sources(repos):
+def test_a_refused_alias_suggests_other_sources(mock_hub):
     with pytest.raises(NetworkError, match=r"HF_ENDPOINT.*local GGUF.*ollama://") as caught:
         hub.resolve("qwen3.6")
     assert "check the name" not in str(caught.value)
@@ -69,25 +64,25 @@ def test_drafters_are_not_taken_for_models():
     assert names.models_among([*published, "M-MTP-Q8_0.gguf"]) == ["M-MTP-Q8_0.gguf"]
 
 
-def test_a_head_comes_with_its_model_drafts_for_it_and_goes_with_it(repos, files):
+def test_a_head_comes_with_its_model_drafts_for_it_and_goes_with_it(mock_hub, files):
     model, head = (path.read_bytes() for path in files)
-    repos.repos["org/m"] = {"M-Q8_0.gguf": model, "MTP/mtp-M-Q4_0.gguf": head, "mtp-Other-Q4_0.gguf": b""}
+    mock_hub.repos["org/m"] = {"M-Q8_0.gguf": model, "MTP/mtp-M-Q4_0.gguf": head, "mtp-Other-Q4_0.gguf": b""}
     with hybrid.load("org/m:Q8_0", gpu=False, threads=1, cache_disk=0) as session:
         assert "mtp" in session.drafting["drafters"]
     assert hub.remove("org/m:Q8_0") == len(model) + len(head)
 
 
-def test_the_plan_counts_a_head_in_its_own_file_as_one_in_the_models(repos, files, tmp_path, capsys):
+def test_the_plan_counts_a_head_in_its_own_file_as_one_in_the_models(mock_hub, files, mtp_model, capsys):
     def plan(*arguments):
         assert main(["serve", "plan", *map(str, arguments), "--json", "--no-gpu"]) == 0
         out, warnings = capsys.readouterr()
         assert not warnings
         return [json.loads(out)[key] for key in ("weights", "kv")]
 
-    whole = plan(build(tmp_path, mtp=True).path)
+    whole = plan(mtp_model.path)
     assert all(less < more for less, more in zip(plan(files[0]), whole, strict=True))
     assert plan(files[0], "--draft", files[1]) == whole
-    repos.repos["org/m"] = {
+    mock_hub.repos["org/m"] = {
         "M-Q8_0.gguf": files[0].read_bytes(),
         "MTP/mtp-M-Q4_0.gguf": files[1].read_bytes(),
     }
@@ -112,34 +107,34 @@ def test_draft_takes_a_heads_file_which_is_no_model(files):
 @pytest.mark.parametrize(
     ("key", "value"), [("general.architecture", "gemma4"), ("tokenizer.ggml.model", "llama")]
 )
-def test_a_file_that_cannot_run_is_refused_from_its_header(repos, files, tmp_path, key, value):
+def test_a_file_that_cannot_run_is_refused_from_its_header(mock_hub, files, tmp_path, key, value):
     def edit(metadata, tensors):
         metadata[key], tensors["v.x"] = value, tensor(np.ones(2 << 20))
 
-    repos.repos["org/m"] = {"m-Q8_0.gguf": rewrite(files[0], tmp_path / "big", edit).read_bytes()}
-    repos.budget = 3 << 19
+    mock_hub.repos["org/m"] = {"m-Q8_0.gguf": rewrite(files[0], tmp_path / "big", edit).read_bytes()}
+    mock_hub.budget = 3 << 19
     with pytest.raises(ModelError, match=f"^org/m/m-Q8_0.gguf .*not downloaded.*{value}"):
         hub.resolve("org/m:Q8_0")
     assert not store.files_in(store.root())
 
 
-def test_shards_come_from_one_revision_even_after_an_interruption(repos):
+def test_shards_come_from_one_revision_even_after_an_interruption(mock_hub):
     shards = [f"m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
-    repos.repos["org/m"], repos.budget = dict.fromkeys(shards, b"old"), 3
+    mock_hub.repos["org/m"], mock_hub.budget = dict.fromkeys(shards, b"old"), 3
     with pytest.raises(NetworkError):
         hub.resolve("org/m:Q8_0")
-    repos.repos["org/m"], repos.budget = dict.fromkeys(shards, b"new"), None
+    mock_hub.repos["org/m"], mock_hub.budget = dict.fromkeys(shards, b"new"), None
     folder = hub.resolve("org/m:Q8_0").parent
     assert [(folder / shard).read_bytes() for shard in shards] == [b"new", b"new"]
-    assert all(COMMIT in path for _, path, _ in repos.requests if path.endswith(shards[1]))
+    assert all(COMMIT in path for _, path, _ in mock_hub.requests if path.endswith(shards[1]))
 
 
-def test_a_file_at_a_commit_is_kept_apart_from_the_latest(repos):
-    repos.repos["org/m"] = {"m-Q8_0.gguf": b"old"}
+def test_a_file_at_a_commit_is_kept_apart_from_the_latest(mock_hub):
+    mock_hub.repos["org/m"] = {"m-Q8_0.gguf": b"old"}
     address = f"https://huggingface.co/org/m/blob/{COMMIT}/m-Q8_0.gguf"
     assert hub.resolve(address).read_bytes() == b"old"
-    assert all(f"/resolve/{COMMIT}/m-Q8_0.gguf" in path for _, path, _ in repos.requests)
-    repos.repos["org/m"] = {"m-Q8_0.gguf": b"new"}
+    assert all(f"/resolve/{COMMIT}/m-Q8_0.gguf" in path for _, path, _ in mock_hub.requests)
+    mock_hub.repos["org/m"] = {"m-Q8_0.gguf": b"new"}
     assert hub.resolve("org/m:Q8_0").read_bytes() == b"new"
     assert sorted(hub.resolve(name, offline=True).read_bytes() for name in listed()) == [b"new", b"old"]
     assert hub.remove(address) == 3 and list(listed()) == ["org/m:Q8_0"]

@@ -21,7 +21,7 @@ def machine(tmp_path, monkeypatch):
     """Puts the given files in place of the kernel's, on a machine with 1000 MiB available."""
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * MIB, active=0))
     for name, folder in {"PROC": "proc", "CGROUPS": "cg", "CPUS": "cpus"}.items():
-        monkeypatch.setattr(host, name, tmp_path / folder)
+        monkeypatch.setattr(host.cpu, name, tmp_path / folder)
 
     def describe(files):
         for name, text in files.items():
