@@ -24,7 +24,7 @@ def logprobs(runner: Runner | FallbackRunner, tokens: Sequence[int]) -> Iterator
     """Prefills the tokens, and yields the log-probabilities after each, [vocab]."""
     for at in range(0, len(tokens), VERIFY_ROWS):
         logits = runner.verify(tokens[at : at + VERIFY_ROWS])
-        runner.commit(len(logits))
+        runner.keep({0: len(logits)})
         for row in logits:
             shifted = row - row.max()
             yield shifted - np.log(np.exp(shifted).sum())
