@@ -1,4 +1,4 @@
-"""Keeps checkpoints on disk, as a prefix tree whose index is the file names.
+"""Keeps checkpoints on disk, as a radix tree whose index is the file names.
 
     MODEL-POSITION-HASH.state   the recurrent states after the first POSITION tokens, which HASH stands for
     MODEL-POSITION-HASH.kv      an edge: tokens with their keys and values, the first of them token POSITION
@@ -15,21 +15,23 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from hybrid.cache import policy, records
+from hybrid.cache.failures import WARN_SECONDS, log_and_ignore
 from hybrid.cache.folder import KV, MAX_FILES, REUSED_NS, STATE, Folder
-from hybrid.cache.identity import Identity
-from hybrid.cache.tolerance import Tolerance
+from hybrid.cache.identity import ModelIdentity
 from hybrid.host import FILE_TICK_NS
 from hybrid.runtime.layout import Layout
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
+from hybrid.warn import WarnOnce
 
 STATE_NAME = re.compile(r"(\w+)-([0-9]{1,9})-([0-9a-f]{32})\.state")
 UNLIKELY_NS = 3600 * 10**9  # an unlikely checkpoint ranks as if it were this much older
-NOTE_BYTES = 64
+DIGEST_FILE_BYTES = 64
 
 Rows = Callable[[int, int], Sequence[Segment]]  # gives the keys and values from a start to a stop
 States = Callable[[], Snapshot | None]  # gives a checkpoint's states, if they still exist
@@ -44,7 +46,7 @@ class Edge:
     stop: int
 
 
-class Prefixes:
+class PrefixHasher:
     """Hashes ever longer prefixes, each token once. Users choose the tokens, so the hash is a secure one."""
 
     def __init__(self, tokens: Tokens) -> None:
@@ -57,21 +59,22 @@ class Prefixes:
 
 
 class Disk:
-    """Saves and loads the checkpoints of one model and cache key. Failures raise OSError: see `tolerant`."""
+    """Saves and loads the checkpoints of one model and cache key. Its failures raise OSError."""
 
     def __init__(self, paths: Sequence[Path], layout: Layout, key: str, budget: int | None) -> None:
         self._layout, self._folder = layout, Folder(budget)
-        self._identity = Identity(paths, self._folder)
+        self._identity = ModelIdentity(paths, self._folder)
         self._edges: dict[str, tuple[tuple[int, int], Tokens]] = {}  # each file's inode and size, and tokens
-        self.tolerant = Tolerance(f"disk cache {self._folder.path}")
+        warned = WarnOnce(WARN_SECONDS)
+        self.ignoring_errors = partial(log_and_ignore, f"disk cache {self._folder.path}", warned)
         self.key = key
 
     def find(self, tokens: Tokens, beyond: int) -> list[int]:
         """Lists the positions past `beyond` that have states on disk, the furthest first.
 
-        The model is read for its digest only if a model of the same size has left a match.
+        It hashes the model, which is slow, only if some model of the same size has a matching file.
         """
-        if self._identity.known is None and not self._states(self._family(), tokens, beyond):
+        if self._identity.known is None and not self._states(self._model_prefix(), tokens, beyond):
             return []
         return self._states(self._model(), tokens, beyond)
 
@@ -82,14 +85,14 @@ class Disk:
 
     def states(self, tokens: Tokens) -> Snapshot:
         """Loads the states after the tokens, without keys and values."""
-        with self._open(self._name(Prefixes(tokens), len(tokens), STATE)) as reader:
+        with self._open(self._name(PrefixHasher(tokens), len(tokens), STATE)) as reader:
             states = tuple(state.view(np.float32) for state in reader.arrays(self._layout.states, np.float32))
         return Snapshot(tokens.copy(), states, (), int(reader.tokens[0]))
 
     def edges(self, tokens: Tokens) -> list[Edge]:
         """Lists the edges along the tokens, up to the first that is missing or damaged."""
-        edges, prefixes, at = [], Prefixes(tokens), 0
-        with self.tolerant(), contextlib.suppress(FileNotFoundError):
+        edges, prefixes, at = [], PrefixHasher(tokens), 0
+        with self.ignoring_errors(), contextlib.suppress(FileNotFoundError):
             while self._identity.known and at < len(tokens):
                 name = self._name(prefixes, at + 1, KV)
                 if not (alike := common_prefix(self._tokens_in(name), tokens[at:])):
@@ -129,12 +132,12 @@ class Disk:
         if len(tokens) - (before if states else covered) > gap:
             starts = range(covered, len(tokens), records.MAX_TOKENS)
             size = self._layout.state_bytes + (len(tokens) - covered) * self._layout.token_bytes
-            size += (1 + len(starts)) * records.OVERHEAD + NOTE_BYTES
-            if not self._folder.make_room(size, 2 + len(starts), rank, {edge.name for edge in edges}):
+            size += (1 + len(starts)) * records.OVERHEAD + DIGEST_FILE_BYTES
+            if not self._folder.evict_to_fit(size, 2 + len(starts), rank, {edge.name for edge in edges}):
                 return covered
             self._write(tokens, starts, rank, rows, states)
             covered = len(tokens)
-        self._identity.note(edge_rank(rank, 0))
+        self._identity.save(edge_rank(rank, 0))
         return covered
 
     def renew(self, tokens: Tokens, edges: Sequence[Edge]) -> None:
@@ -145,11 +148,11 @@ class Disk:
         for edge in edges:
             self._folder.promote(edge.name, edge_rank(rank, edge.start))
         if checkpoint is not None:
-            self._folder.promote(self._name(Prefixes(checkpoint), len(checkpoint), STATE), rank)
+            self._folder.promote(self._name(PrefixHasher(checkpoint), len(checkpoint), STATE), rank)
 
     def _write(self, tokens: Tokens, starts: range, rank: int, rows: Rows, states: States | None) -> None:
         """Writes the edges and then the states, so that states are never found without keys and values."""
-        prefixes = Prefixes(tokens)
+        prefixes = PrefixHasher(tokens)
         for start in starts:
             stop = min(start + starts.step, len(tokens))
             segments = rows(start, stop)  # before the name is made: copying from a GPU changes the cache key
@@ -161,26 +164,24 @@ class Disk:
                 self._remember(name, (inode, size), tokens[start:stop].copy())
             segments = ()  # freed before the next are copied
         if states and (snapshot := states()):
-            name, mrope_offset = (
-                self._name(prefixes, len(tokens), STATE),
-                np.array([snapshot.mrope_offset], np.int32),
-            )
+            name = self._name(prefixes, len(tokens), STATE)
+            mrope_offset = np.array([snapshot.mrope_offset], np.int32)
             self._folder.write(name, records.encode(name, mrope_offset, snapshot.states), rank)
 
-    def _family(self) -> str:
+    def _model_prefix(self) -> str:
         """Returns the first part of MODEL, which is known without reading the model."""
         return hashlib.sha256(f"{self._identity.size} {self.key}".encode()).hexdigest()[:16]
 
     def _model(self) -> str:
-        return self._family() + self._identity.digest()
+        return self._model_prefix() + self._identity.digest()
 
-    def _name(self, prefixes: Prefixes, position: int, suffix: str) -> str:
+    def _name(self, prefixes: PrefixHasher, position: int, suffix: str) -> str:
         return f"{self._model()}-{position}-{prefixes.hash(position)}{suffix}"
 
     def _states(self, model: str, tokens: Tokens, beyond: int) -> list[int]:
         matches = (STATE_NAME.fullmatch(name) for name in self._folder.names() if name.startswith(model))
         saved = sorted({(int(m[2]), m[3]) for m in matches if m and beyond < int(m[2]) <= len(tokens)})
-        prefixes = Prefixes(tokens)
+        prefixes = PrefixHasher(tokens)
         return [position for position, digest in saved if prefixes.hash(position) == digest][::-1]
 
     def _tokens_in(self, name: str) -> Tokens:
@@ -212,7 +213,7 @@ class Disk:
 
 
 def rank_now(length: int, likely: bool, reused: bool) -> int:
-    """Ranks a checkpoint after `length` tokens that is in use now."""
+    """Returns the rank (see `folder`) of a checkpoint that is in use now, after `length` tokens."""
     if reused and likely and length >= policy.COSTLY:
         return time.time_ns() + REUSED_NS
     return time.time_ns() - (0 if likely else UNLIKELY_NS)

@@ -23,7 +23,7 @@ SPARE = 1 << 30  # the default budget leaves this much of the disk free
 MAX_FILES = 4096  # bounds the time that a listing takes
 ABANDONED_NS = 600 * 10**9  # a partial file of this age was left by a process that died
 REUSED_NS = 4 * 86_400 * 10**9  # what has been reused ranks as if it were this much newer: a long weekend
-PROTECTED = 16  # the checkpoints of highest rank, which never make room for one of lower rank
+PROTECTED = 16  # the checkpoints of highest rank, which are never evicted for one of lower rank
 
 
 class Folder:
@@ -45,12 +45,11 @@ class Folder:
                 files.append((status.st_mtime_ns, status.st_size, name))
         return sorted(files)
 
-    def make_room(self, size: int, count: int, rank: int, needed: Collection[str] = ()) -> bool:
-        """Removes files, the lowest rank first, until `count` more of `size` bytes in all fit, if they can.
+    def evict_to_fit(self, size: int, count: int, rank: int, needed: Collection[str] = ()) -> bool:
+        """Evicts files, the lowest rank first, to fit `count` new ones of `size` bytes. False if it cannot.
 
-        A file above `rank` goes only if PROTECTED checkpoints rank higher still, so that a folder full of
-        reused checkpoints stays open to new ones. The `needed` files never go, and nor do those that
-        cannot be removed.
+        A file above `rank` is evicted only if PROTECTED checkpoints rank higher still, so that a folder full
+        of reused checkpoints still accepts new ones. The `needed` files are never evicted.
         """
         make_private(self.path)
         files, now = self.files(), time.time_ns()
@@ -61,23 +60,25 @@ class Folder:
             if budget < size <= DEFAULT_BUDGET:
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
         ranks = [other for other, _, name in files if name.endswith(STATE)]
-        bar = max(rank, ranks[-PROTECTED]) if len(ranks) > PROTECTED else rank
-        doomed, used, total = [], used + size, len(files) + count
+        threshold = max(rank, ranks[-PROTECTED]) if len(ranks) > PROTECTED else rank
+        victims, used, total = [], used + size, len(files) + count
         for other, other_size, name in files:
             if name in needed:
                 continue
             if name.endswith(PARTIAL):
                 goes = other < now - ABANDONED_NS
-            else:  # a time in the future, from a clock that was wrong, must not hold its room for ever
-                stays = bar <= other <= now + REUSED_NS + ABANDONED_NS
+            else:  # a time in the future, from a clock that was wrong, must not protect a file for ever
+                stays = threshold <= other <= now + REUSED_NS + ABANDONED_NS
                 goes = (used > budget or total > MAX_FILES) and not stays
             if goes:
-                doomed.append(name)
+                victims.append(name)
                 used, total = used - other_size, total - 1
         if used > budget or total > MAX_FILES:
             return False
-        held = self.remove_all(doomed)
-        return not held or self.make_room(size, count, rank, {*needed, *held})
+        held = self.remove_all(victims)
+        return not held or self.evict_to_fit(size, count, rank, {*needed, *held})
+
+    make_room = evict_to_fit  # until its last caller has moved
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> int | None:
         """Writes a file atomically, and returns its inode; None if the name is taken.

@@ -21,10 +21,10 @@ def signature(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Identity:
-    """Computes a model's digest, and remembers it in a note in the cache's folder.
+class ModelIdentity:
+    """Computes a model's digest, and remembers it in a `.digest` file in the cache's folder.
 
-    The note is named after the files' inodes, sizes and times, so any write to the model invalidates it.
+    Its name hashes the model files' inodes, sizes and times, so any write to the model invalidates it.
     """
 
     def __init__(self, paths: Sequence[Path], folder: Folder) -> None:
@@ -33,14 +33,14 @@ class Identity:
         self.size = sum(status.st_size for status in statuses)
         self._signatures = [signature(status) for status in statuses]
         self._changed = [host.changed_ns(path) for path in self._paths]
-        self._note = xxhash.xxh3_128_hexdigest(repr((self._signatures, self._changed)).encode()) + DIGEST
+        self._name = xxhash.xxh3_128_hexdigest(repr((self._signatures, self._changed)).encode()) + DIGEST
         self._hash, self._file, self._offset = xxhash.xxh3_128(), 0, 0
         self._began: int | None = None
         self._lock = threading.Lock()
-        self.known: str | None = None  # the digest, once a note or a reading has given it
-        with contextlib.suppress(OSError), (folder.path / self._note).open("rb") as stream:
+        self.known: str | None = None  # the digest, once it has been loaded or computed
+        with contextlib.suppress(OSError), (folder.path / self._name).open("rb") as stream:
             digest = stream.read(32).decode("latin-1")
-            if re.fullmatch("[0-9a-f]{32}", digest) and stream.read(32) == self._seal(digest):
+            if re.fullmatch("[0-9a-f]{32}", digest) and stream.read(32) == self._checksum(digest):
                 self.known = digest
 
     def digest(self) -> str:
@@ -48,7 +48,7 @@ class Identity:
         while self.known is None:
             with self._lock:
                 if self.known is None:
-                    self._advance()
+                    self._hash_block()
         return self.known
 
     def check(self) -> None:
@@ -56,19 +56,19 @@ class Identity:
         if [signature(path.stat()) for path in self._paths] != self._signatures:
             raise OSError(f"{self._paths[0].name} has changed since it was loaded")
 
-    def note(self, rank: int) -> None:
-        """Writes or renews the note, which saves the next process from reading the files."""
+    def save(self, rank: int) -> None:
+        """Writes or renews the `.digest` file, which saves the next process from hashing the model."""
         if self.known and self._began and self._began > max(self._changed) + SETTLED_NS:
-            self._folder.remove(self._note)
-            self._folder.write(self._note, [self.known.encode(), self._seal(self.known)], rank)
+            self._folder.remove(self._name)
+            self._folder.write(self._name, [self.known.encode(), self._checksum(self.known)], rank)
             self._began = None
-        self._folder.promote(self._note, rank)
+        self._folder.promote(self._name, rank)
 
-    def _seal(self, digest: str) -> bytes:
-        """Returns the checksum that binds a digest to the name of its note."""
-        return xxhash.xxh3_64_digest((self._note + digest).encode())
+    def _checksum(self, digest: str) -> bytes:
+        """Returns the checksum that binds a digest to the name of its file."""
+        return xxhash.xxh3_64_digest((self._name + digest).encode())
 
-    def _advance(self) -> None:
+    def _hash_block(self) -> None:
         """Hashes the next block. It avoids the model's mapping, whose pages would count as our memory."""
         self._began = self._began or time.time_ns()
         if self._file == len(self._paths):

@@ -1,4 +1,4 @@
-"""Builds and walks the prefix tree of checkpoints. A node is a checkpoint, or a fork between prompts."""
+"""The radix tree's nodes, and the functions that walk, split and prune it."""
 
 import math
 from collections.abc import Iterator
@@ -12,44 +12,44 @@ from hybrid.runtime.snapshot import Segment, Tokens, clip, common_prefix
 
 
 class WritePriority(IntEnum):
-    """Says whether a checkpoint is to be written to disk once its conversation rests."""
-
-    NONE = 0
-    OPTIONAL = 1  # if the conversation has few checkpoints on disk
-    FIRM = 2
+    NONE = 0  # the checkpoint is clean: there is nothing to write
+    OPTIONAL = 1  # written only if its conversation has few checkpoints on disk
+    REQUIRED = 2
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    states: tuple[Floats, ...] | None = None  # None while room is made for them
+    states: tuple[Floats, ...] | None = None  # None while other checkpoints are evicted to fit these
     mrope_offset: int = 0
-    odds: float = 0.0  # that the conversation's next prompt resumes here
-    tip: bool = False  # whether it was once the end of a conversation
-    reused: bool = False  # whether a request has resumed from it, or it ends a conversation that went on
-    loans: int = 0  # it is not evicted while it is being restored or written
-    debt: WritePriority = WritePriority.NONE
-    offered: bool = False  # whether the debt has been paid before
-    due: float = math.inf  # when the debt is, on `time.monotonic`
-    early: float = math.inf  # when to write it if the disk has fallen far behind
+    likelihood: float = 0.0  # that the conversation's next prompt resumes here
+    ends_turn: bool = False  # whether it was taken at the end of a prompt or of a reply
+    reused: bool = False  # whether a request resumed from it, or it ends a conversation's later turn
+    pins: int = 0  # the restores and disk writes in progress, during which it is not evicted
+    priority: WritePriority = WritePriority.NONE
+    flushed: bool = False  # whether it has been handed to the disk writer before
+    write_at: float = math.inf  # when to write it, on `time.monotonic`
+    catch_up_at: float = math.inf  # when to write it if the disk is far behind its conversation
 
 
 @dataclass(eq=False)
 class Node:
+    """A checkpoint, or a point at which prompts diverge, with the edge that leads to it."""
+
     parent: "Node | None"
     stop: int
     tokens: Tokens  # the edge, which ends at position `stop`
-    segments: tuple[Segment, ...] = ()  # those of the edge's keys and values that the tree holds, in order
+    segments: tuple[Segment, ...] = ()  # the parts of the edge's KV that the tree holds, in order
     children: dict[int, "Node"] = field(default_factory=dict)  # by their first token
     checkpoint: Checkpoint | None = None
-    used: int = 0  # the last request that passed through
-    length: int = 1  # that request's tokens
-    saved: int = 0  # the position up to which the keys and values on the way here are on disk
+    last_request: int = 0  # the number of the last request whose prompt included this node
+    last_length: int = 1  # that request's length in tokens
+    saved: int = 0  # the disk has the KV of this node's prefix up to this position
 
     @property
     def start(self) -> int:
         return self.stop - len(self.tokens)
 
-    def below(self) -> Iterator["Node"]:
+    def descendants(self) -> Iterator["Node"]:
         """Yields every descendant, each before its children."""
         stack = list(self.children.values())
         while stack:
@@ -64,10 +64,10 @@ class Node:
         return np.concatenate([node.tokens for node in reversed(nodes)])
 
 
-def along(root: Node, tokens: Tokens) -> list[tuple[Node, int]]:
-    """Lists the root and the nodes that the tokens enter, each with the position up to which they match.
+def walk(root: Node, tokens: Tokens) -> list[tuple[Node, int]]:
+    """Lists the root and each node whose edge the tokens enter, with the position up to which they match.
 
-    That is the node's `stop`, except that the tokens may end or turn off inside the last edge.
+    That position is the node's `stop`, except where the tokens end or diverge inside the last edge.
     """
     path = [(node := root, at := 0)]
     while at == node.stop < len(tokens) and (child := node.children.get(int(tokens[at]))):
@@ -76,9 +76,9 @@ def along(root: Node, tokens: Tokens) -> list[tuple[Node, int]]:
     return path
 
 
-def reach(root: Node, tokens: Tokens) -> Node:
-    """Returns the node after the tokens, making it if need be. A new edge has no keys and values."""
-    node, known = along(root, tokens)[-1]
+def insert(root: Node, tokens: Tokens) -> Node:
+    """Returns the node at the end of the tokens, which it adds if it is missing. A new edge has no KV."""
+    node, known = walk(root, tokens)[-1]
     if known < node.stop:
         node = split(node, known)
     if known == len(tokens):
@@ -88,11 +88,11 @@ def reach(root: Node, tokens: Tokens) -> Node:
 
 
 def split(lower: Node, at: int) -> Node:
-    """Cuts a node's edge, and returns the new node above it. The copies come first, as they may fail."""
+    """Splits a node's edge at a position, and returns the new parent. A MemoryError changes nothing."""
     head, tail = (part.copy() for part in np.split(lower.tokens, [at - lower.start]))
     above, below = clip(lower.segments, lower.start, at), clip(lower.segments, at, lower.stop)
-    upper = Node(lower.parent, at, head, above, {int(tail[0]): lower}, None, lower.used, lower.length)
-    upper.saved = min(lower.saved, at)
+    upper = Node(lower.parent, at, head, above, {int(tail[0]): lower}, saved=min(lower.saved, at))
+    upper.last_request, upper.last_length = lower.last_request, lower.last_length
     if lower.parent:
         lower.parent.children[int(head[0])] = upper
     lower.parent, lower.tokens, lower.segments = upper, tail, below
@@ -100,7 +100,7 @@ def split(lower: Node, at: int) -> Node:
 
 
 def prune(node: Node) -> None:
-    """Removes a node, and then its ancestors, for as long as they are neither checkpoint nor fork."""
+    """Removes a node that has no checkpoint and at most one child, and then any such ancestors."""
     while node.parent and not node.checkpoint and len(node.children) < 2:
         parent, first = node.parent, int(node.tokens[0])
         for child in node.children.values():

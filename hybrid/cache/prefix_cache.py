@@ -8,7 +8,6 @@ from pathlib import Path
 from hybrid import host
 from hybrid.cache import policy
 from hybrid.cache.disk import Disk, Edge, rank_now
-from hybrid.cache.nodes import Checkpoint
 from hybrid.cache.radix_tree import RadixTree, Source
 from hybrid.cache.request_state import RequestCacheState
 from hybrid.cache.write_back import WriteBackQueue
@@ -23,20 +22,20 @@ LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as prefill
 class PrefixCache:
     """Holds one model's checkpoints. One thread at a time may use it.
 
-    It copies no keys and values that a sequence holds. The owner passes them to `tree.keep` before they are
-    overwritten, and `gather` fetches them for the disk, on the writer's thread.
+    The cache keeps no copy of KV that a running sequence holds. The caller must pass such KV to `tree.keep`
+    before it is overwritten, and supplies `gather`, with which the disk writer's thread reads it.
     """
 
     def __init__(
         self, paths: Sequence[Path], layout: Layout, key: str, ram: int, disk: int | None, gather: Gather
     ) -> None:
         self.tree, self._ram, self._gather = RadixTree(layout, ram), ram, gather
-        self._backlog = WriteBackQueue(self.tree)
+        self._queue = WriteBackQueue(self.tree)
         self._disk: Disk | None = None
         self._writer: DiskWriter | None = None
         if disk != 0:
             self._disk = Disk(paths, layout, key, disk)
-            self._writer = DiskWriter(self.tree, self._backlog, self._disk, gather, layout.state_bytes)
+            self._writer = DiskWriter(self.tree, self._queue, self._disk, gather, layout.state_bytes)
 
     @property
     def nbytes(self) -> int:
@@ -48,30 +47,30 @@ class PrefixCache:
         """Whether checkpoints outlive the process."""
         return self._disk is not None
 
-    def has_room(self, length: int) -> bool:
-        """Returns whether memory or disk could take a checkpoint after this many tokens."""
-        return self.on_disk or self.tree.fits(length)
+    def can_store(self, position: int) -> bool:
+        """Returns whether memory or disk could hold a checkpoint at this position."""
+        return self.on_disk or self.tree.fits(position)
 
     def covers(self, tokens: Tokens) -> bool:
         """Returns whether a checkpoint in memory is so near the tokens' end that a new one adds little."""
         return len(tokens) - self.tree.match(tokens)[0] <= policy.NEAR
 
     def positions(self, tokens: Tokens, beyond: int) -> list[int]:
-        """Lists the checkpoints along the tokens past `beyond`, the best first."""
+        """Lists the positions past `beyond` at which the tokens could resume, the cheapest first."""
         held = [node.stop for node, _ in self.tree.checkpoints(tokens) if node.stop > beyond]
         saved: list[int] = []
         if self._disk and len(tokens) > max([beyond, *held]) + LOAD_TOKENS:
-            with self._disk.tolerant():
+            with self._disk.ignoring_errors():
                 saved = self._disk.find(tokens, beyond + LOAD_TOKENS)
         return sorted({*held, *saved}, key=lambda at: (at if at in held else at - LOAD_TOKENS, -at))[::-1]
 
     @contextmanager
     def open(
-        self, visit: RequestCacheState, tokens: Tokens, missing: Sequence[Range]
+        self, request: RequestCacheState, tokens: Tokens, missing: Sequence[Range]
     ) -> Iterator[tuple[Snapshot, Iterator[Segment]]]:
-        """Lends the states after the tokens, and yields the `missing` rows a block at a time.
+        """Yields the states after the tokens, and the KV of the `missing` positions a block at a time.
 
-        States from disk are kept in memory. Raises FileNotFoundError if a part is no longer anywhere.
+        States from disk stay cached in memory. Raises FileNotFoundError if any part has been evicted.
         """
         disk, held = self._disk, [(segment.start, segment.stop) for segment in self.tree.segments(tokens)]
         needed = max((stop for rows in missing for _, stop in gaps(held, *rows)), default=0)
@@ -84,85 +83,88 @@ class PrefixCache:
         if disk and not in_memory:
             self.tree.add(tokens, policy.POSSIBLE, partial(disk.states, tokens))
             self.tree.mark_saved(tokens[:saved])
-            visit.loaded = len(tokens)
-            with disk.tolerant():
+            request.loaded = len(tokens)
+            with disk.ignoring_errors():
                 disk.renew(tokens, edges)
-        with self.tree.lend(tokens) as lent:
-            if not (snapshot := lent or (disk and disk.states(tokens))):
+        with self.tree.pin(tokens) as pinned:
+            if not (snapshot := pinned or (disk and disk.states(tokens))):
                 raise FileNotFoundError("the states have been evicted")
             yield snapshot, (block for rows in missing for block in self._blocks(tokens, *rows, edges))
 
     def store(
-        self, visit: RequestCacheState, tokens: Tokens, odds: float, source: Source, in_prompt: bool = False
+        self, request: RequestCacheState, tokens: Tokens, likelihood: float, source: Source, in_prompt: bool
     ) -> None:
-        """Keeps a checkpoint after the tokens, calling `source` for its states only once there is room.
+        """Keeps a checkpoint after the tokens. It calls `source` for the states only if they will be kept.
 
         If the memory budget is smaller than one state, a likely checkpoint goes straight to disk.
         """
-        if checkpoint := self.tree.add(tokens, odds, source):
-            checkpoint.reused |= odds == policy.LIKELY and visit.continuing
-            self._mark(visit, checkpoint, len(tokens), odds, in_prompt)
+        at, likely = len(tokens), likelihood == policy.LIKELY
+        if checkpoint := self.tree.add(tokens, likelihood, source):
+            checkpoint.ends_turn |= likely
+            checkpoint.reused |= likely and request.continuing
+            self._queue.mark_dirty(request, checkpoint, at, likelihood, in_prompt)
             if self._writer:
-                self._backlog.hasten()
+                self._queue.write_before_eviction()
                 self._writer.wake()
-        elif self._disk and not self.tree.fits(len(tokens)) and odds and visit.wants(len(tokens)):
-            with self._disk.tolerant():
-                rank = rank_now(len(tokens), likely=True, reused=False)
+        elif self._disk and not self.tree.fits(at) and likelihood and request.worth_writing(at):
+            with self._disk.ignoring_errors():
+                rank = rank_now(at, likely=True, reused=False)
                 self._disk.save(tokens, rank, partial(self._gather, tokens), source)
 
-    def visit(self, prompt: Tokens, last: RequestCacheState, held: Tokens, urgent: bool) -> RequestCacheState:
-        """Notes a request's prompt, which is `urgent`, or the history that is read ahead after a request.
+    def begin_prefill(
+        self, prompt: Tokens, last: RequestCacheState, held: Tokens, is_request: bool
+    ) -> RequestCacheState:
+        """Notes that a slot starts on a request's prompt, or else on an idle prefill after its `last` one.
 
-        `held` is where the `last` request in its place ended. If the prompt goes on from that request with
-        its reply written differently, no prompt is expected to continue the reply as it was.
+        `held` is the slot's last prompt with its reply. If the new prompt continues that conversation but
+        renders the reply differently, nothing will resume from the reply's checkpoints, so they are demoted.
         """
         passed = self.tree.checkpoints(prompt)
-        if not urgent or any(c.tip and node.stop >= last.length - policy.HEADER for node, c in passed):
+        if not is_request or any(c.ends_turn and n.stop >= last.length - policy.HEADER for n, c in passed):
             shared = max(last.length, common_prefix(held, prompt))
             for node, checkpoint in self.tree.checkpoints(held):
-                if node.stop > shared and node.used >= last.number:
-                    checkpoint.odds = 0.0
-                    self._backlog.clear_dirty(checkpoint)
-        if not urgent:
+                if node.stop > shared and node.last_request >= last.number:
+                    checkpoint.likelihood = policy.UNLIKELY
+                    self._queue.clear_dirty(checkpoint)
+        if not is_request:
             return last
-        self.tree.visit(prompt)
-        self._backlog.begin(prompt)
+        self.tree.touch(prompt)
+        self._queue.begin(prompt)
         if self._writer:
             self._writer.begin()
-        return RequestCacheState.of(self.tree.requests, prompt)
+        return RequestCacheState(self.tree.requests, len(prompt), has_images=bool((prompt < 0).any()))
 
-    def plan_stops(
+    def plan_checkpoints(
         self,
-        visit: RequestCacheState,
+        request: RequestCacheState,
         prompt: Tokens,
         resumed: int,
         boundaries: Sequence[int],
-        urgent: bool,
+        is_request: bool,
         images: Sequence[Range] = (),
-    ) -> dict[int, float]:
-        """Returns the positions past `resumed` at which to take checkpoints, each with its odds of use.
-
-        `boundaries` are the messages' starts. A request's prompt is `urgent`; a read-ahead's is not.
-        """
+    ) -> policy.Plan:
+        """Plans the checkpoints past `resumed`, where the prefill starts. `boundaries` start the messages."""
         # The last checkpoint. One lies within NEAR of any state that was resumed from, if only on disk.
         start = max(self.tree.match(prompt[:resumed])[0], resumed - policy.NEAR)
-        if urgent:
+        if is_request:
             known = self.tree.match(prompt)[1]
             if self._disk and len(prompt) - known > policy.NEAR:
-                with self._disk.tolerant():
+                with self._disk.ignoring_errors():
                     known = max(known, self._disk.known(prompt))
-            stops = policy.prompt_stops(start, len(prompt), boundaries, known, images)
-            # Each request renews the end of the system prompt, and the checkpoint that a retry would need.
+            plan = policy.plan_prompt(start, len(prompt), boundaries, known, images)
+            # Each request reuses the end of the system prompt, and the checkpoint that a retry would need.
             system = min((at for at in boundaries if at > 0), default=len(prompt))
-            self._resumed(visit, prompt[:resumed], system)
+            self._classify(request, prompt[:resumed], prompt[resumed:], system)
             if system <= start:
-                self._favour(visit, prompt[:system], policy.POSSIBLE)
-            if not any(at > resumed and odds == policy.LIKELY for at, odds in stops.items()):
-                self._favour(visit, prompt[:start], policy.LIKELY)
+                self._mark_reused(request, prompt[:system], policy.POSSIBLE)
+            if not any(at > resumed and likelihood == policy.LIKELY for at, likelihood in plan.items()):
+                self._mark_reused(request, prompt[:start], policy.LIKELY)
         else:
-            stops = policy.message_stops(start, len(prompt), boundaries)
-        stops = policy.past(images, stops)
-        return {at: odds for at, odds in stops.items() if resumed < at <= len(prompt) and self.has_room(at)}
+            plan = policy.plan_history(start, len(prompt), boundaries)
+        plan = policy.move_past(images, plan)
+        return {at: plan[at] for at in plan if resumed < at <= len(prompt) and self.can_store(at)}
+
+    visit, plan_stops, has_room = begin_prefill, plan_checkpoints, can_store  # until the engine has moved
 
     def set_key(self, key: str) -> None:
         """Reads and writes files under another cache key from now on."""
@@ -173,26 +175,26 @@ class PrefixCache:
         """Frees half of the memory in use, because the process has run out. Returns whether any was freed."""
         before = self.nbytes
         self.tree.budget = before // 2
-        self.tree.thin()
+        self.tree.evict_to_fit()
         return self.nbytes < before
 
     def idle(self) -> None:
-        """Notes that a request has ended. A budget that has shrunk grows again into half of what is free."""
+        """Notes that a request has ended. A budget that `shrink` cut regains half of the free memory."""
         if self.tree.budget < self._ram:
             self.tree.budget = min(self._ram, self.nbytes + host.available() // 2)
         if self._writer:
-            self._backlog.rest()
+            self._queue.start_pause()
             self._writer.wake()
 
     def close(self) -> None:
-        """Writes what is worth saving, and frees the memory."""
+        """Writes the dirty checkpoints to disk, and frees the memory."""
         if self._writer:
             self._writer.flush()
         self.tree.clear()
         self._disk = self._writer = None
 
     def _blocks(self, tokens: Tokens, start: int, stop: int, edges: Sequence[Edge]) -> Iterator[Segment]:
-        """Yields a prompt's rows from `start` to `stop`, each block from memory if it is there."""
+        """Yields a prompt's KV from `start` to `stop`, each block from memory if it is there."""
         while start < stop:
             block = next((s for s in self.tree.segments(tokens) if s.start <= start < s.stop), None)
             if not block:
@@ -203,27 +205,24 @@ class PrefixCache:
             yield block.view(start, stop)
             start = block.stop
 
-    def _resumed(self, visit: RequestCacheState, tokens: Tokens, system: int) -> None:
-        """Notes whether a request resumed from the end of a conversation, or from a prefix that many share.
+    def _classify(self, request: RequestCacheState, resumed: Tokens, new: Tokens, system: int) -> None:
+        """Decides whether a request continues a conversation, or starts one after a shared prefix.
 
-        A file does not say which it is, so one past the system prompt is taken to end a conversation.
+        A file does not record which it holds, so one past the `system` prompt is taken to end a turn.
         """
-        passed = self.tree.checkpoints(tokens)
-        tip = passed[-1][1].tip if passed else len(tokens) > policy.SHORT and not self.tree.fits(len(tokens))
-        if tip or visit.loaded > system:
-            self._backlog.go_on(visit, tokens)
-        else:
-            visit.branch(len(tokens))
-            self._favour(visit, tokens, policy.POSSIBLE)
+        ends_turn = len(resumed) > policy.SHORT and not self.tree.fits(len(resumed))
+        for _, checkpoint in self.tree.checkpoints(resumed)[-1:]:
+            ends_turn = checkpoint.ends_turn
+        if ends_turn or request.loaded > system:
+            request.continuing = True
+            self._queue.continue_conversation(resumed)
+            return
+        request.shared = len(resumed) if len(new) < policy.COSTLY and (new >= 0).all() else 0
+        self._mark_reused(request, resumed, policy.POSSIBLE)
 
-    def _favour(self, visit: RequestCacheState, tokens: Tokens, odds: float) -> None:
-        """Raises the odds of the last checkpoint along the tokens, which the request has reused."""
+    def _mark_reused(self, request: RequestCacheState, tokens: Tokens, likelihood: float) -> None:
+        """Raises the likelihood of the last checkpoint along the tokens, and schedules its write."""
         for node, checkpoint in self.tree.checkpoints(tokens)[-1:]:
-            checkpoint.odds, checkpoint.reused = max(checkpoint.odds, odds), True
-            self._mark(visit, checkpoint, node.stop, odds, in_prompt=True)
-
-    def _mark(
-        self, visit: RequestCacheState, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool
-    ) -> None:
-        checkpoint.tip |= odds == policy.LIKELY
-        self._backlog.mark_dirty(visit, checkpoint, length, odds, in_prompt)
+            checkpoint.likelihood, checkpoint.reused = max(checkpoint.likelihood, likelihood), True
+            checkpoint.ends_turn |= likelihood == policy.LIKELY
+            self._queue.mark_dirty(request, checkpoint, node.stop, likelihood, in_prompt=True)

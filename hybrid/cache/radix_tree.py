@@ -1,8 +1,8 @@
-"""Keeps checkpoints in memory, in one prefix tree for all conversations, within a hard budget.
+"""Keeps checkpoints in memory, in one radix tree for all conversations, within a hard budget.
 
-A checkpoint owns the recurrent states at its position. Keys and values belong to the edges, so each position
-is held once however many checkpoints lie beyond it. An edge lacks those that are in a sequence's KV slots,
-and may lack those that are on disk.
+A checkpoint owns the recurrent states at its position. KV belongs to the edges, so each position is held once
+however many checkpoints lie beyond it. An edge omits KV that a running sequence holds, and may omit KV that
+is on disk.
 """
 
 import threading
@@ -19,20 +19,20 @@ from hybrid.runtime.layout import Layout
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, clip
 
 Source = Callable[[], Snapshot]  # copies a checkpoint's states
-Read = Callable[[int, int], Segment]  # copies the keys and values from a start to a stop
+Read = Callable[[int, int], Segment]  # copies the KV from a start to a stop
 
-MAX_CHECKPOINTS = 512  # bounds the time that thinning takes, where states are tiny
+MAX_CHECKPOINTS = 512  # bounds the time that eviction takes, where states are tiny
 ARRAY_BYTES = 256  # what Python and NumPy spend on keeping one array
-EDIT_ODDS = 1 / 8  # that a conversation's next prompt differs somewhere in its history
-FADING = 1 / 4  # what is left of a checkpoint's odds when its conversation moves past it
-REUSED_GAIN, REUSED_AGEING = 2, 1 / 64  # scale the worth and the age of a costly checkpoint that was reused
-FEW = 3  # among more checkpoints than this, the end of the running conversation always finds room
+EDIT_LIKELIHOOD = 1 / 8  # that a conversation's next prompt differs somewhere in its history
+DECAY = 1 / 4  # multiplies a checkpoint's likelihood each time that a prompt goes past it
+REUSED_GAIN, REUSED_AGEING = 2, 1 / 64  # scale the score and the age of a costly checkpoint that was reused
+FEW = 3  # with more checkpoints than this in the tree, a new end of a turn is never the one evicted
 
 
 class RadixTree:
-    """Holds checkpoints, and evicts those worth least. One thread may change it, while any others read it.
+    """Holds checkpoints, and evicts the least useful. One thread may change it, while any others read it.
 
-    The lock is never held during a copy from a sequence, whose own lock comes first.
+    To avoid deadlock, `lock` is never held during a copy from a sequence, whose own lock is taken first.
     """
 
     def __init__(self, layout: Layout, budget: int) -> None:
@@ -45,69 +45,73 @@ class RadixTree:
     @property
     def nbytes(self) -> int:
         with self.lock:
-            return sum(map(self._size, self._root.below()))
+            return sum(map(self._size, self._root.descendants()))
 
     def fits(self, length: int) -> bool:
         """Returns whether one checkpoint after this many tokens fits, with everything else evicted."""
         return self._state_bytes + 4 * length <= self.budget
 
     def checkpoints(self, tokens: Tokens | None = None) -> list[tuple[Node, Checkpoint]]:
-        """Lists the checkpoints along the tokens, in order, or else all of them."""
+        """Lists the checkpoints at prefixes of the tokens, in order. Without tokens, lists them all."""
         with self.lock:
-            found = self._root.below() if tokens is None else self._passed(tokens)
+            found = self._root.descendants() if tokens is None else self._passed(tokens)
             return [(n, n.checkpoint) for n in found if n.checkpoint and n.checkpoint.states is not None]
 
     def match(self, tokens: Tokens) -> tuple[int, int]:
-        """Returns the last checkpoint's position along the tokens, and how many of them the tree has."""
+        """Returns the position of the tokens' last checkpoint, and the length of their longest match."""
         with self.lock:
             last = max((node.stop for node, _ in self.checkpoints(tokens)), default=0)
-            return last, nodes.along(self._root, tokens)[-1][1]
+            return last, nodes.walk(self._root, tokens)[-1][1]
 
     def segments(self, tokens: Tokens) -> list[Segment]:
-        """Lists the keys and values that the tree holds along the tokens, in order."""
+        """Lists the KV that the tree holds for the tokens, in order."""
         with self.lock:
-            path = nodes.along(self._root, tokens)
+            path = nodes.walk(self._root, tokens)
             return [
                 s if s.stop <= at else s.view(0, at) for n, at in path for s in n.segments if s.start < at
             ]
 
     @contextmanager
-    def lend(self, tokens: Tokens) -> Iterator[Snapshot | None]:
-        """Lends out the states after the tokens, if there are any. Until they return they are not evicted."""
+    def pin(self, tokens: Tokens) -> Iterator[Snapshot | None]:
+        """Yields the states after the tokens, if there are any, and protects them from eviction."""
         with self.lock:
-            lent = next((c for node, c in self.checkpoints(tokens) if node.stop == len(tokens)), Checkpoint())
-            lent.loans += 1
+            pinned = next(
+                (c for node, c in self.checkpoints(tokens) if node.stop == len(tokens)), Checkpoint()
+            )
+            pinned.pins += 1
         try:
-            yield None if lent.states is None else Snapshot(tokens, lent.states, (), lent.mrope_offset)
+            yield None if pinned.states is None else Snapshot(tokens, pinned.states, (), pinned.mrope_offset)
         finally:
             with self.lock:
-                lent.loans -= 1
+                pinned.pins -= 1
 
-    def visit(self, tokens: Tokens) -> None:
-        """Notes a request: the checkpoints along it are in use, and it has moved past them."""
+    lend = pin  # until the engine has moved
+
+    def touch(self, tokens: Tokens) -> None:
+        """Counts a request. Its prompt's checkpoints become recently used, but less likely to be resumed."""
         with self.lock:
             self.requests += 1
             for node in self._passed(tokens):
-                node.used, node.length = self.requests, len(tokens)
+                node.last_request, node.last_length = self.requests, len(tokens)
                 if node.checkpoint:
-                    node.checkpoint.odds *= FADING
+                    node.checkpoint.likelihood *= DECAY
 
-    def add(self, tokens: Tokens, odds: float, source: Source) -> Checkpoint | None:
-        """Keeps and returns a checkpoint after the tokens; None, without a copy, if it is not worth the room.
+    def add(self, tokens: Tokens, likelihood: float, source: Source) -> Checkpoint | None:
+        """Adds and returns a checkpoint after the tokens. Returns None if it would be the next evicted.
 
-        Room is made before `source` is called, so the budget holds while the copy is taken.
+        Eviction comes before the call to `source`, so the budget holds while the copy is taken.
         """
         if not len(tokens) or not self.fits(len(tokens)):
             return None
         with self.lock:
-            node = nodes.reach(self._root, tokens)
+            node = nodes.insert(self._root, tokens)
             for passed in self._passed(tokens):
-                passed.used, passed.length = self.requests, max(passed.length, len(tokens))
+                passed.last_request, passed.last_length = self.requests, max(passed.last_length, len(tokens))
             checkpoint = node.checkpoint = node.checkpoint or Checkpoint()
-            checkpoint.odds = max(checkpoint.odds, odds)
+            checkpoint.likelihood = max(checkpoint.likelihood, likelihood)
         try:
             if checkpoint.states is None:
-                self.thin()
+                self.evict_to_fit()
                 if not node.checkpoint:
                     return None
                 snapshot = source()
@@ -118,50 +122,50 @@ class RadixTree:
                 self.drop(node)
 
     def keep(self, tokens: Tokens, start: int, stop: int, read: Read) -> None:
-        """Copies a prompt's rows from `start` to `stop` where a checkpoint needs them, making room first."""
+        """Copies a prompt's KV from `start` to `stop` into the edges that lack it, evicting first."""
         while gap := self._first_gap(tokens, start, stop):
             _, first, start = gap
-            fits = self.thin(self._rows_size(start - first))
+            fits = self.evict_to_fit(self._rows_size(start - first))
             if fits and (gap := self._first_gap(tokens, first, start)):  # else its checkpoints were evicted
                 node, first, start = gap
                 segments = (*node.segments, read(first, start))
                 node.segments = tuple(sorted(segments, key=lambda segment: segment.start))
 
     def release(self, tokens: Tokens, start: int = 0) -> None:
-        """Frees a prompt's rows from `start` on, because a sequence holds them."""
+        """Frees a prompt's KV from `start` on, because a running sequence now holds it."""
         with self.lock:
-            for node, at in nodes.along(self._root, tokens):
+            for node, at in nodes.walk(self._root, tokens):
                 if at > start:
                     node.segments = clip(node.segments, 0, start) + clip(node.segments, at, node.stop)
 
     def mark_saved(self, tokens: Tokens) -> None:
-        """Notes that a prompt's keys and values are on disk. Safe from any thread."""
+        """Notes that a prompt's KV is on disk. Safe from any thread."""
         with self.lock:
-            for node, at in nodes.along(self._root, tokens):
+            for node, at in nodes.walk(self._root, tokens):
                 node.saved = max(node.saved, at)
 
-    def thin(self, extra: int = 0) -> bool:
-        """Evicts until the rest and `extra` more bytes fit the budget. Returns False if loans prevent it."""
+    def evict_to_fit(self, extra: int = 0) -> bool:
+        """Evicts until the rest and `extra` more bytes fit the budget. Returns False if pins prevent it."""
         with self.lock:
             while self.nbytes + extra > self.budget or self._count() > MAX_CHECKPOINTS:
-                if not self._shed():
-                    if not (victims := self.ranked()):
+                if not self._free_saved_kv():
+                    if not (victims := self.eviction_order()):
                         return False
                     self.drop(victims[0])
             return True
 
-    def crowded(self) -> bool:
-        """Returns whether the next checkpoint will evict another."""
+    def full(self) -> bool:
+        """Returns whether adding a checkpoint would evict another."""
         return self.nbytes + self._state_bytes > self.budget
 
-    def ranked(self) -> list[Node]:
+    def eviction_order(self) -> list[Node]:
         """Lists the checkpoints that may be evicted, the first to go first."""
         with self.lock:
-            worth = self._worth()
-            return sorted(worth, key=worth.__getitem__)
+            scores = self._scores()
+            return sorted(scores, key=scores.__getitem__)
 
     def drop(self, node: Node) -> None:
-        """Evicts a checkpoint, and the keys and values that only it needed."""
+        """Evicts a checkpoint, and the KV that only it needed."""
         with self.lock:
             node.checkpoint = None
             nodes.prune(node)
@@ -169,18 +173,18 @@ class RadixTree:
     def clear(self) -> None:
         """Frees the memory now: nodes refer to each other, so they would wait for the garbage collector."""
         with self.lock:
-            for node in [self._root, *self._root.below()]:
+            for node in [self._root, *self._root.descendants()]:
                 node.children = {}
 
     def _passed(self, tokens: Tokens) -> list[Node]:
-        return [node for node, at in nodes.along(self._root, tokens) if at == node.stop]
+        return [node for node, at in nodes.walk(self._root, tokens) if at == node.stop]
 
     def _count(self) -> int:
-        return sum(node.checkpoint is not None for node in self._root.below())
+        return sum(node.checkpoint is not None for node in self._root.descendants())
 
     def _first_gap(self, tokens: Tokens, start: int, stop: int) -> tuple[Node, int, int] | None:
-        """Finds the first rows from `start` to `stop` that an edge along the tokens lacks: one block."""
-        for node, at in nodes.along(self._root, tokens):
+        """Finds the first block of the tokens' KV from `start` to `stop` that is missing from its edge."""
+        for node, at in nodes.walk(self._root, tokens):
             held = ((segment.start, segment.stop) for segment in node.segments)
             for first, last in gaps(held, max(start, node.start), min(stop, at)):
                 return node, first, min(last, first + MAX_TOKENS)
@@ -193,47 +197,50 @@ class RadixTree:
         rows = sum(self._rows_size(segment.stop - segment.start) for segment in node.segments)
         return rows + node.tokens.nbytes + (self._state_bytes if node.checkpoint else 0)
 
-    def _shed(self) -> bool:
-        """Frees one segment that is also on disk, if such segments fill over half of the budget.
+    def _free_saved_kv(self) -> bool:
+        """Frees one segment of KV that is also on disk, if such segments fill over half of the budget.
 
         Reading them again takes little time, whereas a state that is evicted may cost a long prefill.
         """
-        spare = [(node, s) for node in self._root.below() for s in node.segments if s.stop <= node.saved]
+        spare = [
+            (node, s) for node in self._root.descendants() for s in node.segments if s.stop <= node.saved
+        ]
         if 2 * sum(self._rows_size(s.stop - s.start) for _, s in spare) <= self.budget:
             return False
-        node, shed = min(spare, key=lambda pair: (pair[0].used, -pair[1].stop))
-        node.segments = tuple(segment for segment in node.segments if segment is not shed)
+        node, freed = min(spare, key=lambda pair: (pair[0].last_request, -pair[1].stop))
+        node.segments = tuple(segment for segment in node.segments if segment is not freed)
         return True
 
-    def _worth(self) -> dict[Node, float]:
+    def _scores(self) -> dict[Node, float]:
         """Scores each checkpoint by the prefill tokens that it is expected to save, per byte that it holds.
 
-        A hit saves the tokens back to the checkpoint before. A hit comes if the conversation resumes here, or
-        is edited between here and the next checkpoint. So the score grows with the gaps on both sides:
-        crowded checkpoints go first, and those that remain are spread out. A leaf has no gap after it, and
-        counts the one before it twice. A conversation's end counts a whole interval, so that the stops just
-        before it go first.
+        A hit saves the tokens since the previous checkpoint. It happens if the conversation resumes here, or
+        is edited between here and the next checkpoint. So the score grows with the gaps on both sides, and
+        the survivors are spread out. A leaf, with no gap after it, uses the gap before it for both. The end
+        of a turn is credited with a whole interval, so that the checkpoints just before it are evicted first.
         """
-        serving = {self._root: self._root}  # for each node, the checkpoint at or before it
+        previous = {self._root: self._root}  # for each node, the checkpoint at or before it
         saved: dict[Node, int] = {}
-        reach = {self._root: 0}
-        for node in self._root.below():
-            before = serving[node] = serving[node.parent or node]
-            reach[before] += len(node.tokens)
+        gap_after = {self._root: 0}
+        for node in self._root.descendants():
+            before = previous[node] = previous[node.parent or node]
+            gap_after[before] += len(node.tokens)
             if node.checkpoint:
-                serving[node], saved[node], reach[node] = node, node.stop - before.stop, 0
-        worth = {}
+                previous[node], saved[node], gap_after[node] = node, node.stop - before.stop, 0
+        scores = {}
         for node, tokens in saved.items():
-            if not (checkpoint := node.checkpoint) or checkpoint.loans:
+            if not (checkpoint := node.checkpoint) or checkpoint.pins:
                 continue
-            odds = checkpoint.odds + EDIT_ODDS * min(1, (reach[node] or tokens) / node.length)
-            age: float = self.requests - node.used
-            if checkpoint.reused and checkpoint.odds >= policy.POSSIBLE and node.stop >= policy.COSTLY:
-                odds, age = odds * REUSED_GAIN, age * REUSED_AGEING
-            if checkpoint.odds == policy.LIKELY:
+            likelihood = checkpoint.likelihood + EDIT_LIKELIHOOD * min(
+                1, (gap_after[node] or tokens) / node.last_length
+            )
+            age: float = self.requests - node.last_request
+            if checkpoint.reused and checkpoint.likelihood >= policy.POSSIBLE and node.stop >= policy.COSTLY:
+                likelihood, age = likelihood * REUSED_GAIN, age * REUSED_AGEING
+            if checkpoint.likelihood == policy.LIKELY:
                 tokens = max(tokens, min(node.stop, policy.INTERVAL))
             freed = self._state_bytes if node.children else self._size(node)
-            worth[node] = tokens * odds / (1 + age) / freed
-            if checkpoint.states is None and checkpoint.odds == policy.LIKELY and len(saved) > FEW:
-                worth[node] = np.inf
-        return worth
+            scores[node] = tokens * likelihood / (1 + age) / freed
+            if checkpoint.states is None and checkpoint.likelihood == policy.LIKELY and len(saved) > FEW:
+                scores[node] = np.inf
+        return scores

@@ -2,7 +2,7 @@
 
     magic and version (8 bytes) | token count (4) | tokens (4 each) | checksum (8) | arrays | checksum (8)
 
-A file of states has one number in place of tokens: the sequence's rotary lag.
+A file of states has one number in place of tokens: the sequence's `mrope_offset`.
 
 A checksum covers the file's name and everything before it. The arrays' shapes come from the model, never
 from the file, so a file cannot make the reader allocate or pass on anything unexpected.

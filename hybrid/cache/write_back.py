@@ -1,8 +1,8 @@
 """Decides which checkpoints in memory are written to disk, and when.
 
-A state is as large as the keys and values of some 1,600 tokens, so most are never written. A conversation
-that is going on gets one only when the disk has fallen far behind it. Its last checkpoints are written once
-it rests, and the next turn cancels that.
+One checkpoint's states are as large as the KV of some 1,600 tokens, so most are never written. A checkpoint
+is first marked dirty, and written once its conversation has paused; the next turn cancels that. While a
+conversation is active, it is written only when the disk has fallen far behind it: a *catch-up* write.
 """
 
 import math
@@ -16,121 +16,119 @@ from hybrid.cache.radix_tree import RadixTree
 from hybrid.cache.request_state import RequestCacheState
 from hybrid.runtime.snapshot import Tokens
 
-REST_SECONDS = 20.0  # leaves 10 s for the writing, of the 30 after which a kill costs nothing
-REPLY_SECONDS = 0.2  # in which reading ahead finds out whether the next turn will hold a reply as it is
-ENDANGERED = 2  # the next checkpoints to be evicted, which are written without waiting for a rest
+PAUSE_SECONDS = 20.0  # a kill 30 s after a reply must lose nothing, which leaves 10 s for the writing
+REPLY_SECONDS = 0.2  # lets idle prefill find out whether the template rewrites a reply, before it is written
+NEXT_EVICTIONS = 2  # so many checkpoints that are next to be evicted are written without waiting for a pause
 
 
 @dataclass(frozen=True, eq=False)
-class Offer:
-    """A checkpoint for the disk."""
-
-    tokens: Tokens
+class PendingWrite:
+    tokens: Tokens  # up to the checkpoint
     likely: bool  # to be resumed from
     reused: bool
-    debt: WritePriority  # NONE if it is offered early
-    conversation: Tokens  # the latest prompt that passes through it
+    priority: WritePriority  # NONE for a catch-up write
+    conversation: Tokens  # the latest prompt that includes the checkpoint
+
+    @classmethod
+    def of(cls, node: Node, checkpoint: Checkpoint, priority: WritePriority) -> "PendingWrite":
+        latest = max([node, *node.descendants()], key=lambda each: (each.last_request, each.stop))
+        return cls(node.prefix(), checkpoint.likelihood > 0, checkpoint.reused, priority, latest.prefix())
 
 
 class WriteBackQueue:
-    """Keeps each checkpoint's debt to the disk. `take` and `next_time` are for the writer's thread."""
+    """Tracks the dirty checkpoints and their deadlines. The writer's thread calls `take` and `next_time`."""
 
     def __init__(self, tree: RadixTree) -> None:
         self._tree = tree
-        # A brief request's checkpoints are owed only until the next. Those that are evicted drop out.
-        self._provisional: WeakSet[Checkpoint] = WeakSet()
+        self._one_offs: WeakSet[Checkpoint] = WeakSet()  # a short question's, dirty until the next request
 
     def begin(self, prompt: Tokens) -> None:
-        """Notes a request. The checkpoints along it no longer end their conversation, nor does that rest."""
-        with self._tree.lock:
-            while self._provisional:
-                self.clear_dirty(self._provisional.pop())
-            self.rest()
-            for _, checkpoint in self._tree.checkpoints(prompt):
-                checkpoint.due = math.inf
-                if checkpoint.tip:
-                    checkpoint.debt = min(checkpoint.debt, WritePriority.OPTIONAL)
+        """Notes a new request: its own conversation is active again, and all others have paused.
 
-    def go_on(self, visit: RequestCacheState, resumed: Tokens) -> None:
-        """Notes that the request continues a conversation, which is worth writing however short it is."""
-        visit.lasting = visit.continuing = True
+        The prompt's checkpoints lose their deadline, and those that end earlier turns become optional.
+        """
+        with self._tree.lock:
+            while self._one_offs:
+                self.clear_dirty(self._one_offs.pop())
+            self.start_pause()
+            for _, checkpoint in self._tree.checkpoints(prompt):
+                checkpoint.write_at = math.inf
+                if checkpoint.ends_turn:
+                    checkpoint.priority = min(checkpoint.priority, WritePriority.OPTIONAL)
+
+    def continue_conversation(self, resumed: Tokens) -> None:
+        """Marks the checkpoints of a conversation's earlier turns as optional writes, however short it is."""
         with self._tree.lock:
             for _, checkpoint in self._tree.checkpoints(resumed):
-                if not checkpoint.offered:
-                    checkpoint.debt = WritePriority.OPTIONAL
+                if not checkpoint.flushed:
+                    checkpoint.priority = WritePriority.OPTIONAL
 
     def mark_dirty(
-        self, visit: RequestCacheState, checkpoint: Checkpoint, length: int, odds: float, in_prompt: bool
+        self, request: RequestCacheState, checkpoint: Checkpoint, at: int, likelihood: float, in_prompt: bool
     ) -> None:
-        """Notes a checkpoint that a request has taken or renewed, with these odds."""
-        if not (checkpoint.reused or visit.wants(length)):
+        """Schedules the write of a checkpoint that a request has taken or reused, if it is worth one."""
+        if not (checkpoint.reused or request.worth_writing(at)):
             return
-        # The stops near the end of a last message are for another question about the same text. In a
-        # conversation that goes on, that is an edit like any other.
-        firm = odds == policy.LIKELY or (odds > 0 and (checkpoint.reused or not visit.continuing))
         with self._tree.lock:
-            checkpoint.debt = max(checkpoint.debt, WritePriority.FIRM if firm else WritePriority.OPTIONAL)
-            if visit.brief and 0 < length - visit.brief < 2 * policy.COSTLY:
-                self._provisional.add(checkpoint)
-                return
-            if in_prompt or odds > 0:
-                checkpoint.early = time.monotonic() + (0 if in_prompt else REPLY_SECONDS)
-            # Neither a first prompt, often a conversation's longest, nor a shared prefix waits for a rest.
-            if in_prompt and not visit.continuing and (odds == policy.LIKELY or checkpoint.reused):
-                checkpoint.due = 0
+            first_turn = not request.continuing
+            if request.shared and 0 < at - request.shared < 2 * policy.COSTLY:
+                self._one_offs.add(checkpoint)
+            else:
+                if in_prompt or likelihood:
+                    checkpoint.catch_up_at = time.monotonic() + (0 if in_prompt else REPLY_SECONDS)
+                if in_prompt and first_turn and (likelihood == policy.LIKELY or checkpoint.reused):
+                    checkpoint.write_at = 0  # a long first prompt or a shared prefix is written at once
+            # A checkpoint near the end of the last message serves another question about the same text. That
+            # is common in a first turn. In a later turn it is an edit like any other.
+            required = likelihood == policy.LIKELY or (likelihood and (checkpoint.reused or first_turn))
+            priority = WritePriority.REQUIRED if required else WritePriority.OPTIONAL
+            checkpoint.priority = max(checkpoint.priority, priority)
 
     def clear_dirty(self, checkpoint: Checkpoint) -> None:
         with self._tree.lock:
-            checkpoint.debt, checkpoint.early = WritePriority.NONE, math.inf
+            checkpoint.priority, checkpoint.catch_up_at = WritePriority.NONE, math.inf
 
-    def rest(self) -> None:
-        """Starts the wait after which the last request's checkpoints are written."""
+    def start_pause(self) -> None:
+        """Gives every checkpoint a deadline of at most PAUSE_SECONDS from now."""
         with self._tree.lock:
             for _, checkpoint in self._tree.checkpoints():
-                checkpoint.due = min(checkpoint.due, time.monotonic() + REST_SECONDS)
+                checkpoint.write_at = min(checkpoint.write_at, time.monotonic() + PAUSE_SECONDS)
 
-    def hasten(self) -> None:
-        """Ends the wait of other conversations' checkpoints that are about to be evicted."""
+    def write_before_eviction(self) -> None:
+        """Makes other conversations' required writes due now, if memory is about to evict them."""
         with self._tree.lock:
-            for node in self._tree.ranked()[:ENDANGERED] if self._tree.crowded() else ():
-                if (
-                    node.checkpoint
-                    and node.checkpoint.debt == WritePriority.FIRM
-                    and node.used < self._tree.requests
-                ):
-                    node.checkpoint.due = 0
+            for node in self._tree.eviction_order()[:NEXT_EVICTIONS] if self._tree.full() else ():
+                checkpoint, paused = node.checkpoint, node.last_request < self._tree.requests
+                if paused and checkpoint and checkpoint.priority == WritePriority.REQUIRED:
+                    checkpoint.write_at = 0
 
     def next_time(self) -> float | None:
-        """Returns when the next offer is due, which may be never as yet; None if nothing is owed."""
+        """Returns the earliest deadline, which is infinite if none is set yet; None if nothing is dirty."""
         with self._tree.lock:
-            owed = [checkpoint for _, checkpoint in self._tree.checkpoints() if checkpoint.debt]
-            return min((min(checkpoint.early, checkpoint.due) for checkpoint in owed), default=None)
+            return min((min(c.catch_up_at, c.write_at) for _, c in self._dirty()), default=None)
 
-    def take(self, everything: bool) -> Offer | None:
-        """Returns the next offer that is due, or with `everything`, that is owed at all.
+    def take(self, everything: bool) -> PendingWrite | None:
+        """Returns the next write that is due. With `everything`, every dirty checkpoint is due.
 
-        Early offers come first, then firm debts, the most recently used and then the shortest first. Optional
-        ones follow by their worth, so that those which find room are spread over the history.
+        Catch-up writes come first. Required ones follow, the most recently used and then the shortest first.
+        Optional ones come in reverse order of eviction, so that the few written are spread over the history.
         """
         now = math.inf if everything else time.monotonic()
         with self._tree.lock:
-            owed = [pair for pair in self._tree.checkpoints() if pair[1].debt]
-            owed.sort(key=lambda pair: (-pair[0].used, pair[0].stop))
-            for node, checkpoint in () if everything else owed:
-                if checkpoint.early <= now:
-                    checkpoint.early = math.inf
-                    return offer(node, checkpoint, WritePriority.NONE)
-            if not (due := [pair for pair in owed if pair[1].due <= now]):
+            dirty = sorted(self._dirty(), key=lambda pair: (-pair[0].last_request, pair[0].stop))
+            for node, checkpoint in () if everything else dirty:
+                if checkpoint.catch_up_at <= now:
+                    checkpoint.catch_up_at = math.inf
+                    return PendingWrite.of(node, checkpoint, WritePriority.NONE)
+            if not (due := [pair for pair in dirty if pair[1].write_at <= now]):
                 return None
-            if not (firm := [pair for pair in due if pair[1].debt == WritePriority.FIRM]):
-                places = {node: place for place, node in enumerate(self._tree.ranked())}
-                due.sort(key=lambda pair: -places.get(pair[0], 0))
-            node, checkpoint = (firm or due)[0]
-            taken, checkpoint.offered = offer(node, checkpoint, checkpoint.debt), True
+            if not (required := [pair for pair in due if pair[1].priority == WritePriority.REQUIRED]):
+                order = {node: index for index, node in enumerate(self._tree.eviction_order())}
+                due.sort(key=lambda pair: -order.get(pair[0], 0))
+            node, checkpoint = (required or due)[0]
+            write, checkpoint.flushed = PendingWrite.of(node, checkpoint, checkpoint.priority), True
             self.clear_dirty(checkpoint)
-            return taken
+            return write
 
-
-def offer(node: Node, checkpoint: Checkpoint, debt: WritePriority) -> Offer:
-    latest = max([node, *node.below()], key=lambda each: (each.used, each.stop))
-    return Offer(node.prefix(), checkpoint.odds > 0, checkpoint.reused, debt, latest.prefix())
+    def _dirty(self) -> list[tuple[Node, Checkpoint]]:
+        return [pair for pair in self._tree.checkpoints() if pair[1].priority]

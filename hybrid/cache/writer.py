@@ -1,4 +1,4 @@
-"""Writes checkpoints to disk on a thread of its own, for which no request waits."""
+"""Writes checkpoints to disk on a background thread, so that no request waits for the disk."""
 
 import contextlib
 import threading
@@ -10,27 +10,27 @@ from hybrid.cache import policy
 from hybrid.cache.disk import Disk, rank_now
 from hybrid.cache.nodes import WritePriority
 from hybrid.cache.radix_tree import RadixTree
-from hybrid.cache.write_back import Offer, WriteBackQueue
+from hybrid.cache.write_back import PendingWrite, WriteBackQueue
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens
 
-Gather = Callable[[Tokens, int, int], list[Segment]]  # gives a prompt's rows from a start to a stop
+Gather = Callable[[Tokens, int, int], list[Segment]]  # returns a prompt's KV from a start to a stop
 
-# How far the disk may fall behind a conversation. A kill may cost 2,048 tokens, and the rest of those allows
-# for the ones that arrive during a write.
-STRIDE = 1792
+# The tokens by which the disk may fall behind an active conversation. A kill must lose at most 2,048, and
+# the difference allows for those that arrive during a write.
+MAX_BEHIND = 1792
 PREFILL_SECONDS = 30.0  # between the states that are written in the middle of a long prefill
-STATES_BYTES = 448 << 20  # a conversation with this much of states on disk gets no optional ones
-POLL_SECONDS = 0.2  # between looks at whether the program has ended
+STATES_BYTES = 448 << 20  # a conversation whose states on disk take this much gets no optional writes
+POLL_SECONDS = 0.2  # between checks of whether the main thread has ended
 
 
 class DiskWriter:
     def __init__(
-        self, tree: RadixTree, backlog: WriteBackQueue, disk: Disk, gather: Gather, state_bytes: int
+        self, tree: RadixTree, queue: WriteBackQueue, disk: Disk, gather: Gather, state_bytes: int
     ) -> None:
-        self._tree, self._backlog, self._disk, self._gather = tree, backlog, disk, gather
+        self._tree, self._queue, self._disk, self._gather = tree, queue, disk, gather
         self._most_states = STATES_BYTES // max(state_bytes, 1)
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None  # ends when nothing is owed
+        self._thread: threading.Thread | None = None  # ends when nothing is dirty
         self._flushing = False
         self._progress = time.monotonic()  # when the request began, or last had a state written
 
@@ -39,17 +39,17 @@ class DiskWriter:
         self._progress = time.monotonic()
 
     def wake(self) -> None:
-        """Makes the thread look at the backlog."""
+        """Tells the thread that the queue has changed, and starts it if need be."""
         with self._changed:
             if self._thread and self._thread.is_alive():
                 self._changed.notify_all()
-            elif self._backlog.next_time() is not None:
+            elif self._queue.next_time() is not None:
                 with contextlib.suppress(RuntimeError):  # no thread starts at exit; `flush` needs none
                     (thread := threading.Thread(target=self._run, name="hybrid-cache")).start()
                     self._thread = thread
 
     def flush(self) -> None:
-        """Writes everything that is owed, and returns when it is done."""
+        """Writes every dirty checkpoint, and returns when that is done."""
         with self._changed:
             self._flushing, thread = True, self._thread
             self._changed.notify_all()
@@ -58,37 +58,35 @@ class DiskWriter:
         self._run()
 
     def _run(self) -> None:
-        while offer := self._wait():
-            with self._disk.tolerant():
-                self._save(offer)
+        while write := self._wait():
+            with self._disk.ignoring_errors():
+                self._save(write)
 
-    def _wait(self) -> Offer | None:
-        """Blocks until an offer is due. Returns None when nothing is owed."""
+    def _wait(self) -> PendingWrite | None:
+        """Blocks until a write is due. Returns None when nothing is dirty."""
         with self._changed:
-            while (due := self._backlog.next_time()) is not None:
-                # A program that ends without closing its session waits for the writing, but for no rest.
-                if offer := self._backlog.take(self._flushing or not threading.main_thread().is_alive()):
-                    return offer
+            while (due := self._queue.next_time()) is not None:
+                # If the program ends without closing its session, everything is written at once.
+                if write := self._queue.take(self._flushing or not threading.main_thread().is_alive()):
+                    return write
                 self._changed.wait(min(POLL_SECONDS, due - time.monotonic()))
             self._thread = None
             return None
 
-    def _save(self, offer: Offer) -> None:
-        tokens, disk = offer.tokens, self._disk
-        if (
-            offer.debt == WritePriority.OPTIONAL
-            and len(disk.find(offer.conversation, 0)) >= self._most_states
-        ):
+    def _save(self, write: PendingWrite) -> None:
+        tokens, disk, optional = write.tokens, self._disk, write.priority == WritePriority.OPTIONAL
+        if optional and len(disk.find(write.conversation, 0)) >= self._most_states:
             return
-        with contextlib.ExitStack() as loans:
+        with contextlib.ExitStack() as pins:
 
             def states() -> Snapshot | None:
                 self._progress = time.monotonic()
-                return loans.enter_context(self._tree.lend(tokens))
+                return pins.enter_context(self._tree.pin(tokens))
 
-            whole = offer.debt or offer.likely or time.monotonic() > self._progress + PREFILL_SECONDS
-            rank, rows = rank_now(len(tokens), offer.likely, offer.reused), partial(self._gather, tokens)
-            saved = disk.save(
-                tokens, rank, rows, states if whole else None, policy.NEAR if offer.debt else STRIDE
+            with_states = (
+                write.priority or write.likely or time.monotonic() > self._progress + PREFILL_SECONDS
             )
+            rank, rows = rank_now(len(tokens), write.likely, write.reused), partial(self._gather, tokens)
+            gap = policy.NEAR if write.priority else MAX_BEHIND
+            saved = disk.save(tokens, rank, rows, states if with_states else None, gap)
         self._tree.mark_saved(tokens[:saved])

@@ -1,7 +1,6 @@
 import pytest
 
 from hybrid.modelfile.weights import load_weights
-from tests.support import models
 from tests.support.cache import Rig
 
 
@@ -13,9 +12,9 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def model_path(tmp_path_factory):
+def model_path(tiny_model):
     """A hybrid with a draft head and a vocabulary of bytes."""
-    return models.build(tmp_path_factory.mktemp("cached"), mtp=True, max_position_embeddings=16384).path
+    return tiny_model(mtp=True, max_position_embeddings=16384).path
 
 
 @pytest.fixture(scope="session")

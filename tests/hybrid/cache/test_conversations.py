@@ -100,17 +100,16 @@ def test_the_next_turn_reads_at_most_the_reply_and_after_a_pause_not_even_that(c
         assert extra <= (0 if idle else SLACK)
 
 
-def test_a_tool_result_follows_on_from_the_call(oracle):
-    cases = json.loads((oracle / "scripted.json").read_bytes())
-    with hybrid.load(oracle / "scripted.gguf", threads=1, cache_disk=0) as session:
+def test_a_tool_result_follows_on_from_the_call():
+    with hybrid.load("demo", threads=1, cache_disk=0) as session:
         client = Client(session)
-        client.options |= {"tools": cases["tools"], "max_tokens": 200}
-        chat = [*conversation(turns=2)[:-1], user("weather")]
+        client.options |= {"tools": TOOLS, "max_tokens": 200}
+        chat = [user("What is the weather in Paris?")]
         (choice,) = client.ask(chat).choices
         assert choice.tool_calls
         client.settle()
-        reply, extra = client.again([*chat, choice.message(), {"role": "tool", "content": "Sunny"}], 1)
-        assert extra <= 0 and reply.choices[0].text == "It is sunny."
+        reply, extra = client.again([*chat, choice.message(), {"role": "tool", "content": "sunny"}], 1)
+        assert extra <= 0 and reply.text == "The tool says:\nsunny"
 
 
 def test_an_agent_its_sub_agents_and_title_requests_take_turns(client):
@@ -169,7 +168,7 @@ def test_a_reply_that_the_template_rewrites_is_saved_only_as_rewritten(folder, m
     assert {at for at in saved if at > header} == {following}
 
 
-def test_with_the_cache_off_nothing_is_read_ahead():
+def test_with_the_cache_off_nothing_is_prefilled_in_idle_time():
     with hybrid.load("demo", threads=1, cache_ram=0, cache_disk=0) as session:
         session.chat("Hello")
         assert session._engine.scheduler.ahead is None

@@ -13,7 +13,6 @@ from hybrid import host
 from hybrid.cache import disk_clear, disk_info, identity, policy, records, write_back, writer
 from hybrid.modelfile.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
-from tests.support import models
 from tests.support.cache import eventually, text
 from tests.support.systems import WINDOWS, changes_open_files, is_private
 
@@ -22,7 +21,7 @@ PROMPT, BOUNDARIES = text(0, 305), [150, 200, 300]
 
 @pytest.fixture(autouse=True)
 def every_prompt_is_costly(monkeypatch):
-    """Lets short prompts stand for long ones. `test_wear.py` has the rule for short ones."""
+    """Lets short prompts stand for long ones. `test_disk_io.py` has the rule for short ones."""
     monkeypatch.setattr(policy, "COSTLY", 0)
 
 
@@ -61,7 +60,7 @@ def test_after_a_restart_every_message_starts_within_56_tokens_of_a_checkpoint(r
 
 
 def test_a_running_process_sees_what_another_writes_when_idle(rig, monkeypatch):
-    monkeypatch.setattr(write_back, "REST_SECONDS", 0.01)
+    monkeypatch.setattr(write_back, "PAUSE_SECONDS", 0.01)
     one, other = rig(), rig()
     other.ask(text(1, 20))
     one.ask(PROMPT, BOUNDARIES)
@@ -266,8 +265,8 @@ def test_a_damaged_digest_or_a_stray_file_is_harmless(rig, folder, monkeypatch):
     assert rig().ask(PROMPT) == 300
 
 
-def test_a_model_without_recurrent_state_is_cached_too(rig, tmp_path):
-    weights = load_weights(models.build(tmp_path, "llama").path)
+def test_a_model_without_recurrent_state_is_cached_too(rig, tiny_model):
+    weights = load_weights(tiny_model("llama").path)
     one = rig(weights)
     one.ask(PROMPT, BOUNDARIES)
     one.close()

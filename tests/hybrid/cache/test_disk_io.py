@@ -22,7 +22,7 @@ HEADER = [257, 10, 11]
 def scaled(monkeypatch):
     """Makes the lengths that the cache goes by about an eighth of what they are."""
     monkeypatch.setattr(policy, "COSTLY", 100)
-    monkeypatch.setattr(writer, "STRIDE", 224)
+    monkeypatch.setattr(writer, "MAX_BEHIND", 224)
 
 
 @pytest.fixture(scope="module")
@@ -93,20 +93,20 @@ def test_a_conversation_writes_a_state_for_each_stride_and_its_end_when_it_stops
     for turn in range(15):
         chat.append([256, *text(turn, 59)])
         ask(one, *chat, reply=text(99, 40))  # which no later turn holds as it was written
-        eventually(lambda: 60 * len(chat) - max(states_in(folder), default=0) <= writer.STRIDE)
-    assert len(states_in(folder)) <= 900 // writer.STRIDE
+        eventually(lambda: 60 * len(chat) - max(states_in(folder), default=0) <= writer.MAX_BEHIND)
+    assert len(states_in(folder)) <= 900 // writer.MAX_BEHIND
     one.close()
-    assert len(states_in(folder)) <= 900 // writer.STRIDE + 2
+    assert len(states_in(folder)) <= 900 // writer.MAX_BEHIND + 2
     assert ask(rig(), *chat) == 900
 
 
-def test_a_conversation_that_rests_is_written_and_one_that_goes_on_is_not(rig, folder, monkeypatch):
+def test_a_conversation_that_pauses_is_written_and_one_that_goes_on_is_not(rig, folder, monkeypatch):
     one, chat = rig(), [text(0, 70)]
     for turn in range(3):
         ask(one, *chat)
         chat.append([256, *text(turn, 39)])
     assert not states_in(folder)
-    monkeypatch.setattr(write_back, "REST_SECONDS", 0.01)
+    monkeypatch.setattr(write_back, "PAUSE_SECONDS", 0.01)
     ask(one, *chat)
     eventually(lambda: states_in(folder) == [70, 110, 150, 190])
 
@@ -146,10 +146,10 @@ def test_a_long_system_prompt_that_was_reused_outlives_one_off_requests(rig, lay
 
 def test_a_folder_full_of_reused_checkpoints_still_takes_a_new_one():
     full, now = Folder(100 * (PROTECTED + 1)), time.time_ns()
-    assert full.make_room(0, 0, now)
+    assert full.evict_to_fit(0, 0, now)
     for n in range(PROTECTED + 1):
         full.write(f"{n}.state", [bytes(100)], now + REUSED_NS - n * 10**9)
-    assert not full.make_room(200, 1, now) and full.make_room(100, 1, now)
+    assert not full.evict_to_fit(200, 1, now) and full.evict_to_fit(100, 1, now)
     assert set(full.names()) == {f"{n}.state" for n in range(PROTECTED)}
 
 
@@ -220,7 +220,7 @@ def test_the_cache_gives_its_memory_to_a_request_that_runs_out(rig, monkeypatch)
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_the_rotary_lag_survives_a_checkpoint(rig, restart):
+def test_the_mrope_offset_survives_a_checkpoint(rig, restart):
     one, prompt = rig(), text(0, 150)
     one.prefiller.resume(prompt)
     one.runner.sequence.mrope_offset = 17

@@ -18,7 +18,7 @@ STATE = 1 << 20
 LAYOUT = Layout(((STATE // 4,),), 1, (2, 1, 1), np.float32)
 
 
-def add(tree, tokens, odds=0.0, layout=LAYOUT):
+def add(tree, tokens, likelihood=0.0, layout=LAYOUT):
     """The keys and values are the tokens themselves, so that a mix-up shows."""
     tokens = np.array(tokens, np.int32)
 
@@ -30,7 +30,7 @@ def add(tree, tokens, odds=0.0, layout=LAYOUT):
             start, stop, (np.repeat(tokens[start:stop], 2).astype(np.float32).reshape(-1, 2, 1, 1),)
         )
 
-    checkpoint = tree.add(tokens, odds, states)
+    checkpoint = tree.add(tokens, likelihood, states)
     tree.keep(tokens, 0, len(tokens), rows)
     return checkpoint
 
@@ -65,9 +65,9 @@ def test_each_position_is_held_once_also_where_prompts_fork_inside_a_segment():
     assert sum(s.stop - s.start for s in {s for segments in held for s in segments}) == 1000
 
 
-def test_thinning_leaves_the_checkpoints_spread_over_the_history():
+def test_eviction_leaves_the_checkpoints_spread_over_the_history():
     tree, tokens = RadixTree(LAYOUT, 9 * STATE), text(0, 10_000)
-    tree.visit(np.array(tokens, np.int32))
+    tree.touch(np.array(tokens, np.int32))
     for at in range(100, 10_001, 100):
         add(tree, tokens[:at], policy.LIKELY if at == 10_000 else policy.UNLIKELY)
         assert tree.nbytes <= 9 * STATE
@@ -79,7 +79,7 @@ def test_thinning_leaves_the_checkpoints_spread_over_the_history():
 def test_a_long_conversation_outlasts_many_short_ones():
     tree, long = RadixTree(LAYOUT, 4 * STATE), text(0, 8000)
     for tokens in [long, *([256 + n, *text(n, 100)] for n in range(30))]:
-        tree.visit(np.array(tokens, np.int32))
+        tree.touch(np.array(tokens, np.int32))
         assert add(tree, tokens, policy.LIKELY)
     assert kept(tree, long) == [0, 8000]
 
@@ -88,7 +88,7 @@ def test_an_abandoned_conversation_gives_way_in_the_end():
     tree, old, new = RadixTree(LAYOUT, 2 * STATE), text(0, 2000), [256, *text(1, 499)]
     add(tree, old, policy.LIKELY)
     for _ in range(10):
-        tree.visit(np.array(new, np.int32))
+        tree.touch(np.array(new, np.int32))
         add(tree, new, policy.LIKELY)
     assert (kept(tree, old), kept(tree, new)) == ([0], [0, 500])
 
@@ -115,22 +115,22 @@ def test_a_failed_snapshot_leaves_no_trace():
     assert (tree.nbytes, tree.match(tokens)) == (before, (100, 100))
 
 
-def test_a_checkpoint_that_is_out_on_loan_counts_against_the_budget_and_makes_nobody_wait():
+def test_a_pinned_checkpoint_counts_against_the_budget_and_makes_nobody_wait():
     tree, old, new = RadixTree(LAYOUT, 3 * STATE // 2), text(0, 100), [256, *text(1, 999)]
     add(tree, old)
-    with tree.lend(np.array(old, np.int32)) as lent:
-        assert lent.tokens.tolist() == old
+    with tree.pin(np.array(old, np.int32)) as pinned:
+        assert pinned.tokens.tolist() == old
         assert not add(tree, new, policy.LIKELY)
     assert add(tree, new, policy.LIKELY)
     assert (kept(tree, old), kept(tree, new)) == ([0], [0, 1000])
-    with tree.lend(np.array(old, np.int32)) as lent:
-        assert lent is None
+    with tree.pin(np.array(old, np.int32)) as pinned:
+        assert pinned is None
 
 
-def test_a_loan_does_not_hold_up_checkpoints_that_have_room():
+def test_a_pin_does_not_hold_up_checkpoints_that_have_room():
     tree, tokens = RadixTree(LAYOUT, 9 * STATE), text(0, 200)
     add(tree, tokens[:100])
-    with tree.lend(np.array(tokens[:100], np.int32)):
+    with tree.pin(np.array(tokens[:100], np.int32)):
         assert add(tree, tokens)
 
 
@@ -172,14 +172,14 @@ def test_a_prefill_that_was_left_is_resumed_even_after_another_request(rig):
 
 
 @pytest.mark.parametrize("left", [0, 10])
-def test_a_message_that_follows_an_interrupted_read_ahead_can_be_edited(rig, left):
+def test_a_message_that_follows_an_interrupted_idle_prefill_can_be_edited(rig, left):
     one, history = rig(disk=0), text(0, 400)
     one.runner.advance(history[: 400 - left])
     assert one.ask(history + text(1, 100), [400, 495]) == 400 - left
     assert one.ask(history + text(2, 100), [400, 495]) >= 400 - left
 
 
-def test_a_history_that_has_been_read_ahead_is_not_read_ahead_again(rig):
+def test_a_history_is_prefilled_in_idle_time_only_once(rig):
     one, history = rig(disk=0), text(0, 200)
     one.ask(history, urgent=False)
     one.ask(text(1, 50))
@@ -220,22 +220,22 @@ def test_the_point_where_prompts_diverged_is_kept_for_the_third(rig, restart, mo
 
 
 def test_a_plain_request_takes_few_checkpoints():
-    assert list(policy.prompt_stops(0, 512, [505], 0)) == [452, 505]
-    assert list(policy.prompt_stops(0, 512, [], 0)) == [452]
-    assert len(policy.prompt_stops(0, 200_000, [], 0)) <= policy.MAX_INTERVALS + len(policy.TAILS)
+    assert list(policy.plan_prompt(0, 512, [505], 0)) == [452, 505]
+    assert list(policy.plan_prompt(0, 512, [], 0)) == [452]
+    assert len(policy.plan_prompt(0, 200_000, [], 0)) <= policy.MAX_INTERVALS + len(policy.TAILS)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_message_starts_near_a_stop_and_the_header_at_one(seed):
+def test_every_message_starts_near_a_checkpoint_and_the_header_at_one(seed):
     boundaries = np.cumsum(np.random.default_rng(seed).choice([3, 20, 40, 200, 3000], 12)).tolist()
     length = boundaries[-1] + 6
-    stops = [0, *policy.prompt_stops(0, length, boundaries, 0)]
+    stops = [0, *policy.plan_prompt(0, length, boundaries, 0)]
     assert stops == sorted(stops) and stops[-1] == boundaries[-1]
     assert all(any(0 <= at - stop <= policy.NEAR for stop in stops) for at in boundaries)
     assert max(np.diff(stops)) <= 1.5 * max(policy.INTERVAL, 2 * length / policy.MAX_INTERVALS)
 
 
-def test_chunks_shrink_on_a_slow_model_and_more_when_reading_ahead():
+def test_chunks_shrink_on_a_slow_model_and_more_in_idle_prefill():
     chunking = Chunking(1 << 20)
     for _ in range(20):
         chunking.record(95, 1.0)
