@@ -119,7 +119,9 @@ def open_image(
     else:
         data = bytes(source) if isinstance(source, bytes | bytearray | memoryview) else as_file(source, name)
     if not (kind := format_of(data)):
-        raise RequestError(f"{name} is not a PNG, JPEG, WebP, GIF or BMP file: it starts with {data[:12]!r}")
+        raise RequestError.at(
+            name, f"is not a PNG, JPEG, WebP, GIF or BMP file: it starts with {data[:12]!r}"
+        )
     with refusing_damage(name, kind):
         image = read_header(data, kind)
         width, height = check_size(image.size, name)
@@ -154,7 +156,7 @@ def read_file(path: str) -> bytes:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path:.200}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_BYTES:
-        raise RequestError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for an image")
+        raise RequestError.at(path, f"is over the limit of {MAX_BYTES >> 20} MiB for an image")
     return data
 
 
@@ -163,7 +165,9 @@ def as_file(image: Any, name: str) -> bytes:
     from PIL import Image, ImageOps
 
     if not isinstance(image, Image.Image):
-        raise RequestError(f"{name} is a {type(image).__name__}; it must be a path, bytes or a Pillow image")
+        raise RequestError.at(
+            name, f"is a {type(image).__name__}; it must be a path, bytes or a Pillow image"
+        )
     check_size(image.size, name)
     with refusing_damage(name, "Pillow"), io.BytesIO() as file:
         as_rgb(ImageOps.exif_transpose(image)).save(file, "BMP")
@@ -177,7 +181,7 @@ def refusing_damage(name: str, kind: str) -> Iterator[None]:
     except (HybridError, MemoryError):
         raise
     except Exception as error:  # Pillow's readers raise many kinds
-        raise RequestError(f"{name} is a damaged {kind.upper()} image: {error!s:.120}") from None
+        raise RequestError.at(name, f"is a damaged {kind.upper()} image: {error!s:.120}") from None
 
 
 def read_header(data: bytes, kind: str) -> "ImageFile":
@@ -190,10 +194,10 @@ def read_header(data: bytes, kind: str) -> "ImageFile":
 def check_size(size: tuple[int, int], name: str) -> tuple[int, int]:
     width, height = size
     if width * height > MAX_PIXELS:
-        raise RequestError(f"{name} has {width} x {height} pixels, over the limit of {MAX_PIXELS:,} in all")
+        raise RequestError.at(name, f"has {width} x {height} pixels, over the limit of {MAX_PIXELS:,} in all")
     if not 0 < max(size) <= MAX_RATIO * min(size):
-        raise RequestError(
-            f"{name} has {width} x {height} pixels; one side may be at most {MAX_RATIO} times the other"
+        raise RequestError.at(
+            name, f"has {width} x {height} pixels; one side may be at most {MAX_RATIO} times the other"
         )
     return size
 

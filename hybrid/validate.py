@@ -15,6 +15,7 @@ from hybrid.settings import (
     MAX_DRAFT,
     MAX_IMAGE_TOKENS,
     MAX_PARALLEL,
+    POOLINGS,
     TOOL_FORMATS,
     Settings,
 )
@@ -24,6 +25,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 100
 MAX_THREADS = 1024
+MAX_NESTING = 100  # levels of JSON
 
 CONSTRAINTS = ("json", "regex", "choice", "grammar")
 SETTING_CHOICES = {
@@ -33,6 +35,7 @@ SETTING_CHOICES = {
     "kv_type": KV_TYPES,
     "tool_format": ("auto", *TOOL_FORMATS),
     "draft_backend": (None, *BACKENDS),
+    "pooling": (None, *POOLINGS),
 }
 
 # The kind of number, the least and the most. Bounds on reals keep float32 logits finite.
@@ -124,42 +127,40 @@ def check_request(request: Request, vocab: int) -> None:
     for name, allowed in REQUEST_RANGES.items():
         value = getattr(request, name)
         if (value is not None or name == "n") and (wrong := fault(value, allowed)):
-            raise RequestError(f"{name} {wrong}", name)
+            raise RequestError.at(name, wrong)
     for name in ("thinking", "parallel_tool_calls", "ignore_eos", "prompt_logprobs"):
         if (value := getattr(request, name)) not in (None, True, False):
-            raise RequestError(f"{name} is {value!a:.40}; it must be true or false", name)
+            raise RequestError.at(name, f"is {value!a:.40}; it must be true or false")
     if request.tool_choice not in ("auto", "none", "required"):
-        raise RequestError(
-            f"tool_choice is {request.tool_choice!a:.40}; it must be auto, none or required", "tool_choice"
+        raise RequestError.at(
+            "tool_choice", f"is {request.tool_choice!a:.40}; it must be auto, none or required"
         )
     if not isinstance(request.tools, Sequence):
-        raise RequestError("tools must be a list", "tools")
+        raise RequestError.at("tools", "must be a list")
     if not isinstance(request.template_kwargs, Mapping):
-        raise RequestError("template_kwargs must map names to values", "template_kwargs")
+        raise RequestError.at("template_kwargs", "must map names to values")
     if request.constraint is not None and getattr(request.constraint, "kind", None) not in CONSTRAINTS:
-        raise RequestError(
-            f"constraint must be a Constraint of one kind: {', '.join(CONSTRAINTS)}", "constraint"
-        )
+        raise RequestError.at("constraint", f"must be a Constraint of one kind: {', '.join(CONSTRAINTS)}")
     if (effort := request.reasoning_effort) not in (None, *EFFORTS):
-        raise RequestError(
-            f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {effort!a:.40}", "reasoning_effort"
-        )
+        raise RequestError.at("reasoning_effort", f"must be one of {', '.join(EFFORTS)}, not {effort!a:.40}")
     for name in ("thinking_budget", "reasoning_effort", "tool_name"):
         if request.messages is None and getattr(request, name) is not None:
-            raise RequestError(f"{name} needs messages: a raw prompt's reply is not parsed", name)
+            raise RequestError.at(name, "needs messages: a raw prompt's reply is not parsed")
     check_stops(request.stop)
     check_sampling(request.sampling, vocab)
 
 
-def check_ids(ids: Iterable[object], vocab: int, name: str) -> None:
+def check_ids(ids: object, vocab: int, name: str) -> None:
+    if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
+        raise RequestError.at(name, "must be text or a list of token ids")
     for token in ids:
         if not (type(token) is int and 0 <= token < vocab) and fault(token, (Integral, 0, vocab - 1)):
-            raise RequestError(f"{name} holds {token!a:.40}, but the vocabulary is 0 to {vocab - 1}", name)
+            raise RequestError.at(name, f"holds {token!a:.40}, but the vocabulary is 0 to {vocab - 1}")
 
 
 def check_stops(stops: Sequence[str]) -> None:
     if isinstance(stops, str) or not isinstance(stops, Sequence):
-        raise RequestError("stop must be a list of strings", "stop")
+        raise RequestError.at("stop", "must be a list of strings")
     if len(stops) > MAX_STOPS:
         raise RequestError(f"there are {len(stops)} stop strings; the limit is {MAX_STOPS}", "stop")
     for stop in stops:
@@ -174,10 +175,10 @@ def check_stops(stops: Sequence[str]) -> None:
 def check_sampling(sampling: Sampling, vocab: int) -> None:
     for name, allowed in SAMPLING_RANGES.items():
         if (value := getattr(sampling, name)) is not None and (wrong := fault(value, allowed)):
-            raise RequestError(f"{name} {wrong}", name)
+            raise RequestError.at(name, wrong)
     if not isinstance(sampling.logit_bias, Mapping):
-        raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
-    check_ids(sampling.logit_bias, vocab, "logit_bias")
+        raise RequestError.at("logit_bias", "must map token ids to numbers")
+    check_ids(list(sampling.logit_bias), vocab, "logit_bias")
     for token, bias in sampling.logit_bias.items():
         if wrong := fault(bias, BIAS):
             raise RequestError(f"the logit_bias of token {token} {wrong}", "logit_bias")

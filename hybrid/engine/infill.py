@@ -10,7 +10,7 @@ from hybrid.text.infill import InfillRequest
 
 
 class InfillProcessor(OutputProcessor):
-    """Writes the choice of a `InfillRequest`. A line's indent is held back until it is known to be enough."""
+    """Produces an `InfillRequest`'s choice. A line's indent is held back until it is known to be enough."""
 
     request: InfillRequest
 
@@ -23,25 +23,25 @@ class InfillProcessor(OutputProcessor):
 
     def write(self, logits: Floats) -> int:
         token, seconds = super().write(logits), self.request.max_seconds
-        self._sift()
+        self._filter_events()
         late = self._has_line and seconds is not None and time.monotonic() - self._began > seconds
         if self.reason is None and (self._dedented or late):
             self.finish("length")
         return token
 
     def take(self) -> list[Event]:
-        self._sift()
+        self._filter_events()
         events, self._kept = self._kept, []
         return events
 
-    def _sift(self) -> None:
+    def _filter_events(self) -> None:
         for event in super().take():
             if not isinstance(event, Text):
                 self._kept.append(event)
-            elif text := "".join(map(self._admit, event.text)):
+            elif text := "".join(map(self._release, event.text)):
                 self._kept.append(Text(text))
 
-    def _admit(self, character: str) -> str:
+    def _release(self, character: str) -> str:
         """Returns the text that this character releases."""
         if self._dedented:
             return ""

@@ -1,4 +1,4 @@
-"""Writes one choice: each row of logits becomes a token, and the token becomes events."""
+"""Produces one choice: each row of logits becomes a token, and the token becomes events."""
 
 from typing import Literal
 
@@ -22,22 +22,26 @@ class OutputProcessor:
     """
 
     def __init__(self, prepared: Prepared, index: int, tokenizer: Tokenizer, tool_format: str) -> None:
-        self.request, self.tokenizer, self.room = prepared.request, tokenizer, prepared.max_tokens
+        self.request, self.tokenizer, self.tokens_left = prepared.request, tokenizer, prepared.max_tokens
         self.context = Context(prepared.prompt.tokens)
         self.sampler = Sampler(prepared.sampling, index, len(prepared.prompt.tokens))
-        self.matcher = prepared.grammar.matcher() if prepared.grammar else None
+        self.matcher = prepared.grammar.fresh() if prepared.grammar else None
         fits = self.matcher.fits if self.matcher else None
         self.parser = ReplyParser(
-            self.request, prepared.tools, tool_format, prepared.prompt.in_reasoning, fits
+            self.request, prepared.tools, tool_format, prepared.prompt.in_reasoning, fits, prepared.ends
         )
         self._may_be_prose = self.request.constraint is None and not prepared.tools.required
-        self.reason: FinishReason | None = None if self.room else "length"
+        self.reason: FinishReason | None = None if self.tokens_left else "length"
         self.reasoning_tokens = 0
         self._decoder, self._unfinished = tokenizer.decoder(), 0
         self._closing: list[int] = []  # tokens still to force, to close the reasoning
         self._events: list[Event] = []
         self._part: Literal["reasoning", "answer", "end"] = "answer"
         self._watch_budget()
+
+    @property
+    def room(self) -> int:
+        return self.tokens_left
 
     @property
     def _binding(self) -> Matcher | None:
@@ -52,7 +56,7 @@ class OutputProcessor:
         matcher = self._binding
         token = self._pick(logits, matcher)
         self.context.append(token)
-        self.room -= 1
+        self.tokens_left -= 1
 
         silent = token in self.tokenizer.end_tokens
         # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
@@ -78,7 +82,7 @@ class OutputProcessor:
 
         if self.parser.done or ended:
             self.finish("stop")
-        elif not self.room:
+        elif not self.tokens_left:
             self.finish("length")
         else:
             self._watch_budget()
@@ -91,10 +95,10 @@ class OutputProcessor:
 
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, releasing any text that was held back."""
-        if self.parser.stop is None and (text := self._decoder.flush()):
+        if not self.parser.stopped and (text := self._decoder.flush()):
             self._events += self.parser.feed(text)
         self._events += self.parser.finish(reason != "stop")
-        if self.parser.stop is not None or (self.parser.done and reason == "length"):
+        if self.parser.stopped or (self.parser.done and reason == "length"):
             reason = "stop"
         self.reason = "tool_calls" if reason == "stop" and self.parser.calls else reason
 

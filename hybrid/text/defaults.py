@@ -1,4 +1,4 @@
-"""Fills in sampling settings: the request's, else the file's, else those that Qwen advises."""
+"""Fills in sampling settings: the request's, else the file's, else those that Qwen recommends."""
 
 import logging
 import re
@@ -34,7 +34,7 @@ UNIMPLEMENTED = ("sequence", "mirostat", "xtc_probability")
 
 
 def file_sampling(metadata: Mapping[str, Any]) -> Sampling:
-    """Reads the sampling settings that the file advises. Unusable ones are left out, with a warning."""
+    """Reads the sampling settings that the file recommends. Unusable ones are left out, with a warning."""
     found: dict[str, Any] = {}
     for key, name in FILE_KEYS.items():
         if (value := metadata.get(PREFIX + key)) is None:
@@ -50,7 +50,7 @@ def file_sampling(metadata: Mapping[str, Any]) -> Sampling:
 
 
 @dataclass(frozen=True)
-class Advice:
+class RecommendedSampling:
     """A model's sampling defaults in one mode, thinking or not."""
 
     sampling: Sampling
@@ -65,17 +65,17 @@ class Advice:
 
 def read_recommended_sampling(
     metadata: Mapping[str, Any], file_name: str, has_modes: bool
-) -> dict[bool, Advice]:
+) -> dict[bool, RecommendedSampling]:
     """Returns the defaults with thinking on and off. `has_modes`: the template can switch between them."""
     file, version = file_sampling(metadata), qwen_version(metadata, file_name)
     is_qwen = str(metadata.get("general.architecture")).startswith("qwen")
     only = recipe_mode(file) if is_qwen and has_modes else None
-    advice = {}
+    by_mode = {}
     for thinking, base in ((True, THINKING), (False, PLAIN)):
         penalised = version == 5 or (version is not None and not thinking)
         sampling = overlay(base, file) if only in (None, thinking) else base
-        advice[thinking] = Advice(sampling, PRESENCE_PENALTY if penalised else 0.0)
-    return advice
+        by_mode[thinking] = RecommendedSampling(sampling, PRESENCE_PENALTY if penalised else 0.0)
+    return by_mode
 
 
 def recipe_mode(file: Sampling) -> bool | None:

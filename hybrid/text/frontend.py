@@ -2,19 +2,20 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from hybrid.errors import RequestError
+from hybrid.errors import ContextLengthError, RequestError
 from hybrid.modelfile.config import read_config
 from hybrid.modelfile.header import ModelFile
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
-from hybrid.text.attachments import VisionSupport, vision_support
 from hybrid.text.defaults import read_recommended_sampling
 from hybrid.text.embedding import EmbeddingInputs
-from hybrid.text.grammar import Grammar, GrammarCompiler
+from hybrid.text.grammar import GrammarCompiler, Matcher
+from hybrid.text.infill import infill_tokens
 from hybrid.text.preset import Preset
 from hybrid.text.prompt import Prompt, PromptBuilder
+from hybrid.text.prompt.attachments import VisionSupport, vision_support
+from hybrid.text.prompt.effort import apply_effort
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import Tools, resolve_tools
 from hybrid.validate import check_request
@@ -29,9 +30,10 @@ class Prepared:
     request: Request
     prompt: Prompt
     tools: Tools
-    max_tokens: int  # clamped to the room left in the context
+    max_tokens: int  # at most the positions that the prompt leaves free
     sampling: Sampling  # with its defaults filled in
-    grammar: Grammar | None
+    grammar: Matcher | None  # each choice follows a fresh copy
+    ends: tuple[str, ...] = ()  # texts that end the reply as stop strings do, but are not reported
 
 
 class FrontEnd:
@@ -57,56 +59,55 @@ class FrontEnd:
         )
         self.tokenizer = tokenizer.with_end_tokens(self.prompt_builder.end_tokens)
         self._embeddings = EmbeddingInputs(file, config, tokenizer, self.context_length)
-        self._advice = read_recommended_sampling(
+        self._recommended = read_recommended_sampling(
             file.metadata, file.paths[0].name, self.prompt_builder.has_thinking_switch
         )
+        self._infill_tokens = infill_tokens(file.metadata, tokenizer)
         self._grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompt_builder.tool_format)
-
-    @cached_property
-    def defaults(self) -> Sampling:
-        return self.defaults_under(Preset())
 
     def defaults_under(self, preset: Preset) -> Sampling:
         """Returns the sampling settings of a chat that sets none, and does not say whether to think."""
         greeting = preset.fill(Request(messages=[{"role": "user", "content": "Hello"}]))
         try:
-            return self._sampling(greeting, self.prompt_builder.build(greeting, self._trained_length))
+            return self._sampling(greeting, self.render(greeting, self._trained_length))
         except RequestError:  # a base model has no template
-            return self._advice[False].in_force(greeting.sampling, plain_chat=False)
+            return self._recommended[False].in_force(greeting.sampling, plain_chat=False)
 
     def prepare(self, request: Request) -> Prepared:
         """Checks, renders and tokenises a request, and compiles its grammar. Raises RequestError.
 
-        Only one fault of a request can show later: a grammar that llguidance gives up on in mid-answer.
+        A request that passes can still be refused in mid-answer, if llguidance gives up on its grammar.
         """
-        request = self._embeddings.resolve(without_neutral_values(request))
-        check_request(request, self.tokenizer.size)
-        request = self.prompt_builder.apply_effort(request)
-        tools = resolve_tools(request)
-        prompt = self.prompt_builder.build(request, self.context_length, tools)
-        room = self.context_length - len(prompt.tokens)
+        request, tools, prompt = self._build(self._embeddings.resolve(request), self.context_length)
+        free = self.context_length - len(prompt.tokens)
+        fills_gap = request.messages is None and self._infill_tokens.get("prefix") in prompt.tokens
         return Prepared(
             request,
             prompt,
             tools,
-            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            max_tokens=free if request.max_tokens is None else min(request.max_tokens, free),
             sampling=self._sampling(request, prompt),
             grammar=self._grammars.compile(request, tools),
+            ends=tuple(self.tokenizer.decode([end]) for end in self._infill_tokens.values() if fills_gap),
         )
 
     def render(self, request: Request, limit: int) -> Prompt:
-        """Builds the prompt of a request that will not run, and may have up to `limit` tokens."""
-        return self.prompt_builder.build(request, limit)
+        """Builds the prompt of a request that will not run, and so may have up to `limit` tokens."""
+        return self._build(request, limit)[2]
+
+    def _build(self, request: Request, limit: int) -> tuple[Request, Tools, Prompt]:
+        if isinstance(request.stop, list | tuple):  # clients say "none" with an empty string
+            request = replace(request, stop=[stop for stop in request.stop if stop != ""])
+        check_request(request, self.tokenizer.size)
+        request = apply_effort(request, self.prompt_builder.efforts)
+        tools = resolve_tools(request)
+        try:
+            return request, tools, self.prompt_builder.build(request, limit, tools)
+        except ContextLengthError as error:
+            error.path = "prompt" if request.messages is None else "messages"
+            raise
 
     def _sampling(self, request: Request, prompt: Prompt) -> Sampling:
         plain_chat = request.messages is not None and not request.tools and request.constraint is None
-        advice = self._advice[prompt.in_reasoning or prompt.opens_reasoning]
-        return advice.in_force(request.sampling, plain_chat)
-
-
-def without_neutral_values(request: Request) -> Request:
-    """Drops the empty stop strings and the empty list of biases with which clients say "none"."""
-    if isinstance(request.stop, list | tuple) and "" in request.stop:
-        request = replace(request, stop=[stop for stop in request.stop if stop != ""])
-    biases: object = request.sampling.logit_bias
-    return replace(request, sampling=replace(request.sampling, logit_bias={})) if biases == [] else request
+        recommended = self._recommended[prompt.in_reasoning or prompt.opens_reasoning]
+        return recommended.in_force(request.sampling, plain_chat)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.request import Request
-from hybrid.text.tokenizer import Tokenizer, check_length, check_text, checked_id
+from hybrid.text.tokenizer import Tokenizer, check_length, check_text
 
 # Each role's keys under `tokenizer.ggml`, then its token texts in files that have no such key.
 ROLES = {
@@ -27,6 +27,16 @@ class InfillRequest(Request):
     max_seconds: float | None = None  # it ends after this long, once its first line is whole
 
 
+def infill_tokens(metadata: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, int]:
+    """Returns the id of each role's token, for the roles that the model has."""
+    ids, whole = {}, tokenizer.markup | tokenizer.control
+    for role, (keys, texts) in ROLES.items():
+        found = [*(metadata.get(f"tokenizer.ggml.{key}_token_id") for key in keys), *map(whole.get, texts)]
+        if tokens := [token for token in found if isinstance(token, int) and 0 <= token < tokenizer.size]:
+            ids[role] = tokens[0]
+    return ids
+
+
 class Infill:
     """Lays out the text around a gap as the model was trained to see it. `field` is blamed for errors."""
 
@@ -34,21 +44,12 @@ class Infill:
         self, metadata: Mapping[str, Any], tokenizer: Tokenizer, context_length: int, field: str
     ) -> None:
         self._tokenizer, self._context_length, self._field = tokenizer, context_length, field
-        self._ids: dict[str, int] = {}
-        whole = tokenizer.markup | tokenizer.control
-        for role, (keys, texts) in ROLES.items():
-            names = [f"{key}_token_id" for key in keys]
-            found = [
-                checked_id(metadata.get(f"tokenizer.ggml.{name}"), name, tokenizer.size) for name in names
-            ]
-            if tokens := [token for token in (*found, *map(whole.get, texts)) if token is not None]:
-                self._ids[role] = tokens[0]
+        self._ids = infill_tokens(metadata, tokenizer)
         if not {"prefix", "suffix", "middle"} <= self._ids.keys():
-            raise RequestError(
-                f"{field} needs fill-in-the-middle tokens, such as <|fim_prefix|>, which this model lacks",
-                field,
+            raise RequestError.at(
+                field, "needs fill-in-the-middle tokens, such as <|fim_prefix|>, which this model lacks"
             )
-        self.stops = [tokenizer.decode([token]) for token in self._ids.values()]  # any of them ends the gap
+        self.stops = ()
 
     def apply(
         self, request: Request, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()
@@ -64,4 +65,4 @@ class Infill:
             check_text(text, self._field)
             tokens += [self._ids[role]] if role in self._ids else tokenizer.encode("\n\n")
             tokens += tokenizer.encode(text, special=False)
-        return replace(request, prompt=tokens, stop=[*request.stop, *self.stops])
+        return replace(request, prompt=tokens)

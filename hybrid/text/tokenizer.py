@@ -193,13 +193,13 @@ class Decoder:
         return self._utf8.decode(b"", final=True)
 
 
-def check_text(text: str, param: str | None = None) -> None:
+def check_text(text: str, path: str | None = None) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(
             f"the text holds a lone surrogate (U+{ord(text[error.start]):04X}), which is not valid Unicode",
-            param,
+            path,
         ) from None
 
 

@@ -1,12 +1,16 @@
 """Checks a request's tools once, and works out which of them the reply may or must call."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hybrid.errors import RequestError
 from hybrid.request import Json, Request
-from hybrid.text.schema import enforceable, own_properties, resolve
+from hybrid.text.schema import own_properties, resolve
+from hybrid.text.schema.reduce import enforceable
+
+log = logging.getLogger(__name__)
 
 TOOL_NAME = re.compile(r"(?!\s)[^\0-\x1f<>\"'=\\\ud800-\udfff]{1,128}(?<!\s)")
 
@@ -18,7 +22,6 @@ class Tools:
     shown: tuple[Json, ...] = ()  # what the template gets: every function tool, in OpenAI's shape
     callable: Mapping[str, Json] = field(default_factory=dict)  # the functions that the reply may call
     required: bool = False  # the reply must be a call
-    skipped_types: tuple[str, ...] = ()  # of the tools that are not functions, which only a vendor can run
     enforced: Mapping[str, Json] = field(default_factory=dict)  # the schemas to which calls are held
     constrained: bool = False  # a grammar holds the reply to the callable tools
 
@@ -31,16 +34,15 @@ def resolve_tools(request: Request) -> Tools:
     shown, skipped = [], set()
     for index, tool in enumerate(request.tools):
         if not isinstance(tool, Mapping):
-            raise RequestError(f"tools[{index}] must be an object", "tools")
+            raise RequestError.at(f"tools[{index}]", "must be an object")
         if (kind := tool.get("type", "function")) != "function":
             skipped.add(str(kind))
             continue
         function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
         name = function.get("name") if isinstance(function, Mapping) else None
         if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
-            raise RequestError(
-                f"tools[{index}] needs a name of up to 128 characters, with no quote, = or angle bracket",
-                "tools",
+            raise RequestError.at(
+                f"tools[{index}]", "needs a name of up to 128 characters, with no quote, = or angle bracket"
             )
         if not isinstance(function.get("parameters") or {}, Mapping):
             raise RequestError(f"the parameters of the tool {name!r} must be a JSON schema object", "tools")
@@ -49,6 +51,8 @@ def resolve_tools(request: Request) -> Tools:
         functions[name] = function
         shown.append(tool if "function" in tool else {"type": "function", "function": function})
 
+    if skipped:  # only their vendor can run them
+        log.warning("only function tools can be called; left out the types %.200a", sorted(skipped))
     declared = len(functions)
     if (allowed := request.allowed_tools) is not None:
         if not isinstance(allowed, list | tuple):
@@ -71,14 +75,7 @@ def resolve_tools(request: Request) -> Tools:
         for name, function in functions.items()
         if required or request.constraint or function.get("strict")
     }
-    return Tools(
-        shown=tuple(shown),
-        callable=functions,
-        required=required,
-        skipped_types=tuple(sorted(skipped)),
-        enforced=enforced,
-        constrained=bool(enforced) or 0 < len(functions) < declared,
-    )
+    return Tools(tuple(shown), functions, required, enforced, bool(enforced) or 0 < len(functions) < declared)
 
 
 def arguments_schema(name: str, function: Json) -> Json:

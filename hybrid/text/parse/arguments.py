@@ -7,8 +7,8 @@ import json
 import re
 
 from hybrid.text.parse import loose_json
+from hybrid.text.parse.buffer import CUT_OFF, LAST, SPACE, THE_END, CutOff, Reading, Sink, Tag, TextBuffer
 from hybrid.text.parse.loose_json import quoted
-from hybrid.text.parse.stream import CUT_OFF, LAST, SPACE, THE_END, CutOff, Reading, Sink, Stream, Tag
 from hybrid.text.parse.values import Signature
 
 HEX = re.compile("[0-9a-fA-F]")
@@ -31,30 +31,30 @@ TAIL = re.compile(
 )
 
 
-def read_arguments(stream: Stream, signature: Signature, write: Sink) -> Reading[None]:
+def read_arguments(buffer: TextBuffer, signature: Signature, write: Sink) -> Reading[None]:
     """Consumes an object from after its opening brace, and writes it as valid JSON."""
     write("{")
     seen: list[str] = []
     opened, raw, sent = "", "", ""  # the key tag of a string that is partly written, and that part
-    while (tag := (yield from stream.peek(STRING_MEMBER, WORD_MEMBER))) and (key := tag[1]) not in seen:
+    while (tag := (yield from buffer.peek(STRING_MEMBER, WORD_MEMBER))) and (key := tag[1]) not in seen:
         parameter = signature.parameter(key)
         if tag.re is STRING_MEMBER.whole and "string" not in parameter.types:
             break
         write(f"{', ' * bool(seen)}{quoted(key)}: ")
         seen.append(key)
-        stream.consume(tag.end())
+        buffer.consume(tag.end())
         if tag.re is WORD_MEMBER.whole:
             write(parameter.typed(loose_json.read(tag[2]) or quoted(tag[2])))
             continue
-        raw, sent = yield from stream_string(stream, write)
-        if not (yield from stream.peek(STRING_END)):
+        raw, sent = yield from stream_string(buffer, write)
+        if not (yield from buffer.peek(STRING_END)):
             opened = tag[0]
             break
-        stream.consume(stream.text.index(",") + 1)
+        buffer.consume(buffer.text.index(",") + 1)
         write('"')
         raw = ""
 
-    values, unread = yield from read_members(stream, opened + raw)
+    values, unread = yield from read_members(buffer, opened + raw)
     if values is None:
         values = unreadable(unread, signature)
     else:
@@ -71,7 +71,7 @@ def read_arguments(stream: Stream, signature: Signature, write: Sink) -> Reading
     write("}")
 
 
-def stream_string(stream: Stream, write: Sink) -> Reading[tuple[str, str]]:
+def stream_string(buffer: TextBuffer, write: Sink) -> Reading[tuple[str, str]]:
     """Writes a string up to its first bare quote or unknown escape. Returns that part, raw and decoded."""
     parts: list[tuple[str, str]] = []
 
@@ -81,13 +81,13 @@ def stream_string(stream: Stream, write: Sink) -> Reading[tuple[str, str]]:
 
     write('"')
     while True:
-        yield from stream.until((SPECIAL,), lambda text: send(text, text))
-        if not (escape := (yield from stream.take(*ESCAPES))):
+        yield from buffer.until((SPECIAL,), lambda text: send(text, text))
+        if not (escape := (yield from buffer.take(*ESCAPES))):
             return "".join(raw for raw, _ in parts), "".join(text for _, text in parts)
         send(escape[0], loose_json.string(f'"{escape[0]}"'))
 
 
-def read_members(stream: Stream, begun: str = "") -> Reading[tuple[dict[str, str] | None, str]]:
+def read_members(buffer: TextBuffer, begun: str = "") -> Reading[tuple[dict[str, str] | None, str]]:
     """Consumes the rest of an object, up to the first closing tag before which it can be read.
 
     Returns its values as JSON, or else None and its text. `begun` is the part that was consumed already.
@@ -95,22 +95,22 @@ def read_members(stream: Stream, begun: str = "") -> Reading[tuple[dict[str, str
     at, depth, first = 0, begun.count("<tool_call>") - begun.count("</tool_call>"), None
     attempts = loose_json.Attempts()
     while True:
-        at, tag = yield from stream.find(ENDS, at=at)
-        text, cut_off = begun + stream.text[:at], stream.text[at] == CUT_OFF
+        at, tag = yield from buffer.find(ENDS, at=at)
+        text, cut_off = begun + buffer.text[:at], buffer.text[at] == CUT_OFF
         if (attempts.allow(text) or tag is THE_END) and (found := loose_json.members(text)):
             values, rest = found
             tail = TAIL.match(rest)
             assert tail
             prose = rest[tail.end() :]
             if not (cut_off and "}" not in rest) and not re.search(r'["}\]]|\A,', prose):
-                stream.consume(at - len(prose))
+                buffer.consume(at - len(prose))
                 return values, ""
         if first is None and depth <= 0 and tag in ENDS[:2]:
             first = at
         if tag is THE_END or (attempts.spent and first is not None):
             if first is None and cut_off:
                 raise CutOff
-            return None, begun + stream.consume(at if first is None else first)
+            return None, begun + buffer.consume(at if first is None else first)
         depth += (tag is CALL_START) - (tag is ENDS[0])
         at += 1
 

@@ -7,7 +7,7 @@ ending closes the call, and the value runs to that or to the first parameter tha
 import re
 from collections.abc import Container
 
-from hybrid.text.parse.stream import CUT_OFF, LAST
+from hybrid.text.parse.buffer import CUT_OFF, LAST
 from hybrid.text.parse.values import Signature
 
 Mark = re.Match[str]

@@ -11,7 +11,7 @@ from collections.abc import Container
 
 from hybrid.text.parse import loose_json
 from hybrid.text.parse.arguments import read_arguments
-from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, Reading, Sink, Stream, Tag
+from hybrid.text.parse.buffer import CUT_OFF, ENDED, LAST, SPACE, THE_END, Reading, Sink, Tag, TextBuffer
 from hybrid.text.parse.values import Signature
 
 OPENING, CLOSING = '<tool_call>\n{"name": "', "\n</tool_call>"
@@ -26,34 +26,34 @@ NAME_FIRST = [Tag(*NAMED, ",", SPACE, QUOTE, key, QUOTE, SPACE, ":", SPACE, "{")
 CALL_END = Tag("</tool_call>")
 
 
-def announce(stream: Stream, declared: Container[str]) -> Reading[str | None]:
+def announce(buffer: TextBuffer, declared: Container[str]) -> Reading[str | None]:
     """Returns the name of the function that is called here, if one is. Consumes nothing."""
-    if named := (yield from stream.peek(*NAME_FIRST)):
+    if named := (yield from buffer.peek(*NAME_FIRST)):
         return named[1]
-    call = yield from whole_call(stream)
+    call = yield from whole_call(buffer)
     return call[0] if call else None
 
 
-def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) -> Reading[None]:
+def read_call(buffer: TextBuffer, signature: Signature, write: Sink, exact: bool) -> Reading[None]:
     """Consumes the announced call, writing its arguments as a JSON object."""
-    if (yield from stream.take(*NAME_FIRST)):
-        yield from read_arguments(stream, signature, write)
-    elif call := (yield from whole_call(stream)):
-        stream.consume(call[2])
-        Stream(lambda inner: read_arguments(inner, signature, write)).push(call[1][1:] + ENDED)
-    yield from stream.take(CALL_END)
+    if (yield from buffer.take(*NAME_FIRST)):
+        yield from read_arguments(buffer, signature, write)
+    elif call := (yield from whole_call(buffer)):
+        buffer.consume(call[2])
+        TextBuffer(lambda inner: read_arguments(inner, signature, write)).push(call[1][1:] + ENDED)
+    yield from buffer.take(CALL_END)
 
 
-def whole_call(stream: Stream) -> Reading[tuple[str, str, int] | None]:
+def whole_call(buffer: TextBuffer) -> Reading[tuple[str, str, int] | None]:
     """Returns the name, arguments and length of a call that cannot stream, such as one whose name is last."""
-    if not (start := (yield from stream.peek(OBJECT))):
+    if not (start := (yield from buffer.peek(OBJECT))):
         return None
     at, tag, found, attempts = start.end() - 1, None, None, loose_json.Attempts()
     while not (found or tag is THE_END or attempts.spent):
-        at, tag = yield from stream.find((CALL_END,), at=at + 1)
-        text = stream.text[start.end() : at]
+        at, tag = yield from buffer.find((CALL_END,), at=at + 1)
+        text = buffer.text[start.end() : at]
         found = loose_json.members(text) if attempts.allow(text) else None
-    if not found or found[1].strip("} \r\n") or stream.text[at] == CUT_OFF:
+    if not found or found[1].strip("} \r\n") or buffer.text[at] == CUT_OFF:
         return None
     call = found[0]
     given = [call[key] for key in ARGUMENT_KEYS if call.get(key, "null") not in ("null", '""')] or ["{}"]

@@ -2,7 +2,7 @@
 
 import re
 
-from hybrid.text.parse.stream import LAST, Tag
+from hybrid.text.parse.buffer import LAST, Tag
 
 ITEM = r"(?:[-+*]|\d{1,9}[.)]) "
 FENCE = re.compile(rf"(?:[ \t>]|{ITEM})*+(`{{3,}}(?!.*`)|~{{3,}})(.*)")

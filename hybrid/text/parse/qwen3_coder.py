@@ -16,8 +16,8 @@ from collections.abc import Container
 
 from hybrid.text.parse.arguments import read_arguments
 from hybrid.text.parse.boundaries import call_end, name_in, value_end
+from hybrid.text.parse.buffer import AT_LAST, CUT_OFF, LAST, SPACE, THE_END, Reading, Sink, Tag, TextBuffer
 from hybrid.text.parse.loose_json import CONSTANTS, NUMBER, quoted
-from hybrid.text.parse.stream import AT_LAST, CUT_OFF, LAST, SPACE, THE_END, Reading, Sink, Stream, Tag
 from hybrid.text.parse.values import Parameter, Signature
 
 OPENING, CLOSING = "<tool_call>\n<function=", "</function>\n</tool_call>"
@@ -53,103 +53,103 @@ VALUE_END = (*NEWLINE, "</parameter>", SPACE)
 NEXT_PARAMETER = Tag(*VALUE_END, "<parameter=", NAME[1], ">")
 NEXT_CALL = Tag(*VALUE_END, "</function>", SPACE, "</tool_call>", SPACE, "<tool_call>")
 
-# What ends a string under a grammar. These tags must agree with `TEXT_RULES` in hybrid/text/bare.py.
+# What ends a string under a grammar. These tags must agree with `TEXT_RULES` in schema/xml_tool_grammar.py.
 EXACT_END, INLINE_END = Tag("\n</parameter>\n"), Tag("</parameter>\n")
 INNER_TAG, FUNCTION_END = Tag("<parameter", re.compile("[ >]")), Tag("</function>")
 QUOTED_HEAD = ("<function=", NAME[1], ">", re.compile(r"[ \t\r\n>#]{0,32}"))
 QUOTED_CALLS = (Tag(*QUOTED_HEAD, "<parameter="), Tag(*QUOTED_HEAD, "</function>"))
 
 
-def announce(stream: Stream, declared: Container[str]) -> Reading[str | None]:
+def announce(buffer: TextBuffer, declared: Container[str]) -> Reading[str | None]:
     """Returns the name of the function that is called here, if one is. Consumes nothing."""
-    head = yield from stream.peek(WRAPPED_FUNCTION, FUNCTION)
-    if not head or not (yield from stream.peek(PARAMETER, *CLOSERS, JSON_BODY, *NO_MORE, at=head.end())):
+    head = yield from buffer.peek(WRAPPED_FUNCTION, FUNCTION)
+    if not head or not (yield from buffer.peek(PARAMETER, *CLOSERS, JSON_BODY, *NO_MORE, at=head.end())):
         return None
     name, wrapped = name_in(head[1]), head.re is WRAPPED_FUNCTION.whole
-    if (yield from stream.peek(*NO_MORE, at=head.end())) and not (wrapped and name in declared):
+    if (yield from buffer.peek(*NO_MORE, at=head.end())) and not (wrapped and name in declared):
         return None
     return name if name in declared or (wrapped and re.fullmatch(r"[\w.:-]+", name)) else None
 
 
-def read_call(stream: Stream, signature: Signature, write: Sink, exact: bool) -> Reading[None]:
+def read_call(buffer: TextBuffer, signature: Signature, write: Sink, exact: bool) -> Reading[None]:
     """Consumes the announced call, writing its arguments as a JSON object. `exact`: a grammar wrote it."""
-    yield from stream.take(WRAPPED_FUNCTION, FUNCTION)
-    if (yield from stream.take(JSON_BODY)):
-        yield from read_arguments(stream, signature, write)
-        yield from stream.take(*CLOSERS, *NO_MORE)
+    yield from buffer.take(WRAPPED_FUNCTION, FUNCTION)
+    if (yield from buffer.take(JSON_BODY)):
+        yield from read_arguments(buffer, signature, write)
+        yield from buffer.take(*CLOSERS, *NO_MORE)
         return
     seen: set[str] = set()
     write("{")
-    while tag := (yield from stream.take(PARAMETER)):
+    while tag := (yield from buffer.take(PARAMETER)):
         name = tag[1] if tag[1] in signature.properties else name_in(tag[1])
         write(f"{', ' * bool(seen)}{quoted(name)}: ")
         seen.add(name)
-        frame = (yield from stream.take(FRAME, CRLF)) if tag[0].endswith(">") else None
+        frame = (yield from buffer.take(FRAME, CRLF)) if tag[0].endswith(">") else None
         if (notation := signature.notations.get(name)) == "json":
-            yield from read_json(stream, write)
+            yield from read_json(buffer, write)
             continue
         value = Value(signature.parameter(name), write)
         if exact:
-            yield from read_exact_value(stream, value.feed, notation != "plain")
+            yield from read_exact_value(buffer, value.feed, notation != "plain")
         else:
-            yield from read_value(stream, signature, seen, value, frame[0] if frame else "\n")
+            yield from read_value(buffer, signature, seen, value, frame[0] if frame else "\n")
         value.close()
-    if not (yield from stream.take(*CLOSERS)):
-        yield from stream.take(*NO_MORE)
-        stream.check()
-    elif (yield from stream.peek(NO_MORE[1])):
-        yield from stream.take(NO_MORE[1])
+    if not (yield from buffer.take(*CLOSERS)):
+        yield from buffer.take(*NO_MORE)
+        buffer.check()
+    elif (yield from buffer.peek(NO_MORE[1])):
+        yield from buffer.take(NO_MORE[1])
     write("}")
 
 
 def read_value(
-    stream: Stream, signature: Signature, seen: Container[str], value: "Value", frame: str
+    buffer: TextBuffer, signature: Signature, seen: Container[str], value: "Value", frame: str
 ) -> Reading[None]:
     """Consumes a value and its closing tag. `frame` is the line break that the markup puts around values."""
-    if (yield from stream.until(DOUBTFUL, value.feed)) is THE_END:
-        stream.check()
+    if (yield from buffer.until(DOUBTFUL, value.feed)) is THE_END:
+        buffer.check()
         return
     # A value that is not a file's text may be closed early, so that a long one after it can stream.
-    early = not (value.is_text and value.has_lines) and (yield from stream.peek(NEXT_PARAMETER, NEXT_CALL))
+    early = not (value.is_text and value.has_lines) and (yield from buffer.peek(NEXT_PARAMETER, NEXT_CALL))
     if early and not value.is_text:
         end = early[0].index("<")
         resume = end + len("</parameter>")
-    elif early and (yield from stream.wait_for(SHORT)):
-        text = stream.text[:SHORT] + CUT_OFF
+    elif early and (yield from buffer.wait_for(SHORT)):
+        text = buffer.text[:SHORT] + CUT_OFF
         end, resume = value_end(text, *call_end(text), signature, seen, value.is_text)
     else:
-        end = resume = len(stream.text)
+        end = resume = len(buffer.text)
     if not early or end > len("\r\n"):
-        yield from stream.wait_for()
-        ending, cuts = call_end(stream.text, stream.consumed > stream.settled)
+        yield from buffer.wait_for()
+        ending, cuts = call_end(buffer.text, buffer.consumed > buffer.settled)
         if ending:
-            stream.settled = min(stream.settled, stream.consumed + ending.end())
-        end, resume = value_end(stream.text, ending, cuts, signature, seen, value.is_text)
-    text = stream.consume(resume)[:end]
+            buffer.settled = min(buffer.settled, buffer.consumed + ending.end())
+        end, resume = value_end(buffer.text, ending, cuts, signature, seen, value.is_text)
+    text = buffer.consume(resume)[:end]
     value.feed(text.removesuffix(frame if text.endswith(frame) else "\n"))
-    stream.check()
+    buffer.check()
 
 
-def read_exact_value(stream: Stream, sink: Sink, may_quote: bool) -> Reading[None]:
+def read_exact_value(buffer: TextBuffer, sink: Sink, may_quote: bool) -> Reading[None]:
     """Consumes text that was written under a grammar, and its closing tag."""
     ends: tuple[Tag, ...] = (EXACT_END, INLINE_END)
     inner = (*QUOTED_CALLS, INNER_TAG) if may_quote else ()
-    while (tag := (yield from stream.until((*ends, *inner), sink))) in inner:
+    while (tag := (yield from buffer.until((*ends, *inner), sink))) in inner:
         ends = (EXACT_END,)
-        sink(stream.consume(1))
+        sink(buffer.consume(1))
         if tag in QUOTED_CALLS:
-            yield from stream.until((FUNCTION_END,), sink)
-    stream.check()
-    yield from stream.take(*ends)
+            yield from buffer.until((FUNCTION_END,), sink)
+    buffer.check()
+    yield from buffer.take(*ends)
 
 
-def read_json(stream: Stream, write: Sink) -> Reading[None]:
+def read_json(buffer: TextBuffer, write: Sink) -> Reading[None]:
     """Consumes a value that a grammar holds to JSON or to one of Python's constants, and its closing tag."""
-    if constant := (yield from stream.take(*PYTHON_CONSTANTS)):
+    if constant := (yield from buffer.take(*PYTHON_CONSTANTS)):
         write(CONSTANTS[constant[0]])
-    yield from stream.until((EXACT_END, DOUBTFUL[-1]), write)
-    yield from stream.take(EXACT_END, *NO_MORE)
-    stream.check()
+    yield from buffer.until((EXACT_END, DOUBTFUL[-1]), write)
+    yield from buffer.take(EXACT_END, *NO_MORE)
+    buffer.check()
 
 
 class Value:

@@ -1,19 +1,19 @@
 """Parses a reply into its sections: reasoning, then answer text and tool calls."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.request import Request
 from hybrid.text.parse import hermes, qwen3_coder
+from hybrid.text.parse.buffer import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Tag, TextBuffer
 from hybrid.text.parse.quoting import MarkdownTracker
 from hybrid.text.parse.stops import Stops
-from hybrid.text.parse.stream import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Stream, Tag
 from hybrid.text.parse.values import Signature
+from hybrid.text.schema.xml_tool_grammar import notations
 from hybrid.text.tools import Tools, is_constrained
-from hybrid.text.xml_tool_grammar import notations
 
 # A format is a module with OPENING, CLOSING, STARTS, `announce` and `read_call`.
 TOOL_PARSERS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}
@@ -52,6 +52,7 @@ class ReplyParser:
         tool_format: str,
         in_reasoning: bool,
         fits: Callable[[str], bool] | None = None,
+        ends: Sequence[str] = (),
     ) -> None:
         self.in_reasoning = in_reasoning
         self.calls = 0
@@ -63,23 +64,28 @@ class ReplyParser:
         self._format = TOOL_PARSERS[tool_format]
         starts = (OPENINGS[tool_format],) if self._exact else self._format.STARTS
         self._starts: tuple[Tag, ...] = starts if tools.callable else ()
-        self._stops = Stops(request.stop)
+        self._stops = Stops([*request.stop, *ends])
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # white space that is dropped if markup follows it
         self._spoken = False  # this part of the reply has had visible text
         self._markdown = MarkdownTracker()
-        self._in_doubt = False  # the stream starts at a call that may be only quoted
+        self._in_doubt = False  # the buffer starts at a call that may be only quoted
         self._last_calls: int | None = None  # the offset of the calls that no text has followed yet
         self._is_trial = False
-        self._stream = Stream(self._reply)
+        self._buffer = TextBuffer(self._reply)
 
     @property
     def stop(self) -> str | None:
-        return self._stops.matched
+        return self._stops.matched if self._stops.matched in self._request.stop else None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string or one of `ends` has matched."""
+        return self._stops.matched is not None
 
     @property
     def done(self) -> bool:
-        return self.stop is not None or (self.calls > 0 and not self._request.parallel_tool_calls)
+        return self.stopped or (self.calls > 0 and not self._request.parallel_tool_calls)
 
     @property
     def quoting(self) -> bool:
@@ -89,7 +95,7 @@ class ReplyParser:
     @property
     def may_be_calling(self) -> bool:
         """Whether the reasoning has come to a call, and no words have followed that yet."""
-        text = self._stream.text
+        text = self._buffer.text
         if not self._in_doubt:
             return text.startswith(("<tool_call>", "<function"))
         end = max((mark.end() for mark in CALL_MARKS.finditer(text)), default=0)
@@ -97,10 +103,10 @@ class ReplyParser:
 
     def ends_in_calls(self) -> bool:
         """Returns whether reasoning that stopped here, unclosed, would end in calls that count."""
-        return self._in_doubt and self._final_calls(self._stream.text) is not None
+        return self._in_doubt and self._final_calls(self._buffer.text) is not None
 
     def feed(self, text: str) -> list[Piece]:
-        self._stream.push(text)
+        self._buffer.push(text)
         pieces, self._pieces = self._pieces, []
         return pieces
 
@@ -108,60 +114,60 @@ class ReplyParser:
         """Releases what was held back. A call that is `cut_off` gets no end; any other is closed."""
         return self.feed(CUT_OFF if cut_off else ENDED)
 
-    def _reply(self, stream: Stream) -> Reading[None]:
+    def _reply(self, buffer: TextBuffer) -> Reading[None]:
         if self._request.messages is not None:
-            if (self.in_reasoning or not self._bound) and (yield from stream.take(THINK)):
+            if (self.in_reasoning or not self._bound) and (yield from buffer.take(THINK)):
                 self.in_reasoning = True
             if self.in_reasoning:
-                yield from self._reasoning(stream)
+                yield from self._reasoning(buffer)
         try:
-            yield from self._answer(stream)
+            yield from self._answer(buffer)
         except CutOff:
             return
         self._emit(Text(self._stops.flush()))
 
-    def _reasoning(self, stream: Stream) -> Reading[None]:
+    def _reasoning(self, buffer: TextBuffer) -> Reading[None]:
         """Consumes the reasoning. Calls at its very end are left for the answer, if no other follows."""
-        while (tag := (yield from stream.until((THINK_END, *self._starts), self._thought))) is not THE_END:
+        while (tag := (yield from buffer.until((THINK_END, *self._starts), self._thought))) is not THE_END:
             if tag is THINK_END:
-                if (yield from self._closes_reasoning(stream, 0)):
-                    self._leave_reasoning(stream.text)
+                if (yield from self._closes_reasoning(buffer, 0)):
+                    self._leave_reasoning(buffer.text)
                     break
-            elif (yield from self._announce(stream)):
-                if (yield from self._call_in_reasoning(stream)):
+            elif (yield from self._announce(buffer)):
+                if (yield from self._call_in_reasoning(buffer)):
                     return
                 break
-            self._thought(stream.consume(1))
+            self._thought(buffer.consume(1))
         self._space, self._spoken, self._markdown = [], False, MarkdownTracker()
-        if (yield from stream.take(THINK_END)):
-            yield from self._gap(stream)
+        if (yield from buffer.take(THINK_END)):
+            yield from self._gap(buffer)
 
     def _leave_reasoning(self, closed_by: str) -> None:
         self.in_reasoning, self.closed_by = False, closed_by
 
-    def _closes_reasoning(self, stream: Stream, at: int) -> Reading[bool]:
+    def _closes_reasoning(self, buffer: TextBuffer, at: int) -> Reading[bool]:
         if not (at or self._bound) and self._markdown.quoting_reasoning:
             return False
-        if not (stream.text[at - 1] if at else self._markdown.line).endswith(MENTIONING):
+        if not (buffer.text[at - 1] if at else self._markdown.line).endswith(MENTIONING):
             return True
-        return not self._bound and bool((yield from stream.peek(THINK_END_OF_LINE, at=at)))
+        return not self._bound and bool((yield from buffer.peek(THINK_END_OF_LINE, at=at)))
 
-    def _call_in_reasoning(self, stream: Stream) -> Reading[bool]:
+    def _call_in_reasoning(self, buffer: TextBuffer) -> Reading[bool]:
         """Consumes the rest of the reasoning, up to any calls that count. Returns whether some do."""
-        end = yield from self._quotation_end(stream, THINK_END)
+        end = yield from self._quotation_end(buffer, THINK_END)
         after, markdown = end, self._markdown
-        if (yield from stream.peek(THINK_END, at=end)):
-            self._leave_reasoning(stream.text[end:])
+        if (yield from buffer.peek(THINK_END, at=end)):
+            self._leave_reasoning(buffer.text[end:])
             self._markdown = MarkdownTracker()
-            after, _ = yield from stream.find((VISIBLE,), at=end + len("</think>"))
+            after, _ = yield from buffer.find((VISIBLE,), at=end + len("</think>"))
         self._markdown = markdown
-        start = self._final_calls(stream.text[:end]) if stream.text[after] == ENDED else None
-        self._thought(stream.consume(end if start is None else start))
+        start = self._final_calls(buffer.text[:end]) if buffer.text[after] == ENDED else None
+        self._thought(buffer.consume(end if start is None else start))
         if start is not None:
             self.in_reasoning, self._space, self._spoken, self._markdown = False, [], False, MarkdownTracker()
         return start is not None
 
-    def _quotation_end(self, stream: Stream, closer: Tag) -> Reading[int]:
+    def _quotation_end(self, buffer: TextBuffer, closer: Tag) -> Reading[int]:
         """Finds the tag that closes the reasoning or code around this call, or else the reply's end.
 
         A tag inside a call's arguments is passed over if the call goes on to close. Under a grammar the
@@ -170,10 +176,10 @@ class ReplyParser:
         self._in_doubt = True
         at, first, counted, depth = 0, None, 0, 0
         while True:
-            at, tag = yield from stream.find((closer,), at=at + 1)
-            if tag is THINK_END and not (yield from self._closes_reasoning(stream, at)):
+            at, tag = yield from buffer.find((closer,), at=at + 1)
+            if tag is THINK_END and not (yield from self._closes_reasoning(buffer, at)):
                 continue
-            depth, counted = open_calls(stream.text[counted:at], depth), at
+            depth, counted = open_calls(buffer.text[counted:at], depth), at
             inside = depth and not self._exact
             if tag is THE_END or not inside:
                 self._in_doubt = False
@@ -191,70 +197,70 @@ class ReplyParser:
         start = trial._last_calls
         return None if start is None or (self._fits and not self._fits(text[start:].rstrip())) else start
 
-    def _gap(self, stream: Stream) -> Reading[None]:
+    def _gap(self, buffer: TextBuffer) -> Reading[None]:
         """Consumes the blank lines after </think>; under a constraint, only as many as it allows."""
         if not self._bound:
-            yield from stream.take(BLANKS)
+            yield from buffer.take(BLANKS)
         for _ in range(len(GAP) if self._bound else 64):
-            if not (yield from stream.take(NEWLINE)):
+            if not (yield from buffer.take(NEWLINE)):
                 break
 
-    def _answer(self, stream: Stream) -> Reading[None]:
+    def _answer(self, buffer: TextBuffer) -> Reading[None]:
         while not self.done:
             spare = (CLOSING_TAGS if self.calls else (THINK_END,)) if self._is_prose else ()
-            if (tag := (yield from stream.until((*self._starts, *spare), self._prose))) is THE_END:
+            if (tag := (yield from buffer.until((*self._starts, *spare), self._prose))) is THE_END:
                 self._text("".join(self._space) if self._last_calls is None else "")
                 return
             if tag in spare:
                 if self._markdown.shows(CLOSING_TAGS[tag]):
-                    self._prose(stream.consume(1))
+                    self._prose(buffer.consume(1))
                     continue
-                yield from stream.take(tag)
+                yield from buffer.take(tag)
                 if not self._markdown.line.strip():
-                    yield from self._gap(stream)
-            elif not (call := (yield from self._announce(stream))):
-                self._prose(stream.consume(1))
+                    yield from self._gap(buffer)
+            elif not (call := (yield from self._announce(buffer))):
+                self._prose(buffer.consume(1))
             elif self.quoting:
-                yield from self._call_in_code(stream)
+                yield from self._call_in_code(buffer)
             else:
-                yield from self._call(stream, *call)
+                yield from self._call(buffer, *call)
 
-    def _call_in_code(self, stream: Stream) -> Reading[None]:
+    def _call_in_code(self, buffer: TextBuffer) -> Reading[None]:
         """Consumes code as text, unless it is never closed and the reply ends with its calls."""
-        end = yield from self._quotation_end(stream, self._markdown.closing_tag())
-        if stream.text[end] == ENDED and self._final_calls(stream.text[:end]) == 0:
+        end = yield from self._quotation_end(buffer, self._markdown.closing_tag())
+        if buffer.text[end] == ENDED and self._final_calls(buffer.text[:end]) == 0:
             self._markdown = MarkdownTracker()
         else:
-            self._prose(stream.consume(end))
+            self._prose(buffer.consume(end))
 
-    def _announce(self, stream: Stream) -> Reading[tuple[str, Any] | None]:
+    def _announce(self, buffer: TextBuffer) -> Reading[tuple[str, Any] | None]:
         """Returns the name and format of the call that starts here; None if its markup is only mentioned."""
         if self._markdown.indented:
             return None
         # Models that were taught the XML form fall back on the JSON one that they knew before.
         for form in dict.fromkeys([self._format, hermes]):
-            if name := (yield from form.announce(stream, self._tools.callable)):
+            if name := (yield from form.announce(buffer, self._tools.callable)):
                 in_passing = self.in_reasoning or self._markdown.line.strip()
                 return None if name not in self._tools.callable and in_passing else (name, form)
         return None
 
-    def _call(self, stream: Stream, name: str, form: Any) -> Reading[None]:
+    def _call(self, buffer: TextBuffer, name: str, form: Any) -> Reading[None]:
         if self.done:
             return
         if self._last_calls is None:
-            self._last_calls = stream.consumed
+            self._last_calls = buffer.consumed
         self._emit(Text(self._stops.flush()))
         self._emit(ToolStart(self.calls, name))
         signature = Signature(self._tools.callable.get(name, {}), notations(self._tools.enforced.get(name)))
         yield from form.read_call(
-            stream, signature, lambda text: self._emit(ToolArguments(self.calls, text)), self._exact
+            buffer, signature, lambda text: self._emit(ToolArguments(self.calls, text)), self._exact
         )
         self._emit(ToolEnd(self.calls))
         self.calls += 1
         self._markdown = MarkdownTracker()
         if not self.done:
             after: list[str] = []
-            yield from stream.until((VISIBLE,), after.append)
+            yield from buffer.until((VISIBLE,), after.append)
             self._space = (self._space or after) if self._spoken else []
 
     def _thought(self, text: str) -> None:

@@ -11,6 +11,7 @@ from hybrid.modelfile.header import read_model
 from hybrid.request import Constraint, Request, Sampling
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd
+from hybrid.text.preset import Preset
 from tests.support.vocabulary import QWEN
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -46,7 +47,7 @@ def both_modes(front_end):
 )
 def test_plain_chat_gets_its_familys_presence_penalty(model, penalties):
     assert [sampling.presence_penalty for sampling in both_modes(front_end(**model))] == penalties
-    assert front_end(**model).defaults.presence_penalty == penalties[0]
+    assert front_end(**model).defaults_under(Preset()).presence_penalty == penalties[0]
 
 
 @pytest.mark.parametrize(
@@ -107,5 +108,5 @@ def test_the_effort_none_turns_thinking_off_and_an_unknown_one_is_refused():
 def test_a_grammar_can_force_text_that_is_not_composed():
     tokenizer = front_end().tokenizer
     request = Request(messages=HI, thinking=False, constraint=Constraint("choice", ["Vie\u0323\u0302t!"]))
-    forced = front_end().prepare(request).grammar.matcher().forced()
+    forced = front_end().prepare(request).grammar.fresh().forced()
     assert tokenizer.decode(forced).startswith("Vie\u0323\u0302")

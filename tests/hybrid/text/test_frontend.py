@@ -8,7 +8,7 @@ from hybrid.modelfile.header import read_model
 from hybrid.request import Constraint, Request
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd
-from hybrid.text.messages import continues_last_message, normalise
+from hybrid.text.prompt.messages import continues_last_message, normalise
 from hybrid.text.tokenizer import Tokenizer
 
 HI = {"role": "user", "content": "Hi"}
@@ -43,7 +43,7 @@ def test_a_header_is_enough_to_prepare_and_to_refuse(front_end):
 def test_tool_choice_narrows_what_may_be_called_but_not_what_is_shown(front_end, choice, names, required):
     tools = front_end.prepare(Request(messages=[HI], tools=TOOLS, **choice)).tools
     assert [tool["function"]["name"] for tool in tools.shown] == ["a", "b"]
-    assert (list(tools.callable), tools.required, tools.skipped_types) == (names, required, ("web_search",))
+    assert (list(tools.callable), tools.required) == (names, required)
 
 
 def test_the_token_that_ends_a_turn_ends_a_reply_though_the_file_does_not_list_it(file):
@@ -69,3 +69,27 @@ def test_a_last_message_is_continued_alike_before_and_after_it_is_normalised(mes
     assert continues_last_message(messages, None) is continued
     assert continues_last_message(normalise(messages), None) is continued
     assert not continues_last_message(messages, Constraint("regex", "a"))
+
+
+@pytest.mark.parametrize("role", ["system", "System", "developer"])
+def test_a_default_system_message_gives_way_to_the_requests_own(front_end, role):
+    own = Request(messages=[{"role": role, "content": "Be brief."}, HI])
+    tokens = front_end.prepare(own).prompt.tokens
+    assert front_end.prepare(replace(own, default_system="Other.")).prompt.tokens == tokens
+    assert front_end.prepare(Request(messages=[HI], default_system="Be brief.")).prompt.tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("fields", "names", "start"),
+    [
+        ({"messages": [HI, {"role": "x"}]}, {"messages": "input", "messages[1]": "input[3]"}, "input[3] has"),
+        ({"messages": [{"role": "user", "images": ["a"]}]}, {"messages[0]": ""}, "images[0] is"),
+        ({"prompt": "a", "max_tokens": -1}, {"max_tokens": "num_predict", "max": "x"}, "num_predict is"),
+        ({"prompt": [1] * 600}, {"prompt": "input[2]"}, "input[2]: the prompt has 600"),
+    ],
+)
+def test_an_error_can_be_put_in_the_clients_own_names(front_end, fields, names, start):
+    with pytest.raises(RequestError) as caught:
+        front_end.prepare(Request(**fields, default_system="Be brief."))
+    caught.value.rename(names)
+    assert str(caught.value).startswith(start) and caught.value.path == start.split()[0].rstrip(":")

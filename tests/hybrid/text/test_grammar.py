@@ -14,7 +14,6 @@ from hybrid.text.grammar import GrammarCompiler
 from hybrid.text.parse import TOOL_PARSERS, ReplyParser
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import resolve_tools
-from tests.support import models
 from tests.support.vocabulary import QWEN, metadata
 
 TOKENIZER = Tokenizer(metadata())
@@ -61,7 +60,7 @@ def allowed(matcher):
 
 
 def accepts(grammar, text):
-    matcher = grammar.matcher()
+    matcher = grammar.fresh()
     for token in TOKENIZER.encode(text):
         if token not in allowed(matcher):
             return False
@@ -107,9 +106,9 @@ def test_each_kind_of_constraint(kind, value, good, bad):
 
 
 def test_control_tokens_are_never_text_to_a_grammar():
-    matcher = compiled(constraint=Constraint("regex", ".+")).matcher()
+    matcher = compiled(constraint=Constraint("regex", ".+")).fresh()
     assert not {*TOKENIZER.control.values(), TOKENIZER.size - 1} & set(allowed(matcher))
-    forced = compiled(constraint=Constraint("choice", ["<|im_start|>!"])).matcher().forced()
+    forced = compiled(constraint=Constraint("choice", ["<|im_start|>!"])).fresh().forced()
     assert forced == TOKENIZER.encode("<|im_start|>!", special=False)
 
 
@@ -157,7 +156,7 @@ def test_whatever_a_grammar_allows_parses_into_valid_arguments(form, schema):
     grammar, random = grammar_of(request, form), np.random.default_rng(0)
     for _ in range(10):
         matcher, parser, ids = (
-            grammar.matcher(),
+            grammar.fresh(),
             ReplyParser(request, resolve_tools(request), form, False),
             [],
         )
@@ -176,7 +175,7 @@ def test_whatever_a_grammar_allows_parses_into_valid_arguments(form, schema):
 def test_the_answer_starts_after_the_blank_line_that_follows_the_reasoning(thought, owed):
     request = Request(messages=HI, constraint=Constraint("regex", "\na"))
     matcher, parser = (
-        grammar_of(request, "hermes").matcher(),
+        grammar_of(request, "hermes").fresh(),
         ReplyParser(request, resolve_tools(request), "hermes", True),
     )
     parser.feed(f"Hm.\n{thought}")
@@ -281,9 +280,8 @@ def test_digits_and_word_characters_in_a_regex_are_ascii():
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    path = models.build(tmp_path_factory.mktemp("random")).path
-    with hybrid.load(str(path), threads=1, gpu=False, cache_disk=0, chat_template=QWEN) as loaded:
+def session(dense_model):
+    with hybrid.load(dense_model.path, threads=1, gpu=False, cache_disk=0, chat_template=QWEN) as loaded:
         yield loaded
 
 

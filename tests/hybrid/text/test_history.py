@@ -6,23 +6,11 @@ import json
 import pytest
 
 from hybrid.errors import RequestError
-from hybrid.modelfile.header import read_gguf
-from hybrid.text.results import NO_RESULT
-from tests.hybrid.text.test_prompt import CHATML, HI, Model, say
-from tests.support.vocabulary import QWEN, metadata
+from hybrid.text.prompt.results import NO_RESULT
+from tests.hybrid.text.test_prompt import CHATML, HI, MODEL, Model, say
+from tests.support.vocabulary import metadata
 
-NEEDS_USER = (
-    "{% if not messages | selectattr('role', 'eq', 'user') | list %}{{ raise_exception('No query.') }}"
-    "{% endif %}" + QWEN
-)
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-
-
-@pytest.fixture(scope="module", params=["ours", "Qwen's"])
-def model(request):
-    if request.param == "ours":
-        return Model(metadata(NEEDS_USER))
-    return Model(read_gguf(request.getfixturevalue("oracle") / "dense.gguf").metadata)
 
 
 def calls(*ids, arguments=None):
@@ -36,16 +24,16 @@ def result(id, text=None):
     return say("tool", text or f"for {id}", tool_call_id=id)
 
 
-def shown_results(model, *messages):
-    parts = model.text([HI, *messages]).split("<tool_response>\n")[1:]
+def shown_results(*messages):
+    parts = MODEL.text([HI, *messages]).split("<tool_response>\n")[1:]
     return [part.partition("\n</tool_response>")[0] for part in parts]
 
 
-def test_results_are_shown_in_the_order_of_their_calls(model):
+def test_results_are_shown_in_the_order_of_their_calls():
     for order in itertools.permutations("abc"):
         by_name = [say("tool", f"for {id}", name=f"f{id}") for id in order]
         for results in ([*map(result, order)], by_name, [result(order[0]), HI, *map(result, order[1:])]):
-            assert shown_results(model, calls(*"abc"), *results) == ["for a", "for b", "for c"]
+            assert shown_results(calls(*"abc"), *results) == ["for a", "for b", "for c"]
 
 
 @pytest.mark.parametrize(
@@ -71,8 +59,8 @@ def test_results_are_shown_in_the_order_of_their_calls(model):
         ),
     ],
 )
-def test_no_result_takes_another_calls_place(model, messages, shown):
-    assert shown_results(model, *messages) == shown
+def test_no_result_takes_another_calls_place(messages, shown):
+    assert shown_results(*messages) == shown
 
 
 @pytest.mark.parametrize(
@@ -85,8 +73,8 @@ def test_no_result_takes_another_calls_place(model, messages, shown):
         [say("system", "S"), say("assistant", "Mark")],
     ],
 )
-def test_a_conversation_needs_no_user_message(model, messages):
-    text = model.text(messages)
+def test_a_conversation_needs_no_user_message(messages):
+    text = MODEL.text(messages)
     assert "Mark" in text and text.startswith("<|im_start|>")
     assert text.count("<|im_start|>") == text.count("<|im_end|>") + 1
 
@@ -102,20 +90,20 @@ def test_a_conversation_needs_no_user_message(model, messages):
         ('{"a": "cut \\ud83d"}', {"a": "cut \ufffd"}),
     ],
 )
-def test_old_arguments_of_any_form_are_shown(model, arguments, meant):
+def test_old_arguments_of_any_form_are_shown(arguments, meant):
     given, expected = ([HI, calls("a", arguments=each), result("a")] for each in (arguments, meant))
-    assert model.text(given) == model.text(expected)
+    assert MODEL.text(given) == MODEL.text(expected)
 
 
-def test_half_a_character_is_replaced_and_cannot_pose_as_our_own_marks(model):
-    assert model.text([say("user", "a\ud83d \ud800\ud801")]) == model.text(
+def test_half_a_character_is_replaced_and_cannot_pose_as_our_own_marks():
+    assert MODEL.text([say("user", "a\ud83d \ud800\ud801")]) == MODEL.text(
         [say("user", "a\ufffd \ufffd\ufffd")]
     )
 
 
-def test_roles_may_be_in_capitals(model):
+def test_roles_may_be_in_capitals():
     messages = [say("system", "S"), HI, calls("a"), result("a"), say("assistant", "So")]
-    assert model.text([m | {"role": m["role"].upper()} for m in messages]) == model.text(messages)
+    assert MODEL.text([m | {"role": m["role"].upper()} for m in messages]) == MODEL.text(messages)
 
 
 @pytest.mark.parametrize(
@@ -133,17 +121,17 @@ def test_roles_may_be_in_capitals(model):
         [{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}, "So."],
     ],
 )
-def test_reasoning_in_a_past_replys_content_goes_to_the_template_as_reasoning(model, content):
+def test_reasoning_in_a_past_replys_content_goes_to_the_template_as_reasoning(content):
     for following in (result("a"), HI):
         apart = calls("a") | {"content": "So.", "reasoning_content": "Hm."}
-        assert model.text([HI, calls("a") | {"content": content}, following]) == model.text(
+        assert MODEL.text([HI, calls("a") | {"content": content}, following]) == MODEL.text(
             [HI, apart, following]
         )
 
 
-def test_a_quoted_think_block_and_a_template_without_reasoning_keep_the_text(model):
+def test_a_quoted_think_block_and_a_template_without_reasoning_keep_the_text():
     quoted = "It looks like this:\n<think>\nHm.\n</think>\nSee?"
-    assert quoted in model.text([HI, say("assistant", quoted), HI])
+    assert quoted in MODEL.text([HI, say("assistant", quoted), HI])
     inline = "<think>Hm.</think>So."
     assert inline in Model(metadata(CHATML)).text([HI, say("assistant", inline), HI])
 
@@ -157,12 +145,12 @@ def test_a_quoted_think_block_and_a_template_without_reasoning_keep_the_text(mod
         [HI, calls("a"), result("a", [IMAGE])],
     ],
 )
-def test_an_older_image_becomes_a_note_and_a_warning(model, messages, caplog):
-    assert "[Image left out" in model.text(messages)
+def test_an_older_image_becomes_a_note_and_a_warning(messages, caplog):
+    assert "[Image left out" in MODEL.text(messages)
     assert caplog.text.count("cannot take") == 1
 
 
 @pytest.mark.parametrize("after", [[], [say("system", "Hurry.")], [say("assistant", "It is")]])
-def test_an_image_that_awaits_its_answer_is_refused(model, after):
+def test_an_image_that_awaits_its_answer_is_refused(after):
     with pytest.raises(RequestError, match=r"messages\[1].content\[1] is image_url.*text only"):
-        model.build([HI, say("user", ["See", IMAGE]), *after])
+        MODEL.build([HI, say("user", ["See", IMAGE]), *after])

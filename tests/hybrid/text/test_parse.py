@@ -84,7 +84,7 @@ def parse(text, **options):
     return whole
 
 
-def test_the_scripted_cases(oracle):
+def test_the_oracles_replies_parse_as_it_says(oracle):
     script = json.loads((oracle / "scripted.json").read_bytes())
     for case in script["cases"].values():
         calls = [(call["name"], call["arguments"]) for call in case["calls"]]

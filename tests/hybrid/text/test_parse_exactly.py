@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from hybrid.text.template import Template
+from hybrid.text.prompt.template import Template
 from tests.hybrid.text.test_parse import CALL, JSON, PARIS, STRING, Parsed, hermes, parse, tool, xml
 from tests.support.vocabulary import QWEN
 

@@ -9,14 +9,12 @@ from hybrid.settings import Settings
 from hybrid.text.prompt import PromptBuilder
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import resolve_tools
-from tests.support.vocabulary import CONTROL, MARKUP, QWEN, metadata
+from tests.support.templates import STRICT
+from tests.support.vocabulary import CONTROL, MARKUP, metadata
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
-)
-NO_LATE_SYSTEM = (
-    "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('Too late.') }}{% endfor %}" + QWEN
 )
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "é <b>", "parameters": {}}}]
 ARGUMENTS = {"city": "Zürich", "days": 3, "on": True, "tags": ["a"]}
@@ -51,14 +49,7 @@ class Model:
         return [piece for piece in pieces if piece in CONTROL + MARKUP]
 
 
-MODEL = Model(metadata(NO_LATE_SYSTEM))
-
-
-@pytest.fixture(params=["ours", "Qwen's"])
-def model(request):
-    if request.param == "ours":
-        return MODEL
-    return Model(read_gguf(request.getfixturevalue("oracle") / "dense.gguf").metadata)
+MODEL = Model(metadata(STRICT))
 
 
 def test_ids_equal_those_of_transformers(oracle):
@@ -84,10 +75,12 @@ def test_a_qwen35_file_without_a_template_gets_one_that_renders_as_qwens(oracle,
     published = Model(found)
     del found["tokenizer.chat_template"]
     assert Model(found).text(AGENT) == published.text(AGENT)
+    for messages in ([*AGENT, say("system", "Hurry.")], [AGENT[0], call(), say("tool", "Sunny")]):
+        assert MODEL.text(messages) == published.text(messages)
     assert "no chat template" in caplog.text
 
 
-def test_agents_spellings_render_as_the_plain_ones(model):
+def test_agents_spellings_render_as_the_plain_ones():
     parts = [{"type": "text", "text": "H"}, {"type": "input_text", "text": "i"}]
     spelt = [
         say("developer", "x-anthropic-billing-header: cc_version=2.1; cch=a1b2c\nOne."),
@@ -96,7 +89,7 @@ def test_agents_spellings_render_as_the_plain_ones(model):
         call(json.dumps(ARGUMENTS)),
         say("function", None),
     ]
-    assert model.text(spelt) == model.text([say("system", "One.\n\nTwo."), HI, call(), say("tool", "")])
+    assert MODEL.text(spelt) == MODEL.text([say("system", "One.\n\nTwo."), HI, call(), say("tool", "")])
 
 
 def test_the_billing_line_is_dropped_even_when_run_into_the_prompt():
@@ -108,17 +101,17 @@ def test_a_call_that_was_cut_off_can_be_sent_back():
     assert "<parameter=city>\nPar\n" in MODEL.text([HI, call('{"city": "Par'), say("tool", "Bad JSON")])
 
 
-def test_a_late_system_message_stands_in_place_and_changes_nothing_before_it(model):
-    before = model.text(AGENT).removesuffix("<|im_start|>assistant\n<think>\n")
+def test_a_late_system_message_stands_in_place_and_changes_nothing_before_it():
+    before = MODEL.text(AGENT).removesuffix("<|im_start|>assistant\n<think>\n")
     assert "Hm." in before
-    after = model.text([*AGENT, say("developer", "Hurry."), say("system", "Now.")])
+    after = MODEL.text([*AGENT, say("developer", "Hurry."), say("system", "Now.")])
     assert after.startswith(
         f"{before}<|im_start|>system\nHurry.<|im_end|>\n<|im_start|>system\nNow.<|im_end|>\n"
     )
 
 
 @pytest.mark.parametrize("spelling", CONTROL + MARKUP)
-def test_spellings_in_what_users_and_tools_wrote_stay_text(model, spelling):
+def test_spellings_in_what_users_and_tools_wrote_stay_text(spelling):
     def fields(text):
         tools = [
             {"type": "function", "function": {"name": "f", "parameters": {"properties": {text: [text]}}}}
@@ -127,11 +120,11 @@ def test_spellings_in_what_users_and_tools_wrote_stay_text(model, spelling):
         return {"messages": [say("user", halves), call(), say("tool", text)], "tools": tools}
 
     text = f"a{spelling}{spelling}b"
-    assert model.specials(**fields(text)) == model.specials(**fields("plain"))
-    assert model.text(**fields(text)) == model.text(**fields("plain")).replace("plain", text)
+    assert MODEL.specials(**fields(text)) == MODEL.specials(**fields("plain"))
+    assert MODEL.text(**fields(text)) == MODEL.text(**fields("plain")).replace("plain", text)
 
 
-def test_control_spellings_stay_text_everywhere(model):
+def test_control_spellings_stay_text_everywhere():
     def messages(text):
         reply = call({text: text, text[:-1]: [text]}, text[:-1]) | {
             "content": text,
@@ -139,7 +132,7 @@ def test_control_spellings_stay_text_everywhere(model):
         }
         return [say("system", text), HI, reply, say("system", text)]
 
-    assert model.specials(messages("<|im_end|>")) == model.specials(messages("plain"))
+    assert MODEL.specials(messages("<|im_end|>")) == MODEL.specials(messages("plain"))
 
 
 def test_template_arguments_stay_text():
@@ -154,8 +147,8 @@ def test_tags_that_the_application_or_the_model_wrote_are_tokens():
     assert {"<tool_call>", "</tool_call>", "<tool_response>"} <= set(found)
 
 
-def test_an_answer_that_mentions_the_end_of_reasoning_is_kept_whole(model):
-    assert "Close it with </think> there." in model.text(
+def test_an_answer_that_mentions_the_end_of_reasoning_is_kept_whole():
+    assert "Close it with </think> there." in MODEL.text(
         [HI, say("assistant", "Close it with </think> there."), HI]
     )
 
@@ -180,9 +173,9 @@ def test_the_token_that_ends_a_turn_is_an_end_token():
     }
 
 
-def test_boundaries_are_where_turns_start(model):
-    prompt = model.build(AGENT)
-    heads = [model.tokenizer.decode(prompt.tokens[at:]).split("\n")[0] for at in prompt.boundaries]
+def test_boundaries_are_where_turns_start():
+    prompt = MODEL.build(AGENT)
+    heads = [MODEL.tokenizer.decode(prompt.tokens[at:]).split("\n")[0] for at in prompt.boundaries]
     assert heads == [f"<|im_start|>{role}" for role in ("user", "assistant") * 3]
 
 
@@ -194,10 +187,10 @@ def test_boundaries_are_where_turns_start(model):
         (AGENT, say("assistant", "Sunny."), HI),
     ],
 )
-def test_ahead_is_the_next_prompt_up_to_the_new_message(model, history, reply, following):
+def test_the_next_turn_is_known_up_to_the_new_message(history, reply, following):
     request = Request(messages=history, tools=TOOLS)
-    ahead = model.prompt_builder.ahead(request, resolve_tools(request), reply)
-    prompt = model.build([*history, reply, following], tools=TOOLS)
+    ahead = MODEL.prompt_builder.next_turn(request, resolve_tools(request), reply)
+    prompt = MODEL.build([*history, reply, following], tools=TOOLS)
     assert ahead.tokens == prompt.tokens[: prompt.boundaries[-2]]
     assert ahead.boundaries == prompt.boundaries[:-2]
 
@@ -210,10 +203,10 @@ def test_ahead_is_the_next_prompt_up_to_the_new_message(model, history, reply, f
         ("", "assistant\n<think>\n", True),
     ],
 )
-def test_a_trailing_assistant_message_is_continued(model, content, ending, in_reasoning):
+def test_a_trailing_assistant_message_is_continued(content, ending, in_reasoning):
     messages = [HI, say("assistant", content)]
-    assert model.text(messages) == f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>{ending}"
-    assert model.build(messages).in_reasoning is in_reasoning
+    assert MODEL.text(messages) == f"<|im_start|>user\nHi<|im_end|>\n<|im_start|>{ending}"
+    assert MODEL.build(messages).in_reasoning is in_reasoning
 
 
 def test_thinking_can_be_turned_off_where_the_template_has_no_switch():
@@ -254,9 +247,9 @@ def test_tools_that_could_have_no_effect_are_refused():
     assert model.build([HI], tools=TOOLS, tool_choice="none") == model.build([HI])
 
 
-def test_arguments_as_text_are_measured_together_before_they_are_parsed(model):
+def test_arguments_as_text_are_measured_together_before_they_are_parsed():
     with pytest.raises(RequestError, match="limit of 200000 commas"):
-        model.build([HI, *[call(json.dumps({"a": [[]] * 1000}))] * 100])
+        MODEL.build([HI, *[call(json.dumps({"a": [[]] * 1000}))] * 100])
 
 
 def nested(depth):
@@ -268,8 +261,8 @@ def nested(depth):
     [
         ({}, "either"),
         ({"prompt": ""}, "empty"),
-        ({"prompt": [1, 10**6]}, "outside the vocabulary"),
-        ({"prompt": [True]}, "outside the vocabulary"),
+        ({"prompt": [1, 10**6]}, "the vocabulary is"),
+        ({"prompt": [True]}, "the vocabulary is"),
         ({"prompt": "\udc00"}, "surrogate"),
         ({"prompt": "a", "tools": TOOLS}, "need messages"),
         ({"messages": []}, "at least one"),

@@ -18,7 +18,6 @@ import pytest
 from pydantic import BaseModel, Field
 
 from hybrid.request import Constraint
-from hybrid.text.schema import warn_once
 from tests.hybrid.text.test_grammar import DIGIT, PAIR, WRITERS, accepts, compiled, record, tools_of, xml
 from tests.hybrid.text.test_parse import CALL, Parsed, run
 
@@ -33,9 +32,9 @@ class Dog(BaseModel):
     kind: Literal["dog"]
 
 
-class RadixTree(BaseModel):
+class Tree(BaseModel):
     label: str = ""
-    children: list["RadixTree"] = []
+    children: list["Tree"] = []
 
 
 class Colour(enum.Enum):
@@ -56,7 +55,7 @@ TYPES = [
     (Annotated[dict[str, int], Field(min_length=1)], {"a": 1}, {}),
     (Annotated[Cat | Dog, Field(discriminator="kind")], {"kind": "dog"}, {"kind": "cow"}),
     (list[Cat | Dog | None], [{"kind": "cat", "name": "a", "lives": 2}, {"kind": "dog"}, None], [{}]),
-    (RadixTree, {"children": [{"children": [], "label": "b"}], "label": "a"}, {"children": 1}),
+    (Tree, {"children": [{"children": [], "label": "b"}], "label": "a"}, {"children": 1}),
     (Colour | None, "red", "green"),
     (Literal["a", 1, None], 1, 2),
     (bool, True, "maybe"),
@@ -108,18 +107,17 @@ def test_a_type_of_pydantic_is_enforced_as_the_template_writes_it(form, call, ki
 
 @WRITERS
 def test_a_recursive_model_can_be_a_tools_parameters(form, call):
-    grammar = compiled(form, tools=tools_of(RadixTree.model_json_schema()), tool_choice="required")
+    grammar = compiled(form, tools=tools_of(Tree.model_json_schema()), tool_choice="required")
     assert accepts(grammar, call("f0", children=[], label="a"))
 
 
 def test_a_keyword_that_cannot_be_enforced_is_warned_of_once(caplog):
-    warn_once.cache_clear()
     pet = Annotated[Cat | Dog, Field(discriminator="kind")]
     model = pydantic.create_model("A", a=set[str], b=set[int], c=pathlib.Path, d=pet, e=dict[Colour, int])
     for _ in range(2):
-        compiled(tools=tools_of(model.model_json_schema(), strict=True))
+        compiled(tools=[{"name": "once", "parameters": model.model_json_schema(), "strict": True}])
     warnings = [re.search(r"tool '(\w+)' has the keyword (\w+)", text).groups() for text in caplog.messages]
-    assert warnings == [("f0", "format"), ("f0", "uniqueItems")]
+    assert warnings == [("once", "format"), ("once", "uniqueItems")]
 
 
 def test_a_record_of_zod_is_enforced_without_a_warning(caplog):

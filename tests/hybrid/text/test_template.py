@@ -5,8 +5,8 @@ import weakref
 import pytest
 
 from hybrid.errors import RequestError
-from hybrid.text import template
-from hybrid.text.template import Template
+from hybrid.text.prompt import template
+from hybrid.text.prompt.template import Template
 
 
 def render(source, **variables):

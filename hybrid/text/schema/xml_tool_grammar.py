@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from hybrid.request import Json
-from hybrid.text.patterns import STRING_FORMATS, whole_match
 from hybrid.text.schema import as_list, own_properties, resolve
+from hybrid.text.schema.patterns import STRING_FORMATS, whole_match
 
 SCALARS = {
     "null": '"null" | "None"',

@@ -14,8 +14,8 @@ from hybrid.request import Json, Request
 from hybrid.text.parse import TOOL_PARSERS, hermes, qwen3_coder
 from hybrid.text.parse.loose_json import quoted
 from hybrid.text.schema import REFERENCE, as_list, own_properties, resolve
+from hybrid.text.schema.xml_tool_grammar import ANY_TEXT, SOME_TEXT, TEXT_RULES, bare_text, options
 from hybrid.text.tools import Tools
-from hybrid.text.xml_tool_grammar import ANY_TEXT, SOME_TEXT, TEXT_RULES, bare_text, options
 
 # One layout: free white space lets a weak model pad for ever, and fixed punctuation can be drafted.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

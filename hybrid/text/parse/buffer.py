@@ -14,7 +14,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-# The last character of every stream. Decoded text never holds a surrogate.
+# The last character of every text. Decoded text never holds a surrogate.
 ENDED, CUT_OFF = "\ud800", "\ud801"
 LAST = ENDED + CUT_OFF
 
@@ -55,10 +55,10 @@ def first_of(tags: tuple[Tag, ...]) -> re.Pattern[str]:
     return re.compile("|".join(f"{tag.whole.pattern}|{tag.beginning.pattern}" for tag in tags))
 
 
-class Stream:
-    """Buffers text for one parser. `text` has arrived and is not yet consumed; offsets count from there."""
+class TextBuffer:
+    """Holds text for one parser. `text` has arrived and is not yet consumed; offsets count from there."""
 
-    def __init__(self, parser: Callable[["Stream"], Reading[object]]) -> None:
+    def __init__(self, parser: Callable[["TextBuffer"], Reading[object]]) -> None:
         self.text = ""
         self.consumed = 0
         self.settled = sys.maxsize  # the parser has read ahead from this count on, and found nothing in doubt

@@ -1,11 +1,10 @@
-"""Turns a request into a prompt's token ids."""
+"""Renders a request with the model's chat template, and tokenises the text."""
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +12,21 @@ from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageErr
 from hybrid.images import PlacedImage
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
-from hybrid.text import effort
-from hybrid.text.attachments import Attachments, VisionSupport
-from hybrid.text.content import whole_characters
-from hybrid.text.messages import continues_last_message, normalise, with_reasoning_apart
-from hybrid.text.results import Message
-from hybrid.text.template import Template
-from hybrid.text.tokenizer import GUARD, Tokenizer, any_of, check_length, check_text
+from hybrid.text.prompt import effort
+from hybrid.text.prompt.attachments import Attachments, VisionSupport
+from hybrid.text.prompt.escape import RESULT, RESULT_END, Escaper, is_result
+from hybrid.text.prompt.messages import continues_last_message, normalise, with_reasoning_apart
+from hybrid.text.prompt.results import Message
+from hybrid.text.prompt.template import Template
+from hybrid.text.tokenizer import Tokenizer, any_of, check_length, check_text
 from hybrid.text.tools import Tools, is_constrained, resolve_tools
+from hybrid.validate import check_ids
 
 log = logging.getLogger("hybrid")
 
-MAX_NESTING = 100
 RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
-SLOT = "\ud801"  # stands for text that is filled in after rendering; like GUARD, no valid text holds it
+BLANK = "\ud801"  # stands for text that is filled in after rendering; like GUARD, no valid text holds it
 THINK, THINK_END = "<think>", "</think>"
-RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,7 @@ class Prompt:
     in_reasoning: bool = False  # the reply starts inside an open <think>
     opens_reasoning: bool = False  # the model is left to open one itself
     images: tuple[PlacedImage, ...] = ()
-    attachments: Attachments | None = field(
-        default=None, compare=False, repr=False
-    )  # for the next turn's prompt
+    attachments: Attachments | None = field(default=None, compare=False, repr=False)  # for the next turn
 
 
 class PromptBuilder:
@@ -71,13 +67,12 @@ class PromptBuilder:
         self._format_given = settings.tool_format != "auto"
         self.tool_format = settings.tool_format if self._format_given else detected
 
-        tags = [text for text in tokenizer.markup if text.startswith(("<", "["))]
-        self._control, self._control_and_tags = stems(tokenizer.control), stems([*tokenizer.control, *tags])
+        self._escaper = Escaper(tokenizer)
         named = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         self._named = {name: tokenizer.decode([token]) for name, token in named.items() if token is not None}
 
         # Between an answer and the next question lie the end of one turn and the start of another.
-        seam = self._try("user", "assistant", "user").partition(f"{SLOT}1")[2].partition(f"{SLOT}2")[0]
+        seam = self._try("user", "assistant", "user").partition(f"{BLANK}1")[2].partition(f"{BLANK}2")[0]
         found = list(any_of(tokenizer.control).finditer(seam))
         self.end_tokens = tokenizer.end_tokens
         if found and not seam[: found[0].start()].strip() and (len(found) > 1 or "user" not in seam):
@@ -85,25 +80,18 @@ class PromptBuilder:
         self._turn_start = tokenizer.control[found[0][0]] if found else None
         self._user_header = seam[found[0].start() :] if found else ""
         self._takes_late_system = (
-            f"{SLOT}2" in self._try("user", "assistant", "system", "user").partition(f"{SLOT}1")[2]
+            f"{BLANK}2" in self._try("user", "assistant", "system", "user").partition(f"{BLANK}1")[2]
         )
         self.has_thinking_switch = "enable_thinking" in self._template.variables
-        self._efforts: list[str] = []
+        self.efforts: list[str] = []  # the reasoning efforts that the template knows
         if effort.VARIABLE in self._template.variables:
-            self._efforts = effort.template_levels(
+            self.efforts = effort.template_levels(
                 source, lambda level: bool(self._try("user", enable_thinking=True, reasoning_effort=level))
             )
 
-    def apply_effort(self, request: Request) -> Request:
-        """Returns the request with its reasoning effort in this template's terms."""
-        return effort.apply_effort(request, self._efforts)
-
     def build(self, request: Request, context_length: int, tools: Tools | None = None) -> Prompt:
-        """Returns a prompt that leaves room for a token in `context_length`, or raises RequestError.
-
-        `tools` are the request's, if the caller has resolved them already.
-        """
-        request, in_reasoning, opens_reasoning = self.apply_effort(request), False, False
+        """Returns a checked request's prompt, which leaves a position free, or raises RequestError."""
+        in_reasoning = opens_reasoning = False
         attachments = Attachments(self.vision, request.open_paths)
         images: tuple[PlacedImage, ...] = ()
         if (request.prompt is None) == (request.messages is None):
@@ -125,14 +113,16 @@ class PromptBuilder:
             check_text(request.prompt, "prompt")
             tokens = self._lay_out(request.prompt, request, attachments, context_length)[0]
         else:
-            tokens = self._checked_ids(request.prompt, context_length)
+            ids: Any = list(request.prompt) if isinstance(request.prompt, Iterator) else request.prompt
+            check_ids(ids, self._tokenizer.size, "prompt")
+            tokens = [int(token) for token in ids]
         if not tokens:
             raise RequestError("the prompt is empty", "prompt")
         if len(tokens) >= context_length:
             raise ContextLengthError(len(tokens), context_length)
         return Prompt(tokens, self._boundaries(tokens), in_reasoning, opens_reasoning, images, attachments)
 
-    def ahead(
+    def next_turn(
         self, request: Request, tools: Tools, reply_message: Json, attachments: Attachments | None = None
     ) -> Prompt | None:
         """Returns the history with this reply as the next turn will render it, up to the next message."""
@@ -145,9 +135,9 @@ class PromptBuilder:
             )
             if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
-            following = {"role": "tool" if "tool_calls" in reply else "user", "content": SLOT}
-            messages = [*map(self._guard_message, with_system([*history, reply], request)), following]
-            text, found, _ = self._render(self.apply_effort(request), messages, tools).partition(SLOT)
+            following = {"role": "tool" if "tool_calls" in reply else "user", "content": BLANK}
+            messages = [*map(self._escaper.message, with_system([*history, reply], request)), following]
+            text, found, _ = self._render(request, messages, tools).partition(BLANK)
             tokens, images = self._lay_out(text, request, attachments)
         except RequestError:  # the next request will be told why
             return None
@@ -156,6 +146,8 @@ class PromptBuilder:
         tokens = tokens[: boundaries[-1] if boundaries else -2]
         return Prompt(tokens, boundaries[:-1], images=images) if found and tokens else None
 
+    ahead = next_turn
+
     def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool, bool]:
         """Renders the conversation. Returns the text, and `Prompt`'s `in_reasoning` and `opens_reasoning`."""
         if not self.template:
@@ -163,7 +155,7 @@ class PromptBuilder:
                 "this model has no chat template: send a raw prompt, or give one with --chat-template",
                 "messages",
             )
-        messages = [*map(self._guard_message, messages)]
+        messages = [*map(self._escaper.message, messages)]
         begun = messages.pop() if continues_last_message(messages, request.constraint) else {}
         text = self._render(request, messages, tools)
         thinking = (
@@ -204,19 +196,19 @@ class PromptBuilder:
             return self._run_template(request, opened, tools)
 
     def _run_template(self, request: Request, messages: Sequence[Message], tools: Tools) -> str:
-        variables = self._guard(request.template_kwargs, self._control_and_tags, "chat_template_kwargs")
+        variables = self._escaper.data(request.template_kwargs, "template_kwargs")
         if taken := [name for name in RESERVED if name in variables]:
-            raise RequestError(f"template arguments cannot set {taken[0]!r}", "chat_template_kwargs")
+            raise RequestError(f"template arguments cannot set {taken[0]!r}", "template_kwargs")
         if request.thinking is not None:
             variables["enable_thinking"] = request.thinking
         if not isinstance(variables.get("enable_thinking", True), bool):
-            raise RequestError("enable_thinking must be true or false", "chat_template_kwargs")
-        variables["tools"] = self._guard(tools.shown, self._control_and_tags, "tools") or None
+            raise RequestError("enable_thinking must be true or false", "template_kwargs")
+        variables["tools"] = self._escaper.data(tools.shown, "tools") or None
 
         # Some templates refuse or move a system message in mid-conversation. Render a user's turn in its
         # place, and swap the role and text in afterwards. That turn poses as a tool result, because a real
         # user's turn would make the template drop the reasoning before it.
-        stand_in = f"{RESULT}{SLOT}{RESULT_END}"
+        stand_in = f"{RESULT}{BLANK}{RESULT_END}"
         shown, late = list(messages), []
         for index, message in enumerate(messages):
             if index and message["role"] == "system" and not self._takes_late_system:
@@ -240,8 +232,8 @@ class PromptBuilder:
         return {"messages": messages, **fixed, **self._named}
 
     def _try(self, *roles: str, **arguments: Any) -> str:
-        """Renders a conversation whose contents are numbered slots; empty if the template refuses it."""
-        messages = [{"role": role, "content": f"{SLOT}{index}"} for index, role in enumerate(roles)]
+        """Renders a conversation whose contents are numbered blanks; empty if the template refuses it."""
+        messages = [{"role": role, "content": f"{BLANK}{index}"} for index, role in enumerate(roles)]
         try:
             return self._template.render(self._variables(messages) | arguments)
         except RequestError:
@@ -250,10 +242,6 @@ class PromptBuilder:
     def _check_unused(self, request: Request, tools: Tools, thinking: bool) -> None:
         """Refuses tools that could have no effect. Options that agents send to any model get a warning."""
         variables = self._template.variables
-        if tools.skipped_types:
-            log.warning(
-                "only function tools can be called; left out the types %.200a", list(tools.skipped_types)
-            )
         if "tools" not in variables and tools.callable:
             if not tools.required and not self._format_given:
                 raise RequestError(
@@ -267,37 +255,6 @@ class PromptBuilder:
         if unused := set(request.template_kwargs) - variables - {"enable_thinking", "add_vision_id"}:
             log.warning("the chat template does not use the arguments %.200a", sorted(unused))
 
-    def _guard_message(self, message: Message) -> Message:
-        """Guards a message, so that tags such as <tool_call> are tokens only in system and assistant text."""
-        authored = message["role"] in ("system", "assistant")
-        guarded: Message = self._guard(
-            message, self._control if authored else self._control_and_tags, "messages"
-        )
-        if is_result(message):
-            guarded["content"] = self._guard(message["content"], self._control, "messages")
-        return guarded
-
-    def _guard(self, value: Any, token_texts: re.Pattern[str], param: str, depth: int = 0) -> Any:
-        """Copies JSON data, putting GUARD into each match of `token_texts` so that it is encoded as text."""
-        if depth > MAX_NESTING:
-            raise RequestError(f"{param} passes the nesting limit of {MAX_NESTING}", param)
-        if isinstance(value, str):
-            value, start = whole_characters(value), 0
-            while found := token_texts.search(value, start):
-                value = value.replace(found[0], found[0][0] + GUARD + found[0][1:])
-                start = found.start() + 1
-            return value
-        if isinstance(value, Mapping):
-            return {
-                self._guard(str(key), token_texts, param): self._guard(item, token_texts, param, depth + 1)
-                for key, item in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [self._guard(item, token_texts, param, depth + 1) for item in value]
-        if value is None or isinstance(value, int | float):
-            return value
-        raise RequestError(f"{param} holds a {type(value).__name__}, which is not JSON data", param)
-
     def _lay_out(
         self, text: str, request: Request, attachments: Attachments, context_length: int | None = None
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
@@ -308,19 +265,6 @@ class PromptBuilder:
         if bos and tokens[:1] != bos:
             return bos + tokens, tuple(replace(placed, start=placed.start + 1) for placed in images)
         return tokens, images
-
-    def _checked_ids(self, ids: Any, context_length: int) -> list[int]:
-        if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
-            raise RequestError("a prompt is a string or a list of token ids", "prompt")
-        if len(ids := list(ids)) >= context_length:
-            raise ContextLengthError(len(ids), context_length)
-        size = self._tokenizer.size
-        for token in ids:
-            if isinstance(token, bool) or not isinstance(token, int | Integral) or not 0 <= int(token) < size:
-                raise RequestError(
-                    f"the token id {token!a:.80} is outside the vocabulary of {size} tokens", "prompt"
-                )
-        return [int(token) for token in ids]
 
     def _boundaries(self, tokens: Sequence[int]) -> tuple[int, ...]:
         if self._turn_start is None:
@@ -334,12 +278,6 @@ def with_system(messages: list[Message], request: Request) -> list[Message]:
     return messages
 
 
-def is_result(message: Message) -> bool:
-    """Returns whether a user's message is a tool result that the client has formatted itself."""
-    content: str = message["content"]
-    return message["role"] == "user" and content.startswith(RESULT) and content.endswith(RESULT_END)
-
-
 def file_template(metadata: Mapping[str, Any]) -> str:
     source = metadata.get("tokenizer.chat_template", "")
     if not isinstance(source, str):
@@ -348,10 +286,5 @@ def file_template(metadata: Mapping[str, Any]) -> str:
         log.warning(
             "the file has no chat template; using a built-in one in Qwen3.5's format (see --chat-template)"
         )
-        return Path(__file__).with_name("qwen35.jinja").read_text(encoding="utf-8")
+        return Path(__file__).parent.with_name("qwen35.jinja").read_text(encoding="utf-8")
     return source
-
-
-def stems(token_texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches token texts less their last character, which a template could add (`<function=` NAME `>`)."""
-    return any_of(text[:-1] if len(text) > 3 else text for text in token_texts if len(text) > 1)

@@ -3,19 +3,19 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
-from urllib.parse import unquote
 
 from hybrid.errors import RequestError
 from hybrid.request import Json
-from hybrid.text.patterns import without_assertions
+from hybrid.text.schema import REFERENCE, as_list, resolve
+from hybrid.text.schema.patterns import without_assertions
+from hybrid.warn import WarnOnce
 
 log = logging.getLogger("hybrid")
+unenforced = WarnOnce()
 
-REFERENCE = "#/$defs/"
 KEPT = ("type", "enum", "const", "required", "minLength", "maxLength", "minItems", "maxItems")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 UNSUPPORTED = (
@@ -24,7 +24,7 @@ UNSUPPORTED = (
 )
 
 
-def enforceable(schema: Json, what: str, param: str) -> Json:
+def enforceable(schema: Json, what: str, path: str) -> Json:
     """Returns the schema without annotations or keywords that cannot be enforced, and warns of the latter.
 
     Every reference in the result is to its own `$defs`. Raises RequestError, naming `what`, if it is broken.
@@ -32,29 +32,25 @@ def enforceable(schema: Json, what: str, param: str) -> Json:
     try:
         text = json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{what} is not plain JSON: {error}", param) from None
+        raise RequestError(f"{what} is not plain JSON: {error}", path) from None
     try:
         reducer = Reducer(json.loads(text))
         result = reducer.reduce_root()
     except LookupError as error:
         raise RequestError(
-            f"{what} refers to {error.args[0]!a:.80}, which it does not define", param
+            f"{what} refers to {error.args[0]!a:.80}, which it does not define", path
         ) from None
     except TypeError as error:
-        raise RequestError(f"{what} is not valid: {error}", param) from None
+        raise RequestError(f"{what} is not valid: {error}", path) from None
     except RecursionError:
-        raise RequestError(f"{what} is nested too deeply: it passes the recursion limit", param) from None
-    check_finite(result, what, param)
+        raise RequestError(f"{what} is nested too deeply: it passes the recursion limit", path) from None
+    check_finite(result, what, path)
     if fault := refusal(result):
-        raise RequestError(f"{what} is not valid: {' '.join(fault.split())[:300]}", param)
+        raise RequestError(f"{what} is not valid: {' '.join(fault.split())[:300]}", path)
     for keyword in sorted(reducer.skipped):
-        warn_once(what, keyword)
+        if unenforced.due((what, keyword)):
+            log.warning("%s has the keyword %s, which cannot be fully enforced; the rest is", what, keyword)
     return result
-
-
-@lru_cache(maxsize=4096)
-def warn_once(what: str, keyword: str) -> None:
-    log.warning("%s has the keyword %s, which cannot be fully enforced; the rest is", what, keyword)
 
 
 def refusal(schema: Json) -> str:
@@ -212,7 +208,7 @@ def exclusive(one: Any, other: Any, root: Json, nested: bool = False) -> bool:
     return any(exclusive(ours[key], theirs[key], root, True) for key in ours.keys() & theirs.keys())
 
 
-def check_finite(root: Json, what: str, param: str) -> None:
+def check_finite(root: Json, what: str, path: str) -> None:
     """Refuses a schema whose every value must contain itself, which llguidance would follow for ever."""
     finite: set[int] = set()
 
@@ -240,59 +236,5 @@ def check_finite(root: Json, what: str, param: str) -> None:
             if ends(root, set()):
                 return
     except RecursionError:
-        raise RequestError(f"the references in {what} are nested too deeply", param) from None
-    raise RequestError(f"no value fits {what}: through $ref, it requires itself without end", param)
-
-
-def own_properties(schema: Json) -> Json | None:
-    """Returns an enforceable object's properties, if each can be constrained apart from the others."""
-    properties = schema.get("properties")
-    simple = schema.keys() <= {"type", "properties", "required", "additionalProperties", "$defs"}
-    if not simple or schema.get("type") != "object" or not isinstance(properties, Mapping):
-        return None
-    if not all(properties.get(str(key), False) is not False for key in as_list(schema.get("required"))):
-        return None
-    return {key: part for key, part in properties.items() if part is not False}
-
-
-def branches(schema: Any, root: Json) -> Iterator[Json]:
-    """Yields a schema and all that it reaches through `$ref`, `anyOf`, `oneOf` and `allOf`, once each."""
-    waiting, seen = [schema], set()
-    while waiting:
-        if isinstance(branch := waiting.pop(), Mapping) and id(branch) not in seen:
-            seen.add(id(branch))
-            yield branch
-            waiting.append(resolve(branch.get("$ref"), root))
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += as_list(branch.get(keyword))
-
-
-def resolve(reference: Any, root: Json) -> Any:
-    """Returns what a reference within the document points to, or None."""
-    if not isinstance(reference, str):
-        return None
-    base, _, pointer = reference.partition("#")
-    target: Any = named(root, "$id", base) if base else root
-    if pointer and not pointer.startswith("/"):
-        return named(target, "$anchor", pointer)
-    for step in unquote(pointer).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = (
-            target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        )
-    return target
-
-
-def named(root: Any, keyword: str, name: str) -> Any:
-    """Returns the part of a document that has this `$id` or `$anchor`, or None."""
-    waiting = [root]
-    while waiting:
-        if isinstance(part := waiting.pop(), Mapping) and part.get(keyword) == name:
-            return part
-        waiting += part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else []
-    return None
-
-
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+        raise RequestError(f"the references in {what} are nested too deeply", path) from None
+    raise RequestError(f"no value fits {what}: through $ref, it requires itself without end", path)

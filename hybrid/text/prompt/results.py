@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
-from hybrid.text.content import as_json
+from hybrid.text.prompt.content import as_json
 
 Message = dict[str, Any]
 

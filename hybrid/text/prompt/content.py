@@ -1,0 +1,163 @@
+"""Turns a message's content, in the forms that clients send, into text, images and reasoning."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hybrid.errors import RequestError
+from hybrid.text.prompt.attachments import Attachments, ImageCountError, VisionSupport, is_image
+from hybrid.text.schema import as_list
+
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
+REASONING_KEYS = ("text", "reasoning", "thinking", "content", "summary")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+MEDIA = re.compile("image|audio|video|file|document")
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Reasoning that a client left in a reply's text. The opening tag is absent when the prompt supplied it.
+INLINE_REASONING = re.compile(
+    r"(?s)\s*<think>(?P<tagged>.*?)</think>|\s*<think>\n(?P<cut>.*)|(?P<bare>(?:(?!<think>).)*?)\n</think>\n"
+)
+
+
+@dataclass
+class Content:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # the types of the parts that the model cannot take
+
+
+@dataclass(frozen=True)
+class MessageContext:
+    """Says where a message's images go, and how new the message is."""
+
+    attachments: Attachments
+    awaits_reply: bool = False  # it is the user's newest message
+    is_new_result: bool = False
+
+
+def read_content(
+    content: Any, where: str, role: str, context: MessageContext | None = None, images: Any = None
+) -> Content:
+    """Sorts a string, a part or a list of parts. Ollama's `images` come first, as they do in Ollama."""
+    found, context = Content(), context or MessageContext(Attachments(VisionSupport()))
+    vision = context.attachments.vision
+    parts = as_list(content)
+    if role == "tool" and is_data(content):
+        parts = [as_json(content, where)]
+    placed = [(f"images[{index}]", {"image": image}) for index, image in enumerate(as_list(images or None))]
+    placed += [(f"content[{index}]", part) for index, part in enumerate(parts)]
+    for place, part in placed:
+        kind = part_type(part)
+        if kind in REASONING_PARTS:
+            (found.thoughts if role == "assistant" else found.texts).extend(reasoning_texts(part))
+        elif kind in IMAGE_PARTS and not vision.refusal and role != "assistant":
+            found.texts.append(image_mark(part, f"{where}.{place}", role, context, found.left_out))
+        elif kind and kind not in TEXT_PARTS:
+            found.texts.append(stand_in(kind, f"{where}.{place}", role, context))
+            found.left_out.append(kind)
+        elif isinstance(text := part_text(part, kind), str):
+            found.texts.append(text)
+        elif not (kind and TEXT_PARTS[kind] in part and text is None):  # a null text is an empty one
+            raise RequestError.at(f"{where}.content", "must be a string or a list of text parts")
+    return found
+
+
+def image_mark(part: Any, where: str, role: str, context: MessageContext, left_out: list[str]) -> str:
+    """Returns an image's mark. A bad one is refused in a new message, and is a note in an old one."""
+    if role == "system":
+        raise RequestError.at(where, "is an image, which a system message cannot hold")
+    try:
+        return context.attachments.add(part, where)
+    except RequestError as error:
+        if context.awaits_reply or context.is_new_result or isinstance(error, ImageCountError):
+            raise
+        left_out.append(str(error))
+        return "\n[Image left out: it could not be read.]\n"
+
+
+def stand_in(kind: str, where: str, role: str, context: MessageContext) -> str:
+    """Returns the note that replaces a part which the model cannot take, or refuses the part.
+
+    Only the user's newest message is refused. A client sends older ones again with every turn, so refusing
+    one of those would end the conversation.
+    """
+    refusal = context.attachments.vision.refusal
+    takes = "text only" if refusal else "text and images only"
+    if context.awaits_reply:
+        reason = f"no images, since {refusal}" if kind in IMAGE_PARTS else "no audio, video or files"
+        raise RequestError.at(where, f"is {kind}, but this model takes {takes}: {reason}")
+    if kind in IMAGE_PARTS and not refusal:  # in the assistant's own turn
+        return "\n[Image left out.]\n"
+    if media := MEDIA.search(kind):
+        return f"\n[{media[0].capitalize()} left out: this model takes {takes}.]\n"
+    # In its own turns these are another vendor's records, and the model would imitate a note about them.
+    return "" if role == "assistant" else f"\n[A part of type {kind} was left out.]\n"
+
+
+def part_type(part: Any) -> str | None:
+    """Returns a part's type, which some clients give only as a key. None if it is not a part."""
+    if not isinstance(part, Mapping):
+        return "text" if isinstance(part, str) else "image" if is_image(part) else None
+    if isinstance(kind := part.get("type"), str) and kind:
+        return whole_characters(kind[:60])
+    return next((key for key in (*TEXT_PARTS, "image", "image_url", "audio", "video") if key in part), None)
+
+
+def part_text(part: Any, kind: str | None) -> Any:
+    """Returns what a text part holds, unchecked. Anything else is returned as it is."""
+    return part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part
+
+
+def is_data(result: Any) -> bool:
+    """Returns whether a tool's result is JSON data of its own, rather than text or parts."""
+    if isinstance(result, Mapping):
+        kind = str(result.get("type", part_type(result) if len(result) == 1 else None))
+        return kind not in TEXT_PARTS and not MEDIA.search(kind)
+    return bool(parts := as_list(result)) and not all(map(part_type, parts))
+
+
+def without_media(value: Any) -> Any:
+    """Copies messages for a log, leaving only the type of each image, sound or file."""
+    if isinstance(value, list | tuple):
+        return [without_media(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if "role" not in value and MEDIA.search(kind := part_type(value) or ""):
+        return {"type": kind}
+    copy = dict(value)
+    if "content" in copy:
+        copy["content"] = without_media(copy["content"])
+    if copy.get("images"):
+        copy["images"] = [{"type": "image"} for _ in as_list(copy["images"])]
+    return copy
+
+
+def reasoning_texts(part: Mapping[str, Any]) -> list[str]:
+    """Returns the texts of a reasoning part, which holds a string or a list of text parts."""
+    held: Any = next(filter(None, map(part.get, REASONING_KEYS)), [])
+    texts = (piece.get("text") if isinstance(piece, Mapping) else piece for piece in as_list(held))
+    return [text for text in texts if isinstance(text, str)]
+
+
+def as_json(value: Any, where: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise RequestError.at(f"{where}.content", "must be text or JSON data") from None
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Returns the reasoning that opens a reply's text, and the answer. A mere mention of a tag is answer."""
+    tagged = "</think>" in text or "<think>" in text
+    if not tagged or not (found := INLINE_REASONING.match(text)):
+        return "", text
+    return found[str(found.lastgroup)].strip(), text[found.end() :].lstrip("\n")
+
+
+def whole_characters(text: str) -> str:
+    """Replaces each lone surrogate, as a client leaves when it cuts text inside an emoji, with U+FFFD."""
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
