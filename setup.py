@@ -26,17 +26,8 @@ ZIG = "ziglang~=0.17.1"
 CROSS = os.environ.get("HYBRID_BUILD_FOR")
 WINDOWS = {"win_amd64": "x86_64-windows-gnu", "win_arm64": "aarch64-windows-gnu"}
 PLATFORM = CROSS or sysconfig.get_platform().replace("-", "_")
-# No contraction: a row must get the same bits from every loop that can compute it.
-FLAGS = [
-    "-std=gnu11",
-    "-O3",
-    "-g0",
-    "-DNDEBUG",
-    "-fwrapv",
-    "-fno-strict-aliasing",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-]
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-DNDEBUG", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"]
+FLAGS += ["-ffp-contract=off"]  # a row must get the same bits from every loop that can compute it
 if PLATFORM in WINDOWS:
     # Only Windows' own libraries, which lack sincosf. zig would take minutes to build MinGW's.
     FLAGS += ["-fno-builtin-sinf", "-fno-builtin-cosf"]
@@ -53,6 +44,10 @@ def words(variable: str) -> list[str]:
     return shlex.split(os.environ.get(variable, ""))
 
 
+def succeeds(*command: str | Path) -> bool:
+    return not subprocess.run(command, capture_output=True).returncode
+
+
 def system_compiler() -> list[str] | None:
     """Finds a compiler that works. Never on Windows: MSVC lacks vector extensions, and gcc misaligns AVX."""
     if PLATFORM in WINDOWS:
@@ -60,17 +55,11 @@ def system_compiler() -> list[str] | None:
     if chosen := words("CC"):
         return chosen
     # Without Apple's tools, `cc` is a stub that opens a dialogue.
-    if (
-        sys.platform == "darwin"
-        and subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode
-    ):
+    if sys.platform == "darwin" and not succeeds("/usr/bin/xcode-select", "-p"):
         return None
-    for name in filter(shutil.which, ("cc", "gcc", "clang")):
-        if not subprocess.run(
-            [name, *FLAGS, "-fsyntax-only", SOURCE / "pool.c"], capture_output=True
-        ).returncode:
-            return [name]
-    return None
+    check = [*FLAGS, "-fsyntax-only", SOURCE / "runtime/pool.c"]
+    found = filter(shutil.which, ("cc", "gcc", "clang"))
+    return next(([name] for name in found if succeeds(name, *check)), None)
 
 
 def zig_target() -> str | None:
@@ -97,30 +86,19 @@ def run(*command: str | Path) -> str:
 def build_library(compiler: list[str]) -> Path:
     """Compiles the files in parallel and links them, unless the same build was made before."""
     command = [*compiler, *FLAGS, *words("ARCHFLAGS"), *words("CFLAGS")]
-    sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
+    sources = [path.read_bytes() for path in sorted(SOURCE.glob("*/*"))]
     recipe = [word for word in command if word != sys.executable], words("LDFLAGS"), LIBRARIES, sources
-    library = (
-        BUILT
-        / hashlib.sha256(repr((recipe, run(*compiler, "--version").splitlines()[:2])).encode()).hexdigest()[
-            :16
-        ]
-    )
+    version = run(*compiler, "--version").splitlines()[:2]
+    library = BUILT / hashlib.sha256(repr((recipe, version)).encode()).hexdigest()[:16]
     if library.exists():
         return library
     BUILT.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=BUILT) as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = {source: Path(folder, f"{source.stem}.o") for source in sorted(SOURCE.glob("*.c"))}
+        objects = {source: Path(folder, f"{source.stem}.o") for source in sorted(SOURCE.glob("*/*.c"))}
         list(pool.map(lambda source: run(*command, "-c", source, "-o", objects[source]), objects))
-        run(
-            *command,
-            "-shared",
-            *words("LDFLAGS"),
-            *objects.values(),
-            *LIBRARIES,
-            "-o",
-            Path(folder, "_native"),
-        )
-        return Path(folder, "_native").replace(library)
+        linked = Path(folder, "_native")
+        run(*command, "-shared", *words("LDFLAGS"), *objects.values(), *LIBRARIES, "-o", linked)
+        return linked.replace(library)
 
 
 class BuildKernels(build_ext):
@@ -149,7 +127,7 @@ if CROSS:
 
 native = Extension(
     "hybrid.kernels.cpu._native",  # a plain shared library, loaded through ctypes
-    sources=[path.as_posix() for path in sorted(SOURCE.glob("*.c"))],
+    sources=[path.as_posix() for path in sorted(SOURCE.glob("*/*.c"))],
     py_limited_api=True,
     optional=not os.environ.get("HYBRID_REQUIRE_NATIVE"),
 )

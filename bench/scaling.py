@@ -33,12 +33,12 @@ def length(weights: Weights, settings: Settings, total: int) -> None:
     print("  tokens  ms to prefill one  ms to decode one  MB grown  MB of KV")
     for _ in range(STAGES):
         tokens = rng.integers(weights.config.vocab, size=stage).tolist()
-        costs.append(timed(runner.advance, tokens[:-STEPS]) * 1000 / (stage - STEPS))
+        costs.append(timed(runner.extend, tokens[:-STEPS]) * 1000 / (stage - STEPS))
         step = np.median([timed(runner.extend, [token]) for token in tokens[-STEPS:]]) * 1000
         grown = resident(os.getpid()) - before
-        kv = len(runner.tokens) * kv_bytes_per_token(weights.config, settings)
+        kv = len(runner.held(0)) * kv_bytes_per_token(weights.config, settings)
         print(
-            f"{len(runner.tokens):8}{costs[-1]:19.2f}{step:18.1f}{grown / 1e6:10.0f}{kv / 1e6:10.0f}",
+            f"{len(runner.held(0)):8}{costs[-1]:19.2f}{step:18.1f}{grown / 1e6:10.0f}{kv / 1e6:10.0f}",
             flush=True,
         )
     middles = (np.arange(STAGES) + 0.5) * stage

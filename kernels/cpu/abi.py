@@ -1,4 +1,4 @@
-"""Declares the C library's structures and entry points, as `src/abi.h` and `src/executor.c` declare them."""
+"""Declares the C library's structures and entry points, as `src/runtime/` declares them."""
 
 import ctypes
 import enum
@@ -24,15 +24,19 @@ def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class View(ctypes.Structure):
+class Structure(ctypes.Structure):
+    """One that the C code declares under the same name."""
+
+
+class View(Structure):
     _fields_ = fields((c_void_p, "data"), (c_int32, "stride width"))
 
 
-class Norm(ctypes.Structure):
+class Norm(Structure):
     _fields_ = fields((c_void_p, "weight"), (c_float, "eps"))
 
 
-class Part(ctypes.Structure):
+class Part(Structure):
     _fields_ = fields(
         (c_void_p, "data codebook"),
         (c_int64, "expert_bytes row_bytes"),
@@ -40,15 +44,15 @@ class Part(ctypes.Structure):
     )
 
 
-class Matrix(ctypes.Structure):
+class Matrix(Structure):
     _fields_ = fields((POINTER(Part), "parts"), (c_int32, "count"))
 
 
-class Packing(ctypes.Structure):
+class Packing(Structure):
     _fields_ = fields((Part, "source target"), (c_void_p, "file"), (c_int64, "file_bytes"))
 
 
-class Delta(ctypes.Structure):
+class Delta(Structure):
     _fields_ = fields(
         (c_int32, "key_heads value_heads key_size value_size taps grouped"),
         (c_void_p, "conv a dt_bias"),
@@ -57,55 +61,51 @@ class Delta(ctypes.Structure):
     )
 
 
-class StateCopy(ctypes.Structure):
+class StateCopy(Structure):
     _fields_ = fields((c_void_p, "strips host"), (c_int32, "heads rows columns store"))
 
 
-class Kv(ctypes.Structure):
+class Kv(Structure):
     _fields_ = fields((POINTER(c_void_p), "pages"), (c_int32, "heads size type"))
 
 
-class Attention(ctypes.Structure):
-    _fields_ = fields(
-        (c_int32, "heads gated rotated kv"),
-        (Norm, "q_norm k_norm"),
-        (c_void_p, "frequencies"),
-    )
+class Attention(Structure):
+    _fields_ = fields((c_int32, "heads gated rotated kv"), (Norm, "q_norm k_norm"), (c_void_p, "frequencies"))
 
 
-class Experts(ctypes.Structure):
+class Experts(Structure):
     _fields_ = fields((c_int32, "top_k"), (Matrix, "gate up down"), (View, "route shared"))
 
 
-class Op(ctypes.Structure):
+class Op(Structure):
     _fields_ = fields(
         (c_int32, "kind flag carry"), (View, "out x"), (Norm, "norm"), (Matrix, "w up"), (c_void_p, "layer")
     )
 
 
-class Span(ctypes.Structure):
+class Span(Structure):
     _fields_ = fields((c_void_p, "states kvs"), (c_int32, "start first_row rows"))
 
 
-class Step(ctypes.Structure):
+class Step(Structure):
     _fields_ = fields(
         (c_void_p, "tokens positions embeddings"), (POINTER(Span), "spans"), (c_int32, "rows span_count")
     )
 
 
-class Linear(ctypes.Structure):
+class Linear(Structure):
     _fields_ = fields((c_void_p, "halves units bias"), (c_int32, "rows columns"))
 
 
-class LayerNorm(ctypes.Structure):
+class LayerNorm(Structure):
     _fields_ = fields((c_void_p, "weight bias"), (c_float, "eps"), (c_int32, "width"))
 
 
-class PatchKv(ctypes.Structure):
+class PatchKv(Structure):
     _fields_ = fields((c_void_p, "keys values key_units value_units"), (c_int32, "patches heads size"))
 
 
-class VisionOp(ctypes.Structure):
+class VisionOp(Structure):
     _fields_ = fields(
         (c_int32, "kind rows start epilogue"),
         (View, "out x rope"),
@@ -116,10 +116,6 @@ class VisionOp(ctypes.Structure):
     )
 
 
-STRUCTURES = (
-    *(View, Norm, Part, Matrix, Packing, Delta, StateCopy, Kv, Attention, Experts, Op, Span, Step),
-    *(Linear, LayerNorm, PatchKv, VisionOp),
-)
 CONSTANTS = {"LINE": LINE, "STRIP": STRIP, "PAGE": PAGE, "MAX_TAPS": MAX_TAPS, "KINDS": len(Kind)}
 CONSTANTS |= {"SLAB": SLAB, "TALL": TALL, "PATCH_BLOCK": PATCH_BLOCK}
 REBUILD = "reinstall hybrid with pip's --force-reinstall --no-cache-dir"
@@ -159,7 +155,7 @@ def first_difference(library: ctypes.CDLL) -> str | None:
     for name in SIGNATURES:
         if not hasattr(library, f"hybrid_{name}"):
             return f"hybrid_{name}"
-    sizes = {structure.__name__: ctypes.sizeof(structure) for structure in STRUCTURES} | CONSTANTS
+    sizes = {each.__name__: ctypes.sizeof(each) for each in Structure.__subclasses__()} | CONSTANTS
     return next((name for name, size in sizes.items() if library.hybrid_size(name.encode()) != size), None)
 
 

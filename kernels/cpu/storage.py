@@ -19,7 +19,7 @@ from hybrid.kernels.tensor import Floats, Tensor, Type
 
 ARENA = 64 * HUGE_PAGE
 PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
-# The bytes in a packed block, for the types that `src/recode.h` makes larger than they are in the file.
+# The bytes in a packed block, for the types that `src/quant/recode.h` makes larger than they are in the file.
 RECODED_BYTES = {Type.IQ1_S: 54, Type.IQ1_M: 58, Type.IQ2_XXS: 70, Type.IQ2_XS: 78, Type.IQ3_XXS: 102}
 RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 40}
 
@@ -101,7 +101,7 @@ def pack(executor: Executor, tensor: Tensor, data: Bytes, packed_bytes: int, are
 
 @functools.cache
 def codebook(kind: Type) -> NDArray[np.uint16] | None:
-    """Encodes the type's grid, if it has one, as `src/codebooks.h` describes."""
+    """Encodes the type's grid, if it has one, as `src/quant/codebooks.h` describes."""
     quant = getattr(gguf.quants, kind.name, None)
     if quant is None or quant.grid_hex is None:
         return None
@@ -144,7 +144,7 @@ def read_states(executor: Executor, states: Sequence[State]) -> tuple[Floats, ..
 
 
 class KV:
-    """Keys and values in pages that never move, in the layout that `src/kv.h` draws."""
+    """Keys and values in pages that never move, in the layout that `src/ops/kv.h` draws."""
 
     def __init__(self, executor: Executor, arena: Arena, heads: int, size: int, kv_type: str) -> None:
         self.executor, self.arena = executor, arena

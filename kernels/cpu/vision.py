@@ -1,4 +1,4 @@
-"""Runs the vision encoder's operations on the C kernels, in the layouts that `src/vision*.h` draw.
+"""Runs the vision encoder's operations on the C kernels, in the layouts that `src/ops/vision*.h` draw.
 
 The C code trusts what it is given, so every shape is checked here.
 """
@@ -22,7 +22,7 @@ WIDEST_PANEL = 64
 
 
 @dataclass(frozen=True)
-class Held:
+class Allocation:
     struct: Any  # an `abi.Linear` or an `abi.PatchKv`
     memory: tuple[NDArray[Any], ...]  # what the struct points into
 
@@ -31,7 +31,7 @@ class CpuVision:
     def __init__(self, executor: Executor, arena: Arena) -> None:
         self.executor, self.arena = executor, arena
 
-    def weights(self, matrix: Tensor, bias: Floats) -> Held:
+    def weights(self, matrix: Tensor, bias: Floats) -> Allocation:
         (rows, columns), padded = matrix.shape, round_up(len(bias), WIDEST_PANEL)
         expect(bias.shape, (rows,))
         halves = self.arena.take(2 * padded * round_up(columns, 2))
@@ -46,7 +46,7 @@ class CpuVision:
         matrix.release()
         if not np.isfinite(units).all():  # attention's integers would hide it
             memory[2][:] = np.nan
-        return Held(struct, memory)
+        return Allocation(struct, memory)
 
     def buffer(self, rows: int, width: int) -> Floats:
         return allocate_together([(rows, width)], np.float32)[0]
@@ -57,7 +57,7 @@ class CpuVision:
     def write(self, out: Floats, values: Floats) -> None:
         out[...] = values
 
-    def kv(self, patches: int, heads: int, size: int) -> Held:
+    def kv(self, patches: int, heads: int, size: int) -> Allocation:
         expect((size,), (min(round_up(size, 2), SLAB),))
         blocks, padded = heads * round_up(patches, PATCH_BLOCK) // PATCH_BLOCK, round_up(size, TALL)
         memory: tuple[NDArray[Any], ...] = (
@@ -65,13 +65,13 @@ class CpuVision:
             *(allocate(2 * blocks * PATCH_BLOCK * count) for count in (size, padded)),
             *(np.zeros((blocks, count), np.float32) for count in (PATCH_BLOCK, padded)),
         )
-        return Held(abi.PatchKv(*(each.ctypes.data for each in memory), patches, heads, size), memory)
+        return Allocation(abi.PatchKv(*(each.ctypes.data for each in memory), patches, heads, size), memory)
 
     def linear(
         self,
         out: Floats,
         x: Floats,
-        w: Held,
+        w: Allocation,
         norm: LayerNorm | None = None,
         epilogue: Epilogue = Epilogue.STORE,
     ) -> None:
@@ -83,14 +83,14 @@ class CpuVision:
         views = {"out": view(out, rows, w.struct.rows), "x": view(x, rows, columns)}
         self._run(VisionKind.LINEAR, rows=rows, epilogue=epilogue, norm=struct, w=w.struct, **views)
 
-    def store_kv(self, kv: Held, start: int, x: Floats, rope: Floats) -> None:
+    def store_kv(self, kv: Allocation, start: int, x: Floats, rope: Floats) -> None:
         rows, s = len(x), kv.struct
         if start % PATCH_BLOCK or not 0 <= start <= s.patches - rows:
             raise ValueError(f"{rows} rows at {start} are not a piece of {s.patches} patches")
         views = {"x": view(x, rows, 2 * s.heads * s.size), "rope": view(rope, rows, s.size)}
         self._run(VisionKind.STORE_PATCHES, rows=rows, start=start, kv=s, **views)
 
-    def attend(self, out: Floats, q: Floats, rope: Floats, kv: Held) -> None:
+    def attend(self, out: Floats, q: Floats, rope: Floats, kv: Allocation) -> None:
         rows, size, width = len(q), kv.struct.size, kv.struct.heads * kv.struct.size
         views = {"out": view(out, rows, width), "x": view(q, rows, width), "rope": view(rope, rows, size)}
         self._run(VisionKind.ATTEND_PATCHES, rows=rows, kv=kv.struct, **views)

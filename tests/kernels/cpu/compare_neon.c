@@ -1,7 +1,7 @@
 // Runs the operations on the instruction set $ISA and on the portable path, which test_operations.py checks
 // against NumPy. Prints each one's name and largest relative difference. Arguments: TYPE:BLOCK:BYTES for each
 // weight type.
-#include "abi.h"
+#include "runtime/executor.h"
 
 #include <stdio.h>
 #include <stdlib.h>

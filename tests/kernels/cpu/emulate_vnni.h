@@ -1,4 +1,4 @@
-// The intrinsics that avx512.h and isa_avxvnni.c use, a lane at a time or from AVX2's, for any x86 CPU.
+// The intrinsics that avx512.h and avxvnni.c use, a lane at a time or from AVX2's, for any x86 CPU.
 #include <immintrin.h>
 #include <stdint.h>
 

@@ -30,9 +30,9 @@ def output(*command, **options):
 def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path):
     program("gcc")
     checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    for source in SOURCE.glob("*.c"):
+    for source in SOURCE.glob("*/*.c"):
         emulate = ["-include", HERE / "emulate_vnni.h", "-mavx2", "-mfma", "-mf16c"]
-        extra = ["-DEMULATE_VNNI", *(emulate if source.stem.removeprefix("isa_") in EMULATED else ())]
+        extra = ["-DEMULATE_VNNI", *(emulate if source.stem in EMULATED else ())]
         output("gcc", *FLAGS, *checks, *PLAIN, "-fPIC", *extra, "-c", source, cwd=tmp_path)
     library = tmp_path / "checked.so"
     output("gcc", "-shared", *checks, *tmp_path.glob("*.o"), "-lm", "-o", library)
@@ -49,7 +49,7 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
 
 def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
     compiler, qemu = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
-    binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*.c")]
+    binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*/*.c")]
     output(compiler, *FLAGS, *PLAIN, "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
     types = ["{}:{}:{}".format(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in FLOATS + QUANTISED]
     for isa, cpu in {"neon": "neoverse-n1", "i8mm": "max"}.items():
@@ -57,3 +57,9 @@ def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
         differences = dict(line.split() for line in report.splitlines())
         assert list(differences) == [*types, "delta", "attention", "int16-attention", "q8_0-attention"]
         assert {name: value for name, value in differences.items() if not float(value) < 1e-5} == {}
+
+
+def test_each_header_includes_what_it_uses():
+    headers = [*SOURCE.glob("[oqr]*/*.h"), *(SOURCE / "isa" / name for name in ("vector.h", "rows.h"))]
+    flags = ["-fsyntax-only", "-Werror=implicit-function-declaration", "-DISA=isa_portable", "-xc"]
+    output(program("gcc"), *FLAGS, *flags, *headers)
