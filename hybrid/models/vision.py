@@ -100,7 +100,7 @@ class Block:
 
 
 class VisionModel:
-    """A vision encoder on one back end. Its weights load with the first image, and go when the back end closes."""
+    """A vision encoder on one back end. Its weights load with the first image, and stay until it closes."""
 
     def __init__(self, weights: VisionWeights, backend: Backend) -> None:
         self.weights, self.config, self.backend = weights, weights.config, backend

@@ -1,0 +1,5 @@
+"""Holds a model's sizes and switches."""
+
+from hybrid.modelfile.config import Config
+
+__all__ = ["Config"]
