@@ -1,4 +1,4 @@
-"""Converts keys and values, [slots, 2, heads, size], between their host layouts.
+"""Converts keys and values, [positions, 2, heads, size], between their host layouts.
 
 An array's element says which layout it has:
 
@@ -7,11 +7,10 @@ An array's element says which layout it has:
     uint8              Q8_0 blocks along the last axis
 """
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.kernels.tensor import Floats, Type, dequantize
+from hybrid.kernels.weight_types import Floats, Type, dequantize, quantize
 
 Element = type[np.generic]
 
@@ -31,9 +30,16 @@ def kv_dtype(backend: str, kv_type: str, size: int) -> Element:
 
 
 def kv_row_shape(heads: int, size: int, dtype: Element) -> tuple[int, int, int]:
-    """Gives the shape of one slot of one layer: keys, then values."""
-    block, block_bytes = gguf.GGML_QUANT_SIZES[Type.Q8_0]
-    return 2, heads, size // block * block_bytes if dtype is np.uint8 else size
+    """Gives the shape of one position of one layer: keys, then values."""
+    return 2, heads, size // Type.Q8_0.block * Type.Q8_0.block_bytes if dtype is np.uint8 else size
+
+
+def host_row(shape: tuple[int, ...], backend: str, kv_type: str) -> tuple[tuple[int, ...], Element]:
+    """Gives the shape and element on the host of a KV cache's row, which a model declared as `shape`."""
+    if len(shape) == 1:
+        return shape, np.float32
+    dtype = kv_dtype(backend, kv_type, shape[2])
+    return kv_row_shape(shape[1], shape[2], dtype), dtype
 
 
 def kv_floats(rows: NDArray[np.generic]) -> Floats:
@@ -53,7 +59,7 @@ def kv_as(rows: NDArray[np.generic], dtype: Element) -> NDArray[np.generic]:
         return rows
     values = kv_floats(rows)
     if dtype is np.uint8:
-        return np.asarray(gguf.quants.quantize(values, Type.Q8_0))
+        return quantize(values, Type.Q8_0)
     if dtype is np.int16:
         return as_integers(values)
     limit = np.finfo(np.float16 if dtype is np.float16 else np.float32).max

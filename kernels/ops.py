@@ -1,10 +1,10 @@
-"""Declares what a back end provides: memory, and the operations that `model.py` records into programs.
+"""Declares what a back end provides: memory, and the operations that a model records into programs.
 
 `reference.py` is the specification of every operation.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Protocol, TypeAlias
 
@@ -19,7 +19,7 @@ Buffer: TypeAlias = Any
 Matrix: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
-L2_EPS = 1e-6
+L2_EPS = GATE_EPS = 1e-6
 AXES = 3  # of a rotary position: time, row and column
 EMBEDDED = -1  # in place of a token id: the row is given as an embedding
 PATCH_PIECE = 768  # the patches of an image that the vision encoder takes at a time
@@ -49,13 +49,14 @@ class State(Protocol):
 
 
 class KV(Protocol):
-    """One attention layer's keys and values.
+    """A row for each position: an attention layer's keys and values, or the float32 rows of an `Indexer`.
 
-    `kv_types.py` describes the host layouts. `read` gives the one that loses nothing; `write` takes any.
+    `kv_types.py` describes the host layouts of keys and values. `read` gives the one that loses nothing;
+    `write` takes any.
     """
 
     def reserve(self, positions: int) -> None:
-        """Makes room for this many positions, keeping those held."""
+        """Allocates this many positions, keeping those held."""
 
     def read(self, start: int, stop: int) -> NDArray[np.generic]: ...
 
@@ -75,17 +76,19 @@ class Span:
     """The rows of a step that continue one sequence."""
 
     memory: Memory
-    start: int  # the tokens that come before: the first row's KV slot, and its causal limit
+    start: int  # the tokens that come before: the first row's KV position, and its causal limit
     rows: range
+    # Has states of the same shapes, and no KV. An operation that updates a state copies it there afterwards.
+    checkpoint: Memory | None = None
 
 
 @dataclass(frozen=True)
 class Step:
-    """The input of one run. Only the scan, the KV append, attention and the shift look at the spans."""
+    """The input of one run. Only operations with a state or a KV cache look at the spans."""
 
     tokens: NDArray[np.int32]  # [rows]: ids, or EMBEDDED
     positions: NDArray[np.int32]  # [rows, AXES], for the rotation
-    spans: tuple[Span, ...]  # in the order of their rows, each of a different sequence
+    spans: tuple[Span, ...]  # in the order of their rows; one may continue the span before it
     embeddings: Floats | None = None  # [EMBEDDED rows, width], in order
 
     def last_rows(self) -> "Step":
@@ -101,9 +104,7 @@ def join_steps(steps: Sequence[Step]) -> Step:
         return steps[0]
     spans, first = list[Span](), 0
     for step in steps:
-        spans += (
-            Span(s.memory, s.start, range(first + s.rows.start, first + s.rows.stop)) for s in step.spans
-        )
+        spans += (replace(s, rows=range(first + s.rows.start, first + s.rows.stop)) for s in step.spans)
         first += len(step.tokens)
     embeddings = [step.embeddings for step in steps if step.embeddings is not None]
     return Step(
@@ -134,16 +135,52 @@ class Delta:
     norm: Norm  # [value_size]
     conv_state: int  # in `Memory.states`: [taps - 1, channels], the oldest row first
     state: int  # in `Memory.states`: [value_heads, key_size, value_size]
+    sigmoid_gate: bool = False  # the output is multiplied by sigmoid(gate), not by silu(gate)
 
     @property
     def channels(self) -> int:
         """The width of `[q | k | v]`."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
+    @property
+    def width(self) -> int:
+        """The width of an input row."""
+        return self.channels + self.value_heads * (self.value_size + 2)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Makes an attention layer sparse: it chooses the blocks of positions that each row attends to.
+
+    Its input is `[q | k]`: `heads` queries and one key, which rotate as the attention layer's do. A row at
+    position t attends to the `top` best of its (t + 1) // block whole blocks, and to the positions after
+    them. A block's score is the sum over heads of relu(q · its key), and the earlier block wins a tie.
+
+    It keeps a float32 row for each position, `[values (size) | rotary position (AXES)]`. The rotary position
+    is that of the block's first row. The values are the sum of the block's keys so far, or at its last
+    position the block's key: rope(k_norm(sum / block)). So a row depends only on the one before it, and a
+    rejected draft leaves nothing to undo.
+    """
+
+    heads: int
+    size: int
+    block: int
+    top: int
+    q_norm: Norm  # [size]
+    k_norm: Norm
+    rows: int  # in `Memory.kvs`
+
+    @property
+    def width(self) -> int:
+        return (self.heads + 1) * self.size
+
 
 @dataclass(frozen=True)
 class Attention:
-    """One attention layer. Its input rows are `[q | k | v]`; if `gated`, a gate follows each head of q."""
+    """One attention layer. Its input rows are `[q | k | v | the indexer's input]`.
+
+    If `gated`, a gate follows each head of q.
+    """
 
     heads: int
     kv_heads: int
@@ -153,10 +190,20 @@ class Attention:
     k_norm: Norm | None
     frequencies: Buffer  # [AXES, n]: element i rotates with element i + n, by (position @ frequencies)[i]
     kv: int  # in `Memory.kvs`
+    indexer: Indexer | None = None
 
     @property
     def q_width(self) -> int:
         return self.heads * self.size * (2 if self.gated else 1)
+
+    @property
+    def qkv_width(self) -> int:
+        return self.q_width + 2 * self.kv_heads * self.size
+
+    @property
+    def width(self) -> int:
+        """The width of an input row."""
+        return self.qkv_width + (self.indexer.width if self.indexer else 0)
 
 
 @dataclass(frozen=True)
@@ -170,11 +217,33 @@ class Experts:
     down: Matrix
 
 
+@dataclass(frozen=True)
+class Hadamard:
+    """A rotation of rows. H acts on each `block` columns: H[r, c] = (-1)^popcount(r & c) / sqrt(block)."""
+
+    block: int  # a power of two
+    signs: Buffer  # [width], each 1 or -1
+    grid: tuple[int, int] = (1, 1)  # a row is first read as [a, b, rest], and transposed to [b, a, rest]
+    inverse: bool = False  # the signs come after H, not before it
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal, depthwise convolution whose taps are `dilation` rows apart."""
+
+    taps: Buffer  # [taps, channels], the oldest first
+    dilation: int
+    state: int  # in `Memory.states`: [(taps - 1) * dilation, channels], the oldest row first
+
+
 class Program(Protocol):
-    """Operations recorded once, then run any number of times over the first rows of their buffers."""
+    """Operations recorded once, then run any number of times over the first rows of their buffers.
+
+    Any buffer may be a slice of columns. A row's result never depends on which rows run with it.
+    """
 
     def run(self, step: Step) -> None:
-        """Runs the operations over the step's rows. The KV slots that they write must be reserved."""
+        """Runs the operations over the step's rows. The KV positions that they write must be reserved."""
 
     def embed(self, out: Buffer, table: Matrix) -> None:
         """out = table[tokens], or the step's own embedding where a row has one"""
@@ -192,7 +261,7 @@ class Program(Protocol):
         """Runs the conv, scan and gated norm. The states advance only with `update`; `x` is not changed."""
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
-        """Stores the rows' normed and rotated keys, and their values, in their KV slots."""
+        """Stores the rows' normed and rotated keys, their values, and any indexer's rows."""
 
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
         """Attends causally with the rows' normed and rotated queries, then applies the gate."""
@@ -208,6 +277,39 @@ class Program(Protocol):
 
     def last_row(self, *buffers: Buffer) -> None:
         """Moves the last row of span i to row i in each buffer. Later operations see only those rows."""
+
+
+class FullProgram(Program, Protocol):
+    """The operations of rotated weights and of several residual streams.
+
+    A row of streams is C vectors side by side, and C follows from the buffers' widths.
+    """
+
+    def experts(
+        self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts, add: bool = True
+    ) -> None:
+        """Without `add`, the sum replaces `out`."""
+
+    def hadamard(self, out: Buffer, x: Buffer, layer: Hadamard, norm: Norm | None = None) -> None:
+        """out = H(signs * transposed(norm(x))), or for the inverse, signs * H(x); `out` is not `x`."""
+
+    def silu(self, out: Buffer, x: Buffer, factor: float) -> None:
+        """out = silu(factor * x)"""
+
+    def mix_streams(self, out: Buffer, x: Buffer, gates: Buffer) -> None:
+        """out = the mean over streams c of x[c] * sigmoid(gates[c]), element by element"""
+
+    def add_streams(self, out: Buffer, x: Buffer, gates: Buffer) -> None:
+        """out[c] += 2 * sigmoid(gates[c] / C) * x, where `gates` has one column for each stream"""
+
+    def gate_streams(self, out: Buffer, x: Buffer, keys: Buffer, queries: Buffer) -> None:
+        """out[c] = sigmoid(sign(s) * sqrt(max(|s|, GATE_EPS))) * x
+
+        where s = keys[c] · queries[c] / sqrt(the width of x).
+        """
+
+    def convolve(self, out: Buffer | None, x: Buffer, skip: Buffer, layer: Convolution, update: bool) -> None:
+        """out += skip + silu(conv(x)). The state advances only with `update`; `x` is not changed."""
 
 
 @dataclass(frozen=True)
@@ -231,7 +333,7 @@ class Epilogue(IntEnum):
 class Vision(Protocol):
     """The vision encoder's operations. Each is large, so they run as they are called, on whole buffers.
 
-    Buffers are contiguous: the vision encoder takes some rows, `buffer[a:b]`, and may reshape them. A row of `rope`
+    Buffers are contiguous: the encoder takes some rows, `buffer[a:b]`, and may reshape them. A row of `rope`
     holds a patch's size / 2 cosines, then its sines; in each head, element i rotates with i + size / 2.
     """
 
@@ -245,7 +347,7 @@ class Vision(Protocol):
     def write(self, out: Buffer, values: Floats) -> None: ...
 
     def kv(self, patches: int, heads: int, size: int) -> Any:
-        """Makes room for one image's keys and values."""
+        """Allocates one image's keys and values."""
 
     def linear(
         self,
@@ -279,7 +381,7 @@ class Backend(Protocol):
     max_rows: int  # the most rows worth running at once
 
     def matrix(self, *tensors: Tensor) -> Matrix:
-        """Loads the tensors' rows, one after another. Their types may differ."""
+        """Loads the tensors' rows, one after another. Their types and scales may differ."""
 
     def table(self, tensor: Tensor) -> Matrix:
         """Loads a matrix that only `embed` will read."""
@@ -306,3 +408,17 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Gives back threads and device memory. Nothing made by this back end may be used again."""
+
+
+class FullBackend(Backend, Protocol):
+    def write(self, buffer: Buffer, values: Floats) -> None:
+        """Sets a buffer's first rows, for the next run to read."""
+
+    def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
+        """Allocates one sequence's memory. On a host, it is freed with the value.
+
+        Each of `kvs` is the shape of a position's row: (2, heads, size) for keys and values, which are kept
+        as `kv_type` says, or (width,) for float32 values.
+        """
+
+    def program(self) -> FullProgram: ...

@@ -2,25 +2,31 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import wraps
+from itertools import count
 from typing import Concatenate, ParamSpec
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.kernels.kv_types import kv_as, kv_dtype, kv_floats, kv_row_shape
+from hybrid.kernels.kv_types import host_row, kv_as, kv_floats
 from hybrid.kernels.ops import (
     EMBEDDED,
+    GATE_EPS,
     L2_EPS,
     Attention,
+    Convolution,
     Delta,
     Epilogue,
     Experts,
+    Hadamard,
+    Indexer,
     LayerNorm,
     Memory,
     Norm,
     Shape,
+    Span,
     State,
     Step,
 )
@@ -89,31 +95,75 @@ def scan(state: Floats, q: Floats, k: Floats, v: Floats, beta: Floats, decay: Fl
     return out
 
 
-def gated_delta_net(x: Floats, layer: Delta, states: Sequence[State], update: bool) -> Floats:
-    """Runs one sequence's rows through a layer: [rows, value_heads * value_size]."""
+def advance(span: Span, state: int, values: Floats) -> None:
+    """Gives a state its values after the span."""
+    for memory in filter(None, (span.memory, span.checkpoint)):
+        memory.states[state].write(values)
+
+
+def convolution(x: Floats, layer: Convolution, span: Span, update: bool) -> Floats:
+    window = np.concatenate([span.memory.states[layer.state].read(), x])
+    if update:
+        advance(span, layer.state, window[len(x) :])
+    return np.asarray(sum(tap * window[i * layer.dilation :][: len(x)] for i, tap in enumerate(layer.taps)))
+
+
+def gated_delta_net(x: Floats, layer: Delta, span: Span, update: bool) -> Floats:
+    """Runs a span's rows through a layer: [rows, value_heads * value_size]."""
     rows, heads, keys = len(x), layer.value_heads, layer.key_heads * layer.key_size
     edges = np.cumsum([layer.channels, heads * layer.value_size, heads])
     qkv, gate, beta, alpha = np.split(x, edges, axis=1)
 
-    window = np.concatenate([states[layer.conv_state].read(), qkv])
-    mixed = silu(np.sum([tap * window[i : i + rows] for i, tap in enumerate(layer.conv)], axis=0))
+    mixed = silu(convolution(qkv, Convolution(layer.conv, 1, layer.conv_state), span, update))
     q, k, v = np.split(mixed, [keys, 2 * keys], axis=1)
 
     h = np.arange(heads)
     key_head = h // (heads // layer.key_heads) if layer.grouped else h % layer.key_heads
     q, k = (l2norm(each.reshape(rows, layer.key_heads, -1))[:, key_head] for each in (q, k))
     decay = np.exp(layer.a * np.logaddexp(0, alpha + layer.dt_bias))
-    state = states[layer.state].read()
+    state = span.memory.states[layer.state].read()
     o = scan(state, q * layer.key_size**-0.5, k, v.reshape(rows, heads, -1), sigmoid(beta), decay)
 
     if update:
-        states[layer.conv_state].write(window[rows:])
-        states[layer.state].write(state)
-    return rms(o, layer.norm).reshape(rows, -1) * silu(gate)
+        advance(span, layer.state, state)
+    return rms(o, layer.norm).reshape(rows, -1) * (sigmoid(gate) if layer.sigmoid_gate else silu(gate))
+
+
+def hadamard(x: Floats, block: int) -> Floats:
+    """Multiplies each `block` columns by H, in log2(block) rounds of sums and differences."""
+    for bit in range(block.bit_length() - 1):
+        a, b = x.reshape(len(x), -1, 2, 1 << bit).transpose(2, 0, 1, 3)
+        x = np.stack([a + b, a - b], axis=2).reshape(x.shape)
+    return x * np.float32(block**-0.5)
+
+
+def append_index(
+    keys: Floats, positions: NDArray[np.int32], layer: Indexer, rope: Floats, span: Span
+) -> None:
+    """Stores the indexer's row for each of the span's keys."""
+    index, size = span.memory.kvs[layer.rows], layer.size
+    for at, key, position in zip(count(span.start), keys, positions):
+        row = np.concatenate([key, position], dtype=np.float32)[None]
+        if at % layer.block:
+            row = kv_floats(index.read(at - 1, at))
+            row[:, :size] += key
+        if (at + 1) % layer.block == 0:
+            mean = rms(row[:, None, :size] / np.float32(layer.block), layer.k_norm)
+            row[:, :size] = rotate(mean, row[:, size:].astype(np.int32), rope)[:, 0]
+        index.write(at, row)
+
+
+def chosen_positions(q: Floats, index: Floats, layer: Indexer) -> NDArray[np.intp]:
+    """Lists what a row attends to, given its queries and the indexer's rows up to its own."""
+    keys = index[layer.block - 1 :: layer.block, : layer.size]
+    scores = np.maximum(keys @ q.T, 0).sum(axis=1)
+    best = np.sort(np.argsort(-scores, kind="stable")[: layer.top])
+    whole = best[:, None] * layer.block + np.arange(layer.block)
+    return np.append(whole, np.arange(len(keys) * layer.block, len(index)))
 
 
 def causal_attention(q: Floats, kv: Floats) -> Floats:
-    """Attends with q, [rows, heads, size], over [slots, 2, kv_heads, size], whose last slots are q's own."""
+    """Attends with q, [rows, heads, size], over [positions, 2, kv_heads, size], which ends with q's own."""
     future = np.arange(len(kv)) > np.arange(len(kv) - len(q), len(kv))[:, None]
     out, group = np.empty_like(q), q.shape[1] // kv.shape[2]
     for head in range(q.shape[1]):
@@ -141,11 +191,11 @@ class HostState:
 
 
 class HostKV:
-    """Keys and values in float32 where other back ends keep 16 bits, so the reference adds no rounding."""
+    """Keeps float32 where other back ends keep 16 bits, so the reference adds no rounding."""
 
-    def __init__(self, heads: int, size: int, kv_type: str) -> None:
-        self.dtype = kv_dtype("numpy", kv_type, size)
-        self.rows = np.zeros((1, *kv_row_shape(heads, size, self.dtype)), self.dtype)
+    def __init__(self, shape: Shape, kv_type: str) -> None:
+        shape, self.dtype = host_row(shape, "numpy", kv_type)
+        self.rows = np.zeros((1, *shape), self.dtype)
 
     def reserve(self, positions: int) -> None:
         if positions > len(self.rows):
@@ -209,16 +259,19 @@ class Program:
     @recorded
     def delta(self, out: Floats | None, x: Floats, layer: Delta, update: bool) -> None:
         for span in self.step.spans:
-            y = gated_delta_net(x[span.rows], layer, span.memory.states, update)
+            y = gated_delta_net(x[span.rows], layer, span, update)
             if out is not None:
                 out[span.rows] = y
 
     @recorded
     def append_kv(self, x: Floats, layer: Attention) -> None:
-        kv = x[: self.rows, layer.q_width :].reshape(self.rows, 2, layer.kv_heads, layer.size)
+        kv = x[: self.rows, layer.q_width : layer.qkv_width].reshape(self.rows, 2, layer.kv_heads, layer.size)
         keys = rotate(rms(kv[:, 0], layer.k_norm), self.step.positions, layer.frequencies)
         for span in self.step.spans:
             span.memory.kvs[layer.kv].write(span.start, np.stack([keys, kv[:, 1]], axis=1)[span.rows])
+            if indexer := layer.indexer:
+                own, positions = x[span.rows, -indexer.size :], self.step.positions[span.rows]
+                append_index(own, positions, indexer, layer.frequencies, span)
 
     @recorded
     def attend(self, out: Floats, x: Floats, layer: Attention) -> None:
@@ -227,22 +280,33 @@ class Program:
         q = rotate(rms(q, layer.q_norm), self.step.positions, layer.frequencies) * layer.size**-0.5
         for span in self.step.spans:
             kv = kv_floats(span.memory.kvs[layer.kv].read(0, span.start + len(span.rows)))
-            o = causal_attention(q[span.rows], kv)
+            if layer.indexer:
+                seen = zip(span.rows, self._choose(x, layer, layer.indexer, span), strict=True)
+                o = np.concatenate([causal_attention(q[[row]], kv[positions]) for row, positions in seen])
+            else:
+                o = causal_attention(q[span.rows], kv)
             out[span.rows] = (o * sigmoid(gate[span.rows]) if layer.gated else o).reshape(len(o), -1)
 
+    def _choose(self, x: Floats, layer: Attention, indexer: Indexer, span: Span) -> list[NDArray[np.intp]]:
+        """Lists the positions that each row of the span attends to."""
+        q = x[span.rows, layer.qkv_width : -indexer.size].reshape(-1, indexer.heads, indexer.size)
+        q = rotate(rms(q, indexer.q_norm), self.step.positions[span.rows], layer.frequencies)
+        index = kv_floats(span.memory.kvs[indexer.rows].read(0, span.start + len(span.rows)))
+        return [chosen_positions(own, index[: at + 1], indexer) for at, own in enumerate(q, span.start)]
+
     @recorded
-    def experts(self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts) -> None:
+    def experts(
+        self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts, add: bool = True
+    ) -> None:
         logits, shared_gate = np.split(route[: self.rows], [layer.count], axis=1)
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : layer.top_k]
         weights = softmax(np.take_along_axis(logits, chosen, axis=1))
-        out[: self.rows] += sigmoid(shared_gate) * shared[: self.rows]
+        out[: self.rows] = (out[: self.rows] if add else 0) + sigmoid(shared_gate) * shared[: self.rows]
         for expert in np.unique(chosen):
-            gate, up, down = (
-                (replace(w, data=w.data[expert]),) for (w,) in (layer.gate, layer.up, layer.down)
-            )
-            rows, slots = np.nonzero(chosen == expert)
+            gate, up, down = ((w.expert(expert),) for (w,) in (layer.gate, layer.up, layer.down))
+            rows, ranks = np.nonzero(chosen == expert)
             hidden = silu(multiply(x[rows], gate)) * multiply(x[rows], up)
-            out[rows] += weights[rows, slots, None] * multiply(hidden, down)
+            out[rows] += weights[rows, ranks, None] * multiply(hidden, down)
 
     @recorded
     def shift(self, out: Floats | None, x: Floats, carry: int, update: bool) -> None:
@@ -251,7 +315,46 @@ class Program:
             if out is not None:
                 out[span.rows] = window[:-1]
             if update:
-                span.memory.states[carry].write(window[-1])
+                advance(span, carry, window[-1])
+
+    @recorded
+    def hadamard(self, out: Floats, x: Floats, layer: Hadamard, norm: Norm | None = None) -> None:
+        x = (
+            rms(x[: self.rows], norm)
+            .reshape(self.rows, *layer.grid, -1)
+            .swapaxes(1, 2)
+            .reshape(self.rows, -1)
+        )
+        before, after = (1, layer.signs) if layer.inverse else (layer.signs, 1)
+        out[: self.rows] = after * hadamard(before * x, layer.block)
+
+    @recorded
+    def silu(self, out: Floats, x: Floats, factor: float) -> None:
+        out[: self.rows] = silu(factor * x[: self.rows])
+
+    @recorded
+    def mix_streams(self, out: Floats, x: Floats, gates: Floats) -> None:
+        gated = x[: self.rows] * sigmoid(gates[: self.rows])
+        out[: self.rows] = gated.reshape(self.rows, -1, out.shape[1]).mean(axis=1)
+
+    @recorded
+    def add_streams(self, out: Floats, x: Floats, gates: Floats) -> None:
+        weights = 2 * sigmoid(gates[: self.rows, :, None] / gates.shape[1])
+        out[: self.rows] += (weights * x[: self.rows, None]).reshape(self.rows, -1)
+
+    @recorded
+    def gate_streams(self, out: Floats, x: Floats, keys: Floats, queries: Floats) -> None:
+        products = (keys[: self.rows] * queries[: self.rows]).reshape(self.rows, -1, x.shape[1])
+        s = products.sum(axis=2, keepdims=True) / math.sqrt(x.shape[1])
+        weights = sigmoid(np.sign(s) * np.sqrt(np.maximum(np.abs(s), GATE_EPS)))
+        out[: self.rows] = (weights * x[: self.rows, None]).reshape(self.rows, -1)
+
+    @recorded
+    def convolve(self, out: Floats | None, x: Floats, skip: Floats, layer: Convolution, update: bool) -> None:
+        for span in self.step.spans:
+            y = convolution(x[span.rows], layer, span, update)
+            if out is not None:
+                out[span.rows] += skip[span.rows] + silu(y)
 
     @recorded
     def last_row(self, *buffers: Floats) -> None:
@@ -317,7 +420,7 @@ class NumpyVision:
         return buffer
 
     def wait(self) -> None:
-        """Each operation is done when it returns."""
+        """Does nothing: each operation is done when it returns."""
 
 
 class NumpyBackend:
@@ -343,8 +446,14 @@ class NumpyBackend:
         return buffer
 
     def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
+        return self.allocate(states, [(2, heads, size)] * kvs, kv_type)
+
+    def write(self, buffer: Floats, values: Floats) -> None:
+        buffer[: len(values)] = values
+
+    def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
         own = tuple(self.state(*shape) for shape in states)
-        return Memory(own, tuple(self.kv(heads, size, kv_type) for _ in range(kvs)))
+        return Memory(own, tuple(HostKV(shape, kv_type) for shape in kvs))
 
     def state(self, *shape: int) -> HostState:
         return HostState(np.zeros(shape, np.float32))
@@ -353,7 +462,7 @@ class NumpyBackend:
         return tuple(state.read() for state in states)
 
     def kv(self, heads: int, size: int, kv_type: str) -> HostKV:
-        return HostKV(heads, size, kv_type)
+        return HostKV((2, heads, size), kv_type)
 
     def program(self) -> Program:
         return Program()
@@ -362,7 +471,7 @@ class NumpyBackend:
         return NumpyVision()
 
     def wait(self) -> None:
-        """The weights stay in their file."""
+        """Does nothing: this back end has no loading to wait for."""
 
     def close(self) -> None:
-        """NumPy's memory goes with its last reference."""
+        """Does nothing: NumPy frees an array with its last reference."""

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from hybrid.convert.metadata import Options
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Floats, Tensor, Type
+from hybrid.kernels.weight_types import quantize
 from hybrid.modelfile.header import printable
 from hybrid.modelfile.tensor_layouts import MTP, Order, qkvz_rows, rotary_rows
 
@@ -82,12 +82,12 @@ class Recipe:
         limit = np.finfo(np.float32 if kind in (Type.F32, Type.BF16) else np.float16).max
         if not np.abs(values).max() <= limit:
             raise ModelError(f"the tensor {chunk.name} holds values that {kind.name} cannot")
-        return np.asarray(gguf.quants.quantize(values, kind))
+        return quantize(values, kind)
 
 
 def storable(kind: Type, columns: int) -> Type:
     """Returns `kind`, or F16 if its blocks do not divide a row."""
-    return Type.F16 if columns % gguf.GGML_QUANT_SIZES[kind][0] else kind
+    return Type.F16 if columns % kind.block else kind
 
 
 def whole(tensor: Tensor) -> Recipe:

@@ -15,6 +15,7 @@ import numpy as np
 
 from hybrid.errors import BackendError, ModelError, NotFoundError
 from hybrid.kernels.tensor import Tensor, Type
+from hybrid.kernels.weight_types import SIZES
 from hybrid.modelfile.strings import Strings, find_strings
 
 Value = gguf.GGUFValueType
@@ -246,9 +247,9 @@ def tensor_entry(cursor: Cursor) -> tuple[str, Type, tuple[int, ...], int]:
         raise ModelError(f"{what} has {rank} dimensions")
     columns, *outer = (cursor.scalar("<Q", what) for _ in range(rank))
     code, offset = cursor.scalar("<I", what), cursor.scalar("<Q", what)
-    if code not in gguf.GGML_QUANT_SIZES:
+    if code not in SIZES:
         raise UnknownFormatError(f"{what} has the unknown weight type {code}")
-    block, block_bytes = gguf.GGML_QUANT_SIZES[Type(code)]
+    block, block_bytes = SIZES[Type(code)]
     if 0 in (columns, *outer) or columns % block:
         raise ModelError(
             f"{what} has the shape {[*outer[::-1], columns]}, which {Type(code).name} cannot hold"

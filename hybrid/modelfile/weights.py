@@ -4,14 +4,13 @@ import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 from hybrid.errors import ModelError
-from hybrid.kernels.tensor import Tensor, Type, dequantize
+from hybrid.kernels.tensor import Tensor, Type
+from hybrid.kernels.weight_types import NOT_WEIGHTS
 from hybrid.modelfile import tensor_layouts
 from hybrid.modelfile.config import Config, read_config
 from hybrid.modelfile.header import ModelFile, printable, read_model
@@ -199,13 +198,8 @@ def take(found: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
     return replace(tensor, data=tensor.data.reshape(*shape[:-1], -1))
 
 
-@cache
 def is_readable(kind: Type) -> bool:
-    try:
-        dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except NotImplementedError:
-        return False
-    return True
+    return kind not in NOT_WEIGHTS
 
 
 def separate(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> None:

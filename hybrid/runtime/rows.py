@@ -31,7 +31,7 @@ class ImageRows(Sequence[int]):
     def __getitem__(self, at: int) -> int: ...
     @overload
     def __getitem__(self, at: slice) -> "ImageRows": ...
-    def __getitem__(self, at: int | slice) -> "int | PictureRows":
+    def __getitem__(self, at: int | slice) -> "int | ImageRows":
         if not isinstance(at, slice):
             return self.keys[at]
         embedded = self.ids == EMBEDDED
