@@ -5,7 +5,7 @@ from argparse import Namespace
 from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.cli.files import read_text
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 
 
 def perplexity(args: Namespace) -> None:

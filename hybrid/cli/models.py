@@ -9,8 +9,8 @@ from hybrid.cli import flags, terminal
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.hub.names import mmproj_beside
-from hybrid.modelfile.describe import describe, report
-from hybrid.modelfile.weights import Weights
+from hybrid.models.describe import describe, report
+from hybrid.models.weights import Weights
 from hybrid.runtime import fallback, memory
 from hybrid.runtime.devices import allows_gpu, wants_gpu, warn_of_gpu_settings
 from hybrid.runtime.offload import Needs, Placement, first_context, place

@@ -14,10 +14,10 @@ from hybrid.hub.heads import with_nearby_head
 from hybrid.hub.mmproj import find_mmproj, why_no_vision
 from hybrid.hub.names import HubName
 from hybrid.hub.ollama import defaults_of
-from hybrid.modelfile.config import is_head_file
 from hybrid.modelfile.header import ModelFile, read_model
 from hybrid.modelfile.mmproj import VisionWeights
-from hybrid.modelfile.weights import Weights, load_weights, read_weights, with_head_file
+from hybrid.models.registry import is_head_file
+from hybrid.models.weights import Weights, load_weights, read_weights, with_head_file
 from hybrid.settings import DRAFT_MODES, Settings
 
 __all__ = ["DEMO", "defaults_of", "local_models", "remove", "unfinished", "why_no_vision"]  # re-exported

@@ -8,7 +8,7 @@ from pathlib import Path
 from hybrid.errors import HybridError
 from hybrid.hub import names, store
 from hybrid.modelfile.header import read_model
-from hybrid.modelfile.weights import Weights, with_head_file
+from hybrid.models.weights import Weights, with_head_file
 
 log = logging.getLogger(__name__)
 

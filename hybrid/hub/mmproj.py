@@ -9,9 +9,9 @@ from pathlib import Path
 
 from hybrid.errors import HybridError, ModelError
 from hybrid.hub import names, ollama, store
-from hybrid.modelfile.config import SEEING
 from hybrid.modelfile.header import ModelFile, read_gguf, read_model
 from hybrid.modelfile.mmproj import VisionWeights, has_vision, is_foreign, read_mmproj
+from hybrid.models.registry import SEEING
 from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from hybrid.hub.download import RemoteFile
 from hybrid.hub.heads import head_near
 from hybrid.hub.mmproj import find_mmproj, takes_images
 from hybrid.hub.names import HubName
-from hybrid.modelfile.config import HYBRIDS, is_head_file
 from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
 from hybrid.modelfile.pre_tokenizers import pre_tokenizer_name
-from hybrid.modelfile.weights import read_weights
+from hybrid.models.registry import HYBRIDS, is_head_file
+from hybrid.models.weights import read_weights
 from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)

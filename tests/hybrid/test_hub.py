@@ -13,9 +13,9 @@ import pytest
 from hybrid import hub
 from hybrid.errors import ModelError, NetworkError, NotFoundError, UsageError
 from hybrid.hub import names, store
-from hybrid.modelfile.describe import describe
 from hybrid.modelfile.header import read_gguf
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.describe import describe
+from hybrid.models.weights import load_weights
 from tests.support.mock_hub import listed
 from tests.support.mock_hub import mock_hub as mock_hub
 from tests.support.models import rewrite, tensor, write

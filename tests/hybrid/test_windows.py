@@ -71,14 +71,14 @@ def test_nul_is_no_terminal():
     assert done.returncode == 2 and b"no prompt" in done.stderr
 
 
-def test_a_cache_file_that_is_held_open_stays_and_others_make_the_room(home):
+def test_a_cache_file_that_is_held_open_stays_and_others_are_evicted(home):
     folder = Folder(budget=25)
-    assert folder.make_room(20, 2, rank=0)
+    assert folder.evict_to_fit(20, 2, rank=0)
     for rank, name in enumerate(["held.kv", "other.kv"], 1):
         folder.write(name, [bytes(10)], rank * 10**9)
     with (folder.path / "held.kv").open("rb"):
-        assert folder.make_room(10, 1, rank=10**10) and folder.names() == ["held.kv"]
-        assert not folder.make_room(20, 1, rank=10**10)
+        assert folder.evict_to_fit(10, 1, rank=10**10) and folder.names() == ["held.kv"]
+        assert not folder.evict_to_fit(20, 1, rank=10**10)
         folder.write("later.kv", [bytes(10)], 10**10)
         with pytest.raises(HybridError, match="cannot clear"):
             disk_clear()
