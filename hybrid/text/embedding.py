@@ -9,8 +9,8 @@ import numpy as np
 from hybrid.errors import ContextLengthError, RequestError
 from hybrid.events import Embedded
 from hybrid.kernels.tensor import Floats
-from hybrid.modelfile.config import Config
 from hybrid.modelfile.header import ModelFile
+from hybrid.models.config import Config
 from hybrid.request import Request
 from hybrid.text.tokenizer import Tokenizer, check_text
 

@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 
 from hybrid.errors import ContextLengthError, RequestError
-from hybrid.modelfile.config import read_config
 from hybrid.modelfile.header import ModelFile
+from hybrid.models.registry import read_config
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
 from hybrid.text.defaults import read_recommended_sampling
