@@ -27,7 +27,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: hybrid
-          image: hybrid:0.1.0
+          image: hybrid:0.2.0
           args: ["qwen3.5:4b", "--context-length", "65536", "--cache-ram", "2G", "--cache-disk", "10G"]
           env:
             - name: HYBRID_API_KEY

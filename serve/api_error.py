@@ -31,11 +31,11 @@ def api_error_of(error: BaseException) -> ApiError:
         case ApiError():
             return error
         case ContextLengthError():
-            failure = ApiError(400, "context_length_exceeded", str(error))
+            failure = ApiError(400, "context_length_exceeded", str(error), error.path)
             failure.overflow = error
             return failure
         case RequestError():
-            return ApiError(400, "invalid_request", str(error), error.param)
+            return ApiError(400, "invalid_request", str(error), error.path)
         case HybridError():
             log.error("%s", error)
             code = "inference_failed" if isinstance(error, InferenceError) else "internal_error"

@@ -1,6 +1,6 @@
 """Decides who may talk to the server: the API key, and the checks that keep foreign web pages out.
 
-The guard wraps the whole application and lists what is open, so a new route needs the key by default.
+The middleware wraps the whole application and lists what is open, so a new route needs the key by default.
 """
 
 import hmac
@@ -8,7 +8,6 @@ import ipaddress
 import logging
 import os
 import re
-from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -17,12 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hybrid.errors import UsageError
 from hybrid.serve import logs
+from hybrid.serve.api_error import ApiError
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.page import PAGE_PATHS
 
 log = logging.getLogger(__name__)
-
-Refuse = Callable[[str, int, str, str], Response]  # path, status, code, message
 
 OPEN_PATHS = logs.PROBE_PATHS | PAGE_PATHS
 # Names that no public DNS server can point at this machine. Containers reach their host by the last two.
@@ -32,11 +30,10 @@ ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://{HOST.pattern}")
 
 
 class AuthMiddleware:
-    """Checks `Host`, then `Origin`, then the key. `refuse` gives a refusal its protocol's shape."""
+    """Checks `Host`, then `Origin`, then the key."""
 
-    def __init__(self, app: ASGIApp, options: ServeOptions, refuse: Refuse) -> None:
+    def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
         self.app = app
-        self.refuse = refuse
         self.key = api_key(options)
         self.origins = [canonical_origin(origin) for origin in options.cors_origins]
         self.loopback = is_loopback(options.host)
@@ -62,10 +59,10 @@ class AuthMiddleware:
         reply: ASGIApp = self.cors
         if not self.knows_host(host):
             message = f"the host name {host!r} is not this server's; allow it with --cors-origin"
-            reply = self.refusal(scope, 403, "host_not_allowed", message)
+            reply = refusal(scope, 403, "host_not_allowed", message)
         elif origin is not None and not self.allows_origin(origin.lower(), host):
             message = f"pages from {origin!r} may not use this server; allow them with --cors-origin"
-            reply = self.refusal(scope, 403, "origin_not_allowed", message)
+            reply = refusal(scope, 403, "origin_not_allowed", message)
         await reply(scope, receive, send)
 
     def knows_host(self, host: str) -> bool:
@@ -83,13 +80,15 @@ class AuthMiddleware:
         reply = self.app
         if self.key and scope["path"] not in OPEN_PATHS and not carries(Headers(scope=scope), self.key):
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key'"
-            reply = self.refusal(scope, 401, "invalid_api_key", message)
+            reply = refusal(scope, 401, "invalid_api_key", message)
             reply.headers["WWW-Authenticate"] = "Bearer"
         await reply(scope, receive, send)
 
-    def refusal(self, scope: Scope, status: int, code: str, message: str) -> Response:
-        logs.current().refused(code)
-        return self.refuse(scope["path"], status, code, message)
+
+def refusal(scope: Scope, status: int, code: str, message: str) -> Response:
+    from hybrid.serve.json_response import error_response  # here, so that the model can load meanwhile
+
+    return error_response(scope["path"], ApiError(status, code, message))
 
 
 def api_key(options: ServeOptions) -> bytes | None:

@@ -2,27 +2,26 @@
 
 import asyncio
 import contextlib
-import json
-import json.scanner
 import math
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+from pydantic_core import from_json
 from starlette.requests import Request
 
 from hybrid.errors import RequestError
 from hybrid.serve.api_error import ApiError
+from hybrid.validate import MAX_NESTING
 
-MAX_NESTING = 100
 MAX_VALUES = 1_000_000
 # Strings, objects and lists cost far more to check than token ids do.
 MAX_STRINGS = 200_000
 MAX_CONTAINERS = 50_000
 MAX_DIGITS = 40
 BLOCK = 128 << 10  # bytes that one call works on, while it holds the GIL
-QUICK_STRINGS = 20_000  # that the C parser reads in a few milliseconds
 PAIR_BYTES = 12  # of an escaped surrogate pair
 DISCARD_SECONDS = 0.5
 
@@ -31,6 +30,8 @@ LONE_SURROGATE = re.compile(
 )
 BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8: one level in, one level out
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+DIGITS = bytes.maketrans(b"123456789E-[,:\t\r\n", b"000000000e       ")  # every number's form, after a space
+HUGE = re.compile(rb"NaN|-?Infinity|(?<![\d.])-?\d++(?:\.\d++)?[eE]\+?\d{3,}")
 
 
 async def read_body(request: Request, limit: int, charge: Callable[[int], None]) -> bytearray:
@@ -62,19 +63,15 @@ async def read_body(request: Request, limit: int, charge: Callable[[int], None])
 
 def parse_json(body: bytes | bytearray) -> Any:
     """Parses a body. Every string in the result is valid Unicode, and every number fits a float."""
-    plain = b"".join(plain_blocks(body))
-    decoder: Any = json.JSONDecoder(parse_int=whole, parse_float=real, parse_constant=not_finite)
-    if check_shape(plain) > QUICK_STRINGS:  # the parser that is written in Python lets other threads run
-        decoder.object_pairs_hook = lambda pairs: dict(pair for pair in pairs)
-        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    body = bytearray(body)
+    plain, body = b"".join(plain_blocks(body)), bytearray(body)
+    check_shape(plain)
     for start in range(0, len(plain), BLOCK):
         # A client that cut text inside an emoji sends that half with every turn.
         for lone in LONE_SURROGATE.finditer(plain, start, start + BLOCK + PAIR_BYTES):
             if lone.start() < start + BLOCK:
                 body[lone.start() : lone.end()] = rb"\ufffd"
     try:
-        return decoder.decode(body.decode("utf-8-sig"))
+        return from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
 
@@ -88,8 +85,8 @@ def plain_blocks(body: bytes | bytearray) -> Iterator[bytes]:
         yield block.removesuffix(carried)
 
 
-def check_shape(plain: bytes) -> int:
-    """Checks the limits on the text, before the parser spends time on it. Returns its count of strings."""
+def check_shape(plain: bytes) -> None:
+    """Checks the limits on the text, before the parser spends time on it."""
     structure, quotes = bytearray(), 0  # the text outside strings
     for start in range(0, len(plain), BLOCK):
         parts = plain[start : start + BLOCK].split(b'"')
@@ -103,18 +100,11 @@ def check_shape(plain: bytes) -> int:
         raise RequestError(f"the body holds more than the limit of {MAX_CONTAINERS} JSON objects and lists")
     if structure.count(b",") + structure.count(b":") > MAX_VALUES:  # a key is a value too
         raise RequestError(f"the body holds more than the limit of {MAX_VALUES} JSON values")
-    return quotes // 2
-
-
-def whole(text: str) -> int:
-    if len(text) > MAX_DIGITS:
+    digits = b" " + structure.translate(DIGITS, b"+")
+    if b" " + b"0" * (MAX_DIGITS + 1) in digits:
         raise RequestError(f"the body holds an integer longer than the limit of {MAX_DIGITS} digits")
-    return int(text)
-
-
-def real(text: str) -> float:
-    return value if math.isfinite(value := float(text)) else not_finite(text)
-
-
-def not_finite(text: str) -> NoReturn:
-    raise RequestError(f"the body holds {text[:MAX_DIGITS]}, which is not a finite number")
+    if any(sign in digits for sign in (b"e000", b"NaN", b"Inf")):  # far quicker than the pattern
+        for number in filter(lambda found: not math.isfinite(float(found[0])), HUGE.finditer(structure)):
+            raise RequestError(
+                f"the body holds {number[0][:MAX_DIGITS].decode()}, which is not a finite number"
+            )

@@ -19,7 +19,7 @@ from hybrid.serve.options import ServeOptions
 log = logging.getLogger("hybrid.serve")
 
 SLOWEST_UPLOAD = 1024  # bytes a second; a client that sends less is falling behind, as a silent one is
-GRACE_SECONDS = 0.5  # how far behind a client must be before a new connection may take its place
+GRACE_SECONDS = 0.5  # how far behind a client must be before a new connection may replace it
 RETRY_SECONDS = 0.05
 OWN_FILES = 64  # descriptors kept for the model, the cache and the logs
 SPARE_CONNECTIONS = 1024  # beyond those of the queue, if the limit on open files allows
@@ -107,7 +107,7 @@ class Connection(H11Protocol):
 async def accept(
     listener: socket.socket, connect: Callable[[], Connection], connections: set[Any], limit: int
 ) -> None:
-    """Accepts connections until cancelled. Those that there is no room for wait in the kernel's backlog."""
+    """Accepts connections until cancelled. Those beyond the limit wait in the kernel's backlog."""
     loop = asyncio.get_running_loop()
     listener.setblocking(False)
     while True:
@@ -115,7 +115,7 @@ async def accept(
             client, _ = await loop.sock_accept(listener)
             try:
                 while len(connections) >= limit:
-                    await asyncio.sleep(0 if make_room(connections) else RETRY_SECONDS)
+                    await asyncio.sleep(0 if evict_silent(connections) else RETRY_SECONDS)
                 await loop.connect_accepted_socket(connect, client)
             except BaseException:
                 client.close()
@@ -125,7 +125,7 @@ async def accept(
             await asyncio.sleep(RETRY_SECONDS)
 
 
-def make_room(connections: set[Connection]) -> bool:
+def evict_silent(connections: set[Connection]) -> bool:
     """Closes the connection that has waited longest for its client, if any has waited long enough."""
     cutoff = time.monotonic() - GRACE_SECONDS
     silent = [each for each in connections if (each.awaited_since or cutoff) < cutoff and not each.send_timer]

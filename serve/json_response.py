@@ -10,7 +10,7 @@ from hybrid.serve import logs
 from hybrid.serve.api_error import CLIENT_LEFT, ApiError
 from hybrid.serve.json_pieces import json_pieces
 from hybrid.serve.protocols import error_body
-from hybrid.serve.schemas.base import Reply
+from hybrid.serve.schema import ReplyBody
 
 RETRY_SECONDS = 2
 SEND_BYTES = 256 << 10  # at a time
@@ -23,7 +23,7 @@ class JsonResponse(Response):
 
     media_type = "application/json"
 
-    def __init__(self, value: Reply, status: int = 200) -> None:
+    def __init__(self, value: ReplyBody, status: int = 200) -> None:
         self.parts = parts = [bytearray()]
         for piece in json_pieces(value, unescaped_dumps):
             if len(parts[-1]) > SEND_BYTES:
@@ -52,6 +52,6 @@ def error_response(path: str, failure: ApiError) -> Response:
 def note_failure(failure: ApiError) -> None:
     """Notes a failure in the request's record, for the logs and the metrics."""
     if failure.status == 500:
-        logs.current().failed()
+        logs.current().failure = True
     elif failure.status != CLIENT_LEFT:
-        logs.current().refused(failure.code)
+        logs.current().refusal = failure.code

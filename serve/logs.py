@@ -17,20 +17,24 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hybrid import host
 from hybrid.errors import UsageError
 from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.request import Request
 from hybrid.serve.api_error import CLIENT_LEFT
-from hybrid.serve.log_writer import LineWriter, StderrHandler
+from hybrid.serve.log_writer import LogWriter, add_field
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.page import MARKDOWN_PATH, PAGE_PATHS
-from hybrid.text.content import without_media
+from hybrid.text.prompt import without_media
+from hybrid.warn import WarnOnce
 
 log = logging.getLogger("hybrid.serve")
 
 AUDIT_VERSION = 1
 AUDIT_BACKLOG_BYTES = 64 << 20  # a line may hold a whole prompt
+STDERR_BACKLOG_BYTES = 4 << 20
+REPEAT_SECONDS = 60
 PROBE_PATHS = frozenset({"/health", "/v1/health", "/health/live", "/health/ready", "/ready"})
 ROUTINE_PATHS = PROBE_PATHS | PAGE_PATHS | {"/metrics", MARKDOWN_PATH}  # logged only when refused
 REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)  # a proxy's or a client's own id is kept if it is plain
@@ -45,7 +49,7 @@ def current() -> "Record":
 
 
 class Record:
-    """Collects one request's facts: its start and end from the event loop, and its work from the worker."""
+    """Collects one request's figures: its start and end from the event loop, and its work from the worker."""
 
     def __init__(self, request_id: str, metrics: Metrics) -> None:
         self.id = request_id
@@ -60,12 +64,6 @@ class Record:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.remaining = 0  # tokens of the running prompt that are still to be prefilled
         self.finish_reasons: list[str] = []
-
-    def refused(self, code: str) -> None:
-        self.refusal = code
-
-    def failed(self) -> None:
-        self.failure = True
 
     def queued(self, request: Request) -> None:
         self.requests.append(request)
@@ -118,9 +116,9 @@ class Record:
             return "cancelled"
         return "ok"
 
-    def facts(self, scope: Scope) -> dict[str, Any]:
+    def fields(self, scope: Scope) -> dict[str, Any]:
         """Returns the fields of the log line, which hold no prompt, reply, query string or key."""
-        facts = {
+        fields = {
             "client": scope["client"][0] if scope.get("client") else None,
             "method": scope["method"],
             "path": quote(scope["path"][:200], errors="replace"),
@@ -130,7 +128,7 @@ class Record:
             "duration_ms": milliseconds(time.monotonic() - self.arrived),
         }
         if self.requests:
-            facts |= {
+            fields |= {
                 "queue_ms": milliseconds(self.queue_seconds),
                 "first_token_ms": milliseconds(self.first_token_seconds),
                 "prompt_tokens": self.prompt_tokens,
@@ -138,7 +136,7 @@ class Record:
                 "completion_tokens": self.completion_tokens,
                 "finish_reason": ",".join(dict.fromkeys(self.finish_reasons)) or None,
             }
-        return {name: value for name, value in facts.items() if value is not None}
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 class Recorder:
@@ -150,8 +148,8 @@ class Recorder:
         self.audit = AuditLog(options.audit_log, options.audit_prompts) if options.audit_log else None
         self.writers = {"audit": self.audit.writer} if self.audit else {}
         for handler in logging.getLogger().handlers:
-            if isinstance(handler, StderrHandler):
-                self.writers["stderr"] = handler.writer
+            if isinstance(handler, LogWriter):
+                self.writers["stderr"] = handler
         metrics.log_writers = self.writers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -179,7 +177,7 @@ class Recorder:
         try:
             await self.app(scope, receive, send_and_note)
         except Exception:
-            record.failed()
+            record.failure = True
             raise
         finally:
             if not reported:
@@ -187,19 +185,19 @@ class Recorder:
 
     def flush(self) -> None:
         for writer in self.writers.values():
-            writer.flush(seconds=1)
+            writer.flush()
 
     async def report(self, record: Record, scope: Scope) -> None:
         if scope["path"] in ROUTINE_PATHS and record.status in (200, 304, 503):
             return
-        facts = record.facts(scope)
+        fields = record.fields(scope)
         # The route's pattern, not the path: a client must not be able to invent label values.
-        self.metrics.requests.labels(getattr(scope.get("route"), "path", "none"), facts["outcome"]).inc()
-        if "reason" in facts:
-            self.metrics.refusals.labels(facts["reason"]).inc()
-        log.info("request", extra={"facts": facts})
+        self.metrics.requests.labels(getattr(scope.get("route"), "path", "none"), fields["outcome"]).inc()
+        if "reason" in fields:
+            self.metrics.refusals.labels(fields["reason"]).inc()
+        log.info("request", extra={"fields": fields})
         if self.audit:
-            await self.audit.append(record, facts)
+            await self.audit.append(record, fields)
         for writer in self.writers.values():
             await writer.caught_up()
 
@@ -216,10 +214,10 @@ class AuditLog:
             self.write(b"")
         except OSError as error:
             raise UsageError(f"cannot write the audit log {path}: {error.strerror}") from error
-        self.writer = LineWriter(self.write_line, AUDIT_BACKLOG_BYTES)
+        self.writer = LogWriter(self.write_line, AUDIT_BACKLOG_BYTES)
 
-    async def append(self, record: Record, facts: dict[str, Any]) -> None:
-        line = {"version": AUDIT_VERSION, "time": timestamp(time.time()), "request_id": record.id} | facts
+    async def append(self, record: Record, fields: dict[str, Any]) -> None:
+        line = {"version": AUDIT_VERSION, "time": timestamp(time.time()), "request_id": record.id} | fields
         if self.with_prompts and record.requests:
             line["prompts"] = [
                 r.prompt if r.messages is None else without_media(r.messages) for r in record.requests
@@ -227,7 +225,9 @@ class AuditLog:
         # A large prompt is encoded off the event loop, by the encoder that is written in Python.
         pieces = json.JSONEncoder().iterencode(line)
         text = await asyncio.to_thread("".join, pieces) if "prompts" in line else json.dumps(line)
-        if not self.writer.put(f"{text}\n".encode()):
+        dropped = self.writer.dropped
+        self.writer.handle(logging.makeLogRecord({"msg": text}))
+        if self.writer.dropped > dropped and not self.failing:
             log.warning("the audit log %s is not keeping up; its lines are lost", self.path)
 
     def write_line(self, data: bytes) -> None:
@@ -258,21 +258,46 @@ class Formatter(logging.Formatter):
 
     def format(self, entry: logging.LogRecord) -> str:
         when, level, message = timestamp(entry.created), entry.levelname.lower(), entry.getMessage()
-        facts = {"request_id": record.id} if (record := _current.get(None)) else {}
-        facts |= getattr(entry, "facts", {})
+        fields = {"request_id": record.id} if (record := _current.get(None)) else {}
+        fields |= getattr(entry, "fields", {})
         trace = self.formatException(entry.exc_info) if entry.exc_info else ""
         if self.as_json:
-            line = {"time": when, "level": level, "logger": entry.name, "message": message} | facts
+            line = {"time": when, "level": level, "logger": entry.name, "message": message} | fields
             return json.dumps(line | {"traceback": trace} if trace else line)
-        text = " ".join([when, level, message.strip(), *(f"{name}={value}" for name, value in facts.items())])
+        text = " ".join(
+            [when, level, message.strip(), *(f"{name}={value}" for name, value in fields.items())]
+        )
         # A message may quote a user, who must not be able to forge a line or steer the terminal.
         lines = (CONTROL.sub(lambda found: repr(found[0])[1:-1], row) for row in [text, *trace.splitlines()])
         return "\n    ".join(lines)
 
 
+class Repeats(logging.Filter):
+    """Lets a warning or an error through once in so many seconds, and then with a count of its repeats."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self.warned = WarnOnce(seconds)
+
+    def filter(self, entry: logging.LogRecord) -> bool:
+        if entry.levelno < logging.WARNING:
+            return True
+        cause = entry.exc_info[1] if entry.exc_info else None
+        if (count := self.warned.due(hash((entry.name, str(entry.msg), repr(entry.args), repr(cause))))) > 1:
+            add_field(entry, "repeats", count - 1)
+        return bool(count)
+
+
+def write_stderr(data: bytes) -> None:
+    # Not through `sys.stderr`: a thread stuck there holds a lock that the interpreter needs to exit.
+    while data:
+        data = data[host.write_bytes(2, data) :]
+
+
 def configure(log_format: str) -> None:
     """Sends every library's log, and Python's warnings, to stderr in one format."""
-    handler = StderrHandler()
+    handler = LogWriter(write_stderr, STDERR_BACKLOG_BYTES)
+    handler.addFilter(Repeats(REPEAT_SECONDS))
     handler.setFormatter(Formatter(as_json=log_format == "json"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)

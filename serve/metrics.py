@@ -1,6 +1,6 @@
 """The Prometheus metrics. Each server has its own registry, and a scrape never takes the session's mutex."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -9,9 +9,9 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 if TYPE_CHECKING:
-    from hybrid.serve.log_writer import LineWriter
-    from hybrid.serve.models import Model
-    from hybrid.session import Session
+    from hybrid.serve.log_writer import LogWriter
+    from hybrid.serve.models import ServedModel
+    from hybrid.serve.worker import Worker
 
 # From a cached prompt on a GPU to a whole context on a CPU.
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -20,20 +20,9 @@ SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 9
 class Metrics(Collector):
     """Counts what `logs.Record` reports, and reads the gauges from the worker when scraped."""
 
-    def __init__(
-        self,
-        session: "Callable[[], Session | None]",  # of the model in use; None unless it is loaded
-        queue_depth: Callable[[], int],
-        running: Callable[[], int] = lambda: 0,
-        queue_bytes: Callable[[], int] = lambda: 0,
-        models: "Iterable[Model]" = (),
-    ) -> None:
-        self.session = session
-        self.queue_depth = queue_depth
-        self.running = running
-        self.models = models
-        self.queue_bytes = queue_bytes
-        self.log_writers: dict[str, LineWriter] = {}  # by the log's name
+    def __init__(self, worker: "Worker") -> None:
+        self.worker = worker
+        self.log_writers: dict[str, LogWriter] = {}  # by the log's name
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -57,19 +46,23 @@ class Metrics(Collector):
         self.decode_seconds = counter("decode_seconds", "Time spent generating.")
 
     def collect(self) -> Iterator[Metric]:
-        session = self.session()
+        session, models, (running, waiting) = self.worker.session, list(self.worker.models), self.worker.load
         for name, meaning, value in (
-            ("queue_depth", "Requests waiting behind those that are running.", self.queue_depth()),
-            ("queue_bytes", "Bytes held for requests, from their first to their reply.", self.queue_bytes()),
+            ("queue_depth", "Requests waiting behind those that are running.", waiting),
+            (
+                "queue_bytes",
+                "Bytes held for requests, from their first to their reply.",
+                self.worker.budget.used,
+            ),
             ("model_loaded", "1 while the model in use is loaded.", session is not None),
-            ("busy", "1 while a request is running.", self.running() > 0),
-            ("running", "Requests that are running: at most --parallel.", self.running()),
+            ("busy", "1 while a request is running.", running > 0),
+            ("running", "Requests that are running: at most --parallel.", running),
             ("on_gpu", "1 while the model in use runs on a GPU.", session is not None and session.on_gpu),
         ):
             yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)
-        fallbacks = sum(model.fallbacks for model in self.models)
+        fallbacks = sum(model.fallbacks for model in models)
         yield CounterMetricFamily("hybrid_fallbacks", "Moves from the GPU to the CPU.", fallbacks)
-        yield from per_model(list(self.models))
+        yield from per_model(models)
         dropped = CounterMetricFamily(
             "hybrid_log_lines_dropped", "Lines that were not written.", labels=["log"]
         )
@@ -81,7 +74,7 @@ class Metrics(Collector):
         return Response(generate_latest(self.registry), media_type="text/plain; version=0.0.4")
 
 
-def per_model(models: "list[Model]") -> Iterator[Metric]:
+def per_model(models: "list[ServedModel]") -> Iterator[Metric]:
     loaded = GaugeMetricFamily("hybrid_models_loaded", "1 while a model is loaded.", labels=["model"])
     on_gpu = GaugeMetricFamily("hybrid_models_on_gpu", "1 while a model runs on a GPU.", labels=["model"])
     loads = CounterMetricFamily("hybrid_model_loads", "Times that a model was loaded.", labels=["model"])

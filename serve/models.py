@@ -18,21 +18,21 @@ from hybrid import hub
 from hybrid.errors import HybridError, NetworkError, NotFoundError, UsageError
 from hybrid.hub import names, ollama
 from hybrid.hub.catalog import text_models
-from hybrid.modelfile.weights import Weights, read_weights
+from hybrid.models.weights import Weights, read_weights
 from hybrid.serve.options import ModelOptions
 from hybrid.session import Session, name_of
 from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.text.preset import Preset
+from hybrid.warn import WarnOnce
 
 log = logging.getLogger("hybrid.serve")
 
 RESCAN_SECONDS = 1.0  # between two looks for models that were pulled or removed
-MAX_WARNED = 100  # clients choose the names, so the set of those already logged must be bounded
 NO_TIME = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     """What the lists say of a model. The defaults stand for a file that cannot be read."""
 
     path: Path | None = None
@@ -70,12 +70,11 @@ def modified(path: Path) -> datetime:
         return NO_TIME
 
 
-class Model:
+class ServedModel:
     """One model of the server. `ModelPool` loads and unloads it; any thread may read its attributes."""
 
-    def __init__(self, options: ModelOptions, opener: Callable[[], Session] | None = None) -> None:
-        """`opener` stands in for `options.source`, for a program that opens the session itself."""
-        self.options, self.opener = options, opener
+    def __init__(self, options: ModelOptions) -> None:
+        self.options = options
         self.name = options.name or name_of(options.source)
         self.spellings = {
             common_spelling(self.name),
@@ -89,7 +88,7 @@ class Model:
         self.keep = options.idle_unload  # seconds; a request's `keep_alive` holds until the model is unloaded
         self.used = 0.0  # when its last request ended, on the monotonic clock
         self.loads = self.requests = self.past_fallbacks = 0
-        self.known = Facts()
+        self.known = ModelInfo()
         self._opened: Callable[[], Session | None] = lambda: None
 
     @property
@@ -120,24 +119,23 @@ class Model:
 
     def open(self, download: bool = False) -> Session:
         """Opens a session, which reads only the header."""
-        if self.opener:
-            session = self.opener()
-            self.name = session.name
-            self.spellings.add(common_spelling(self.name))
-        else:
-            settings, preset = self.configured(download)
-            try:
-                session = Session.open(self.options.source, settings, load=False)
-            except NetworkError:
-                if download:
-                    raise
-                raise NotFoundError(
-                    f"it is not on this machine, and no request starts a download; "
-                    f"run `hybrid pull {self.options.source}`"
-                ) from None
-            session.name, session.preset = self.name, preset
+        session = self.new_session(download)
         self.note(session.weights, session.settings)
         self._opened = weakref.ref(session)
+        return session
+
+    def new_session(self, download: bool) -> Session:
+        settings, preset = self.configured(download)
+        try:
+            session = Session.open(self.options.source, settings, load=False)
+        except NetworkError:
+            if download:
+                raise
+            raise NotFoundError(
+                f"it is not on this machine, and no request starts a download; "
+                f"run `hybrid pull {self.options.source}`"
+            ) from None
+        session.name, session.preset = self.name, preset
         return session
 
     def configured(self, download: bool = False) -> tuple[Settings, Preset]:
@@ -159,22 +157,24 @@ class Model:
             hub.resolve(settings.draft, settings.offline)
 
     def note(self, weights: Weights, settings: Settings) -> None:
-        self.known = Facts.of(weights, settings)
+        self.known = ModelInfo.of(weights, settings)
         self.spellings.add(file_spelling(weights.file.paths[0]))
 
-    def facts(self) -> Facts:
+    def facts(self) -> ModelInfo:
         """Returns the facts, reading the header if the file is new or has changed. Call it off the loop."""
         known = self.known
-        if not self.held() and not self.opener and (not known.path or modified(known.path) != known.modified):
+        if not self.held() and (not known.path or modified(known.path) != known.modified):
             with contextlib.suppress(HybridError, OSError):  # a request for the model will be told why
                 self.note(read_weights(hub.peek(self.options.source, offline=True)), self.configured()[0])
         return self.known
 
 
-class Models:
+class ServedModels:
     """A server's models, in order. With `local`, which gives their options, all those on this machine too."""
 
-    def __init__(self, named: Sequence[Model], local: Callable[[str], ModelOptions] | None = None) -> None:
+    def __init__(
+        self, named: Sequence[ServedModel], local: Callable[[str], ModelOptions] | None = None
+    ) -> None:
         counts = Counter(model.name for model in named)
         if twice := [name for name, count in counts.items() if count > 1]:
             raise UsageError(f"two models are called {twice[0]}; tell them apart with --name")
@@ -182,9 +182,9 @@ class Models:
         self.only = named[0] if len(named) == 1 and not local else None  # it is loaded at the start
         self.in_use = self.only  # the model of the running or the last request
         self._scanning, self._scanned = threading.Lock(), -math.inf
-        self._warned: set[str] = set()
+        self._warned = WarnOnce()
 
-    def __iter__(self) -> Iterator[Model]:
+    def __iter__(self) -> Iterator[ServedModel]:
         return iter(self.all)
 
     def fetch(self) -> None:
@@ -211,23 +211,23 @@ class Models:
             for each in sorted(text_models(), key=lambda each: each.name == "demo"):
                 same = [m for m in self.named if m.known.path == each.path or m.options.source == each.name]
                 if self.local and not any(m.name == each.name or not m.options.name for m in same):
-                    same = [before.get(each.name) or Model(self.local(each.name))]
+                    same = [before.get(each.name) or ServedModel(self.local(each.name))]
                     found += [model for model in same if model not in found]
                 for model in same:
                     model.spellings |= {common_spelling(each.name), file_spelling(each.path)}
             self.all = found + [model for model in self.all if model not in found and model.held()]
             self._scanned = time.monotonic()
 
-    def listed(self) -> list[Model]:
+    def listed(self) -> list[ServedModel]:
         if self.local:
             self.scan()
         return self.all
 
-    def find(self, name: str) -> Model | None:
+    def find(self, name: str) -> ServedModel | None:
         """Returns the model of this name, or else the first that has it as another spelling."""
         spelling = common_spelling(name)
 
-        def search() -> Model | None:
+        def search() -> ServedModel | None:
             exact = (model for model in self if model.name == name)
             spelt = (model for model in self if spelling in model.spellings)
             return next(exact, None) or next(spelt, None)
@@ -236,15 +236,14 @@ class Models:
             self.scan()
         return model or search()
 
-    def pick(self, name: object, embeds: bool = False) -> Model:
+    def pick(self, name: object, embeds: bool = False) -> ServedModel:
         """Returns the model that a request names, or else the first of the kind that its route needs."""
         name = "" if name is None else str(name)[:500]
         if name and (model := self.find(name)):
             return model
         usable = (each for each in self if each in self.named or each.facts().path)
         model = self.only or next((each for each in usable if each.facts().embeds == embeds), self.all[0])
-        if name and name not in self._warned and len(self._warned) < MAX_WARNED:
-            self._warned.add(name)
+        if name and self._warned.due(name):
             log.warning("there is no model %.100a, so %s answers for it", name, model.name)
         return model
 
@@ -260,3 +259,7 @@ def common_spelling(name: str) -> str:
 def file_spelling(path: Path) -> str:
     """Returns the common spelling of a file's name, without a split file's numbers."""
     return re.sub(r"-\d{5}-of-\d{5}$", "", common_spelling(path.name))
+
+
+Model = ServedModel
+Models = ServedModels

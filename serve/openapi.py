@@ -16,12 +16,12 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from hybrid.serve import page
+from hybrid.serve.health import Health
 from hybrid.serve.page.markup_schema import MarkdownReply, MarkdownRequest
-from hybrid.serve.protocols import WIRE_FORMATS
-from hybrid.serve.protocols.protocol import Protocol, Route
-from hybrid.serve.schemas.base import Schema
-from hybrid.serve.schemas.health import Health
-from hybrid.serve.schemas.openai import OpenAIError
+from hybrid.serve.protocols import all_routes
+from hybrid.serve.protocols.openai import OpenAIError
+from hybrid.serve.protocols.protocol import Route
+from hybrid.serve.schema import Schema
 
 REFERENCE = "#/components/schemas/{model}"
 KEY_NOTE = "Needed only if the server was started with an API key."
@@ -62,10 +62,9 @@ class AnyOfUnions(GenerateJsonSchema):
 
 def model_schemas() -> dict[str, Any]:
     models: list[type[Schema] | None] = [Health, MarkdownRequest, MarkdownReply]
-    for protocol in WIRE_FORMATS:
-        for route in protocol.routes:
-            models += [protocol.error_model, route.reply, *route.events]
-            models += [route.request] if route.method == "POST" else []
+    for route in all_routes():
+        models += [route.protocol.error_model, route.reply, *route.events]
+        models += [route.request] if route.method == "POST" else []
     _, document = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models) if model],
         ref_template=REFERENCE,
@@ -88,9 +87,9 @@ def failures(meanings: dict[int, str], model: type[Schema]) -> dict[str, Any]:
     }
 
 
-def operation(protocol: Protocol, route: Route) -> dict[str, Any]:
+def operation(route: Route) -> dict[str, Any]:
     """Describes a protocol's route."""
-    content = as_json(route.reply) if route.reply else {}
+    protocol, content = route.protocol, as_json(route.reply) if route.reply else {}
     if route.events:
         content[protocol.stream_type] = {"schema": {"anyOf": [reference(event) for event in route.events]}}
     success = "The reply. A stream's schema is that of each event" if route.events else "The reply"
@@ -100,7 +99,8 @@ def operation(protocol: Protocol, route: Route) -> dict[str, Any]:
     }
     errors = ACCESS_ERRORS | SERVER_ERRORS
     if route.method == "POST":
-        described["requestBody"] = {"required": True, "content": as_json(route.request)}
+        body = {"schema": reference(route.request), "example": route.example}
+        described["requestBody"] = {"required": True, "content": {"application/json": body}}
         errors |= BODY_ERRORS
     elif names := route.request.model_fields:
         in_path = {"in": "path", "required": True, "schema": {"type": "string"}}

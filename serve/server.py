@@ -14,7 +14,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import uvicorn
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hybrid.errors import InferenceError, UsageError
@@ -22,10 +21,9 @@ from hybrid.host import stop_signals
 from hybrid.serve import connections, logs
 from hybrid.serve.auth import AuthMiddleware
 from hybrid.serve.metrics import Metrics
-from hybrid.serve.models import Model, Models
-from hybrid.serve.options import ModelOptions, ServeOptions
+from hybrid.serve.models import ServedModels
+from hybrid.serve.options import ServeOptions
 from hybrid.serve.worker import Worker
-from hybrid.session import Session
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -40,7 +38,7 @@ LAST_BYTES_SECONDS = 2
 SWITCH_SECONDS = 0.001  # how long a decode step or a probe waits for the GIL while a large request is parsed
 
 
-def run(models: Models | Callable[[], Session], options: ServeOptions) -> None:
+def run(models: ServedModels, options: ServeOptions) -> None:
     """Serves until a signal. Raises the error of a start that leaves no model to serve."""
     logs.configure(options.log_format)
     server = Server(models, options, imported=freeze_imports)
@@ -77,23 +75,16 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        models: Models | Callable[[], Session],  # or what opens the only one
+        models: ServedModels,
         options: ServeOptions,
         imported: Callable[[], None] = lambda: None,
     ) -> None:
         self.options = options
         self.imported = imported  # called once the application has been imported
         self.max_connections, max_queue = connections.capacity(options)
-        models = models if isinstance(models, Models) else Models([Model(ModelOptions(""), models)])
-        self.worker = worker = Worker(models, replace(options, max_queue=max_queue))
-        self.metrics = Metrics(
-            lambda: worker.session,
-            lambda: worker.load[1],
-            lambda: worker.load[0],
-            lambda: worker.budget.used,
-            models,
-        )
-        self.recorder = logs.Recorder(AuthMiddleware(self.dispatch, options, refuse), self.metrics, options)
+        self.worker = Worker(models, replace(options, max_queue=max_queue))
+        self.metrics = Metrics(self.worker)
+        self.recorder = logs.Recorder(AuthMiddleware(self.dispatch, options), self.metrics, options)
         config = uvicorn.Config(
             self.recorder,
             http="h11",
@@ -181,13 +172,6 @@ class Server(uvicorn.Server):
         with contextlib.suppress(RuntimeError):  # the loop has closed without waiting
             self.loop.call_soon_threadsafe(self.finished.set)
             self.loop.call_soon_threadsafe(self.stop, False)
-
-
-def refuse(path: str, status: int, code: str, message: str) -> Response:
-    """Returns the guard's refusal in the shape of the path's protocol."""
-    from hybrid.serve import app
-
-    return app.refuse(path, status, code, message)
 
 
 async def within(seconds: float, event: asyncio.Event) -> bool:

@@ -4,13 +4,15 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from hybrid.errors import RequestError
-from hybrid.serve.schemas.base import Body, shown
+from hybrid.serve.schema import Body, shown
+from hybrid.warn import WarnOnce
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ EXPECTED = {  # by pydantic's error type
     "dict_type": "an object",
     "model_type": "an object",
 }
-MAX_REPORTED = 500  # clients choose the names, so the set of those already logged must be bounded
+MAX_REPORTED = 50  # of one request's fields, so that no request can flood the log
 
 
 def validate(model: type[B], data: Any) -> B:
@@ -56,7 +58,7 @@ def request_error(fault: ErrorDetails) -> RequestError:
         complaint = "is required"
     else:
         complaint = str(context.get("error") or f"is not valid: {fault['msg']}")
-    return RequestError(f"{name} {complaint}", name)
+    return RequestError.at(name, complaint)
 
 
 @contextlib.contextmanager
@@ -65,24 +67,12 @@ def client_names(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.param is None:
-            raise
-        name = names.get(error.param, error.param)
-        message, found = re.subn(r"messages\[\d+]", lambda at: names.get(at[0], at[0]), str(error), count=1)
-        message = message.removeprefix(".")  # after a message whose fields are the body's own
-        if name != error.param and not found:
-            # Further into a sentence, a name such as "stop" or "messages" is an ordinary word.
-            start = r"\b" if "_" in error.param else "^"
-            message, found = re.subn(rf"{start}{re.escape(error.param)}\b", name, message, count=1)
-            message = message if found else f"{name}: {message}"
-        raise RequestError(message, name) from None
+        error.rename(names)
+        raise
 
 
-def report_unused(body: Body, route: str, reported: set[str]) -> None:
+def report_unused(body: Body, route: str, warned: WarnOnce) -> None:
     """Logs each field that had no effect, the first time that it comes."""
-    for name in body.unused():
-        if len(reported) >= MAX_REPORTED:
-            return
-        if (entry := f"{route}: {re.sub(r'[0-9]+]', ']', name[:120])}") not in reported:
-            reported.add(entry)
-            log.warning("%s is accepted, but has no effect", entry)
+    names = dict.fromkeys(re.sub(r"[0-9]+]", "]", name[:120]) for name in body.unused())
+    for name in filter(warned.due, islice(names, MAX_REPORTED)):
+        log.warning("%s: %s is accepted, but has no effect", route, name)

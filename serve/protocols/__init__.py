@@ -1,4 +1,4 @@
-"""The protocols. Each module has its routes' handlers, an event encoder and an error shape."""
+"""The protocols. A module holds one protocol's requests and replies, its handlers and its event encoder."""
 
 from dataclasses import replace
 
@@ -11,41 +11,27 @@ from hybrid.serve.protocols import (
     embeddings,
     llama,
     ollama,
+    ollama_models,
     openai,
     responses,
 )
-from hybrid.serve.protocols.protocol import Protocol
-from hybrid.serve.schemas.base import Reply
+from hybrid.serve.protocols.protocol import Route
+from hybrid.serve.schema import ReplyBody
 
-PROTOCOLS = (
-    chat.PROTOCOL,
-    completions.PROTOCOL,
-    responses.PROTOCOL,
-    anthropic.PROTOCOL,
-    ollama.PROTOCOL,
-    embeddings.OPENAI_WIRE,
-    embeddings.OLLAMA_WIRE,
-    apr.PROTOCOL,
-    llama.PROTOCOL,
-)
+PROTOCOLS = [
+    module.PROTOCOL
+    for module in (chat, completions, responses, embeddings, anthropic, ollama, ollama_models, apr, llama)
+]
 
 
-def without_version(protocol: Protocol) -> Protocol:
-    """Adds a protocol's routes without `/v1`, for a base address that lacks it. `/models` is apr's too."""
-    routes = (replace(route, path=route.path.removeprefix("/v1")) for route in protocol.routes)
-    return replace(
-        protocol, routes=(*protocol.routes, *(route for route in routes if route.path != "/models"))
-    )
+def all_routes() -> list[Route]:
+    """Lists the routes. OpenAI's also answer without `/v1`, where no other protocol has that path."""
+    routes = [route for protocol in PROTOCOLS for route in protocol.routes]
+    bare = (replace(r, path=r.path.removeprefix("/v1")) for r in routes if r.protocol.name == "OpenAI")
+    taken = {route.path for route in routes}
+    return routes + [route for route in bare if route.path not in taken]
 
 
-WIRE_FORMATS = tuple(
-    without_version(protocol) if protocol.name == "OpenAI" else protocol for protocol in PROTOCOLS
-)
-
-
-def error_body(path: str, failure: ApiError) -> Reply:
+def error_body(path: str, failure: ApiError) -> ReplyBody:
     """Returns a failure in the shape of the path's protocol, even if there is no such route."""
-    shape = next(
-        (protocol.error for protocol in WIRE_FORMATS if path.startswith(protocol.prefixes)), openai.error
-    )
-    return shape(failure)
+    return next((each.error for each in PROTOCOLS if path.startswith(each.prefixes)), openai.error)(failure)

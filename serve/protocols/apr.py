@@ -2,52 +2,194 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from hybrid.errors import RequestError
 from hybrid.events import Event, Text, Token
 from hybrid.reply import Choice, fold
 from hybrid.request import Request
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.models import Models
+from hybrid.serve.health import Placement
+from hybrid.serve.models import ServedModels
 from hybrid.serve.protocols import chat, shared
+from hybrid.serve.protocols.chat import ModelList
 from hybrid.serve.protocols.encoder import Encoder, WholeEncoder, sse
-from hybrid.serve.protocols.protocol import Generation, Protocol, Route
-from hybrid.serve.schemas import apr as schema
-from hybrid.serve.schemas.base import Empty
-from hybrid.serve.schemas.health import Placement
+from hybrid.serve.protocols.protocol import Generation, Protocol
+from hybrid.serve.protocols.shared import SamplingFields
+from hybrid.serve.schema import (
+    Body,
+    Empty,
+    Integer,
+    Items,
+    JsonObject,
+    OneOf,
+    ReplyBody,
+    Stops,
+    aliased,
+    omitted,
+)
 from hybrid.session import Session
 from hybrid.validate import check_ids
 
 MAX_TEXTS = 10_000
 
 
-def error(failure: ApiError) -> schema.AprError:
-    return schema.AprError(error=failure.message, code=failure.code)
+class AprRequest(Body):
+    model_id: str | None = aliased("model_id", "model")
 
 
-def stream_generate(body: schema.GenerateRequest, session: Session) -> Generation:
+class GenerateFields(SamplingFields, AprRequest):
+    UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingFields.UNSUPPORTED | {"n": 1}
+
+    max_tokens: Integer = 50
+    stop: Stops | None = None
+    strategy: Literal["greedy", "top_k", "top_p"] | None = None
+    stream: Any = Field(default=None, description="The route decides; this can only agree with it.")
+
+
+class GenerateRequest(GenerateFields):
+    prompt: Annotated[str | Items[Integer], OneOf()]
+
+
+class BatchGenerateRequest(GenerateFields):
+    prompts: Items[str]
+
+
+class TokenizeRequest(AprRequest):
+    text: str | None = aliased("text", "content")
+    add_special: bool = Field(default=False, description="Starts with the BOS token, if the model uses one.")
+    parse_special: bool = Field(default=True, description="Reads a control token's text as that token.")
+    with_pieces: bool = Field(default=False, description="Gives `tokens` as ids with their texts.")
+
+
+class BatchTokenizeRequest(AprRequest):
+    texts: Items[str]
+
+
+class DetokenizeRequest(AprRequest):
+    token_ids: Items[Integer] | None = aliased("tokens", "token_ids")
+
+
+class AprError(ReplyBody):
+    error: str
+    code: str
+
+
+class Generated(ReplyBody):
+    token_ids: list[int]
+    text: str
+    num_generated: int
+
+
+class TokenEvent(ReplyBody):
+    token_id: int
+    text: str
+
+
+class DoneEvent(ReplyBody):
+    num_generated: int
+
+
+class BatchGenerated(ReplyBody):
+    results: list[Generated]
+
+
+class TokenPiece(ReplyBody):
+    id: int
+    piece: str | list[int] = Field(description="Bytes, where the token holds part of a character.")
+
+
+class Tokenized(ReplyBody):
+    token_ids: list[int]
+    num_tokens: int
+    tokens: list[int] | list[TokenPiece] | None = omitted()  # for llama.cpp's clients, which send `content`
+
+
+class BatchTokenized(ReplyBody):
+    results: list[Tokenized]
+
+
+class AprModel(ReplyBody):
+    id: str
+    name: str
+    description: str
+    format: Literal["gguf"] = "gguf"
+    loaded: bool
+
+
+class AprModels(ModelList):
+    """OpenAI's list, with apr's beside it."""
+
+    models: list[AprModel]
+
+
+class Detokenized(ReplyBody):
+    text: str
+
+
+class Modalities(ReplyBody):
+    vision: bool = Field(description="Whether the model takes images.")
+    audio: bool = False
+
+
+class Props(ReplyBody):
+    model: str
+    chat_template: str | None
+    tool_format: str | None
+    context_length: int
+    total_slots: int = Field(description="The requests that may advance together: --parallel.")
+    defaults: JsonObject = Field(description="The sampling of a chat request that sets none.")
+    backend: str
+    backend_detail: str
+    placement: Placement
+    kv_type: str
+    modalities: Modalities
+    drafting: JsonObject = Field(description="How speculative decoding is set up.")
+
+
+def error(failure: ApiError) -> AprError:
+    return AprError(error=failure.message, code=failure.code)
+
+
+PROTOCOL = Protocol(
+    "apr", error, prefixes=("/generate", "/stream/", "/batch/", "/tokenize", "/detokenize", "/props")
+)
+
+
+@PROTOCOL.post(
+    "/stream/generate", None, events=(TokenEvent, DoneEvent, AprError), example={"prompt": "Hello"}
+)
+def stream_generate(body: GenerateRequest, session: Session) -> Generation:
     """Continues a raw prompt, as a stream of tokens."""
-    return generate(body, session, streamed=True)
+    return one_prompt(body, session, streamed=True)
 
 
-def generate(body: schema.GenerateRequest, session: Session, streamed: bool = False) -> Generation:
+@PROTOCOL.post("/generate", Generated, example={"prompt": "Hello"})
+def generate(body: GenerateRequest, session: Session) -> Generation:
     """Continues a raw prompt, greedily unless a strategy or a temperature is given."""
+    return one_prompt(body, session, streamed=False)
+
+
+def one_prompt(body: GenerateRequest, session: Session, streamed: bool) -> Generation:
     request = replace(generation(body, streamed), prompt=body.prompt)
     return Generation([request], GenerateEncoder(session, streamed), shared.sampling_names(body))
 
 
-def batch_generate(body: schema.BatchGenerateRequest, session: Session) -> Generation:
+@PROTOCOL.post("/batch/generate", BatchGenerated, example={"prompts": ["Hello", "One, two,"]})
+def batch_generate(body: BatchGenerateRequest, session: Session) -> Generation:
     """Continues raw prompts, one after another."""
 
-    def reply(events: Sequence[Event]) -> schema.BatchGenerated:
-        return schema.BatchGenerated(results=[generated(choice) for choice in fold(events).choices])
+    def reply(events: Sequence[Event]) -> BatchGenerated:
+        return BatchGenerated(results=[generated(choice) for choice in fold(events).choices])
 
     request, names = generation(body, streamed=False), shared.sampling_names(body) | {"prompt": "prompts"}
     requests = [replace(request, prompt=prompt) for prompt in shared.prompts(body, body.prompts, "prompts")]
     return Generation(requests, WholeEncoder(session, reply), names)
 
 
-def generation(body: schema.GenerateFields, streamed: bool) -> Request:
+def generation(body: GenerateFields, streamed: bool) -> Request:
     """Returns a request that lacks only its prompt."""
     body.refuse(stream=streamed)
     sampling, strategy = shared.sampling(body), body.strategy
@@ -63,9 +205,9 @@ def generation(body: schema.GenerateFields, streamed: bool) -> Request:
     )
 
 
-def generated(choice: Choice) -> schema.Generated:
+def generated(choice: Choice) -> Generated:
     ids = [token.id for token in choice.tokens if token.part != "end"]
-    return schema.Generated(token_ids=ids, text=choice.text, num_generated=len(ids))
+    return Generated(token_ids=ids, text=choice.text, num_generated=len(ids))
 
 
 class GenerateEncoder(Encoder):
@@ -85,21 +227,22 @@ class GenerateEncoder(Encoder):
     def flush(self) -> str:
         if self.token is None:
             return ""
-        frame = sse(schema.TokenEvent(token_id=self.token, text=self.text), "token")
+        frame = sse(TokenEvent(token_id=self.token, text=self.text), "token")
         self.token, self.text = None, ""
         return frame
 
     def end(self) -> str:
-        return self.flush() + sse(schema.DoneEvent(num_generated=self.count), "done")
+        return self.flush() + sse(DoneEvent(num_generated=self.count), "done")
 
     def fail(self, failure: ApiError) -> str:
         return self.flush() + sse(error(failure), "error")
 
-    def fold(self, events: Sequence[Event]) -> schema.Generated:
+    def fold(self, events: Sequence[Event]) -> Generated:
         return generated(fold(events).choices[0])
 
 
-def tokenize(body: schema.TokenizeRequest, session: Session) -> schema.Tokenized:
+@PROTOCOL.post("/tokenize", Tokenized, example={"text": "Hello"})
+def tokenize(body: TokenizeRequest, session: Session) -> Tokenized:
     """Turns text into token ids."""
     tokenizer, text = session.tokenizer, body.need("text", body.text)
     check_size(body, "text", len(text))
@@ -112,51 +255,55 @@ def tokenize(body: schema.TokenizeRequest, session: Session) -> schema.Tokenized
     return reply
 
 
-def batch_tokenize(body: schema.BatchTokenizeRequest, session: Session) -> schema.BatchTokenized:
+@PROTOCOL.post("/batch/tokenize", BatchTokenized, example={"texts": ["Hello", "Goodbye"]})
+def batch_tokenize(body: BatchTokenizeRequest, session: Session) -> BatchTokenized:
     """Turns texts into token ids."""
     shared.prompts(body, body.texts, "texts", MAX_TEXTS)
     check_size(body, "texts", sum(map(len, body.texts)))
-    return schema.BatchTokenized(results=[tokenized(session.tokenizer.encode(text)) for text in body.texts])
+    return BatchTokenized(results=[tokenized(session.tokenizer.encode(text)) for text in body.texts])
 
 
-def check_size(body: schema.AprRequest, field: str, characters: int) -> None:
+def check_size(body: AprRequest, field: str, characters: int) -> None:
     if characters > shared.MAX_COUNTED:
         raise body.error(field, f"has {characters} characters, over the limit of {shared.MAX_COUNTED}")
 
 
-def tokenized(ids: list[int]) -> schema.Tokenized:
-    return schema.Tokenized(token_ids=ids, num_tokens=len(ids))
+def tokenized(ids: list[int]) -> Tokenized:
+    return Tokenized(token_ids=ids, num_tokens=len(ids))
 
 
-def token_piece(token: int, piece: bytes) -> schema.TokenPiece:
+def token_piece(token: int, piece: bytes) -> TokenPiece:
     try:
-        return schema.TokenPiece(id=token, piece=piece.decode())
+        return TokenPiece(id=token, piece=piece.decode())
     except UnicodeDecodeError:
-        return schema.TokenPiece(id=token, piece=list(piece))
+        return TokenPiece(id=token, piece=list(piece))
 
 
-def models(body: Empty, served: Models) -> schema.AprModels:
+@PROTOCOL.get("/models", AprModels)
+def models(body: Empty, served: ServedModels) -> AprModels:
     """Lists the server's models, in OpenAI's shape and in apr's."""
     own = [
-        schema.AprModel(
+        AprModel(
             id=each.name, name=each.name, description=each.facts().architecture, loaded=bool(each.session)
         )
         for each in served.listed()
     ]
-    return schema.AprModels(**dict(chat.models(body, served)), models=own)
+    return AprModels(**dict(chat.models(body, served)), models=own)
 
 
-def detokenize(body: schema.DetokenizeRequest, session: Session) -> schema.Detokenized:
+@PROTOCOL.post("/detokenize", Detokenized, example={"token_ids": [40, 41]})
+def detokenize(body: DetokenizeRequest, session: Session) -> Detokenized:
     """Turns token ids into text."""
     if body.token_ids is None:
-        raise RequestError("token_ids is required", "token_ids")
+        raise RequestError.at("token_ids", "is required")
     check_ids(body.token_ids, session.tokenizer.size, body.name("token_ids"))
-    return schema.Detokenized(text=session.tokenizer.decode(body.token_ids))
+    return Detokenized(text=session.tokenizer.decode(body.token_ids))
 
 
-def props(body: Empty, session: Session) -> schema.Props:
+@PROTOCOL.get("/props", Props)
+def props(body: Empty, session: Session) -> Props:
     """Describes the model and the settings in force."""
-    return schema.Props(
+    return Props(
         model=session.name,
         chat_template=session.prompt_builder.template,
         tool_format=session.prompt_builder.tool_format,
@@ -168,24 +315,5 @@ def props(body: Empty, session: Session) -> schema.Props:
         placement=Placement(**session.placement),
         kv_type=session.settings.kv_type,
         drafting=session.drafting,
-        modalities=schema.Modalities(vision=session.prompt_builder.vision.refusal is None),
+        modalities=Modalities(vision=session.prompt_builder.vision.refusal is None),
     )
-
-
-EVENTS = (schema.TokenEvent, schema.DoneEvent, schema.AprError)
-PROTOCOL = Protocol(
-    name="apr",
-    routes=(
-        Route("POST", "/generate", generate, schema.GenerateRequest, schema.Generated),
-        Route("POST", "/stream/generate", stream_generate, schema.GenerateRequest, None, EVENTS),
-        Route("POST", "/tokenize", tokenize, schema.TokenizeRequest, schema.Tokenized),
-        Route("POST", "/batch/generate", batch_generate, schema.BatchGenerateRequest, schema.BatchGenerated),
-        Route("POST", "/batch/tokenize", batch_tokenize, schema.BatchTokenizeRequest, schema.BatchTokenized),
-        Route("GET", "/models", models, Empty, schema.AprModels, about_server=True),
-        Route("POST", "/detokenize", detokenize, schema.DetokenizeRequest, schema.Detokenized),
-        Route("GET", "/props", props, Empty, schema.Props),
-    ),
-    prefixes=("/generate", "/stream/", "/batch/", "/tokenize", "/detokenize", "/props"),
-    error=error,
-    error_model=schema.AprError,
-)

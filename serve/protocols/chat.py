@@ -2,23 +2,166 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from hybrid.events import Event, Finished, Progress, Reasoning, Text, Token, ToolArguments, ToolStart
 from hybrid.reply import Choice, fold
 from hybrid.request import Request
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.models import Model, Models
+from hybrid.serve.models import ServedModel, ServedModels
 from hybrid.serve.protocols import openai, shared
-from hybrid.serve.protocols.encoder import new_id
-from hybrid.serve.protocols.protocol import Generation, Protocol, Route
-from hybrid.serve.schemas import chat as schema
-from hybrid.serve.schemas.base import Empty
-from hybrid.serve.schemas.openai import OpenAIError
+from hybrid.serve.protocols.encoder import TokenLogprob, new_id
+from hybrid.serve.protocols.openai import ChoicesRequest, ConversationRequest, Envelope, OpenAIError
+from hybrid.serve.protocols.protocol import HELLO, Generation, Protocol
+from hybrid.serve.protocols.shared import ChatTool
+from hybrid.serve.schema import Body, Empty, Items, JsonObject, OneOf, ReplyBody, Scalar, omitted
 from hybrid.session import Session
-from hybrid.text.messages import continues_last_message
+from hybrid.text.prompt import continues_last_message
+
+PROTOCOL = Protocol("OpenAI", openai.error)
 
 
-def chat(body: schema.ChatRequest, session: Session) -> Generation:
+ChatContent = Annotated[str | Items[Annotated[str | JsonObject, OneOf()]] | JsonObject, OneOf()]
+
+
+class ChatMessage(Body):
+    """One message. The chat template gets its other fields too."""
+
+    HANDED_ON = True
+
+    role: str = Field(description="system, developer, user, assistant, tool or function.", examples=["user"])
+    content: Annotated[str | Items[Any] | JsonObject | Scalar, OneOf()] | None = Field(
+        default=None, description="Text, or parts such as `{type: text, text}`. A tool may give any JSON."
+    )
+    reasoning_content: ChatContent | None = None
+    tool_calls: Items[JsonObject] | None = Field(default=None, description="As a reply gave them.")
+    tool_call_id: Any = None
+
+
+class ChatRequest(ChoicesRequest, ConversationRequest):
+    UNSUPPORTED: ClassVar[dict[str, Any]] = ChoicesRequest.UNSUPPORTED | {
+        "functions": None,
+        "function_call": "none",
+        "audio": None,
+        "modalities": ["text"],
+        "web_search_options": None,
+        "moderation": None,
+        "echo": False,
+        "chat_template": None,
+        "documents": None,
+    }
+
+    messages: Items[ChatMessage]
+    tools: Items[ChatTool] = Field(default_factory=list)
+    logprobs: bool | None = None
+    return_progress: bool = False
+    continue_final_message: Any = Field(
+        default=None, description="A last assistant message is always continued."
+    )
+    add_generation_prompt: Any = Field(default=None, description="The opposite of `continue_final_message`.")
+
+
+class CalledFunction(ReplyBody):
+    name: str | None = omitted()
+    arguments: str
+
+
+class ChatToolCall(ReplyBody):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class AssistantMessage(ReplyBody):
+    role: Literal["assistant"] = "assistant"
+    content: str | None
+    reasoning_content: str | None = omitted()
+    tool_calls: list[ChatToolCall] | None = omitted()
+
+
+class ChatLogprobs(ReplyBody):
+    content: list[TokenLogprob]
+
+
+class ChatChoice(ReplyBody):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: str
+
+
+class ChatCompletion(Envelope):
+    object: Literal["chat.completion"] = "chat.completion"
+    choices: list[ChatChoice]
+
+
+class ToolCallDelta(ReplyBody):
+    index: int
+    id: str | None = omitted()
+    type: Literal["function"] | None = omitted()
+    function: CalledFunction
+
+
+class ChatDelta(ReplyBody):
+    role: Literal["assistant"] | None = omitted()
+    content: str | None = omitted()
+    reasoning_content: str | None = omitted()
+    tool_calls: list[ToolCallDelta] | None = omitted()
+
+
+class ChunkChoice(ReplyBody):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: str | None
+
+
+class PromptProgress(ReplyBody):
+    total: int
+    cache: int
+    processed: int
+
+
+class ChatChunk(Envelope):
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    choices: list[ChunkChoice]
+    prompt_progress: PromptProgress | None = omitted()
+
+
+class ModelPath(Body):
+    model: str
+
+
+class ModelCard(ReplyBody):
+    """A model, with both OpenAI's and Anthropic's fields: their clients list models at the same path."""
+
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "hybrid"
+    max_model_len: int
+    type: Literal["model"] = "model"
+    lifecycle: Literal["active"] = "active"
+    max_input_tokens: int
+    display_name: str
+    created_at: str
+    embedding: bool = Field(description="Whether it is an embedding model, which writes no text.")
+
+
+class ModelList(ReplyBody):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]
+    has_more: bool = False
+    first_id: str
+    last_id: str
+
+
+@PROTOCOL.post(
+    "/v1/chat/completions", ChatCompletion, events=(ChatChunk, OpenAIError), example={"messages": HELLO}
+)
+def chat(body: ChatRequest, session: Session) -> Generation:
     """Answers a conversation."""
     names = {"logprobs": "top_logprobs"}
     request = replace(
@@ -33,7 +176,7 @@ def chat(body: schema.ChatRequest, session: Session) -> Generation:
     return Generation([request], ChatEncoder(session, body, scored=request.logprobs is not None), names)
 
 
-def check_continuation(body: schema.ChatRequest, request: Request) -> None:
+def check_continuation(body: ChatRequest, request: Request) -> None:
     """Refuses vLLM's two switches unless they agree with what the messages and the constraint decide."""
     messages = request.messages or ()
     continued = continues_last_message(messages, request.constraint)
@@ -50,9 +193,9 @@ def check_continuation(body: schema.ChatRequest, request: Request) -> None:
 
 class ChatEncoder(openai.ChunkEncoder):
     id_prefix = "chatcmpl-"
-    chunk_model = schema.ChatChunk
+    chunk_model = ChatChunk
 
-    def __init__(self, session: Session, body: schema.ChatRequest, scored: bool) -> None:
+    def __init__(self, session: Session, body: ChatRequest, scored: bool) -> None:
         super().__init__(session, body)
         self.with_progress = body.return_progress
         self.scored = scored
@@ -64,80 +207,80 @@ class ChatEncoder(openai.ChunkEncoder):
             case Token() if self.scored:
                 self.tokens.append(event)
             case Text():
-                yield self.delta(schema.ChatDelta(content=event.text))
+                yield self.delta(ChatDelta(content=event.text))
             case Reasoning():
-                yield self.delta(schema.ChatDelta(reasoning_content=event.text))
+                yield self.delta(ChatDelta(reasoning_content=event.text))
             case ToolStart():
-                call = schema.ToolCallDelta(index=event.index, **dict(tool_call(event.name, "")))
-                yield self.delta(schema.ChatDelta(tool_calls=[call]))
+                call = ToolCallDelta(index=event.index, **dict(tool_call(event.name, "")))
+                yield self.delta(ChatDelta(tool_calls=[call]))
             case ToolArguments():
-                function = schema.CalledFunction(arguments=event.text)
-                call = schema.ToolCallDelta(index=event.index, function=function)
-                yield self.delta(schema.ChatDelta(tool_calls=[call]))
+                function = CalledFunction(arguments=event.text)
+                call = ToolCallDelta(index=event.index, function=function)
+                yield self.delta(ChatDelta(tool_calls=[call]))
             case Progress() if self.with_progress:
-                done = schema.PromptProgress(total=event.total, cache=self.usage.cached, processed=event.read)
-                yield self.delta(schema.ChatDelta(), progress=done)
+                done = PromptProgress(total=event.total, cache=self.usage.cached, processed=event.read)
+                yield self.delta(ChatDelta(), progress=done)
             case Finished():
-                yield self.delta(schema.ChatDelta(), event.reason)
+                yield self.delta(ChatDelta(), event.reason)
                 self.index, self.announced = self.index + 1, False
 
     def delta(
         self,
-        delta: schema.ChatDelta,
+        delta: ChatDelta,
         reason: str | None = None,
-        progress: schema.PromptProgress | None = None,
+        progress: PromptProgress | None = None,
     ) -> str:
         if not self.announced:
             delta.role, self.announced = "assistant", True
         entries, self.tokens = self.logprobs(self.tokens), []
-        logprobs = schema.ChatLogprobs(content=entries) if entries else None
-        choice = schema.ChunkChoice(index=self.index, delta=delta, logprobs=logprobs, finish_reason=reason)
-        chunk = schema.ChatChunk(**self.head, choices=[choice], prompt_progress=progress)
+        logprobs = ChatLogprobs(content=entries) if entries else None
+        choice = ChunkChoice(index=self.index, delta=delta, logprobs=logprobs, finish_reason=reason)
+        chunk = ChatChunk(**self.head, choices=[choice], prompt_progress=progress)
         return self.chunk(chunk, finished=reason is not None)
 
-    def fold(self, events: Sequence[Event]) -> schema.ChatCompletion:
+    def fold(self, events: Sequence[Event]) -> ChatCompletion:
         choices = [self.choice(*each) for each in enumerate(fold(events).choices)]
-        return schema.ChatCompletion(**self.totals(), choices=choices)
+        return ChatCompletion(**self.totals(), choices=choices)
 
-    def choice(self, index: int, choice: Choice) -> schema.ChatChoice:
+    def choice(self, index: int, choice: Choice) -> ChatChoice:
         calls = [tool_call(call.name, call.arguments) for call in choice.tool_calls]
-        message = schema.AssistantMessage(
+        message = AssistantMessage(
             content=(choice.text or None) if calls else choice.text,
             reasoning_content=choice.reasoning or None,
             tool_calls=calls or None,
         )
-        return schema.ChatChoice(
+        return ChatChoice(
             index=index,
             message=message,
-            logprobs=schema.ChatLogprobs(content=self.logprobs(choice.tokens)) if self.scored else None,
+            logprobs=ChatLogprobs(content=self.logprobs(choice.tokens)) if self.scored else None,
             finish_reason=choice.finished.reason,
         )
 
 
-def tool_call(name: str, arguments: str) -> schema.ChatToolCall:
-    return schema.ChatToolCall(
-        id=new_id("call_"), function=schema.CalledFunction(name=name, arguments=arguments)
-    )
+def tool_call(name: str, arguments: str) -> ChatToolCall:
+    return ChatToolCall(id=new_id("call_"), function=CalledFunction(name=name, arguments=arguments))
 
 
-def models(body: Empty, served: Models) -> schema.ModelList:
+@PROTOCOL.get("/v1/models", ModelList)
+def models(body: Empty, served: ServedModels) -> ModelList:
     """Lists the server's models, loaded or not."""
-    gpus = [gpu(each) for each in served.listed()]
-    return schema.ModelList(data=gpus, first_id=gpus[0].id, last_id=gpus[-1].id)
+    cards = [model_card(each) for each in served.listed()]
+    return ModelList(data=cards, first_id=cards[0].id, last_id=cards[-1].id)
 
 
-def model(body: schema.ModelPath, served: Models) -> schema.ModelCard:
+@PROTOCOL.get("/v1/models/{model:path}", ModelCard)
+def model(body: ModelPath, served: ServedModels) -> ModelCard:
     """Describes a model."""
     if found := served.find(body.model):
-        return gpu(found)
+        return model_card(found)
     lead = "only model is" if served.only else "models are"
     names = ", ".join(each.name for each in served)
     raise ApiError(404, "model_not_found", f"this server's {lead} {names}", "model")
 
 
-def gpu(model: Model) -> schema.ModelCard:
+def model_card(model: ServedModel) -> ModelCard:
     facts = model.facts()
-    return schema.ModelCard(
+    return ModelCard(
         id=model.name,
         created=int(facts.modified.timestamp()),
         max_model_len=facts.context_length,
@@ -146,23 +289,3 @@ def gpu(model: Model) -> schema.ModelCard:
         created_at=facts.modified.isoformat(),
         embedding=facts.embeds,
     )
-
-
-PROTOCOL = Protocol(
-    name="OpenAI",
-    routes=(
-        Route(
-            "POST",
-            "/v1/chat/completions",
-            chat,
-            schema.ChatRequest,
-            schema.ChatCompletion,
-            (schema.ChatChunk, OpenAIError),
-        ),
-        Route("GET", "/v1/models", models, Empty, schema.ModelList, about_server=True),
-        Route("GET", "/v1/models/{model:path}", model, schema.ModelPath, schema.ModelCard, about_server=True),
-    ),
-    prefixes=("/v1/chat/", "/v1/models"),
-    error=openai.error,
-    error_model=OpenAIError,
-)

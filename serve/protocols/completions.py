@@ -3,23 +3,73 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from hybrid.events import Event, Finished, PromptScored, Score, Started, Text, Token
 from hybrid.serve.protocols import openai, shared
 from hybrid.serve.protocols.encoder import token_text
-from hybrid.serve.protocols.protocol import Generation, Protocol, Route
-from hybrid.serve.schemas.completions import (
-    Completion,
-    CompletionChoice,
-    CompletionLogprobs,
-    CompletionRequest,
-)
-from hybrid.serve.schemas.openai import OpenAIError
+from hybrid.serve.protocols.openai import ChoicesRequest, Envelope, OpenAIError
+from hybrid.serve.protocols.protocol import Generation, Protocol
+from hybrid.serve.schema import Integer, Items, OneOf, ReplyBody
 from hybrid.session import Session
+
+PROTOCOL = Protocol("OpenAI", openai.error)
+
 
 Scored = tuple[int, Score | None]  # a prompt's first token has no score
 
 
+def prompt_form(value: Any) -> int:
+    """Picks the member of `Prompts` by a list's first item."""
+    if not isinstance(value, list):
+        return 0
+    first = value[0] if value else None
+    return 2 if isinstance(first, str) else 3 if isinstance(first, list) else 1
+
+
+Prompts = Annotated[str | Items[Integer] | Items[str] | Items[Items[Integer]], OneOf(prompt_form)]
+
+
+class CompletionRequest(ChoicesRequest):
+    prompt: Prompts = Field(description="Text, token ids, or a list of either.")
+    suffix: str = Field(default="", description="The text that follows the reply.")
+    echo: bool = False
+    logprobs: Annotated[Integer | bool, OneOf()] | None = None
+
+
+class CompletionLogprobs(ReplyBody):
+    """A table with one entry in each column for each token. A prompt's first token has no score."""
+
+    tokens: list[str] = Field(default_factory=list)
+    token_ids: list[int] = Field(default_factory=list)
+    bytes: list[list[int]] = Field(default_factory=list)
+    token_logprobs: list[float | None] = Field(default_factory=list)
+    top_logprobs: list[dict[str, float] | None] = Field(default_factory=list)
+    text_offset: list[int] = Field(default_factory=list)
+
+
+class CompletionChoice(ReplyBody):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: str | None
+
+
+class Completion(Envelope):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["text_completion"] = "text_completion"
+    choices: list[CompletionChoice]
+
+
+@PROTOCOL.post(
+    "/v1/completions",
+    Completion,
+    events=(Completion, OpenAIError),
+    example={"prompt": "Hello", "max_tokens": 16},
+)
 def complete(body: CompletionRequest, session: Session) -> Generation:
     """Continues one or more prompts, or fills the gap between each and `suffix`."""
     logprobs = (0 if body.logprobs else None) if isinstance(body.logprobs, bool) else body.logprobs
@@ -110,14 +160,3 @@ class CompletionsEncoder(openai.ChunkEncoder):
                 choices.append(part)
                 texts, table = [], CompletionLogprobs()
         return Completion(**self.totals(), choices=choices)
-
-
-PROTOCOL = Protocol(
-    name="OpenAI",
-    routes=(
-        Route("POST", "/v1/completions", complete, CompletionRequest, Completion, (Completion, OpenAIError)),
-    ),
-    prefixes=("/v1/completions",),
-    error=openai.error,
-    error_model=OpenAIError,
-)

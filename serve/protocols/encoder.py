@@ -10,13 +10,25 @@ from dataclasses import dataclass
 from hybrid.events import Event, Finished, Score, Started, Token
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.json_pieces import json_pieces
-from hybrid.serve.schemas.base import Reply
-from hybrid.serve.schemas.shared import Logprob, TokenLogprob
+from hybrid.serve.schema import ReplyBody
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
 
+NDJSON = "application/x-ndjson"
+
 # ASCII only: some clients also split lines at U+0085 and U+2028.
 dumps = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Logprob(ReplyBody):
+    id: int
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class TokenLogprob(Logprob):
+    top_logprobs: list[Logprob]
 
 
 @dataclass
@@ -77,7 +89,7 @@ class Encoder(ABC):
             frames += self.feed(event)
         return "".join(frames)
 
-    def whole(self, events: Sequence[Event]) -> Reply:
+    def whole(self, events: Sequence[Event]) -> ReplyBody:
         for event in events:
             self.usage.count(event)
         return self.fold(events)
@@ -98,7 +110,7 @@ class Encoder(ABC):
     def fail(self, failure: ApiError) -> str: ...
 
     @abstractmethod
-    def fold(self, events: Sequence[Event]) -> Reply:
+    def fold(self, events: Sequence[Event]) -> ReplyBody:
         """Builds the reply that is not streamed."""
 
     def logprob(self, score: Score) -> TokenLogprob:
@@ -119,11 +131,11 @@ class Encoder(ABC):
 class WholeEncoder(Encoder):
     """The encoder of a route that never streams. `reply` builds its answer from all the events."""
 
-    def __init__(self, session: Session, reply: Callable[[Sequence[Event]], Reply]) -> None:
+    def __init__(self, session: Session, reply: Callable[[Sequence[Event]], ReplyBody]) -> None:
         super().__init__(session, streamed=False)
         self.reply = reply
 
-    def fold(self, events: Sequence[Event]) -> Reply:
+    def fold(self, events: Sequence[Event]) -> ReplyBody:
         return self.reply(events)
 
     def feed(self, event: Event) -> Iterable[str]:
@@ -136,7 +148,7 @@ class WholeEncoder(Encoder):
         return ""
 
 
-def sse(data: Reply, event: str | None = None, exclude: set[str] | None = None) -> str:
+def sse(data: ReplyBody, event: str | None = None, exclude: set[str] | None = None) -> str:
     """Formats one server-sent event."""
     line = f"data: {''.join(json_pieces(data, dumps, exclude))}\n\n"
     return f"event: {event}\n{line}" if event else line

@@ -2,30 +2,102 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
 
 from hybrid.events import Event, Finished, Text, Token
 from hybrid.reply import fold
 from hybrid.request import Request
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.protocols import chat, openai, shared
-from hybrid.serve.protocols.encoder import Encoder, sse
-from hybrid.serve.protocols.protocol import Generation, Protocol, Route
-from hybrid.serve.schemas import llama as schema
-from hybrid.serve.schemas.chat import ChatRequest
-from hybrid.serve.schemas.openai import OpenAIError
+from hybrid.serve.protocols.chat import ChatRequest
+from hybrid.serve.protocols.completions import Prompts
+from hybrid.serve.protocols.encoder import Encoder, TokenLogprob, sse
+from hybrid.serve.protocols.openai import ChoicesRequest, OpenAIError, Timings
+from hybrid.serve.protocols.protocol import HELLO, Generation, Protocol
+from hybrid.serve.schema import Body, Integer, Items, ReplyBody, Strings, omitted
 from hybrid.session import Session
 from hybrid.text.infill import InfillRequest
 
+PROTOCOL = Protocol("llama.cpp", openai.error)
 
-def completion(body: schema.LlamaCompletionRequest, session: Session) -> Generation:
+
+class LlamaRequest(ChoicesRequest):
+    """The fields that `/completion` and `/infill` share."""
+
+    UNSUPPORTED: ClassVar[dict[str, Any]] = ChoicesRequest.UNSUPPORTED | {
+        "n": 1,
+        "n_cmpl": 1,
+        "post_sampling_probs": False,
+        "image_data": None,
+    }
+
+    n_probs: Integer = Field(default=0, description="Scores each token, with this many alternatives.")
+    return_tokens: bool = False
+    n_indent: Integer = Field(default=0, ge=0, description="Ends before a line that is indented less.")
+    t_max_predict_ms: float = Field(default=0, description="Ends after this long, once a line is whole.")
+    response_fields: Strings = Field(default_factory=list, description="Only these, as in timings/prompt_n.")
+
+
+class LlamaCompletionRequest(LlamaRequest):
+    prompt: Prompts = Field(description="Text or token ids.")
+
+
+class ExtraFile(Body):
+    text: str
+    filename: str = "tmp"
+
+
+class LlamaInfillRequest(LlamaRequest):
+    input_prefix: str
+    input_suffix: str
+    input_extra: Items[ExtraFile] = Field(default_factory=list, description="Other files, as context.")
+    prompt: str = Field(default="", description="Follows `input_prefix`.")
+    samplers: Strings | None = Field(default=None, description="`infill` among them means greedy by default.")
+
+
+class LlamaCompletion(ReplyBody):
+    """A whole reply or one event of a stream. With `response_fields`, a reply has those alone."""
+
+    model_config = ConfigDict(extra="allow")
+
+    content: str | None = omitted()
+    tokens: list[int] | None = omitted()
+    completion_probabilities: list[TokenLogprob] | None = omitted()
+    stop: bool | None = omitted()
+    model: str | None = omitted()
+    stop_type: Literal["eos", "word", "limit"] | None = omitted()
+    stopping_word: str | None = omitted()
+    truncated: bool | None = omitted()
+    tokens_predicted: int | None = omitted()
+    tokens_evaluated: int | None = omitted()
+    tokens_cached: int | None = omitted()
+    timings: Timings | None = omitted()
+
+
+class AppliedTemplate(ReplyBody):
+    prompt: str
+
+
+EVENTS = (LlamaCompletion, OpenAIError)
+
+
+@PROTOCOL.post("/completion", LlamaCompletion, events=EVENTS, example={"prompt": "Hello", "n_predict": 16})
+def completion(body: LlamaCompletionRequest, session: Session) -> Generation:
     """Continues a raw prompt."""
     (prompt,) = shared.prompts(body, body.prompt, most=1)
     request, names = generation(body)
     return Generation([replace(request, prompt=prompt)], LlamaEncoder(session, body), names)
 
 
-def infill(body: schema.InfillRequest, session: Session) -> Generation:
+@PROTOCOL.post(
+    "/infill",
+    LlamaCompletion,
+    events=EVENTS,
+    example={"input_prefix": "def add(a, b):\n", "input_suffix": "\n", "n_predict": 16},
+)
+def infill(body: LlamaInfillRequest, session: Session) -> Generation:
     """Writes what belongs between a prefix and a suffix."""
     request, names = generation(body)
     layout = shared.infill(session, "input_suffix")
@@ -33,10 +105,10 @@ def infill(body: schema.InfillRequest, session: Session) -> Generation:
         request = replace(request, sampling=replace(request.sampling, temperature=0.0))
     files = [(file.filename, file.text) for file in body.input_extra]
     request = layout.apply(request, body.input_prefix + body.prompt, body.input_suffix, files)
-    return Generation([request], LlamaEncoder(session, body, layout.stops), names)
+    return Generation([request], LlamaEncoder(session, body), names)
 
 
-def generation(body: schema.LlamaRequest) -> tuple[Request, dict[str, str]]:
+def generation(body: LlamaRequest) -> tuple[Request, dict[str, str]]:
     """Returns a request that lacks only its prompt, and the client's names for its fields."""
     names = {"logprobs": "n_probs"}
     request = replace(openai.generation(body, names), logprobs=body.n_probs or None)
@@ -46,19 +118,20 @@ def generation(body: schema.LlamaRequest) -> tuple[Request, dict[str, str]]:
     return request, names
 
 
-def apply_template(body: ChatRequest, session: Session) -> schema.AppliedTemplate:
+@PROTOCOL.post("/apply-template", AppliedTemplate, example={"messages": HELLO})
+def apply_template(body: ChatRequest, session: Session) -> AppliedTemplate:
     """Gives the prompt that a chat request would have, without running the model."""
     asked = chat.chat(body, session)
     tokens = shared.rendered_tokens(asked.requests[0], asked.names, session)
-    return schema.AppliedTemplate(prompt=session.tokenizer.decode(tokens))
+    return AppliedTemplate(prompt=session.tokenizer.decode(tokens))
 
 
 class LlamaEncoder(Encoder):
-    """Sends each piece of text with the tokens since the last, then the totals. `ends` are our own stops."""
+    """Sends each piece of text with the tokens since the last, then the totals."""
 
-    def __init__(self, session: Session, body: schema.LlamaRequest, ends: Sequence[str] = ()) -> None:
+    def __init__(self, session: Session, body: LlamaRequest) -> None:
         super().__init__(session, body.stream)
-        self.with_ids, self.wanted, self.ends = body.return_tokens or body.stream, body.response_fields, ends
+        self.with_ids, self.wanted = body.return_tokens or body.stream, body.response_fields
         self.tokens: list[Token] = []  # not yet sent
 
     def feed(self, event: Event) -> Iterator[str]:
@@ -66,7 +139,7 @@ class LlamaEncoder(Encoder):
             case Token():
                 self.tokens.append(event)
             case Text():
-                yield sse(schema.LlamaCompletion(**self.part(event.text), stop=False))
+                yield sse(LlamaCompletion(**self.part(event.text), stop=False))
             case Finished():
                 yield sse(self.last("", event))
 
@@ -75,9 +148,9 @@ class LlamaEncoder(Encoder):
         ids = [token.id for token in tokens] if self.with_ids else []
         return {"content": text, "tokens": ids, "completion_probabilities": self.logprobs(tokens) or None}
 
-    def last(self, text: str, finished: Finished) -> schema.LlamaCompletion:
-        word = "" if finished.stop in self.ends else finished.stop or ""
-        whole = schema.LlamaCompletion(
+    def last(self, text: str, finished: Finished) -> LlamaCompletion:
+        word = finished.stop or ""
+        whole = LlamaCompletion(
             **self.part(text),
             stop=True,
             model=self.model,
@@ -93,7 +166,7 @@ class LlamaEncoder(Encoder):
             return whole
         flat = whole.model_dump()
         flat |= {f"timings/{name}": value for name, value in flat["timings"].items()}
-        return schema.LlamaCompletion(**{name: flat[name] for name in self.wanted if name in flat})
+        return LlamaCompletion(**{name: flat[name] for name in self.wanted if name in flat})
 
     def end(self) -> str:
         return ""
@@ -101,23 +174,7 @@ class LlamaEncoder(Encoder):
     def fail(self, failure: ApiError) -> str:
         return sse(openai.error(failure))
 
-    def fold(self, events: Sequence[Event]) -> schema.LlamaCompletion:
+    def fold(self, events: Sequence[Event]) -> LlamaCompletion:
         choice = fold(events).choices[0]
         self.tokens = list(choice.tokens)
         return self.last(choice.text, choice.finished)
-
-
-EVENTS = (schema.LlamaCompletion, OpenAIError)
-PROTOCOL = Protocol(
-    name="llama.cpp",
-    routes=(
-        Route(
-            "POST", "/completion", completion, schema.LlamaCompletionRequest, schema.LlamaCompletion, EVENTS
-        ),
-        Route("POST", "/infill", infill, schema.InfillRequest, schema.LlamaCompletion, EVENTS),
-        Route("POST", "/apply-template", apply_template, ChatRequest, schema.AppliedTemplate),
-    ),
-    prefixes=("/completion", "/infill", "/apply-template"),
-    error=openai.error,
-    error_model=OpenAIError,
-)

@@ -1,53 +1,198 @@
-"""Ollama's API: chat and generate as lines of JSON, and the routes that describe the models."""
+"""Ollama's API: chat and generate as lines of JSON, and embeddings. `ollama_models` has the lists."""
 
-import hashlib
 import json
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, ClassVar, Literal
 
-from hybrid.errors import HybridError
+import numpy as np
+from pydantic import BeforeValidator, Field
+
 from hybrid.events import Event, Finished, Reasoning, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
-from hybrid.request import Json, Request
+from hybrid.request import Effort, Json, Request
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.models import Facts, Model, Models
 from hybrid.serve.protocols import shared
-from hybrid.serve.protocols.encoder import Encoder, dumps, new_id
-from hybrid.serve.protocols.protocol import Generation, Loading, Protocol, Route
-from hybrid.serve.schemas import ollama as schema
-from hybrid.serve.schemas.base import Empty, Reply
+from hybrid.serve.protocols.embeddings import MAX_INPUTS, Vector, embedded
+from hybrid.serve.protocols.encoder import NDJSON, Encoder, TokenLogprob, WholeEncoder, dumps, new_id
+from hybrid.serve.protocols.protocol import HELLO, Generation, Protocol, load_only
+from hybrid.serve.protocols.shared import ChatTool, SamplingFields
+from hybrid.serve.schema import (
+    Body,
+    Integer,
+    Items,
+    JsonObject,
+    ModelName,
+    OneOf,
+    ReplyBody,
+    Stops,
+    Strings,
+    omitted,
+    shown,
+)
 from hybrid.session import Session
-from hybrid.version import __version__
+from hybrid.text.embedding import EmbeddingRequest, unit_vector
 
-API_VERSION = "0.13.4"  # clients compare it with Ollama's releases to learn which fields they may send
-NEVER = "2999-01-01T00:00:00Z"
-CENTURY = 100 * 365 * 86_400  # seconds
+Images = Annotated[Any, Field(description="Images in base64, for a model that can see.")]
 
 
-def error(failure: ApiError) -> schema.OllamaError:
+UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+NUMBER, UNIT = r"(?:\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})", "|".join(UNITS)
+
+
+def seconds(value: Any) -> float | None:
+    """Reads a number of seconds, or a duration as Go writes it, such as 1h30m. A negative one has no end."""
+    if value == "":
+        return None
+    if type(value) in (int, float) or (isinstance(value, str) and re.fullmatch(f"[-+]?{NUMBER}", value)):
+        total = float(value)
+    elif isinstance(value, str) and re.fullmatch(f"[-+]?(?:{NUMBER}(?:{UNIT})){{1,8}}", value):
+        total = sum(float(number) * UNITS[unit] for number, unit in re.findall(f"({NUMBER})({UNIT})", value))
+        total *= -1 if value.startswith("-") else 1
+    else:
+        raise ValueError(f'must be a number of seconds or a duration such as "5m", not {shown(value)}')
+    return math.inf if total < 0 else total
+
+
+KeepAlive = Annotated[
+    float | None,
+    BeforeValidator(seconds, json_schema_input_type=float | str),
+    Field(description='How long the model stays loaded: seconds, or as in "5m". 0 unloads it; -1 keeps it.'),
+]
+
+
+class OllamaOptions(SamplingFields):
+    num_predict: Integer | None = Field(default=None, description="-1 or -2: no limit.")
+    stop: Stops | None = None
+
+
+class OllamaRequest(Body):
+    model: ModelName = None
+    stream: bool = True
+    keep_alive: KeepAlive = None
+    options: OllamaOptions = Field(default_factory=OllamaOptions)
+    format: Annotated[Literal["", "json"] | JsonObject, OneOf()] = ""
+    think: Annotated[bool | Effort, OneOf()] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Integer | None = None
+
+
+class OllamaInput(Body):
+    role: str = Field(examples=["user"])
+    content: Any = Field(
+        default=None, description="Text, or text parts as in OpenAI's chat.", examples=["Hello"]
+    )
+    thinking: str | None = None
+    tool_calls: Items[JsonObject] | None = None
+    tool_call_id: str | None = None
+    tool_name: str | None = None
+    images: Images = None
+
+
+class OllamaChatRequest(OllamaRequest):
+    messages: Items[OllamaInput] = Field(default_factory=list)
+    tools: Items[ChatTool] = Field(default_factory=list)
+
+
+class OllamaGenerateRequest(OllamaRequest):
+    UNSUPPORTED: ClassVar[dict[str, Any]] = dict.fromkeys(("template", "context"))
+
+    prompt: str = ""
+    system: str | None = None
+    suffix: str = Field(default="", description="The text that follows the reply. No template applies.")
+    raw: bool = False
+    images: Images = None
+
+
+class OllamaError(ReplyBody):
+    error: str
+
+
+class OllamaFunction(ReplyBody):
+    index: int
+    name: str
+    arguments: JsonObject
+
+
+class OllamaCall(ReplyBody):
+    id: str
+    function: OllamaFunction
+
+
+class OllamaMessage(ReplyBody):
+    role: Literal["assistant"] = "assistant"
+    content: str = ""
+    thinking: str | None = omitted()
+    tool_calls: list[OllamaCall] | None = omitted()
+
+
+class OllamaReply(ReplyBody):
+    """A whole reply, or one line of a stream. Only the last line has counts and durations (in ns)."""
+
+    model: str
+    created_at: str
+    done: bool = False
+    done_reason: Literal["stop", "length", "load", "unload"] | None = omitted()
+    logprobs: list[TokenLogprob] | None = omitted()
+    total_duration: int | None = omitted()
+    load_duration: int | None = omitted()
+    prompt_eval_count: int | None = omitted()
+    prompt_eval_cached_count: int | None = omitted()
+    prompt_eval_duration: int | None = omitted()
+    eval_count: int | None = omitted()
+    eval_duration: int | None = omitted()
+
+
+class OllamaChatReply(OllamaReply):
+    message: OllamaMessage
+
+
+class OllamaGenerateReply(OllamaReply):
+    response: str = ""
+    thinking: str | None = omitted()
+    tool_calls: list[OllamaCall] | None = omitted()
+
+
+def error(failure: ApiError) -> OllamaError:
     lead = "the input length exceeds the context length: " if failure.overflow else ""
-    return schema.OllamaError(error=lead + failure.message)
+    return OllamaError(error=lead + failure.message)
 
 
-def chat(body: schema.OllamaChatRequest, session: Session) -> Generation | Loading:
+PROTOCOL = Protocol("Ollama", error, prefixes=("/api/",), stream_type=NDJSON)
+
+
+@PROTOCOL.post(
+    "/api/chat",
+    OllamaChatReply,
+    events=(OllamaChatReply, OllamaError),
+    example={"messages": HELLO, "stream": False},
+)
+def chat(body: OllamaChatRequest, session: Session) -> Generation:
     """Answers a conversation."""
     encoder = OllamaEncoder(session, body.stream, chat=True)
     request = replace(generation(body), messages=[message(turn) for turn in body.messages])
     if not request.messages:
-        return encoder.loaded(body.keep_alive)
+        return load_only(session, encoder.loaded(body.keep_alive))
     return Generation([replace(request, tools=shared.chat_tools(body.tools))], encoder, names(body))
 
 
-def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation | Loading:
+@PROTOCOL.post(
+    "/api/generate",
+    OllamaGenerateReply,
+    events=(OllamaGenerateReply, OllamaError),
+    example={"prompt": "Hello", "stream": False},
+)
+def generate(body: OllamaGenerateRequest, session: Session) -> Generation:
     """Answers one prompt, through the chat template unless `raw` is true."""
     if body.raw or body.suffix:
         body.refuse(images=None)
     request, encoder = generation(body), OllamaEncoder(session, body.stream, chat=False)
     if not (body.prompt or body.images or body.suffix):
-        return encoder.loaded(body.keep_alive)
+        return load_only(session, encoder.loaded(body.keep_alive))
     if body.raw or body.suffix:
         body.refuse(system=None)
         body.ignore("think")  # there is no template for it to act on
@@ -63,7 +208,7 @@ def generate(body: schema.OllamaGenerateRequest, session: Session) -> Generation
     return Generation([request], encoder, names(body) | renamed)
 
 
-def generation(body: schema.OllamaRequest) -> Request:
+def generation(body: OllamaRequest) -> Request:
     """Returns a request with the fields that chat and generate share."""
     options, shape = body.options, body.format
     constraint = None if shape == "" else shared.json_constraint(shape if isinstance(shape, dict) else None)
@@ -79,18 +224,18 @@ def generation(body: schema.OllamaRequest) -> Request:
     )
 
 
-def names(body: schema.OllamaRequest) -> dict[str, str]:
+def names(body: OllamaRequest) -> dict[str, str]:
     """Returns the client's names for the fields of `generation`."""
     return {
         **shared.sampling_names(body.options),
-        **shared.constraint_names("format"),
+        "constraint": "format",
         "max_tokens": "options.num_predict",
         "stop": "options.stop",
         "logprobs": "top_logprobs",
     }
 
 
-def message(turn: schema.OllamaTurn) -> Json:
+def message(turn: OllamaInput) -> Json:
     extras = {
         "reasoning_content": turn.thinking,
         "tool_calls": turn.tool_calls,
@@ -109,7 +254,7 @@ def now(later: float = 0) -> str:
 class OllamaEncoder(Encoder):
     """Writes lines of JSON. Arguments are an object, so a call is sent whole, or not at all if cut off."""
 
-    media_type = "application/x-ndjson"
+    media_type = NDJSON
 
     def __init__(self, session: Session, streamed: bool, chat: bool) -> None:
         super().__init__(session, streamed)
@@ -137,23 +282,21 @@ class OllamaEncoder(Encoder):
             case Finished():
                 self.reason = event.reason
 
-    def part(
-        self, text: str = "", thinking: str = "", calls: Sequence[schema.OllamaCall] = ()
-    ) -> schema.OllamaReply:
+    def part(self, text: str = "", thinking: str = "", calls: Sequence[OllamaCall] = ()) -> OllamaReply:
         scores, self.tokens = self.logprobs(self.tokens) or None, []
         head: Json = {"model": self.model, "created_at": now(), "logprobs": scores}
         extras: Json = {"thinking": thinking or None, "tool_calls": list(calls) or None}
         if self.chat:
-            return schema.OllamaChatReply(**head, message=schema.OllamaMessage(content=text, **extras))
-        return schema.OllamaGenerateReply(**head, response=text, **extras)
+            return OllamaChatReply(**head, message=OllamaMessage(content=text, **extras))
+        return OllamaGenerateReply(**head, response=text, **extras)
 
-    def loaded(self, keep_alive: float | None) -> Loading:
+    def loaded(self, keep_alive: float | None) -> OllamaReply:
         """Returns the reply to an empty request, which is how a client has Ollama load or unload a model."""
         part = self.part()
         part.done, part.done_reason = True, "unload" if keep_alive == 0 else "load"
-        return Loading(part)
+        return part
 
-    def last(self, part: schema.OllamaReply) -> schema.OllamaReply:
+    def last(self, part: OllamaReply) -> OllamaReply:
         """Marks a part as the last, and adds the totals."""
         part.done, part.done_reason = True, "length" if self.reason == "length" else "stop"
         part.total_duration, part.load_duration = int((time.monotonic() - self.arrived) * 1e9), 0
@@ -172,135 +315,77 @@ class OllamaEncoder(Encoder):
     def fail(self, failure: ApiError) -> str:
         return line(error(failure))
 
-    def fold(self, events: Sequence[Event]) -> Reply:
+    def fold(self, events: Sequence[Event]) -> ReplyBody:
         choice = fold(events).choices[0]
         self.tokens, self.reason = list(choice.tokens), choice.finished.reason
         calls = [call(i, c.name, c.arguments) for i, c in enumerate(choice.tool_calls) if c.complete]
         return self.last(self.part(choice.text, choice.reasoning, calls))
 
 
-def line(value: Reply) -> str:
+def line(value: ReplyBody) -> str:
     return dumps(value.model_dump()) + "\n"
 
 
-def call(index: int, name: str, arguments: str) -> schema.OllamaCall:
-    function = schema.OllamaFunction(index=index, name=name, arguments=json.loads(arguments))
-    return schema.OllamaCall(id=new_id("call_"), function=function)
+def call(index: int, name: str, arguments: str) -> OllamaCall:
+    function = OllamaFunction(index=index, name=name, arguments=json.loads(arguments))
+    return OllamaCall(id=new_id("call_"), function=function)
 
 
-def details(facts: Facts) -> schema.ModelDetails:
-    count = facts.parameters
-    return schema.ModelDetails(
-        family=facts.architecture,
-        families=[facts.architecture],
-        parameter_size=f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M",
-        quantization_level=facts.quantisation,
-    )
+class OllamaEmbedRequest(Body):
+    model: ModelName = None
+    keep_alive: KeepAlive = None
+    input: Strings = Field(default_factory=list)
+    dimensions: Integer | None = Field(default=None, description="Keeps only the first values; 0 keeps all.")
+    truncate: bool = Field(default=False, description="Cuts a text that is too long. Unlike Ollama: opt-in.")
 
 
-def gpu(model: Model) -> schema.OllamaModel:
-    name, facts = model.name, model.facts()
-    size, modified = facts.size, facts.modified.isoformat()
-    # Clients use the digest only to tell models apart, which is not worth reading gigabytes for.
-    digest = hashlib.sha256(f"{name} {size} {modified}".encode(errors="replace")).hexdigest()
-    return schema.OllamaModel(
-        name=name, model=name, modified_at=modified, size=size, digest=digest, details=details(facts)
-    )
+class OllamaEmbedReply(ReplyBody):
+    model: str
+    embeddings: list[Vector]
+    total_duration: int
+    load_duration: int = 0
+    prompt_eval_count: int
 
 
-def tags(body: Empty, served: Models) -> schema.Tags:
-    """Lists the server's models, loaded or not."""
-    return schema.Tags(models=[gpu(model) for model in served.listed()])
+class OllamaEmbeddingRequest(Body):
+    model: ModelName = None
+    keep_alive: KeepAlive = None
+    prompt: str = ""
 
 
-def ps(body: Empty, served: Models) -> schema.RunningModels:
-    """Lists the loaded models."""
-    return schema.RunningModels(models=[running(model) for model in served if model.session])
+class OllamaEmbeddingReply(ReplyBody):
+    embedding: list[float] = Field(description="Not normalised, as in Ollama.")
 
 
-def running(model: Model) -> schema.RunningModel:
-    listed, session, left = gpu(model), model.session, max(0, model.expires - time.monotonic())
-    return schema.RunningModel(
-        **dict(listed),
-        size_vram=min(listed.size, session.placement["gpu_bytes"]) if session and session.on_gpu else 0,
-        context_length=model.known.context_length,
-        expires_at=NEVER if left > CENTURY else now(later=left),
-    )
+@PROTOCOL.post("/api/embed", OllamaEmbedReply, example={"input": "Hello"}, embeds=True)
+def embed(body: OllamaEmbedRequest, session: Session) -> Generation:
+    """Embeds one or more texts."""
+    arrived, dimensions = time.monotonic(), body.dimensions or None
+
+    def reply(events: Sequence[Event]) -> ReplyBody:
+        return OllamaEmbedReply(
+            model=encoder.model,
+            embeddings=[unit_vector(each, dimensions).tolist() for each in embedded(events)],
+            total_duration=int((time.monotonic() - arrived) * 1e9),
+            prompt_eval_count=encoder.usage.prompt,
+        )
+
+    encoder = WholeEncoder(session, reply)
+    if not body.given.get("input"):  # how a client asks Ollama to load a model
+        return load_only(session, reply([]))
+    texts = shared.prompts(body, body.input, "input", MAX_INPUTS * 8)  # clients send a whole folder at once
+    requests = [EmbeddingRequest(text, dimensions=dimensions, truncate=body.truncate) for text in texts]
+    return Generation(requests, encoder, {"prompt": "input"})
 
 
-def show(body: schema.ShowRequest, session: Session) -> schema.ShowReply:
-    """Describes the model, with its template and metadata."""
-    facts, template = Facts.of(session.weights, session.settings), session.prompt_builder.template or ""
-    info = {
-        key: value
-        for key, value in session.weights.file.metadata.items()
-        if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-    }
-    info.pop("tokenizer.chat_template", None)
-    info[f"{session.config.architecture}.context_length"] = session.context_length  # what clients budget by
-    defaults = {
-        key: value for key, value in asdict(session.defaults).items() if isinstance(value, int | float)
-    }
-    return schema.ShowReply(
-        parameters="\n".join(f"{k} {v}" for k, v in (defaults | {"num_ctx": session.context_length}).items()),
-        template=template,
-        details=details(facts),
-        model_info=info,
-        capabilities=capabilities(session),
-        modified_at=facts.modified.isoformat(),
-        system=session.preset.system or None,
-    )
+@PROTOCOL.post("/api/embeddings", OllamaEmbeddingReply, example={"prompt": "Hello"}, embeds=True)
+def embed_one(body: OllamaEmbeddingRequest, session: Session) -> Generation:
+    """Embeds one text. This is Ollama's older route."""
 
+    def reply(events: Sequence[Event]) -> ReplyBody:
+        values = b"".join(each.values for each in embedded(events))
+        return OllamaEmbeddingReply(embedding=np.frombuffer(values, np.float32).tolist())
 
-def capabilities(session: Session) -> list[str]:
-    """Lists what the model can do, in Ollama's words."""
-    if session.config.pooling:
-        return ["embedding"]
-    template = session.prompt_builder.template
-    able = {
-        "completion": True,
-        "tools": "tools" in template,
-        "thinking": "think" in template,
-        "vision": session.prompt_builder.vision.refusal is None,
-        "insert": can_infill(session),
-    }
-    return [name for name in able if able[name]]
-
-
-def can_infill(session: Session) -> bool:
-    try:
-        shared.infill(session, "suffix")
-    except HybridError:
-        return False
-    return True
-
-
-def version(body: Empty, served: Models) -> schema.Version:
-    """Gives the Ollama release whose fields are understood, and this server's own version."""
-    return schema.Version(version=API_VERSION, hybrid=__version__)
-
-
-CHAT_LINES = (schema.OllamaChatReply, schema.OllamaError)
-GENERATE_LINES = (schema.OllamaGenerateReply, schema.OllamaError)
-PROTOCOL = Protocol(
-    name="Ollama",
-    routes=(
-        Route("POST", "/api/chat", chat, schema.OllamaChatRequest, schema.OllamaChatReply, CHAT_LINES),
-        Route(
-            "POST",
-            "/api/generate",
-            generate,
-            schema.OllamaGenerateRequest,
-            schema.OllamaGenerateReply,
-            GENERATE_LINES,
-        ),
-        Route("POST", "/api/show", show, schema.ShowRequest, schema.ShowReply),
-        Route("GET", "/api/tags", tags, Empty, schema.Tags, about_server=True),
-        Route("GET", "/api/ps", ps, Empty, schema.RunningModels, about_server=True),
-        Route("GET", "/api/version", version, Empty, schema.Version, about_server=True),
-    ),
-    prefixes=("/api/",),
-    error=error,
-    error_model=schema.OllamaError,
-    stream_type=OllamaEncoder.media_type,
-)
+    if not body.prompt:
+        return load_only(session, reply([]))
+    return Generation([EmbeddingRequest(body.prompt)], WholeEncoder(session, reply), {})

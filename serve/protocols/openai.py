@@ -5,25 +5,223 @@ A function that takes `names` adds to it the client's names for the fields that 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
 
 from hybrid.errors import RequestError
-from hybrid.request import Constraint, Json, Request
+from hybrid.request import Constraint, Effort, Json, Request
 from hybrid.serve.api_error import ApiError
+from hybrid.serve.body import parse_json
 from hybrid.serve.protocols import shared
 from hybrid.serve.protocols.encoder import Encoder, Usage, new_id, sse
-from hybrid.serve.schemas import openai as schema
+from hybrid.serve.protocols.shared import SamplingFields, SchemaHolder
+from hybrid.serve.schema import (
+    Body,
+    Integer,
+    Items,
+    JsonObject,
+    ModelName,
+    OneOf,
+    ReplyBody,
+    Stops,
+    Strings,
+    aliased,
+    omitted,
+)
 from hybrid.session import Session
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 500: "server_error", 503: "server_error"}
 CALLABLE_TYPES = ("function", "custom", "namespace", "tool_search")
 
 
-def error(failure: ApiError) -> schema.OpenAIError:
-    kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
-    body = schema.OpenAIErrorDetail(
-        message=failure.message, type=kind, param=failure.param, code=failure.code
+def parse_schema(value: Any) -> Any:
+    try:
+        return parse_json(value.encode()) if isinstance(value, str) else value
+    except RequestError as error:
+        raise ValueError(f"must be a JSON schema ({error})") from None
+
+
+SchemaOrText = Annotated[JsonObject, BeforeValidator(parse_schema, json_schema_input_type=JsonObject | str)]
+
+
+class NamedSchema(SchemaHolder):
+    label: Any = Field(default=None, alias="name")
+    strict: Any = Field(default=None, description="Every schema is enforced strictly.")
+
+
+class OutputFormat(NamedSchema):
+    type: Literal["text", "json_object", "json_schema"] | None = None
+
+
+class ResponseFormat(OutputFormat):
+    json_schema: NamedSchema = Field(default_factory=NamedSchema)
+
+
+class OpenAIRequest(SamplingFields):
+    model: ModelName = None
+    stream: bool = False
+    stop: Stops | None = None
+    guided_json: SchemaOrText | None = aliased("guided_json", "json_schema")
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    guided_grammar: str | None = aliased("guided_grammar", "grammar")
+    extra_body: JsonObject | None = Field(default=None, description="Its fields count as the request's own.")
+
+    @classmethod
+    def flatten(cls, data: dict[str, Any]) -> None:
+        """Lifts `extra_body` to the top level, as the Python client does before it sends a request."""
+        extra = data.get("extra_body")
+        for key, value in extra.items() if isinstance(extra, dict) else ():
+            if data.get(key) is None:
+                data[key] = value
+            elif value is not None and data[key] != value:
+                raise RequestError(
+                    f"{key[:60]} is given twice, with another value under extra_body", key[:60]
+                )
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesRequest(OpenAIRequest):
+    """The fields that chat and completions share."""
+
+    UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingFields.UNSUPPORTED | {
+        "prompt_logprobs": None,
+        "structured_outputs": None,
+        "structural_tag": None,
+        "skip_special_tokens": True,
+    }
+
+    max_tokens: Integer | None = aliased("max_completion_tokens", "max_tokens", "n_predict")
+    n: Integer = 1
+    best_of: Any = Field(default=None, description="Only the value of `n` is supported.")
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+
+
+class ReasoningOptions(Body):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Integer | None = None
+
+
+class ThinkingOptions(Body):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: Integer | None = None
+
+
+class TemplateArguments(Body):
+    """Variables for the chat template."""
+
+    HANDED_ON = True
+
+    enable_thinking: bool | None = None
+
+
+class FunctionName(Body):
+    function_name: str | None = Field(default=None, alias="name")
+
+
+class ToolReference(FunctionName):
+    """Names a function: under `function` in chat, and directly in Responses."""
+
+    type: Any = None
+    namespace: str | None = None
+    function: FunctionName | None = None
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] | None = None
+    tools: Items[ToolReference] = Field(default_factory=list)
+
+
+class ToolChoice(ToolReference, AllowedTools):
+    type: Literal["function", "custom", "namespace", "tool_search", "allowed_tools"] | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ConversationRequest(OpenAIRequest):
+    """The fields that chat and Responses share."""
+
+    tool_choice: Annotated[Literal["auto", "none", "required"] | ToolChoice, OneOf()] = "auto"
+    parallel_tool_calls: bool = True
+    top_logprobs: Integer | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    thinking: ThinkingOptions = Field(default_factory=ThinkingOptions)  # DeepSeek's
+    enable_thinking: bool | None = aliased("enable_thinking", "think")
+    thinking_budget: Integer | None = aliased(
+        "thinking_budget",
+        "thinking_token_budget",
+        "reasoning_budget",
+        "reasoning_budget_tokens",
+        "thinking_budget_tokens",
     )
+    chat_template_kwargs: TemplateArguments = Field(default_factory=TemplateArguments)
+
+
+class OpenAIErrorDetail(ReplyBody):
+    message: str
+    type: str
+    param: str | None
+    code: str
+    n_prompt_tokens: int | None = omitted()
+    n_ctx: int | None = omitted()
+
+
+class OpenAIError(ReplyBody):
+    error: OpenAIErrorDetail
+
+
+class PromptTokensDetails(ReplyBody):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(ReplyBody):
+    reasoning_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
+class CompletionUsage(ReplyBody):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
+
+
+class Timings(ReplyBody):
+    """Counts and speeds, under the names that llama.cpp's server uses."""
+
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
+
+
+class Envelope(ReplyBody):
+    """What surrounds the choices of a reply or a chunk."""
+
+    id: str
+    created: int
+    model: str
+    usage: CompletionUsage | None = None
+    timings: Timings | None = omitted()
+
+
+def error(failure: ApiError) -> OpenAIError:
+    kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
+    body = OpenAIErrorDetail(message=failure.message, type=kind, param=failure.param, code=failure.code)
     if overflow := failure.overflow:
         # Agents match these phrases to decide to compact their history.
         body.message = (
@@ -31,10 +229,10 @@ def error(failure: ApiError) -> schema.OpenAIError:
             f"and the input exceeds the context window: {failure.message}"
         )
         body.n_prompt_tokens, body.n_ctx = overflow.prompt_tokens, overflow.context_length
-    return schema.OpenAIError(error=body)
+    return OpenAIError(error=body)
 
 
-def generation(body: schema.ChoicesRequest, names: dict[str, str]) -> Request:
+def generation(body: ChoicesRequest, names: dict[str, str]) -> Request:
     """Returns a request with the fields that chat and completions share."""
     body.refuse(best_of=body.n or 1)
     names |= shared.sampling_names(body)
@@ -48,11 +246,11 @@ def generation(body: schema.ChoicesRequest, names: dict[str, str]) -> Request:
     )
 
 
-def output_format(spec: schema.OutputFormat) -> Constraint | None:
+def output_format(spec: OutputFormat) -> Constraint | None:
     """Reads `response_format`, which may have its schema one level down, or Responses' `text.format`."""
     if spec.type is None and spec.given:
         raise spec.error("type", "is required")
-    if spec.type == "json_schema" and isinstance(spec, schema.ResponseFormat) and spec.schema_ is None:
+    if spec.type == "json_schema" and isinstance(spec, ResponseFormat) and spec.schema_ is None:
         return shared.json_constraint(spec.json_schema.need("schema", spec.json_schema.schema_))
     spec.ignore("json_schema")
     if spec.type == "json_schema":
@@ -63,9 +261,7 @@ def output_format(spec: schema.OutputFormat) -> Constraint | None:
     return None
 
 
-def constraint(
-    body: schema.OpenAIRequest, spec: schema.OutputFormat, names: dict[str, str]
-) -> Constraint | None:
+def constraint(body: OpenAIRequest, spec: OutputFormat, names: dict[str, str]) -> Constraint | None:
     """Returns the one constraint among the output format and vLLM's and llama.cpp's fields."""
     found = {spec.path: formatted} if (formatted := output_format(spec)) else {}
     if body.guided_json is not None:
@@ -81,11 +277,11 @@ def constraint(
     name, *others = found
     if others:
         raise RequestError(f"give only one of {' and '.join(found)}", name)
-    names |= shared.constraint_names(name)
+    names["constraint"] = name
     return found[name]
 
 
-def with_thinking(request: Request, body: schema.ConversationRequest, names: dict[str, str]) -> Request:
+def with_thinking(request: Request, body: ConversationRequest, names: dict[str, str]) -> Request:
     """Adds the reasoning fields. An explicit switch or budget overrides what the effort implies."""
     reasoning, thinking, arguments = body.reasoning, body.thinking, body.chat_template_kwargs
     if body.reasoning_effort:
@@ -103,7 +299,7 @@ def with_thinking(request: Request, body: schema.ConversationRequest, names: dic
         thinking.name("budget_tokens"): thinking.budget_tokens,
     }
     source = next((name for name, value in budgets.items() if value is not None), "thinking_budget")
-    names["thinking_budget"] = source
+    names |= {"thinking_budget": source, "template_kwargs": "chat_template_kwargs"}
     if (budget := budgets.get(source)) == -1:  # no limit, which also lifts an effort's and the server's
         budget = shared.NO_LIMIT
     return replace(
@@ -115,7 +311,7 @@ def with_thinking(request: Request, body: schema.ConversationRequest, names: dic
     )
 
 
-def named_function(reference: schema.ToolReference) -> list[str]:
+def named_function(reference: ToolReference) -> list[str]:
     if reference.type not in (None, "function"):
         return []
     function = reference.function or reference
@@ -124,9 +320,9 @@ def named_function(reference: schema.ToolReference) -> list[str]:
 
 def with_tools(
     request: Request,
-    body: schema.ConversationRequest,
+    body: ConversationRequest,
     tools: Sequence[Json],
-    resolve: Callable[[schema.ToolReference], list[str]] = named_function,
+    resolve: Callable[[ToolReference], list[str]] = named_function,
 ) -> Request:
     """Adds the tools. `resolve` gives the names of the functions that an entry of `tool_choice` means.
 
@@ -151,9 +347,9 @@ class ChunkEncoder(Encoder):
     """Wraps the choices of chat and completions in their envelope."""
 
     id_prefix: str
-    chunk_model: type[schema.Envelope]
+    chunk_model: type[Envelope]
 
-    def __init__(self, session: Session, body: schema.ChoicesRequest) -> None:
+    def __init__(self, session: Session, body: ChoicesRequest) -> None:
         super().__init__(session, body.stream)
         self.include_usage = body.stream_options.include_usage
         self.running_usage = body.stream_options.continuous_usage_stats
@@ -165,7 +361,7 @@ class ChunkEncoder(Encoder):
         self.n = body.n
         self.index = 0  # of the choice being written
 
-    def chunk(self, chunk: schema.Envelope, finished: bool) -> str:
+    def chunk(self, chunk: Envelope, finished: bool) -> str:
         """Formats a chunk, with the usage if it was asked for, and the timings if it ends the last choice."""
         if self.running_usage:
             chunk.usage = usage(self.usage)
@@ -184,13 +380,13 @@ class ChunkEncoder(Encoder):
         return sse(error(failure))
 
 
-def usage(counts: Usage) -> schema.CompletionUsage:
-    return schema.CompletionUsage(
+def usage(counts: Usage) -> CompletionUsage:
+    return CompletionUsage(
         prompt_tokens=counts.prompt,
         completion_tokens=counts.completion,
         total_tokens=counts.prompt + counts.completion,
-        prompt_tokens_details=schema.PromptTokensDetails(cached_tokens=counts.cached),
-        completion_tokens_details=schema.CompletionTokensDetails(
+        prompt_tokens_details=PromptTokensDetails(cached_tokens=counts.cached),
+        completion_tokens_details=CompletionTokensDetails(
             reasoning_tokens=counts.reasoning,
             accepted_prediction_tokens=counts.accepted,
             rejected_prediction_tokens=counts.rejected,
@@ -198,12 +394,12 @@ def usage(counts: Usage) -> schema.CompletionUsage:
     )
 
 
-def timings(counts: Usage) -> schema.Timings:
+def timings(counts: Usage) -> Timings:
     def rate(tokens: int, seconds: float) -> float:
         return round(tokens / seconds, 2) if seconds else 0.0
 
     prefilled = counts.prompt - counts.cached
-    return schema.Timings(
+    return Timings(
         cache_n=counts.cached,
         prompt_n=prefilled,
         prompt_ms=round(counts.prefill_seconds * 1000, 3),

@@ -1,21 +1,24 @@
-"""What a protocol is made of: routes, their handlers, and what a handler returns."""
+"""Declares what a protocol is made of: routes, their handlers, and what a handler returns."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from hybrid.request import Request
+from hybrid.request import Json, Request
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.protocols.encoder import Encoder
-from hybrid.serve.schemas.base import Body, Reply
+from hybrid.serve.protocols.encoder import Encoder, WholeEncoder
+from hybrid.serve.schema import Body, ReplyBody
 from hybrid.serve.validation import client_names
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
 
+HELLO = [{"role": "user", "content": "Hello"}]  # for the routes' examples
+
 
 @dataclass(frozen=True)
 class Generation:
-    """A handler's answer when the model has to run: the requests, and the encoder for their events."""
+    """What a handler returns when the model has to run: the requests, and the encoder for their events."""
 
     requests: Sequence[Request]
     encoder: Encoder
@@ -29,31 +32,67 @@ class Generation:
         return [prepared[index] for index in sorted(prepared)]
 
 
-@dataclass(frozen=True)
-class Loading:
-    """A handler's answer to a request that only loads or unloads its model: the reply for afterwards."""
+def load_only(session: Session, reply: ReplyBody) -> Generation:
+    """Runs nothing: the model is only loaded, or unloaded for a `keep_alive` of 0."""
+    return Generation([], WholeEncoder(session, lambda _: reply), {})
 
-    reply: Reply
+
+Handler = TypeVar("Handler", bound=Callable[..., Generation | ReplyBody])
 
 
 @dataclass(frozen=True)
 class Route:
+    """A route. Its handler's docstring is published, and its annotations say what it is called with.
+
+    The first parameter is the body, or a GET's path parameters. A second one gets the `Session` of the model
+    that the request names, loaded or not, or else the server's `ServedModels`.
+    """
+
+    protocol: "Protocol"
     method: str
     path: str
-    # Takes a `request` and the session of the model that it names, loaded or not. Its docstring is published.
-    handler: Callable[[Any, Any], Generation | Loading | Reply]
-    request: type[Body]  # of the body, or of a GET's path parameters
-    reply: type[Reply] | None  # None: the route only streams
-    events: tuple[type[Reply], ...] = ()  # what a stream is made of
-    about_server: bool = False  # the handler takes the server's `Models` in place of a session
+    handler: Callable[..., Generation | ReplyBody]
+    reply: type[ReplyBody] | None  # None: the route only streams
+    events: tuple[type[ReplyBody], ...] = ()  # what a stream is made of
+    example: Json | None = None  # a short request that runs, for /docs
     embeds: bool = False  # an unknown name gets the first embedding model
+    one_at_a_time: bool = False  # so that a flood of these takes only one thread
+
+    @property
+    def parameters(self) -> list[Any]:
+        return [kind for name, kind in inspect.get_annotations(self.handler).items() if name != "return"]
+
+    @property
+    def request(self) -> type[Body]:
+        body: type[Body] = self.parameters[0]
+        return body
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Protocol:
+    """Routes that give their errors one shape. `get` and `post` are decorators that add a handler's route."""
+
     name: str
-    routes: tuple[Route, ...]
-    prefixes: tuple[str, ...]  # paths that take this protocol's errors
-    error: Callable[[ApiError], Reply]
-    error_model: type[Reply]
+    error: Callable[[ApiError], ReplyBody]
+    prefixes: tuple[str, ...] = ()  # of the paths that get this shape and not OpenAI's, routes or not
     stream_type: str = "text/event-stream"
+    routes: list[Route] = field(default_factory=list)
+
+    @property
+    def error_model(self) -> type[ReplyBody]:
+        model: type[ReplyBody] = inspect.get_annotations(self.error)["return"]
+        return model
+
+    def post(
+        self, path: str, reply: type[ReplyBody] | None, *, method: str = "POST", **options: Any
+    ) -> Callable[[Handler], Handler]:
+        """Takes the other fields of `Route` as `options`."""
+
+        def add(handler: Handler) -> Handler:
+            self.routes.append(Route(self, method, path, handler, reply, **options))
+            return handler
+
+        return add
+
+    def get(self, path: str, reply: type[ReplyBody]) -> Callable[[Handler], Handler]:
+        return self.post(path, reply, method="GET")

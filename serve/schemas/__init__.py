@@ -1,1 +1,0 @@
-"""The pydantic models of every request, reply, stream event and error, in one module for each protocol."""

@@ -11,10 +11,8 @@ def demo_url():
 
 
 @pytest.fixture(scope="session")
-def scripted_url(oracle):
-    with serving(
-        lambda: hybrid.load(str(oracle / "scripted.gguf"), gpu=False, threads=1, cache_disk=0)
-    ) as url:
+def scripted_url(scripted_model):
+    with serving(lambda: hybrid.load(scripted_model, gpu=False, threads=1, cache_disk=0)) as url:
         yield url
 
 

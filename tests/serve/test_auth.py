@@ -6,11 +6,9 @@ import pytest
 
 import hybrid
 from hybrid.errors import UsageError
-from hybrid.serve.app import refuse
 from hybrid.serve.auth import AuthMiddleware
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.server import Server
-from tests.support.servers import local_client, serving
+from tests.support.servers import local_client, server_of, serving
 
 KEY = "correct horse"
 FRIEND = "https://chat.example"
@@ -33,12 +31,12 @@ def keyless(demo_url):
 
 
 def guard(**options):
-    return AuthMiddleware(None, ServeOptions(**options), refuse)
+    return AuthMiddleware(None, ServeOptions(**options))
 
 
 def test_every_route_needs_the_key_except_the_probes_and_the_page(keyed):
     open_paths, closed_paths = set(), set()
-    for route in Server(demo, ServeOptions()).app.routes:
+    for route in server_of(demo).app.routes:
         path = re.sub(r"\{.*?\}", "demo", route.path)
         for method in route.methods:
             assert keyed.request(method, path, headers={"x-api-key": KEY}).status_code in (200, 400), path

@@ -15,7 +15,7 @@ from hybrid.cli.parser import parse
 from hybrid.cli.server import configure
 from hybrid.hub import DEMO
 from hybrid.serve import model_pool
-from hybrid.serve.schemas.ollama import seconds
+from hybrid.serve.protocols.ollama import seconds
 from tests.support.models import rewrite
 from tests.support.protocols import user
 from tests.support.servers import local_client, serving, until

@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 
 from hybrid import validate
-from hybrid.serve import body, endpoint
-from hybrid.serve.metrics import Metrics
+from hybrid.serve import body, job_response
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.protocols import shared
-from hybrid.serve.schemas.shared import MAX_BIASES
-from hybrid.text import grammar, messages, template, tokenizer
+from hybrid.serve.protocols.shared import MAX_BIASES
+from hybrid.text import grammar, tokenizer
+from hybrid.text.prompt import messages, template
+from tests.support.servers import server_of
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "operating.md").read_text(encoding="utf-8")
 
@@ -36,7 +37,7 @@ def test_the_stated_limits_are_the_codes():
         validate.MAX_STOPS,
         validate.MAX_STOP_LENGTH,
         validate.MAX_LOGPROBS,
-        endpoint.MAX_ECHOED,
+        job_response.MAX_ECHOED,
         MAX_BIASES,
         grammar.MAX_SCHEMA_CHARACTERS,
         template.MAX_SECONDS,
@@ -52,7 +53,7 @@ def test_the_stated_time_outs_are_the_defaults():
 
 
 def test_every_metric_is_explained_and_can_be_scraped_while_the_model_loads():
-    text = Metrics(session=lambda: None, queue_depth=lambda: 0).response().body.decode()
+    text = server_of(lambda: None).metrics.response().body.decode()
     names = {name for name in re.findall(r"# TYPE hybrid_(\w+)", text) if not name.endswith("_created")}
     assert "hybrid_model_loaded 0.0" in text
     assert {name for name in names if f"`{name}" not in MANUAL} == set()

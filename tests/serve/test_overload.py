@@ -8,15 +8,17 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import hybrid
-from hybrid.serve import body, connections, endpoint, json_pieces, log_writer
-from hybrid.serve.logs import Formatter
+from hybrid.serve import body, connections, job_response, json_pieces, log_writer
+from hybrid.serve.logs import Formatter, Repeats
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.schemas.completions import CompletionChoice, CompletionLogprobs
+from hybrid.serve.protocols.completions import CompletionChoice, CompletionLogprobs
 from tests.serve.test_queue import CHAT, HELLO, content, rigged
 from tests.support.protocols import frames, user
 from tests.support.servers import PATIENCE, launched, local_client, serving, until
@@ -126,12 +128,12 @@ def test_few_descriptors_silent_clients_and_unread_logs_leave_the_server_up_and_
 
 def test_lines_that_an_unread_pipe_cannot_take_are_counted():
     reading, writing = os.pipe()
-    handler = log_writer.StderrHandler(writing, backlog_bytes=10_000)
+    handler = log_writer.LogWriter(lambda data: os.write(writing, data), backlog_bytes=10_000)
     handler.setFormatter(Formatter(as_json=True))
     for _ in range(300):
         handler.handle(logging.makeLogRecord({"msg": "x" * 1000, "levelno": logging.INFO}))
-    asyncio.run(handler.writer.caught_up())
-    dropped = handler.writer.dropped
+    asyncio.run(handler.caught_up())
+    dropped = handler.dropped
     with open(reading) as pipe:
         entries = [json.loads(pipe.readline()) for _ in range(300 - dropped)]
         handler.flush()
@@ -145,10 +147,10 @@ def test_a_repeated_failure_is_logged_once_and_later_with_its_count(monkeypatch)
     def entry(cause):
         return logging.makeLogRecord({"msg": "failed: %s", "args": (cause,), "levelno": logging.ERROR})
 
-    repeats = log_writer.Repeats()
+    repeats = Repeats(60)
     assert [repeats.filter(entry(cause)) for cause in "aaba"] == [True, False, True, False]
-    monkeypatch.setattr(log_writer, "REPEAT_SECONDS", 0)
-    assert repeats.filter(later := entry("a")) and later.facts == {"repeats": 2}
+    monkeypatch.setattr("hybrid.warn.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 61))
+    assert repeats.filter(later := entry("a")) and later.fields == {"repeats": 2}
 
 
 @changes_open_files
@@ -206,7 +208,7 @@ def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeyp
     assert streamed == [row for choice in whole for row in choice["logprobs"]["top_logprobs"]]
     assert len(streamed) > 300
     refusal = rig.client.post("/v1/completions", json=asked | {"prompt": [5] * 2000, "n": 128})
-    assert refusal.status_code == 400 and str(endpoint.MAX_ECHOED) in refusal.text
+    assert refusal.status_code == 400 and str(job_response.MAX_ECHOED) in refusal.text
 
 
 def test_no_request_has_to_index_the_vocabulary_for_its_constraint(rig, monkeypatch):
@@ -217,7 +219,6 @@ def test_no_request_has_to_index_the_vocabulary_for_its_constraint(rig, monkeypa
 @pytest.mark.parametrize("block", [1, 2, 3, 7])
 def test_a_body_means_the_same_however_it_is_cut_into_blocks(monkeypatch, block):
     monkeypatch.setattr(body, "BLOCK", block)
-    monkeypatch.setattr(body, "QUICK_STRINGS", 0)
     value = {'a\\"[': ['\\\\"', "[" * 200, "\\ud800", "🦙", 1.5, None, {"": "\\"}]}
     assert body.parse_json(rb'["\ud83e \udd99\ud83e\udd99"]') == ["\ufffd \ufffd🦙"]
     assert body.parse_json(json.dumps(value).encode()) == value

@@ -12,9 +12,9 @@ import pytest
 import hybrid
 from hybrid.errors import ModelError, UsageError
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.server import Server, listen
+from hybrid.serve.server import listen
 from tests.support.protocols import bodies, frames
-from tests.support.servers import PATIENCE, launched, local_client, serving, until
+from tests.support.servers import PATIENCE, launched, local_client, server_of, serving, until
 from tests.support.systems import send
 
 ENDLESS = {"prompt": "Hello", "ignore_eos": True, "stream": True, "n": 128}
@@ -59,7 +59,7 @@ def test_the_port_answers_while_the_model_loads():
 
 def test_a_failed_load_stops_the_server_with_that_error(tmp_path):
     (tmp_path / "empty.gguf").touch()
-    server = Server(lambda: hybrid.load(str(tmp_path / "empty.gguf")), ServeOptions())
+    server = server_of(lambda: hybrid.load(str(tmp_path / "empty.gguf")))
     with listen("127.0.0.1", 0) as listener, pytest.raises(ModelError, match="empty"):
         server.run([listener])
 
@@ -112,12 +112,20 @@ def test_a_reply_that_outlasts_the_drain_ends_in_an_error(stop, drain):
 
 
 HUNG = """
-import threading, hybrid
-from hybrid.serve.options import ServeOptions
-from hybrid.serve.server import run
-session = hybrid.load("demo", gpu=False, threads=1, cache_disk=0)
-session._engine.runner.forward = lambda *chunks: threading.Event().wait()
-run(lambda: session, ServeOptions(port=0, stall_timeout=0.1, drain_timeout=0))
+import threading
+from hybrid.cli import main
+from hybrid.runtime.runner import Runner
+from hybrid.session import Session
+
+def hang(*arguments, **options):
+    threading.Event().wait()
+
+def load(self, real=Session.load):
+    real(self)
+    Runner.forward = hang
+
+Session.load = load
+main("serve demo --no-gpu --threads 1 --cache-disk 0 --port 0 --stall-timeout 0.1 --drain-timeout 0".split())
 """
 
 

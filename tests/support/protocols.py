@@ -21,7 +21,7 @@ WEATHER = {
 
 
 @dataclass
-class GenerationTask:
+class Answer:
     """`history` is the conversation with this answer, in the protocol's own shape."""
 
     reasoning: str
@@ -76,7 +76,7 @@ class Chat:
         else:
             reply = create(**asked, max_completion_tokens=limit)
         message, calls = reply.choices[0].message, reply.choices[0].message.tool_calls or []
-        return GenerationTask(
+        return Answer(
             getattr(message, "reasoning_content", ""),
             message.content or "",
             [call(c.function.name, c.function.arguments) for c in calls],
@@ -117,7 +117,7 @@ class Responses:
             reply = openai_client(url).responses.create(**asked)
             openai.types.responses.Response.model_validate(reply.to_dict())
         calls = [item for item in reply.output if item.type == "function_call"]
-        return GenerationTask(
+        return Answer(
             "".join(item.content[0].text for item in reply.output if item.type == "reasoning"),
             reply.output_text,
             [call(item.name, item.arguments) for item in calls],
@@ -155,7 +155,7 @@ class Anthropic:
             reply = anthropic_client(url).messages.create(**asked)
             anthropic.types.Message.model_validate(reply.to_dict())
         calls = [block for block in reply.content if block.type == "tool_use"]
-        return GenerationTask(
+        return Answer(
             "".join(block.thinking for block in reply.content if block.type == "thinking"),
             "".join(block.text for block in reply.content if block.type == "text"),
             [call(block.name, block.input) for block in calls],
@@ -191,7 +191,7 @@ class Ollama:
         )
         calls = [call(each.function.name, each.function.arguments) for each in message.tool_calls]
         last = parts[-1]
-        return GenerationTask(
+        return Answer(
             message.thinking,
             message.content,
             calls,

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import httpx
 
-from hybrid.serve.options import ServeOptions
+from hybrid.serve.models import ServedModel, ServedModels
+from hybrid.serve.options import ModelOptions, ServeOptions
 from hybrid.serve.server import Server, listen
 
 PATIENCE = 120  # seconds; nothing here is a test of speed
@@ -43,10 +44,30 @@ def wait_for_server(url, ready, alive):
         until(lambda: not alive() or answers(client, url + ("/ready" if ready else "/health/live")))
 
 
+class OpenedByTest(ServedModel):
+    def __init__(self, open_session):
+        super().__init__(ModelOptions(""))
+        self.open_session = open_session
+
+    def new_session(self, download):
+        session = self.open_session()
+        self.name = session.name
+        return session
+
+    def facts(self):
+        return self.known
+
+
+def server_of(models, **options):
+    """Makes a server for `ServedModels`, or for a function that opens its only session."""
+    models = models if isinstance(models, ServedModels) else ServedModels([OpenedByTest(models)])
+    return Server(models, ServeOptions(**options))
+
+
 @contextlib.contextmanager
-def serving(open_session, ready=True, **options):
-    """Yields the URL of a server in a thread. It closes the session when it stops."""
-    server = Server(open_session, ServeOptions(**options))
+def serving(models, ready=True, **options):
+    """Yields the URL of a server in a thread. It closes the sessions when it stops."""
+    server = server_of(models, **options)
     with listen(server.options.host, 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -1,17 +1,19 @@
-"""Turns the items and tools of a Responses request into the messages and functions of OpenAI's chat."""
+"""Reads a request of the Responses API, and turns it into the messages and tools of OpenAI's chat."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
 
 from hybrid.request import Json
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.protocols import shared
 from hybrid.serve.protocols.encoder import dumps
+from hybrid.serve.protocols.openai import ConversationRequest, OutputFormat, ToolReference
 from hybrid.serve.protocols.response_store import ResponseStore
-from hybrid.serve.schemas import responses as schema
-from hybrid.serve.schemas.base import Body, shown
-from hybrid.serve.schemas.openai import ToolReference
+from hybrid.serve.protocols.shared import FlatTool
+from hybrid.serve.schema import Body, Integer, Items, JsonObject, OneOf, Other, aliased, shown
 from hybrid.serve.validation import validate
 
 NOT_STORED = (
@@ -20,6 +22,170 @@ NOT_STORED = (
 )
 TOOL_SEARCH = "tool_search"
 FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+STATELESS = "needs a kind of stored state that this server does not keep; send the history as input"
+
+
+def refuse_state(value: Any) -> Any:
+    if value:
+        raise ValueError(STATELESS)
+    return value
+
+
+Stateful = Annotated[Any, AfterValidator(refuse_state), Field(description="Not supported; leave it out.")]
+
+
+class InputPart(Body):
+    type: str = Field(
+        description="Text is `refusal`, or a type that ends in `text`.", examples=["input_text"]
+    )
+    text: str | None = None
+    refusal: str | None = None
+    annotations: Any = None
+    logprobs: Any = None
+
+
+InputText = Annotated[str | Items[InputPart], OneOf()]
+
+
+class ResponsesFunction(FlatTool):
+    type: Literal["function"]
+    parameters: JsonObject | None = None
+
+
+class TextFormat(Body):
+    type: Any = None
+    syntax: str = ""
+    definition: str | None = None
+
+
+class FreeTextTool(Body):
+    """A tool that takes text. The model calls it as a function with one parameter."""
+
+    type: Literal["custom"]
+    function_name: str = Field(alias="name")
+    description: str | None = None
+    format: TextFormat = Field(default_factory=TextFormat)
+
+
+class ToolSearch(Body):
+    """A tool that finds more tools. It is offered to the model if the client runs it."""
+
+    type: Literal["tool_search"]
+    execution: str = "server"
+    description: str | None = None
+    parameters: JsonObject | None = None
+
+
+class Namespace(Body):
+    type: Literal["namespace"]
+    namespace: str = Field(alias="name")
+    tools: Items[Annotated[ResponsesFunction | FreeTextTool | Other, OneOf()]] = Field(default_factory=list)
+
+
+ResponsesTool = Annotated[ResponsesFunction | FreeTextTool | ToolSearch | Namespace | Other, OneOf()]
+
+
+class InputItem(Body):
+    id: Any = None
+    status: Any = None
+
+
+class InputMessage(InputItem):
+    type: Literal["message", ""] = "message"
+    role: str
+    content: InputText = ""
+
+
+class InputReasoning(InputItem):
+    type: Literal["reasoning"]
+    content: InputText = ""
+    summary: InputText = ""
+
+
+class InputCall(InputItem):
+    type: Literal["function_call", "custom_tool_call"]
+    call_id: str
+    function_name: str = Field(alias="name")
+    namespace: str | None = None
+    arguments: Any = None
+    input: Any = None
+
+
+class InputCallOutput(InputItem):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str | None = None
+    output: Any = Field(default=None, description="Text, or a list of parts.")
+
+
+class InputTools(InputItem):
+    """Tools that join the request's own."""
+
+    type: Literal["tool_search_output", "additional_tools"]
+    call_id: str | None = None
+    tools: Items[ResponsesTool] = Field(default_factory=list)
+
+
+class ItemReference(Body):
+    """Stands for an output item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+class OtherItem(InputItem):
+    """Any other item. A call to one of OpenAI's own tools, and its output, are shown as a function's."""
+
+    type: str
+    call_id: Any = None
+    arguments: Any = None
+    action: Any = None
+    operation: Any = None
+    output: Any = None
+
+
+Input = Annotated[
+    InputMessage | InputReasoning | InputCall | InputCallOutput | InputTools | ItemReference | OtherItem,
+    OneOf(),
+]
+
+
+class ItemList(Body):
+    input: Items[Input]
+
+
+class TextOptions(Body):
+    format: OutputFormat = Field(default_factory=OutputFormat)
+
+
+class ResponsesRequest(ConversationRequest):
+    UNSUPPORTED: ClassVar[dict[str, Any]] = ConversationRequest.UNSUPPORTED | {
+        "truncation": "disabled",
+        "moderation": None,
+    }
+
+    previous_response_id: str | None = None
+    store: bool = Field(default=True, description="Whether to keep the reply in memory, for later requests.")
+    conversation: Stateful = None
+    prompt: Stateful = None
+    background: Stateful = None
+    input: Annotated[str | Items[Input], OneOf()] | None = None
+    instructions: str | None = None
+    max_tokens: Integer | None = aliased("max_output_tokens", "max_tokens")
+    tools: Items[ResponsesTool] = Field(default_factory=list)
+    text: TextOptions = Field(default_factory=TextOptions)
+    include: Any = Field(
+        default=None, description="A list; only `message.output_text.logprobs` has an effect."
+    )
+
+    @classmethod
+    def flatten(cls, data: dict[str, Any]) -> None:
+        """Also gives a reference its type, which clients may leave out."""
+        super().flatten(data)
+        for item in data["input"] if isinstance(data.get("input"), list) else ():
+            if isinstance(item, dict) and "id" in item and not item.get("type") and "role" not in item:
+                item["type"] = "item_reference"
 
 
 @dataclass(frozen=True)
@@ -35,12 +201,12 @@ class Tool:
 class Toolbox:
     """A request's tools, by the names that the model knows them by."""
 
-    def __init__(self, given: Iterable[schema.ResponsesTool]) -> None:
+    def __init__(self, given: Iterable[ResponsesTool]) -> None:
         listed = list(flattened(given))
         self.functions = [tool.function for tool in listed]
         self.by_name = {flat_name(tool.name, tool.namespace): tool for tool in listed}
 
-    def load(self, given: Iterable[schema.ResponsesTool]) -> list[str]:
+    def load(self, given: Iterable[ResponsesTool]) -> list[str]:
         """Adds the tools that an item of the history brings, unless they are known. Returns their names."""
         found = {flat_name(tool.name, tool.namespace): tool for tool in flattened(given)}
         new = {name: tool for name, tool in found.items() if name not in self.by_name}
@@ -66,27 +232,27 @@ class Toolbox:
         return found or [name]
 
 
-def flattened(tools: Iterable[schema.ResponsesTool], namespace: str | None = None) -> Iterator[Tool]:
+def flattened(tools: Iterable[ResponsesTool], namespace: str | None = None) -> Iterator[Tool]:
     for tool in tools:
         match tool:
-            case schema.Namespace():
+            case Namespace():
                 yield from flattened(tool.tools, tool.namespace)
                 continue
-            case schema.ResponsesFunction():
+            case ResponsesFunction():
                 name, description, parameters = tool.function_name, tool.description, tool.parameters
-            case schema.FreeTextTool():
+            case FreeTextTool():
                 name, description, parameters = tool.function_name, free_text_description(tool), FREE_TEXT
-            case schema.ToolSearch(execution="client"):
+            case ToolSearch(execution="client"):
                 name, description, parameters = TOOL_SEARCH, tool.description, tool.parameters
             case _:
                 shared.drop_tool(tool)
                 continue
-        strict = isinstance(tool, schema.ResponsesFunction) and tool.strict
+        strict = isinstance(tool, ResponsesFunction) and tool.strict
         function = shared.function_tool(flat_name(name, namespace), description, parameters, strict)
         yield Tool(tool.type, name, namespace, function)
 
 
-def free_text_description(tool: schema.FreeTextTool) -> str:
+def free_text_description(tool: FreeTextTool) -> str:
     paragraphs = [tool.description, "Give the tool's whole text as `input`."]
     if tool.format.definition:
         tool.format.drop("as a constraint; the model is only shown the grammar")
@@ -98,16 +264,16 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-def history(body: schema.ResponsesRequest, store: ResponseStore) -> list[schema.Input]:
+def history(body: ResponsesRequest, store: ResponseStore) -> list[Input]:
     """Returns the whole conversation, with stored items in place of the ids that refer to them."""
 
-    def parsed(items: Sequence[Json], path: str) -> list[schema.Input]:
-        found = validate(schema.ItemList, {"input": items}).input
+    def parsed(items: Sequence[Json], path: str) -> list[Input]:
+        found = validate(ItemList, {"input": items}).input
         for item in found:
             item.bind(item.given, path)
         return found
 
-    items: list[schema.Input] = []
+    items: list[Input] = []
     if previous := body.previous_response_id:
         if (stored := store.get(previous)) is None:
             message = f"previous_response_id is {shown(previous)}, {NOT_STORED}"
@@ -118,7 +284,7 @@ def history(body: schema.ResponsesRequest, store: ResponseStore) -> list[schema.
         return items + parsed([{"role": "user", "content": given}], "input")
     seen = {item.given.get("id") for item in items if isinstance(item.given.get("id"), str)}
     for item in given:
-        if not isinstance(item, schema.ItemReference):
+        if not isinstance(item, ItemReference):
             items.append(item)
         elif item.id in seen:  # which also keeps a small request from growing without bound
             item.drop("a second reference to an item")
@@ -130,7 +296,7 @@ def history(body: schema.ResponsesRequest, store: ResponseStore) -> list[schema.
     return items
 
 
-def messages(items: Sequence[schema.Input], tools: Toolbox) -> list[tuple[str, dict[str, Any]]]:
+def messages(items: Sequence[Input], tools: Toolbox) -> list[tuple[str, dict[str, Any]]]:
     """Returns the items as messages of OpenAI's chat, each after the path of the item that began it."""
     found: list[tuple[str, dict[str, Any]]] = []
 
@@ -149,26 +315,26 @@ def messages(items: Sequence[schema.Input], tools: Toolbox) -> list[tuple[str, d
 
     for item in items:
         match item:
-            case schema.InputMessage() if item.role.lower() == "assistant":
+            case InputMessage() if item.role.lower() == "assistant":
                 turn(item, "content")["content"] = content(item.content)
-            case schema.InputMessage():
+            case InputMessage():
                 found.append((item.path, {"role": item.role, "content": content(item.content)}))
-            case schema.InputReasoning():
+            case InputReasoning():
                 if thought := content(item.content) or content(item.summary):
                     turn(item, "reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
-            case schema.InputCall():
+            case InputCall():
                 arguments = item.arguments if item.type == "function_call" else {"input": item.input}
                 call(item, item.call_id, flat_name(item.function_name, item.namespace), arguments)
-            case schema.InputCallOutput():
+            case InputCallOutput():
                 result(item, item.call_id, item.output)
-            case schema.InputTools():
+            case InputTools():
                 names = tools.load(item.tools)
                 if item.call_id:
                     result(item, item.call_id, f"Tools found: {', '.join(names) or 'none'}.")
-            case schema.OtherItem(call_id=str(call_id)) if item.type.endswith("_call"):
+            case OtherItem(call_id=str(call_id)) if item.type.endswith("_call"):
                 arguments = item.arguments or item.action or item.operation
                 call(item, call_id, item.type.removesuffix("_call"), arguments)
-            case schema.OtherItem() if item.type.endswith("_call_output"):
+            case OtherItem() if item.type.endswith("_call_output"):
                 result(item, item.call_id or item.given.get("id"), vendor_output(item.output))
             case _ if item is items[-1] and not item.type.endswith("_call"):  # a request, not history
                 raise item.error("type", f"is {item.type[:60]}, which is not supported")
@@ -184,7 +350,7 @@ def vendor_output(output: Any) -> Any:
     return output if isinstance(output, str | None) else dumps(output)
 
 
-def content(given: schema.InputText) -> str | list[Json]:
+def content(given: InputText) -> str | list[Json]:
     """Returns content as `hybrid.text.content` takes it: empty if it holds nothing."""
     if isinstance(given, str):
         return given
@@ -192,7 +358,7 @@ def content(given: schema.InputText) -> str | list[Json]:
     return parts if any(part.get("text") != "" for part in parts) else ""
 
 
-def part_of(part: schema.InputPart) -> Json:
+def part_of(part: InputPart) -> Json:
     if part.type.endswith("text") and part.type != "reasoning_text":
         return {
             "type": "text",

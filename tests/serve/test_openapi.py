@@ -10,13 +10,13 @@ from opentelemetry import trace
 
 import hybrid
 from hybrid.request import Request
-from hybrid.serve.protocols import WIRE_FORMATS
+from hybrid.serve.protocols import all_routes
 from hybrid.serve.validation import validate
-from tests.serve.test_refusals import CHAT, RICH, bounded, message
+from tests.serve.protocols.test_refusals import CHAT, RICH, bounded, message
 from tests.support.protocols import bodies, frames, user
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-ROUTES = {route.path: route for protocol in WIRE_FORMATS for route in protocol.routes}
+ROUTES = {route.path: route for route in all_routes()}
 
 
 @pytest.fixture(scope="module")

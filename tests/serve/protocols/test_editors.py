@@ -55,7 +55,7 @@ def test_a_gap_is_laid_out_with_the_files_tokens_and_text_stays_text(coder, sess
     assert coder.post(path, json=body).status_code == 200
     encode = session.tokenizer.encode
     assert seen[0].prompt.tokens == encode(f"{PREFIX}a = {SUFFIX}") + encode(SUFFIX, False) + encode(MIDDLE)
-    assert PREFIX in seen[0].request.stop
+    assert PREFIX in seen[0].ends
 
 
 def test_llama_vims_request_gets_the_fields_that_it_names(coder):

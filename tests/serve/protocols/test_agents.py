@@ -7,7 +7,7 @@ import pytest
 
 import hybrid
 from hybrid.serve.protocols.response_store import ENTRY_BYTES, ResponseStore
-from tests.serve.test_scripted import markup
+from tests.serve.protocols.test_scripted import markup
 from tests.support import scripted
 from tests.support.protocols import PROTOCOLS, WEATHER, bodies, frames, openai_client, user
 from tests.support.servers import local_client, serving

@@ -1,13 +1,12 @@
 """The same conversations through every protocol, with the vendors' clients."""
 
-import json
-
 import anthropic
 import ollama
 import openai
 import pytest
 
 from tests.support.protocols import PROTOCOLS, WEATHER, user
+from tests.support.replies import CASES, TOOLS
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS.values(), ids=PROTOCOLS)
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -17,15 +16,14 @@ thinking_or_not = pytest.mark.parametrize("thinking", [False, True], ids=["plain
 @every_protocol
 @streamed_or_not
 @thinking_or_not
-def test_the_oracles_scripted_cases_parse_right(oracle, scripted_url, protocol, stream, thinking):
-    script = json.loads((oracle / "scripted.json").read_bytes())
-    for name, case in script["cases"].items():
-        answer = protocol.ask(scripted_url, user(name), script["tools"], thinking, stream)
+def test_the_scripted_cases_parse_right(scripted_url, protocol, stream, thinking):
+    for name, case in CASES.items():
+        answer = protocol.ask(scripted_url, user(name), TOOLS, thinking, stream)
         assert (answer.reasoning, answer.content, answer.calls, answer.finish) == (
-            case["reasoning"] if thinking else "",
-            case["content"],
-            case["calls"],
-            protocol.called if case["calls"] else protocol.stop,
+            case.reasoning if thinking else "",
+            case.content,
+            case.calls,
+            protocol.called if case.calls else protocol.stop,
         ), name
         assert len(set(answer.ids)) == len(answer.ids)
 

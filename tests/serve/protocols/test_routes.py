@@ -210,6 +210,6 @@ def test_generate_counts_the_end_tokens_that_it_ignores(client):
     }
 
 
-def test_a_model_gpu_has_every_field_that_anthropics_client_requires(client):
-    (gpu,) = client.get("/v1/models").json()["data"]
-    assert ModelInfo.model_validate(gpu).max_input_tokens == client.get("/health").json()["context_length"]
+def test_a_model_card_has_every_field_that_anthropics_client_requires(client):
+    (card,) = client.get("/v1/models").json()["data"]
+    assert ModelInfo.model_validate(card).max_input_tokens == client.get("/health").json()["context_length"]
