@@ -19,6 +19,7 @@ def log_and_ignore(subject: str, warned: WarnOnce) -> Iterator[None]:
     except FileNotFoundError:  # no failure: any file, and any KV in memory, may be evicted at any time
         pass
     except Exception as error:
-        if isinstance(error, DamageError) or warned.due((type(error), getattr(error, "errno", None))):
+        kind = (type(error).__name__, getattr(error, "errno", None))
+        if isinstance(error, DamageError) or warned.due(kind):
             reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
             log.warning("%s: %s; some prompts will be prefilled again", subject, reason)

@@ -1,9 +1,11 @@
 """Describes the flags and the HTTP replies of a build of hybrid, so that two builds can be compared.
 
-`data/flags.json` and `data/replies.json` hold what these functions returned for commit 7803c09.
+`data/flags.json` and `data/replies.json` hold what these functions returned for commit dc662a5, which
+includes all that they returned for 7803c09.
 """
 
 import json
+import re
 from argparse import ArgumentParser
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,6 +36,8 @@ GENERATING = {
     "/api/chat text": {"messages": HELLO, **SCORES},
     "/api/chat call": {"messages": ASK, "tools": TOOLS, "think": True},
     "/api/generate text": {"prompt": "Hello", "think": True, **SCORES},
+    "/completion text": {"prompt": "Hi", "n_predict": 3, "n_probs": 1, "return_tokens": True},
+    "/infill text": {"input_prefix": "one", "input_suffix": "three", "n_predict": 3},
 }
 OTHERS = {
     "/generate": {"prompt": "Hi", "max_tokens": 3},
@@ -41,13 +45,22 @@ OTHERS = {
     "/tokenize": {"text": "Hi"},
     "/detokenize": {"token_ids": [70]},
     "/v1/messages/count_tokens": {"messages": HELLO},
+    "/batch/generate": {"prompts": ["Hi"], "max_tokens": 3},
+    "/batch/tokenize": {"texts": ["Hi"]},
+    "/apply-template": {"messages": HELLO},
     "/api/show": {"model": "demo"},
     "/api/chat load": {"model": "demo", "messages": []},
     "/api/generate load": {"model": "demo"},
 }
+EMBEDDING = {
+    "/v1/embeddings": {"input": ["Hi"]},
+    "/v1/embeddings base64": {"input": "Hi", "encoding_format": "base64"},
+    "/api/embed": {"input": ["Hi"]},
+    "/api/embeddings": {"prompt": "Hi"},
+}
 GETS = (
     "/ /health /health/live /health/ready /ready /metrics /props /v1/models /v1/models/demo "
-    "/api/tags /api/ps /api/version /v1/absent /v1/messages /api/absent"
+    "/v1/health /models /docs /api/tags /api/ps /api/version /v1/absent /v1/messages /api/absent"
 )
 REFUSED = "/v1/chat/completions /v1/completions /v1/responses /v1/messages /api/chat /api/generate /generate"
 # The values of these keys are pinned too.
@@ -58,7 +71,7 @@ FREE_KEYS = {"top_logprobs"}  # a completion's is keyed by token text
 
 def requests():
     """Returns each request's body by its name, which begins with its path. A GET has None."""
-    found = dict.fromkeys(GETS.split()) | OTHERS
+    found = dict.fromkeys(GETS.split()) | OTHERS | EMBEDDING
     found |= {f"{path} refused": {"prompt": 1.5, "messages": 1, "input": 1} for path in REFUSED.split()}
     for name, body in GENERATING.items():
         whole = {key: value for key, value in body.items() if key != "stream_options"}
@@ -66,8 +79,19 @@ def requests():
     return found
 
 
+def model_for(name):
+    """Says which variant of the demo model a request is for."""
+    return "embedder" if name in EMBEDDING else "coder" if name.startswith("/infill") else "demo"
+
+
+def route_facts(client):
+    """Returns each method and path that the server describes, with `{}` for a path's parameter."""
+    paths = client.get("/openapi.json").json()["paths"]
+    return {f"{method} {re.sub('{.*}', '{}', path)}" for path in paths for method in paths[path]}
+
+
 def reply_facts(client, name):
-    """Sends one request to a server of the demo model, and returns its status, media type and fields."""
+    """Sends one request to a server of its model, and returns its status, media type and fields."""
     path, body = name.split()[0], requests()[name]
     response = client.get(path) if body is None else client.post(path, json=body)
     media = response.headers["content-type"].partition(";")[0]
@@ -106,7 +130,7 @@ def flag_facts(verb):
     for declare in verb.flags:
         declare(parser)
     for action in parser._actions:
-        for name in action.option_strings or [action.metavar]:
+        for name in action.option_strings or [action.metavar or action.dest]:
             facts.add(f"{name} VALUE" if action.option_strings and action.nargs != 0 else name)
             facts |= {f"{name} {choice}" for choice in action.choices or ()}
     return facts

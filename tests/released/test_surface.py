@@ -1,7 +1,9 @@
-"""Programs written for commit 7803c09 keep working. Names, flags and fields may be added, but none may go."""
+"""Programs written for commits 7803c09 and dc662a5 keep working: no name, flag, route or field may go."""
 
 import json
 import threading
+from contextlib import ExitStack
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
@@ -9,15 +11,19 @@ import pytest
 
 import hybrid
 from hybrid.cli.parser import VERBS, parse
+from hybrid.hub import DEMO
+from hybrid.modelfile.header import read_gguf
 from tests.released import probes
+from tests.support.models import rewrite
 from tests.support.servers import local_client, serving
 
-FLAGS, REPLIES = (
+FLAGS, ROUTES, REPLIES = (
     json.loads((Path(__file__).with_name("data") / name).read_bytes())
-    for name in ("flags.json", "replies.json")
+    for name in ("flags.json", "routes.json", "replies.json")
 )
-NAMES = """Constraint ContextLengthError Finished HybridError Reasoning Reply RequestError Session Text Token
-    ToolArguments ToolEnd ToolStart load"""
+NAMES = """Constraint ContextLengthError Embedded Finished HybridError ModelError OutOfMemoryError Progress
+    PromptScored Reasoning Reply RequestError Score Session Started Text Token ToolArguments ToolCall ToolEnd
+    ToolStart UsageError load"""
 SETTINGS = {
     "backend": "auto",
     "gpu": False,
@@ -34,6 +40,13 @@ SETTINGS = {
     "draft_max": None,
     "draft_backend": None,
     "draft_device": None,
+    "gpu_layers": None,
+    "cpu_experts": None,
+    "gpu_memory": None,
+    "parallel": 1,
+    "mmproj": None,
+    "images": True,
+    "image_tokens": 1024,
 }
 OPTIONS = {
     "temperature": 0,
@@ -64,8 +77,16 @@ CHAT_OPTIONS = {
     "thinking": True,
     "thinking_budget": 50,
     "template_kwargs": {},
+    "reasoning_effort": None,
+    "allowed_tools": None,
+    "images": [],
+    "open_paths": False,
 }
+MEAN_POOLING = {"qwen35.pooling_type": 1}
 EVENTS = {
+    "Started": "prompt_tokens cached_tokens",
+    "Progress": "read total picture",
+    "PromptScored": "scores",
     "Token": "id part score.token score.logprob score.top",
     "Reasoning": "text",
     "Text": "text",
@@ -84,12 +105,29 @@ def session():
 
 
 @pytest.fixture(scope="module")
-def client():
-    with (
-        serving(lambda: hybrid.load("demo", gpu=False, threads=1, cache_disk=0)) as url,
-        local_client(base_url=url) as client,
-    ):
-        yield client
+def models(tmp_path_factory):
+    """The demo model, and copies of it that fill in the middle and that embed."""
+    folder, tokens = (
+        tmp_path_factory.mktemp("variants"),
+        list(read_gguf(DEMO).metadata["tokenizer.ggml.tokens"]),
+    )
+    markers = {"pre": "<tool_call>", "suf": "</tool_call>", "mid": "<tool_response>"}
+    fim = {f"tokenizer.ggml.fim_{key}_token_id": tokens.index(text) for key, text in markers.items()}
+    return {
+        "demo": "demo",
+        "coder": rewrite(DEMO, folder / "coder.gguf", lambda keys, _: keys.update(fim)),
+        "embedder": rewrite(DEMO, folder / "embedder.gguf", lambda keys, _: keys.update(MEAN_POOLING)),
+    }
+
+
+@pytest.fixture(scope="module")
+def clients(models):
+    with ExitStack() as stack:
+        opening = (partial(hybrid.load, path, gpu=False, threads=1, cache_disk=0) for path in models.values())
+        urls = [stack.enter_context(serving(each)) for each in opening]
+        yield dict(
+            zip(models, (stack.enter_context(local_client(base_url=url)) for url in urls), strict=True)
+        )
 
 
 def missing(value, names):
@@ -110,7 +148,7 @@ def test_every_released_name_is_exported():
 
 def test_a_session_and_its_replies_keep_their_keywords_and_attributes(session):
     names = "name context_length backend on_gpu fallback_reason busy defaults drafting tokenizer close"
-    assert missing(session, names) == []
+    assert missing(session, f"{names} placement embed") == []
     reply = session.chat(messages=probes.ASK, **OPTIONS, **CHAT_OPTIONS)
     names = "prompt_tokens cached_tokens prompt_scores text reasoning token_ids finish_reason message"
     assert missing(reply, names) == []
@@ -124,10 +162,16 @@ def test_a_session_and_its_replies_keep_their_keywords_and_attributes(session):
 def test_events_keep_their_fields(session):
     events = [
         *session.chat(probes.ASK, tools=probes.TOOLS, thinking=True, logprobs=1, stream=True),
-        *session.chat("Hello", logprobs=1, stream=True),
+        *session.chat("Hello", logprobs=1, prompt_logprobs=True, stream=True),
     ]
     for name, fields in EVENTS.items():
         assert missing(next(e for e in events if isinstance(e, getattr(hybrid, name))), fields) == []
+
+
+def test_an_embedding_keeps_its_keywords_and_its_event(models):
+    with hybrid.load(models["embedder"], threads=1, cache_disk=0) as session:
+        assert session.embed(texts=["Hi", "Ho"], dimensions=8).shape == (2, 8)
+    assert hybrid.Embedded(values=b"1234").values == b"1234"
 
 
 def test_errors_keep_their_kinds_and_name_the_field(session):
@@ -135,6 +179,7 @@ def test_errors_keep_their_kinds_and_name_the_field(session):
         session.chat("Hello", max_tokens=-1)
     assert raised.value.param == "max_tokens" and isinstance(raised.value, hybrid.HybridError)
     assert issubclass(hybrid.ContextLengthError, hybrid.RequestError)
+    assert issubclass(hybrid.OutOfMemoryError, MemoryError)
 
 
 @pytest.mark.parametrize("verb", FLAGS)
@@ -146,6 +191,10 @@ def test_serve_run_still_means_serve():
     assert parse(["serve", "run", "demo"]) == parse(["serve", "demo"])
 
 
+def test_every_route_is_still_described(clients):
+    assert set(ROUTES) - probes.route_facts(clients["demo"]) == set()
+
+
 @pytest.mark.parametrize("name", REPLIES)
-def test_a_route_keeps_its_status_and_reply_fields(client, name):
-    assert set(REPLIES[name]) - probes.reply_facts(client, name) == set()
+def test_a_route_keeps_its_status_and_reply_fields(clients, name):
+    assert set(REPLIES[name]) - probes.reply_facts(clients[probes.model_for(name)], name) == set()
