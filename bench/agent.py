@@ -30,7 +30,7 @@ import hybrid
 from bench.interleave import race
 from bench.peers import Server, hybrid_server, llama_server
 from hybrid.host import default_threads
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.text.tokenizer import Tokenizer
 
 Chat = list[dict[str, str]]

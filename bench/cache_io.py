@@ -23,7 +23,7 @@ from bench.agent import MIB, REPLY, Author, ask, stop, written
 from bench.peers import Server, hybrid_server, start
 from hybrid.cache.disk import STATE_NAME
 from hybrid.host import default_threads
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.text.tokenizer import Tokenizer
 
 SYSTEM, RESULT, ONE_OFF, FIRST_TURN = 2000, 325, 300, 10_500  # tokens

@@ -11,8 +11,8 @@ from hybrid import hub
 from hybrid.display import progress
 from hybrid.errors import RequestError, UsageError
 from hybrid.kernels.tensor import Floats
-from hybrid.modelfile.weights import load_weights
 from hybrid.models.network import VERIFY_ROWS
+from hybrid.models.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings

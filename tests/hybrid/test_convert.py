@@ -13,7 +13,7 @@ from hybrid.errors import ModelError, UsageError
 from hybrid.kernels.tensor import Type
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.strings import Strings
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from tests.support.models import KINDS, TEMPLATE, all_logprobs, build, write_tokenizer
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from tests.support.cache import Rig
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from hybrid import host
 from hybrid.cache import disk_clear, disk_info, identity, policy, records, write_back, writer
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
 from tests.support.cache import eventually, text
 from tests.support.systems import WINDOWS, changes_open_files, is_private
