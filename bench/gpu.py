@@ -32,7 +32,7 @@ from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, open_device
 from hybrid.kernels.ops import Delta, Norm
 from hybrid.measure.speed import measure, report, timed
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import Settings
 
@@ -76,7 +76,7 @@ def our_scan(device: Device) -> Callable[[], None]:
         return backend.constant(np.random.default_rng(0).standard_normal(shape, np.float32))
 
     constants = (random(TAPS, channels), -random(HEADS).abs(), random(HEADS), Norm(random(SIZE), 1e-6))
-    states = (backend.state(TAPS - 1, channels), backend.state(HEADS, SIZE, SIZE))
+    states = backend.allocate([(TAPS - 1, channels), (HEADS, SIZE, SIZE)], [], "f16").states
     layer = Delta(KEY_HEADS, HEADS, SIZE, SIZE, False, *constants, conv_state=0, state=1)
     out, x = backend.buffer(MAX_ROWS, HEADS * SIZE), random(MAX_ROWS, channels + HEADS * (SIZE + 2))
     return partial(scan.delta, device, out, x, layer, *(state.values for state in states), update=True)

@@ -21,7 +21,6 @@ import tempfile
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 import triton
@@ -33,9 +32,9 @@ from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
 from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.ops import Memory, Norm, Span, Step, text_positions
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.modelfile.config import Config
 from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.weights import Weights, block_shapes
+from hybrid.models.config import Config
 from hybrid.models.network import Model
 from hybrid.runtime.sequence import Sequence
 
@@ -143,8 +142,9 @@ class EmptyBackend(GpuBackend):
 
 
 def blank(name: str, kind: Type, shape: tuple[int, ...]) -> Tensor:
-    block, size = gguf.GGML_QUANT_SIZES[kind]
-    return Tensor(name, kind, np.broadcast_to(np.uint8(0), (*shape[:-1], shape[-1] // block * size)))
+    return Tensor(
+        name, kind, np.broadcast_to(np.uint8(0), (*shape[:-1], shape[-1] // kind.block * kind.block_bytes))
+    )
 
 
 def q4_k_m(name: str, layer: int, shape: tuple[int, ...]) -> Type:

@@ -36,8 +36,9 @@ class DeviceBackend(Backend, Protocol):
     def export(self, buffers: Sequence[ops.Buffer], rows: int) -> Floats:
         """Copies the buffers' first rows to the host, side by side, in one transfer."""
 
-    def store(self, buffer: ops.Buffer, values: Floats) -> None:
-        """Writes a buffer's first rows."""
+    def write(self, buffer: ops.Buffer, values: Floats) -> None: ...
+
+    def allocate(self, states: Sequence[ops.Shape], kvs: Sequence[ops.Shape], kv_type: str) -> Memory: ...
 
     def owns(self, operand: object) -> bool:
         """Tells whether it made this matrix or constant."""
@@ -194,7 +195,7 @@ class SplitBackend:
         """Copies the buffers' first rows to `side`. Only the residual stream ever goes to the GPU."""
         if side is self.gpu:
             for twins in buffers:
-                self.gpu.store(twins.on(side), twins.on(self.host)[:rows])
+                self.gpu.write(twins.on(side), twins.on(self.host)[:rows])
         elif buffers:
             joined = self.gpu.export([twins.on(self.gpu) for twins in buffers], rows)
             edges = np.cumsum([twins.width for twins in buffers[:-1]], dtype=int)
@@ -220,6 +221,15 @@ class SplitBackend:
     def memory(self, states: Sequence[ops.Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
         first = self.host.memory(states[: self.host_states], self.host_kvs, heads, size, kv_type)
         rest = self.gpu.memory(states[self.host_states :], kvs - self.host_kvs, heads, size, kv_type)
+        return Memory(first.states + rest.states, first.kvs + rest.kvs)
+
+    def write(self, buffer: Buffer, values: Floats) -> None:
+        for side in buffer.twins.copies:
+            side.write(buffer.on(side), values)  # type: ignore[attr-defined]
+
+    def allocate(self, states: Sequence[ops.Shape], kvs: Sequence[ops.Shape], kv_type: str) -> Memory:
+        first = self.host.allocate(states[: self.host_states], kvs[: self.host_kvs], kv_type)  # type: ignore[attr-defined]
+        rest = self.gpu.allocate(states[self.host_states :], kvs[self.host_kvs :], kv_type)
         return Memory(first.states + rest.states, first.kvs + rest.kvs)
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:

@@ -16,7 +16,7 @@ from hybrid.errors import UsageError
 from hybrid.kernels.cpu import CpuBackend
 from hybrid.kernels.cpu.program import Program
 from hybrid.kernels.pages import allocate
-from hybrid.modelfile.weights import Weights
+from hybrid.models.weights import Weights
 from hybrid.runtime import memory
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.fallback import FallbackRunner

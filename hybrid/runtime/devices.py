@@ -14,7 +14,7 @@ from hybrid.kernels.cpu import CpuBackend, Mapped, abi
 from hybrid.kernels.cpu.storage import packed_size
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
-from hybrid.modelfile.weights import Weights
+from hybrid.models.weights import Weights
 from hybrid.runtime import memory
 from hybrid.settings import Settings
 from hybrid.validate import flag

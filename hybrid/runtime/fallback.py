@@ -13,8 +13,8 @@ from hybrid.errors import BackendError, HybridError, UsageError
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Floats
-from hybrid.modelfile.weights import Weights
 from hybrid.models.network import Matrices
+from hybrid.models.weights import Weights
 from hybrid.runtime.devices import insists_on_gpu, open_host_part, wants_gpu, warn_of_gpu_settings
 from hybrid.runtime.offload import Needs, Placement, first_context, next_context
 from hybrid.runtime.runner import Ids, Output, Result, Runner, sound

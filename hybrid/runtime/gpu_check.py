@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 
-import gguf
 import numpy as np
 
 from hybrid.errors import BackendError
@@ -16,8 +15,8 @@ from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Backend, Buffer, Delta, Memory, Program, Span, Step, text_positions
 from hybrid.kernels.tensor import Floats, Tensor, Type
-from hybrid.modelfile.weights import Weights
 from hybrid.models.network import delta_in_width
+from hybrid.models.weights import Weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
@@ -63,8 +62,7 @@ def sample_of(weights: Weights) -> Weights:
         if name.removesuffix("_shexp") in ("ffn_gate", "ffn_up"):
             return t.rows(slice(config.ffn))
         if name.removesuffix("_shexp") == "ffn_down":
-            block, size = gguf.GGML_QUANT_SIZES[t.type]
-            return replace(t, data=t.data[:, : config.ffn // block * size])
+            return replace(t, data=t.data[:, : config.ffn // t.type.block * t.type.block_bytes])
         return t
 
     tensors = {name: cut(name, t) for name, t in weights.tensors.items() if not name.startswith("blk.")}

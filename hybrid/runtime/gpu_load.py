@@ -10,9 +10,9 @@ from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import Device, open_device
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.split import DeviceBackend, SplitBackend
-from hybrid.modelfile.config import Config
-from hybrid.modelfile.weights import Weights
+from hybrid.models.config import Config
 from hybrid.models.network import Matrices
+from hybrid.models.weights import Weights
 from hybrid.runtime import gpu_check
 from hybrid.runtime.devices import open_host_part
 from hybrid.runtime.layout import first_state, kv_index

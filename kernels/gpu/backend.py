@@ -196,7 +196,7 @@ class GpuBackend:
         return self.matrix(tensor)
 
     def constant(self, values: Floats) -> Buffer:
-        state = self.state(*values.shape)
+        state = DeviceState(self.device, values.shape)
         state.write(np.asarray(values, np.float32))
         return state.values
 
@@ -210,7 +210,7 @@ class GpuBackend:
         with self.device.active():
             return self.device.receive(torch.cat([buffer[:rows] for buffer in buffers], dim=1))
 
-    def store(self, buffer: Buffer, values: Floats) -> None:
+    def write(self, buffer: Buffer, values: Floats) -> None:
         with self.device.active():
             self.device.send(buffer, np.ascontiguousarray(values))
 
@@ -218,11 +218,11 @@ class GpuBackend:
         return isinstance(operand[0] if isinstance(operand, tuple) else operand, Buffer | Part)
 
     def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
-        own = tuple(self.state(*shape) for shape in states)
-        return Memory(own, tuple(self.kv(heads, size, kv_type) for _ in range(kvs)))
+        return self.allocate(states, [(2, heads, size)] * kvs, kv_type)
 
-    def state(self, *shape: int) -> DeviceState:
-        return DeviceState(self.device, shape)
+    def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
+        own = tuple(DeviceState(self.device, shape) for shape in states)
+        return Memory(own, tuple(DeviceKV(self.device, shape, kv_type) for shape in kvs))
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         sizes = [math.prod(state.shape) for state in states]
@@ -232,9 +232,6 @@ class GpuBackend:
         return tuple(
             block[end - n : end].reshape(s.shape) for s, n, end in zip(states, sizes, ends, strict=True)
         )
-
-    def kv(self, heads: int, size: int, kv_type: str) -> DeviceKV:
-        return DeviceKV(self.device, heads, size, kv_type)
 
     def program(self) -> Program:
         self.programs.append(Program(self.device, self.inputs))

@@ -1,16 +1,16 @@
 """Keeps a sequence's recurrent state, keys and values on the device."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybrid.errors import UsageError
 from hybrid.kernels.gpu.device import Device, blocks
 from hybrid.kernels.gpu.formats import PAGE
-from hybrid.kernels.kv_types import kv_as
-from hybrid.kernels.ops import State
+from hybrid.kernels.kv_types import host_row, kv_as
+from hybrid.kernels.ops import Shape, State
 from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats
 
@@ -42,15 +42,13 @@ def on_device(state: State) -> torch.Tensor:
 class DeviceKV:
     """A KV cache in pages that never move. Kernels find them in `table`, so graphs outlive its growth.
 
-    A page is `[PAGE, 2, heads, size]` in float16; or that in int8, then a float16 scale for each 32.
+    A page is `[PAGE, *shape]` in floats; or that in int8, then a float16 scale for each 32.
     """
 
-    def __init__(self, device: Device, heads: int, size: int, kv_type: str) -> None:
-        self.device, self.quantised, self.row_shape = device, kv_type == "q8_0", (2, heads, size)
-        if self.quantised and size % Q8_BLOCK:
-            raise UsageError(f"--kv-type q8_0 needs a head size that is a multiple of 32, not {size}")
-        self.elements = PAGE * 2 * heads * size
-        self.page_bytes = self.elements + 2 * self.elements // (Q8_BLOCK if self.quantised else 2)
+    def __init__(self, device: Device, shape: Shape, kv_type: str) -> None:
+        self.device, (self.row_shape, self.dtype) = device, host_row(shape, "cuda", kv_type)
+        self.quantised, self.elements = self.dtype is np.uint8, PAGE * math.prod(shape)
+        self.page_bytes = PAGE * math.prod(self.row_shape) * np.dtype(self.dtype).itemsize
         self.pages: list[torch.Tensor] = []
         self.table = device.zeros(TABLE_PAGES, dtype=torch.int64)
 
@@ -68,26 +66,21 @@ class DeviceKV:
         self.pages += pages
 
     def read(self, start: int, stop: int) -> NDArray[np.generic]:
-        parts = [self._planes(page, rows) for page, rows, _ in self._pieces(start, stop)]
-        if not self.quantised:
-            (halves,) = allocate_together([(stop - start, *self.row_shape)], np.float16)
-            self.device.gather([values for (values,) in parts], halves)
-            return halves
-        _, heads, size = self.row_shape
-        shape = (stop - start, 2, heads, size // Q8_BLOCK * (2 + Q8_BLOCK))
-        (packed,) = allocate_together([shape], np.uint8)
-        self.device.gather((torch.cat(planes, dim=1) for planes in parts), packed)
-        return packed
+        (rows,) = allocate_together([(stop - start, *self.row_shape)], self.dtype)
+        parts = (self._planes(page, where) for page, where, _ in self._pieces(start, stop))
+        self.device.gather((torch.cat(planes, dim=1) for planes in parts), rows.view(np.uint8))
+        return rows
 
     def write(self, start: int, rows: NDArray[np.generic]) -> None:
         with self.device.active():
             for page, where, source in self._pieces(start, start + len(rows)):
-                values = self.device.upload(kv_as(rows[source], np.uint8 if self.quantised else np.float16))
-                parts = [values]
-                if self.quantised:
-                    parts = list(torch.split(values.view(-1, 2 + Q8_BLOCK), [2, Q8_BLOCK], 1))
-                for plane, part in zip(self._planes(page, where), parts, strict=True):
-                    plane.copy_(part.reshape(plane.shape))
+                planes = self._planes(page, where)
+                widths = [plane.shape[1] for plane in planes]
+                values = self.device.upload(kv_as(rows[source], self.dtype)).view(torch.uint8)
+                for plane, part in zip(
+                    planes, torch.split(values.view(-1, sum(widths)), widths, 1), strict=True
+                ):
+                    plane.copy_(part)
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[torch.Tensor, slice, slice]]:
         """Cuts positions at the pages' edges: each page, its rows, and those rows counted from `start`."""
@@ -100,8 +93,8 @@ class DeviceKV:
             )
 
     def _planes(self, page: torch.Tensor, rows: slice) -> tuple[torch.Tensor, ...]:
-        """Views some rows of a page: their float16 values, or each Q8_0 block's scale bytes and its codes."""
+        """Views some rows of a page: their bytes, or each Q8_0 block's scale and its codes."""
         if not self.quantised:
-            return (page.view(torch.float16).view(PAGE, -1)[rows],)
+            return (page.view(PAGE, -1)[rows],)
         codes, scales = (plane.view(PAGE, -1)[rows] for plane in torch.split(page, self.elements))
         return scales.view(-1, 2), codes.view(-1, Q8_BLOCK)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 from gguf import quants
@@ -49,7 +48,7 @@ def fill(device: Device, part: Part, tensors: Sequence[Tensor]) -> None:
 
 def repack(rows: torch.Tensor, kind: Type) -> torch.Tensor:
     """Converts a file's bytes to our layout, both [rows, bytes]."""
-    form, count, size = FORMATS[kind], len(rows), gguf.GGML_QUANT_SIZES[kind][1]
+    form, count, size = FORMATS[kind], len(rows), kind.block_bytes
     if form.floats:
         rows = torch.nn.functional.pad(rows, (0, -rows.shape[1] % (UNIT * size)))
         return rows.reshape(-1, 2, 2, 4, size).permute(0, 2, 3, 1, 4).reshape(count, -1)

@@ -11,8 +11,8 @@ from hybrid.kernels.ops import EMBEDDED, Step
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.modelfile.header import read_model
 from hybrid.modelfile.mmproj import read_mmproj
-from hybrid.modelfile.weights import load_weights
 from hybrid.models.vision import VisionModel
+from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.offload import Placement
 from hybrid.runtime.runner import Runner

@@ -5,12 +5,12 @@ import os
 import sys
 from unittest import mock
 
-import gguf
 import numpy as np
 import pytest
 
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
+from hybrid.kernels.weight_types import quantize
 from hybrid.runtime.devices import gpu_present
 
 pytest.importorskip("triton")
@@ -83,8 +83,8 @@ def normal(seed, *shape, scale=1.0):
 def random_tensor(kind, *shape, seed=0):
     """Any type: blocks of random bytes, of those whose values are of a usual size."""
     if kind in (Type.F32, Type.F16, Type.BF16):
-        return Tensor("w", kind, gguf.quants.quantize(normal(seed, *shape, scale=0.1), kind).view(np.uint8))
-    random, (block, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind]
+        return Tensor("w", kind, quantize(normal(seed, *shape, scale=0.1), kind))
+    random, block, size = np.random.default_rng(seed), kind.block, kind.block_bytes
     pool = random.integers(0, 256, (3000, size), np.uint8)
     with np.errstate(all="ignore"):
         peaks = np.abs(dequantize(pool, kind)).max(axis=1)

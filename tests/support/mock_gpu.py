@@ -42,7 +42,7 @@ class NumpyGpu(NumpyBackend):
         self.copies.append("out")
         return np.concatenate([buffer[:rows] for buffer in buffers], axis=1)
 
-    def store(self, buffer, values):
+    def write(self, buffer, values):
         self.copies.append("in")
         buffer[: len(values)] = values
 

@@ -3,7 +3,7 @@ import pytest
 from hybrid import hub
 from hybrid.errors import UsageError
 from hybrid.measure.speed import measure, report, token_cost
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.settings import Settings
 
 

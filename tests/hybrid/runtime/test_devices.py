@@ -4,7 +4,7 @@ import pytest
 from hybrid import host, hub
 from hybrid.errors import BackendError
 from hybrid.kernels.cpu import abi
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings

@@ -19,7 +19,7 @@ from hybrid.engine.speculative import Drafting
 from hybrid.errors import BackendError
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Type
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner, describe
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from hybrid.errors import UsageError
 from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Norm
-from tests.support.gpu import assert_agrees, formats, gpu_backend, memory, normal
+from tests.support.gpu import assert_agrees, formats, memory, normal
 from tests.support.steps import frequencies_by_axis, step_of
 
 
@@ -16,10 +15,8 @@ def attention(rows, past, heads=(4, 2), size=32, turning=8, gated=True, kv_type=
             Norm(backend.constant(1 + normal(i, size, scale=0.2)), 1e-6) if gated else None for i in (0, 1)
         ]
         frequencies = backend.constant(frequencies_by_axis(1e4 ** -np.linspace(0, 1, turning // 2)))
-        layer, kv = (
-            Attention(*heads, size, gated, *norms, frequencies, 0),
-            backend.kv(heads[1], size, kv_type),
-        )
+        layer = Attention(*heads, size, gated, *norms, frequencies, 0)
+        (kv,) = backend.allocate([], [(2, heads[1], size)], kv_type).kvs
         kv.reserve(past + 1)
         kv.write(0, normal(2, past + 1, 2, heads[1], size))
         kv.reserve(past + 2000)
@@ -65,8 +62,3 @@ def test_a_q8_0_cache_matches_to_a_rounding_step(rows):
 def test_rows_cross_the_edge_of_a_page_and_outlive_a_move_of_the_table(monkeypatch, kv_type, tolerance):
     monkeypatch.setattr(memory, "TABLE_PAGES", 1)
     assert_agrees(attention(9, formats.PAGE - 4, heads=(1, 1), kv_type=kv_type), tolerance)
-
-
-def test_a_q8_0_cache_needs_whole_blocks():
-    with gpu_backend() as backend, pytest.raises(UsageError, match="multiple of 32, not 80"):
-        backend.kv(1, 80, "q8_0")

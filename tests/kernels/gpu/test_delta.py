@@ -15,7 +15,7 @@ def steps(lengths, heads=(1, 2), sizes=(16, 16), grouped=False, a=-0.3, state=1.
 
     def compute(backend):
         constants = (normal(0, taps, channels), np.full(heads[1], a, np.float32), normal(1, heads[1]))
-        states = (backend.state(taps - 1, channels), backend.state(heads[1], *sizes))
+        states = backend.allocate([(taps - 1, channels), (heads[1], *sizes)], [], "f16").states
         norm = Norm(backend.constant(1 + normal(2, sizes[1], scale=0.2)), 1e-6)
         layer = Delta(*heads, *sizes, grouped, *map(backend.constant, constants), norm, 0, 1)
         states[0].write(normal(3, *states[0].shape))

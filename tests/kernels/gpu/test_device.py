@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hybrid.errors import BackendError
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.runner import Runner
 from tests.support.gpu import (
     NAME,

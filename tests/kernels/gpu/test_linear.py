@@ -4,14 +4,13 @@ import torch
 
 from hybrid.kernels.ops import Experts, Norm
 from hybrid.kernels.tensor import Type
-from hybrid.modelfile.weights import is_readable
 from tests.support.gpu import assert_agrees, formats, gpu_backend, normal, random_tensor
 from tests.support.steps import step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
 BY_32 = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.IQ4_NL]
 BY_256 = [Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS]
-WIDENED = [kind for kind in Type if is_readable(kind) and kind not in FLOATS + BY_32 + BY_256]
+WIDENED = [kind for kind in Type if kind in formats.FORMATS and kind not in FLOATS + BY_32 + BY_256]
 WIDTHS = dict.fromkeys(FLOATS, 77) | dict.fromkeys(BY_32, 160) | dict.fromkeys(BY_256 + WIDENED, 512)
 MANY = 17  # the fewest rows that the prefill kernel takes
 EXACT, HALF = 2e-5, 1e-3  # float32 throughout; operands rounded to float16
