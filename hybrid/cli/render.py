@@ -15,14 +15,14 @@ from rich.table import Table
 from rich.theme import Theme
 
 from hybrid.cli import terminal
-from hybrid.text.markdown import Parser, settled
+from hybrid.text.markdown import MarkdownParser, settled
 
 FRAME = 0.03  # the fewest seconds between two drawings
 REST = 10  # drawing holds up decoding, so it rests this many times as long as it took
 MIN_COLUMN = 6  # characters; a table that has less for each column is shown as written
 THEME = Theme({"markdown.code": "cyan"})  # rich's own has a black background, which suits no light terminal
 PADDING = re.compile(r" +((?:\x1b\[[0-9;]*m)*)$")
-PARSER = Parser()
+PARSER = MarkdownParser()
 
 
 class Code(markdown.CodeBlock):

@@ -154,7 +154,7 @@ def show_pipes(state: StateCore) -> None:
         token.content, token.info = (text.replace(HIDDEN_PIPE, "|") for text in (token.content, token.info))
 
 
-class Parser(MarkdownIt):
+class MarkdownParser(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("gfm-like", {"html": False})
         # Each of these would drop or change characters. Without `image`, an image is a link.

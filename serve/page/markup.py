@@ -12,9 +12,9 @@ from pygments import token as kinds
 from pygments.lexers import get_all_lexers, get_lexer_by_name
 
 from hybrid.serve.page.markup_schema import Element, MarkdownReply
-from hybrid.text.markdown import Parser, settled
+from hybrid.text.markdown import MarkdownParser, settled
 
-PARSER = Parser()
+PARSER = MarkdownParser()
 MAX_DEPTH = 40  # of elements
 # One match of a lexer's pattern holds the GIL, and can take cubic time in a long line or run of white space.
 UNSAFE_TO_LEX = re.compile(r"^.{400}|\s{100}", re.MULTILINE)

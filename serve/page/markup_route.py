@@ -13,7 +13,8 @@ from hybrid.serve.json_response import JsonResponse, error_response
 from hybrid.serve.limits import Budget
 from hybrid.serve.page import MARKDOWN_PATH
 from hybrid.serve.page.markup_schema import MarkdownReply, MarkdownRequest
-from hybrid.serve.schemas.openai import OpenAIError
+from hybrid.serve.protocols.openai import OpenAIError, error
+from hybrid.serve.protocols.protocol import Protocol
 from hybrid.serve.validation import validate
 
 OPERATION: dict[str, Any] = {
@@ -41,13 +42,21 @@ class MarkdownEndpoint:
                     return await asyncio.to_thread(answer, body)
         except ClientDisconnect:
             return error_response(MARKDOWN_PATH, client_left())
-        except Exception as error:
-            return error_response(MARKDOWN_PATH, api_error_of(error))
+        except Exception as failure:
+            return error_response(MARKDOWN_PATH, api_error_of(failure))
 
 
 def answer(body: bytearray) -> Response:
-    from hybrid.serve.page.markup import (
-        render,  # a server whose page is never opened does not load its libraries
-    )
+    return JsonResponse(markdown(validate(MarkdownRequest, parse_json(body))))
 
-    return JsonResponse(render(validate(MarkdownRequest, parse_json(body)).text))
+
+PROTOCOL = Protocol("Server", error)
+
+
+@PROTOCOL.post(MARKDOWN_PATH, MarkdownReply, example={"text": "**Hello**"}, one_at_a_time=True)
+def markdown(body: MarkdownRequest) -> MarkdownReply:
+    """Turns Markdown into the elements that the chat page shows."""
+    # A server whose page is never opened does not load the libraries.
+    from hybrid.serve.page.markup import render
+
+    return render(body.text)

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from hybrid.serve.schemas.base import Body, Reply
+from hybrid.serve.schema import Body, ReplyBody
 
 MAX_CHARACTERS = 200_000  # static/markdown.js has this figure too
 
@@ -11,7 +11,7 @@ class MarkdownRequest(Body):
     text: str = Field(max_length=MAX_CHARACTERS)
 
 
-class Element(Reply):
+class Element(ReplyBody):
     """An element of HTML or MathML. A string among its children is text, never markup."""
 
     tag: str
@@ -19,7 +19,7 @@ class Element(Reply):
     children: "list[str | Element]" = Field(default_factory=list)
 
 
-class MarkdownReply(Reply):
+class MarkdownReply(ReplyBody):
     blocks: list[Element]
     settled_blocks: int = Field(description="How many of the blocks no later text can change.")
     settled_length: int = Field(description="The length of those blocks' text, in UTF-16 code units.")

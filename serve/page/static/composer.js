@@ -24,10 +24,10 @@ $("input").oninput = ({ target }) => {
   fit(target);
 };
 
-// Says so if there are pictures that the model cannot see.
+// Says so if there are images that the model cannot see.
 function unseen(files) {
   const blind = files.some(({ picture }) => picture) && state.props && !state.props.modalities?.vision;
-  if (blind) notify(`${modelOf(current())} cannot see pictures. Remove them, or choose a model that can.`);
+  if (blind) notify(`${modelOf(current())} cannot see images. Remove them, or choose a model that can.`);
   return blind;
 }
 
@@ -72,7 +72,7 @@ function take(given) {
         faults.push(`Could not attach ${file.name}: ${error.message}.`);
       }
     }
-    if (faults.length) notify(`${faults.join(" ")} Text files and PNG, JPEG, WebP, GIF and BMP pictures can be attached.`);
+    if (faults.length) notify(`${faults.join(" ")} Text files and PNG, JPEG, WebP, GIF and BMP images can be attached.`);
     else unseen(draftOf(id).files);
     draw();
   });
@@ -97,7 +97,7 @@ $("files").onchange = ({ target }) => {
   target.value = "";
 };
 
-// Office programs copy text together with a picture of it, and the text is what is meant.
+// Office programs copy text together with an image of it, and the text is what is meant.
 $("input").onpaste = (event) => {
   const { files, types } = event.clipboardData;
   if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;

@@ -1,4 +1,4 @@
-// Pictures and text files. A message holds {id, name, picture}, and the database holds the contents.
+// Images and text files. A message holds {id, name, picture}, and the database holds the contents.
 
 import * as database from "./database.js";
 import { button, el } from "./dom.js";
@@ -6,9 +6,9 @@ import { warn } from "./local.js";
 import { state } from "./state.js";
 import { newId } from "./tree.js";
 
-const PICTURES = /^image\/(png|jpeg|webp|gif|bmp)$/;
+const IMAGES = /^image\/(png|jpeg|webp|gif|bmp)$/;
 const MAX_TEXT_BYTES = 8 << 20;
-// Every request carries all of a chat's pictures, so one that is over LARGE_BYTES is scaled to LARGE_SIDE.
+// Every request carries all of a chat's images, so one that is over LARGE_BYTES is scaled to LARGE_SIDE.
 const LARGE_BYTES = 2 << 20;
 const LARGE_SIDE = 2560;
 const THUMBNAIL_SIDE = 448;
@@ -47,7 +47,7 @@ export async function readText(file) {
   }
 }
 
-const decode = (picture) => createImageBitmap(picture).catch(() => Promise.reject(new Error("the picture is damaged")));
+const decode = (picture) => createImageBitmap(picture).catch(() => Promise.reject(new Error("the image is damaged")));
 
 export async function shrink(picture) {
   if (picture.size <= LARGE_BYTES) return picture;
@@ -57,7 +57,7 @@ export async function shrink(picture) {
 
 // Checks and stores a file that the user handed in.
 export async function attach(file) {
-  if (PICTURES.test(file.type)) {
+  if (IMAGES.test(file.type)) {
     const picture = await shrink(file);
     if (picture === file) await decode(file); // a large one was checked as it was scaled
     return keep(file.name, picture);
@@ -77,7 +77,7 @@ function paint(canvas, bitmap, side) {
   return canvas;
 }
 
-// A picture is drawn on a canvas, so that the page's policy need allow no source of images.
+// An image is drawn on a canvas, so that the page's policy need allow no source of images.
 // With an `action`, the chip has a button that runs it to remove the file.
 export function chip(file, action) {
   const remove = action && button(action, "×", { "aria-label": `Remove ${file.name}`, "data-id": file.id });
@@ -96,14 +96,14 @@ const dataUrl = (blob) =>
 
 // A message's content as the API takes it. Files come before the text, so that an edit finds them in the cache.
 export async function contentOf({ content, files = [] }) {
-  const [pictures, texts] = [[], []];
+  const [images, texts] = [[], []];
   for (const file of files) {
     const blob = await contents(file);
-    if (file.picture) pictures.push({ type: "image_url", image_url: { url: await dataUrl(blob) } });
+    if (file.picture) images.push({ type: "image_url", image_url: { url: await dataUrl(blob) } });
     else texts.push(fenced(file.name, await blob.text()));
   }
   const text = [...texts, content].filter(Boolean).join("\n\n");
-  return pictures.length ? [...pictures, ...(text ? [{ type: "text", text }] : [])] : text;
+  return images.length ? [...images, ...(text ? [{ type: "text", text }] : [])] : text;
 }
 
 function fenced(name, text) {

@@ -35,9 +35,9 @@ export async function importChat(file) {
   if (saved.version !== VERSION) throw new Error(`it has version ${saved.version}, and this page reads version ${VERSION}`);
   if (!Array.isArray(saved.messages)) throw new Error('it needs a list of "messages"');
   const messages = saved.messages.map(readMessage);
-  // Scaling can fail, so no picture is stored until all are scaled.
+  // Scaling can fail, so no image is stored until all are scaled.
   for (const message of messages) message.files = await Promise.all(message.files.map(shrink));
-  for (const message of messages) message.files = await Promise.all(message.files.map((blob) => keep("picture", blob)));
+  for (const message of messages) message.files = await Promise.all(message.files.map((blob) => keep("image", blob)));
   const chat = newChat({
     system: messages[0]?.role === "system" ? messages.shift().content : "",
     thinking: typeof saved.thinking === "boolean" ? (saved.thinking ? "on" : "off") : undefined,
@@ -58,7 +58,7 @@ function readMessage(message, index) {
     const picture = part?.type === "image_url" && /^data:(image\/[\w.+-]+);base64,(.*)$/s.exec(part.image_url?.url);
     if (picture) files.push(new Blob([Uint8Array.from(atob(picture[2]), (byte) => byte.charCodeAt(0))], { type: picture[1] }));
     else if (part?.type === "text" && typeof part.text === "string") texts.push(part.text);
-    else throw fault('its "content" as text, and any picture as a data URL');
+    else throw fault('its "content" as text, and any image as a data URL');
   }
   return { role: message.role, content: texts.join("\n\n"), reasoning: text(message.reasoning_content), files };
 }

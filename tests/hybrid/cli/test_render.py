@@ -6,7 +6,7 @@ import os
 import pyte
 import pytest
 
-from hybrid.cli import render, stream
+from hybrid.cli import render, screen
 
 WIDTH, HEIGHT = 40, 8
 
@@ -18,13 +18,13 @@ class Terminal(io.StringIO):
     def fileno(self):
         return 1
 
-    def screen(self):
-        screen = pyte.HistoryScreen(WIDTH, HEIGHT, history=1000)
-        pyte.Stream(screen).feed(self.getvalue().replace("\n", "\r\n"))
-        return [*screen.history.top, *(screen.buffer[y] for y in range(HEIGHT))]
+    def rows(self):
+        emulator = pyte.HistoryScreen(WIDTH, HEIGHT, history=1000)
+        pyte.Stream(emulator).feed(self.getvalue().replace("\n", "\r\n"))
+        return [*emulator.history.top, *(emulator.buffer[y] for y in range(HEIGHT))]
 
     def text(self):
-        rows = ("".join(row[x].data for x in range(WIDTH)).rstrip() for row in self.screen())
+        rows = ("".join(row[x].data for x in range(WIDTH)).rstrip() for row in self.rows())
         return "\n".join(rows).rstrip()
 
 
@@ -39,7 +39,7 @@ def shown(monkeypatch):
 
     def show(text, step=3, plain=False, close=True):
         monkeypatch.setattr("sys.stdout", terminal := Terminal())
-        view = stream.open_view(terminal, plain)
+        view = screen.open_view(terminal, plain)
         for at in range(0, len(text), step):
             view.write(text[at : at + step])
         if close:
@@ -72,7 +72,7 @@ def test_a_block_taller_than_the_screen_shows_its_end_and_then_appears_once(show
     assert shown(f"Here:\n```python\n{code}", step=20, close=False).text().endswith("y = 9")
     terminal = shown(f"Here:\n```python\n{code}\n```\nDone", step=20)
     assert terminal.text() == f"Here:\n\n{code}\n\nDone"
-    keyword, name = (terminal.screen()[2][x] for x in (0, 3))
+    keyword, name = (terminal.rows()[2][x] for x in (0, 3))
     assert keyword.fg != name.fg
 
 

@@ -148,7 +148,7 @@ def test_the_route_renders_without_a_log_line_and_refuses_too_long_a_text(client
     assert refused.status_code == 400 and str(MAX_CHARACTERS) in refused.json()["error"]["message"]
 
     def logged():
-        facts = (getattr(record, "facts", {}) for record in caplog.records)
-        return [each["status"] for each in facts if each.get("path") == "/markdown"]
+        fields = (getattr(record, "fields", {}) for record in caplog.records)
+        return [each["status"] for each in fields if each.get("path") == "/markdown"]
 
     assert until(logged) == [400]

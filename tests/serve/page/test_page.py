@@ -3,158 +3,46 @@
 import base64
 import io
 import json
-import queue
 import re
 from dataclasses import replace
 
-import pytest
 from PIL import ExifTags, Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import hybrid
 from hybrid.cli import conversation
-from hybrid.cli.images import as_part
-from hybrid.errors import InferenceError
-from hybrid.events import Finished, Progress, Reasoning, Started, Text, Token
-from tests.support.programs import program
+from tests.serve.page.browsing import (
+    GREETING,
+    PHONE,
+    another_tab,
+    attach,
+    box,
+    chat,
+    failed,
+    finished,
+    manage,
+    press,
+    reasoning,
+    save_settings,
+    send,
+    settled,
+    text,
+)
 from tests.support.servers import local_client, serving, until
 
-GREETING = "Hello! How can I help you today?"
-PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
-PATIENCE_MS = 60_000
 
-
-class Puppet:
-    """The demo model, until a test calls `say`: from then on, replies are the events that the test gives."""
-
-    def __init__(self):
-        self.session = hybrid.load("demo", gpu=False, threads=1, cache_disk=0)
-        self.model, self.session.events = self.session.events, self.events
-        self.requests, self.script = [], None
-
-    def say(self, *events):
-        self.script = self.script or queue.Queue()
-        for event in events:
-            self.script.put(event)
-
-    def events(self, prepared, cancel):
-        self.requests.append(prepared.request)
-        if not (script := self.script):
-            yield from self.model(prepared, cancel)
-            return
-        yield Started(1200, 1000)
-        while not cancel.is_set():
-            try:
-                event = script.get(timeout=0.02)
-            except queue.Empty:
-                continue
-            if isinstance(event, Exception):
-                raise event
-            yield from [Token(0), event] if isinstance(event, Text | Reasoning) else [event]
-            if isinstance(event, Finished):
-                return
-        yield Finished("cancelled")
-
-    def history(self):
-        return [message["content"] for message in self.requests[-1].messages]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=PATIENCE_MS)
-    path = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture(scope="module")
-def served():
-    puppet = Puppet()
-    with serving(lambda: puppet.session) as puppet.url:
-        yield puppet
-
-
-@pytest.fixture
-def model(served):
-    """Waits for the last test's requests to end, so that none is recorded for this one."""
-    with local_client(base_url=served.url) as client:
-        until(lambda: not (health := client.get("/health").json())["busy"] and not health["queue_depth"])
-    served.requests, served.script = [], None
-    return served
-
-
-@pytest.fixture
-def visit(browser, model):
-    """Opens the page. Afterwards, checks that it threw nothing, broke no policy and called nobody else."""
-    contexts, faults = [], []
-
-    def visit(url=model.url, **options):
-        contexts.append(
-            context := browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
-        )
-        context.set_default_timeout(PATIENCE_MS)
-        context.on("weberror", lambda fault: faults.append(fault.error))
-        context.on(
-            "console", lambda line: "Content Security Policy" in line.text and faults.append(line.text)
-        )
-        context.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
-        page = context.new_page()
-        page.goto(url)
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert faults == []
-
-
-def send(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.get_by_label("Send", exact=True).click()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
-
-
-def settled(page, *answers):
-    expect(page.locator("[aria-busy=false] .answer")).to_have_text(list(answers))
-
-
-def chat(page, text):
-    """Sends a message, and waits for the end of its reply."""
-    replies = page.locator("[aria-busy=false]")
-    count = replies.count()
-    send(page, text)
-    expect(replies).to_have_count(count + 1)
-
-
-def save_settings(page, typed=(), **chosen):
-    press(page, "Settings")
-    for label in typed:
-        page.get_by_label(label).fill(typed[label])
-    for label, value in chosen.items():
-        page.get_by_label(label).select_option(value)
-    press(page, "Save")
-
-
-def manage(page, name, answer=""):
-    """Presses a button in the list of chats, such as "Delete Hello", and accepts any question."""
-    if not name.startswith("Export"):
-        page.once("dialog", lambda dialog: dialog.accept(answer))
-    page.get_by_role("link", name=name.partition(" ")[2]).hover()
-    press(page, name)
-
-
-def test_a_conversation_by_keyboard_alone_is_edited_and_survives_a_reload(visit, model):
+def test_a_conversation_by_keyboard_alone_is_edited_and_survives_a_reload(visit, model, client):
     page = visit()
     expect(page.locator("h1")).to_have_text("demo")
-    expect(page.locator("#backend")).to_have_text(model.session.backend)
+    expect(page.locator("#backend")).to_have_text(client.get("/health").json()["backend"])
     page.keyboard.type("Hello\n")
     settled(page, GREETING)
     page.keyboard.type("What is 2 + 3?\n")
     settled(page, GREETING, "2 + 3 = 5.")
     assert model.history() == ["Hello", GREETING, "What is 2 + 3?"]
+    expect(page.locator("#strip")).to_contain_text(
+        re.compile(r"[1-9]\d+ / 16,384 context\s+[1-9]\d* cached\s+[\d.]+ t")
+    )
     page.keyboard.press("ArrowUp")
     page.keyboard.press("ControlOrMeta+a")
     page.keyboard.type("Count to 5.\n")
@@ -169,12 +57,14 @@ def test_a_conversation_by_keyboard_alone_is_edited_and_survives_a_reload(visit,
 
 def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server(visit, model):
     page = visit()
-    model.say(Progress(1100, 1200))
+    page.evaluate("navigator.clipboard.writeText = async (text) => (window.copied = text); 0")
+    usage = {"total_tokens": 1202, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1000}}
+    model.say(text("") | {"prompt_progress": {"processed": 1100, "total": 1200}})
     send(page, "Write code")
     expect(page.get_by_text("Reading the prompt: 1,100 of 1,200 tokens")).to_be_visible()
-    model.say(Reasoning("Let me see."))
+    model.say(reasoning("Let me see."))
     expect(page.get_by_text("Let me see.")).to_be_visible()
-    model.say(Text("Here:\n```python\nif a < b:\n"))
+    model.say(text("Here:\n```python\nif a < b:\n") | {"usage": usage})
     expect(page.locator("pre")).to_have_text("if a < b:")
     expect(page.get_by_text("Let me see.")).to_be_hidden()
     expect(page.locator("#context")).to_have_text("1,202 / 16,384")
@@ -183,12 +73,12 @@ def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server
     press(page, "Copy code")  # its label now stays for the whole test, unless a redraw takes it
     expect(page.get_by_text("Copied")).to_be_visible()
     page.get_by_text("Here:").select_text()
-    model.say(Text("    pass\n```\nDone"))
+    model.say(text("    pass\n```\nDone"))
     expect(page.get_by_text("Done")).to_be_visible()
     expect(page.locator(".answer .pending")).to_have_count(0)
     assert page.evaluate("getSelection().toString()").strip() == "Here:"
     press(page, "Copied")
-    until(lambda: page.evaluate("navigator.clipboard.readText()") == "if a < b:\n    pass")
+    until(lambda: page.evaluate("window.copied") == "if a < b:\n    pass")
 
     press(page, "Stop")
     expect(page.get_by_text("Stopped")).to_be_visible()
@@ -196,7 +86,7 @@ def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server
     press(page, "Regenerate")
     expect(page.locator("[aria-busy=true] .answer")).to_be_empty()
     until(lambda: len(model.requests) == 2)
-    model.say(Text("Shorter."), Finished("length", completion_tokens=1, decode_seconds=0.025))
+    model.say(text("Shorter."), finished("length", usage=usage, timings={"predicted_per_second": 40}))
     settled(page, "Shorter.")
     assert model.history() == ["Write code"]
     expect(page.get_by_text("Cut off at the token limit")).to_be_visible()
@@ -205,12 +95,12 @@ def test_a_reply_and_the_strip_are_drawn_as_it_streams_and_stop_frees_the_server
 
 def test_the_view_follows_a_stream_until_the_reader_scrolls_back(visit, model):
     page = visit()
-    model.say(Text("line\n\n" * 100 + "first end"))
+    model.say(text("line\n\n" * 100 + "first end"))
     send(page, "Hello")
     expect(page.get_by_text("first end")).to_be_in_viewport()
     page.get_by_label("Messages").press("Home")
     expect(page.locator(".bubble")).to_be_in_viewport()
-    model.say(Text("\n\nsecond end"), Finished("stop"))
+    model.say(text("\n\nsecond end"), finished())
     expect(page.locator("[aria-busy=false]")).to_contain_text("second end")
     expect(page.locator(".bubble")).to_be_in_viewport()
 
@@ -220,7 +110,7 @@ def test_model_output_and_titles_stay_text(visit, model):
     links = "[a](javascript:window.ran=1) [b](JaVaScRiPt:1) [c](data:text/html,x) [d](/metrics)"
     page = visit()
     reply = f"{markup}\n\n{links} ![image](http://127.0.0.1:9/p.png)\n\n```{markup}\n{markup}"
-    model.say(Reasoning(markup), Text(reply), Finished("stop"))
+    model.say(reasoning(markup), text(reply), finished())
     send(page, markup)
     expect(page.locator("[aria-busy=false] .answer:not(:has(.pending))")).to_contain_text(markup)
     expect(page.locator(".answer")).to_contain_text(links)
@@ -259,8 +149,8 @@ def test_maths_paths_and_nested_code_end_the_same_streamed_as_reloaded(visit, mo
     send(page, "Hello")
     for at in range(0, len(REPLY), 40):
         with page.expect_response("**/markdown"):
-            model.say(Text(REPLY[at : at + 40]))
-    model.say(Finished("stop"))
+            model.say(text(REPLY[at : at + 40]))
+    model.say(finished())
     answer = page.locator("[aria-busy=false] .answer:not(:has(.pending))")
     expect(answer.locator("p").first).to_have_text(REPLY.partition("\n")[0])
     expect(answer.locator("math msub")).to_have_count(2)
@@ -278,12 +168,12 @@ def test_a_long_reply_is_parsed_once_shows_without_the_parser_and_prints_whole(v
     page.on(
         "request", lambda call: call.url.endswith("/markdown") and sent.append(call.post_data_json["text"])
     )
-    model.say(Text(f"{'word ' * 100}\n\n" * 60 + "*first*\n"))
+    model.say(text(f"{'word ' * 100}\n\n" * 60 + "*first*\n"))
     send(page, "Hello")
     expect(page.locator(".answer em")).to_have_text("first")
     page.route("**/markdown", lambda route: route.abort())
     with page.expect_request("**/markdown"):
-        model.say(Text("and *second*"), Finished("stop"))
+        model.say(text("and *second*"), finished())
     expect(page.locator("[aria-busy=false] p").last).to_have_text("first and *second*")
     assert sent[1] == "*first*\nand *second*"
     assert page.pdf().count(b"/Type /Page\n") > 3
@@ -301,22 +191,22 @@ def test_settings_reach_the_model_and_outlive_the_page(visit, model):
     expect(page.get_by_text("Cut off")).to_be_visible()
     (request,) = model.requests
     assert model.history() == ["Be brief.", "Hello"]
-    assert (request.sampling.temperature, request.sampling.top_k, request.sampling.top_p) == (0, 7, None)
-    assert (request.max_tokens, request.thinking) == (3, False)
+    assert (request["temperature"], request["top_k"], request.get("top_p")) == (0, 7, None)
+    assert (request["max_tokens"], request["chat_template_kwargs"]) == (3, {"enable_thinking": False})
     expect(page.locator("body")).to_have_css("background-color", light)
 
 
 def test_a_failure_is_shown_and_loses_nothing(visit, model):
     page = visit()
-    model.say(Text("Half a"), InferenceError("the logits are not finite"))
+    model.say(text("Half a"), failed("the logits are not finite"))
     send(page, "Hello")
     expect(page.locator(".error")).to_contain_text("the logits are not finite")
     settled(page, "Half a")
-    model.say(InferenceError("again"))
+    model.say(failed("again"))
     press(page, "Retry")
     expect(page.locator(".error")).to_contain_text("again")
     settled(page, "Half a")
-    model.say(Text("Unfinished"))
+    model.say(text("Unfinished"))
     press(page, "Retry")
     expect(page.locator(".answer")).to_have_text("Unfinished")
     page.reload()
@@ -327,11 +217,10 @@ def test_tabs_share_versioned_chats_and_leave_alone_what_they_cannot_read(visit)
     page = visit()
     foreign = {"hybrid.chat.new": '{"version": 2}', "hybrid.chat.torn": '{"version": 1, "mess'}
     page.evaluate("items => Object.assign(localStorage, items)", foreign)
-    other = page.context.new_page()
-    other.goto(page.url)
+    other = another_tab(page)
     expect(other.locator("#notice")).to_contain_text("2 saved chat(s)")
-    for tab, text, answer in ((page, "Hello", GREETING), (other, "What is 2 + 3?", "2 + 3 = 5.")):
-        send(tab, text)
+    for tab, message, answer in ((page, "Hello", GREETING), (other, "What is 2 + 3?", "2 + 3 = 5.")):
+        send(tab, message)
         settled(tab, answer)
     expect(page.locator("#chats a")).to_have_text(["What is 2 + 3?", "Hello"])
     press(page, "New chat")
@@ -369,14 +258,13 @@ def test_the_theme_changes_no_system_prompt_and_a_wild_temperature_is_refused(vi
 
 def test_two_tabs_take_turns_in_one_chat_and_a_deleted_chat_stays_deleted(visit, model):
     page = visit()
-    model.say(Text("One"))
+    model.say(text("One"))
     send(page, "First")
     expect(page.locator(".answer")).to_have_text("One")
-    other = page.context.new_page()
-    other.goto(page.url)
+    other = another_tab(page)
     send(other, "Second")
     expect(other.get_by_text("Waiting for the reply before it")).to_be_visible()
-    model.say(Text(" more"), Finished("stop"), Text("Two"), Finished("stop"))
+    model.say(text(" more"), finished(), text("Two"), finished())
     for tab in (page, other):
         settled(tab, "One more", "Two")
     assert model.history() == ["First", "One more", "Second"]
@@ -413,7 +301,7 @@ def test_edits_and_regenerations_are_versions_even_if_they_fail_or_stop(visit, m
     settled(page, *[GREETING] * 3)
     press(page, "Regenerate")
     until(lambda: page.title() and len(model.requests) == 5)
-    model.say(Text("Half"))
+    model.say(text("Half"))
     expect(page.locator(".answer").last).to_have_text("Half")
     press(page, "Stop")
     settled(page, GREETING, GREETING, "Half")
@@ -424,27 +312,26 @@ def test_edits_and_regenerations_are_versions_even_if_they_fail_or_stop(visit, m
 
 def test_each_chat_keeps_its_draft_and_its_open_edit(visit):
     page = visit()
-    box = page.get_by_label("Message", exact=True)
     chat(page, "Hello")
-    box.fill("For the first")
+    box(page).fill("For the first")
     press(page, "Edit")
     page.get_by_label("Edit message").fill("Half edited")
     save_settings(page, Theme="Dark")
     expect(page.get_by_label("Edit message")).to_have_value("Half edited")
     press(page, "New chat")
-    expect(box).to_have_value("")
-    box.fill("For a new one")
+    expect(box(page)).to_have_value("")
+    box(page).fill("For a new one")
     page.reload()
-    expect(box).to_have_value("For a new one")
+    expect(box(page)).to_have_value("For a new one")
     page.get_by_role("link", name="Hello").click()
-    expect(box).to_have_value("For the first")
+    expect(box(page)).to_have_value("For the first")
     expect(page.get_by_label("Edit message")).to_have_value("Half edited")
 
 
 def test_a_double_click_sends_once_and_another_chat_queues_behind_it(visit, model):
     page = visit()
-    model.say(Text("One"))
-    page.get_by_label("Message", exact=True).fill("First")
+    model.say(text("One"))
+    box(page).fill("First")
     page.get_by_label("Send", exact=True).dblclick(delay=50)
     expect(page.locator("[aria-busy=true] .answer")).to_have_text("One")
     press(page, "New chat")
@@ -454,7 +341,7 @@ def test_a_double_click_sends_once_and_another_chat_queues_behind_it(visit, mode
     press(page, "Stop")
     expect(page.get_by_text("Get a reply")).to_be_visible()
     page.get_by_role("link", name="First").click()
-    model.say(Text(" more"), Finished("stop"))
+    model.say(text(" more"), finished())
     settled(page, "One more")
     expect(page.locator(".bubble")).to_have_text(["First"])
 
@@ -466,13 +353,14 @@ def test_an_overlong_message_or_chat_has_a_way_on(visit, model):
     expect(page.locator(".error")).to_contain_text("context length of 16384")
     press(page, "Edit the message")
     expect(page.get_by_label("Edit message")).to_be_focused()
-    model.say(*[Text("Yes"), Finished("stop")] * 3)
+    model.say(*[text("Yes"), finished()] * 3)
     chat(page, "Short")
     assert model.history() == ["Hello", GREETING, "Short"]
     chat(page, "1 " * 5000)
     send(page, "2 " * 5000)
     for _ in range(2):
-        press(page, "Leave out the oldest turns")
+        with page.expect_response("**/completions"):
+            press(page, "Leave out the oldest turns")
     settled(page, GREETING, "Yes", "Yes", "Yes")
     assert model.history() == ["2 " * 5000]
 
@@ -491,14 +379,10 @@ HAND_IN = """(box, [kind, name, text]) => {
 def test_a_pasted_image_gets_its_colour_from_the_demo(visit):
     page = visit()
     paste = HAND_IN.replace("[text], name", "[Uint8Array.from(text)], name, { type: 'image/png' }")
-    page.get_by_label("Message", exact=True).evaluate(paste, ["paste", "red.png", [*base64.b64decode(PNG)]])
+    box(page).evaluate(paste, ["paste", "red.png", [*base64.b64decode(PNG)]])
     expect(page.locator("#attached .file")).to_have_count(1)
     send(page, "What colour is this?")
     settled(page, "Red.")
-
-
-def attach(page, name, kind, data):
-    page.locator("#files").set_input_files({"name": name, "mimeType": kind, "buffer": data})
 
 
 def test_a_large_photo_is_sent_scaled_and_upright_whether_attached_or_imported(visit, tmp_path):
@@ -506,7 +390,8 @@ def test_a_large_photo_is_sent_scaled_and_upright_whether_attached_or_imported(v
     exif[ExifTags.Base.Orientation] = 6
     Image.effect_noise((3200, 1600), 60).save(file, "JPEG", quality=95, exif=exif)
     assert file.tell() > 2 << 20
-    turn = {"role": "user", "content": [as_part(file.getvalue(), "photo")]}
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     conversation.save(str(tmp_path / "chat.json"), conversation.Conversation(turns=(turn,)), "demo")
     page = visit()
     page.route("**/completions", lambda route: route.abort())
@@ -522,27 +407,25 @@ def test_a_large_photo_is_sent_scaled_and_upright_whether_attached_or_imported(v
 
 def test_leaving_a_chat_while_its_image_is_read_sends_no_other_chats_draft(visit):
     page = visit()
-    box = page.get_by_label("Message", exact=True)
     chat(page, "Hello")
-    box.fill("Not yet")
+    box(page).fill("Not yet")
     press(page, "New chat")
     settled(page)
     page.evaluate("() => { createImageBitmap = () => new Promise((resolve) => (window.decoded = resolve)) }")
     attach(page, "red.png", "image/png", base64.b64decode(PNG))
     send(page, "What?")
     page.get_by_role("link", name="Hello").click()
-    expect(box).to_have_value("Not yet")
+    expect(box(page)).to_have_value("Not yet")
     page.evaluate("decoded()")
     page.wait_for_function("() => localStorage['hybrid.draft.new'].includes('red.png')")
-    assert box.input_value() == "Not yet"
+    assert box(page).input_value() == "Not yet"
 
 
 def test_a_sent_file_outlives_its_copy_in_another_tabs_draft(visit, model):
     page = visit()
     attach(page, "a.txt", "text/plain", b"kept")
     expect(page.locator("#attached .file")).to_have_count(1)
-    other = page.context.new_page()
-    other.goto(page.url)
+    other = another_tab(page)
     expect(other.locator("#attached .file")).to_have_count(1)
     chat(page, "First")
     press(other, "Remove a.txt")
@@ -568,11 +451,11 @@ def test_an_edit_can_leave_out_a_file_that_is_too_long(visit, model):
 
 def test_the_end_of_a_reply_stays_in_view_when_the_box_grows(visit, model):
     page = visit()
-    model.say(Text("line\n\n" * 50 + "*end*"), Finished("stop"))
+    model.say(text("line\n\n" * 50 + "*end*"), finished())
     chat(page, "Hello")
     expect(page.locator(".answer em")).to_be_in_viewport()
-    for text in ("line\n" * 8, "line\n" * 8 + "more"):
-        page.get_by_label("Message", exact=True).fill(text)
+    for typed in ("line\n" * 8, "line\n" * 8 + "more"):
+        box(page).fill(typed)
         page.evaluate("new Promise((resolve) => requestAnimationFrame(() => requestAnimationFrame(resolve)))")
         expect(page.locator(".answer em")).to_be_in_viewport()
 
@@ -597,7 +480,7 @@ def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(vi
     chooser.value.set_files([tmp_path / name for name in files])
     expect(page.locator("#notice")).to_contain_text(re.compile("torn.png.*damaged.*a.bin.*not UTF-8"))
     for handed in (["paste", "a.txt", "café\n"], ["drop", "b.md", "```"]):
-        page.get_by_label("Message", exact=True).evaluate(HAND_IN, handed)
+        box(page).evaluate(HAND_IN, handed)
     send(page, "What?")
     expect(page.locator("#notice")).to_contain_text("blind cannot see images")
     page.reload()
@@ -644,7 +527,7 @@ def test_without_a_database_the_page_warns_goes_on_and_erases_no_old_chat(visit)
 
 def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(visit, model):
     page = visit(**PHONE)
-    model.say(Text(f"{'x' * 300}\n```\n{'y' * 300}\n```\n{'|cell' * 20}|\n{'|-' * 20}|"), Finished("stop"))
+    model.say(text(f"{'x' * 300}\n```\n{'y' * 300}\n```\n{'|cell' * 20}|\n{'|-' * 20}|"), finished())
     send(page, "z" * 300)
     expect(page.get_by_role("button", name="Regenerate")).to_be_in_viewport()
     expect(page.locator("#speed")).to_be_in_viewport(ratio=1)
