@@ -34,8 +34,8 @@ from hybrid.convert.source import read_tensors
 from hybrid.host import home
 from hybrid.kernels.tensor import Floats, Tensor, Type
 from hybrid.measure.perplexity import logprobs
-from hybrid.modelfile.describe import describe
-from hybrid.modelfile.weights import Weights, load_weights
+from hybrid.models.describe import describe
+from hybrid.models.weights import Weights, load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import KV_TYPES, Settings

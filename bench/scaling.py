@@ -17,7 +17,7 @@ import psutil
 from bench.peers import hybrid_server, resident
 from hybrid.host import default_threads
 from hybrid.measure.speed import measure, timed
-from hybrid.modelfile.weights import Weights, load_weights
+from hybrid.models.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.memory import kv_bytes_per_token
 from hybrid.settings import Settings

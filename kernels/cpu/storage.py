@@ -26,7 +26,7 @@ RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 4
 
 def packed_size(tensor: Tensor) -> int:
     """Gives a tensor's bytes once it is packed. It needs no library, so that a plan can ask."""
-    file_bytes = gguf.GGML_QUANT_SIZES[tensor.type][1]
+    file_bytes = tensor.type.block_bytes
     return tensor.data.nbytes // file_bytes * RECODED_BYTES.get(tensor.type, file_bytes)
 
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import pytest
 
 from tests.kernels.cpu.test_operations import FLOATS, QUANTISED
@@ -51,7 +50,7 @@ def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
     compiler, qemu = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
     binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*/*.c")]
     output(compiler, *FLAGS, *PLAIN, "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
-    types = ["{}:{}:{}".format(kind.value, *gguf.GGML_QUANT_SIZES[kind]) for kind in FLOATS + QUANTISED]
+    types = [f"{kind.value}:{kind.block}:{kind.block_bytes}" for kind in FLOATS + QUANTISED]
     for isa, cpu in {"neon": "neoverse-n1", "i8mm": "max"}.items():
         report = output(qemu, "-cpu", cpu, binary, *types, env=os.environ | {"ISA": isa})
         differences = dict(line.split() for line in report.splitlines())

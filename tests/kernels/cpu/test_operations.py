@@ -14,6 +14,7 @@ from hybrid.kernels.kv_types import kv_as, kv_floats
 from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
+from hybrid.kernels.weight_types import quantize
 from tests.support.steps import frequencies_by_axis, step_of
 
 FLOATS = [Type.F32, Type.F16, Type.BF16]
@@ -24,7 +25,7 @@ each_type = pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=lambda kind:
 @functools.cache
 def blocks(kind):
     """Random blocks, and blocks of one extreme byte. Those whose scales make them absurd are dropped."""
-    size = gguf.GGML_QUANT_SIZES[kind][1]
+    size = kind.block_bytes
     pool = np.random.default_rng(0).integers(0, 256, (6000, size), dtype=np.uint8)
     for i in range(600):
         pool[i] = (0x00, 0x7F, 0x80, 0xFF, 0x77)[i % 5]
@@ -37,14 +38,14 @@ def blocks(kind):
 def weights(rng, kind, *shape):
     if kind in FLOATS:
         values = rng.normal(size=shape).astype(np.float32)
-        return Tensor("w", kind, gguf.quants.quantize(values, kind).view(np.uint8))
-    picks = rng.integers(len(blocks(kind)), size=math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0])
+        return Tensor("w", kind, quantize(values, kind))
+    picks = rng.integers(len(blocks(kind)), size=math.prod(shape) // kind.block)
     return Tensor("w", kind, blocks(kind)[picks].reshape(*shape[:-1], -1))
 
 
 def columns_for(kind):
     """More than one slab, and where the type allows, not a whole number of them."""
-    return {1: 301, 32: 352, 64: 320, 256: 512}[gguf.GGML_QUANT_SIZES[kind][0]]
+    return {1: 301, 32: 352, 64: 320, 256: 512}[kind.block]
 
 
 def whole_bytes(rng, rows, columns):
@@ -101,7 +102,7 @@ def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu,
 
 @pytest.mark.parametrize("kind", [Type.IQ2_XS, Type.IQ2_S], ids=lambda kind: kind.name)
 def test_the_largest_iq2_weights_are_summed_exactly_on_both_sides_of_16_bits(open_cpu, kind):
-    block = np.full((3, gguf.GGML_QUANT_SIZES[kind][1]), 0xFF, np.uint8)
+    block = np.full((3, kind.block_bytes), 0xFF, np.uint8)
     block[:, :2] = np.float16([1]).view(np.uint8)
     w, backend = Tensor("w", kind, block), open_cpu()
     assert (w.floats() == -43 * 31 / 8).all()
