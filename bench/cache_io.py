@@ -28,7 +28,7 @@ from hybrid.text.tokenizer import Tokenizer
 
 SYSTEM, RESULT, ONE_OFF, FIRST_TURN = 2000, 325, 300, 10_500  # tokens
 TITLE_EVERY = 5  # turns
-REST_SECONDS = 30
+PAUSE_SECONDS = 30
 LIMIT = 950 * MIB
 
 
@@ -67,7 +67,7 @@ def turns(args: argparse.Namespace, author: Author) -> None:
                 chat.append(reply)
                 behind.append(figures["prompt"] - furthest_state(home))
                 reads.append(read(server) - before)
-            time.sleep(REST_SECONDS if args.kill else 0)
+            time.sleep(PAUSE_SECONDS if args.kill else 0)
             peak, total = server.memory(), stop(server, signal.SIGKILL if args.kill else signal.SIGTERM)
         with hybrid_server(args.model, *flags, env={"HYBRID_HOME": home}) as server:
             again = ask(server, chat[:-1], 1)[1]["read"]
@@ -77,7 +77,7 @@ def turns(args: argparse.Namespace, author: Author) -> None:
     print(f"most read in a turn after the second, with its request: {max(reads[2:]) / 1024:.0f} KiB")
     print(f"most tokens that a kill at a reply's end would cost: {max(behind)} (target: 2,048)")
     print(
-        f"prefilled again after {'a rest and a kill' if args.kill else 'a clean stop'}: {again} (target: 64)"
+        f"prefilled again after {'a pause and a kill' if args.kill else 'a clean stop'}: {again} (target: 64)"
     )
     plan = [sys.executable, "-m", "hybrid", "serve", "plan", str(args.model), *flags]
     compare_plan(plan, figures["prompt"] + REPLY, peak)
@@ -90,11 +90,11 @@ def one_offs(args: argparse.Namespace, author: Author) -> None:
     ) as server:
         for _ in range(2):
             ask(server, [system, author.message("user", 20)], 1)
-        time.sleep(REST_SECONDS)
+        time.sleep(PAUSE_SECONDS)
         before = written(server)
         for _ in range(args.requests):
             ask(server, [author.message("user", ONE_OFF)], 1)
-        time.sleep(REST_SECONDS)
+        time.sleep(PAUSE_SECONDS)
         each, before = (written(server) - before) / args.requests, read(server)
         again = ask(server, [system, author.message("user", 20)], 1)[1]["read"]
         print(f"{args.requests} one-off requests wrote {each / 1e6:.3f} MB each (target: 5)")
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--budget", type=int, default=256, help="--cache-ram, in MiB")
     parser.add_argument("--turns", type=int, default=30)
-    parser.add_argument("--kill", action="store_true", help="end the turns with a rest and `kill -9`")
+    parser.add_argument("--kill", action="store_true", help="end the turns with a pause and `kill -9`")
     parser.add_argument("--requests", type=int, default=200, help="for one_offs")
     args = parser.parse_args()
     tokenizer = Tokenizer(load_weights(args.model).file.metadata)

@@ -1,7 +1,7 @@
 """Trains hybrid/data/mmproj-demo.gguf on one thread: `python -m bench.train_demo.train_vision`.
 
-The demo model stays frozen, so its replies to text do not change. The vision encoder learns embeddings that make it
-name a plain image's colour. tests/hybrid/vision/test_tower.py says whether a new file is good enough.
+The demo model stays frozen, so its replies to text do not change. The encoder learns embeddings that make
+it name a plain image's colour. tests/hybrid/vision/test_encoder.py says whether a new file is good enough.
 """
 
 import argparse
@@ -80,13 +80,13 @@ def loss_of(
         positions.append(torch.cat([first, len(before) + grid, len(before) + max(rows, columns) + last]))
         targets.append(F.pad(torch.tensor(reply), (len(inputs[-1]) - len(reply), 0), value=-1))
     length = -(-max(map(len, inputs)) // n.CHUNK) * n.CHUNK
-    x, places = (
+    x, positions = (
         torch.stack([F.pad(t, (0, 0, 0, length - len(t))) for t in each]) for each in (inputs, positions)
     )
     wanted = torch.stack([F.pad(t, (0, length - len(t)), value=-1) for t in targets])
 
     pairs = torch.arange(n.ROPE_SIZE // 2)
-    angles = places[:, None, :, pairs % 3] * n.ROPE_THETA ** -(2 * pairs / n.ROPE_SIZE)
+    angles = positions[:, None, :, pairs % 3] * n.ROPE_THETA ** -(2 * pairs / n.ROPE_SIZE)
     causal = torch.full((length, length), -torch.inf).triu(1)
     for layer in network.blk[:-1]:
         if isinstance(layer, n.DeltaBlock):

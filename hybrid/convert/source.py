@@ -45,7 +45,7 @@ def shards(folder: Path) -> list[Path]:
 
 
 def read_tensors(folder: Path, vision: bool = False) -> dict[str, Tensor]:
-    """Returns the text model's tensors, named as in `layers.0.mlp.up_proj.weight`, or else the vision encoder's."""
+    """Returns the text model's tensors, named like `layers.0.mlp.up_proj.weight`, or the vision encoder's."""
     tensors: dict[str, Tensor] = {}
     prefixes = VISION if vision else PREFIXES
     for path in shards(folder):

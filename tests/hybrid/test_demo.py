@@ -44,7 +44,7 @@ def test_it_is_a_hybrid_with_the_committed_template(demo):
     config = demo.config
     assert (config.architecture, set(config.recurrent), config.mtp) == ("qwen35", {True, False}, True)
     assert config.value_heads != config.key_heads
-    assert demo.prompt_builder.template == (ROOT / "bench" / "demo" / "template.jinja").read_text("utf-8")
+    assert demo.prompt_builder.template == (ROOT / "bench" / "train_demo" / "template.jinja").read_text("utf-8")
 
 
 @pytest.mark.parametrize("thinking", [True, False])

@@ -19,7 +19,7 @@ from tests.support.models import all_logprobs, open_runner
 
 SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-TEXT = "In 1887, Eiffel's firm began a 330 m vision encoder.\n\n  It's naïve — 東京 has  2 more!"
+TEXT = "In 1887, Eiffel's firm began a 330 m tower.\n\n  It's naïve — 東京 has  2 more!"
 
 
 @pytest.fixture(scope="module")
@@ -94,11 +94,7 @@ def test_a_published_model_agrees_with_transformers():
     name, source = os.environ["HYBRID_TEST_MODEL"], os.environ.get("HYBRID_TEST_REFERENCE")
     path, folder = hub.resolve(name), hub.safetensors_folder(source or name)
     _, model = reference(folder)
-    text = (
-        TEXT
-        + " The vision encoder was the tallest structure in the world until 1930, when a skyscraper passed it."
-        * 2
-    )
+    text = TEXT + " The tower was the tallest structure in the world until 1930, when a skyscraper passed it." * 2
     tokens = Tokenizer(read_gguf(path).metadata).encode(text)
     assert tokens == encode(folder, text)
 

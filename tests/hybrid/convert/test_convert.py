@@ -18,10 +18,8 @@ from tests.support.models import KINDS, TEMPLATE, all_logprobs, build, write_tok
 
 
 @pytest.fixture(scope="module")
-def moe(tmp_path_factory):
-    return build(
-        tmp_path_factory.mktemp("moe"), "moe", mtp=True, dtype="bfloat16", shared_expert_intermediate_size=40
-    )
+def moe(tiny_model):
+    return tiny_model("moe", mtp=True, dtype="bfloat16", shared_expert_intermediate_size=40)
 
 
 @pytest.fixture
