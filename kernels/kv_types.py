@@ -3,7 +3,7 @@
 An array's element says which layout it has:
 
     float32, float16   the values themselves
-    int16              integers times a unit that their lowest bits hold, as `cpu/src/kv.h` describes
+    int16              integers times a unit that their lowest bits hold, as `cpu/src/ops/kv.h` describes
     uint8              Q8_0 blocks along the last axis
 """
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-T = gguf.GGMLQuantizationType
+from hybrid.kernels.weight_types import Type as T
+
 VOCAB, HEAD, STATE, KEY_HEADS, CONV = 248_320, 256, 128, 16, 4
 
 

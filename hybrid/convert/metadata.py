@@ -10,16 +10,10 @@ import numpy as np
 from hybrid.convert.source import read_json
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Floats
-from hybrid.modelfile.config import HYBRIDS
 from hybrid.modelfile.yarn import default_magnitude
+from hybrid.models.registry import FAMILIES, HYBRIDS, SEEING
 
-ARCHITECTURES = {
-    "qwen3_5": "qwen35",
-    "qwen3_5_moe": "qwen35moe",
-    "qwen3_next": "qwen3next",
-    "qwen3": "qwen3",
-    "llama": "llama",
-}
+ARCHITECTURES = {kind: name for family in FAMILIES for kind, name in family.architectures.items()}
 SIZES = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -143,7 +137,7 @@ def model_keys(o: Options, mtp_layers: int) -> dict[str, Any]:
                 raise ModelError(f"config.json lists {len(kinds)} layer_types for {layers} layers")
             recurrent = [kind == "linear_attention" for kind in kinds]
             keys["attention.recurrent_layers"] = recurrent + [False] * mtp_layers
-    if o.architecture in ("qwen35", "qwen35moe"):
+    if o.architecture in SEEING:
         keys["rope.dimension_sections"] = [*o.values.get("mrope_section", (11, 11, 10)), 0][:4]
     return {f"{o.architecture}.{key}": value for key, value in keys.items()}
 

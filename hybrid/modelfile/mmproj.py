@@ -9,12 +9,12 @@ import numpy as np
 
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.modelfile.config import SEEING
 from hybrid.modelfile.header import ModelFile, printable
 from hybrid.modelfile.metadata import Keys, shown
-from hybrid.modelfile.weights import Shapes, Tensors, take
+from hybrid.modelfile.tensors import Shapes, Tensors, take
 
 PROJECTOR = "qwen3vl_merger"
+BUNDLING = ("qwen35", "qwen35moe")  # the architectures whose files from Ollama hold the encoder too
 PATCH, MERGE = 16, 2  # a patch's side in pixels, and a token's in patches
 FRAMES = ("v.patch_embd", "v.patch_embd.weight.1")  # the kernel for each of a patch's two frames
 MAX_HEAD_SIZE = 256  # the kernels rely on it
@@ -78,7 +78,7 @@ def has_vision(file: ModelFile) -> bool:
 
 def is_foreign(file: ModelFile) -> bool:
     """Says whether this is the mmproj of another family of models, such as Gemma or Qwen3-VL."""
-    is_ours = str(file.metadata.get("general.architecture")) in SEEING or projector_of(file) == PROJECTOR
+    is_ours = str(file.metadata.get("general.architecture")) in BUNDLING or projector_of(file) == PROJECTOR
     return not is_ours or any("deepstack" in name for name in file.tensors)
 
 
@@ -110,7 +110,7 @@ def read_vision_config(file: ModelFile, found: Tensors) -> VisionConfig:
             raise ModelError(f"clip.projector_type is {shown(projector)}; only {PROJECTOR} is implemented")
         if file.metadata.get("clip.use_gelu", True) is not True:
             raise ModelError("clip.use_gelu is not true; only GELU is implemented")
-    elif architecture not in SEEING or not found:
+    elif architecture not in BUNDLING or not found:
         raise ModelError("this is not an mmproj file, and it holds no Qwen3.5 vision encoder")
     if any("deepstack" in name for name in found):
         raise ModelError("this vision encoder has deepstack layers, so it is Qwen3-VL's and not Qwen3.5's")

@@ -1,9 +1,9 @@
-"""Tracks whose keys and values are in the slots of a sequence's KV cache.
+"""Tracks whose keys and values are at the positions of a sequence's KV cache.
 
-A short prompt overwrites only the first slots, and leaves the rest of a long conversation in place:
+A short prompt overwrites only the first positions, and leaves the rest of a long conversation in place:
 
-    slot  0         300                             60,000
-          | title   | the conversation before it    |
+    position  0         300                             60,000
+              | title   | the conversation before it    |
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ Range = tuple[int, int]  # start and stop
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """Says that the slots from `start` to `stop` hold the rows of the prompt `keys`, which ends at `stop`."""
+    """Says that positions `start` to `stop` hold the rows of the prompt `keys`, which ends at `stop`."""
 
     start: int
     keys: Tokens
@@ -27,7 +27,7 @@ class Run:
 
 
 def overwrite(runs: Iterable[Run], start: int, stop: int) -> list[Run]:
-    """Returns what is left of the runs once the slots from `start` to `stop` have been written."""
+    """Returns what is left of the runs once the positions from `start` to `stop` have been written."""
     left = []
     for run in runs:
         if run.start < start:
@@ -38,7 +38,7 @@ def overwrite(runs: Iterable[Run], start: int, stop: int) -> list[Run]:
 
 
 def holding(runs: Iterable[Run], keys: Tokens) -> list[Range]:
-    """Lists the ranges of slots that hold rows of the prompt `keys`."""
+    """Lists the ranges of positions that hold rows of the prompt `keys`."""
     ranges = ((run.start, common_prefix(run.keys, keys)) for run in runs)
     return [(start, stop) for start, stop in ranges if start < stop]
 

@@ -1,4 +1,4 @@
-"""Describes what a sequence holds: the one source of its states' shapes and of its KV caches' order."""
+"""Gives the shapes and sizes of what a sequence holds, from what the model's layers declare."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,8 @@ import numpy as np
 from hybrid.kernels.kv_types import kv_dtype, kv_row_shape
 from hybrid.kernels.ops import Backend, Shape
 from hybrid.kernels.split import SplitBackend
-from hybrid.modelfile.config import Config
+from hybrid.models.config import Config
+from hybrid.models.registry import manifest
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,13 @@ class Layout:
 
     states: tuple[Shape, ...]  # float32
     kv_layers: int
-    kv_row: Shape  # one slot of one layer
+    kv_row: Shape  # one position of one layer
     kv_dtype: type[np.generic]
     host_dtypes: tuple[type[np.generic], ...] = ()  # of the first layers, which a split runs on the host
+
+    @property
+    def kv_rows(self) -> tuple[Shape, ...]:
+        return (self.kv_row,) * self.kv_layers
 
     @property
     def kv_dtypes(self) -> tuple[type[np.generic], ...]:
@@ -40,26 +45,23 @@ class Layout:
         return 4 + self.kv_bytes
 
 
-def state_shapes(c: Config, mtp: bool) -> tuple[Shape, ...]:
-    """Lists each DeltaNet layer's conv state and recurrent state, then a draft head's hidden state."""
-    delta = ((c.conv_taps - 1, c.conv_channels), (c.value_heads, c.key_size, c.value_size))
-    return delta * sum(c.recurrent) + ((c.hidden,),) * mtp
-
-
 def first_state(c: Config, layer: int) -> int:
-    """Finds a layer's first state in `state_shapes`. The draft head is layer `c.layers`."""
-    return 2 * sum(c.recurrent[:layer])
+    """Counts the states of the layers before this one."""
+    return sum(len(block.states) for block in manifest(c, False).blocks[:layer])
 
 
 def kv_index(c: Config, layer: int) -> int:
-    """Finds a layer's KV cache among a sequence's. The draft head is layer `c.layers`."""
-    return c.recurrent[:layer].count(False)
+    """Counts the KV caches of the layers before this one."""
+    return sum(len(block.kvs) for block in manifest(c, False).blocks[:layer])
 
 
-def snapshot_layout(c: Config, backend: str, kv_type: str, mtp: bool) -> Layout:
-    dtype = kv_dtype(backend, kv_type, c.head_size)
-    row = kv_row_shape(c.kv_heads, c.head_size, dtype)
-    return Layout(state_shapes(c, mtp), kv_index(c, c.layers) + mtp, row, dtype)
+def snapshot_layout(c: Config, backend: str, kv_type: str, mtp: bool, blocks: slice = slice(None)) -> Layout:
+    """Lays out what a sequence holds for some of the blocks. A draft head is the last block."""
+    parts, dtype = manifest(c, mtp).blocks[blocks], kv_dtype(backend, kv_type, c.head_size)
+    states = tuple(shape for part in parts for shape in part.states)
+    return Layout(
+        states, sum(len(part.kvs) for part in parts), kv_row_shape(c.kv_heads, c.head_size, dtype), dtype
+    )
 
 
 def layout_on(backend: Backend, c: Config, kv_type: str, mtp: bool) -> Layout:

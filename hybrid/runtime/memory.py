@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.kernels.cpu.storage import packed_size
-from hybrid.modelfile.config import Config
 from hybrid.modelfile.mmproj import VisionWeights
-from hybrid.modelfile.weights import Weights
+from hybrid.models.builder import VERIFY_ROWS
+from hybrid.models.config import Config
+from hybrid.models.registry import manifest
 from hybrid.models.vision import KEPT_BYTES, working_bytes
-from hybrid.runtime.layout import snapshot_layout
+from hybrid.models.weights import Weights
+from hybrid.runtime.layout import Layout, snapshot_layout
 from hybrid.runtime.offload import Placement
 from hybrid.settings import Settings
 
@@ -72,27 +74,32 @@ def uses_mtp(c: Config, settings: Settings) -> bool:
     return c.mtp and settings.draft in ("auto", "mtp") and settings.draft_max != 0
 
 
+def host_layout(c: Config, settings: Settings, placement: Placement | None = None) -> Layout:
+    """Gives what one sequence holds on the host: all of it, or the part of the layers that the GPU lacks."""
+    blocks = slice(placement.cpu_layers if placement and placement.gpu_layers else None)
+    return snapshot_layout(c, settings.backend, settings.kv_type, uses_mtp(c, settings), blocks)
+
+
 def kv_bytes_per_token(c: Config, settings: Settings) -> int:
-    return snapshot_layout(c, settings.backend, settings.kv_type, uses_mtp(c, settings)).kv_bytes
+    return host_layout(c, settings).kv_bytes
 
 
 def buffer_bytes(c: Config) -> int:
     """Estimates the size of one chunk's activations and of the logits."""
-    mixers = c.conv_channels + 2 * c.delta_width + 2 * c.q_width + 2 * c.kv_width
-    return 4 * (CHUNK_ROWS * (6 * c.hidden + mixers + c.ffn + c.top_k * c.expert_ffn) + 32 * c.vocab)
+    return 4 * (CHUNK_ROWS * (manifest(c, c.mtp).row_width + c.top_k * c.expert_ffn) + VERIFY_ROWS * c.vocab)
 
 
 def cache_budget(weights: Weights, settings: Settings) -> int:
     """Returns the prefix cache's budget: `--cache-ram`, or an eighth of the memory that the model leaves.
 
     Ask before the model is loaded, as the plan does. A model that leaves nothing runs from its file's
-    mapping, and still gets room for a few states.
+    mapping, and its budget still holds a few states.
     """
     if settings.cache_ram is not None:
         return settings.cache_ram
-    c, room = weights.config, host.available()
-    left = room - weight_bytes(weights) - state_bytes(c) - buffer_bytes(c) - PROGRAM
-    return min(max(left // 8, min(room // 5, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
+    c, available = weights.config, host.available()
+    left = available - weight_bytes(weights) - state_bytes(c) - buffer_bytes(c) - PROGRAM
+    return min(max(left // 8, min(available // 5, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
 
 
 def can_run(weights: Weights, counted: Callable[[str], bool]) -> bool:
@@ -116,11 +123,9 @@ def plan(
     placement: Placement | None = None,
 ) -> Plan:
     """Sizes the host's part of a session from the header. Nothing is loaded, and nothing refused."""
-    c, room, counted = weights.config, host.available(), placement.on_cpu if placement else everything
-    if placement and placement.gpu_layers:
-        c = replace(c, recurrent=c.recurrent[: placement.cpu_layers], mtp=False)
-    context, per_token = settings.context_length or c.context_length, kv_bytes_per_token(c, settings)
-    state, per_token = settings.parallel * state_bytes(c), settings.parallel * per_token
+    c, available, counted = weights.config, host.available(), placement.on_cpu if placement else everything
+    context, layout = settings.context_length or c.context_length, host_layout(c, settings, placement)
+    state, per_token = settings.parallel * layout.state_bytes, settings.parallel * layout.kv_bytes
     size, cache = weight_bytes(weights, counted), cache_budget(weights, settings)
     buffers = buffer_bytes(c) + PROGRAM
     encoder = 0 if placement and placement.gpu_tower else vision_bytes(vision, settings)
@@ -135,10 +140,10 @@ def plan(
         cache=cache,
         buffers=buffers,
         total=fixed + context * per_token,
-        available=room,
-        fits=fixed + context * per_token <= room,
+        available=available,
+        fits=fixed + context * per_token <= available,
         runs=can_run(weights, counted),
-        tokens_that_fit=max(0, min(context, (room - fixed) // max(per_token, 1))),
+        tokens_that_fit=max(0, min(context, (available - fixed) // max(per_token, 1))),
         vision=encoder,
         sequences=settings.parallel,
     )
@@ -175,7 +180,7 @@ def report(p: Plan) -> str:
 
 def check_fit(weights: Weights, counted: Callable[[str], bool] = everything) -> None:
     """Refuses a model whose `counted` tensors, the host's, cannot run even from the file's mapping."""
-    c, room = weights.config, host.physical()
+    c, available = weights.config, host.physical()
     read, private = weights_per_token(weights, counted), state_bytes(c) + buffer_bytes(c)
     if not can_run(weights, counted):
         raise BackendError(
@@ -185,9 +190,9 @@ def check_fit(weights: Weights, counted: Callable[[str], bool] = everything) -> 
             "quantisation, or free some memory"
         )
     size = weight_bytes(weights, lambda name: counted(name) and name != "token_embd")
-    if size + private > room:
+    if size + private > available:
         log.warning(
             "%s of weights exceed the %s available: expect waits for the disk",
             format_bytes(size),
-            format_bytes(room),
+            format_bytes(available),
         )

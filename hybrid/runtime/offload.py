@@ -15,16 +15,18 @@ from hybrid.errors import BackendError
 from hybrid.kernels.gpu.formats import MAX_ROWS, PAGE, TILE_ROWS, packed_bytes
 from hybrid.kernels.split import VISION
 from hybrid.kernels.tensor import Tensor
-from hybrid.modelfile.config import Config
-from hybrid.modelfile.weights import Weights
+from hybrid.models.builder import VERIFY_ROWS, Manifest
+from hybrid.models.config import Config
 from hybrid.models.draft_vocab import COMMON_END, CORE_LAST, SCRIPT_FIRST
-from hybrid.models.network import VERIFY_ROWS, delta_in_width
+from hybrid.models.weights import Weights
 from hybrid.runtime.layout import snapshot_layout
 from hybrid.settings import Settings
 
 log = logging.getLogger("hybrid.gpu")
 
-CONTEXT_STEP = 32_768  # tokens that the GPU has room for without `--context-length`, and more at each move
+CONTEXT_STEP = (
+    32_768  # tokens of KV cache that the GPU holds without `--context-length`, and more at each move
+)
 DRIVER_BYTES = 384 << 20  # CUDA's own context
 SPARE_BYTES = 384 << 20  # compiled kernels, graphs, the allocator's rounding, and data in transit
 OVERHEAD = DRIVER_BYTES + SPARE_BYTES
@@ -47,7 +49,7 @@ class Placement:
     cpu_experts: int  # the first so many layers' routed experts are on the host
     tied: bool = False  # whether the embedding table is the output head
     gpu_tower: bool = False
-    gpu_context: int = 0  # the tokens whose keys and values the GPU has room for, in each sequence
+    gpu_context: int = 0  # the tokens whose keys and values the GPU can hold, in each sequence
     gpu_bytes: int = 0
 
     @classmethod
@@ -97,39 +99,35 @@ def first_context(c: Config, settings: Settings) -> int:
 
 
 def next_context(c: Config, settings: Settings, tokens: int) -> int:
-    """Picks the room to make for a conversation that has outgrown the last."""
+    """Picks the length to allocate for a conversation that has outgrown the last."""
     stepped = math.ceil(tokens / CONTEXT_STEP) * CONTEXT_STEP
     return max(tokens, min(stepped, settings.context_length or c.context_length))
 
 
 def reserved_positions(context: int) -> int:
-    """Counts the KV slots behind a context. A draft writes past its end."""
+    """Counts the KV positions behind a context. A draft writes past its end."""
     return math.ceil((context + VERIFY_ROWS) / PAGE) * PAGE
 
 
-def place(weights: Weights, settings: Settings, needs: Needs, room: float, strict: bool = True) -> Placement:
-    """Finds the fastest placement that takes at most `room` bytes of the GPU.
+def place(weights: Weights, settings: Settings, needs: Needs, limit: float, strict: bool = True) -> Placement:
+    """Finds the fastest placement that takes at most `limit` bytes of the GPU.
 
     With `strict`, `--gpu-layers` and `--cpu-experts` hold exactly. Without, more may go to the CPU.
     """
-    c = weights.config
-    sizes = {
-        name: gpu_bytes(name, tensor)
-        for name, tensor in weights.tensors.items()
-        if needs.mtp or not name.startswith(f"blk.{c.layers}.")
-    }
+    c, manifest = weights.config, weights.manifest(needs.mtp)
+    sizes = {name: gpu_bytes(weights.tensors[name], name in manifest.constants) for name in manifest.shapes}
     for layers, experts in candidates(c, settings, strict):
         p = Placement(c.layers, layers, experts, "output" not in weights.tensors, gpu_context=needs.context)
         held = sum(size for name, size in sizes.items() if p.on_gpu(name))
-        size = held + other_bytes(weights, settings, needs.mtp, p)
-        if size <= room:
+        size = held + other_bytes(weights, manifest, settings, needs.mtp, p)
+        if size <= limit:
             # A vision encoder is used now and then, so it displaces nothing that every token reads.
             vision = needs.vision_bytes
-            fits = size + vision <= room if vision else not (p.cpu_layers or p.cpu_experts)
+            fits = size + vision <= limit if vision else not (p.cpu_layers or p.cpu_experts)
             return replace(p, gpu_tower=fits, gpu_bytes=size + vision * fits)
     raise BackendError(
         f"{layers} of the model's {c.layers} layers need {format_bytes(size)} ({format_bytes(held)} of "
-        f"weights, and room for {needs.context} tokens), but the GPU has {format_bytes(int(room))} for them"
+        f"weights, and room for {needs.context} tokens), but the GPU has {format_bytes(int(limit))} for them"
     )
 
 
@@ -146,30 +144,29 @@ def candidates(c: Config, settings: Settings, strict: bool) -> Iterator[tuple[in
             yield from ((layers, n) for n in range(first if layers == most else c.layers, c.layers + 1))
 
 
-def gpu_bytes(name: str, tensor: Tensor) -> int:
-    if len(tensor.shape) == 1 or name.endswith("ssm_conv1d"):
+def gpu_bytes(tensor: Tensor, constant: bool) -> int:
+    if constant:
         return 4 * math.prod(tensor.shape)
     size, rows = packed_bytes(tensor), math.prod(tensor.shape[:-1])
     return size + size // rows * (-tensor.shape[-2] % TILE_ROWS)
 
 
-def other_bytes(weights: Weights, settings: Settings, mtp: bool, p: Placement) -> int:
+def other_bytes(weights: Weights, manifest: Manifest, settings: Settings, mtp: bool, p: Placement) -> int:
     """Counts all that the GPU holds but the file's tensors and the vision encoder."""
-    c = replace(weights.config, recurrent=weights.config.recurrent[p.cpu_layers :])
-    layout = snapshot_layout(c, "cuda", settings.kv_type, mtp)
+    c, blocks = weights.config, slice(p.cpu_layers, None)
+    layout = snapshot_layout(c, "cuda", settings.kv_type, mtp, blocks)
     size = settings.parallel * (layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context))
-    size += 4 * VERIFY_ROWS * (c.vocab + sum(c.recurrent) * delta_in_width(c))  # logits, and the replay log
+    size += 4 * VERIFY_ROWS * sum(part.verify_width for part in (manifest.ends, *manifest.blocks[blocks]))
     if mtp:  # the draft head's short vocabulary, with one script besides ASCII
         head = weights.tensors.get("output") or weights.tensors["token_embd"]
         size += (packed_bytes(head) // c.vocab + 4) * min(c.vocab, COMMON_END + CORE_LAST + SCRIPT_FIRST)
-    return size + MAX_ROWS * row_bytes(c) + (c.layers + 1) * SMALL_BYTES + OVERHEAD
+    return size + MAX_ROWS * row_bytes(c, manifest) + (p.gpu_layers + 1) * SMALL_BYTES + OVERHEAD
 
 
-def row_bytes(c: Config) -> int:
+def row_bytes(c: Config, manifest: Manifest) -> int:
     """Counts a step's activations and the kernels' working memory, for one row."""
     attended, routed = c.heads * c.head_size, c.top_k * c.expert_ffn
-    buffers = 6 * c.hidden + delta_in_width(c) + c.delta_width + c.q_width + 2 * c.kv_width + attended + c.ffn
-    inputs = 17 / 16 * (sum({c.hidden, 2 * c.hidden, c.delta_width, attended, c.ffn}) + routed)
+    inputs = 17 / 16 * (sum(manifest.columns) + routed)
     scan = c.conv_channels + 2 * c.delta_width + c.value_heads * (3 * c.key_size + 33)
     experts = routed + c.top_k * c.hidden + 3 * c.experts
-    return math.ceil(4 * (buffers + inputs + scan + experts + 1.5 * attended + c.heads))
+    return math.ceil(4 * (manifest.row_width + inputs + scan + experts + 1.5 * attended + c.heads))

@@ -16,9 +16,10 @@ import numpy as np
 from hybrid.errors import InferenceError
 from hybrid.kernels.ops import Backend, Program, Step, join_steps
 from hybrid.kernels.tensor import Floats
-from hybrid.modelfile.weights import Weights
-from hybrid.models.draft_vocab import WINDOW
-from hybrid.models.network import VERIFY_ROWS, Matrices, Model
+from hybrid.models.builder import VERIFY_ROWS, Loader, Matrices
+from hybrid.models.draft_vocab import WINDOW, DraftVocab, DraftVocabHead
+from hybrid.models.registry import build_model
+from hybrid.models.weights import Weights
 from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
@@ -41,7 +42,7 @@ class Programs:
 
 
 class Runner:
-    """Runs a model's programs on its sequences, which are numbered by place and made at their first use.
+    """Runs a model's programs on its sequences, which are numbered by slot and made at their first use.
 
     Logits are valid until the next call. A failure empties the sequences that the call was changing, and they
     are then fit for use.
@@ -59,7 +60,7 @@ class Runner:
         self.sequences: dict[int, Sequence] = {}
         self.lock = threading.RLock()  # of all the sequences; it keeps other threads off the back end
         self.sequence_at(0)
-        self.model = model = Model(weights, backend, mtp, held)
+        self.model = model = build_model(Loader(self.config, weights.tensors, backend, held or {}), mtp)
         self._verified: dict[int, Ids] = {}  # the chunks of the last pass, if it left the states alone
         self._step: Step | None = None  # that pass
 
@@ -68,9 +69,13 @@ class Runner:
         model.record_forward(programs.extend, update=True)
         model.record_forward(programs.verify, update=False)
         model.record_commit(programs.commit)
-        if model.draft_head:
-            model.draft_head.record_begin(programs.draft_begin, model.buffers)
-            model.draft_head.record_step(programs.draft_step, model.buffers)
+        self._draft_vocab: DraftVocabHead | None = None
+        if draft := model.draft_head:
+            draft.record_begin(programs.draft_begin, model.hidden)
+            draft.record_step(programs.draft_step)
+            vocabulary = DraftVocab(weights.file.metadata.get("tokenizer.ggml.tokens", []), self.config.vocab)
+            head = weights.tensors[draft.own_head or model.head_name]
+            self._draft_vocab = DraftVocabHead(backend, head, vocabulary, draft.hidden)
 
     @property
     def sequence(self) -> Sequence:
@@ -86,12 +91,12 @@ class Runner:
         return self.sequences[slot]
 
     def held(self, slot: int) -> list[int]:
-        """Returns the keys of the rows that a place's state has taken in."""
+        """Returns the keys of the rows that a slot's state has taken in."""
         sequence = self.sequences.get(slot)
         return sequence.tokens if sequence else []
 
     def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
-        """Runs a chunk for each place, all in one pass over the weights."""
+        """Runs a chunk for each slot, all in one pass over the weights."""
         if output == "all" and (rows := sum(map(len, chunks.values()))) > VERIFY_ROWS:
             raise ValueError(f"cannot verify {rows} tokens at once, only {VERIFY_ROWS}")
         self._check(chunks.values())
@@ -107,7 +112,7 @@ class Runner:
                     self.sequences[slot].append(chunk)
             if output == "none":
                 return [np.empty((0, 0), np.float32)] * len(chunks)
-            every_row = output == "all" or (output == "hidden" and model.pools_rows)
+            every_row = output == "all" or (output == "hidden" and self.config.pooling == "mean")
             parts = [span.rows if every_row else range(i, i + 1) for i, span in enumerate(step.spans)]
             buffer = model.hidden if output == "hidden" else model.logits
             values = self.backend.read(buffer[: parts[-1].stop])
@@ -117,7 +122,7 @@ class Runner:
         ]
 
     def keep(self, counts: Mapping[int, int]) -> None:
-        """Advances places' states over so many of their last verified rows. Those rows' logits stay valid."""
+        """Advances slots' states over so many of their last verified rows. Those rows' logits stay valid."""
         verified, step = self._verified, self._step
         for slot, count in counts.items():
             if not 0 < count <= (most := len(verified.get(slot, ()))):
@@ -152,17 +157,17 @@ class Runner:
 
     def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
         """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""
-        block, draft, sequence = self.model.draft_head, [token], self.sequence_at(slot)
-        if block is None:
+        head, draft, sequence = self._draft_vocab, [token], self.sequence_at(slot)
+        if head is None:
             raise ValueError("this runner has no draft head")
         self._check([draft])
         with self._reset_on_failure([slot]):
-            rows = block.head.rows_for([*(key for key in sequence.tokens[-WINDOW:] if key >= 0), token])
+            rows = head.rows_for([*(key for key in sequence.tokens[-WINDOW:] if key >= 0), token])
             self.programs.draft_begin.run(sequence.step(draft))
             for ahead in range(count):
                 step = sequence.step(draft[-1:], ahead)
                 self.programs.draft_step.run(step)
-                draft.append(block.head.pick(rows, step))
+                draft.append(head.pick(rows, step))
         return draft[1:]
 
     def snapshot(self, slot: int = 0) -> Snapshot:
@@ -180,7 +185,7 @@ class Runner:
             sequence.reset()
 
     def free(self, slot: int) -> None:
-        """Lets go of a place's sequence, and so of its memory."""
+        """Drops a slot's sequence, which frees its memory."""
         self._verified, self._step = {}, None
         self.sequences.pop(slot, None)
 

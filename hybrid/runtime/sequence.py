@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid.errors import UsageError
 from hybrid.kernels.ops import Backend, Span, Step, text_positions
-from hybrid.modelfile.config import Config
+from hybrid.models.config import Config
 from hybrid.runtime import kv_ranges
 from hybrid.runtime.layout import snapshot_layout
 from hybrid.runtime.rows import ImageRows
@@ -28,11 +28,13 @@ class Sequence:
             raise UsageError(f"--kv-type q8_0 needs a head size that 32 divides, not {c.head_size}")
         layout, self._backend = snapshot_layout(c, backend.name, kv_type, mtp), backend
         self.memory = backend.memory(layout.states, layout.kv_layers, c.kv_heads, c.head_size, kv_type)
-        self.capacity = 0  # the KV slots that are reserved
+        self.capacity = 0  # the KV positions that are reserved
         self.tokens: list[int] = []  # the keys of the rows that the state has taken in
         self.mrope_offset = 0  # by how much the next rotary position is less than the number of tokens
         self._stale = False  # whether the states hold something from before a reset
-        self._left: list[kv_ranges.Run] = []  # what earlier prompts have left in the slots past the tokens
+        self._left: list[
+            kv_ranges.Run
+        ] = []  # what earlier prompts have left at the positions past the tokens
         self.lock = lock or threading.RLock()
 
     def keys(self) -> Tokens:
@@ -40,11 +42,11 @@ class Sequence:
         return np.array(self.tokens, np.int32)
 
     def runs(self) -> list[kv_ranges.Run]:
-        """Lists what the KV slots hold: this sequence's rows, then those left by earlier prompts."""
+        """Lists what the KV cache holds: this sequence's rows, then those left by earlier prompts."""
         return [kv_ranges.Run(0, self.keys()), *self._left]
 
     def missing(self, keys: Tokens, start: int = 0) -> list[kv_ranges.Range]:
-        """Lists the rows of a prompt, from `start` on, that are not in the KV slots."""
+        """Lists the rows of a prompt, from `start` on, that are not in the KV cache."""
         return kv_ranges.gaps(kv_ranges.holding(self.runs(), keys), start, len(keys))
 
     def step(self, tokens: abc.Sequence[int], ahead: int = 0) -> Step:
@@ -68,12 +70,12 @@ class Sequence:
             self.mrope_offset = len(self.tokens) - 1 - int(tokens.positions[-1, 0])
 
     def read(self, start: int, stop: int) -> Segment:
-        """Copies the keys and values in these slots."""
+        """Copies the keys and values at these positions."""
         with self.lock:
             return Segment(start, stop, tuple(kv.read(start, stop) for kv in self.memory.kvs))
 
     def write(self, keys: Tokens, segment: Segment) -> None:
-        """Puts rows of the prompt `keys` in their slots. Overwriting the sequence's own rows resets it."""
+        """Puts rows of the prompt `keys` in the KV cache. Overwriting the sequence's own rows resets it."""
         with self.lock:
             if segment.start < len(self.tokens):
                 self.reset()
@@ -83,7 +85,7 @@ class Sequence:
             self._left.append(kv_ranges.Run(segment.start, keys[: segment.stop]))
 
     def checkpoint(self) -> Snapshot:
-        """Copies the states alone. The keys and values stay in their slots."""
+        """Copies the states alone. The keys and values stay in the KV cache."""
         with self.lock:
             self._clear()
             return Snapshot(self.keys(), self._backend.read_states(self.memory.states), (), self.mrope_offset)
@@ -118,7 +120,7 @@ class Sequence:
             self.tokens, self.mrope_offset, self._stale = [], 0, True
 
     def _claim(self, start: int, stop: int) -> None:
-        """Reserves slots that are about to be written, and forgets what they held."""
+        """Reserves positions that are about to be written, and forgets what they held."""
         with self.lock:
             for kv in self.memory.kvs:
                 kv.reserve(stop)

@@ -16,7 +16,7 @@ from hybrid.kernels.tensor import Tensor, Type
 from hybrid.measure.perplexity import logprobs
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.strings import Strings
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings

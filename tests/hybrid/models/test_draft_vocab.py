@@ -12,9 +12,9 @@ from bench.models.shape_model import VOCAB
 from hybrid import hub
 from hybrid.kernels.ops import Memory, Span, Step, text_positions
 from hybrid.kernels.tensor import Type
-from hybrid.modelfile.weights import load_weights
 from hybrid.models import draft_vocab
 from hybrid.models.draft_vocab import ASCII, SYMBOLS, WINDOW, DraftVocab, DraftVocabHead, token_scripts
+from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hybrid import hub
-from tests.support.models import all_logprobs, build, log_softmax, open_runner
+from tests.support.models import all_logprobs, log_softmax, open_runner
 
 TOLERANCE = {"numpy": 0.001, "cpu": 0.03}
 ODD = {
@@ -59,9 +59,9 @@ backends = pytest.mark.parametrize("backend", TOLERANCE)
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def case(request, tmp_path_factory):
+def case(request, tiny_model):
     kind, overrides = MODELS[request.param]
-    built = build(tmp_path_factory.mktemp("model"), kind, **overrides)
+    built = tiny_model(kind, **overrides)
     return built.path, built.logprobs(TOKENS)
 
 

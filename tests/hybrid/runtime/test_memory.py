@@ -8,15 +8,15 @@ import pytest
 from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime import memory
 from hybrid.settings import Settings
-from tests.support.models import build, open_runner
+from tests.support.models import open_runner
 
 
 @pytest.fixture(scope="module")
-def moe(tmp_path_factory):
-    return load_weights(build(tmp_path_factory.mktemp("moe"), "moe", tie_word_embeddings=False).path)
+def moe(tiny_model):
+    return load_weights(tiny_model("moe", tie_word_embeddings=False).path)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
@@ -51,7 +51,7 @@ def test_the_plan_counts_a_state_and_a_context_for_each_parallel_request(moe):
 
 def test_a_plan_that_does_not_fit_says_how_much_context_does(moe, monkeypatch):
     room = memory.plan(moe, Settings(context_length=1234, cache_ram=0)).total
-    monkeypatch.setattr(host, "physical", lambda: room)
+    monkeypatch.setattr(host, "available", lambda: room)
     assert "up to about 1234 tokens" in memory.report(memory.plan(moe, Settings(cache_ram=0)))
 
 
@@ -71,7 +71,8 @@ def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch, capl
     monkeypatch.setattr(host, "physical", lambda: need)
     memory.check_fit(moe)
     assert "waits for the disk" in caplog.text
-    monkeypatch.setattr(host, "physical", lambda: need // 2)
+    for measure in ("physical", "available"):
+        monkeypatch.setattr(host, measure, lambda: need // 2)
     with pytest.raises(
         BackendError, match=f"needs {format_bytes(need)} .* {format_bytes(need // 2)} is available"
     ):

@@ -5,7 +5,7 @@ import pytest
 
 from hybrid import hub
 from hybrid.errors import InferenceError
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings

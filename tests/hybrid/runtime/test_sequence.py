@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hybrid.kernels.ops import EMBEDDED, Span, Step
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.runtime.sequence import Sequence

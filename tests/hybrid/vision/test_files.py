@@ -18,7 +18,7 @@ from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.mmproj import read_mmproj
 from hybrid.models.vision import VisionModel
 from hybrid.settings import Settings
-from tests.hybrid.test_hub import mock as mock
+from tests.support.mock_hub import mock_hub as mock_hub
 from tests.support.models import open_runner, rewrite, tensor
 from tests.support.vision import finish, noise
 
@@ -147,29 +147,29 @@ def test_a_safetensors_model_converted_for_text_gets_its_encoder_later(seeing):
 
 
 @pytest.fixture
-def repository(mock, seeing, mmproj):
+def repository(mock_hub, seeing, mmproj):
     files = dict.fromkeys(["m-Q4_K_M.gguf", "Q8_0/m-Q8_0.gguf"], seeing.path.read_bytes())
-    mock.repos["org/m"] = files | {"mmproj-F32.gguf": b"unwanted", "mmproj-F16.gguf": mmproj.read_bytes()}
+    mock_hub.repos["org/m"] = files | {"mmproj-F32.gguf": b"unwanted", "mmproj-F16.gguf": mmproj.read_bytes()}
     return store.own_folder("org/m")
 
 
-def test_a_repository_brings_its_encoder_which_goes_with_its_last_model(repository, mock):
+def test_a_repository_brings_its_encoder_which_goes_with_its_last_model(repository, mock_hub):
     assert found_for("org/m:Q8_0") == found_for("org/m:Q4_K_M") == "mmproj-F16.gguf"
-    assert [name for name, _ in mock.transfers()] == ["m-Q8_0.gguf", "mmproj-F16.gguf", "m-Q4_K_M.gguf"]
-    size = sum(len(mock.repos["org/m"][name]) for name in ("m-Q4_K_M.gguf", "mmproj-F16.gguf"))
+    assert [name for name, _ in mock_hub.transfers()] == ["m-Q8_0.gguf", "mmproj-F16.gguf", "m-Q4_K_M.gguf"]
+    size = sum(len(mock_hub.repos["org/m"][name]) for name in ("m-Q4_K_M.gguf", "mmproj-F16.gguf"))
     assert [(model.size, model.vision) for model in hub.local_models()[1:]] == [(size, True)] * 2
     hub.remove("org/m:Q8_0")
     assert hub.remove("org/m:Q4_K_M") == size and not list(repository.rglob("*.gguf"))
 
 
-def test_a_model_pulled_without_its_encoder_needs_no_network_until_pulled_again(repository, mock):
+def test_a_model_pulled_without_its_encoder_needs_no_network_until_pulled_again(repository, mock_hub):
     path = hub.pull("org/m:Q4_K_M", images=False)
-    mock.requests.clear()
+    mock_hub.requests.clear()
     assert found_for("org/m:Q4_K_M") is None and hub.pull("org/m:Q4_K_M", offline=True) == path
-    assert not mock.requests and "hybrid pull" in hub.why_no_vision(read_gguf(path), Settings())
-    mock.refusal = 403
+    assert not mock_hub.requests and "hybrid pull" in hub.why_no_vision(read_gguf(path), Settings())
+    mock_hub.refusal = 403
     assert hub.pull("org/m:Q4_K_M") == path
-    mock.refusal = None
+    mock_hub.refusal = None
     hub.pull("org/m:Q4_K_M")
     assert found_for("org/m:Q4_K_M", offline=True) == "mmproj-F16.gguf"
 

@@ -1,7 +1,7 @@
 import json
 
-from hybrid.modelfile.describe import describe, report
 from hybrid.modelfile.header import read_gguf
+from hybrid.models.describe import describe, report
 from tests.support.models import build, rewrite
 
 

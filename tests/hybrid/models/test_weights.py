@@ -15,25 +15,25 @@ from hybrid.convert import convert
 from hybrid.convert import tensors as converter
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.modelfile import describe
 from hybrid.modelfile.header import read_gguf
-from hybrid.modelfile.weights import load_weights, read_weights
+from hybrid.models import describe
+from hybrid.models.weights import load_weights, read_weights
 from hybrid.runtime import memory
 from hybrid.settings import Settings
-from tests.support.models import all_logprobs, build, rewrite, tensor
+from tests.support.models import all_logprobs, rewrite, tensor
 
 TOKENS = range(40, 52)
 ONES = tensor(np.ones(64))
 
 
 @pytest.fixture(scope="module")
-def dense(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("dense"), mtp=True)
+def dense(mtp_model):
+    return mtp_model
 
 
 @pytest.fixture(scope="module")
-def next_(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("next"), "next")
+def next_(tiny_model):
+    return tiny_model("next")
 
 
 def changed(built, metadata=(), tensors=()):

@@ -1,0 +1,35 @@
+"""Takes the tensors that a model needs out of those in its file, and checks each one's type and shape."""
+
+from dataclasses import replace
+
+from hybrid.errors import ModelError
+from hybrid.kernels.tensor import Tensor
+from hybrid.kernels.weight_types import NOT_WEIGHTS
+
+Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
+
+
+class MissingTensorError(ModelError):
+    pass
+
+
+def file_name(name: str) -> str:
+    return name if name.endswith(("ssm_a", ".bias", ".weight.1")) else f"{name}.weight"
+
+
+def take(found: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
+    if name not in found:
+        raise MissingTensorError(f"the tensor {file_name(name)} is missing")
+    tensor = found.pop(name)
+    if tensor.type in NOT_WEIGHTS:
+        raise ModelError(
+            f"the tensor {tensor.name} has the weight type {tensor.type.name}, which is not implemented"
+        )
+    # Writers add and drop dimensions of 1.
+    if tensor.shape[-1] != shape[-1] or [n for n in tensor.shape if n > 1] != [n for n in shape if n > 1]:
+        raise ModelError(
+            f"the tensor {tensor.name} has the shape {list(tensor.shape)}, "
+            f"but the metadata implies {list(shape)}"
+        )
+    return replace(tensor, data=tensor.data.reshape(*shape[:-1], -1))

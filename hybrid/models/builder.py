@@ -1,0 +1,179 @@
+"""Gives a layer its tensors, state, KV cache and buffers.
+
+A layer's constructor asks a builder for each of them, and that is their only declaration. A plain `Builder`
+loads nothing, and lists the requests in a `Manifest`. The file's checks, the snapshot layout, the memory plan
+and the placement on a GPU are all read from that. A `Loader` also puts each thing on a back end.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from hybrid.kernels.ops import Backend, Buffer, Matrix, Norm, Program, Shape
+from hybrid.kernels.split import holder
+from hybrid.kernels.tensor import Floats, Tensor
+from hybrid.modelfile.tensors import Shapes
+from hybrid.models.config import Config
+from hybrid.settings import MAX_DRAFT
+
+VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
+
+Matrices = dict[tuple[str, ...], Matrix]  # by the names of their tensors
+B = TypeVar("B", bound="Builder")
+
+
+@dataclass
+class Part:
+    """What one block has declared, or the layers outside the blocks."""
+
+    prefix: str  # of its tensors' names
+    tensors: Shapes = field(default_factory=dict)
+    states: list[Shape] = field(default_factory=list)
+    kvs: list[Shape] = field(default_factory=list)  # one position of each KV cache
+    verify_width: int = 0  # of its buffers of VERIFY_ROWS rows, together
+
+
+@dataclass
+class Manifest:
+    ends: Part = field(default_factory=lambda: Part(""))  # the embedding table and the output head
+    blocks: list[Part] = field(default_factory=list)  # a draft head is the last
+    constants: set[str] = field(default_factory=set)  # the tensors that are loaded as float32
+    columns: set[int] = field(default_factory=set)  # the widths of the matrices' inputs
+    buffers: dict[tuple[str, int], Buffer] = field(default_factory=dict)  # by name and width
+
+    @property
+    def shapes(self) -> Shapes:
+        """The shape of every tensor, by its whole name."""
+        return {
+            p.prefix + name: shape for p in (self.ends, *self.blocks) for name, shape in p.tensors.items()
+        }
+
+    @property
+    def row_width(self) -> int:
+        """The floats that the buffers hold for each row of a step."""
+        return sum(width for _, width in self.buffers)
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+
+    def record(self, p: Program, out: Buffer, x: Buffer, norm: Norm | None = None, add: bool = False) -> None:
+        """out = matrix · norm(x), or with `add`, out += that"""
+        p.matmul(out, x, self.matrix, norm, add)
+
+
+class Builder:
+    """Lists what a model asks for. It hands out None in place of each matrix, constant and buffer."""
+
+    def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
+        self.config, self.tensors, self.manifest = config, tensors, Manifest()
+        self.part, self.matrices = self.manifest.ends, Matrices()
+
+    def next_block(self: B) -> B:
+        """Returns the builder for the next block, whose tensors' names start with `blk.N.`."""
+        block = copy.copy(self)
+        block.part = Part(f"blk.{len(self.manifest.blocks)}.")
+        self.manifest.blocks.append(block.part)
+        return block
+
+    def has(self, name: str) -> bool:
+        """Tells whether the file has an optional tensor."""
+        return self.part.prefix + name in self.tensors
+
+    def declare(self, name: str, *shape: int) -> str:
+        """Requires a tensor of the file, and returns its whole name."""
+        self.part.tensors[name] = shape
+        return self.part.prefix + name
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        self.manifest.columns.add(shape[-1])
+        return self._matrix(self.declare(name, *shape))
+
+    def linear(self, columns: int, rows: Mapping[str, int]) -> Linear:
+        """Makes one projection of tensors that read the same input. `rows` has each one's outputs."""
+        self.manifest.columns.add(columns)
+        return Linear(self._matrix(*(self.declare(name, count, columns) for name, count in rows.items())))
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        """Makes a matrix that only `embed` reads."""
+        return self._table(self.declare(name, *shape))
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        """Reads a small tensor on the host."""
+        self.manifest.constants.add(whole := self.declare(name, *shape))
+        return self._floats(whole, shape)
+
+    def vector(self, name: str, size: int) -> Buffer:
+        return self.constant(self.floats(name, size))
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self.vector(name, size), self.config.eps)
+
+    def state(self, *shape: int) -> int:
+        """Adds a float32 state to each sequence, and returns its index in `Memory.states`."""
+        self.part.states.append(shape)
+        return sum(len(block.states) for block in self.manifest.blocks) - 1
+
+    def kv(self, *shape: int) -> int:
+        """Adds a KV cache, with this shape at each position, and returns its index in `Memory.kvs`."""
+        self.part.kvs.append(shape)
+        return sum(len(block.kvs) for block in self.manifest.blocks) - 1
+
+    def buffer(self, name: str, width: int) -> Buffer:
+        """Returns activations for the rows of a step. Layers that ask by the same name share them."""
+        if (name, width) not in self.manifest.buffers:
+            self.manifest.buffers[name, width] = self._buffer(width, short=False)
+        return self.manifest.buffers[name, width]
+
+    def verify_buffer(self, width: int) -> Buffer:
+        """Returns VERIFY_ROWS rows that are the layer's own, such as the inputs that a commit replays."""
+        self.part.verify_width += width
+        return self._buffer(width, short=True)
+
+    def constant(self, values: Floats) -> Buffer:
+        return None
+
+    def _matrix(self, *names: str) -> Matrix:
+        return None
+
+    def _table(self, name: str) -> Matrix:
+        return None
+
+    def _floats(self, name: str, shape: Shape) -> Floats:
+        return np.broadcast_to(np.float32(1), shape)
+
+    def _buffer(self, width: int, short: bool) -> Buffer:
+        return None
+
+
+class Loader(Builder):
+    """Puts each thing on a back end, or on the side of a split one that is to hold it."""
+
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Tensor], backend: Backend, held: Matrices
+    ) -> None:
+        """`held` are matrices of an earlier model, which this back end can use as they are."""
+        super().__init__(config, tensors)
+        self.backend, self.matrices = backend, dict(held)
+
+    def constant(self, values: Floats) -> Buffer:
+        return holder(self.backend, self.part.prefix).constant(values)
+
+    def _matrix(self, *names: str) -> Matrix:
+        if names not in self.matrices:
+            self.matrices[names] = holder(self.backend, names[0]).matrix(*(self.tensors[n] for n in names))
+        return self.matrices[names]
+
+    def _table(self, name: str) -> Matrix:
+        """A table that is the output head too is loaded only once."""
+        return self.matrices[name,] if (name,) in self.matrices else self.backend.table(self.tensors[name])
+
+    def _floats(self, name: str, shape: Shape) -> Floats:
+        return self.tensors[name].floats()
+
+    def _buffer(self, width: int, short: bool) -> Buffer:
+        return self.backend.buffer(VERIFY_ROWS if short else max(self.backend.max_rows, VERIFY_ROWS), width)
