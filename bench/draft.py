@@ -9,7 +9,6 @@ python -m bench.draft simulate MODEL     a simulation of an MTP head that is rig
 """
 
 import argparse
-import random
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from bench.interleave import race
 from hybrid import hub
 from hybrid.convert import convert
 from hybrid.measure.speed import timed
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.reply import fold
 from hybrid.request import Request
 from hybrid.runtime.fallback import FallbackRunner
@@ -117,37 +116,6 @@ def overhead(args: argparse.Namespace) -> None:
     compare(args.model, args, ask)
 
 
-def simulate(args: argparse.Namespace) -> None:
-    """Replays a known reply, since a head with random weights guesses nothing.
-
-    The head, the pacing and the decode loop all run as usual. Each of the head's guesses is then replaced:
-    by the reply's token with the chance `--acceptance`, and otherwise by a wrong one.
-    """
-    prompt, coin = [100 + at % 100 for at in range(args.prompt_tokens)], random.Random(0)
-
-    def ask(session: hybrid.Session, turn: int) -> Events:
-        options = {"temperature": 1, "top_k": 20, "seed": 0, "ignore_eos": True}
-        return session.generate(prompt, max_tokens=args.tokens, stream=True, **options)
-
-    def prepare(off: hybrid.Session, on: hybrid.Session) -> None:
-        known, runner = [*prompt, *fold(ask(off, 0)).token_ids], on._engine.runner
-        propose = runner.propose
-
-        def replay(token: int, count: int, place: int) -> list[int]:
-            propose(token, count, place)
-            at = len(runner.tokens) + 1
-            if known[at - 1] != token:
-                raise SystemExit("the reply is no longer the known one; this needs bit-identical steps")
-            rights = known[at : at + count]
-            return [right if coin.random() < args.acceptance else int(right == 0) for right in rights]
-
-        runner.propose = replay
-        print(f"A simulation: each drafted token is right with a chance of {args.acceptance:.0%}.")
-
-    args.draft = "mtp"
-    compare(args.model, args, ask, prepare)
-
-
 def verify(args: argparse.Namespace) -> None:
     weights = load_weights(hub.resolve(args.model, False))
     with closing(FallbackRunner(weights, Settings(backend=args.backend, threads=args.threads))) as runner:
@@ -157,7 +125,7 @@ def verify(args: argparse.Namespace) -> None:
             steps, ratios, tokens = [], [], list(range(rows))
             for _ in range(3 * args.rounds):
                 steps.append(timed(runner.extend, [1]))
-                both = timed(runner.verify, tokens) + timed(runner.commit, rows)
+                both = timed(runner.verify, tokens) + timed(runner.keep, {0: rows})
                 ratios.append(both / steps[-1])
             print(
                 f"verifying and committing {rows:2} tokens: {statistics.median(ratios):.2f} single steps "
@@ -166,7 +134,7 @@ def verify(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tasks = {"copy": copy, "overhead": overhead, "verify": verify, "simulate": simulate}
+    tasks = {"copy": copy, "overhead": overhead, "verify": verify}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("model", nargs="?", help=f"for copy, by default {TRAINED}")
@@ -178,14 +146,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=256, help="the longest reply")
-    parser.add_argument("--acceptance", type=float, default=0.7, help="for simulate")
-    parser.add_argument("--prompt-tokens", type=int, default=64, help="for simulate")
     parser.add_argument("--show", action="store_true", help="print the last reply")
     args = parser.parse_args()
     if args.model is None and args.task != "copy":
         parser.error(f"{args.task} needs a model")
-    if args.task == "simulate" and (args.draft not in ("auto", "mtp") or not 0 <= args.acceptance <= 1):
-        parser.error("simulate drafts with mtp, and takes an --acceptance from 0 to 1")
     tasks[args.task](args)
 
 

@@ -33,7 +33,7 @@ from bench.models import shape_model
 from bench.peers import Peer, Server, parse_peer
 from hybrid.host import default_threads
 from hybrid.measure.speed import limits, token_cost
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.settings import Settings
 
 CASES = (

@@ -1,37 +1,44 @@
-"""Keeps a model loaded. Requests are prepared without the mutex, and served in order with it."""
+"""A resident session: one model, with its recurrent state and KV cache behind one mutex.
 
-import atexit
+    any thread      `prepare` renders and tokenises, and refuses an over-length request before it is queued
+                    `submit` queues it, and the caller reads its events
+    engine thread   takes the mutex for each step of the requests that run (see `engine/loop.py`)
+
+`context_length`, `on_gpu` and the other attributes are read without the mutex, so they never wait.
+"""
+
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from hybrid import host, hub
-from hybrid.engine.engine import Engine
+from hybrid.engine.handle import Handle
+from hybrid.engine.loop import THREAD_NAME, Engine
+from hybrid.engine.scheduler import Scheduler
 from hybrid.errors import RequestError, UsageError, memory_errors
 from hybrid.events import Embedded
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.header import read_model
 from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.watch import WatchedFile
-from hybrid.modelfile.weights import Weights
+from hybrid.models.weights import Weights
 from hybrid.reply import Reply, fold
 from hybrid.request import Json, Request, Sampling
 from hybrid.runtime.offload import Placement
 from hybrid.settings import DRAFT_MODES, Settings
-from hybrid.stream import Events, Stream
+from hybrid.stream import Stream
 from hybrid.text.embedding import EmbeddingRequest, unit_vector
 from hybrid.text.frontend import FrontEnd, Prepared
-from hybrid.text.messages import with_images
 from hybrid.text.preset import Preset
-from hybrid.text.prompt import PromptBuilder
+from hybrid.text.prompt import PromptBuilder, with_images
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.validate import check_settings
 
@@ -40,38 +47,35 @@ from hybrid.validate import check_settings
 class RuntimeInfo:
     """Where a model runs, and what drafts for it."""
 
-    backend: str
-    backend_detail: str
-    on_gpu: bool
     placement: dict[str, Any]
-    fallback_reason: str | None
-    fallbacks: int
-    drafting: dict[str, Any]
+    backend: str = "none"
+    backend_detail: str = "not loaded"
+    on_gpu: bool = False
+    fallback_reason: str | None = None
+    fallbacks: int = 0
+    drafting: dict[str, Any] = field(default_factory=dict)
 
-
-def whereabouts(engine: Engine) -> RuntimeInfo:
-    runner, backend = engine.runner, engine.runner.backend
-    where = (backend.name, backend.detail, backend.on_gpu, runner.placement.facts())
-    return RuntimeInfo(*where, runner.fallback_reason, runner.fallbacks, engine.drafting.describe())
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """What a session lets go of when it closes: the memory, and the files' descriptors."""
-
-    weights: Weights
-    engine: Engine
-    files: list[WatchedFile]
-    vision: VisionWeights | None
+    @classmethod
+    def of(cls, scheduler: Scheduler) -> Self:
+        runner, backend = scheduler.runner, scheduler.runner.backend
+        where = (runner.placement.facts(), backend.name, backend.detail, backend.on_gpu)
+        return cls(*where, runner.fallback_reason, runner.fallbacks, scheduler.drafting.describe())
 
 
 @dataclass(frozen=True)
-class Unloaded:
-    """A model of which only the header has been read. It prepares requests, and runs none."""
+class ModelFiles:
+    """A model's mapped files, which a session lets go of when it closes."""
 
     weights: Weights
-    files: list[WatchedFile]
     vision: VisionWeights | None
+    watched: dict[Path, WatchedFile] = field(default_factory=dict)
+
+    def watch(self, paths: Sequence[Path]) -> None:
+        self.watched.update({path: WatchedFile(path) for path in paths if path not in self.watched})
+
+    def check(self) -> None:
+        for file in list(self.watched.values()):
+            file.check()
 
 
 def name_of(model: str) -> str:
@@ -79,9 +83,9 @@ def name_of(model: str) -> str:
 
 
 class Session:
-    """A loaded model that answers requests. Safe to share between threads.
+    """A model that answers requests. Safe to share between threads.
 
-    Only `events`, `generate`, `chat`, `embed` and `close` wait for a request that is running.
+    It can prepare requests from the file's header alone, and run them between `load` and `unload`.
     """
 
     def __init__(
@@ -96,43 +100,14 @@ class Session:
         self.name, self.config, self.settings = name, weights.config, settings
         self.context_length = settings.context_length or self.config.context_length
         self.preset = Preset()
-        self._reloading, self._forking_busy = threading.Lock(), False
-        self._state: Loaded | Unloaded | RuntimeInfo  # once closed, only where it last ran
-        paths = dict.fromkeys([*weights.file.paths, *(vision.file.paths if vision else ())])
-        self._state, self._own_files = Unloaded(weights, [*map(WatchedFile, paths)], vision), len(paths)
+        self.mutex = threading.Lock()  # guards the recurrent state and the KV cache
+        self._engine: Engine | None = None
+        self._files: ModelFiles | None = ModelFiles(weights, vision)
+        self._files.watch([*weights.file.paths, *(vision.file.paths if vision else ())])
+        self._unloaded = RuntimeInfo(Placement.on_host(self.config).facts())
+        self._reloading, self._reusable = threading.Lock(), False  # for a forked child
         if load:
             self.load()
-
-    def load(self) -> None:
-        """Loads the weights, if only the header has been read."""
-        if isinstance(state := self._open, Loaded):
-            return
-        weights, files, settings = state.weights, list(state.files), self.settings
-        with memory_errors(), ExitStack() as on_failure:
-            engine = Engine(weights, settings, state.vision)
-            on_failure.callback(engine.abandon)
-            front_end = self.front_end  # built while the weights are repacked
-            if settings.draft not in DRAFT_MODES:
-                files += map(WatchedFile, read_model(hub.resolve(settings.draft, offline=True)).paths)
-            engine.finish_loading(front_end, partial(check_files, files))
-            on_failure.pop_all()
-        self._adopt(Loaded(weights, engine, files, state.vision))
-
-    def unload(self) -> None:
-        """Does as `close`, but keeps the header: requests can still be prepared, and `load` undoes it."""
-        if isinstance(state := self._open, Loaded):
-            self._state = Unloaded(state.weights, state.files[: self._own_files], state.vision)
-            self._close(state)
-
-    def _adopt(self, loaded: Loaded) -> None:
-        """Takes an engine that has loaded, and arranges for it to be closed."""
-        self._state = loaded
-        atexit.register(loaded.engine.close)
-        # The garbage collector may run on a thread that `close` waits for, so a new thread closes.
-        closer = threading.Thread(target=loaded.engine.close, daemon=False)
-        self._dropped = weakref.finalize(self, closer.start)
-        self._dropped.atexit = False
-        sessions.add(self)
 
     @classmethod
     def open(cls, model: str, settings: Settings, load: bool = True) -> Self:
@@ -142,10 +117,59 @@ class Session:
             weights, vision = hub.load(model, settings)
             return cls(name_of(model), weights, settings, load=load, vision=vision)
 
+    def load(self) -> None:
+        """Loads the weights and starts the engine thread, unless that has been done."""
+        if not self._engine:
+            self._start(self._load_scheduler())
+
+    def unload(self) -> None:
+        """Stops any request, saves the cache and frees the model's memory. `load` undoes it."""
+        engine, self._engine = self._engine, None
+        if engine and not engine.orphaned:
+            self._on_drop.detach()
+            engine.close()
+
+    def close(self) -> None:
+        """Unloads the model for good, and closes its files. Also done at exit, or once unreferenced."""
+        self._unloaded, self._files = self.info, None
+        self.unload()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def prepare(self, request: Request) -> Prepared:
+        """Checks, renders and tokenises a request, without the mutex. Raises RequestError."""
+        with memory_errors():
+            return self.front_end.prepare(self.preset.fill(request))
+
+    def submit(self, handle: Handle) -> None:
+        """Queues a request's prompts for the engine thread, which puts their events in the handle."""
+        self.check_files()
+        with self._reloading:
+            if self._engine and self._engine.orphaned:
+                self._start(self._engine.scheduler if self._reusable else self._load_scheduler())
+            if not (engine := self._engine):
+                raise UsageError("the model is not loaded")
+        engine.submit(handle)
+
+    def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Stream:
+        """Streams a request's events, as fast as they are read.
+
+        Once `cancel` is set, the stream ends within one step, with a `Finished("cancelled")`.
+        """
+        return Stream(Handle([prepared], cancel, streamed=True, paced=True), self.submit)
+
+    def run(self, prompts: Sequence[Prepared], cancel: threading.Event | None = None) -> Stream:
+        """Runs requests to their end, and then gives their events, one request after another."""
+        return Stream(Handle(prompts, cancel), self.submit)
+
     @cached_property
     def front_end(self) -> FrontEnd:
         file, settings = self.weights.file, self.settings
-        return FrontEnd(file, settings, None if self._open.vision else hub.why_no_vision(file, settings))
+        return FrontEnd(file, settings, None if self.vision else hub.why_no_vision(file, settings))
 
     @property
     def has_front_end(self) -> bool:
@@ -160,72 +184,51 @@ class Session:
         return self.front_end.prompt_builder
 
     @property
-    def _open(self) -> Loaded | Unloaded:
-        if isinstance(state := self._state, RuntimeInfo):
-            raise UsageError("the session is closed")
-        return state
-
-    @property
-    def _loaded(self) -> Loaded:
-        if isinstance(state := self._open, Unloaded):
-            raise UsageError("the model is not loaded")
-        return state
-
-    @property
-    def _engine(self) -> Engine:
-        return self._loaded.engine
-
-    @property
-    def _whereabouts(self) -> RuntimeInfo:
-        if isinstance(state := self._state, Loaded):
-            return whereabouts(state.engine)
-        if isinstance(state, Unloaded):
-            return RuntimeInfo(
-                "none", "not loaded", False, Placement.on_host(self.config).facts(), None, 0, {}
-            )
-        return state
-
-    @property
     def weights(self) -> Weights:
-        return self._open.weights
+        return self._open_files().weights
 
     @property
     def vision(self) -> VisionWeights | None:
-        return self._open.vision
+        return self._open_files().vision
+
+    @property
+    def info(self) -> RuntimeInfo:
+        """Where the model runs now, or once the session is closed, where it last ran."""
+        return RuntimeInfo.of(engine.scheduler) if (engine := self._engine) else self._unloaded
 
     @property
     def backend(self) -> str:
-        return self._whereabouts.backend
+        return self.info.backend
 
     @property
     def backend_detail(self) -> str:
-        return self._whereabouts.backend_detail
+        return self.info.backend_detail
 
     @property
     def on_gpu(self) -> bool:
-        return self._whereabouts.on_gpu
+        return self.info.on_gpu
 
     @property
     def placement(self) -> dict[str, Any]:
         """Which of the model's parts are on the GPU now."""
-        return self._whereabouts.placement
+        return self.info.placement
 
     @property
     def fallback_reason(self) -> str | None:
-        return self._whereabouts.fallback_reason
+        return self.info.fallback_reason
 
     @property
     def fallbacks(self) -> int:
-        return self._whereabouts.fallbacks
+        return self.info.fallbacks
 
     @property
     def drafting(self) -> dict[str, Any]:
-        return self._whereabouts.drafting
+        return self.info.drafting
 
     @property
     def busy(self) -> bool:
         """Whether a request holds the session. Prefilling the next turn while idle does not count."""
-        return isinstance(state := self._state, Loaded) and state.engine.mutex.held
+        return (engine := self._engine) is not None and engine.busy
 
     @property
     def defaults(self) -> Sampling:
@@ -234,20 +237,7 @@ class Session:
 
     def check_files(self) -> None:
         """Raises ModelChangedError if a file of the model or its draft model was written to in place."""
-        check_files(self._open.files)
-
-    def prepare(self, request: Request) -> Prepared:
-        """Checks, renders and tokenises a request, without waiting for the mutex. Raises RequestError."""
-        with memory_errors():
-            return self.preset.apply(request, self.front_end.prepare)
-
-    def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Events:
-        """Yields a request's events, holding a place from the first until the stream ends or is closed.
-
-        Once `cancel` is set, the stream ends within one step, with a `Finished("cancelled")`.
-        """
-        with memory_errors():
-            yield from self._own_engine().serve(prepared, cancel or threading.Event())
+        self._open_files().check()
 
     @overload
     def generate(
@@ -277,7 +267,7 @@ class Session:
             messages = [{"role": "user", "content": messages}]
         if (images := options.pop("images", None)) is not None:
             messages = with_images(messages, images)
-        # Copied, since the caller goes on to change the list while the history is being read ahead.
+        # Copied, since the caller goes on to change the list during the idle prefill.
         return self._ask(
             stream, messages=list(messages) if isinstance(messages, list) else messages, **options
         )
@@ -286,15 +276,8 @@ class Session:
         """Returns an embedding model's vectors, each of length 1: [size] for a text, or [texts, size]."""
         if not isinstance(texts, list | tuple):
             return np.asarray(self.embed([texts], dimensions=dimensions)[0])  # type: ignore[list-item]
-        self.check_files()
-        inputs = [self.prepare(EmbeddingRequest(text, dimensions=dimensions)) for text in texts]
-
-        def vector(prepared: Prepared) -> Floats:
-            (embedded,) = (event for event in self.events(prepared) if isinstance(event, Embedded))
-            return unit_vector(embedded, dimensions)
-
-        with ThreadPoolExecutor(self.settings.parallel) as pool:
-            vectors = list((pool.map if self.settings.parallel > 1 else map)(vector, inputs))
+        events = self.run([self.prepare(EmbeddingRequest(text, dimensions=dimensions)) for text in texts])
+        vectors = [unit_vector(event, dimensions) for event in events if isinstance(event, Embedded)]
         return np.array(vectors, np.float32).reshape(len(texts), dimensions or self.config.hidden)
 
     def _ask(self, stream: bool, cancel: threading.Event | None = None, **options: Any) -> Reply | Stream:
@@ -311,67 +294,49 @@ class Session:
         if cancel is not None and not hasattr(cancel, "is_set"):
             raise RequestError(f"cancel is {cancel!a:.40}; it must be a threading.Event", "cancel")
         self.check_files()
-        start = partial(self.events, self.prepare(Request(**options, sampling=Sampling(**sampling))))
-        with memory_errors():
-            return Stream(start, cancel) if stream else fold(start(cancel))
+        prepared = self.prepare(Request(**options, sampling=Sampling(**sampling)))
+        return self.events(prepared, cancel) if stream else fold(self.run([prepared], cancel))
 
-    def close(self) -> None:
-        """Stops any request, saves the cache and frees the model. Also done at exit, or once unreferenced."""
-        last = self._whereabouts
-        if isinstance(state := self._state, Loaded):
-            self._close(state)
-        self._state = last
+    def _open_files(self) -> ModelFiles:
+        if not (files := self._files):
+            raise UsageError("the session is closed")
+        return files
 
-    def _close(self, loaded: Loaded) -> None:
-        self._dropped.detach()
-        with memory_errors():
-            if not loaded.engine.mutex.disowned:
-                loaded.engine.close()
+    def _load_scheduler(self) -> Scheduler:
+        files, settings = self._open_files(), self.settings
+        with memory_errors(), ExitStack() as on_failure:
+            scheduler = Scheduler(files.weights, files.vision, settings, files.check, lambda: self.front_end)
+            on_failure.callback(scheduler.close)
+            if settings.draft not in DRAFT_MODES:
+                files.watch(read_model(hub.resolve(settings.draft, offline=True)).paths)
+            on_failure.pop_all()
+        return scheduler
 
-    def __enter__(self) -> Self:
-        return self
+    def _start(self, scheduler: Scheduler) -> None:
+        self._engine = Engine(scheduler, self.front_end, self.mutex)
+        self._on_drop = weakref.finalize(self, self._engine.stop)
+        loaded_sessions.add(self)
 
-    def __exit__(self, *failure: object) -> None:
-        self.close()
+    def _before_fork(self) -> None:
+        """Notes whether a thread of ours besides the engine's, such as the cache's, may be holding a lock."""
+        names = {thread.name for thread in threading.enumerate()} - {THREAD_NAME}
+        self._reusable = not any(name.startswith("hybrid-") for name in names) and not self.on_gpu
 
-    def _note_fork(self) -> None:
-        """Notes, just before a fork, whether a background thread of ours may be changing the engine."""
-        self._forking_busy = any(thread.name.startswith("hybrid-") for thread in threading.enumerate())
-
-    def _inherit(self) -> None:
-        """Gives the engine up in a forked child, if it was in use: its locks would never be released."""
-        self._reloading = threading.Lock()
-        if isinstance(self._state, Loaded) and (
-            self._forking_busy or self._engine.mutex.in_use or self.on_gpu
-        ):
-            self._engine.mutex.disown()
-            self._dropped.detach()
-            atexit.unregister(self._engine.close)
-
-    def _own_engine(self) -> Engine:
-        """Returns the engine, first loading a new one if the last was given up at a fork."""
-        with self._reloading, ExitStack() as on_failure:
-            if (loaded := self._loaded).engine.mutex.disowned:
-                self.check_files()
-                engine = Engine(loaded.weights, self.settings, loaded.vision)
-                on_failure.callback(engine.abandon)
-                engine.finish_loading(self.front_end, partial(check_files, loaded.files))
-                on_failure.pop_all()
-                self._adopt(Loaded(loaded.weights, engine, loaded.files, loaded.vision))
-            return self._engine
-
-
-def check_files(files: Sequence[WatchedFile]) -> None:
-    for file in files:
-        file.check()
+    def _after_fork(self) -> None:
+        """Has a child start its own engine at its first request, and load anew if the model was in use."""
+        self.mutex, self._reloading = threading.Lock(), threading.Lock()
+        if self._engine:
+            self._reusable &= self._engine.orphan()
+            self._on_drop.detach()
 
 
 def tell_sessions(method: Callable[[Session], None]) -> None:
-    for session in list(sessions):
+    for session in list(loaded_sessions):
         method(session)
 
 
-sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+loaded_sessions = weakref.WeakSet[Session]()
 host.at_fork(
-    before=partial(tell_sessions, Session._note_fork), after_in_child=partial(tell_sessions, Session._inherit)
+    before=partial(tell_sessions, Session._before_fork),
+    after_in_child=partial(tell_sessions, Session._after_fork),
 )

@@ -1,37 +1,30 @@
 """Gives a request's events to `for` and to `async for`."""
 
-import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
+from hybrid.engine.handle import Handle
 from hybrid.events import Event
-
-Events = Generator[Event, None, None]
-
-
-class Cancellation(threading.Event):
-    """An event that also counts as set once the caller's is. The caller's may be shared, so is never set."""
-
-    def __init__(self, callers: threading.Event | None) -> None:
-        super().__init__()
-        self._callers = callers
-
-    def is_set(self) -> bool:
-        return super().is_set() or (self._callers is not None and self._callers.is_set())
 
 
 class Stream(Generator[Event, None, None]):
-    """A generator of events that `async for` can read too, without blocking the event loop."""
+    """A request's events. The first read submits it, and closing or dropping the stream cancels it."""
 
-    def __init__(self, start: Callable[[threading.Event], Events], cancel: threading.Event | None) -> None:
-        self._cancel = Cancellation(cancel)
-        self._events = start(self._cancel)
+    def __init__(self, handle: Handle, submit: Callable[[Handle], None]) -> None:
+        self._handle, self._events = handle, poll(handle, submit)
 
     def send(self, value: None) -> Event:
-        return self._events.send(value)
+        try:
+            while not (event := next(self._events)):
+                self._handle.wait()
+        except BaseException:  # Ctrl-C too
+            self.close()
+            raise
+        return event
 
-    def throw(self, *error: Any) -> Event:
+    def throw(self, *error: Any) -> Any:
         return self._events.throw(*error)
 
     def close(self) -> None:
@@ -39,14 +32,25 @@ class Stream(Generator[Event, None, None]):
 
     async def __aiter__(self) -> AsyncGenerator[Event, None]:
         """Yields the events. Leaving the loop, or cancelling its task, cancels the request."""
-        import asyncio  # here, so that `hybrid run` does not wait for it
+        with closing(self):
+            for event in self._events:
+                if event:
+                    yield event
+                else:
+                    await self._handle.wait_async()
 
-        # A thread of its own: in a shared pool, waiting streams could leave no thread for the running one.
-        reader, loop = ThreadPoolExecutor(1, "stream"), asyncio.get_running_loop()
-        try:
-            while event := await loop.run_in_executor(reader, next, self._events, None):
-                yield event
-        finally:
-            self._cancel.set()
-            reader.submit(self.close)
-            reader.shutdown(wait=False)
+
+def poll(handle: Handle, submit: Callable[[Handle], None]) -> Generator[Event | None, None, None]:
+    """Submits a request, and yields its events. It yields None where the reader must wait for the next."""
+    try:
+        submit(handle)
+        while True:
+            done, events = handle.done, handle.events  # in this order, so that no event can come between
+            handle.read_at = time.monotonic()
+            if done and not events:
+                break
+            yield events.popleft() if events else None
+        if handle.error:
+            raise handle.error
+    finally:
+        handle.end()

@@ -1,100 +1,61 @@
-"""Hands one request's events from the threads that run its prompts to the event loop."""
+"""Carries one HTTP request's prompts through the server's queue and the engine, and its events back."""
 
 import asyncio
-import contextlib
-import contextvars
-import threading
-from collections import defaultdict, deque
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
-from hybrid.events import Event, Token
+from hybrid.engine.handle import Handle
+from hybrid.events import Event
 from hybrid.serve import logs
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.models import Model
+from hybrid.serve.models import ServedModel
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
 
 
-class Job:
-    """One request's prompts. They may run together, but their events come prompt after prompt.
-
-    No prompt waits for its client. It appends, and wakes the loop only when there is something to send.
-    """
+class Job(Handle):
+    """A handle whose work goes into the request's record. The engine never waits for its client."""
 
     def __init__(
-        self, model: Model, session: Session, prompts: Sequence[Prepared], streamed: bool, keep: float | None
+        self,
+        model: ServedModel,
+        session: Session,
+        prompts: Sequence[Prepared],
+        streamed: bool,
+        keep: float | None,
     ) -> None:
-        self.model = model
-        self.session = session  # that prepared the prompts
-        self.prompts = prompts  # none: only load the model, or unload it if `keep` is 0
+        """With no prompts, it only loads the model, or unloads it if `keep` is 0."""
+        super().__init__(prompts, streamed=streamed)
+        self.model, self.session = model, session  # the session prepared the prompts
         self.keep = keep  # seconds that the model should stay loaded afterwards
-        self.streamed = streamed
-        self.record = logs.current()
-        self.context = contextvars.copy_context()  # gives other threads' log lines this request's id
-        self.loop = asyncio.get_running_loop()
-        self.events: deque[Event] = deque()
-        self.news = asyncio.Event()
-        self.waking = False
-        self.cancel = threading.Event()
-        self.ending = threading.Lock()
-        self.done = False
+        self.record, self.loop = logs.current(), asyncio.get_running_loop()
         self.failure: ApiError | None = None
-        self.begun = self.unfinished = 0  # prompts
-        self.heard = False  # whether any has given an event
-        self.fault: ApiError | None = None  # the first prompt's to fail, with which the job is to end
-        self._order = threading.Lock()
-        self._current = 0  # the prompt whose events are due
-        self._early = defaultdict[int, deque[Event | None]](deque)
+        self.progressed = 0.0  # when it last had an event, on the monotonic clock
+        self.released = False  # whether it only remains for the worker to close it
+        self.on_release: Callable[[], None] = lambda: None
 
-    @property
-    def has_more(self) -> bool:
-        """Whether a prompt is still to begin."""
-        return self.begun < len(self.prompts) and not self.cancel.is_set()
+    def start(self) -> None:
+        super().start()
+        self.record.started()
 
-    def fail(self, failure: ApiError) -> None:
-        """Stops the job's other prompts."""
-        self.fault = self.fault or failure
-        self.cancel.set()
+    def put(self, events: Sequence[Event]) -> None:
+        self.progressed = time.monotonic()
+        for event in events if self.started else ():
+            self.record.see(event)
+        super().put(events)
 
-    def report(self, prompt: int, event: Event | None) -> None:
-        """Takes a prompt's next event, or None after its last."""
-        with self._order:
-            self.heard = True
-            self._early[prompt].append(event)
-            while due := self._early[self._current]:
-                if event := due.popleft():
-                    self.record.see(event)
-                    self.put(event)
-                else:
-                    del self._early[self._current]
-                    self._current += 1
+    def release(self) -> None:
+        self.released = True
+        self.on_release()
 
-    def put(self, event: Event) -> None:
-        if self.done or self.fault:  # the client must not take the cancellation for an ending
-            return
-        self.events.append(event)
-        if self.streamed and not self.waking and not isinstance(event, Token):  # a token's text follows it
-            self.wake()
-
-    def end(self, failure: ApiError | None = None) -> None:
-        """Ends the job, from either thread. Only the first call counts."""
-        with self.ending:
-            if not self.done:
-                self.failure, self.done = failure, True
-                self.wake()
-
-    def wake(self) -> None:
-        self.waking = True
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-            self.loop.call_soon_threadsafe(self.news.set)
+    def close(self, failure: ApiError | None) -> None:
+        """Ends the job for its client. Only the first call counts."""
+        if not self.done:
+            self.failure = self.failure or failure
+            self.end()
 
     async def take(self, timeout: float | None) -> tuple[list[Event], bool]:
         """Waits for news. Returns the events so far, and whether they are the last."""
-        timer = self.loop.call_later(timeout, self.news.set) if timeout is not None else None
-        await self.news.wait()
-        if timer:
-            timer.cancel()
-        self.news.clear()
-        self.waking = False
-        done = self.done  # read before the events, so that none can come between
-        return [self.events.popleft() for _ in range(len(self.events))], done
+        await self.wait_async(timeout)
+        done, events = self.done, self.events  # in this order, so that no event can come between
+        return [events.popleft() for _ in range(len(events))], done

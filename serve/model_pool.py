@@ -1,30 +1,33 @@
 """Keeps models in memory: each loads on demand, and gives way when idle or least recently used."""
 
 import gc
+import heapq
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TypeVar
 
 from hybrid import host, hub
+from hybrid.engine.admission import can_allocate, growth, reserved_positions
 from hybrid.errors import BackendError, HybridError, ModelChangedError, OutOfMemoryError, memory_errors
 from hybrid.models.vision import KEPT_BYTES
 from hybrid.runtime import memory
 from hybrid.runtime.devices import PACKED_SHARE, wants_gpu
+from hybrid.runtime.offload import Placement
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.models import Model, Models
+from hybrid.serve.models import ServedModel, ServedModels
 from hybrid.session import Session
 from hybrid.settings import DRAFT_MODES
+from hybrid.text.frontend import Prepared
 
 log = logging.getLogger("hybrid.serve")
 
 T = TypeVar("T")
 
 SMALL_EMBEDDER = 1536 << 20  # bytes of weights; a 0.6B fits in 16 bits, and a 4B not even in 4
-MARGIN = 32 << 20  # bytes that are left free for parsing, threads and replies
 TOKENIZER_BYTES = 800  # for each token of the vocabulary, while the tokenizer is being built
 SPARE_SECONDS = 10.0  # that an unloaded model's tokenizer is kept for a next request
 SWEEP_SECONDS = 1.0  # for the last reply to be sent, and to let go of its model's tokenizer
@@ -33,21 +36,23 @@ SWEEP_SECONDS = 1.0  # for the last reply to be sent, and to let go of its model
 class ModelPool:
     """Loads and unloads the models. Requests' threads call `open` and `touch`, and the worker the rest."""
 
-    def __init__(self, models: Models, wake: Callable[[], None]) -> None:
+    def __init__(self, models: ServedModels, wake: Callable[[], None]) -> None:
         """`wake` tells the worker that `due` has changed."""
         self.models, self.wake = models, wake
-        self.running: Model | None = None  # which cannot give way
+        self.running: ServedModel | None = None  # which cannot give way
         self._moving = threading.RLock()  # held to load or unload
         self._building = threading.Lock()  # tokenizers are large, so they are built one at a time
         self._spare: Session | None = None  # the last unloaded session that a request has used
         self._sweep_at = math.inf
-        self._longest: dict[Model, int] = {}  # the tokens that each loaded model's KV has grown to
-        self._seeing: set[Model] = (
+        self._held: dict[
+            ServedModel, dict[int, int]
+        ] = {}  # the KV positions of each loaded model's sequences
+        self._seeing: set[ServedModel] = (
             set()
         )  # the loaded models that have had an image, and so hold their vision encoder
-        self._crowded: set[Model] = set()  # those that did not fit on the GPU beside others
+        self._needs_whole_gpu: set[ServedModel] = set()  # those that did not fit on the GPU beside others
 
-    def open(self, model: Model) -> Session:
+    def open(self, model: ServedModel) -> Session:
         """Returns a session that can prepare requests, without loading the weights."""
         if session := model.session:
             return session
@@ -56,19 +61,20 @@ class ModelPool:
             if not session.has_front_end:
                 with self._building:
                     self._spare = None
-                    self._make_room(model, MARGIN + TOKENIZER_BYTES * session.config.vocab)
+                    self._make_room(model, TOKENIZER_BYTES * session.config.vocab)
                     self._attempt(model, lambda: session.front_end)
         self._spare, self._sweep_at = session, time.monotonic() + SPARE_SECONDS
         self.wake()
         return session
 
-    def admit(self, model: Model, session: Session, tokens: int, images: bool = False) -> None:
-        """Readies a model to run a sequence of `tokens`, unloading others as far as memory needs it."""
+    def admit(self, model: ServedModel, session: Session, prompts: Sequence[Prepared]) -> None:
+        """Readies a model to run these prompts, unloading others as far as memory needs it."""
+        wanted, images = sequences_for(prompts, session), any(each.prompt.images for each in prompts)
         with self._moving:
             session.check_files()
             self.running = self.models.in_use = model
             if any(self._others(model)):
-                need = self._attempt(model, partial(self._need, model, session, tokens))
+                need = self._attempt(model, partial(self._need, model, session, wanted))
                 self._make_room(model, need + (self._vision_need(model, session) if images else 0))
             if model.session is not session:
                 model.loading = True
@@ -78,11 +84,12 @@ class ModelPool:
                     self.adopt(model, session)
                 finally:
                     model.loading = False
-            self._longest[model] = max(tokens, self._longest.get(model, 0))
+            held = self._held.setdefault(model, {})
+            held |= {slot: max(length, held.get(slot, 0)) for slot, length in wanted.items()}
             if images:
                 self._seeing.add(model)
 
-    def release(self, model: Model, keep: float | None, idle: bool) -> None:
+    def release(self, model: ServedModel, keep: float | None, idle: bool) -> None:
         """Notes that a request has ended, and for how many seconds it asks that its model stay."""
         model.used, self.running = time.monotonic(), None if idle else model
         if keep is not None and model.session:
@@ -90,7 +97,7 @@ class ModelPool:
         elif keep == 0:
             self._spare, self._sweep_at = None, time.monotonic() + SWEEP_SECONDS
 
-    def touch(self, model: Model, keep: float | None) -> bool:
+    def touch(self, model: ServedModel, keep: float | None) -> bool:
         """Starts a loaded model's idle time anew. Returns False if it is not loaded."""
         if not model.session:
             return False
@@ -98,7 +105,7 @@ class ModelPool:
         self.wake()
         return True
 
-    def adopt(self, model: Model, session: Session) -> None:
+    def adopt(self, model: ServedModel, session: Session) -> None:
         """Takes a session that has loaded."""
         model.session, model.failed, model.used = session, False, time.monotonic()
         model.loads += 1
@@ -106,14 +113,14 @@ class ModelPool:
             self._spare = None
         log.info("%s is ready on %s (%s)", model.name, session.backend, session.backend_detail)
 
-    def unload(self, model: Model, why: str) -> None:
+    def unload(self, model: ServedModel, why: str) -> None:
         """Saves the model's cache, and gives its memory back to the system."""
         with self._moving:
             if not (session := model.session):
                 return
             model.past_fallbacks += session.fallbacks
             model.session, model.keep = None, model.options.idle_unload
-            self._longest.pop(model, None)
+            self._held.pop(model, None)
             self._seeing.discard(model)
             try:
                 session.unload()
@@ -126,7 +133,7 @@ class ModelPool:
             self._sweep_at = min(self._sweep_at, time.monotonic() + SWEEP_SECONDS)
             log.info("%s is unloaded: %s", model.name, why)
 
-    def give_way(self, model: Model) -> bool:
+    def unload_other(self, model: ServedModel) -> bool:
         """Unloads the least recently used other model, small embedders last. Says if there was one."""
         with self._moving:
             others = sorted(self._others(model), key=lambda each: (is_small_embedder(each), each.used))
@@ -138,7 +145,7 @@ class ModelPool:
         """Returns when `expire` next has work, on the monotonic clock."""
         return min([self._sweep_at, *(model.expires for model in self.models if model.session)])
 
-    def expire(self, wanted: Collection[Model]) -> None:
+    def expire(self, wanted: Collection[ServedModel]) -> None:
         """Unloads the models whose time is up, except those that waiting requests want."""
         for model in self.models:
             if model.session and model not in wanted and model.expires <= time.monotonic():
@@ -154,52 +161,52 @@ class ModelPool:
                 if model.session:
                     model.session.close()
 
-    def _others(self, model: Model) -> list[Model]:
+    def _others(self, model: ServedModel) -> list[ServedModel]:
         return [each for each in self.models if each.session and each not in (model, self.running)]
 
-    def _need(self, model: Model, session: Session, tokens: int) -> int:
-        """Estimates the bytes of main memory that running `tokens` will take beyond what is held already."""
+    def _need(self, model: ServedModel, session: Session, wanted: dict[int, int]) -> int:
+        """Estimates the bytes of main memory that sequences of the `wanted` lengths add to what is held."""
         config, settings = session.config, session.settings
-        growth = memory.kv_bytes_per_token(config, settings) * max(0, tokens - self._longest.get(model, 0))
+        layout = memory.host_layout(config, settings, Placement.on_host(config))
+        sequences = growth(layout, self._held.get(model, {}), wanted)
         if model.session:
-            return MARGIN + (0 if model.on_gpu else growth)
-        state = memory.state_bytes(config)
-        cache = memory.LEAST_STATES * state if settings.cache_ram is None else settings.cache_ram
-        private = MARGIN + state + cache + memory.buffer_bytes(config)
+            return 0 if model.on_gpu else sequences
+        cache = memory.LEAST_STATES * layout.state_bytes if settings.cache_ram is None else settings.cache_ram
+        private = cache + memory.buffer_bytes(config)
         if wants_gpu(settings) and any(each.on_gpu for each in self.models):
             return private
         if is_small_embedder(model):  # better run from the file's mapping than displace the chat model
-            return private + growth
+            return private + sequences
         size = memory.weight_bytes(session.weights)
         if settings.draft not in DRAFT_MODES and not session.weights.head_file:
             size += hub.resolve(settings.draft, offline=True).stat().st_size
-        return private + growth + int(size / PACKED_SHARE)
+        return private + sequences + int(size / PACKED_SHARE)
 
-    def _vision_need(self, model: Model, session: Session) -> int:
+    def _vision_need(self, model: ServedModel, session: Session) -> int:
         """Estimates the main memory for the vision encoder, which loads with a model's first image."""
         if model in self._seeing:
             return 0
         on_gpu = session.placement["gpu_tower"]
         return KEPT_BYTES + (0 if on_gpu else memory.vision_bytes(session.vision, session.settings))
 
-    def _make_room(self, model: Model, need: int) -> None:
-        while host.available() < need and self.give_way(model):
+    def _make_room(self, model: ServedModel, need: int) -> None:
+        while not can_allocate(need) and self.unload_other(model):
             pass
 
-    def _load(self, model: Model, session: Session) -> None:
+    def _load(self, model: ServedModel, session: Session) -> None:
         """Loads the weights. Whether they fit on a GPU beside other models shows only by trying."""
-        rivals = [each for each in self._others(model) if each.on_gpu and not is_small_embedder(each)]
-        rivals.sort(key=lambda each: each.used)
+        on_gpu = [each for each in self._others(model) if each.on_gpu and not is_small_embedder(each)]
+        on_gpu.sort(key=lambda each: each.used)
         while True:
-            if rivals and model in self._crowded:
-                self.unload(rivals.pop(0), f"{model.name} needs the GPU")
+            if on_gpu and model in self._needs_whole_gpu:
+                self.unload(on_gpu.pop(0), f"{model.name} needs the GPU")
             session.load()
-            if not rivals or is_small_embedder(model) or not is_cramped(session):
+            if not on_gpu or is_small_embedder(model) or not is_partly_on_cpu(session):
                 return
-            self._crowded.add(model)
+            self._needs_whole_gpu.add(model)
             session.unload()
 
-    def _attempt(self, model: Model, step: Callable[[], T]) -> T:
+    def _attempt(self, model: ServedModel, step: Callable[[], T]) -> T:
         """Takes a step of loading. While memory is what it lacks, other models give way."""
         while True:
             try:
@@ -209,18 +216,29 @@ class ModelPool:
                 raise
             except (HybridError, OSError) as error:
                 cause, wants_memory = str(error), isinstance(error, OutOfMemoryError | BackendError)
-            if not wants_memory or not self.give_way(model):
+            if not wants_memory or not self.unload_other(model):
                 model.failed = True
                 model.forget()
                 log.error("%s cannot be loaded: %s", model.name, cause)
                 raise ApiError(500, "model_load_failed", f"{model.name} cannot be loaded: {cause}", "model")
 
 
-def is_small_embedder(model: Model) -> bool:
+def sequences_for(prompts: Sequence[Prepared], session: Session) -> dict[int, int]:
+    """Returns the KV positions that each slot may need: the longest choices could all run together."""
+    slots = session.settings.parallel
+    lengths = (
+        reserved_positions(len(each.prompt.tokens), each.max_tokens)
+        for each in prompts
+        for _ in range(min(each.request.n, slots))
+    )
+    return dict(enumerate(heapq.nlargest(slots, lengths)))
+
+
+def is_small_embedder(model: ServedModel) -> bool:
     return model.known.embeds and model.known.size <= SMALL_EMBEDDER
 
 
-def is_cramped(session: Session) -> bool:
+def is_partly_on_cpu(session: Session) -> bool:
     """Tells whether less of the model is on the GPU than its settings ask for."""
     settings, where = session.settings, session.placement
     if session.fallback_reason:

@@ -1,24 +1,20 @@
-"""Loads the models and starts their requests, in the order of a bounded queue."""
+"""The server's bounded queue. It picks the model that runs next, and submits that model's requests to it."""
 
 import contextlib
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 
-from hybrid import host
-from hybrid.engine.admission import MARGIN, REPLY_TOKENS
 from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError, RequestError
 from hybrid.request import Constraint, Request
 from hybrid.serve.api_error import ApiError, api_error_of
 from hybrid.serve.job import Job
 from hybrid.serve.limits import Budget
 from hybrid.serve.model_pool import ModelPool
-from hybrid.serve.models import Model, Models
+from hybrid.serve.models import ServedModel, ServedModels
 from hybrid.serve.options import ServeOptions
 from hybrid.session import Session
-from hybrid.text.frontend import Prepared
 
 log = logging.getLogger("hybrid.serve")
 
@@ -27,22 +23,22 @@ LONGEST_SLEEP = 86_400.0  # seconds; locks refuse much longer time-outs
 
 
 class Worker:
-    """Starts jobs in the order they came, whichever model they are for.
+    """Takes jobs in the order they came, on a thread of its own. One model runs at a time.
 
-    One model runs at a time, with up to `--parallel` prompts. Each prompt has a thread that reads its events.
+    A job waits here only for its model. The wait for a slot is in that model's engine.
     """
 
-    def __init__(self, models: Models, options: ServeOptions) -> None:
+    def __init__(self, models: ServedModels, options: ServeOptions) -> None:
         self.models = models
         self.options = options
         self.pool = ModelPool(models, self.wake)
         self.waiting: deque[Job] = deque()
-        self.running: tuple[Job, ...] = ()  # all for one session
+        self.submitted: tuple[Job, ...] = ()  # all to one session
         self.changed = threading.Condition()  # the event loop takes it, so nothing slow may be done under it
         self.budget = Budget(options.max_queue_bytes)
         self.started = False  # whether the models have been fetched, or the only one loaded
         self.draining = False
-        self.progressed = time.monotonic()
+        self._progressed = 0.0  # when a model was last readied, or a job last ended
 
     @property
     def session(self) -> Session | None:
@@ -52,8 +48,9 @@ class Worker:
     @property
     def status(self) -> str:
         """One of loading, ok, draining and stalled. Reading it takes no lock."""
-        job, only = next(iter(self.running), None), self.models.only
-        if job and not job.model.loading and time.monotonic() - self.progressed > self.options.stall_timeout:
+        jobs, only = self.submitted, self.models.only
+        idle = time.monotonic() - max([self._progressed, *(job.progressed for job in jobs)])
+        if jobs and not jobs[0].model.loading and idle > self.options.stall_timeout:
             return "stalled"
         ready = self.started and not (only and only.stale)
         return "draining" if self.draining else "ok" if ready else "loading"
@@ -61,14 +58,14 @@ class Worker:
     @property
     def busy(self) -> bool:
         """Whether a request is running. The probes and the metrics both report this."""
-        return bool(self.running)
+        return bool(self.submitted)
 
     @property
     def load(self) -> tuple[int, int]:
-        """The requests that are running, and those that wait: in the queue, or in the session for a place."""
-        jobs = self.running
-        running = sum(job.heard or job is jobs[0] for job in jobs)
-        return running, len(self.waiting) + len(jobs) - running
+        """The requests that are running, and those that wait: in the queue, or in the session for a slot."""
+        jobs = self.submitted
+        running = sum(job.started or job is jobs[0] for job in jobs)
+        return running, len(self.waiting) + sum(not (job.started or job.done) for job in jobs[1:])
 
     def wake(self) -> None:
         with self.changed:
@@ -78,7 +75,7 @@ class Worker:
         if not self.started:
             raise ApiError(503, "model_loading", "the model is still loading; try again shortly")
 
-    def session_of(self, model: Model) -> Session:
+    def session_of(self, model: ServedModel) -> Session:
         """Returns a session that is fit to prepare requests. It looks at files, so call it off the loop."""
         if session := model.held():
             try:
@@ -89,7 +86,7 @@ class Worker:
             raise reloading(model)
         return self.pool.open(model)
 
-    def retire(self, model: Model, session: Session, error: ModelChangedError) -> None:
+    def retire(self, model: ServedModel, session: Session, error: ModelChangedError) -> None:
         """Has the model's file read again. Its waiting jobs fail, since it may now tokenise differently."""
         with self.changed:
             if session is model.held() and not model.stale:
@@ -108,7 +105,7 @@ class Worker:
             if job.model.stale:
                 raise reloading(job.model)
             if (
-                len(self.waiting) + len(self.running)
+                len(self.waiting) + len(self.submitted)
                 >= self.options.max_queue + job.session.settings.parallel
             ):
                 message = f"the queue is at its limit of {self.options.max_queue} requests (--max-queue)"
@@ -120,8 +117,7 @@ class Worker:
 
     def abandon(self, job: Job, failure: ApiError) -> None:
         """Ends a job at once, wherever it is. A running one frees the session within a step."""
-        job.end(failure)
-        job.cancel.set()
+        job.close(failure)
         with self.changed, contextlib.suppress(ValueError):
             self.waiting.remove(job)
             self.changed.notify()  # those behind it may be able to start
@@ -134,7 +130,7 @@ class Worker:
 
     def abandon_all(self) -> None:
         with self.changed:
-            for job in [*self.waiting, *self.running]:
+            for job in [*self.waiting, *self.submitted]:
                 self.abandon(job, shutting_down())
 
     def run(self) -> None:
@@ -148,7 +144,7 @@ class Worker:
             while self.serve_next():
                 self.tidy()
 
-    def load_only(self, model: Model, download: bool) -> None:
+    def load_only(self, model: ServedModel, download: bool) -> None:
         """Loads a server's only model, outside any request."""
         session = model.open(download)
         session.load()
@@ -159,7 +155,7 @@ class Worker:
     def tidy(self) -> None:
         """Unloads the models whose file has changed, or whose time is up."""
         for model in self.models:
-            if model.stale and not any(job.model is model for job in self.running):
+            if model.stale and not any(job.model is model for job in self.submitted):
                 self.pool.unload(model, "its file has changed")
                 if model is self.models.only:
                     self.reload(model)
@@ -168,10 +164,10 @@ class Worker:
 
     def expire(self, ended: Job | None = None) -> None:
         with self.changed:
-            wanted = {job.model for job in (*self.waiting, *self.running) if job is not ended}
+            wanted = {job.model for job in (*self.waiting, *self.submitted) if job is not ended}
         self.pool.expire(wanted)
 
-    def reload(self, model: Model) -> None:
+    def reload(self, model: ServedModel) -> None:
         """Loads a server's only model again, for as long as that takes, or until the server stops."""
         seconds, changed = FIRST_RELOAD, model.stale
         while True:
@@ -187,96 +183,62 @@ class Worker:
                 log.error("%s", model.stale)
 
     def serve_next(self) -> bool:
-        """Ends a job, starts a prompt, or sleeps until there may be work. Returns False once drained."""
-        parallel = any(job.session.settings.parallel > 1 for job in self.running)
-        memory_short = parallel and host.available() < MARGIN
+        """Ends a job, submits one, or sleeps until there may be work. Returns False once drained."""
         with self.changed:
-            ended = next((job for job in self.running if not (job.unfinished or job.has_more)), None)
-            job = None if ended else self.next_job(memory_short)
+            ended = next((job for job in self.submitted if job.released), None)
+            job = None if ended else self.next_job()
             if not (ended or job):
-                if self.running:
+                if self.submitted:
                     self.changed.wait()
                 elif self.draining:
                     return False
                 elif not any(model.stale for model in self.models):
                     self.changed.wait(min(self.pool.due() - time.monotonic(), LONGEST_SLEEP))
         if ended:
-            self.finish(ended)
+            ended.context.copy().run(self.finish, ended)
         elif job:
-            job.context.run(self.start, job)
+            job.context.copy().run(self.start, job)
         return True
 
-    def next_job(self, memory_short: bool) -> Job | None:
-        """Returns the job whose prompt is to begin, if there is a place for it, and counts it as running."""
-        job = next((job for job in self.running if job.has_more), None) or next(iter(self.waiting), None)
-        if not job or any(each.session is not job.session for each in self.running):
+    def next_job(self) -> Job | None:
+        """Takes the first waiting job, unless it needs the running ones to end first."""
+        if not (job := next(iter(self.waiting), None)):
             return None
-        if (prompts := sum(each.unfinished for each in self.running)) >= job.session.settings.parallel:
+        if any(each.session is not job.session or not job.prompts for each in self.submitted):
             return None
-        if prompts and memory_short:  # its thread's stack would come out of the others' memory
-            log.warning("memory is short, so a request waits for one of the %d that have begun", prompts)
-            return None
-        if not self.running:
-            self.progressed = time.monotonic()
-        if job not in self.running:
-            self.running += (self.waiting.popleft(),)
-        return job
+        if not self.submitted:
+            self._progressed = time.monotonic()
+        self.submitted += (job,)
+        return self.waiting.popleft()
 
     def start(self, job: Job) -> None:
-        """Starts a job's next prompt. For its first, it readies the model."""
-        with self.failing(job):
-            if not job.begun:
-                job.record.started()
-                if job.prompts or job.keep != 0:
-                    tokens = sum(max(map(length, each.prompts), default=0) for each in self.running)
-                    images = any(each.prompt.images for each in job.prompts)
-                    self.pool.admit(job.model, job.session, tokens, images)
-                    if len(self.running) == 1:  # loading is no stall, but an arrival ends none
-                        self.progressed = time.monotonic()
-                job.model.requests += bool(job.prompts)
-            if job.has_more:
-                reading = (self.read, job, job.begun)
-                threading.Thread(target=job.context.copy().run, args=reading, daemon=True).start()
-                with self.changed:  # the prompt may have ended already, but only this thread reads the count
-                    job.begun, job.unfinished = job.begun + 1, job.unfinished + 1
-
-    def read(self, job: Job, index: int) -> None:
-        """Runs one prompt."""
+        """Readies a job's model, and submits the job to it."""
+        job.on_release = self.wake
         try:
-            with (
-                self.failing(job),
-                contextlib.closing(job.session.events(job.prompts[index], job.cancel)) as events,
-            ):
-                for event in events:
-                    if not job.cancel.is_set():  # giving up the wait for a place is no progress
-                        self.progressed = time.monotonic()
-                    job.report(index, event)
-            job.report(index, None)
-        finally:
-            with self.changed:
-                job.unfinished -= 1
-                self.changed.notify()
+            if job.prompts or job.keep != 0:
+                self.pool.admit(job.model, job.session, [p for each in self.submitted for p in each.prompts])
+                if len(self.submitted) == 1:  # loading is no stall, but an arrival ends none
+                    self._progressed = time.monotonic()
+            if job.prompts:
+                job.model.requests += 1
+                return job.session.submit(job)
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            job.fail(error)
+        return job.release()
 
     def finish(self, job: Job) -> None:
-        others = tuple(each for each in self.running if each is not job)
+        error, job.error = job.error, None  # its traceback would keep the session
+        if isinstance(error, ModelChangedError):
+            self.retire(job.model, job.session, error)
+            error = reloading(job.model)
+        elif isinstance(error, OutOfMemoryError):  # so that the client's next try finds room
+            self.pool.unload_other(job.model)
+        others = tuple(each for each in self.submitted if each is not job)
         self.pool.release(job.model, job.keep, idle=not others)
         if job.keep == 0:  # first, so that a client that has its reply finds the memory free
             self.expire(ended=job)
-        self.running = others  # likewise, and the server idle
-        job.end(job.fault)
-
-    @contextlib.contextmanager
-    def failing(self, job: Job) -> Iterator[None]:
-        """Turns an error into the job's failure."""
-        try:
-            yield
-        except ModelChangedError as error:
-            self.retire(job.model, job.session, error)
-            job.fail(reloading(job.model))
-        except BaseException as error:  # a panic in a Rust library is no Exception
-            if isinstance(error, OutOfMemoryError):  # so that the client's next try finds room
-                self.pool.give_way(job.model)
-            job.fail(api_error_of(error).with_traceback(None))  # whose frames would keep the session
+        self.submitted, self._progressed = others, time.monotonic()  # likewise, and the server idle
+        job.close(api_error_of(error).with_traceback(None) if error else None)
 
 
 def index_vocabulary(session: Session) -> None:
@@ -285,11 +247,7 @@ def index_vocabulary(session: Session) -> None:
         session.prepare(Request(prompt=[0], constraint=Constraint("regex", "a")))
 
 
-def length(prompt: Prepared) -> int:
-    return len(prompt.prompt.tokens) + min(prompt.max_tokens, REPLY_TOKENS)
-
-
-def reloading(model: Model) -> ApiError:
+def reloading(model: ServedModel) -> ApiError:
     why = model.stale or "the model's file has been written to"
     return ApiError(503, "model_changed", f"{why}; the model is being loaded again, so try again shortly")
 

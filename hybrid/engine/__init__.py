@@ -1,1 +1,4 @@
-"""Runs requests a step at a time, under the mutex: prefill, then decoding."""
+"""Runs requests a step at a time, on the session's engine thread. Start with `loop.py`.
+
+It knows nothing of protocols or terminals: prepared requests go in, and events come out.
+"""

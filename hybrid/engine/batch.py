@@ -9,14 +9,14 @@ from hybrid.engine.checkpoints import Checkpoints
 from hybrid.errors import InferenceError
 from hybrid.events import Event
 from hybrid.kernels.tensor import Floats
-from hybrid.models.network import VERIFY_ROWS
+from hybrid.models.builder import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.runner import Ids, Output, Runner
+from hybrid.runtime.runner import Ids, Output
 from hybrid.settings import HOST_BACKENDS
 
 T = TypeVar("T")
 
-# How long a step's prefill may take: with nothing beside it, beside a reply, and while reading ahead.
+# How long a step's prefill may take: with nothing beside it, beside a reply, and in the idle prefill.
 # A cancellation, the others' next tokens and a new request each wait for that long.
 ALONE_SECONDS, SHARED_SECONDS, IDLE_SECONDS = 1.5, 0.5, 0.1
 PASS_ROWS = 5  # a chunk of any size streams all the weights, which takes as long as this many more rows
@@ -59,7 +59,7 @@ Work = Generator[Event | Chunk | None, None, T]
 
 
 class Batcher:
-    def __init__(self, runner: Runner | FallbackRunner, checkpoints: Checkpoints, weight_bytes: int) -> None:
+    def __init__(self, runner: FallbackRunner, checkpoints: Checkpoints, weight_bytes: int) -> None:
         self._runner, self._checkpoints, self._chunking = runner, checkpoints, Chunking(weight_bytes)
 
     @property
@@ -67,7 +67,7 @@ class Batcher:
         """Whether each sequence gets a pass of its own. A GPU replays a graph only for one at a time."""
         return self._runner.backend.name not in HOST_BACKENDS
 
-    def batches(self, chunks: Sequence[Chunk], urgent: bool = True) -> Iterator[list[Chunk]]:
+    def batches(self, chunks: Sequence[Chunk], background: bool = False) -> Iterator[list[Chunk]]:
         """Shares a step's rows out among the chunks, and groups those that one pass can run.
 
         A pass either advances the states or verifies. A lone token can go with either.
@@ -75,7 +75,7 @@ class Batcher:
         replies = [chunk for chunk in chunks if chunk.decodes]
         prompts = [chunk for chunk in chunks if not chunk.decodes and chunk.output != "all"]
         scored = [chunk for chunk in chunks if not chunk.decodes and chunk.output == "all"]
-        seconds = SHARED_SECONDS if replies else ALONE_SECONDS if urgent else IDLE_SECONDS
+        seconds = SHARED_SECONDS if replies else IDLE_SECONDS if background else ALONE_SECONDS
         taken = sum(len(chunk.rows) for chunk in replies)
         # A short prompt's first token should not wait for a long chunk of another prompt.
         shortest = min((len(chunk.rows) for chunk in prompts), default=0)
@@ -89,32 +89,18 @@ class Batcher:
         verified = [chunk for chunk in replies if chunk.output == "all"] + scored
         yield from filter(None, (verified + lone, prompts) if verified else (lone + prompts,))
 
-    def run(self, batch: Sequence[Chunk], relieve: Callable[[], bool]) -> None:
-        """Runs one pass, and hands each chunk its output or its error. `relieve` tries to free memory."""
+    def run(self, batch: Sequence[Chunk], reclaim_memory: Callable[[], bool]) -> None:
+        """Runs one pass, and hands each chunk its output or its error."""
         batch = [chunk for chunk in batch if chunk.start == len(self._runner.held(chunk.slot))]
         try:
             if batch:
                 self._run(batch)
         except StateLost:
             pass
-        except Exception as error:
-            if not (isinstance(error, MemoryError) and relieve()):
+        except BaseException as error:
+            if not (isinstance(error, MemoryError) and reclaim_memory()):
                 for chunk in batch:
                     chunk.error = chunk.error or error
-
-    def alone(self, work: Work[T], urgent: bool = True) -> Generator[Event, None, T]:
-        """Does work with no other beside it, and yields its events."""
-        while True:
-            try:
-                item = next(work)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-            if isinstance(item, Chunk):
-                for batch in self.batches([item], urgent):
-                    self.run(batch, self._checkpoints.cache.shrink)
-            elif item:
-                yield item
 
     def _run(self, batch: Sequence[Chunk]) -> None:
         wanted = {chunk.output for chunk in batch}
@@ -153,8 +139,6 @@ def hand_over(chunk: Chunk, output: Floats) -> int | None:
         return chunk.take(output)
     except BaseException as error:  # a panic in a Rust library is no Exception
         chunk.error = error
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
         return None
 
 
@@ -166,7 +150,7 @@ def share(chunks: Sequence[Chunk], rows: int) -> None:
 
 
 class Chunking:
-    """Sizes a step's prefill by how long the last ones took."""
+    """Chunked prefill: sizes a step's share of the prompts by how long the last ones took."""
 
     def __init__(self, weight_bytes: int) -> None:
         self._row_seconds = weight_bytes / FIRST_GUESS

@@ -1,7 +1,7 @@
 """Moves checkpoints between the runner's sequences and the cache. No failure here fails a request.
 
-Keys and values stay in a sequence's slots until something is about to overwrite them, and only then does the
-cache get a copy. They come back a block at a time, from the cache or from another sequence's slots.
+Keys and values stay in a sequence's KV cache until something is about to overwrite them, and only then does
+the prefix cache get a copy. They come back a block at a time, from there or from another sequence.
 """
 
 import weakref
@@ -15,70 +15,73 @@ from itertools import chain
 import numpy as np
 
 from hybrid.cache import PrefixCache, cache_key, policy
+from hybrid.cache.failures import WARN_SECONDS, log_and_ignore
 from hybrid.cache.records import MAX_TOKENS
 from hybrid.cache.request_state import RequestCacheState
-from hybrid.cache.tolerance import Tolerance
 from hybrid.kernels.kv_types import kv_as
-from hybrid.modelfile.weights import Weights
+from hybrid.models.weights import Weights
 from hybrid.runtime import memory
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.kv_ranges import Range, gaps, holding
 from hybrid.runtime.layout import layout_on
-from hybrid.runtime.runner import Runner
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 from hybrid.settings import HOST_BACKENDS, Settings
+from hybrid.warn import WarnOnce
 
-RESCUE_ROWS = 128  # copied ahead of need, so that decoding does not copy rows one by one
+COPY_AHEAD = 128  # copied ahead of need, so that decoding does not copy rows one by one
 
 
 class Checkpoints:
-    """Serves all of a runner's places. One thread at a time may use it."""
+    """Serves all of a runner's slots. One thread at a time may use it."""
 
-    def __init__(self, runner: Runner | FallbackRunner, weights: Weights, settings: Settings) -> None:
-        self._runner, self._tolerance = runner, Tolerance("prefix cache")
+    def __init__(self, runner: FallbackRunner, weights: Weights, settings: Settings) -> None:
+        self._runner, self._warned = runner, WarnOnce(WARN_SECONDS)
         self._layout = layout = layout_on(runner.backend, weights.config, runner.kv_type, runner.mtp)
         key, ram = cache_key(layout, runner.backend), memory.cache_budget(weights, settings)
         self.cache = PrefixCache(weights.file.paths, layout, key, ram, settings.cache_disk, self._gather)
-        self.visits = defaultdict[int, RequestCacheState](
-            RequestCacheState
-        )  # each place's running or last request
-        # The slot up to which rows have been rescued. It holds until the sequence gets a new list of tokens.
-        self._rescued: dict[int, tuple[list[int], int]] = {}
+        # Each slot's running or last request.
+        self.requests = defaultdict[int, RequestCacheState](RequestCacheState)
+        # How far each slot's rows have been copied out. It holds until the slot has a new list of tokens.
+        self._copied: dict[int, tuple[list[int], int]] = {}
         # For the writer's thread. They are weak, so that closing the runner frees the sequences at once.
         self._seen: list[weakref.ref[Sequence]] = []
 
     def keys(self, slot: int) -> Tokens:
         return np.array(self._runner.held(slot), np.int32)
 
-    def visit(self, slot: int, prompt: Tokens, urgent: bool) -> None:
-        """Tells the cache of the prompt that a place is about to prefill."""
-        self.visits[slot] = self.cache.visit(prompt, self.visits[slot], self.keys(slot), urgent)
+    def begin_prefill(self, slot: int, prompt: Tokens, is_request: bool) -> None:
+        """Tells the cache of the prompt that a slot is about to prefill."""
+        self.requests[slot] = self.cache.begin_prefill(
+            prompt, self.requests[slot], self.keys(slot), is_request
+        )
 
-    def take(self, slot: int, odds: float, in_prompt: bool = False) -> None:
-        """Keeps a place's state as a checkpoint, which a prompt will resume from with these odds."""
-        with self._tolerant():
+    def take(self, slot: int, likelihood: float, in_prompt: bool = False) -> None:
+        """Keeps a slot's state as a checkpoint, which a prompt will resume from with this likelihood."""
+        with self._miss_on_failure():
             sequence, keys, tree = self._sequence(slot), self.keys(slot), self.cache.tree
             if not (mirrored := self._mirrored(len(keys))):
                 tree.release(keys)
-            self.cache.store(self.visits[slot], keys, odds, partial(self._states, sequence), in_prompt)
+            self.cache.store(
+                self.requests[slot], keys, likelihood, partial(self._states, sequence), in_prompt
+            )
             if mirrored:
                 tree.keep(keys, 0, len(keys), partial(self._read, sequence))
 
-    def take_if_new(self, slot: int, odds: float) -> None:
+    def take_if_new(self, slot: int, likelihood: float) -> None:
         if not self.cache.covers(self.keys(slot)):
-            self.take(slot, odds)
+            self.take(slot, likelihood)
 
     def share(self, slot: int) -> Snapshot | None:
-        """Returns a place's states for `adopt`: the cache's own if it has room, or else a copy."""
+        """Returns a slot's states for `adopt`: the cache's own if it has room, or else a copy."""
         self.take(slot, policy.UNLIKELY)
-        with self._tolerant(), self.cache.tree.lend(self.keys(slot)) as lent:
-            return lent or self._states(self._sequence(slot))
+        with self._miss_on_failure(), self.cache.tree.pin(self.keys(slot)) as pinned:
+            return pinned or self._states(self._sequence(slot))
         return None
 
     def adopt(self, slot: int, snapshot: Snapshot) -> bool:
-        """Gives a place states that were shared. Returns False if no sequence still has their rows."""
-        with self._tolerant():
+        """Gives a slot states that were shared. Returns False if no sequence still has their rows."""
+        with self._miss_on_failure():
             blocks, missing = self._borrow(slot, snapshot.tokens)
             if not missing:
                 self._restore(slot, snapshot, blocks)
@@ -87,20 +90,20 @@ class Checkpoints:
 
     def restore(self, slot: int, keys: Tokens, beyond: int) -> bool:
         """Restores the furthest checkpoint along the keys past `beyond` that can be had, if there is one."""
-        with self._tolerant():
+        with self._miss_on_failure():
             for position in self.cache.positions(keys, beyond):
-                with self._tolerant():
+                with self._miss_on_failure():
                     borrowed, missing = self._borrow(slot, keys[:position])
-                    with self.cache.open(self.visits[slot], keys[:position], missing) as (snapshot, blocks):
+                    with self.cache.open(self.requests[slot], keys[:position], missing) as (snapshot, blocks):
                         self._restore(slot, snapshot, chain(borrowed, blocks))
                     return True
         return False
 
-    def vacate(self, slot: int) -> None:
-        """Frees a place's sequence, after the cache has kept what it can of it."""
+    def free_slot(self, slot: int) -> None:
+        """Frees a slot's sequence, after the cache has kept what it can of it."""
         if sequence := self._runner.sequences.get(slot):
             self.take_if_new(slot, policy.LIKELY)
-            self._rescue(sequence, 0, sequence.capacity)
+            self._copy_out(sequence, 0, sequence.capacity)
             self._runner.free(slot)
 
     def close(self) -> None:
@@ -113,27 +116,27 @@ class Checkpoints:
 
     @contextmanager
     def stepping(self, rows: Mapping[int, int]) -> Iterator[None]:
-        """Guards a call on the runner that writes at most so many slots past these places' tokens.
+        """Guards a call on the runner that writes at most so many KV positions past these slots' tokens.
 
-        What checkpoints need of those slots is copied first. The writer's thread is kept off the back end.
+        What checkpoints need of those is copied out first. The writer's thread is kept off the back end.
         """
         for slot, count in rows.items():
             sequence = self._sequence(slot)
-            start, (tokens, rescued) = len(sequence.tokens), self._rescued.get(slot, (None, 0))
-            if tokens is not sequence.tokens or start + count > rescued:
-                self._rescue(sequence, start, start + count + RESCUE_ROWS)
-                self._rescued[slot] = sequence.tokens, start + count + RESCUE_ROWS
+            start, (tokens, copied) = len(sequence.tokens), self._copied.get(slot, (None, 0))
+            if tokens is not sequence.tokens or start + count > copied:
+                self._copy_out(sequence, start, start + count + COPY_AHEAD)
+                self._copied[slot] = sequence.tokens, start + count + COPY_AHEAD
         with sequence.lock:
             yield
 
     def _sequence(self, slot: int) -> Sequence:
-        """Returns a place's sequence, which changes with the back end."""
+        """Returns a slot's sequence, which changes with the back end."""
         sequence = self._runner.sequence_at(slot)
         self._seen = [*map(weakref.ref, self._runner.sequences.values())]
         return sequence
 
     def _borrow(self, slot: int, keys: Tokens) -> tuple[Iterator[Segment], list[Range]]:
-        """Returns the rows that a place lacks: those that other sequences hold, and where the rest are."""
+        """Returns the rows that a slot lacks: those that other sequences hold, and where the rest are."""
         own = self._sequence(slot)
         found, missing = locate(self._others(own), keys, own.missing(keys))
         blocks = (
@@ -147,7 +150,7 @@ class Checkpoints:
         keys, tree = snapshot.tokens, self.cache.tree
         sequence, mirrored = self._sequence(slot), self._mirrored(len(keys))
         for block in blocks:
-            self._rescue(sequence, block.start, block.stop)
+            self._copy_out(sequence, block.start, block.stop)
             sequence.write(keys, block)
             if not mirrored:
                 tree.release(keys[: block.stop], block.start)
@@ -155,9 +158,9 @@ class Checkpoints:
         if not mirrored:
             tree.release(keys)
 
-    def _rescue(self, sequence: Sequence, start: int, stop: int) -> None:
-        """Gives the cache the rows in these slots that its checkpoints need, unless others are using them."""
-        with self._tolerant():
+    def _copy_out(self, sequence: Sequence, start: int, stop: int) -> None:
+        """Gives the cache the KV rows in this range that its checkpoints need and no other sequence uses."""
+        with self._miss_on_failure():
             for run in sequence.runs():
                 if (first := max(start, run.start)) < (last := min(stop, run.stop)):
                     in_use = (common_prefix(other.keys(), run.keys) for other in self._others(sequence))
@@ -201,9 +204,9 @@ class Checkpoints:
             self.cache.set_key(cache_key(self._layout, backend))
 
     @contextmanager
-    def _tolerant(self) -> Iterator[None]:
+    def _miss_on_failure(self) -> Iterator[None]:
         """Turns a failure into a miss. If memory ran out, the cache also gives some back."""
-        with self._tolerance():
+        with log_and_ignore("prefix cache", self._warned):
             try:
                 yield
             except MemoryError:
@@ -214,7 +217,7 @@ class Checkpoints:
 def locate(
     sequences: Iterable[Sequence], keys: Tokens, wanted: list[Range]
 ) -> tuple[list[tuple[Sequence, int, int]], list[Range]]:
-    """Finds ranges of a prompt's rows in the sequences' slots. Also returns those that none of them holds."""
+    """Finds ranges of a prompt's rows in the sequences' KV caches. Also returns those that none holds."""
     found: list[tuple[Sequence, int, int]] = []
     for sequence in sequences if wanted else ():
         held, left = holding(sequence.runs(), keys), list[Range]()

@@ -1,20 +1,21 @@
 """Runs an embedding model over one input, and pools its hidden states. The prefix cache takes no part."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
 from hybrid.engine.batch import Chunk, Work
 from hybrid.engine.task import Slot, Task
-from hybrid.events import Embedded, Finished, Progress, Started
+from hybrid.events import Embedded, Finished, Progress
 from hybrid.kernels.tensor import Floats
 
 
-class Embedding(Task):
+class EmbeddingTask(Task):
     """Gives the last token's hidden state, or the mean of all."""
 
-    def run(self, slot: Slot, slots: list[Slot]) -> Work[None]:
-        tokens, runner = self.prepared.prompt.tokens, slot.prefiller.runner
+    def run(self, slots: Sequence[Slot]) -> Work[None]:
+        tokens, runner, slot = self.prompt.tokens, self.slot.prefiller.runner, self.slot.index
         start, total, at = time.perf_counter(), np.zeros(runner.config.hidden), 0
         mean = runner.config.pooling == "mean"
 
@@ -22,21 +23,18 @@ class Embedding(Task):
             nonlocal total, at
             # Row by row, so that the sum does not depend on how the rows were cut into chunks.
             total = np.vstack([total * (mean and at > 0), hidden]).cumsum(0)[-1]
-            at = len(runner.held(slot.index))
+            at = len(runner.held(slot))
 
-        yield Started(len(tokens), 0)
+        yield self.announce(0)
         while at < len(tokens):
             yield None
-            if self.cancel.is_set():
-                yield Finished("cancelled", prefill_seconds=time.perf_counter() - start)
-                return
-            if len(runner.held(slot.index)) != at:  # the state was lost
-                runner.reset(slot.index)
+            if len(runner.held(slot)) != at:  # the state was lost
+                runner.reset(slot)
                 at = 0
-            yield from Chunk(slot.index, at, tokens[at : at + runner.backend.max_rows], "hidden", pool).run()
+            yield from Chunk(slot, at, tokens[at : at + runner.backend.max_rows], "hidden", pool).run()
             yield Progress(at, len(tokens))
         yield Embedded((total / len(tokens) if mean else total).astype(np.float32).tobytes())
         yield Finished("stop", prefill_seconds=time.perf_counter() - start)
 
-    def end(self, slot: Slot) -> None:
-        slot.prefiller.runner.reset(slot.index)
+    def end(self) -> None:
+        self.slot.prefiller.runner.reset(self.slot.index)

@@ -1,19 +1,19 @@
-"""Answers a request: resumes from the cache, prefills the rest of the prompt, and decodes each choice."""
+"""Generates a reply: resumes from the prefix cache, prefills the rest, and decodes each choice."""
 
-import threading
 import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from hybrid.engine.batch import Work
-from hybrid.engine.decode import decode
-from hybrid.engine.idle_prefill import History
+from hybrid.engine.decode import Decoder
+from hybrid.engine.handle import Handle
 from hybrid.engine.infill import InfillProcessor
 from hybrid.engine.output import OutputProcessor
 from hybrid.engine.prefill import Fork
 from hybrid.engine.task import Slot, Task
-from hybrid.events import Event, Finished, Piece, Started
+from hybrid.events import Event, Finished, Piece
 from hybrid.kernels.tensor import Floats
-from hybrid.reply import fold
+from hybrid.reply import fold_choice
 from hybrid.text.frontend import FrontEnd, Prepared
 from hybrid.text.infill import InfillRequest
 
@@ -21,82 +21,94 @@ from hybrid.text.infill import InfillRequest
 class GenerationTask(Task):
     """Prefills the prompt, and decodes the first choice. Later choices are forked from the prompt's end."""
 
-    def __init__(self, prepared: Prepared, cancel: threading.Event, front_end: FrontEnd) -> None:
-        super().__init__(prepared, cancel)
-        self.front_end, self.prefilling = front_end, True
-        self._reply: list[Event] = []
+    def __init__(self, prepared: Prepared, handle: Handle, front_end: FrontEnd) -> None:
+        super().__init__(handle, prepared.prompt, prepared.max_tokens)
+        self.prepared, self.front_end = prepared, front_end
+        self._decoder: Decoder | None = None
+        self._pieces: list[Event] = []  # of the reply
+        self._finished: Finished | None = None
+        self._began = self._prefill_seconds = 0.0
 
-    def run(self, slot: Slot, slots: list[Slot]) -> Work[None]:
-        request, prompt, start = self.prepared.request, self.prepared.prompt, time.perf_counter()
-        prefiller, cancel, vocab = slot.prefiller, self.cancel, self.front_end.tokenizer.size
+    def run(self, slots: Sequence[Slot]) -> Work[None]:
+        request, prompt, prefiller = self.prepared.request, self.prompt, self.slot.prefiller
+        self._began = time.perf_counter()
         if request.prompt_logprobs:
-            yield Started(len(prompt.tokens), 0)
-            logits = yield from prefiller.score(
-                prompt.tokens, request.logprobs or 0, vocab, cancel, prompt.images
-            )
+            yield self.announce(0)
+            logits = yield from prefiller.score(prompt, request.logprobs or 0, self.front_end.tokenizer.size)
         else:
-            prefiller.resume(prompt.tokens, images=prompt.images)
-            cached = yield from prefiller.follow((each.prefiller for each in slots), cancel)
-            yield Started(len(prompt.tokens), cached)
-            logits = yield from prefiller.prefill(prompt.tokens, prompt.boundaries, cancel)
-        prefill_seconds, self.prefilling = time.perf_counter() - start, False
-        if logits is None:
-            yield Finished("cancelled", prefill_seconds=prefill_seconds)
-            return
+            prefiller.resume(prompt.tokens, prompt.images)
+            yield self.announce((yield from prefiller.follow(slot.prefiller for slot in slots)))
+            logits = yield from prefiller.prefill(prompt.tokens, prompt.boundaries)
+        assert logits is not None
+        self._prefill_seconds = time.perf_counter() - self._began
         if request.n > 1:
             fork = prefiller.fork()
             self.forks += (LaterChoice(self, index, fork, logits) for index in range(1, request.n))
-        for item in write_choice(self, self.front_end, slot, 0, logits, prefill_seconds):
-            if isinstance(item, Piece | Finished):
-                self._reply.append(item)
+        yield from self.decode(0, logits)
+
+    def decode(self, index: int, logits: Floats) -> Work[None]:
+        """Decodes the choice of this index, from the logits after the prompt."""
+        front_end, prompt, slot = self.front_end, self.prompt, self.slot
+        self.prefilling, self._began = False, time.perf_counter()
+        kind = InfillProcessor if isinstance(self.prepared.request, InfillRequest) else OutputProcessor
+        output = kind(self.prepared, index, front_end.tokenizer, front_end.prompt_builder.tool_format)
+        slot.drafter.begin(output.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
+        self._decoder = Decoder(slot.prefiller, slot.drafter, output)
+        for item in self._decoder.run(logits):
+            if isinstance(item, Piece):
+                self._pieces.append(item)
             yield item
+        yield from self.finish()
 
-    def end(self, slot: Slot) -> History | None:
-        """Keeps the state, and offers the history with this reply if it is a chat's and has finished."""
-        slot.prefiller.idle()
-        prepared, request = self.prepared, self.prepared.request
-        if not request.messages or not prepared.max_tokens:
-            return None
-        if not slot.prefiller.cache.has_room(len(prepared.prompt.tokens)):
-            return None  # with no checkpoint to resume from, the whole history would be prefilled again
-        choices = fold(self._reply).choices
-        if not choices or choices[0].finished.reason == "cancelled":
-            return None
-        ahead, reply = self.front_end.prompt_builder.ahead, choices[0].message()
-        return partial(ahead, request, prepared.tools, reply, prepared.prompt.attachments)
+    def finish(self) -> Iterator[Event]:
+        seconds = time.perf_counter() - self._began if self.begun else 0.0
+        if not (decoder := self._decoder):
+            yield Finished("cancelled", prefill_seconds=seconds)
+            return
+        if not (output := decoder.output).reason:
+            output.finish("cancelled")
+            yield from output.take()
+        self._finished = Finished(
+            output.reason or "cancelled",
+            output.parser.stop,
+            completion_tokens=len(output.context.tokens) - len(self.prompt.tokens),
+            reasoning_tokens=output.reasoning_tokens,
+            accepted_draft_tokens=decoder.accepted,
+            rejected_draft_tokens=decoder.rejected,
+            prefill_seconds=self._prefill_seconds,
+            decode_seconds=seconds,
+        )
+        yield self._finished
+
+    def end(self) -> None:
+        """Keeps the state. If a chat's reply is complete, it leaves the next turn for the idle prefill."""
+        prepared, prefiller, finished = self.prepared, self.slot.prefiller, self._finished
+        prefiller.idle()
+        if not (prepared.request.messages and self.max_tokens and finished) or self.handle.cancelled:
+            return
+        if prefiller.cache.can_store(
+            len(self.prompt.tokens)
+        ):  # or the whole history would be prefilled again
+            render, reply = (
+                self.front_end.prompt_builder.next_turn,
+                fold_choice(self._pieces, finished).message(),
+            )
+            self.slot.next_turn = partial(
+                render, prepared.request, prepared.tools, reply, self.prompt.attachments
+            )
 
 
-class LaterChoice(Task):
-    forked = True
+class LaterChoice(GenerationTask):
+    """Decodes one of a request's `n` choices from the state that the first has forked."""
 
     def __init__(self, first: GenerationTask, index: int, fork: Fork, logits: Floats) -> None:
-        super().__init__(first.prepared, first.cancel)
-        self._front_end, self._index, self._fork, self._logits = first.front_end, index, fork, logits
+        super().__init__(first.prepared, first.handle, first.front_end)
+        self._index, self._fork, self._logits = index, fork, logits
+        self.announced, self.prefilling = True, False
 
-    def run(self, slot: Slot, slots: list[Slot]) -> Work[None]:
-        slot.prefiller.branch(self._fork)
-        yield from write_choice(self, self._front_end, slot, self._index, self._logits, 0.0)
+    def run(self, slots: Sequence[Slot]) -> Work[None]:
+        self.slot.prefiller.branch(self._fork)
+        yield from self.decode(self._index, self._logits)
 
-    def end(self, slot: Slot) -> None:
-        slot.prefiller.cache.idle()
-
-
-def write_choice(
-    task: Task, front_end: FrontEnd, slot: Slot, index: int, logits: Floats, prefill_seconds: float
-) -> Work[None]:
-    """Decodes one choice from the logits after the prompt, and ends it with `Finished`."""
-    prepared, prompt, start = task.prepared, task.prepared.prompt, time.perf_counter()
-    kind = InfillProcessor if isinstance(prepared.request, InfillRequest) else OutputProcessor
-    writer = kind(prepared, index, front_end.tokenizer, front_end.prompt_builder.tool_format)
-    slot.drafter.begin(writer.context.tokens, max(prompt.boundaries, default=len(prompt.tokens) - 1))
-    accepted, rejected = yield from decode(slot.prefiller, slot.drafter, writer, logits, task.cancel)
-    yield Finished(
-        writer.reason or "cancelled",
-        writer.parser.stop,
-        completion_tokens=prepared.max_tokens - writer.room,
-        reasoning_tokens=writer.reasoning_tokens,
-        accepted_draft_tokens=accepted,
-        rejected_draft_tokens=rejected,
-        prefill_seconds=prefill_seconds,
-        decode_seconds=time.perf_counter() - start,
-    )
+    def end(self) -> None:
+        self.slot.prefiller.cache.idle()

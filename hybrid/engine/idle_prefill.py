@@ -1,63 +1,72 @@
-"""Prefills the next turns' histories while the session is idle, so that a turn waits only for what is new."""
+"""Prefills a chat's history with its last reply while no request runs, so the next turn waits only for news.
+
+A chat template often rewrites the last reply, for instance by dropping its reasoning. The state that decoding
+left is then of no use to the next turn.
+"""
 
 import logging
-import threading
-from collections.abc import Callable
+import time
+from collections.abc import Sequence
 
-from hybrid.engine.batch import Batcher
-from hybrid.engine.prefill import Prefiller
-from hybrid.text.prompt import Prompt
+from hybrid.engine.batch import Work
+from hybrid.engine.handle import Handle
+from hybrid.engine.scheduler import Scheduler
+from hybrid.engine.task import Slot, Task
 
 log = logging.getLogger(__name__)
 
 # Time for the reply to reach its reader, and for a program that wanted only one reply to close the session.
 GRACE_SECONDS = 0.05
 
-History = Callable[[], Prompt | None]  # renders a conversation with its last reply
 
+class IdlePrefill:
+    """Runs each slot's next turn as a background task, one slot at a time."""
 
-class ReadAhead:
-    """Prefills each place's history, on a thread of its own that ends with the work."""
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._due = scheduler, 0.0
+        self._task: Task | None = None
 
-    def __init__(
-        self, histories: dict[Prefiller, History], batcher: Batcher, check_files: Callable[[], None]
-    ) -> None:
-        """Takes each history out of `histories` when it is done. One that is interrupted stays."""
-        self._histories, self._batcher, self._check_files = histories, batcher, check_files
-        self._cancel, self._prefilling = threading.Event(), threading.Lock()
-        work = [*histories.items()]
-        self.thread = threading.Thread(target=self._run, args=work, name="hybrid-read-ahead", daemon=True)
-        self.thread.start()
+    def delay(self) -> float | None:
+        """Returns the seconds until `step` has work, or None if there is none left."""
+        return max(0.0, self._due - time.monotonic()) if self._slot() else None
 
-    def interrupt(self) -> None:
-        """Stops the prefill, and returns once the runner is free. It waits for one small chunk at most."""
-        self._cancel.set()
-        with self._prefilling:
-            pass
+    def postpone(self) -> None:
+        """Makes way for a request. An interrupted slot's turn is taken up again later."""
+        self._due = time.monotonic() + GRACE_SECONDS
+        if self._task:
+            self._scheduler.cancel(self._task.handle)
+            self._task = None
 
-    def _run(self, *work: tuple[Prefiller, History]) -> None:
-        self._cancel.wait(GRACE_SECONDS)
-        for prefiller, render in work:
-            try:
-                prompt = None if self._cancel.is_set() else render()
-                with self._prefilling:
-                    if prompt and not self._cancel.is_set():
-                        self._prefill(prefiller, prompt)
-            except Exception as error:
-                log.warning("could not read the next turn ahead: %s", error)
-            with self._prefilling:
-                if self._cancel.is_set():
-                    return
-                del self._histories[prefiller]
-
-    def _prefill(self, prefiller: Prefiller, prompt: Prompt) -> None:
-        self._check_files()
+    def step(self) -> None:
+        if self.delay() != 0 or not (slot := self._slot()) or not slot.next_turn:
+            return
         try:
-            prefiller.resume(prompt.tokens, urgent=False, images=prompt.images)
-            work = prefiller.prefill(prompt.tokens, prompt.boundaries, self._cancel, urgent=False)
-            for _ in self._batcher.alone(work, urgent=False):
-                self._check_files()
-        finally:
-            prefiller.leave()
-        if not self._cancel.is_set():
-            prefiller.idle()
+            if not self._task and (prompt := slot.next_turn()):
+                self._task = NextTurn(Handle([]), prompt)
+                self._scheduler.start(self._task, slot)
+            if task := self._task:
+                self._scheduler.step()
+                if task.handle.error:
+                    raise task.handle.error
+                if not task.done:
+                    return
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            log.warning("could not prefill the next turn while idle: %s", error)
+            self.postpone()
+        self._task = slot.next_turn = None
+
+    def _slot(self) -> Slot | None:
+        return next((slot for slot in self._scheduler.slots if slot.next_turn), None)
+
+
+class NextTurn(Task):
+    background = True
+
+    def run(self, slots: Sequence[Slot]) -> Work[None]:
+        prefiller = self.slot.prefiller
+        prefiller.resume(self.prompt.tokens, self.prompt.images, is_request=False)
+        yield from prefiller.prefill(self.prompt.tokens, self.prompt.boundaries, is_request=False)
+        prefiller.idle()
+
+    def end(self) -> None:
+        self.slot.prefiller.leave()

@@ -6,7 +6,6 @@ So the first row that differs between two images is behind 62 bits, the second b
 """
 
 import hashlib
-import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -14,6 +13,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from hybrid.cache.records import raw
 from hybrid.engine.batch import Work
@@ -25,23 +25,24 @@ from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.models.vision import KEPT_BYTES, VisionModel
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.rows import ImageRows
-from hybrid.runtime.runner import Ids, Runner
+from hybrid.runtime.runner import Ids
 from hybrid.runtime.snapshot import Tokens
 
+TokenIds = Sequence[int] | NDArray[np.integer]
 Encoding = Generator[float, None, Floats]
 
 
 class VisionEncoder:
-    """Runs the vision encoder, for one place at a time, and keeps the latest embeddings."""
+    """Runs the vision encoder, for one slot at a time, and keeps the latest embeddings."""
 
-    def __init__(self, runner: Runner | FallbackRunner, weights: VisionWeights | None, on_disk: bool) -> None:
+    def __init__(self, runner: FallbackRunner, weights: VisionWeights | None, on_disk: bool) -> None:
         self._runner, self._weights, self._on_disk = runner, weights, on_disk
         self._vision: VisionModel | None = None
         self._kept: dict[bytes, Floats] = {}  # by the image's digest, the least recently used first
-        self.user: int | None = None  # the place for which the vision encoder is at work
+        self.user: int | None = None  # the slot for which the vision encoder is at work
         self.seconds = 0.0  # for which it may go on in a step, so that it keeps up beside a prefill
 
-    def keyed(self, tokens: Sequence[int], images: Sequence[PlacedImage]) -> Tokens:
+    def keyed(self, tokens: TokenIds, images: Sequence[PlacedImage]) -> Tokens:
         """Returns the keys of a prompt, or of any start or continuation of it."""
         keys = np.array(tokens, np.int32)
         for placed in images:
@@ -57,10 +58,9 @@ class VisionEncoder:
         keys: Tokens,
         start: int,
         stop: int,
-        cancel: threading.Event | None,
         shown: Callable[[float], Progress],
-    ) -> Work[Ids | None]:
-        """Returns what the runner takes for these rows of the prompt; None if cancelled in the vision encoder."""
+    ) -> Work[Ids]:
+        """Returns what the runner takes for these rows of the prompt."""
         own: list[int] = keys[start:stop].tolist()
         if not any(placed.start < stop and start < placed.stop for placed in images):
             return own
@@ -73,8 +73,7 @@ class VisionEncoder:
                 if start <= at < stop:
                     ids[at - start] = marker
             if (low := max(first, start)) < (high := min(last, stop)):
-                if (whole := (yield from self._embed(slot, image, cancel, shown))) is None:
-                    return None
+                whole = yield from self._embed(slot, image, shown)
                 here, part = slice(low - start, high - start), slice(low - first, high - first)
                 ids[here], positions[here] = EMBEDDED, image.positions(first - mrope_offset)[part]
                 embeddings.append(whole[part])
@@ -98,19 +97,14 @@ class VisionEncoder:
             digest.update(raw(tensor.data))
         return digest.digest()
 
-    def _embed(
-        self, slot: int, image: ImageInput, cancel: threading.Event | None, shown: Callable[[float], Progress]
-    ) -> Work[Floats | None]:
-        """Returns an image's embeddings, running the vision encoder unless they were kept; None if cancelled."""
+    def _embed(self, slot: int, image: ImageInput, shown: Callable[[float], Progress]) -> Work[Floats]:
+        """Returns an image's embeddings, running the vision encoder unless they were kept."""
         while self.user is not None and image.digest not in self._kept:
             yield None
-            if cancel and cancel.is_set():
-                return None
         if (result := self._kept.pop(image.digest, None)) is None:
             self.user = slot
             try:
-                if (result := (yield from self._encode(image, cancel, shown))) is None:
-                    return None
+                result = yield from self._encode(image, shown)
             finally:
                 self.user = None
         while self._kept and sum(kept.nbytes for kept in self._kept.values()) + result.nbytes > KEPT_BYTES:
@@ -118,9 +112,7 @@ class VisionEncoder:
         self._kept[image.digest] = result
         return result
 
-    def _encode(
-        self, image: ImageInput, cancel: threading.Event | None, shown: Callable[[float], Progress]
-    ) -> Work[Floats | None]:
+    def _encode(self, image: ImageInput, shown: Callable[[float], Progress]) -> Work[Floats]:
         """Runs the vision encoder, at least one piece in each step."""
         assert self._weights
         if not self._vision or self._vision.backend is not self._runner.backend:
@@ -133,17 +125,14 @@ class VisionEncoder:
                 if time.perf_counter() >= pause:
                     yield None
                     pause = time.perf_counter() + self.seconds
-                if cancel and cancel.is_set():
-                    return None
                 if self._vision.backend is not self._runner.backend:
                     raise StateLost
         return result
 
     def _guard(self, piece: Callable[[], float | Floats]) -> float | Floats:
         """Runs a piece of the vision encoder's work, with the writer's thread kept off the back end."""
-        runner = self._runner
-        with runner.lock:
-            return piece() if isinstance(runner, Runner) else runner.attempt("in the vision encoder", piece)
+        with self._runner.lock:
+            return self._runner.attempt("in the vision encoder", piece)
 
 
 def next_piece(work: Encoding) -> float | Floats:

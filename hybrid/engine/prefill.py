@@ -1,6 +1,5 @@
-"""Prefills one place's prompts from the best checkpoint on, and rebuilds its state when that is lost."""
+"""Prefills one slot's prompts from the best checkpoint on, and rebuilds its state when that is lost."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,39 +9,39 @@ from hybrid.cache import policy
 from hybrid.cache.request_state import RequestCacheState
 from hybrid.engine.batch import Chunk, Work
 from hybrid.engine.checkpoints import Checkpoints
-from hybrid.engine.multimodal import VisionEncoder
+from hybrid.engine.multimodal import TokenIds, VisionEncoder
 from hybrid.engine.sampling import score
 from hybrid.events import Progress, PromptScored, Score
 from hybrid.images import PlacedImage
 from hybrid.kernels.tensor import Floats
-from hybrid.models.network import VERIFY_ROWS
+from hybrid.models.builder import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.runner import Ids, Output, Runner
+from hybrid.runtime.runner import Ids, Output
 from hybrid.runtime.snapshot import Snapshot, Tokens, common_prefix
+from hybrid.text.prompt import Prompt
 
 WORTH_WAITING = 64  # the fewest shared tokens for which a request waits for another's prefill
 
 
 @dataclass(eq=False)
 class Fork:
-    """A point in one request's prompt, from which another place goes on."""
+    """A point in one request's prompt, from which another slot goes on."""
 
     keys: Tokens
-    visit: RequestCacheState
+    request: RequestCacheState
     images: Sequence[PlacedImage]
     snapshot: Snapshot | None = None  # the states there, once they have been reached
 
 
 class Prefiller:
-    """Brings one place's sequence to the end of a prompt, and leaves checkpoints in the cache on the way.
+    """Brings one slot's sequence to the end of a prompt, and leaves checkpoints in the cache on the way.
 
-    A request's prompt is `urgent`. The next turn's history, which is prefilled while the session is idle,
-    is not.
+    `is_request` is false only in the idle prefill.
     """
 
     def __init__(
         self,
-        runner: Runner | FallbackRunner,
+        runner: FallbackRunner,
         checkpoints: Checkpoints,
         vision_encoder: VisionEncoder,
         slot: int,
@@ -59,58 +58,56 @@ class Prefiller:
         return self.runner.held(self.slot)
 
     @property
-    def visit(self) -> RequestCacheState:
-        return self.checkpoints.visits[self.slot]
+    def request(self) -> RequestCacheState:
+        return self.checkpoints.requests[self.slot]
 
-    def resume(self, tokens: Sequence[int], urgent: bool = True, images: Sequence[PlacedImage] = ()) -> int:
+    def resume(self, tokens: Sequence[int], images: Sequence[PlacedImage] = (), is_request: bool = True) -> int:
         """Puts the sequence at the longest prefix that it or the cache holds, and returns that length.
 
         A request needs the logits of its last token, so that token is always left to prefill.
-        The `images` hold for every call until the next prompt.
         """
         self._images = images
-        self._prompt = prompt = self._keys(tokens)
+        self._prompt = keys = self._keys(tokens)
         self.checkpoints.take_if_new(self.slot, policy.LIKELY)
-        self.checkpoints.visit(self.slot, prompt, urgent)
-        self._go_towards(prompt[:-1] if urgent else prompt)
+        self.checkpoints.begin_prefill(self.slot, keys, is_request)
+        self._go_towards(keys[:-1] if is_request else keys)
         return len(self.tokens)
 
-    def follow(self, others: Iterable["Prefiller"], cancel: threading.Event) -> Work[int]:
+    def follow(self, others: Iterable["Prefiller"]) -> Work[int]:
         """After `resume`, waits for earlier requests that are prefilling a prefix of this prompt.
 
         It takes their state over where the prompts part, and returns the sequence's length.
         """
         assert self._prompt is not None
-        keys, in_order = self._prompt[:-1], sorted(others, key=lambda each: each.visit.number)
-        earlier = [each for each in in_order if each.visit.number < self.visit.number]
-        while earlier and not cancel.is_set():
+        keys, in_order = self._prompt[:-1], sorted(others, key=lambda each: each.request.number)
+        earlier = [each for each in in_order if each.request.number < self.request.number]
+        while earlier:
             leader = max(earlier, key=lambda each: each._will_pass(keys))
             if (at := leader._will_pass(keys)) < len(self.tokens) + WORTH_WAITING:
                 break
             fork = leader._await(keys[:at])
-            while leader._awaited.get(at) is fork and len(leader.tokens) <= at and not cancel.is_set():
+            while leader._awaited.get(at) is fork and len(leader.tokens) <= at:
                 yield None
-            earlier = [each for each in earlier if each.visit.number < self.visit.number]
+            earlier = [each for each in earlier if each.request.number < self.request.number]
             if not (fork.snapshot and self.checkpoints.adopt(self.slot, fork.snapshot)):
                 self._go_towards(keys)
         return len(self.tokens)
 
     def prefill(
         self,
-        tokens: Sequence[int],
+        tokens: TokenIds,
         boundaries: Sequence[int],
-        cancel: threading.Event | None,
-        urgent: bool = True,
+        is_request: bool = True,
     ) -> Work[Floats | None]:
-        """Prefills the tokens that `resume` left, in chunks. Returns the last logits; None if cancelled."""
+        """Prefills the tokens that `resume` left, in chunks. Returns the last logits."""
         keys, logits = self._keys(tokens), list[Floats]()
         images = [(placed.start, placed.stop) for placed in self._images]
-        stops = self.cache.plan_stops(self.visit, keys, len(self.tokens), boundaries, urgent, images)
+        stops = self.cache.plan_checkpoints(
+            self.request, keys, len(self.tokens), boundaries, is_request, images
+        )
         at = reached = len(self.tokens)  # progress never goes back, though the sequence does if it is lost
         while at < len(keys):
             yield None
-            if cancel and cancel.is_set():
-                return None
             if len(self.tokens) != at:
                 self._go_towards(keys[:at])
                 at = len(self.tokens)
@@ -118,8 +115,7 @@ class Prefiller:
                 stop = min(
                     stop for stop in (*stops, len(keys), at + self.runner.backend.max_rows) if stop > at
                 )
-                if (rows := (yield from self._rows(keys, at, stop, cancel, reached))) is None:
-                    return None
+                rows = yield from self._rows(keys, at, stop, reached)
                 output: Output = "last" if stop == len(keys) else "none"
                 self._chunk = Chunk(self.slot, at, rows, output, lambda last: logits.append(last[0].copy()))
                 self._stop_for_others()
@@ -127,25 +123,18 @@ class Prefiller:
             if len(self.tokens) > at and (logits or len(self.tokens) < len(keys)):
                 at = len(self.tokens)
                 if at in stops:
-                    self.checkpoints.take(self.slot, stops[at], in_prompt=urgent)
+                    self.checkpoints.take(self.slot, stops[at], in_prompt=is_request)
                 if fork := self._awaited.pop(at, None):
                     fork.snapshot = self.checkpoints.share(self.slot)
                 yield Progress(reached := max(reached, at), len(keys))
         self.leave()
         return logits[0] if logits else None
 
-    def score(
-        self,
-        tokens: Sequence[int],
-        alternatives: int,
-        vocab: int,
-        cancel: threading.Event,
-        images: Sequence[PlacedImage] = (),
-    ) -> Work[Floats | None]:
+    def score(self, prompt: Prompt, alternatives: int, vocab: int) -> Work[Floats | None]:
         """Prefills the prompt from its start, scoring every token. Returns what `prefill` does."""
-        self._images = images
+        tokens, self._images = prompt.tokens, prompt.images
         keys, scores, logits, at = self._keys(tokens), list[Score](), None, 0
-        self.checkpoints.visit(self.slot, keys, urgent=True)
+        self.checkpoints.begin_prefill(self.slot, keys, is_request=True)
         self.runner.reset(self.slot)
 
         def take(rows: Floats) -> int:
@@ -158,30 +147,26 @@ class Prefiller:
             return len(rows)
 
         while at < len(keys):
-            yield None
-            if cancel.is_set():
-                return None
-            if len(self.tokens) != at:
-                yield from self.catch_up(tokens[:at], Progress(at, len(keys)), cancel)
-                continue
+            yield from self.next_step(keys[:at], Progress(at, len(keys)))
             with suppress(StateLost):
-                if (
-                    rows := (yield from self._rows(keys, at, min(at + VERIFY_ROWS, len(keys)), cancel, at))
-                ) is None:
-                    return None
+                rows = yield from self._rows(keys, at, min(at + VERIFY_ROWS, len(keys)), at)
                 yield from Chunk(self.slot, at, rows, "all", take).run()
             yield Progress(at, len(keys))
         yield PromptScored(tuple(scores))
         return logits
 
-    def catch_up(self, tokens: Sequence[int], shown: Progress, cancel: threading.Event) -> Work[None]:
-        """Rebuilds a state that was lost, with the GPU or for want of memory.
+    def next_step(self, tokens: TokenIds, shown: Progress) -> Work[None]:
+        """Waits for the next step, at which the sequence holds these tokens.
 
-        It repeats `shown` after each chunk, as a sign of life.
+        If a GPU's failure or a preemption has emptied it, this prefills them again from the nearest
+        checkpoint, and repeats `shown` after each chunk as a sign of life.
         """
-        self._go_towards(self._keys(tokens))
-        for item in self.prefill(tokens, (), cancel):
-            yield shown if isinstance(item, Progress) else item
+        yield None
+        while len(self.tokens) != len(tokens):
+            self._go_towards(self._keys(tokens))
+            for item in self.prefill(tokens, ()):
+                yield shown if isinstance(item, Progress) else item
+            yield None
 
     def decoded(self, count: int) -> None:
         """Takes a checkpoint if the last `count` tokens of a reply crossed a multiple of the interval."""
@@ -191,12 +176,12 @@ class Prefiller:
     def fork(self) -> Fork:
         """Returns the present state, for a request's later choices."""
         return Fork(
-            self.checkpoints.keys(self.slot), self.visit, self._images, self.checkpoints.share(self.slot)
+            self.checkpoints.keys(self.slot), self.request, self._images, self.checkpoints.share(self.slot)
         )
 
     def branch(self, fork: Fork) -> None:
         """Takes on the state at a fork, or else the nearest that there is: decoding catches up from there."""
-        self.checkpoints.visits[self.slot], self._images = fork.visit, fork.images
+        self.checkpoints.requests[self.slot], self._images = fork.request, fork.images
         if not (fork.snapshot and self.checkpoints.adopt(self.slot, fork.snapshot)):
             self._go_towards(fork.keys)
 
@@ -217,7 +202,7 @@ class Prefiller:
 
     def _await(self, keys: Tokens) -> Fork:
         """Has this prefill stop after the keys, and leave its states in the fork."""
-        fork = self._awaited.setdefault(len(keys), Fork(keys, self.visit, self._images))
+        fork = self._awaited.setdefault(len(keys), Fork(keys, self.request, self._images))
         self._stop_for_others()
         return fork
 
@@ -227,20 +212,16 @@ class Prefiller:
             if chunk and at > chunk.start:
                 chunk.shorten(at - chunk.start)
 
-    def _keys(self, tokens: Sequence[int]) -> Tokens:
+    def _keys(self, tokens: TokenIds) -> Tokens:
         return self._vision_encoder.keyed(tokens, self._images)
 
-    def _rows(
-        self, keys: Tokens, start: int, stop: int, cancel: threading.Event | None, reached: int
-    ) -> Work[Ids | None]:
-        """Returns what the runner takes for these rows, running the vision encoder if need be; None if cancelled."""
+    def _rows(self, keys: Tokens, start: int, stop: int, reached: int) -> Work[Ids]:
+        """Returns what the runner takes for these rows, running the vision encoder if need be."""
         while True:
             try:
                 shown = partial(Progress, reached, len(keys))
                 return (
-                    yield from self._vision_encoder.rows(
-                        self.slot, self._images, keys, start, stop, cancel, shown
-                    )
+                    yield from self._vision_encoder.rows(self.slot, self._images, keys, start, stop, shown)
                 )
             except MemoryError:
                 if not self.cache.shrink():

@@ -1,55 +1,65 @@
-"""Defines a task, which is what the scheduler runs in a place: a request, or one of its later choices."""
+"""Defines a task, which is what the scheduler runs in a slot: one prompt, or one of its later choices."""
 
-import contextvars
-import threading
 from abc import ABC, abstractmethod
-from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
-from hybrid.engine.batch import Work
-from hybrid.engine.idle_prefill import History
+from hybrid.engine.batch import Chunk, Work
+from hybrid.engine.handle import Handle
 from hybrid.engine.prefill import Prefiller
 from hybrid.engine.speculative import Drafter
-from hybrid.events import Event
-from hybrid.text.frontend import Prepared
+from hybrid.events import Event, Finished, Started
+from hybrid.text.prompt import Prompt
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Slot:
-    """One of the session's sequences, with what prefills it and drafts for it."""
+    """One of the session's `--parallel` sequences, with what prefills it and drafts for it."""
 
+    index: int
     prefiller: Prefiller
     drafter: Drafter
-
-    @property
-    def index(self) -> int:
-        return self.prefiller.slot
+    next_turn: Callable[[], Prompt | None] | None = None  # renders its last chat, for the idle prefill
 
 
 class Task(ABC):
-    """Any thread may take its events. All else belongs to the thread that is running a step."""
+    """Work that is written as a generator. Between steps the scheduler may close it, to cancel it."""
 
-    forked = False  # whether another task started it
+    background = False  # whether a new request would have to wait for it, so that its steps must be short
+    slot: Slot  # from its admission on
+    work: Work[None]  # likewise
 
-    def __init__(self, prepared: Prepared, cancel: threading.Event) -> None:
-        self.prepared, self.cancel = prepared, cancel
-        self.context = contextvars.copy_context()  # so that a line logged for it names its own request
-        self.events: deque[Event | BaseException] = deque()
+    def __init__(self, handle: Handle, prompt: Prompt, max_tokens: int = 0) -> None:
+        self.handle, self.prompt, self.max_tokens = handle, prompt, max_tokens
+        self.context = handle.context.copy()
+        self.events: list[Event] = []  # not yet given to the handle
         self.forks: list[Task] = []  # tasks that it has started, whose events follow its own
-        self.started = self.done = False
-        self.prefilling = False  # whether it is at work on its prompt
+        self.chunk: Chunk | None = None  # that it has asked for
+        self.reserved = 0  # the KV positions for which memory has been found
+        self.begun = False  # whether it has had its first step
+        self.announced = False  # whether its prompt's `Started` has been given
+        self.prefilling = True  # whether it has yet to reach its prompt's end
+        self.preempted = False  # whether it has given its memory to earlier tasks, and waits to get it back
+        self.done = False
 
     @abstractmethod
-    def run(self, slot: Slot, slots: list[Slot]) -> Work[None]:
-        """Does the work, in one of the session's places."""
+    def run(self, slots: Sequence[Slot]) -> Work[None]:
+        """Does the work in `self.slot`, which is one of the session's `slots`."""
 
     @abstractmethod
-    def end(self, slot: Slot) -> History | None:
-        """Tidies the place up, however the work ended. Returns a history to read ahead, if there is one."""
+    def end(self) -> None:
+        """Tidies the slot up, however the work ended."""
 
-    def take(self) -> Event:
-        """Returns the next event, or raises the error that ended the task."""
-        if isinstance(self.events[0], BaseException):
-            raise cast(BaseException, self.events.popleft())
-        return cast(Event, self.events.popleft())
+    def announce(self, cached: int) -> Started:
+        self.announced = True
+        return Started(len(self.prompt.tokens), cached)
+
+    def cancellation(self) -> Iterator[Event]:
+        """Yields the events that close its stream, now that it has been cancelled."""
+        if not self.announced:
+            yield self.announce(0)
+        yield from self.finish()
+
+    def finish(self) -> Iterator[Event]:
+        """Yields its last events, which end with `Finished`."""
+        yield Finished("cancelled")

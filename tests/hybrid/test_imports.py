@@ -16,6 +16,7 @@ LAYERS = [
     "serve",
     "__init__",
     "session measure",
+    "stream",
     "engine",
     "cache text hub",
     "runtime convert",
@@ -23,7 +24,7 @@ LAYERS = [
     "images",
     "modelfile",
     "kernels",
-    "validate reply stream",
+    "validate reply",
     "events",
     "display errors host request settings version warn",
 ]

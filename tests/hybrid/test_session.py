@@ -8,19 +8,29 @@ import threading
 import time
 import typing
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import hybrid
-from hybrid.engine import mutex
+from hybrid.engine import loop
+from hybrid.engine.handle import Handle
 from hybrid.errors import ContextLengthError, InferenceError, RequestError, UsageError
 from hybrid.events import Event, Finished, Progress, Started, Token
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
 from hybrid.text.prompt import Prompt
-from tests.support.spies import rows_in, spy_on_passes
+from tests.support.spies import (
+    PATIENCE,
+    rows_in,
+    runner_of,
+    scheduler_of,
+    spy_on_passes,
+    until,
+    until_idle,
+)
 
 GREETING = "Hello! How can I help you today?"
 STORY = "Tell me a story."
@@ -31,7 +41,6 @@ WEATHER = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
     },
 }
-PATIENCE = 120
 
 
 def load(**settings):
@@ -141,7 +150,7 @@ def test_an_unknown_option_is_refused(session):
 def test_choices_differ_and_share_one_reading_of_the_prompt(monkeypatch):
     options = {"temperature": 5, "seed": 3, "max_tokens": 6, "ignore_eos": True, "logprobs": 0}
     with load(draft="off", cache_ram=0) as session:
-        passes, prompt = spy_on_passes(monkeypatch, session._engine.runner), list(range(50, 90))
+        passes, prompt = spy_on_passes(monkeypatch, runner_of(session)), list(range(50, 90))
         reply = session.generate(prompt, n=3, **options)
         assert rows_in(passes) == len(prompt) + 3 * 5
         assert len({choice.tokens for choice in reply.choices}) == 3
@@ -221,18 +230,41 @@ def test_a_stream_left_unread_gives_way_to_its_threads_next_call(session):
         next(stream)
 
 
-def test_another_thread_waits_for_a_stream_until_it_is_abandoned(session, monkeypatch):
-    monkeypatch.setattr(mutex, "ABANDONED_SECONDS", PATIENCE)
-    stream, replies = session.chat(STORY, stream=True), []
-    until_token(stream)
-    other = threading.Thread(target=lambda: replies.append(session.chat("Hello").text))
-    other.start()
-    other.join(0.2)
-    until_token(stream)
-    assert replies == []
-    monkeypatch.setattr(mutex, "ABANDONED_SECONDS", 0)
-    other.join(PATIENCE)
-    assert replies == [GREETING]
+def test_an_unread_stream_is_finished_for_a_thread_that_waits_and_loses_nothing(session, monkeypatch):
+    monkeypatch.setattr(loop, "UNREAD_SECONDS", PATIENCE)
+    wanted, stream = session.chat(STORY).token_ids, session.chat(STORY, stream=True)
+    first = until_token(stream)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(session.chat, "Hello").result().text == GREETING
+    assert fold([first, *stream]).token_ids == wanted
+
+
+def test_a_stream_left_unread_for_too_long_gives_way_to_another_thread(session, monkeypatch):
+    monkeypatch.setattr(loop, "UNREAD_SECONDS", 0)
+    until_token(stream := session.generate([5], ignore_eos=True, stream=True))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(session.chat, "Hello").result().text == GREETING
+    with pytest.raises(UsageError, match="left unread"):
+        next(stream)
+
+
+def test_only_the_engine_thread_runs_the_model_and_it_holds_the_mutex(session, monkeypatch):
+    runner, seen = runner_of(session), set()
+
+    def forward(*arguments, real=runner.forward):
+        seen.add((threading.current_thread().name, session.mutex.locked()))
+        return real(*arguments)
+
+    monkeypatch.setattr(runner, "forward", forward)
+    session.chat("Hello"), list(session.chat(STORY, stream=True)), until_idle(session)
+    assert seen == {("hybrid-engine", True)}
+
+
+def test_attributes_and_refusals_do_not_wait_for_the_mutex(session):
+    with session.mutex:
+        assert (session.on_gpu, session.context_length) == (False, 16384)
+        with pytest.raises(ContextLengthError):
+            session.generate([5] * session.context_length)
 
 
 def test_threads_take_turns(session):
@@ -252,8 +284,8 @@ def test_threads_take_turns(session):
 @pytest.mark.parametrize("failure", [InferenceError("injected"), KeyboardInterrupt()])
 @pytest.mark.parametrize("reads", [0, 1, 4, 9])
 def test_the_request_after_a_failure_is_right(session, monkeypatch, failure, reads):
-    wanted, backend, left = session.chat(STORY).token_ids, session._engine.runner.backend, iter(range(reads))
-    session._engine.scheduler.ahead.interrupt()
+    wanted, backend, left = session.chat(STORY).token_ids, runner_of(session).backend, iter(range(reads))
+    until_idle(session)
 
     def read(buffer, real=backend.read):
         if next(left, None) is None:
@@ -267,14 +299,13 @@ def test_the_request_after_a_failure_is_right(session, monkeypatch, failure, rea
     assert session.chat(STORY).token_ids == wanted
 
 
-def test_the_next_turn_is_read_ahead_while_idle():
+def test_the_next_turn_is_prefilled_while_idle():
     with load() as session:
         messages = [{"role": "user", "content": STORY}]
         reply = session.chat(messages)
         messages += [reply.message(), {"role": "user", "content": "Hello"}]
         assert not session.busy
-        session._engine.scheduler.ahead.thread.join(PATIENCE)
-        assert not session._engine.scheduler.ahead.thread.is_alive()
+        until_idle(session)
         new_message = session.prepare(Request(messages=messages)).prompt.boundaries[-2]
         following = session.chat(messages)
     assert following.cached_tokens == new_message > reply.prompt_tokens + 50
@@ -282,29 +313,27 @@ def test_the_next_turn_is_read_ahead_while_idle():
 
 
 @pytest.mark.parametrize("arrival", ["request", "close"])
-def test_reading_ahead_is_interrupted(monkeypatch, arrival):
+def test_the_idle_prefill_gives_way_after_one_chunk(monkeypatch, arrival):
     with load() as session:
-        engine, reading, chunks = session._engine, threading.Event(), []
+        runner, chunks = runner_of(session), []
 
-        def forward(rows, output, real=engine.runner.forward):
-            if threading.current_thread() is not threading.main_thread():
+        def forward(rows, *arguments, real=runner.forward):
+            if rows[0][-2:] == [9, 9]:
+                assert not session.busy
+                session.close() if arrival == "close" else session.submit(handle)
                 chunks.append(rows)
-                reading.set()
-                while not (engine.scheduler.ahead and engine.scheduler.ahead._cancel.is_set()):
-                    time.sleep(0.01)
-            return real(rows, output)
+            return real(rows, *arguments)
 
-        long = Prompt([9] * 3000)
-        monkeypatch.setattr(session.prompt_builder, "ahead", lambda *_: long)
-        monkeypatch.setattr(engine.runner, "forward", forward)
+        monkeypatch.setattr(session.prompt_builder, "next_turn", lambda *_: Prompt([9] * 3000))
+        monkeypatch.setattr(runner, "forward", forward)
+        handle = Handle([session.prepare(Request(prompt=[5], max_tokens=1))])
         session.chat("Hello")
-        assert reading.wait(PATIENCE)
-        assert not session.busy
-        if arrival == "close":
-            session.close()
-        else:
-            assert len(session.generate([5], max_tokens=1).token_ids) == 1
-        assert len(chunks) == 1
+        until(lambda: chunks)
+        if arrival == "request":
+            handle.wait()
+            assert len(fold(handle.events).token_ids) == 1
+        with session.mutex:
+            assert len(chunks) == 1
 
 
 def test_closing_stops_a_stream_and_refuses_later_calls():
@@ -318,9 +347,9 @@ def test_closing_stops_a_stream_and_refuses_later_calls():
             use()
 
 
-def test_closing_from_a_signal_handler_in_mid_step_does_not_deadlock(monkeypatch):
+def test_closing_in_mid_step_does_not_deadlock(monkeypatch):
     with load() as session:
-        runner = session._engine.runner
+        runner = runner_of(session)
         monkeypatch.setattr(runner, "forward", lambda *a, real=runner.forward: session.close() or real(*a))
         with pytest.raises(UsageError, match="closed"):
             session.chat(STORY)
@@ -328,7 +357,7 @@ def test_closing_from_a_signal_handler_in_mid_step_does_not_deadlock(monkeypatch
 
 def test_a_session_that_nobody_holds_is_freed():
     session = load()
-    stream, engine = session.chat("Hello", stream=True), weakref.ref(session._engine)
+    stream, engine = session.chat("Hello", stream=True), weakref.ref(scheduler_of(session))
     del session
     assert fold(stream).text == GREETING
     deadline = time.monotonic() + PATIENCE
@@ -352,7 +381,7 @@ def test_the_cache_is_saved_at_exit_without_close(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("failure", [MemoryError(), OSError(errno.ENOMEM, "Cannot allocate memory")])
-@pytest.mark.parametrize("where", ["hub.load_weights", "Engine", "FrontEnd"])
+@pytest.mark.parametrize("where", ["hub.load_weights", "Scheduler", "FrontEnd"])
 def test_running_out_of_memory_at_load_is_a_hybrid_error(monkeypatch, where, failure):
     monkeypatch.setattr(f"hybrid.session.{where}", mock.Mock(side_effect=failure))
     with pytest.raises(hybrid.HybridError, match="out of memory") as caught:
@@ -364,7 +393,7 @@ def test_running_out_of_memory_in_mid_stream_is_a_hybrid_error_that_the_session_
     until_token(stream := session.chat(STORY, stream=True))
     fail = mock.Mock(side_effect=MemoryError("could not allocate 8 bytes"))
     with (
-        mock.patch.object(session._engine.runner, "forward", fail),
+        mock.patch.object(runner_of(session), "forward", fail),
         pytest.raises(hybrid.OutOfMemoryError, match="8 bytes"),
     ):
         list(stream)

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import shutil
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,8 +16,15 @@ import pytest
 
 import hybrid
 from hybrid.reply import fold
-from tests.hybrid.test_session import GREETING, PATIENCE, STORY, load, until_token
-from tests.support.spies import spy_on_passes
+from tests.hybrid.test_session import GREETING, STORY, load, until_token
+from tests.support.spies import (
+    PATIENCE,
+    arriving_together,
+    runner_of,
+    scheduler_of,
+    spy_on_passes,
+    until,
+)
 from tests.support.systems import changes_open_files, needs_posix
 
 DEMO = Path(hybrid.__file__).with_name("data") / "demo.gguf"
@@ -30,26 +36,15 @@ def session():
         yield session
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.002)
-
-
 def test_requests_are_served_in_order_of_arrival_and_the_cancelled_skipped(session, monkeypatch):
-    mutex, cancels = session._engine.mutex, [threading.Event() for _ in range(8)]
-    next(first := session.generate([99], stream=True))
-    passes = spy_on_passes(monkeypatch, session._engine.runner)
+    cancels, passes = [threading.Event() for _ in range(8)], spy_on_passes(monkeypatch, runner_of(session))
     with ThreadPoolExecutor(8) as pool:
-        for index, cancel in enumerate(cancels):
-            pool.submit(session.generate, [100 + index], max_tokens=1, cancel=cancel)
-            until(lambda: len(mutex._waiting) == index + 1)  # noqa: B023
-        cancels[3].set()
-        until(lambda: len(mutex._waiting) == 7)
-        first.close()
+        with arriving_together(session, pool) as ask:
+            replies = [ask(session.generate, [100 + n], max_tokens=1, cancel=cancels[n]) for n in range(8)]
+            cancels[3].set()
         session.generate([108], max_tokens=1)
     assert [chunks[0][0] - 100 for chunks in passes] == [0, 1, 2, 4, 5, 6, 7, 8]
+    assert replies[3].result().finish_reason == "cancelled"
 
 
 @pytest.mark.parametrize("pool", ["executor", "contexts"])
@@ -63,14 +58,13 @@ def test_a_second_stream_on_a_pools_thread_waits_for_the_first(session, pool):
                 executor.submit(step)
         else:  # as anyio's threads run their tasks
             threading.Thread(target=lambda: [contextvars.Context().run(step) for step in steps]).start()
-        until(lambda: (session._engine.mutex._admitted and session._engine.mutex._waiting) or replies)
-        assert fold(first).text == GREETING
         until(lambda: replies)
+        assert fold(first).text == GREETING
     assert replies == [GREETING]
 
 
-def test_a_threads_own_unread_stream_gives_way_at_once(session, monkeypatch):
-    monkeypatch.setattr("hybrid.engine.mutex.ABANDONED_SECONDS", 2 * PATIENCE)
+def test_a_thread_does_not_wait_for_itself_to_read_its_first_stream(session, monkeypatch):
+    monkeypatch.setattr("hybrid.engine.loop.UNREAD_SECONDS", 2 * PATIENCE)
     replies = []
 
     def ask():
@@ -95,15 +89,15 @@ def test_async_streams_take_turns_though_they_outnumber_the_pools_threads(sessio
 
 
 def test_leaving_an_async_loop_cancels_its_request_alone(session):
-    shared, mutex = threading.Event(), session._engine.mutex
+    shared, scheduler = threading.Event(), scheduler_of(session)
     running, waiting = (session.generate([5], ignore_eos=True, stream=True, cancel=shared) for _ in range(2))
 
     async def main():
         async for _ in running:
             task = asyncio.ensure_future(anext(aiter(waiting)))
-            await asyncio.to_thread(until, lambda: mutex._waiting)
+            await asyncio.to_thread(until, lambda: scheduler.waiting)
             task.cancel()
-            await asyncio.to_thread(until, lambda: not mutex._waiting)
+            await asyncio.to_thread(until, lambda: not scheduler.waiting)
             assert session.busy
             break
         await asyncio.to_thread(until, lambda: not session.busy)
@@ -113,7 +107,7 @@ def test_leaving_an_async_loop_cancels_its_request_alone(session):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("moment", ["idle", "read-ahead", "stream"])
+@pytest.mark.parametrize("moment", ["idle", "idle prefill", "stream"])
 @needs_posix("fork")
 def test_a_forked_child_can_use_the_session(moment, monkeypatch):
     reading, forked, parent = threading.Event(), threading.Event(), os.getpid()
@@ -133,8 +127,8 @@ def test_a_forked_child_can_use_the_session(moment, monkeypatch):
         stream = session.chat("Hello", stream=True)
         if moment == "stream":
             until_token(stream)
-        elif moment == "read-ahead":
-            monkeypatch.setattr("hybrid.engine.idle_prefill.ReadAhead._prefill", prefill)
+        elif moment == "idle prefill":
+            monkeypatch.setattr(session.prompt_builder, "next_turn", prefill)
             session.chat("Hello")
             assert reading.wait(PATIENCE)
         (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
@@ -148,12 +142,8 @@ def test_a_forked_child_can_use_the_session(moment, monkeypatch):
 @needs_posix("fork")
 def test_a_forked_child_does_not_wait_behind_its_parents_queue():
     with load(cache_ram=0) as session, ThreadPoolExecutor(1) as pool:
-        mutex = session._engine.mutex
-        next(first := session.generate([5], stream=True))
-        waiting = pool.submit(session.generate, [6], max_tokens=1)
-        until(lambda: mutex._waiting)
-        with mutex._changed:  # the moment after one request, and before the next has woken
-            first.close()
+        with arriving_together(session, pool) as ask:
+            waiting = ask(session.generate, [6], max_tokens=1)
             child = multiprocessing.get_context("fork").Process(target=session.chat, args=["Hi"], daemon=True)
             child.start()
         child.join(PATIENCE)
@@ -166,7 +156,7 @@ def test_closing_frees_the_model_and_its_files_without_the_garbage_collector(tmp
     try:
         with hybrid.load(path, gpu=False, threads=2) as session:
             session.chat("Hello", constraint=hybrid.Constraint("choice", ["yes"]))
-            backend = weakref.ref(session._engine.runner.backend)
+            backend = weakref.ref(runner_of(session).backend)
             assert str(path) in [file.path for file in process.open_files()]
         assert str(path) not in [file.path for file in process.open_files()]
         assert backend() is None

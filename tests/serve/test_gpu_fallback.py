@@ -13,15 +13,15 @@ from hybrid.engine.batch import Chunking
 from hybrid.errors import BackendError
 from hybrid.events import Finished, Progress, Token
 from hybrid.kernels.cpu import CpuBackend
-from hybrid.modelfile.weights import load_weights
+from hybrid.models.weights import load_weights
 from hybrid.runtime import devices, fallback, offload
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.runner import Runner
-from hybrid.serve.models import Model, Models
+from hybrid.serve.models import ServedModel, ServedModels
 from hybrid.serve.options import ModelOptions
 from hybrid.settings import Settings
 from tests.hybrid.engine.test_parallel import together
-from tests.support.cache import prefiller_of
+from tests.support.cache import prefiller_of, run_alone
 from tests.support.gpu import (
     NAME,
     ON_GPU,
@@ -34,6 +34,7 @@ from tests.support.gpu import (
     triton_mode,
 )
 from tests.support.servers import PATIENCE, local_client, serving
+from tests.support.spies import runner_of, scheduler_of
 
 PROMPT = list(range(40, 52))
 REQUEST = {"prompt": PROMPT, "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 1}
@@ -184,30 +185,26 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
         assert session.generate(prompt, **options).cached_tokens == 69
 
 
-@pytest.mark.parametrize("cached", [True, False])
-def test_a_failed_commit_resumes_from_the_nearest_checkpoint_or_else_the_start(model, faults, cached):
+def test_a_failed_commit_resumes_from_the_nearest_checkpoint(model, faults):
     weights, settings = load_weights(model), Settings(gpu=True, threads=1, kv_type="f16", cache_disk=0)
-    runner = FallbackRunner(weights, settings, replay=not cached)
+    runner = FallbackRunner(weights, settings)
     host = FallbackRunner(weights, Settings(gpu=False, threads=1, kv_type="f16"))
     prefiller, batcher = prefiller_of(runner, weights, settings)
     host.advance(PROMPT[:9])
     runner.restore(host.snapshot())
     prefiller.fork()
-    runner.advance(PROMPT[9:10])
+    runner.extend(PROMPT[9:10])
     runner.verify([PROMPT[10], 7])
     faults.lost = True
     with mock.patch.object(Runner, "forward", autospec=True, side_effect=Runner.forward) as forward:
-        if cached:
-            with pytest.raises(StateLost):
-                runner.commit(1)
-            list(batcher.alone(prefiller.catch_up(PROMPT[:11], Progress(0, 0), threading.Event())))
-        else:
-            runner.commit(1)
-    assert forward.call_args_list[0].args[1][0] == (PROMPT[9:11] if cached else PROMPT[:10])
+        with pytest.raises(StateLost):
+            runner.keep({0: 1})
+        run_alone(prefiller.next_step(PROMPT[:11], Progress(0, 0)), prefiller, batcher)
+    assert forward.call_args_list[0].args[1][0] == PROMPT[9:11]
     np.testing.assert_array_equal(runner.extend(PROMPT[11:]), host.extend(PROMPT[9:]))
 
 
-def test_a_long_replay_shows_progress_and_can_be_cancelled(model, faults):
+def test_a_long_rebuild_shows_progress_and_can_be_cancelled(model, faults):
     cancel = threading.Event()
     with load(model, cache_ram=0) as session:
         events = session.generate(list(range(30, 100)), ignore_eos=True, stream=True, cancel=cancel)
@@ -217,7 +214,7 @@ def test_a_long_replay_shows_progress_and_can_be_cancelled(model, faults):
         assert next(event for event in events if isinstance(event, Progress)) == Progress(70, 70)
         cancel.set()
         assert [event.reason for event in events if isinstance(event, Finished)] == ["cancelled"]
-        assert len(session._engine.runner.tokens) == 8
+        assert len(runner_of(session).held(0)) == 8
 
 
 def test_if_the_cpu_cannot_open_the_dead_gpu_is_still_left(model, faults):
@@ -254,7 +251,7 @@ def test_a_split_resumes_from_disk_bit_for_bit_and_only_under_the_same_split(thr
 
     def reply(layers):
         with hybrid.load(str(three_layers.path), threads=1, draft="off", gpu_layers=layers) as session:
-            read = session._engine.scheduler.checkpoints._read(session._engine.runner.sequence, 0, 0)
+            read = scheduler_of(session).checkpoints._read(runner_of(session).sequence_at(0), 0, 0)
             dtypes = [rows.dtype for rows in read.layers]
             assert dtypes == [np.int16, np.float16]
             return session.generate(list(range(30, 110)), max_tokens=1, temperature=0, logprobs=5)
@@ -268,7 +265,7 @@ def test_a_reply_that_outgrows_the_gpu_moves_a_layer_and_goes_on(model, undistur
     faults.patch.setattr(offload, "CONTEXT_STEP", 16)
     faults.patch.setattr(offload, "PAGE", 1)
     weights = load_weights(model)
-    whole = offload.slot(weights, Settings(), offload.Needs(16, False), 1 << 40)
+    whole = offload.place(weights, Settings(), offload.Needs(16, False), 1 << 40)
     faults.patch.setattr(
         CudaDevice if ON_GPU else Device,
         "free_bytes",
@@ -284,7 +281,7 @@ def test_a_reply_that_outgrows_the_gpu_moves_a_layer_and_goes_on(model, undistur
 
 def test_a_model_gives_way_on_a_gpu_that_holds_only_one(model, faults):
     settings = Settings(threads=1, cache_disk=0, draft="off")
-    models = Models([Model(ModelOptions(str(model), name, settings)) for name in "ab"])
+    models = ServedModels([ServedModel(ModelOptions(str(model), name, settings)) for name in "ab"])
     faults.patch.setattr(
         CudaDevice if ON_GPU else Device,
         "free_bytes",

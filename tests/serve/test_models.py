@@ -13,6 +13,7 @@ from hybrid import host
 from hybrid.cli import main
 from hybrid.cli.parser import parse
 from hybrid.cli.server import configure
+from hybrid.engine.admission import MARGIN
 from hybrid.hub import DEMO
 from hybrid.serve import model_pool
 from hybrid.serve.protocols.ollama import seconds
@@ -63,9 +64,7 @@ def hold(count, client, monkeypatch):
     """Leaves memory for so many models, and beyond them only for tokenizers and requests."""
 
     def available():
-        return (
-            1 << 40 if sum(bool(model.session) for model in client.models) < count else 2 * model_pool.MARGIN
-        )
+        return 1 << 40 if sum(bool(model.session) for model in client.models) < count else 2 * MARGIN
 
     monkeypatch.setattr(host, "available", available)
 

@@ -1,8 +1,11 @@
 """A server with `--parallel`."""
 
 import json
+import logging
+import re
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,13 +13,15 @@ import pytest
 
 import hybrid
 from hybrid import host
+from hybrid.engine.admission import MARGIN
+from hybrid.engine.generation import GenerationTask
 from hybrid.errors import InferenceError
-from hybrid.serve.models import Model, Models
+from hybrid.runtime.memory import host_layout
+from hybrid.serve.models import ServedModel, ServedModels
 from hybrid.serve.options import ModelOptions
-from hybrid.serve.worker import Worker
 from hybrid.settings import Settings
 from tests.support.servers import PATIENCE, local_client, serving, until
-from tests.support.spies import spy_on_passes
+from tests.support.spies import runner_of, scheduler_of, spy_on_passes
 
 BODY = {"max_tokens": 60, "ignore_eos": True, "logprobs": 2, "temperature": 1, "seed": 1}
 
@@ -66,7 +71,7 @@ def slow_until(monkeypatch, runner):
 def test_requests_run_together_up_to_the_limit_and_then_queue(solo, server, monkeypatch):
     session, client = server
     go, prompts, futures = (
-        slow_until(monkeypatch, session._engine.runner),
+        slow_until(monkeypatch, runner_of(session)),
         ["one", "two", "three", "four"],
         [],
     )
@@ -89,43 +94,49 @@ def test_requests_run_together_up_to_the_limit_and_then_queue(solo, server, monk
     assert load_of(client) == (0, 0)
 
 
-def test_with_no_memory_to_spare_a_prompt_waits_without_a_thread(server, monkeypatch):
+def test_with_no_memory_to_spare_prompts_run_one_at_a_time(server, monkeypatch):
     session, client = server
-    mutex, forward, seen = session._engine.mutex, session._engine.runner.forward, set()
-
-    def counting(*arguments):
-        seen.add(len(mutex._waiting) + len(mutex._admitted))
-        return forward(*arguments)
-
-    monkeypatch.setattr(session._engine.runner, "forward", counting)
+    passes = spy_on_passes(monkeypatch, runner_of(session))
     monkeypatch.setattr(host, "available", lambda: 1 << 20)
-    assert len(complete(client, ["a", "b", "c"]).json()["choices"]) == 3 and seen == {1}
+    assert len(complete(client, ["a", "b", "c"]).json()["choices"]) == 3 and set(map(len, passes)) == {1}
 
 
-def test_the_queue_s_lock_is_free_while_a_thread_starts_or_memory_is_measured(server, monkeypatch):
-    _, client = server
-    workers, held, submit = [], set(), Worker.submit
-
-    def watch(owner, name):
-        call = getattr(owner, name)
-
-        def watched(*arguments):
-            held.update((name, worker.changed._is_owned()) for worker in workers)
-            return call(*arguments)
-
-        monkeypatch.setattr(owner, name, watched)
-
-    monkeypatch.setattr(Worker, "submit", lambda worker, job: (workers.append(worker), submit(worker, job)))
-    watch(threading.Thread, "start"), watch(host, "available")
-    assert complete(client, ["a", "b", "c"]).status_code == 200
-    assert held == {("start", False), ("available", False)}
+def test_the_wait_for_a_slot_counts_as_queue_time(server, monkeypatch, caplog):
+    session, client = server
+    go = slow_until(monkeypatch, runner_of(session))
+    caplog.set_level(logging.INFO, "hybrid.serve")
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(complete, client, "many", n=6, max_tokens=200)
+        until(lambda: len(scheduler_of(session).running) == 3)
+        short = pool.submit(complete, client, "short", max_tokens=1)
+        until(lambda: load_of(client) == (1, 1))
+        time.sleep(0.3)
+        go.set()
+    assert short.result().status_code == 200
+    assert max(getattr(line, "fields", {}).get("queue_ms", 0) for line in caplog.records) >= 300
+    assert float(re.search(r"hybrid_queue_wait_seconds_sum (.*)", client.get("/metrics").text)[1]) >= 0.3
 
 
-def test_a_list_of_prompts_uses_the_free_places_and_keeps_its_order(solo, server, monkeypatch):
+@pytest.mark.parametrize(("n", "stays"), [(1, True), (4, False)])
+def test_other_models_are_unloaded_for_every_choice_that_runs_at_once(monkeypatch, n, stays):
+    settings = Settings(gpu=False, threads=1, cache_disk=0, parallel=4)
+    models = ServedModels([ServedModel(ModelOptions("demo", name, settings)) for name in "ab"])
+    with serving(models) as url, local_client(base_url=url) as client:
+        for name in "ab":
+            complete(client, [5], model=name, max_tokens=1)
+        session = models.in_use.session
+        layout = host_layout(session.config, settings, runner_of(session).placement)
+        two = 2 * (layout.state_bytes + 1002 * layout.kv_bytes)
+        monkeypatch.setattr(host, "available", lambda: MARGIN + two)
+        assert complete(client, [5] * 1000, model="b", max_tokens=2, n=n).status_code == 200
+        assert (client.get("/health").json()["models"][0]["state"] == "loaded") == stays
+
+
+def test_a_list_of_prompts_uses_the_free_slots_and_keeps_its_order(solo, server, monkeypatch):
     session, client = server
     prompts, passes = (
         ["long " * 300, "b", "c " * 40, "d", "e"],
-        spy_on_passes(monkeypatch, session._engine.runner),
+        spy_on_passes(monkeypatch, runner_of(session)),
     )
     reply, wanted = (complete(each, prompts, n=2, echo=True).json() for each in (client, solo))
     assert reply["choices"] == wanted["choices"] and max(map(len, passes)) == 3
@@ -134,14 +145,14 @@ def test_a_list_of_prompts_uses_the_free_places_and_keeps_its_order(solo, server
 
 def test_a_prompt_that_fails_ends_its_own_request_alone(solo, server, monkeypatch):
     session, client = server
-    go, events = slow_until(monkeypatch, session._engine.runner), session.events
+    go, run = slow_until(monkeypatch, runner_of(session)), GenerationTask.run
 
-    def failing(prepared, cancel):
-        if prepared.request.prompt == "bad":
+    def failing(task, slots):
+        if task.prepared.request.prompt == "bad":
             raise InferenceError("injected")
-        return events(prepared, cancel)
+        return run(task, slots)
 
-    monkeypatch.setattr(session, "events", failing)
+    monkeypatch.setattr(GenerationTask, "run", failing)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(complete, client, "good", max_tokens=200)
         until(lambda: session.busy)
@@ -155,10 +166,10 @@ def test_a_prompt_that_fails_ends_its_own_request_alone(solo, server, monkeypatc
 
 def test_a_request_for_another_model_waits_its_turn_and_is_not_overtaken(monkeypatch):
     settings = Settings(gpu=False, threads=1, cache_disk=0, parallel=4)
-    models = Models([Model(ModelOptions("demo", name, settings)) for name in "ab"])
+    models = ServedModels([ServedModel(ModelOptions("demo", name, settings)) for name in "ab"])
     with serving(models) as url, local_client(base_url=url) as client, ThreadPoolExecutor(3) as pool:
         complete(client, "load", model="a")
-        go, futures = slow_until(monkeypatch, models.in_use.session._engine.runner), []
+        go, futures = slow_until(monkeypatch, runner_of(models.in_use.session)), []
         for waiting, name in enumerate("aba"):
             futures.append(pool.submit(complete, client, "x", model=name, max_tokens=200))
             until(lambda waiting=waiting: load_of(client) == (1, waiting))
@@ -169,10 +180,10 @@ def test_a_request_for_another_model_waits_its_turn_and_is_not_overtaken(monkeyp
 
 def test_a_request_starts_when_the_one_that_held_it_up_leaves(monkeypatch):
     settings = Settings(gpu=False, threads=1, cache_disk=0, parallel=4)
-    models = Models([Model(ModelOptions("demo", name, settings)) for name in "ab"])
+    models = ServedModels([ServedModel(ModelOptions("demo", name, settings)) for name in "ab"])
     with serving(models) as url, local_client(base_url=url) as client:
         complete(client, "load", model="a")
-        go, connections = slow_until(monkeypatch, models.in_use.session._engine.runner), []
+        go, connections = slow_until(monkeypatch, runner_of(models.in_use.session)), []
         for waiting, name in enumerate("aba"):
             connections.append(send(url, model=name, max_tokens=3000))
             until(lambda waiting=waiting: load_of(client) == (1, waiting))
@@ -184,19 +195,17 @@ def test_a_request_starts_when_the_one_that_held_it_up_leaves(monkeypatch):
 
 
 def test_requests_that_come_and_go_do_not_hide_a_stall(monkeypatch):
-    session, go, workers, finish = load(parallel=2), threading.Event(), [], Worker.finish
-    monkeypatch.setattr(Worker, "finish", lambda worker, job: (finish(worker, job), workers.append(worker)))
+    session, go = load(parallel=2), threading.Event()
     with serving(lambda: session, stall_timeout=0.2) as url, local_client(base_url=url) as client:
         complete(client, "warm", max_tokens=1)
-        runner, hung = session._engine.runner, threading.Event()
+        runner, hung = runner_of(session), threading.Event()
         forward = runner.forward
         monkeypatch.setattr(runner, "forward", lambda *a: (hung.set(), go.wait(PATIENCE), forward(*a))[2])
         with send(url):
             until(lambda: hung.is_set() and client.get("/health").json()["status"] == "stalled")
-            progressed = workers[0].progressed
             with send(url):
-                until(lambda: session._engine.mutex._waiting)
-            until(lambda: len(workers) == 2)
-            unmoved = workers[0].progressed == progressed
+                until(lambda: load_of(client) == (1, 1))
+            until(lambda: load_of(client) == (1, 0))
+            status = client.get("/health").json()["status"]
             go.set()
-    assert unmoved
+    assert status == "stalled"

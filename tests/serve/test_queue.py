@@ -22,10 +22,10 @@ HELLO = "Hello! How can I help you today?"
 
 
 class Gate:
-    """Stops the session, mutex in hand, after the next event of a kind: until opened, or cancelled."""
+    """Stops the engine, mutex in hand, after the next event of a kind: until opened, or cancelled."""
 
     def __init__(self, session):
-        self.events, session.events = session.events, self.gated
+        self.submit, session.submit = session.submit, self.gated
         self.kind = self.error = None
         self.reached, self.opened = threading.Event(), threading.Event()
         self.served = []  # each request, and its events
@@ -35,18 +35,24 @@ class Gate:
         self.opened.clear()
         self.kind, self.error = kind, error
 
-    def gated(self, prepared, cancel):
-        self.served.append((prepared.request, seen := []))
-        with contextlib.closing(self.events(prepared, cancel)) as events:
-            for event in events:
-                seen.append(event)
-                yield event
-                if type(event) is self.kind:
-                    self.kind = None
-                    if self.error:
-                        raise self.error
-                    self.reached.set()
-                    until(lambda: self.opened.is_set() or cancel.is_set())
+    def gated(self, job):
+        put, seen = job.put, []
+
+        def watched(events):
+            if job.started and not seen:
+                self.served.append((job.prompts[0].request, seen))
+            seen.extend(events)
+            put(events)
+            if self.kind in map(type, events):
+                self.kind = None
+                if self.error:
+                    return job.fail(self.error)
+                self.reached.set()
+                until(lambda: self.opened.is_set() or job.cancelled)
+            return None
+
+        job.put = watched
+        self.submit(job)
 
 
 class Rig:

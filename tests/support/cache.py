@@ -1,11 +1,10 @@
 """A runner and its cache, driven as a session drives them."""
 
-import threading
 import time
 
 import numpy as np
 
-from hybrid.engine.batch import Batcher
+from hybrid.engine.batch import Batcher, Chunk
 from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.multimodal import VisionEncoder
 from hybrid.engine.prefill import Prefiller
@@ -32,6 +31,19 @@ def prefiller_of(runner, weights, settings):
     return prefiller, Batcher(runner, checkpoints, memory.weights_per_token(weights))
 
 
+def run_alone(work, prefiller, batcher, leave_at=None):
+    """Prefills with no scheduler, and returns the logits. With `leave_at`, stops once that many are read."""
+    try:
+        while True:
+            if isinstance(item := next(work), Chunk):
+                for batch in batcher.batches([item]):
+                    batcher.run(batch, prefiller.cache.shrink)
+            elif item and leave_at is not None and item.read >= leave_at:
+                return work.close()
+    except StopIteration as end:
+        return end.value
+
+
 class Rig:
     def __init__(self, weights, ram=1 << 28, disk=1 << 28, backend="cpu", kv_type="auto", mtp=False):
         settings = Settings(backend=backend, threads=1, cache_ram=ram, cache_disk=disk)
@@ -42,16 +54,9 @@ class Rig:
 
     def ask(self, tokens, boundaries=(), reply=(), leave_at=None, urgent=True):
         """Returns how many tokens came from the cache. With `leave_at`, cancels once that many are read."""
-        cancel = threading.Event()
-        cached = self.prefiller.resume(tokens, urgent)
-        reading = self.batcher.alone(self.prefiller.prefill(tokens, boundaries, cancel, urgent), urgent)
-        try:
-            while True:
-                progress = next(reading)
-                if leave_at is not None and progress.read >= leave_at:
-                    cancel.set()
-        except StopIteration as end:
-            self.logits = None if end.value is None else end.value.copy()
+        cached = self.prefiller.resume(tokens, (), urgent)
+        work = self.prefiller.prefill(tokens, boundaries, urgent)
+        self.logits = run_alone(work, self.prefiller, self.batcher, leave_at)
         if reply and self.logits is not None:
             with self.prefiller.checkpoints.stepping({0: len(reply)}):
                 self.runner.extend(reply)

@@ -10,7 +10,7 @@ from hybrid.engine.speculative.cost_model import AcceptanceRate, DraftCostModel
 from hybrid.engine.speculative.networks import CATCH_UP, DraftModel, Head, Network, find_draft_model
 from hybrid.engine.speculative.ngram import Ngram
 from hybrid.errors import UsageError
-from hybrid.modelfile.weights import Weights
+from hybrid.models.weights import Weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import DRAFT_MODES, Settings
 
@@ -43,7 +43,7 @@ class Drafting:
         self.ngram = self._most > 0 and settings.draft in ("auto", "ngram")
         self.model: FallbackRunner | None = None  # runs the draft model
         self._runner: FallbackRunner | None = None
-        self._paces: dict[int, DraftCostModel] = {}  # by the number of sequences in a pass
+        self._cost_models: dict[int, DraftCostModel] = {}  # by the number of sequences in a pass
         self.plan(1, 0)
 
     @property
@@ -56,7 +56,7 @@ class Drafting:
     def open(self, runner: FallbackRunner) -> None:
         self._runner = runner
         if self._found and self.most and not self.mtp:
-            self.model = FallbackRunner(*self._found, replay=False)
+            self.model = FallbackRunner(*self._found)
             self.model.backend.wait()
 
     def drafter(self, slot: int) -> "Drafter":
@@ -87,17 +87,17 @@ class Drafting:
 
         They share the rows that one draft would have. A step that is `full` of a prompt has none to spare.
         """
-        if sequences not in self._paces:
-            self._paces[sequences] = DraftCostModel(sequences)
-        self.cost_model, self.position = self._paces[sequences], position
-        self.room = 0 if full else min(self.most, (max(self.most, DRAFT_MAX) + 1) // sequences - 1)
+        if sequences not in self._cost_models:
+            self._cost_models[sequences] = DraftCostModel(sequences)
+        self.cost_model, self.position = self._cost_models[sequences], position
+        self.max_draft = 0 if full else min(self.most, (max(self.most, DRAFT_MAX) + 1) // sequences - 1)
 
     def timed(self, drafted: int, seconds: float) -> None:
         self.cost_model.record(self.position, drafted, seconds)
 
 
 class Drafter:
-    """Picks the source and the length of one place's drafts, for the most tokens a second.
+    """Picks the source and the length of one slot's drafts, for the most tokens a second.
 
     Call `begin` for each reply, then `propose` before each step and `learn` after it.
     """
@@ -105,7 +105,7 @@ class Drafter:
     def __init__(self, drafting: Drafting, network: Network | None) -> None:
         self._drafting, self.network = drafting, network
         self.ngram = Ngram() if drafting.ngram else None
-        self._odds = AcceptanceRate(0.7, memory=24)
+        self._acceptance = AcceptanceRate(0.7, memory=24)
         self._unused_seconds = 0.0  # decoded since the network last proposed
         self._retry = self._from_network = False
 
@@ -115,21 +115,21 @@ class Drafter:
         if self.network:
             self.network.begin(tokens, header)
             # A network that is mostly right but was too slow has its cost measured again.
-            self._retry = self._odds.value > 0.5 and self.network.backlog(tokens)[0] <= CATCH_UP
+            self._retry = self._acceptance.value > 0.5 and self.network.backlog(tokens)[0] <= CATCH_UP
 
-    def propose(self, tokens: Ids, forced: Sequence[int], room: int) -> list[int]:
-        """Returns at most `room` tokens to follow the context. `forced` are those known to come."""
+    def propose(self, tokens: Ids, forced: Sequence[int], tokens_left: int) -> list[int]:
+        """Returns at most `tokens_left` tokens to follow the context. `forced` are those known to come."""
         cost_model, limit, self._from_network = (
             self._drafting.cost_model,
-            min(room, self._drafting.room),
+            min(tokens_left, self._drafting.max_draft),
             False,
         )
         if forced or limit < 1 or not cost_model.known(self._drafting.position):
             return list(forced[: max(limit, 0)])
         guess = self.ngram.guess(tokens, limit) if self.ngram else []
-        count, speed = cost_model.best(self.ngram.odds(len(guess)) if self.ngram and guess else ())
+        count, speed = cost_model.best(self.ngram.chances(len(guess)) if self.ngram and guess else ())
         if self.network:
-            own, own_speed = cost_model.best(repeat(self._odds.value, limit), self.network.token.value)
+            own, own_speed = cost_model.best(repeat(self._acceptance.value, limit), self.network.token.value)
             if own_speed > speed or (not count and self._probe_due(self.network, tokens)):
                 if draft := self.network.propose(tokens, max(own, 1)):
                     self._from_network, self._retry, self._unused_seconds = True, False, 0.0
@@ -142,7 +142,7 @@ class Drafter:
             self.ngram.learn(emitted)
         if self._from_network:
             for drafted, token in zip(draft, emitted, strict=False):
-                self._odds.add(drafted == token)
+                self._acceptance.add(drafted == token)
         else:
             self._unused_seconds += seconds
 

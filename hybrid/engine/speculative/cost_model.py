@@ -69,15 +69,15 @@ class DraftCostModel:
             for row in (self.row, *self._rows.values()):
                 row.add(ROW_COST)
 
-    def best(self, odds: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
+    def best(self, chances: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
         """Returns the draft length with the greatest expected speed-up, and that speed-up.
 
-        `odds` gives each token's chance if those before it are accepted. Proposing one takes `token_seconds`.
+        Each of `chances` assumes that the tokens before are accepted. Proposing one takes `token_seconds`.
         """
         proposing = token_seconds / self.step.value
         untried = UNTRIED * min(self.row.value, ROW_COST) if self.sequences == 1 else self.row.value
         best, reach, expected = (0, MARGIN), 1.0, 1.0
-        for count, chance in enumerate(odds, 1):
+        for count, chance in enumerate(chances, 1):
             reach *= chance
             expected += reach
             if reach < BEST_ROW_COST + proposing:  # from here on, no token pays for its row

@@ -12,8 +12,8 @@ from hybrid import hub
 from hybrid.engine.context import Ids
 from hybrid.engine.speculative.cost_model import Measure
 from hybrid.errors import InferenceError, ModelError
-from hybrid.modelfile.weights import Weights, load_weights
-from hybrid.models.network import VERIFY_ROWS
+from hybrid.models.builder import VERIFY_ROWS
+from hybrid.models.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import Settings

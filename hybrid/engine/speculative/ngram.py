@@ -14,18 +14,18 @@ class Ngram:
     """Finds the context's last tokens earlier in it, and follows that match for as long as it holds.
 
     The context is kept as a string, one character a token, so that `rfind` searches it without an index. A
-    guess is scored against the reply even when it was not worth verifying, so the odds stay current at no
+    guess is scored against the reply even when it was not worth verifying, so the rates stay current at no
     cost.
     """
 
     def __init__(self) -> None:
-        self._odds = {
+        self._acceptance = {
             length: AcceptanceRate(1 - 1.5 / length, MEMORY) for length in range(SHORTEST, LONGEST + 1)
         }
         self.begin()
 
     def begin(self) -> None:
-        """Forgets the context, and keeps the odds."""
+        """Forgets the context, and keeps the chances."""
         self._text = ""
         self._source = self._matched = 0  # where the guess starts, and how many tokens before there match
         self._guess: list[int] = []
@@ -39,14 +39,14 @@ class Ngram:
         self._guess = (found * (limit // len(found) + 1))[: limit + 1] if found else []
         return self._guess[:limit]
 
-    def odds(self, count: int) -> Iterator[float]:
+    def chances(self, count: int) -> Iterator[float]:
         """Yields each guessed token's chance of acceptance, if those before it are accepted."""
-        return (self._odds[min(self._matched + ahead, LONGEST)].value for ahead in range(count))
+        return (self._acceptance[min(self._matched + ahead, LONGEST)].value for ahead in range(count))
 
     def learn(self, emitted: Sequence[int]) -> None:
         guess, self._guess = self._guess, []
         for guessed, token in zip(guess, emitted, strict=False):
-            self._odds[min(self._matched, LONGEST)].add(guessed == token)
+            self._acceptance[min(self._matched, LONGEST)].add(guessed == token)
             if guessed != token:
                 self._matched = 0
                 return

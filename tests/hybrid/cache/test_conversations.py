@@ -14,7 +14,7 @@ from hybrid.events import Progress
 from hybrid.request import Request
 from tests.support.cache import eventually
 from tests.support.servers import launched, local_client
-from tests.support.spies import rows_in, spy_on_passes
+from tests.support.spies import rows_in, runner_of, scheduler_of, spy_on_passes, until_idle
 
 SLACK = 64
 SENTENCE = "the rain in a small town fell on every roof and then it went out to sea"
@@ -54,7 +54,7 @@ class Client:
         return reply, (prompt.boundaries[-1 - new] if new else len(prompt.tokens)) - reply.cached_tokens
 
     def settle(self):
-        self.session._engine.scheduler.ahead.thread.join()
+        until_idle(self.session)
 
 
 @pytest.fixture(params=["plain template", "Qwen's template"])
@@ -171,12 +171,12 @@ def test_a_reply_that_the_template_rewrites_is_saved_only_as_rewritten(folder, m
 def test_with_the_cache_off_nothing_is_prefilled_in_idle_time():
     with hybrid.load("demo", threads=1, cache_ram=0, cache_disk=0) as session:
         session.chat("Hello")
-        assert session._engine.scheduler.ahead is None
+        assert scheduler_of(session).slots[0].next_turn is None
 
 
 def test_several_choices_read_the_prompt_once(client, monkeypatch):
-    monkeypatch.setattr(client.session._engine.drafting, "_most", 0)
-    passes = spy_on_passes(monkeypatch, client.session._engine.runner)
+    monkeypatch.setattr(scheduler_of(client.session).drafting, "_most", 0)
+    passes = spy_on_passes(monkeypatch, runner_of(client.session))
     reply = client.session.generate(prose("n", 100), n=4, max_tokens=4, ignore_eos=True)
     assert len(reply.choices) == 4 and reply.prompt_tokens <= rows_in(passes) <= reply.prompt_tokens + 4 * 4
 

@@ -13,7 +13,7 @@ from hybrid.cache.folder import PROTECTED, REUSED_NS, STATE, Folder
 from hybrid.cache.radix_tree import RadixTree
 from hybrid.runtime.layout import snapshot_layout
 from hybrid.runtime.sequence import Sequence
-from tests.support.cache import eventually, text
+from tests.support.cache import eventually, run_alone, text
 
 HEADER = [257, 10, 11]
 
@@ -224,7 +224,7 @@ def test_the_mrope_offset_survives_a_checkpoint(rig, restart):
     one, prompt = rig(), text(0, 150)
     one.prefiller.resume(prompt)
     one.runner.sequence.mrope_offset = 17
-    list(one.batcher.alone(one.prefiller.prefill(prompt, [145], None)))
+    run_alone(one.prefiller.prefill(prompt, [145]), one.prefiller, one.batcher)
     ask(one, [256, *text(1, 20)])
     assert one.runner.sequence.mrope_offset == 0
     if restart:

@@ -1,5 +1,6 @@
 """Several requests in one step, each with the tokens and log-probabilities of its solo run."""
 
+import _thread
 import gc
 import random
 import signal
@@ -13,21 +14,26 @@ import pytest
 import hybrid
 from hybrid import host
 from hybrid.cache import disk_clear
-from hybrid.engine import scheduler
+from hybrid.engine import admission, scheduler
 from hybrid.engine.batch import Chunking
-from hybrid.engine.mutex import Mutex
 from hybrid.engine.output import OutputProcessor
 from hybrid.engine.speculative.cost_model import DraftCostModel
 from hybrid.errors import InferenceError
 from hybrid.events import Finished, Token
 from hybrid.kernels.cpu.storage import KV
 from hybrid.reply import fold
+from hybrid.runtime.memory import host_layout, vision_bytes
 from tests.hybrid.engine.test_speculative import OPTIONS, REPEAT, load, outcome
 from tests.hybrid.test_session import WEATHER
-from tests.hybrid.test_sharing import until
 from tests.support import models
 from tests.support.cache import text
-from tests.support.spies import rows_in, spy_on_passes
+from tests.support.spies import (
+    arriving_together,
+    rows_in,
+    runner_of,
+    scheduler_of,
+    spy_on_passes,
+)
 from tests.support.vision import noise, saved
 
 RAW = {"max_tokens": 12, "ignore_eos": True, "logprobs": 2, "temperature": 1, "seed": 1}
@@ -79,7 +85,7 @@ def test_every_kind_of_request_is_bit_identical_to_its_solo_run(solo, eager, mon
         return session.chat(message, **{"logprobs": 3, "max_tokens": 40} | options | more)
 
     with load(draft=draft, parallel=slots) as session:
-        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
         replies = together([ask(session, *chat, stream=True) for chat in CHATS])
     for reply, chat in zip(replies, CHATS, strict=True):
         wanted = ask(solo, *chat)
@@ -95,7 +101,7 @@ def test_experts_and_plain_attention_are_bit_identical_too(eager, monkeypatch, t
     path, prompts = models.build(tmp_path, kind).path, [[7 + n, 9, 11] * (5 + 40 * n) for n in range(5)]
     settings = {"backend": "cpu", "threads": 1, "cache_disk": 0}
     with hybrid.load(path, parallel=4, **settings) as session:
-        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
         replies = together(generate(session, prompts, max_tokens=40, n=2))
     assert max(map(len, passes)) == 4
     with hybrid.load(path, draft="off", cache_ram=0, **settings) as alone:
@@ -106,7 +112,7 @@ def test_drafts_get_shorter_as_the_step_fills(eager, monkeypatch):
     with load(draft="mtp", parallel=4) as session:
         for count, longest in ((1, 16), (2, 8), (4, 4)):
             with monkeypatch.context() as patch:
-                passes = spy_on_passes(patch, session._engine.runner)
+                passes = spy_on_passes(patch, runner_of(session))
                 together(generate(session, [[10 * count + n] for n in range(count)], max_tokens=60))
             full = [chunks for chunks in passes if len(chunks) == count]
             assert max(len(rows) for chunks in full for rows in chunks.values()) == longest
@@ -115,7 +121,7 @@ def test_drafts_get_shorter_as_the_step_fills(eager, monkeypatch):
 def test_threads_share_steps(solo, monkeypatch):
     prompts = [text(n, 20 + 90 * n) for n in range(6)]
     with load(parallel=3) as session, ThreadPoolExecutor(6) as pool:
-        passes, ready = spy_on_passes(monkeypatch, session._engine.runner), threading.Barrier(6)
+        passes, ready = spy_on_passes(monkeypatch, runner_of(session)), threading.Barrier(6)
         streams = generate(session, prompts, max_tokens=300)
         replies = list(pool.map(lambda stream: (ready.wait(), fold(stream))[1], streams))
         assert not session.busy
@@ -124,9 +130,9 @@ def test_threads_share_steps(solo, monkeypatch):
 
 
 @pytest.mark.parametrize("cache_ram", [0, None])
-def test_choices_fork_from_one_prefill_into_free_places(solo, monkeypatch, cache_ram):
+def test_choices_fork_from_one_prefill_into_free_slots(solo, monkeypatch, cache_ram):
     with load(draft="off", parallel=3, cache_ram=cache_ram) as session:
-        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
         reply = session.generate(text(0, 700), n=7, **RAW)
     assert (rows_in(passes), max(map(len, passes))) == (700 + 7 * 11, 3)
     assert_solo(solo, [reply], [text(0, 700)], n=7)
@@ -137,13 +143,9 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(solo, monkeypat
     system, task = text(0, 1111), text(1, 333)
     prompts = [[*system, 300, 1], [*system, 301, *task, 2], [*system, 301, *task, 3], [*system[:777], 302]]
     with load(draft="off", parallel=4, cache_ram=cache_ram) as session, ThreadPoolExecutor(4) as pool:
-        mutex, runner = session._engine.mutex, session._engine.runner
-        passes, futures = spy_on_passes(monkeypatch, runner), []
-        with mutex._changed, mutex._owning():  # so that all have arrived before the first step
-            for stream in generate(session, prompts):
-                futures.append(pool.submit(fold, stream))
-                while len(mutex._waiting) < len(futures):
-                    mutex._changed.wait(0.002)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
+        with arriving_together(session, pool) as ask:
+            futures = [ask(session.generate, prompt, **RAW) for prompt in prompts]
         replies = [future.result() for future in futures]
     assert [reply.cached_tokens for reply in replies] == [0, 1111, 1111 + 1 + 333, 777]
     assert rows_in(passes) == 1113 + 335 + 1 + 1 + 4 * 11
@@ -153,7 +155,7 @@ def test_requests_that_arrive_together_prefill_their_prefix_once(solo, monkeypat
 def test_a_request_goes_on_when_the_one_that_it_waited_for_is_cancelled(solo, monkeypatch):
     prompts, cancel = [[*text(0, 1500), n] for n in range(2)], threading.Event()
     with load(draft="off", parallel=2) as session:
-        runner = session._engine.runner
+        runner = runner_of(session)
         passes, forward = spy_on_passes(monkeypatch, runner), runner.forward
         monkeypatch.setattr(runner, "forward", lambda *a: (len(passes) == 2 and cancel.set()) or forward(*a))
         replies = together([*generate(session, prompts[:1], cancel=cancel), *generate(session, prompts[1:])])
@@ -167,7 +169,7 @@ def test_a_reply_gets_a_token_in_every_step_of_a_long_prefill(monkeypatch):
     with load(draft="off", parallel=3) as session:
         (reply,) = generate(session, [[5]], max_tokens=500)
         next(event for event in reply if isinstance(event, Token))
-        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
         long, short = generate(session, [text(0, 2000), text(1, 30)], max_tokens=1)
         next(long)
         fold(short)
@@ -181,7 +183,7 @@ def test_a_short_prompt_joins_the_next_pass_and_shortens_it(monkeypatch):
     with load(draft="off", parallel=2, cache_ram=0) as session:
         long, short = generate(session, [text(0, 2000), text(1, 10)], max_tokens=1)
         next(long)
-        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
         fold(short)
     assert [[*map(len, chunks.values())] for chunks in passes] == [[40, 10]]
 
@@ -192,14 +194,14 @@ def test_an_image_keeps_up_beside_a_long_prefill(solo, monkeypatch):
     monkeypatch.setattr(scheduler, "SHARED_SECONDS", 2e3)
     with load(draft="off", parallel=2, cache_ram=0) as session:
         batcher, vision_encoder = (
-            session._engine.scheduler._batcher,
-            session._engine.scheduler._vision_encoder,
+            scheduler_of(session)._batcher,
+            scheduler_of(session)._encoder,
         )
         run, in_vision = batcher.run, []
 
-        def slow(batch, relieve):
+        def slow(batch, reclaim_memory):
             in_vision.append(vision_encoder.user is not None)
-            run(batch, relieve)
+            run(batch, reclaim_memory)
             batch[0].seconds = 1e3
 
         monkeypatch.setattr(batcher, "run", slow)
@@ -210,46 +212,37 @@ def test_an_image_keeps_up_beside_a_long_prefill(solo, monkeypatch):
 
 
 def test_ctrl_c_ends_only_the_main_threads_request(solo, monkeypatch):
-    prompts, take = [text(0, 30), text(1, 30)], OutputProcessor.take
+    prompts, take, interrupts = [text(0, 30), text(1, 30)], OutputProcessor.take, [_thread.interrupt_main]
 
-    def interrupted(writer):
-        if writer.request.prompt == prompts[0]:
-            signal.raise_signal(signal.SIGINT)
-        return take(writer)
+    def interrupted(output):
+        if output.request.prompt == prompts[0] and interrupts:
+            interrupts.pop()()
+        return take(output)
 
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         with load(parallel=2) as session:
-            other, own = generate(session, prompts)
+            other, own = *generate(session, prompts[:1]), *generate(session, prompts[1:], max_tokens=5000)
             started = next(other)
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 patch.setattr(OutputProcessor, "take", interrupted)
                 list(own)
             with ThreadPoolExecutor(1) as pool:
                 rest = pool.submit(list, other)
-            assert rest.exception() is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert rest.exception() is None
     finally:
         signal.signal(signal.SIGINT, inherited)
     assert_solo(solo, [fold([started, *rest.result()])], prompts[:1])
 
 
-def test_a_request_that_is_cancelled_as_a_place_comes_free_still_finishes(monkeypatch):
-    cancel, next_event = threading.Event(), Mutex._next
-
-    def overtaken(mutex, turn, task):
-        event = next_event(mutex, turn, task)
-        if event is None and task.cancel.is_set():  # another reader runs before this one goes on
-            first.close()
-            second.close()
-            session.generate([7], max_tokens=3)
-        return event
-
+def test_a_request_that_is_cancelled_while_it_waits_for_a_slot_still_finishes():
+    (cancel := threading.Event()).set()
     with load(parallel=2) as session:
-        next(first := session.generate([5], stream=True))
-        next(second := session.generate([5], stream=True))
-        monkeypatch.setattr(Mutex, "_next", overtaken)
-        cancel.set()
-        assert session.generate([6], cancel=cancel).finish_reason == "cancelled"
+        for stream in (streams := generate(session, [[5], [6]])):
+            next(stream)
+        reply = session.generate([6, 7], cancel=cancel)
+        assert (reply.finish_reason, reply.prompt_tokens, session.busy) == ("cancelled", 2, True)
+        assert [len(reply.token_ids) for reply in together(streams)] == [12, 12]
 
 
 def test_an_unread_stream_holds_nobody_up_and_loses_nothing(solo):
@@ -280,10 +273,10 @@ def test_one_requests_failure_touches_no_other(solo, eager, monkeypatch, fault):
             if fault == "sampling":
                 patch.setattr(OutputProcessor, "write", failing)
             else:
-                state = session._engine.runner.sequence_at(1).memory.states[1]
+                state = runner_of(session).sequence_at(1).memory.states[1]
                 state.write(np.full(state.shape, np.nan, np.float32))
             list(streams[1])
-        passes = spy_on_passes(monkeypatch, session._engine.runner)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
         replies = [fold([*begun[n], *streams[n]]) for n in (0, 2)]
         assert max(len(rows) for chunks in passes for rows in chunks.values()) <= 16  # nothing was rebuilt
     assert_solo(solo, replies, prompts[::2], max_tokens=200)
@@ -293,36 +286,31 @@ def test_one_request_at_a_time_needs_one_sequence_and_a_conversation_finds_its_o
     with load(parallel=4, cache_ram=0, draft="off") as session:
         for seed in range(3):
             session.generate(text(seed, 100), **RAW)
-        assert len(session._engine.runner.sequences) == 1
+        assert len(runner_of(session).sequences) == 1
         prompts = [text(seed, 200) for seed in range(3, 6)]
         replies = together(generate(session, prompts))
         for n in (1, 2, 0):
             assert session.generate(prompts[n] + replies[n].token_ids, **RAW).cached_tokens == 211
 
 
-def limit_memory(monkeypatch, session, tokens):
+def limit_memory(monkeypatch, tokens):
     """Gives the host room for sequences of so many tokens in all. Their states cost nothing here."""
-    engine = session._engine
 
-    def has_room(runner, cache, lengths, extra):
-        held = {slot: sequence.capacity for slot, sequence in engine.runner.sequences.items()}
-        return sum(max(held.get(at, 0), lengths.get(at, 0)) for at in held | lengths) <= tokens
+    def growth(layout, held, wanted):
+        total = sum(max(held.get(slot, 0), wanted.get(slot, 0)) for slot in held | wanted)
+        return 0 if total <= tokens else 1 << 60
 
-    monkeypatch.setattr(scheduler, "has_room", has_room)
+    monkeypatch.setattr(admission, "growth", growth)
 
 
 def test_a_request_waits_for_memory_and_none_overtakes_it(solo, monkeypatch, caplog):
     prompts = [text(0, 500), text(1, 600), text(2, 5)]
-    with load(parallel=4, draft="off") as session, ThreadPoolExecutor(2) as pool:
-        limit_memory(monkeypatch, session, 1000)
-        mutex, (first, *later) = session._engine.mutex, generate(session, prompts)
-        started, passes, futures = next(first), spy_on_passes(monkeypatch, session._engine.runner), []
-        with mutex._changed, mutex._owning():
-            for stream in later:
-                futures.append(pool.submit(fold, stream))
-                while len(mutex._waiting) < len(futures):
-                    mutex._changed.wait(0.002)
-        replies = [fold([started, *first]), *(future.result() for future in futures)]
+    with load(parallel=4, draft="off") as session, ThreadPoolExecutor(3) as pool:
+        limit_memory(monkeypatch, 1000)
+        passes = spy_on_passes(monkeypatch, runner_of(session))
+        with arriving_together(session, pool) as ask:
+            futures = [ask(session.generate, prompt, **RAW) for prompt in prompts]
+        replies = [future.result() for future in futures]
     alone = next(at for at, chunks in enumerate(passes) if len(chunks) > 1)
     assert rows_in(passes[:alone]) == 500 + 11 and "a request waits" in caplog.text
     assert_solo(solo, replies, prompts)
@@ -330,9 +318,10 @@ def test_a_request_waits_for_memory_and_none_overtakes_it(solo, monkeypatch, cap
 
 def test_a_request_that_gave_up_waiting_for_memory_holds_no_other_up(monkeypatch, caplog):
     with load(parallel=3, draft="off") as session:
-        limit_memory(monkeypatch, session, 1000)
+        limit_memory(monkeypatch, 1000)
         next(first := session.generate(text(0, 500), max_tokens=300, ignore_eos=True, stream=True))
-        (cancel := threading.Event()).set()
+        cancel = threading.Event()
+        monkeypatch.setattr(scheduler.log, "filters", [lambda line: cancel.set() or True])
         assert session.generate(text(1, 600), cancel=cancel).finish_reason == "cancelled"
         session.generate(text(2, 5), **RAW)
         assert session.busy and caplog.text.count("a request waits") == 1
@@ -341,20 +330,21 @@ def test_a_request_that_gave_up_waiting_for_memory_holds_no_other_up(monkeypatch
 
 def test_the_encoders_memory_stays_set_aside_while_an_image_is_to_come(monkeypatch):
     extras = []
-    monkeypatch.setattr(scheduler, "has_room", lambda *arguments: extras.append(arguments[-1]) or True)
-    with load(parallel=2) as session:
+    monkeypatch.setattr(admission, "growth", lambda *arguments: 0)
+    monkeypatch.setattr(admission, "can_allocate", lambda nbytes: extras.append(nbytes) or True)
+    with load(parallel=2, cache_ram=0) as session:
         next(seeing := session.chat("What is this?", images=[saved(noise(64, 64))], stream=True))
         session.generate([5], max_tokens=1)
-        assert extras == [session._engine.scheduler._vision_bytes] != [0]
+        assert extras == [vision_bytes(session.vision, session.settings)] != [0]
         seeing.close()
 
 
 def test_closing_stops_every_reader_and_frees_the_model():
     session = load(parallel=2, draft="off")
-    backend = weakref.ref(session._engine.runner.backend)
+    backend = weakref.ref(runner_of(session).backend)
     with ThreadPoolExecutor(4) as pool:
-        futures = [pool.submit(session.generate, [5 + n], ignore_eos=True, n=2) for n in range(4)]
-        until(lambda: len(session._engine.mutex._waiting) + len(session._engine.mutex._admitted) == 4)
+        with arriving_together(session, pool) as ask:
+            futures = [ask(session.generate, [5 + n], ignore_eos=True, n=2) for n in range(4)]
         session.close()
     assert [str(future.exception()) for future in futures] == ["the session is closed"] * 4
     del futures
@@ -362,14 +352,14 @@ def test_closing_stops_every_reader_and_frees_the_model():
     assert backend() is None
 
 
-def test_the_memory_that_a_sequence_needs_is_its_state_and_its_keys_and_values(monkeypatch):
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_sequence_needs_memory_for_its_state_and_its_keys_and_values(monkeypatch, caplog, missing):
     with load(parallel=2, cache_ram=1000) as session:
-        engine = session._engine
-        layout, cache = engine.scheduler.checkpoints._layout, engine.scheduler.checkpoints.cache
-        needed = (64 << 20) + 1000 + layout.state_bytes + 700 * layout.kv_bytes
-        for room in (needed, needed - 1):
-            monkeypatch.setattr(host, "available", lambda room=room: room)
-            assert scheduler.has_room(engine.runner, cache, {0: 300, 1: 400}) == (room == needed)
+        layout = host_layout(session.config, session.settings, runner_of(session).placement)
+        needed = admission.MARGIN + 1000 + layout.state_bytes + (312 + 412) * layout.kv_bytes
+        monkeypatch.setattr(host, "available", lambda: needed - missing)
+        together(generate(session, [text(0, 300), text(1, 400)]))
+    assert ("a request waits" in caplog.text) == bool(missing)
 
 
 @pytest.mark.parametrize("cache_ram", [0, None])
@@ -379,7 +369,7 @@ def test_when_replies_outgrow_memory_the_later_is_paused_and_freed(
 ):
     prompts, reserve = [text(0, 200), text(1, 210)], KV.reserve
     with load(parallel=2, cache_ram=cache_ram, draft="off") as session:
-        sequences = session._engine.runner.sequences
+        sequences = runner_of(session).sequences
 
         def tight(kv, positions):
             if positions > 256 and len(sequences) > 1:
@@ -388,7 +378,8 @@ def test_when_replies_outgrow_memory_the_later_is_paused_and_freed(
 
         if shortage == "foreseen":
             monkeypatch.setattr(scheduler, "REPLY_TOKENS", 30)
-            limit_memory(monkeypatch, session, 520)
+            monkeypatch.setattr(admission, "REPLY_TOKENS", 30)
+            limit_memory(monkeypatch, 520)
         else:
             monkeypatch.setattr(KV, "reserve", tight)
         streams = generate(session, prompts, max_tokens=100)
@@ -417,8 +408,8 @@ def test_joins_cancellations_edits_and_evictions_change_no_bit(solo, eager, monk
 
     ram, disk = chance.choice([0, 400_000, 1 << 28]), chance.choice([0, 1 << 28])
     with load(parallel=slots, cache_ram=ram, cache_disk=disk, draft=("auto", "off")[seed % 2]) as session:
-        engine = session._engine
-        passes = spy_on_passes(monkeypatch, engine.runner)
+        inside = scheduler_of(session)
+        passes = spy_on_passes(monkeypatch, inside.runner)
         for _ in range(150):
             move = chance.choice(["join"] * 4 + ["read"] * 9 + ["cancel", "close", "evict", "lose", "free"])
             if not running or (move == "join" and len(running) <= slots):
@@ -431,12 +422,13 @@ def test_joins_cancellations_edits_and_evictions_change_no_bit(solo, eager, monk
             elif move == "close":
                 stream.close()
                 running.remove(each)
-            elif move == "evict" and engine.scheduler.busy:
-                engine.scheduler._relieve() if chance.random() < 0.7 else disk_clear()
-            elif move == "lose" and engine.scheduler.busy:
-                engine.runner.reset(chance.randrange(slots))
-            elif move == "free" and engine.scheduler.busy:
-                engine.scheduler._suspend()
+            with session.mutex:
+                if move == "evict" and inside.running:
+                    inside.reclaim_memory() if chance.random() < 0.7 else disk_clear()
+                elif move == "lose" and inside.running:
+                    inside.runner.reset(chance.randrange(slots))
+                elif move == "free":
+                    inside.preempt()
             finished = [event for event in events if isinstance(event, Finished)]
             if each in running and (len(finished) == options["n"] or (finished and cancel.is_set())):
                 reply, wanted = fold([*events, *stream]), solo.generate(prompt, **RAW | options)
@@ -445,7 +437,7 @@ def test_joins_cancellations_edits_and_evictions_change_no_bit(solo, eager, monk
                 histories.append(prompt + reply.token_ids)
                 completed += not cancel.is_set()
                 running.remove(each)
-            assert engine.scheduler.checkpoints.cache.nbytes <= ram
+            assert inside.checkpoints.cache.nbytes <= ram
         for stream, *_ in running:
             stream.close()
         assert not session.busy

@@ -21,6 +21,7 @@ from hybrid.errors import BackendError, InferenceError, ModelError, UsageError
 from hybrid.request import Constraint, Request
 from hybrid.settings import Settings
 from tests.support import models
+from tests.support.spies import runner_of, scheduler_of
 
 REPEAT = "Repeat: the small llama walked to the market and the small llama walked home"
 SCHEMA = {
@@ -89,7 +90,7 @@ def test_drafting_changes_no_token_and_no_log_probability(plain, eager, draft):
 
 
 def drafter_of(session):
-    return session._engine.scheduler.slots[0].drafter
+    return scheduler_of(session).slots[0].drafter
 
 
 def script_drafts(session, monkeypatch, reply, length, wrong=None):
@@ -126,7 +127,7 @@ def test_after_an_end_in_mid_draft_the_runner_holds_only_what_was_emitted(plain,
         script_drafts(session, monkeypatch, plain.generate(prompt, ignore_eos=True, max_tokens=120), length)
         reply = session.generate(prompt, **options)
         assert outcome(reply) == outcome(wanted)
-        assert session._engine.runner.tokens == prompt + reply.token_ids[:-1]
+        assert runner_of(session).held(0) == prompt + reply.token_ids[:-1]
         after = session.generate(following, max_tokens=1, logprobs=3)
     assert after.cached_tokens == len(following) - 3
     assert outcome(after) == outcome(plain.generate(following, max_tokens=1, logprobs=3))
@@ -134,9 +135,9 @@ def test_after_an_end_in_mid_draft_the_runner_holds_only_what_was_emitted(plain,
 
 ON_TRITON = """
 import hybrid
-from hybrid.engine.speculative.cost_model import Pace
+from hybrid.engine.speculative.cost_model import DraftCostModel
 
-Pace.best = lambda self, odds, seconds=0: (count := min(3, len(list(odds))), 2 * count)
+DraftCostModel.best = lambda self, odds, seconds=0: (count := min(3, len(list(odds))), 2 * count)
 with hybrid.load("demo", backend="cuda", draft="mtp", cache_disk=0) as session:
     reply = session.chat("Hello", thinking=False, max_tokens=7)
     print([session.backend == "triton-interpreter", reply.choices[0].finished.accepted_draft_tokens > 0])
@@ -157,7 +158,7 @@ def test_drafting_works_on_the_triton_kernels(plain, monkeypatch):
 def test_tokens_that_a_grammar_forces_take_no_step(monkeypatch):
     sentence = "Every word of this sentence is known before the model is asked."
     with load(draft="ngram") as session:
-        steps, drafting = [], session._engine.drafting
+        steps, drafting = [], scheduler_of(session).drafting
         monkeypatch.setattr(drafter_of(session), "learn", lambda *step: steps.append(step))
         reply = ask(session, thinking=False, constraint=Constraint("choice", [sentence]))
     assert reply.text == sentence
@@ -166,7 +167,7 @@ def test_tokens_that_a_grammar_forces_take_no_step(monkeypatch):
 
 def test_draft_max_bounds_every_draft(eager, monkeypatch):
     with load(draft_max=2) as session:
-        rows, runner = [], session._engine.runner
+        rows, runner = [], runner_of(session)
 
         def forward(chunks, output, real=runner.forward):
             rows.append(len(chunks[0]) * (output == "all"))
@@ -186,7 +187,7 @@ def test_the_mtp_head_is_loaded_only_where_it_is_used():
     ]:
         with load(**settings) as session:
             assert session.drafting["drafters"] == drafters
-            assert session._engine.runner.mtp == ("mtp" in drafters)
+            assert runner_of(session).mtp == ("mtp" in drafters)
 
 
 def edited_demo(tmp_path, edit):
@@ -230,10 +231,10 @@ def test_a_draft_device_that_is_not_there_is_refused(monkeypatch):
 
 def test_a_draft_model_reads_a_history_once_and_in_pieces(eager, monkeypatch):
     with load(draft="demo") as session:
-        reads, runner = [], session._engine.drafting.model
-        for name in ("extend", "advance"):
-            real = getattr(runner, name)
-            monkeypatch.setattr(runner, name, lambda t, at, real=real: reads.append(len(t)) or real(t, at))
+        reads, runner = [], scheduler_of(session).drafting.model
+        monkeypatch.setattr(
+            runner, "extend", lambda t, at, real=runner.extend: reads.append(len(t)) or real(t, at)
+        )
         messages = [{"role": "system", "content": "Be kind. " * 150}, {"role": "user", "content": "Hello"}]
         first = ask(session, messages)
         assert max(reads) <= CATCH_UP < first.prompt_tokens < sum(reads)
@@ -248,7 +249,7 @@ def test_a_draft_model_that_fails_costs_only_its_drafts(plain, eager, monkeypatc
         raise InferenceError("injected")
 
     with load(draft="demo") as session:
-        monkeypatch.setattr(session._engine.drafting.model, "extend", fail)
+        monkeypatch.setattr(scheduler_of(session).drafting.model, "extend", fail)
         assert outcome(ask(session)) == outcome(ask(plain))
     assert caplog.text.count("injected") == 1
 

@@ -16,7 +16,7 @@ from hybrid.events import Progress
 from hybrid.images import ImageInput
 from hybrid.request import Request
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.text import attachments
+from hybrid.text.prompt import attachments
 from tests.support.vision import PAD, noise, saved, their_inputs
 
 ONE, TWO = saved(noise(320, 224, 1)), saved(noise(320, 224, 2))
