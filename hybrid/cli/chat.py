@@ -1,4 +1,4 @@
-"""Implements `hybrid chat`: finds the conversation to run_chat, and feeds it what is typed or piped."""
+"""Implements `hybrid chat`: finds the conversation to hold, and feeds it what is typed or piped."""
 
 import os
 import sys

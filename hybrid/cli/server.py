@@ -17,7 +17,7 @@ from hybrid.serve.options import ModelOptions, ServeOptions
 from hybrid.text import preset
 
 if TYPE_CHECKING:
-    from hybrid.serve.models import Models
+    from hybrid.serve.models import ServedModels
 
 
 def serve(args: Namespace) -> None:
@@ -33,10 +33,10 @@ def serve(args: Namespace) -> None:
         gc.enable()
 
 
-def configure(args: Namespace) -> "tuple[Models, ServeOptions]":
+def configure(args: Namespace) -> "tuple[ServedModels, ServeOptions]":
     """Works out the models and the options. A flag beats a model's table, which beats the file's top."""
     from hybrid.hub.catalog import text_models
-    from hybrid.serve.models import Model, Models, common_spelling, file_spelling
+    from hybrid.serve.models import ServedModel, ServedModels, common_spelling, file_spelling
 
     parser = parser_of("serve")
     config = read_config(args.config, parser) if args.config else ConfigFile()
@@ -47,12 +47,12 @@ def configure(args: Namespace) -> "tuple[Models, ServeOptions]":
     options = ServeOptions(**flags.given(Namespace(**config.common | typed), ServeOptions))
     common, used = model_options("", config.common | typed), set()
 
-    def model(source: str, name: str | None = None, table: str | None = None) -> Model:
+    def model(source: str, name: str | None = None, table: str | None = None) -> ServedModel:
         if table is None:
-            return Model(replace(common, source=source, name=name))
+            return ServedModel(replace(common, source=source, name=name))
         used.add(table)
         own = model_options(source, config.common | config.models[table] | typed)
-        return Model(replace(own, name=name or own.name))
+        return ServedModel(replace(own, name=name or own.name))
 
     def table_for(source: str, *others: str | None) -> str | None:
         """Finds a model's table. One that has a `model` of its own answers only to its exact name."""
@@ -72,11 +72,11 @@ def configure(args: Namespace) -> "tuple[Models, ServeOptions]":
         named = [model(source, name, table_for(source, name)) for source, name in zip_longest(sources, names)]
         for key in config.models.keys() - used:
             terminal.complain(f"{args.config} has a table for {key}, which is not being served", "warning")
-        return Models(named), options
+        return ServedModels(named), options
     listed = {table_for(each.name, each.path.name): each.name for each in text_models()}
     beside = {key: str(config.folder / key) for key in config.models if os.path.isfile(config.folder / key)}
     named = [model(listed.get(key) or beside.get(key, key), table=key) for key in config.models]
-    return Models(named, lambda source: replace(common, source=source)), options
+    return ServedModels(named, lambda source: replace(common, source=source)), options
 
 
 def model_options(source: str, values: Values) -> ModelOptions:

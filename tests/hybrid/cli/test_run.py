@@ -73,7 +73,7 @@ def test_every_sampling_flag_reaches_the_request(hybrid, asked):
     argv = [word for name, value in values.items() for word in ("--" + name.replace("_", "-"), value)]
     hybrid("run", "demo", "Hello", *argv, "--stop", "a", "--stop", "b", "--thinking-budget", 0)
     request = asked[0].request
-    assert (request.sampling, request.stop, request.thinking_budget) == (Sampling(**values), ("a", "b"), 0)
+    assert (request.sampling, request.stop, request.thinking_budget) == (Sampling(**values), ["a", "b"], 0)
 
 
 def test_a_schema_binds_the_answer(hybrid):

@@ -1,1 +1,0 @@
-from hybrid.cli.screen import open_view as open_view
