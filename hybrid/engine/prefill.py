@@ -61,7 +61,9 @@ class Prefiller:
     def request(self) -> RequestCacheState:
         return self.checkpoints.requests[self.slot]
 
-    def resume(self, tokens: Sequence[int], images: Sequence[PlacedImage] = (), is_request: bool = True) -> int:
+    def resume(
+        self, tokens: Sequence[int], images: Sequence[PlacedImage] = (), is_request: bool = True
+    ) -> int:
         """Puts the sequence at the longest prefix that it or the cache holds, and returns that length.
 
         A request needs the logits of its last token, so that token is always left to prefill.
