@@ -33,10 +33,10 @@ from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.ops import Memory, Norm, Span, Step, text_positions
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.header import ModelFile
-from hybrid.modelfile.weights import Weights, block_shapes
 from hybrid.models.config import Config
-from hybrid.models.network import Model
-from hybrid.runtime.sequence import Sequence
+from hybrid.models.registry import survey
+from hybrid.models.weights import Weights
+from hybrid.runtime.runner import Runner
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}  # for one block
 INSTRUCTION_BYTES, WARP = 16, 32
@@ -147,10 +147,11 @@ def blank(name: str, kind: Type, shape: tuple[int, ...]) -> Tensor:
     )
 
 
-def q4_k_m(name: str, layer: int, shape: tuple[int, ...]) -> Type:
-    if len(shape) == 1 or name.startswith(("ssm_conv1d", "ffn_gate_inp")):
+def q4_k_m(name: str) -> Type:
+    if "ffn_gate_inp" in name:
         return Type.F32
-    return Type.Q6_K if layer < 2 and name.startswith(("ffn_down", "attn_v", "attn_qkv")) else Type.Q4_K
+    finer = re.match(r"token_embd|blk\.[01]\.(ffn_down|attn_v|attn_qkv)", name)
+    return Type.Q6_K if finer else Type.Q4_K
 
 
 def shape_weights(name: str) -> Weights:
@@ -161,27 +162,9 @@ def shape_weights(name: str) -> Weights:
     c = replace(c, key_heads=16, value_heads=value_heads, key_size=128, value_size=128, conv_taps=4)
     if experts:
         c = replace(c, experts=experts, top_k=8, expert_ffn=ffn)
-    tensors = {
-        "token_embd": blank("token_embd", Type.Q6_K, (c.vocab, hidden)),
-        "output_norm": blank("output_norm", Type.F32, (hidden,)),
-    }
-    draft = {f"nextn.{n}": (hidden,) for n in ("enorm", "hnorm", "shared_head_norm")}
-    for layer, recurrent in enumerate((*c.recurrent, False)):
-        shapes = block_shapes(c, recurrent) | draft | {"nextn.eh_proj": (hidden, 2 * hidden)}
-        tensors |= {f"blk.{layer}.{n}": blank(n, q4_k_m(n, layer, s), s) for n, s in shapes.items()}
-    return Weights(ModelFile((), {}, {}), c, tensors)
-
-
-def record_model(backend: GpuBackend, weights: Weights, kv_type: str) -> Sequence:
-    """Records every program of a model, and returns a sequence to run them on."""
-    model = Model(weights, backend, mtp=True)
-    assert model.draft_head
-    model.record_forward(backend.program(), update=True, logits=False)
-    model.record_forward(backend.program(), update=True)
-    model.record_forward(backend.program(), update=False)
-    model.record_commit(backend.program())
-    model.draft_head.record_step(backend.program(), model.buffers)
-    return Sequence(weights.config, backend, kv_type, mtp=True)
+    manifest = survey(c, True, {})
+    types = {name: Type.F32 if name in manifest.constants else q4_k_m(name) for name in manifest.shapes}
+    return Weights(ModelFile((), {}, {}), c, {n: blank(n, types[n], s) for n, s in manifest.shapes.items()})
 
 
 def record_types(backend: GpuBackend, types: list[Type]) -> None:
@@ -202,7 +185,7 @@ def compile_all(gpu: int, shapes: list[str], types: list[Type], only: list[str])
     memories: list[Memory] = []  # for each of the back end's programs
     for name in shapes:
         for kv_type in ("f16", "q8_0"):
-            memory = record_model(backend, shape_weights(name), kv_type).memory
+            memory = Runner(shape_weights(name), backend, kv_type, mtp=True).sequence_at(0).memory
             memories += [memory] * (len(backend.programs) - len(memories))
     if types:
         record_types(backend, types)

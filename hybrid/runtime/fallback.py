@@ -13,7 +13,7 @@ from hybrid.errors import BackendError, HybridError, UsageError
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Floats
-from hybrid.models.network import Matrices
+from hybrid.models.builder import Matrices
 from hybrid.models.weights import Weights
 from hybrid.runtime.devices import insists_on_gpu, open_host_part, wants_gpu, warn_of_gpu_settings
 from hybrid.runtime.offload import Needs, Placement, first_context, next_context
@@ -81,12 +81,7 @@ class FallbackRunner:
     backend: Backend
 
     def __init__(
-        self,
-        weights: Weights,
-        settings: Settings,
-        mtp: bool = False,
-        replay: bool = False,
-        vision_bytes: int = 0,
+        self, weights: Weights, settings: Settings, mtp: bool = False, vision_bytes: int = 0
     ) -> None:
         """`vision_bytes` is the memory that a vision encoder needs, if it is to run on the GPU."""
         self.config, self.kv_type, self.mtp = weights.config, settings.kv_type, mtp
@@ -129,10 +124,6 @@ class FallbackRunner:
     def lock(self) -> "threading.RLock":
         return self._current().lock
 
-    @property
-    def tokens(self) -> list[int]:
-        return self.held(0)
-
     def sequence_at(self, slot: int) -> Sequence:
         return self._current().sequence_at(slot)
 
@@ -155,18 +146,12 @@ class FallbackRunner:
     def keep(self, counts: Mapping[int, int]) -> None:
         self._call("in decoding", lambda runner: runner.keep(counts))
 
-    def advance(self, tokens: Ids, slot: int = 0) -> None:
-        self.extend(tokens, slot)
-
     def extend(self, tokens: Ids, slot: int = 0) -> Floats:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
         return self._call(stage, lambda runner: runner.extend(tokens, slot), self._after({slot: tokens}))
 
     def verify(self, tokens: Ids, slot: int = 0) -> Floats:
         return sound(*self.forward({slot: tokens}, "all"))
-
-    def commit(self, count: int, slot: int = 0) -> None:
-        self.keep({slot: count})
 
     def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
         return self._call("in drafting", lambda runner: runner.propose(token, count, slot))

@@ -15,7 +15,8 @@ from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Backend, Buffer, Delta, Memory, Program, Span, Step, text_positions
 from hybrid.kernels.tensor import Floats, Tensor, Type
-from hybrid.models.network import delta_in_width
+from hybrid.models.layers.attention import SelfAttention
+from hybrid.models.layers.delta_net import DeltaNet
 from hybrid.models.weights import Weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
@@ -90,10 +91,10 @@ def noise(backend: Backend, width: int) -> Buffer:
 
 
 def probe_delta(runner: Runner, layer: Delta) -> Results:
-    c, backend, memory = runner.config, runner.backend, runner.sequence.memory
+    c, backend, memory = runner.config, runner.backend, runner.sequence_at(0).memory
     program = backend.program()
     out = backend.buffer(MAX_ROWS, c.delta_width)
-    program.delta(out, noise(backend, delta_in_width(c)), layer, update=True)
+    program.delta(out, noise(backend, layer.width), layer, update=True)
     for rows in (*PREFILLS, 1):
         run_rows(program, memory, 0, rows)
         yield f"DeltaNet in {'prefill' if rows > 1 else 'decoding'}", backend.read(out[:rows])
@@ -101,9 +102,9 @@ def probe_delta(runner: Runner, layer: Delta) -> Results:
 
 
 def probe_attention(runner: Runner, layer: Attention) -> Results:
-    c, backend, memory = runner.config, runner.backend, runner.sequence.memory
+    c, backend, memory = runner.config, runner.backend, runner.sequence_at(0).memory
     program = backend.program()
-    x, out = noise(backend, c.q_width + 2 * c.kv_width), backend.buffer(MAX_ROWS, c.heads * c.head_size)
+    x, out = noise(backend, layer.width), backend.buffer(MAX_ROWS, c.heads * c.head_size)
     program.append_kv(x, layer)
     program.attend(out, x, layer)
     for start, rows in zip(accumulate(PREFILLS, initial=0), PREFILLS, strict=False):
@@ -117,8 +118,11 @@ def probe_attention(runner: Runner, layer: Attention) -> Results:
 
 
 def probe_mixers(runner: Runner) -> Results:
-    for layer in {type(mixer): mixer.layer for mixer in runner.model.mixers}.values():
-        yield from probe_delta(runner, layer) if isinstance(layer, Delta) else probe_attention(runner, layer)
+    for mixer in {type(block.mixer): block.mixer for block in runner.model.blocks}.values():
+        if isinstance(mixer, DeltaNet):
+            yield from probe_delta(runner, mixer.op)
+        elif isinstance(mixer, SelfAttention):
+            yield from probe_attention(runner, mixer.op)
     runner.reset()
 
 
@@ -157,7 +161,7 @@ def check_replay(runner: Runner) -> None:
     if not np.array_equal(logits[0], logits[1]):
         raise BackendError("a CUDA graph's replay differs from direct launches in the start-up check")
     runner.verify([0, 0])
-    runner.commit(1)
+    runner.keep({0: 1})
     if runner.mtp:
         runner.propose(0, 1)
     runner.reset()

@@ -10,8 +10,8 @@ from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import Device, open_device
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.split import DeviceBackend, SplitBackend
+from hybrid.models.builder import Matrices
 from hybrid.models.config import Config
-from hybrid.models.network import Matrices
 from hybrid.models.weights import Weights
 from hybrid.runtime import gpu_check
 from hybrid.runtime.devices import open_host_part

@@ -44,9 +44,9 @@ def built(tiny_model):
 
 def converse(runner):
     """Uses every program, and a snapshot."""
-    runner.advance(TOKENS[:5])
+    runner.extend(TOKENS[:5])
     results = [runner.extend(TOKENS[5:9]).copy(), runner.verify(TOKENS[9:12]).copy()]
-    runner.commit(2)
+    runner.keep({0: 2})
     snapshot = runner.snapshot()
     runner.reset()
     runner.extend(TOKENS[20:30])
@@ -131,7 +131,7 @@ def test_the_vision_oracle_matches_at_every_split_point(oracle):
                 while True:
                     next(work)
             for index, rows in enumerate([slice(0, len(tokens)), slice(len(tokens), len(ids))]):
-                span = runner.sequence.step(ids[rows].clip(0), rows.start).spans[0]
+                span = runner.sequence_at(0).step(ids[rows].clip(0), rows.start).spans[0]
                 embeddings = None if index else done.value.value
                 runner.programs.extend.run(
                     Step(ids[rows], positions.T[rows].astype(np.int32), (span,), embeddings)

@@ -9,7 +9,7 @@ import torch
 from bench.models import shape_model
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Type
-from hybrid.modelfile.weights import block_shapes
+from hybrid.models.registry import survey
 from tests.support.gpu import Device, triton_mode
 
 with triton_mode():
@@ -106,14 +106,15 @@ def published(name):
     c = replace(weights.config, recurrent=(True, True, True, False) * (layers // 4), mtp=False)
     mix = shape_model.SHAPES["27b"]._replace(layers=layers)
 
-    def tensor(name, layer, shape):
-        floats = len(shape) == 1 or name.startswith(("ssm_conv1d", "ffn_gate_inp"))
-        return blank(name, Type.F32 if floats else shape_model.tensor_type("Q4_K_M", name, layer, mix), shape)
+    def tensor(name, shape):
+        layer, short = (int(name.split(".")[1]), name.split(".", 2)[2]) if "." in name else (-1, name)
+        floats = name in manifest.constants or "ffn_gate_inp" in name
+        return blank(
+            name, Type.F32 if floats else shape_model.tensor_type("Q4_K_M", short, layer, mix), shape
+        )
 
-    ends = {"token_embd": (c.vocab, c.hidden), "output": (c.vocab, c.hidden), "output_norm": (c.hidden,)}
-    tensors = {name: tensor(name, -1, shape) for name, shape in ends.items()}
-    for layer, recurrent in enumerate(c.recurrent):
-        tensors |= {f"blk.{layer}.{n}": tensor(n, layer, s) for n, s in block_shapes(c, recurrent).items()}
+    manifest = survey(c, False, {"output": None})
+    tensors = {name: tensor(name, shape) for name, shape in manifest.shapes.items()}
     return replace(
         weights, file=replace(weights.file, paths=(Path(f"{name}.gguf"),)), config=c, tensors=tensors
     )

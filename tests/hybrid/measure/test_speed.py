@@ -25,7 +25,8 @@ def test_the_figures_agree_with_each_other_and_the_profile_names_the_operations(
 def test_a_tokens_bytes_grow_by_its_keys_and_values(demo):
     c = demo.config
     assert (
-        token_cost(demo, 100).bytes - token_cost(demo, 0).bytes == 400 * c.recurrent.count(False) * c.kv_width
+        token_cost(demo, 100).bytes - token_cost(demo, 0).bytes
+        == 400 * c.recurrent.count(False) * c.kv_heads * c.head_size
     )
 
 

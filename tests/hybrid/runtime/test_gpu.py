@@ -94,11 +94,11 @@ def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny):
     with gpu_backend() as backend:
         runner = Runner(weights, backend, "q8_0", mtp=True)
         for each in (host, runner):
-            each.advance(TOKENS[:9])
+            each.extend(TOKENS[:9])
         assert runner.propose(TOKENS[9], 2) == host.propose(TOKENS[9], 2)
         verified = runner.verify(TOKENS[9:12])
         assert_close(verified, host.verify(TOKENS[9:12]))
-        runner.commit(1)
+        runner.keep({0: 1})
         np.testing.assert_array_equal(runner.extend(TOKENS[10:11]), verified[1])
 
 

@@ -102,7 +102,7 @@ def test_another_thread_decodes_from_a_graph_that_outlives_the_caches_growth(tmp
             getattr(spy, name).side_effect = getattr(gpu, name)
             setattr(gpu, name, getattr(spy, name))
         for at, token in enumerate(tokens):
-            runner.sequence.memory.kvs[0].reserve(1500 * at)  # the last outgrows the table of pages
+            runner.sequence_at(0).memory.kvs[0].reserve(1500 * at)  # the last outgrows the table of pages
             spy.reset_mock()
             logits = pool.submit(runner.extend, [token]).result()
             np.testing.assert_allclose(log_softmax(logits), expected[at], atol=0.02)
