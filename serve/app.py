@@ -14,23 +14,25 @@ from hybrid.serve.health import Health, health
 from hybrid.serve.json_response import RETRY_SECONDS, JsonResponse, error_response
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
-from hybrid.serve.page.markup_route import OPERATION, MarkdownEndpoint
+from hybrid.serve.page import markup_route
 from hybrid.serve.protocols import all_routes
 from hybrid.serve.worker import Worker
 from hybrid.version import __version__
 
 
 def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastAPI:
+    routes = [*all_routes(), *markup_route.PROTOCOL.routes]
     app = openapi.DescribedApp(
         title="hybrid",
         version=__version__,
-        routes=[Endpoint(route, worker, options) for route in all_routes()],
+        routes=[Endpoint(route, worker, options) for route in routes],
         openapi_url=None,  # FastAPI's own route would build the document on the event loop
         default_response_class=Response,
         exception_handlers={HTTPException: no_route},
         # FastAPI would otherwise report to any OpenTelemetry provider that the environment sets up.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    app.declared = routes
     born = time.monotonic()
 
     async def ready() -> Response:
@@ -48,9 +50,6 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
     get("/metrics", metrics.response, openapi.text("Gives Prometheus metrics.", "text/plain", keyed=True))
     get(page.SCHEMA_PATH, app.schema_response, openapi.text("Gives this document.", "application/json"))
     get(page.DOCS_PATH, openapi.docs_page, openapi.text("Shows this document.", "text/html"))
-    app.post(page.MARKDOWN_PATH, openapi_extra=OPERATION)(
-        MarkdownEndpoint(worker.budget, options.max_body).respond
-    )
     for path in page.FILES:
         get(path, page.page_file, openapi.text("Shows the chat page.", "text/html") if path == "/" else None)
     for path in page.DOCS_FILES:

@@ -5,6 +5,7 @@ for: giving them to FastAPI as `response_model` would build them all while the s
 """
 
 import inspect
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -17,8 +18,6 @@ from pydantic_core import core_schema
 
 from hybrid.serve import page
 from hybrid.serve.health import Health
-from hybrid.serve.page.markup_schema import MarkdownReply, MarkdownRequest
-from hybrid.serve.protocols import all_routes
 from hybrid.serve.protocols.openai import OpenAIError
 from hybrid.serve.protocols.protocol import Route
 from hybrid.serve.schema import Schema
@@ -42,10 +41,12 @@ BODY_ERRORS = {
 class DescribedApp(FastAPI):
     """FastAPI, with the protocols' models and the API key added to its OpenAPI document."""
 
+    declared: Sequence[Route] = ()
+
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema is None:
             document = get_openapi(title=self.title, version=self.version, routes=self.routes)
-            components = {"schemas": model_schemas(), "securitySchemes": SECURITY_SCHEMES}
+            components = {"schemas": model_schemas(self.declared), "securitySchemes": SECURITY_SCHEMES}
             self.openapi_schema = document | {"components": components}
         return self.openapi_schema
 
@@ -60,9 +61,9 @@ class AnyOfUnions(GenerateJsonSchema):
         return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
 
 
-def model_schemas() -> dict[str, Any]:
-    models: list[type[Schema] | None] = [Health, MarkdownRequest, MarkdownReply]
-    for route in all_routes():
+def model_schemas(routes: Sequence[Route]) -> dict[str, Any]:
+    models: list[type[Schema] | None] = [Health]
+    for route in routes:
         models += [route.protocol.error_model, route.reply, *route.events]
         models += [route.request] if route.method == "POST" else []
     _, document = models_json_schema(

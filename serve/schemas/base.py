@@ -1,4 +1,0 @@
-from hybrid.serve.schema import Body
-from hybrid.serve.schema import ReplyBody as Reply
-
-__all__ = ["Body", "Reply"]

@@ -1,3 +1,0 @@
-from hybrid.serve.protocols.openai import OpenAIError
-
-__all__ = ["OpenAIError"]
