@@ -107,8 +107,8 @@ class Disk:
             if common_prefix(reader.tokens, tokens[edge.start :]) < edge.stop - edge.start:
                 self._edges.pop(edge.name, None)
                 raise FileNotFoundError(edge.name)  # evicted, and written anew for another prompt
-            count = len(reader.tokens)
-            shapes = [(count, *layout.kv_row, np.dtype(dtype).itemsize) for dtype in layout.kv_dtypes]
+            count, kinds = len(reader.tokens), zip(layout.kv_rows, layout.kv_dtypes, strict=True)
+            shapes = [(count, *row, np.dtype(dtype).itemsize) for row, dtype in kinds]
             stored = zip(reader.arrays(shapes, np.uint8), layout.kv_dtypes, strict=True)
         layers = tuple(data.view(dtype)[..., 0] for data, dtype in stored)
         return Segment(edge.start, edge.start + count, layers).view(edge.start, edge.stop)

@@ -78,8 +78,6 @@ class Folder:
         held = self.remove_all(victims)
         return not held or self.evict_to_fit(size, count, rank, {*needed, *held})
 
-    make_room = evict_to_fit  # until its last caller has moved
-
     def write(self, name: str, parts: Iterable[bytes | memoryview], rank: int) -> int | None:
         """Writes a file atomically, and returns its inode; None if the name is taken.
 

@@ -19,9 +19,7 @@ def cache_key(layout: Layout, backend: Backend) -> str:
             "backend": backend.name,
             "arithmetic": backend.arithmetic,
             "states": layout.states,
-            "kv_layers": layout.kv_layers,
-            "kv_row": layout.kv_row,
-            "kv_dtype": np.dtype(layout.kv_dtype).str,
-            "host_dtypes": [np.dtype(dtype).str for dtype in layout.host_dtypes],
+            "kv_rows": layout.kv_rows,
+            "kv_dtypes": [np.dtype(dtype).str for dtype in layout.kv_dtypes],
         }
     )

@@ -164,8 +164,6 @@ class PrefixCache:
         plan = policy.move_past(images, plan)
         return {at: plan[at] for at in plan if resumed < at <= len(prompt) and self.can_store(at)}
 
-    visit, plan_stops, has_room = begin_prefill, plan_checkpoints, can_store  # until the engine has moved
-
     def set_key(self, key: str) -> None:
         """Reads and writes files under another cache key from now on."""
         if self._disk:

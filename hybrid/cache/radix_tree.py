@@ -85,8 +85,6 @@ class RadixTree:
             with self.lock:
                 pinned.pins -= 1
 
-    lend = pin  # until the engine has moved
-
     def touch(self, tokens: Tokens) -> None:
         """Counts a request. Its prompt's checkpoints become recently used, but less likely to be resumed."""
         with self.lock:

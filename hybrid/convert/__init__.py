@@ -29,10 +29,10 @@ from hybrid.convert.vocabulary import tokenizer_keys
 from hybrid.display import format_bytes, progress
 from hybrid.errors import HybridError, ModelError, NotFoundError, UsageError
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.modelfile.config import Config, read_config
 from hybrid.modelfile.header import ModelFile, read_gguf
 from hybrid.modelfile.mmproj import read_mmproj
-from hybrid.modelfile.weights import file_name, gather
+from hybrid.modelfile.tensors import file_name
+from hybrid.models.weights import Weights, gather
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,9 @@ def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) 
         try:
             layers = len({each.split(".")[2] for each in tensors if each.startswith("mtp.layers.")})
             with_head = make_plan(tensors, options, kind)
-            if lay_out(path, options.architecture, model_keys(options, layers) | common, with_head).mtp:
+            if lay_out(
+                path, options.architecture, model_keys(options, layers) | common, with_head
+            ).config.mtp:
                 return with_head
         except ModelError as error:
             log.warning("the model's MTP draft head is left out: %s", error)
@@ -212,10 +214,9 @@ def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -
     return plan
 
 
-def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> Config:
-    """Writes the file with zero weights, and returns the configuration that loading finds in it."""
-    file = write_zeros(path, architecture, keys, plan)
-    return gather(file, read_config(file)).config
+def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> Weights:
+    """Writes the file with zero weights, and checks it as loading will."""
+    return gather(write_zeros(path, architecture, keys, plan))
 
 
 def write_zeros(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> ModelFile:
@@ -227,7 +228,8 @@ def write_zeros(path: Path, architecture: str, keys: dict[str, Any], plan: Plan)
         for key, value in keys.items():
             add_key(writer, key, value)
         for name, (recipe, kind) in plan.items():
-            writer.add_tensor_info(file_name(name), recipe.shape, np.dtype("f4"), size_of(recipe, kind), kind)
+            size, stored = size_of(recipe, kind), gguf.GGMLQuantizationType(kind)
+            writer.add_tensor_info(file_name(name), recipe.shape, np.dtype("f4"), size, stored)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -251,7 +253,7 @@ def add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
 
 
 def size_of(recipe: Recipe, kind: Type) -> int:
-    return math.prod(gguf.quant_shape_to_byte_shape(recipe.shape, kind))
+    return math.prod(recipe.shape) // kind.block * kind.block_bytes
 
 
 def padded(size: int) -> int:

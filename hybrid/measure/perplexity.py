@@ -11,7 +11,7 @@ from hybrid import hub
 from hybrid.display import progress
 from hybrid.errors import RequestError, UsageError
 from hybrid.kernels.tensor import Floats
-from hybrid.models.network import VERIFY_ROWS
+from hybrid.models.builder import VERIFY_ROWS
 from hybrid.models.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.runtime.runner import Runner

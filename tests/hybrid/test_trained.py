@@ -82,7 +82,7 @@ def test_smollm_in_f16_decodes_as_transformers_does(smol, tmp_path):
     tokens = prompt["input_ids"][0].tolist()
     with closing(open_runner(tmp_path / "f16.gguf", "cpu")) as runner:
         while len(tokens) < len(expected):
-            tokens.append(int(runner.extend(tokens[len(runner.tokens) :]).argmax()))
+            tokens.append(int(runner.extend(tokens[len(runner.held(0)) :]).argmax()))
     assert tokens == expected
 
 
@@ -94,7 +94,10 @@ def test_a_published_model_agrees_with_transformers():
     name, source = os.environ["HYBRID_TEST_MODEL"], os.environ.get("HYBRID_TEST_REFERENCE")
     path, folder = hub.resolve(name), hub.safetensors_folder(source or name)
     _, model = reference(folder)
-    text = TEXT + " The tower was the tallest structure in the world until 1930, when a skyscraper passed it." * 2
+    text = (
+        TEXT
+        + " The tower was the tallest structure in the world until 1930, when a skyscraper passed it." * 2
+    )
     tokens = Tokenizer(read_gguf(path).metadata).encode(text)
     assert tokens == encode(folder, text)
 

@@ -223,11 +223,11 @@ def test_the_cache_gives_its_memory_to_a_request_that_runs_out(rig, monkeypatch)
 def test_the_mrope_offset_survives_a_checkpoint(rig, restart):
     one, prompt = rig(), text(0, 150)
     one.prefiller.resume(prompt)
-    one.runner.sequence.mrope_offset = 17
+    one.runner.sequence_at(0).mrope_offset = 17
     run_alone(one.prefiller.prefill(prompt, [145]), one.prefiller, one.batcher)
     ask(one, [256, *text(1, 20)])
-    assert one.runner.sequence.mrope_offset == 0
+    assert one.runner.sequence_at(0).mrope_offset == 0
     if restart:
         one.close()
         one = rig()
-    assert (one.prefiller.resume(prompt), one.runner.sequence.mrope_offset) == (145, 17)
+    assert (one.prefiller.resume(prompt), one.runner.sequence_at(0).mrope_offset) == (145, 17)

@@ -1,22 +1,18 @@
 import time
-from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import numpy as np
 
 from hybrid.cache import cache_key, disk_info
-from hybrid.runtime.layout import Layout
 from tests.support.cache import eventually, text
 
-LAYOUT = Layout(((2, 3),), 1, (2, 1, 32), np.float16)
+LAYOUT = SimpleNamespace(states=[(2, 3)], kv_rows=[(2, 1, 32)], kv_dtypes=[np.float16])
 CPU = SimpleNamespace(name="cpu", arithmetic="cpu avx2 1")
 
 
-def test_the_key_follows_the_layouts_values_and_not_its_class():
-    assert cache_key(SimpleNamespace(**asdict(LAYOUT)), CPU) == cache_key(LAYOUT, CPU)
-    changes = {"states": ((3, 2),), "kv_layers": 2, "kv_row": (2, 2, 16), "kv_dtype": np.uint8}
-    changes["host_dtypes"] = (np.int16,)
-    layouts = [LAYOUT, *(replace(LAYOUT, **{name: value}) for name, value in changes.items())]
+def test_the_key_changes_with_each_part_of_the_layout():
+    changes = {"states": [(3, 2)], "kv_rows": [(2, 2, 16)], "kv_dtypes": [np.uint8]}
+    layouts = [LAYOUT, *(SimpleNamespace(**vars(LAYOUT) | {name: value}) for name, value in changes.items())]
     assert len({cache_key(layout, CPU) for layout in layouts}) == len(layouts)
 
 

@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,12 +11,12 @@ import pytest
 from hybrid.cache import identity, policy
 from hybrid.cache.radix_tree import MAX_CHECKPOINTS, RadixTree
 from hybrid.engine.batch import ALONE_SECONDS, IDLE_SECONDS, Chunking
-from hybrid.runtime.layout import Layout, snapshot_layout
+from hybrid.runtime.layout import snapshot_layout
 from hybrid.runtime.snapshot import Segment, Snapshot
 from tests.support.cache import text
 
 STATE = 1 << 20
-LAYOUT = Layout(((STATE // 4,),), 1, (2, 1, 1), np.float32)
+LAYOUT = SimpleNamespace(states=[(STATE // 4,)], state_bytes=STATE, kv_layers=1, kv_bytes=8)
 
 
 def add(tree, tokens, likelihood=0.0, layout=LAYOUT):
@@ -50,7 +51,7 @@ def test_the_layout_is_that_of_real_snapshots(rig, weights, backend, kv_type, mt
     snapshot, layout = runner.snapshot(), snapshot_layout(weights.config, backend, kv_type, mtp)
     assert tuple(state.shape for state in snapshot.states) == layout.states
     rows = [(layer.shape, layer.dtype) for layer in snapshot.segments[0].layers]
-    assert rows == [((3, *layout.kv_row), layout.kv_dtype)] * layout.kv_layers
+    assert rows == [((3, *row), dtype) for row, dtype in zip(layout.kv_rows, layout.kv_dtypes, strict=True)]
 
 
 def test_each_position_is_held_once_also_where_prompts_fork_inside_a_segment():
@@ -94,7 +95,7 @@ def test_an_abandoned_conversation_gives_way_in_the_end():
 
 
 def test_tiny_checkpoints_are_limited_in_number():
-    layout = Layout((), 1, (2, 1, 1), np.float32)
+    layout = SimpleNamespace(states=[], state_bytes=0, kv_layers=1, kv_bytes=8)
     tree = RadixTree(layout, 1 << 40)
     for token in range(MAX_CHECKPOINTS + 20):
         add(tree, [token], layout=layout)
@@ -165,7 +166,7 @@ def test_the_held_tokens_are_resumed_with_no_budget_at_all(rig, folder):
 def test_a_prefill_that_was_left_is_resumed_even_after_another_request(rig):
     one, prompt = rig(disk=0), text(0, 1500)
     one.ask(prompt, leave_at=700)
-    reached = len(one.runner.tokens)
+    reached = len(one.runner.held(0))
     assert one.logits is None and 700 <= reached < 1400
     one.ask(text(1, 50))
     assert reached - policy.NEAR <= one.ask(prompt) <= reached
@@ -174,7 +175,7 @@ def test_a_prefill_that_was_left_is_resumed_even_after_another_request(rig):
 @pytest.mark.parametrize("left", [0, 10])
 def test_a_message_that_follows_an_interrupted_idle_prefill_can_be_edited(rig, left):
     one, history = rig(disk=0), text(0, 400)
-    one.runner.advance(history[: 400 - left])
+    one.runner.extend(history[: 400 - left])
     assert one.ask(history + text(1, 100), [400, 495]) == 400 - left
     assert one.ask(history + text(2, 100), [400, 495]) >= 400 - left
 
@@ -250,6 +251,6 @@ def test_a_checkpoint_from_one_back_end_restores_on_another(rig, source, target)
     one.ask(prompt, [70, 145])
     one.prefiller.resume(prompt[:100])
     other.runner.restore(one.runner.snapshot())
-    assert other.runner.tokens == prompt[: len(other.runner.tokens)] and len(other.runner.tokens) >= 70
-    logits = other.runner.extend(prompt[len(other.runner.tokens) :])
+    assert other.runner.held(0) == prompt[: len(other.runner.held(0))] and len(other.runner.held(0)) >= 70
+    logits = other.runner.extend(prompt[len(other.runner.held(0)) :])
     np.testing.assert_allclose(logits, one.logits, atol=0.05)
