@@ -12,11 +12,7 @@ from hybrid import hub
 from hybrid.engine.context import Ids
 from hybrid.engine.speculative.cost_model import Measure
 from hybrid.errors import InferenceError, ModelError
-<<<<<<< Updated upstream
 from hybrid.models.builder import VERIFY_ROWS
-=======
-from hybrid.models.network import VERIFY_ROWS
->>>>>>> Stashed changes
 from hybrid.models.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.snapshot import Snapshot
