@@ -259,7 +259,3 @@ def common_spelling(name: str) -> str:
 def file_spelling(path: Path) -> str:
     """Returns the common spelling of a file's name, without a split file's numbers."""
     return re.sub(r"-\d{5}-of-\d{5}$", "", common_spelling(path.name))
-
-
-Model = ServedModel
-Models = ServedModels

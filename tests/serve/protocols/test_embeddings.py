@@ -90,7 +90,7 @@ def test_ollamas_client_gets_unit_vectors_and_from_the_old_route_raw_ones(model,
     [
         ("/v1/embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
         ("/v1/embeddings", {"input": []}, "input is required"),
-        ("/v1/embeddings", {"input": [[9999]]}, "outside the vocabulary"),
+        ("/v1/embeddings", {"input": [[9999]]}, "the vocabulary is 0 to"),
         ("/v1/completions", {"prompt": "a"}, "is an embedding model"),
     ],
 )
