@@ -393,8 +393,15 @@ class Backend(Protocol):
     def read(self, buffer: Buffer) -> Floats:
         """Returns the values on the host, valid until the next run. A GPU synchronises only here."""
 
-    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
-        """Allocates one sequence's states and `kvs` KV caches. On a host, they go with the value."""
+    def write(self, buffer: Buffer, values: Floats) -> None:
+        """Sets a buffer's first rows, for the next run to read."""
+
+    def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
+        """Allocates one sequence's memory. On a host, it is freed with the value.
+
+        Each of `kvs` is the shape of a position's row: (2, heads, size) for keys and values, which are kept
+        as `kv_type` says, or (width,) for float32 values.
+        """
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         """Copies several states to the host. The copies may share one allocation."""
@@ -408,17 +415,3 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Gives back threads and device memory. Nothing made by this back end may be used again."""
-
-
-class FullBackend(Backend, Protocol):
-    def write(self, buffer: Buffer, values: Floats) -> None:
-        """Sets a buffer's first rows, for the next run to read."""
-
-    def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
-        """Allocates one sequence's memory. On a host, it is freed with the value.
-
-        Each of `kvs` is the shape of a position's row: (2, heads, size) for keys and values, which are kept
-        as `kv_type` says, or (width,) for float32 values.
-        """
-
-    def program(self) -> FullProgram: ...

@@ -445,9 +445,6 @@ class NumpyBackend:
     def read(self, buffer: Floats) -> Floats:
         return buffer
 
-    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
-        return self.allocate(states, [(2, heads, size)] * kvs, kv_type)
-
     def write(self, buffer: Floats, values: Floats) -> None:
         buffer[: len(values)] = values
 

@@ -110,7 +110,7 @@ def read_options(config: dict[str, Any]) -> Options:
     return options
 
 
-def model_keys(o: Options, mtp_layers: int) -> dict[str, Any]:
+def model_keys(o: Options, mtp_layers: int, tensors: object = None) -> dict[str, Any]:
     moe, layers = o.architecture in ("qwen35moe", "qwen3next"), o.size("num_hidden_layers")
     sizes = SIZES | (DELTA_SIZES if o.hybrid else {})
     sizes |= EXPERT_SIZES if moe else {"feed_forward_length": "intermediate_size"}

@@ -52,6 +52,14 @@ class Manifest:
         }
 
     @property
+    def states(self) -> list[Shape]:
+        return [shape for block in self.blocks for shape in block.states]
+
+    @property
+    def kvs(self) -> list[Shape]:
+        return [shape for block in self.blocks for shape in block.kvs]
+
+    @property
     def row_width(self) -> int:
         """The floats that the buffers hold for each row of a step."""
         return sum(width for _, width in self.buffers)
@@ -116,12 +124,12 @@ class Builder:
     def state(self, *shape: int) -> int:
         """Adds a float32 state to each sequence, and returns its index in `Memory.states`."""
         self.part.states.append(shape)
-        return sum(len(block.states) for block in self.manifest.blocks) - 1
+        return len(self.manifest.states) - 1
 
     def kv(self, *shape: int) -> int:
         """Adds a KV cache, with this shape at each position, and returns its index in `Memory.kvs`."""
         self.part.kvs.append(shape)
-        return sum(len(block.kvs) for block in self.manifest.blocks) - 1
+        return len(self.manifest.kvs) - 1
 
     def buffer(self, name: str, width: int) -> Buffer:
         """Returns activations for the rows of a step. Layers that ask by the same name share them."""

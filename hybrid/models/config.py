@@ -53,14 +53,6 @@ class Config:
         return len(self.recurrent)
 
     @property
-    def q_width(self) -> int:
-        return self.heads * self.head_size * (2 if self.gated else 1)
-
-    @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_size
-
-    @property
     def delta_width(self) -> int:
         return self.value_heads * self.value_size
 

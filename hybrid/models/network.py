@@ -6,24 +6,17 @@ activations; what a conversation has built up is in a `Sequence`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from hybrid.kernels.ops import Buffer, Program
 from hybrid.kernels.tensor import Tensor
 from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.metadata import Keys
-from hybrid.models.builder import VERIFY_ROWS as VERIFY_ROWS
 from hybrid.models.builder import Builder
-from hybrid.models.builder import Matrices as Matrices
 from hybrid.models.config import Config
 from hybrid.models.layers.attention import rope_frequencies
 from hybrid.models.layers.block import Block, PreNorm, Residual
 from hybrid.models.mtp import DraftHead
-
-
-def delta_in_width(c: Config) -> int:
-    return c.conv_channels + c.delta_width + 2 * c.value_heads
 
 
 class Model(ABC):
@@ -65,10 +58,6 @@ class Model(ABC):
         self.hidden = build.buffer("hidden", c.hidden)  # the output head's input
         self.logits = build.verify_buffer(c.vocab)
         self.draft_head = self._draft_head(build.next_block()) if mtp else None
-
-    @property
-    def mixers(self) -> list[Any]:
-        return [SimpleNamespace(layer=block.mixer.op) for block in self.blocks]  # type: ignore[attr-defined]
 
     def _draft_head(self, build: Builder) -> DraftHead:
         x = build.buffer("draft residual", self.config.hidden)

@@ -26,7 +26,7 @@ KEPT_BYTES = 64 << 20  # of the latest images' embeddings, for when the text bef
 
 
 @dataclass(frozen=True)
-class Loader:
+class VisionLoader:
     """Hands the tensors under `prefix` to a back end."""
 
     weights: VisionWeights
@@ -57,10 +57,10 @@ def as_tensor(values: Floats) -> Tensor:
 class Buffers:
     """One image's activations."""
 
-    def __init__(self, c: VisionConfig, ops: Vision, places: NDArray[np.intp]) -> None:
-        patches, piece = len(places), min(len(places), PATCH_PIECE)
+    def __init__(self, c: VisionConfig, ops: Vision, cells: NDArray[np.intp]) -> None:
+        patches, piece = len(cells), min(len(cells), PATCH_PIECE)
         self.x = ops.buffer(patches, c.width)  # the residual stream
-        self.rope = ops.upload(rope_table(places, c.head_size))
+        self.rope = ops.upload(rope_table(cells, c.head_size))
         self.kv = ops.kv(patches, c.heads, c.head_size)
         # The rest hold one piece.
         self.q = ops.buffer(piece, c.width)
@@ -76,8 +76,8 @@ def working_bytes(c: VisionConfig, tokens: int) -> int:
     return tokens * (GROUP * patch + 4 * c.output) + PATCH_PIECE * (36 * c.width + 6 * c.ffn)
 
 
-class Block:
-    def __init__(self, load: Loader) -> None:
+class VisionBlock:
+    def __init__(self, load: VisionLoader) -> None:
         self.ln1, self.ln2 = load.norm("ln1"), load.norm("ln2")
         self.q, self.kv = load.linear("attn_q"), load.linear("attn_k", "attn_v")
         self.out = load.linear("attn_out")
@@ -104,7 +104,7 @@ class VisionModel:
 
     def __init__(self, weights: VisionWeights, backend: Backend) -> None:
         self.weights, self.config, self.backend = weights, weights.config, backend
-        self._blocks: list[Block] = []
+        self._blocks: list[VisionBlock] = []
         self._ends: Ends | None = None
 
     def encode(self, image: ImageInput) -> Generator[float, None, Floats]:
@@ -114,17 +114,17 @@ class VisionModel:
         """
         return self._run(*cut_patches(image.pixels()))
 
-    def _run(self, patches: NDArray[np.uint8], places: NDArray[np.intp]) -> Generator[float, None, Floats]:
+    def _run(self, patches: NDArray[np.uint8], cells: NDArray[np.intp]) -> Generator[float, None, Floats]:
         c, ops = self.config, self.backend.vision()
-        load, pieces = Loader(self.weights, ops), pieces_of(len(patches))
+        load, pieces = VisionLoader(self.weights, ops), pieces_of(len(patches))
         ends = self._ends = self._ends or Ends(load)
-        b = Buffers(c, ops, places)
+        b = Buffers(c, ops, cells)
         for piece in pieces:
-            ends.embed(ops, b.x[piece], patches[piece], places[piece] / places[-1])
+            ends.embed(ops, b.x[piece], patches[piece], cells[piece] / cells[-1])
             yield 0.0
         for index in range(c.blocks):
             if index == len(self._blocks):
-                self._blocks.append(Block(replace(load, prefix=f"v.blk.{index}.")))
+                self._blocks.append(VisionBlock(replace(load, prefix=f"v.blk.{index}.")))
             for piece in pieces:
                 self._blocks[index].store_kv(ops, b, piece)
                 ops.wait()
@@ -149,7 +149,7 @@ class VisionModel:
 class Ends:
     """The layers before the blocks, and after them."""
 
-    def __init__(self, load: Loader) -> None:
+    def __init__(self, load: VisionLoader) -> None:
         c = load.weights.config
         kernel = load.floats(FRAMES[0]) + load.floats(FRAMES[1])  # a still image is both frames
         self.kernel = load.ops.weights(
@@ -180,8 +180,8 @@ def cut_patches(pixels: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[n
     """
     rows, columns = (side // (MERGE * PATCH) for side in pixels.shape[:2])
     patches = pixels.reshape(rows, MERGE, PATCH, columns, MERGE, PATCH, 3).transpose(0, 3, 1, 4, 6, 2, 5)
-    places = np.indices((MERGE * rows, MERGE * columns)).reshape(2, rows, MERGE, columns, MERGE)
-    return patches.reshape(-1, 3 * PATCH**2), places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+    cells = np.indices((MERGE * rows, MERGE * columns)).reshape(2, rows, MERGE, columns, MERGE)
+    return patches.reshape(-1, 3 * PATCH**2), cells.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
 
 def interpolate(table: Floats, shares: NDArray[np.float64]) -> Floats:
@@ -198,8 +198,8 @@ def interpolate(table: Floats, shares: NDArray[np.float64]) -> Floats:
     return np.asarray(lines[row, left] * (1 - across) + lines[row, right] * across, np.float32)
 
 
-def rope_table(places: NDArray[np.intp], size: int) -> Floats:
+def rope_table(cells: NDArray[np.intp], size: int) -> Floats:
     """Computes each patch's cosines, then sines. Half the pairs rotate by its row, half by its column."""
     frequencies = ROPE_THETA ** -(np.arange(0, size, 4) / size)
-    angles = (places[:, :, None] * frequencies).astype(np.float32).reshape(len(places), -1)
+    angles = (cells[:, :, None] * frequencies).astype(np.float32).reshape(len(cells), -1)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)

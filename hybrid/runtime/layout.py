@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hybrid.kernels.kv_types import kv_dtype, kv_row_shape
+from hybrid.kernels.kv_types import Element, host_row
 from hybrid.kernels.ops import Backend, Shape
 from hybrid.kernels.split import SplitBackend
 from hybrid.models.config import Config
@@ -17,18 +17,12 @@ class Layout:
     """The shapes of a snapshot, known before it is taken or loaded."""
 
     states: tuple[Shape, ...]  # float32
-    kv_layers: int
-    kv_row: Shape  # one position of one layer
-    kv_dtype: type[np.generic]
-    host_dtypes: tuple[type[np.generic], ...] = ()  # of the first layers, which a split runs on the host
+    kv_rows: tuple[Shape, ...]  # one position of each KV cache
+    kv_dtypes: tuple[Element, ...]
 
     @property
-    def kv_rows(self) -> tuple[Shape, ...]:
-        return (self.kv_row,) * self.kv_layers
-
-    @property
-    def kv_dtypes(self) -> tuple[type[np.generic], ...]:
-        return self.host_dtypes + (self.kv_dtype,) * (self.kv_layers - len(self.host_dtypes))
+    def kv_layers(self) -> int:
+        return len(self.kv_rows)
 
     @property
     def state_bytes(self) -> int:
@@ -37,7 +31,10 @@ class Layout:
     @property
     def kv_bytes(self) -> int:
         """The size of one token's keys and values, in all layers."""
-        return math.prod(self.kv_row) * sum(np.dtype(dtype).itemsize for dtype in self.kv_dtypes)
+        return sum(
+            math.prod(row) * np.dtype(dtype).itemsize
+            for row, dtype in zip(self.kv_rows, self.kv_dtypes, strict=True)
+        )
 
     @property
     def token_bytes(self) -> int:
@@ -57,11 +54,10 @@ def kv_index(c: Config, layer: int) -> int:
 
 def snapshot_layout(c: Config, backend: str, kv_type: str, mtp: bool, blocks: slice = slice(None)) -> Layout:
     """Lays out what a sequence holds for some of the blocks. A draft head is the last block."""
-    parts, dtype = manifest(c, mtp).blocks[blocks], kv_dtype(backend, kv_type, c.head_size)
+    parts = manifest(c, mtp).blocks[blocks]
     states = tuple(shape for part in parts for shape in part.states)
-    return Layout(
-        states, sum(len(part.kvs) for part in parts), kv_row_shape(c.kv_heads, c.head_size, dtype), dtype
-    )
+    kvs = [host_row(shape, backend, kv_type) for part in parts for shape in part.kvs]
+    return Layout(states, tuple(row for row, _ in kvs), tuple(dtype for _, dtype in kvs))
 
 
 def layout_on(backend: Backend, c: Config, kv_type: str, mtp: bool) -> Layout:
@@ -69,6 +65,5 @@ def layout_on(backend: Backend, c: Config, kv_type: str, mtp: bool) -> Layout:
     layout = snapshot_layout(c, backend.name, kv_type, mtp)
     if not isinstance(backend, SplitBackend):
         return layout
-    return replace(
-        layout, host_dtypes=(kv_dtype(backend.host.name, kv_type, c.head_size),) * backend.host_kvs
-    )
+    on_host, first = snapshot_layout(c, backend.host.name, kv_type, mtp), backend.host_kvs
+    return replace(layout, kv_dtypes=on_host.kv_dtypes[:first] + layout.kv_dtypes[first:])

@@ -26,7 +26,7 @@ from hybrid.runtime.snapshot import Snapshot
 
 Ids = abc.Sequence[int]  # token ids, or `ImageRows`
 # What a forward pass gives for a chunk: nothing, its last row's logits, all rows' logits, or hidden states to
-# pool. With "all" the state stays as it is, until `keep` or `commit`.
+# pool. With "all" the state stays as it is, until `keep`.
 Output = Literal["none", "last", "all", "hidden"]
 Result = Floats | InferenceError  # [rows, width], or why they are of no use
 
@@ -76,14 +76,6 @@ class Runner:
             vocabulary = DraftVocab(weights.file.metadata.get("tokenizer.ggml.tokens", []), self.config.vocab)
             head = weights.tensors[draft.own_head or model.head_name]
             self._draft_vocab = DraftVocabHead(backend, head, vocabulary, draft.hidden)
-
-    @property
-    def sequence(self) -> Sequence:
-        return self.sequence_at(0)
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.held(0)
 
     def sequence_at(self, slot: int) -> Sequence:
         if slot not in self.sequences:
@@ -149,11 +141,8 @@ class Runner:
         return logits
 
     def verify(self, tokens: Ids, slot: int = 0) -> Floats:
-        """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `commit`."""
+        """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `keep`."""
         return sound(*self.forward({slot: tokens}, "all"))
-
-    def commit(self, count: int, slot: int = 0) -> None:
-        self.keep({slot: count})
 
     def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
         """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""

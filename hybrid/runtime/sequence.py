@@ -9,8 +9,8 @@ import numpy as np
 from hybrid.errors import UsageError
 from hybrid.kernels.ops import Backend, Span, Step, text_positions
 from hybrid.models.config import Config
+from hybrid.models.registry import manifest
 from hybrid.runtime import kv_ranges
-from hybrid.runtime.layout import snapshot_layout
 from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
@@ -26,8 +26,8 @@ class Sequence:
     ) -> None:
         if kv_type == "q8_0" and c.head_size % 32:
             raise UsageError(f"--kv-type q8_0 needs a head size that 32 divides, not {c.head_size}")
-        layout, self._backend = snapshot_layout(c, backend.name, kv_type, mtp), backend
-        self.memory = backend.memory(layout.states, layout.kv_layers, c.kv_heads, c.head_size, kv_type)
+        declared, self._backend = manifest(c, mtp), backend
+        self.memory = backend.allocate(declared.states, declared.kvs, kv_type)
         self.capacity = 0  # the KV positions that are reserved
         self.tokens: list[int] = []  # the keys of the rows that the state has taken in
         self.mrope_offset = 0  # by how much the next rotary position is less than the number of tokens

@@ -17,7 +17,7 @@ class Segment:
 
     start: int
     stop: int
-    layers: tuple[NDArray[np.generic], ...]  # for each attention layer: [stop - start, 2, heads, size]
+    layers: tuple[NDArray[np.generic], ...]  # for each KV cache: [stop - start, *its row]
 
     def view(self, start: int, stop: int) -> "Segment":
         """Narrows the segment to the positions that lie from `start` to `stop`, without a copy."""
@@ -29,7 +29,7 @@ class Segment:
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     tokens: Tokens
-    states: tuple[Floats, ...]  # each DeltaNet layer's conv and recurrent state, then a draft head's
+    states: tuple[Floats, ...]  # as `Layout.states` lists them
     segments: tuple[Segment, ...]  # in order; rows that the sequence still holds may be left out
     mrope_offset: int = 0  # see `Sequence.mrope_offset`
 

@@ -113,12 +113,12 @@ def prefill(runner, vision, tokens, pad, images, chunk):
     runner.reset()
     for at in range(0, len(tokens), chunk):
         ids, here = tokens[at : at + chunk], slice(at, at + chunk)
-        step = replace(runner.sequence.step(ids.tolist()), positions=positions[here])
+        step = replace(runner.sequence_at(0).step(ids.tolist()), positions=positions[here])
         if pad in ids:
             step = replace(
                 step, tokens=np.where(ids == pad, EMBEDDED, ids), embeddings=rows[here][ids == pad]
             )
         runner.programs.extend.run(step)
-        runner.sequence.tokens += ids.tolist()
-    runner.sequence.mrope_offset = len(tokens) - 1 - int(positions[-1, 0])
+        runner.sequence_at(0).tokens += ids.tolist()
+    runner.sequence_at(0).mrope_offset = len(tokens) - 1 - int(positions[-1, 0])
     return log_softmax(runner.backend.read(runner.model.logits[:1])[0])

@@ -157,7 +157,7 @@ def test_a_runner_drafts_from_the_script_of_its_context(demo, monkeypatch):
         file = replace(demo.file, metadata={**demo.file.metadata, "tokenizer.ggml.tokens": token_texts})
         with open_backend("cpu", demo) as backend:
             runner = Runner(replace(demo, file=file), backend, mtp=True)
-            runner.advance(range(300, 330))
+            runner.extend(range(300, 330))
             return runner.propose(330, 4)
 
     wanted = draft(stored("a") * demo.config.vocab)  # the core holds all of so small a vocabulary

@@ -25,24 +25,24 @@ def open_demo(backend="cpu", threads=None, kv_type="auto"):
 def test_every_way_to_the_same_tokens_gives_bit_identical_logits(kv_type):
     cold, first, second = (open_demo(threads=threads, kv_type=kv_type) for threads in (1, 2, 9))
     wanted = cold.extend(TOKENS)
-    first.advance(TOKENS[:250])
+    first.extend(TOKENS[:250])
     first.verify([*TOKENS[250:259], 1, 2, 3])
-    first.commit(9)
+    first.keep({0: 9})
     first.propose(5, 4)
     for token in TOKENS[259:270]:
         first.extend([token])
     second.extend([7] * 300)
     second.restore(first.snapshot())
-    second.advance(TOKENS[270:-5])
+    second.extend(TOKENS[270:-5])
     np.testing.assert_array_equal(second.verify(TOKENS[-5:])[-1], wanted)
-    second.commit(5)
+    second.keep({0: 5})
     assert second.propose(5, 4) == cold.propose(5, 4)
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "numpy"), ("numpy", "cpu")])
 def test_a_snapshot_restores_on_another_back_end(source, target):
     one, other = open_demo(source), open_demo(target)
-    one.advance(TOKENS[:300])
+    one.extend(TOKENS[:300])
     other.restore(one.snapshot())
     np.testing.assert_allclose(other.extend(TOKENS[300:303]), one.extend(TOKENS[300:303]), atol=0.02)
 
@@ -51,11 +51,11 @@ def test_a_snapshot_restores_on_another_back_end(source, target):
 def test_logits_that_are_not_finite_are_an_error_and_the_next_sequence_is_right(backend):
     runner = open_demo(backend)
     wanted = runner.extend(TOKENS[:9]).copy()
-    state = runner.sequence.memory.states[1]
+    state = runner.sequence_at(0).memory.states[1]
     state.write(np.full(state.shape, np.nan, np.float32))
     with pytest.raises(InferenceError, match="not finite"):
         runner.extend(TOKENS[:40])
-    assert runner.tokens == []
+    assert runner.held(0) == []
     np.testing.assert_array_equal(runner.extend(TOKENS[:9]), wanted)
 
 
@@ -63,7 +63,7 @@ def test_logits_that_are_not_finite_are_an_error_and_the_next_sequence_is_right(
 @needs_posix("fork")
 def test_a_forked_child_can_use_and_close_its_parents_runner():
     runner = open_demo(threads=4)
-    runner.advance(TOKENS[:30])
+    runner.extend(TOKENS[:30])
     wanted = runner.verify(TOKENS[30:40])[-1].copy()
 
     def child():

@@ -50,11 +50,11 @@ def test_two_sequences_in_one_step_get_what_each_gets_alone(name, backend, weigh
     runner, other = Runner(weights, backend, mtp=mtp), Sequence(weights.config, backend, "auto", mtp)
     wanted = [runner.extend([3, 4, 5]).copy(), *runner.snapshot().states]
     runner.reset()
-    runner.advance([9])
+    runner.extend([9])
     start = runner.snapshot()
     wanted_after = runner.extend([8, 7]).copy()
     runner.restore(start)
-    runner.programs.extend.run(together(runner.sequence.step([8, 7]), other.step([3, 4, 5])))
+    runner.programs.extend.run(together(runner.sequence_at(0).step([8, 7]), other.step([3, 4, 5])))
     logits = backend.read(runner.model.logits[:2])
     for found, right in zip([*logits, *other.snapshot().states], [wanted_after, *wanted], strict=True):
         np.testing.assert_allclose(found, right, rtol=0, atol=TOLERANCES[name])
@@ -64,20 +64,20 @@ def test_an_embedding_stands_for_its_token(name, backend, weights):
     runner = Runner(weights, backend)
     wanted = runner.verify([3, 4, 5]).copy()
     rows = weights.tensors["token_embd"].floats()[[3, 5]]
-    runner.programs.verify.run(replace(runner.sequence.step([EMBEDDED, 4, EMBEDDED]), embeddings=rows))
+    runner.programs.verify.run(replace(runner.sequence_at(0).step([EMBEDDED, 4, EMBEDDED]), embeddings=rows))
     np.testing.assert_allclose(backend.read(runner.model.logits[:3]), wanted, rtol=0, atol=TOLERANCES[name])
 
 
 def test_the_lag_moves_the_rotary_position_alone_and_is_part_of_a_snapshot(weights):
     runner = Runner(weights, open_host_backend(weights, Settings()))
-    runner.advance([3, 4, 5, 6])
+    runner.extend([3, 4, 5, 6])
     plain = runner.verify([7]).copy()
-    runner.sequence.mrope_offset = 3
-    step = runner.sequence.step([7])
+    runner.sequence_at(0).mrope_offset = 3
+    step = runner.sequence_at(0).step([7])
     assert step.positions.tolist() == [[1, 1, 1]] and step.spans[0].start == 4
     lagging, snapshot = runner.verify([7]).copy(), runner.snapshot()
     assert not np.allclose(lagging, plain, atol=1e-4)
     runner.reset()
-    assert runner.sequence.mrope_offset == 0
+    assert runner.sequence_at(0).mrope_offset == 0
     runner.restore(snapshot)
     np.testing.assert_array_equal(runner.verify([7]), lagging)
