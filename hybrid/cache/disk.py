@@ -78,11 +78,6 @@ class Disk:
             return []
         return self._states(self._model(), tokens, beyond)
 
-    def known(self, tokens: Tokens) -> int:
-        """Returns the length of the longest prefix of the tokens that a saved prompt shares."""
-        edges = self.edges(tokens)
-        return edges[-1].stop if edges else 0
-
     def states(self, tokens: Tokens) -> Snapshot:
         """Loads the states after the tokens, without keys and values."""
         with self._open(self._name(PrefixHasher(tokens), len(tokens), STATE)) as reader:
@@ -92,7 +87,7 @@ class Disk:
     def edges(self, tokens: Tokens) -> list[Edge]:
         """Lists the edges along the tokens, up to the first that is missing or damaged."""
         edges, prefixes, at = [], PrefixHasher(tokens), 0
-        with self.ignoring_errors(), contextlib.suppress(FileNotFoundError):
+        with self.ignoring_errors():
             while self._identity.known and at < len(tokens):
                 name = self._name(prefixes, at + 1, KV)
                 if not (alike := common_prefix(self._tokens_in(name), tokens[at:])):

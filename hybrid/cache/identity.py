@@ -34,7 +34,6 @@ class ModelIdentity:
         self._signatures = [signature(status) for status in statuses]
         self._changed = [host.changed_ns(path) for path in self._paths]
         self._name = xxhash.xxh3_128_hexdigest(repr((self._signatures, self._changed)).encode()) + DIGEST
-        self._hash, self._file, self._offset = xxhash.xxh3_128(), 0, 0
         self._began: int | None = None
         self._lock = threading.Lock()
         self.known: str | None = None  # the digest, once it has been loaded or computed
@@ -45,11 +44,16 @@ class ModelIdentity:
 
     def digest(self) -> str:
         """Returns the digest, reading the files if it must. Thread-safe."""
-        while self.known is None:
-            with self._lock:
-                if self.known is None:
-                    self._hash_block()
-        return self.known
+        with self._lock:
+            if self.known is None:
+                self._began, digest = time.time_ns(), xxhash.xxh3_128()
+                for path in self._paths:  # not through the mapping, whose pages would count as our memory
+                    with path.open("rb", buffering=0) as stream:
+                        while block := stream.read(BLOCK):
+                            digest.update(block)
+                self.check()
+                self.known = digest.hexdigest()
+            return self.known
 
     def check(self) -> None:
         """Raises OSError if the model's files have changed since they were loaded."""
@@ -67,15 +71,3 @@ class ModelIdentity:
     def _checksum(self, digest: str) -> bytes:
         """Returns the checksum that binds a digest to the name of its file."""
         return xxhash.xxh3_64_digest((self._name + digest).encode())
-
-    def _hash_block(self) -> None:
-        """Hashes the next block. It avoids the model's mapping, whose pages would count as our memory."""
-        self._began = self._began or time.time_ns()
-        if self._file == len(self._paths):
-            self.check()
-            self.known = self._hash.hexdigest()
-            return
-        with self._paths[self._file].open("rb", buffering=0) as stream:
-            block = host.read_at(stream.fileno(), BLOCK, self._offset)
-        self._hash.update(block)
-        self._file, self._offset = (self._file, self._offset + len(block)) if block else (self._file + 1, 0)

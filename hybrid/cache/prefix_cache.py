@@ -149,8 +149,7 @@ class PrefixCache:
         if is_request:
             known = self.tree.match(prompt)[1]
             if self._disk and len(prompt) - known > policy.NEAR:
-                with self._disk.ignoring_errors():
-                    known = max(known, self._disk.known(prompt))
+                known = max([known, *(edge.stop for edge in self._disk.edges(prompt))])
             plan = policy.plan_prompt(start, len(prompt), boundaries, known, images)
             # Each request reuses the end of the system prompt, and the checkpoint that a retry would need.
             system = min((at for at in boundaries if at > 0), default=len(prompt))

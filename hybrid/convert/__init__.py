@@ -14,14 +14,7 @@ import gguf
 import numpy as np
 
 from hybrid import host
-from hybrid.convert.metadata import (
-    Options,
-    model_keys,
-    pooling_options,
-    read_options,
-    rope_divisors,
-    sampling_keys,
-)
+from hybrid.convert import metadata
 from hybrid.convert.mmproj import vision_keys, vision_plan
 from hybrid.convert.source import read_json, read_tensors
 from hybrid.convert.tensors import KEPT_IN_F32, Recipe, recipes, storable, whole
@@ -32,7 +25,7 @@ from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.header import ModelFile, read_gguf
 from hybrid.modelfile.mmproj import read_mmproj
 from hybrid.modelfile.tensors import file_name
-from hybrid.models.weights import Weights, gather
+from hybrid.models.weights import gather
 
 log = logging.getLogger(__name__)
 
@@ -56,39 +49,32 @@ def convert(folder: Path, out: Path, kind: str | None = None, name: str | None =
         log.warning("%d tensors, such as %s, stay F16: rows must be a multiple of 32", len(narrow), narrow[0])
 
 
-def convert_mmproj(folder: Path, out: Path, kind: str | None = None, name: str | None = None) -> bool:
-    """Writes the model's vision encoder as an mmproj, if it has one. Says whether it did.
+def convert_mmproj(
+    folder: Path, out: Path, kind: str | None = None, name: str | None = None, weights: bool = True
+) -> bool:
+    """Writes the model's vision encoder as an mmproj, if it has one, and returns whether it did.
 
-    A faulty vision encoder is left out with a warning, since the text does without it.
+    Without `weights`, they are zeros. A faulty encoder is left out with a warning, as text does without it.
     """
-    with leaving_out_faults():
-        if tensors := vision_tensors(folder):
+    try:
+        with reading(folder):
+            tensors = read_tensors(folder, vision=True)
+        if tensors:
             with writing(folder, out) as partial:
-                plan = write_vision_header(folder, tensors, partial, TYPES[kind] if kind else None, name)
-                write_weights(plan, partial, out.name)
-            return True
-    return False
+                keys = vision_keys(folder)
+                plan = vision_plan(tensors, keys["clip.vision.embedding_length"], TYPES.get(kind or ""))
+                keys |= general_keys(name, folder, plan["mm.0"][1] if "mm.0" in plan else Type.F16)
+                read_mmproj(write_zeros(partial, "clip", keys, plan))
+                if weights:
+                    write_weights(plan, partial, out.name)
+        return bool(tensors)
+    except ModelError as error:
+        log.warning("the model's vision encoder is left out: %s", error)
+        return False
 
 
 def preview_vision(folder: Path, scratch: Path, name: str | None = None) -> None:
-    """Writes the file that `convert_mmproj` would, with zeros for its weights."""
-    with leaving_out_faults():
-        if tensors := vision_tensors(folder):
-            with writing(folder, scratch) as partial:
-                write_vision_header(folder, tensors, partial, None, name)
-
-
-def vision_tensors(folder: Path) -> dict[str, Tensor]:
-    with reading(folder):
-        return read_tensors(folder, vision=True)
-
-
-@contextmanager
-def leaving_out_faults() -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        log.warning("the model's vision encoder is left out: %s", error)
+    convert_mmproj(folder, scratch, name=name, weights=False)
 
 
 @contextmanager
@@ -122,7 +108,7 @@ def preview(folder: Path, scratch: Path, name: str | None = None) -> ModelFile:
 def check_config(folder: Path, label: str) -> None:
     """Refuses what config.json alone shows that we cannot convert."""
     with reading(label):
-        read_options(read_json(folder / "config.json", required=True))
+        metadata.read_options(read_json(folder / "config.json", required=True))
 
 
 def replaceable(path: Path) -> bool:
@@ -149,46 +135,38 @@ def reading(folder: Path | str) -> Iterator[None]:
 
 def write_header(folder: Path, path: Path, kind: Type | None, name: str | None) -> Plan:
     """Writes the header, checks it as loading will, and leaves the file at full size with zero weights."""
-    options = read_options(read_json(folder / "config.json", required=True) | pooling_options(folder))
+    options = metadata.read_options(
+        read_json(folder / "config.json", required=True) | metadata.pooling_options(folder)
+    )
     tensors, generation = read_tensors(folder), read_json(folder / "generation_config.json")
     trunk = {each: tensor for each, tensor in tensors.items() if not each.startswith("mtp.")}
-    keys, plan = model_keys(options, 0), make_plan(trunk, options, kind)
+    keys, plan = metadata.model_keys(options, 0), make_plan(trunk, options, kind)
     embeddings = plan["token_embd"][0]
     main = embeddings.parts[0].type if kind is None else kind
     common = {
-        **general_keys(name or folder.resolve().name, main),
-        **sampling_keys(generation),
+        **general_keys(name, folder, main),
+        **metadata.sampling_keys(generation),
         **tokenizer_keys(folder, embeddings.shape[0], [generation, options.values]),
     }
-    lay_out(path, options.architecture, keys | common, plan)
     if len(trunk) < len(tensors):  # a draft head changes no output, so a faulty one is only left out
+        gather(write_zeros(path, options.architecture, keys | common, plan))  # the trunk's faults come first
         try:
             layers = len({each.split(".")[2] for each in tensors if each.startswith("mtp.layers.")})
-            with_head = make_plan(tensors, options, kind)
-            if lay_out(
-                path, options.architecture, model_keys(options, layers) | common, with_head
-            ).config.mtp:
-                return with_head
+            whole_keys, whole_plan = (
+                metadata.model_keys(options, layers) | common,
+                make_plan(tensors, options, kind),
+            )
+            if gather(write_zeros(path, options.architecture, whole_keys, whole_plan)).config.mtp:
+                return whole_plan
         except ModelError as error:
             log.warning("the model's MTP draft head is left out: %s", error)
-        lay_out(path, options.architecture, keys | common, plan)
+    gather(write_zeros(path, options.architecture, keys | common, plan))
     return plan
 
 
-def write_vision_header(
-    folder: Path, tensors: dict[str, Tensor], path: Path, kind: Type | None, name: str | None
-) -> Plan:
-    """Writes and checks the vision encoder's header, and leaves the file at full size with zero weights."""
-    keys = vision_keys(folder)
-    plan = vision_plan(tensors, keys["clip.vision.embedding_length"], kind)
-    main = plan["mm.0"][1] if "mm.0" in plan else Type.F16
-    read_mmproj(write_zeros(path, "clip", keys | general_keys(name or folder.resolve().name, main), plan))
-    return plan
-
-
-def general_keys(name: str, main: Type) -> dict[str, Any]:
+def general_keys(name: str | None, folder: Path, main: Type) -> dict[str, Any]:
     return {
-        "general.name": name,
+        "general.name": name or folder.resolve().name,
         "general.file_type": int(
             gguf.LlamaFileType[f"{'ALL' if main == Type.F32 else 'MOSTLY'}_{main.name}"]
         ),
@@ -196,11 +174,13 @@ def general_keys(name: str, main: Type) -> dict[str, Any]:
     }
 
 
-def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -> Plan:
+def make_plan(tensors: dict[str, Tensor], options: metadata.Options, kind: Type | None) -> Plan:
     """Chooses the recipe and the stored type of each tensor."""
     made = recipes(tensors, options)
     if options.values["rope_type"] == "llama3":
-        made["rope_freqs"] = whole(Tensor("rope_freqs", Type.F32, rope_divisors(options).view(np.uint8)))
+        made["rope_freqs"] = whole(
+            Tensor("rope_freqs", Type.F32, metadata.rope_divisors(options).view(np.uint8))
+        )
     # Four bits are too few for the head, and for the few rows whose error the recurrence compounds.
     delicate = ("output" if "output" in made else "token_embd", "ssm_alpha", "ssm_beta", "ssm_ba")
     plan = {}
@@ -212,11 +192,6 @@ def make_plan(tensors: dict[str, Tensor], options: Options, kind: Type | None) -
             stored = Type.Q8_0
         plan[name] = recipe, storable(stored, recipe.shape[-1])
     return plan
-
-
-def lay_out(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> Weights:
-    """Writes the file with zero weights, and checks it as loading will."""
-    return gather(write_zeros(path, architecture, keys, plan))
 
 
 def write_zeros(path: Path, architecture: str, keys: dict[str, Any], plan: Plan) -> ModelFile:

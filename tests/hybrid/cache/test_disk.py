@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 import pytest
+import xxhash
 
-from hybrid import host
 from hybrid.cache import disk_clear, disk_info, identity, policy, records, write_back, writer
 from hybrid.models.weights import load_weights
 from hybrid.runtime.layout import snapshot_layout
@@ -160,10 +160,8 @@ def test_a_model_replaced_while_it_runs_saves_nothing_under_the_new_name(rig, mo
 
 def test_the_model_is_read_once_and_not_for_a_first_request(rig, monkeypatch):
     monkeypatch.setattr(identity, "SETTLED_NS", 0)
-    readers, read = [], host.read_at
-    monkeypatch.setattr(
-        host, "read_at", lambda *args: readers.append(threading.current_thread()) or read(*args)
-    )
+    readers, new_hash = [], xxhash.xxh3_128
+    monkeypatch.setattr(xxhash, "xxh3_128", lambda: readers.append(threading.current_thread()) or new_hash())
     one = rig()
     one.ask(PROMPT, BOUNDARIES)
     one.close()

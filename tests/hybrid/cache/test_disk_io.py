@@ -179,7 +179,7 @@ def test_requests_go_on_while_a_write_hangs(rig, layout, monkeypatch):
     ("owner", "name"),
     [
         *((Sequence, name) for name in ("checkpoint", "read", "write", "restore")),
-        *((Disk, name) for name in ("states", "rows", "find", "known")),
+        *((Disk, name) for name in ("states", "rows", "find", "_tokens_in")),
         (RadixTree, "release"),
     ],
 )
