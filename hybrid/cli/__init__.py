@@ -36,19 +36,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             return PIPE_CLOSED
         if os.environ.get("HYBRID_DEBUG"):
             raise
-        failure = explain(error)
-        terminal.complain(str(failure))
-        return failure.exit_code
+        terminal.complain(explain(error))
+        return error.exit_code if isinstance(error, HybridError) else 1
     finally:
         gc.enable()
         log.removeHandler(handler)
         terminal.drop_unwritten()
 
 
-def explain(error: Exception) -> HybridError:
-    match error:
-        case HybridError():
-            return error
-        case OSError():
-            return HybridError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    return HybridError(f"unexpected {type(error).__name__}: {error} (HYBRID_DEBUG=1 shows where)")
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, HybridError | OSError):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error} (HYBRID_DEBUG=1 shows where)"

@@ -142,9 +142,7 @@ class Chat:
     def record(self, new: bool = False) -> None:
         """Saves the conversation. With `new` it gets another file, and the present one stays as it is."""
         if self.autosave:
-            if new:
-                self.autosave.start_new()
-            self.autosave.write(replace(self.now, turns=self.turns))
+            self.autosave.write(replace(self.now, turns=self.turns), new)
 
     def clear(self, _: str) -> None:
         self.now, self.images = replace(self.now, title=""), []

@@ -15,6 +15,7 @@ from hybrid.settings import DRAFT_MODES
 
 PATHS = ("chat_template", "mmproj", "audit_log")  # relative to the file's folder
 PATHS_OR_NAMES = ("model", "draft")  # likewise, if there is such a file
+EXAMPLE = '[models."qwen3.5:4b"]'
 
 Values = dict[str, Any]  # by the names that argparse gives the flags
 
@@ -34,12 +35,10 @@ def read_config(name: str, parser: ArgumentParser) -> ConfigFile:
         raise InputError(f"{name} is not TOML: {error}") from None
     folder, tables = Path(name).expanduser().parent, document.pop("models", {})
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise UsageError(f'{name}: models must hold a table for each model, as in [models."qwen3.5:4b"]')
+        raise UsageError(f"{name}: models must hold a table for each model, as in {EXAMPLE}")
     config = ConfigFile(read_table(document, parser, name, folder), {}, folder)
     if misplaced := config.common.keys() & {"model", "name"}:
-        raise UsageError(
-            f'{name}: {min(misplaced)} belongs in a model\'s table, such as [models."qwen3.5:4b"]'
-        )
+        raise UsageError(f"{name}: {min(misplaced)} belongs in a model's table, such as {EXAMPLE}")
     for key, table in tables.items():
         where = f'{name}, [models."{key}"]'
         config.models[key] = values = read_table(table, parser, where, folder)
@@ -58,9 +57,8 @@ def read_table(table: Mapping[str, Any], parser: ArgumentParser, where: str, fol
             name, value = read_value(key, value, parser)
         except UsageError as error:
             raise UsageError(f"{where}: {error}") from None
-        if name in PATHS or (
-            name in PATHS_OR_NAMES and value not in DRAFT_MODES and (folder / value).exists()
-        ):
+        may_be_file = name in PATHS_OR_NAMES and value not in DRAFT_MODES
+        if name in PATHS or (may_be_file and (folder / value).exists()):
             value = type(value)(folder / Path(value).expanduser())
         values[name] = value
     return values
@@ -69,9 +67,7 @@ def read_table(table: Mapping[str, Any], parser: ArgumentParser, where: str, fol
 def read_value(key: str, value: Any, parser: ArgumentParser) -> tuple[str, Any]:
     """Returns a flag's name in the parsed arguments, and its value."""
     if isinstance(value, dict):
-        raise UsageError(
-            f'{key} cannot be a table; a name with a dot needs quotes, as in [models."qwen3.5:4b"]'
-        )
+        raise UsageError(f"{key} cannot be a table; a name with a dot needs quotes, as in {EXAMPLE}")
     if key in ("model", "name"):
         if not isinstance(value, str) or not value:
             raise UsageError(f"{key} must be a string that is not empty")

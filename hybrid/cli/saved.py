@@ -51,10 +51,8 @@ class Autosave:
         self.seen = stamp(path) if path else None
         self.warning = WarnOnce()
 
-    def start_new(self) -> None:
-        self.path = None
-
-    def write(self, chat: Conversation) -> None:
+    def write(self, chat: Conversation, new: bool = False) -> None:
+        self.path = None if new else self.path
         if self.path is None or stamp(self.path) != self.seen:
             if not chat.turns:
                 return

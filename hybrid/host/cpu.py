@@ -53,10 +53,9 @@ def words(*paths: Path) -> list[str]:
 
 def read(path: Path) -> str:
     """Reads one of the kernel's files. One that is absent or closed to us counts as empty."""
-    try:
+    with suppress(OSError):
         return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
+    return ""
 
 
 def allow_open_files(count: int) -> int:

@@ -1,5 +1,6 @@
 """Finds the GGUF file that MODEL names, downloading or converting it only if it is not here already."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from hybrid import host
-from hybrid.errors import ModelError, UsageError
+from hybrid.errors import HybridError, ModelError, UsageError
 from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, local_models, remove, unfinished
-from hybrid.hub.heads import with_nearby_head
-from hybrid.hub.mmproj import find_mmproj, why_no_vision
+from hybrid.hub.companions import find_mmproj, head_near, why_no_vision
 from hybrid.hub.names import HubName
 from hybrid.hub.ollama import defaults_of
 from hybrid.modelfile.header import ModelFile, read_model
@@ -21,6 +21,7 @@ from hybrid.models.weights import Weights, load_weights, read_weights, with_head
 from hybrid.settings import DRAFT_MODES, Settings
 
 __all__ = ["DEMO", "defaults_of", "local_models", "remove", "unfinished", "why_no_vision"]  # re-exported
+log = logging.getLogger(__name__)
 
 
 def load(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
@@ -45,7 +46,11 @@ def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = 
             raise UsageError("--draft-backend and --draft-device cannot apply to an MTP head")
         return with_head_file(weights, file)
     if settings.draft in ("auto", "mtp") and not weights.config.mtp:
-        return with_nearby_head(weights, peeked or weights.file.paths[0])
+        try:
+            if path := head_near(peeked or weights.file.paths[0]):
+                return with_head_file(weights, read_model(path))
+        except HybridError as error:  # only a warning, since a head changes no output
+            log.warning("an MTP draft head is not used: %s", error)
     return weights
 
 

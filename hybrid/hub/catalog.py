@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hybrid.errors import HybridError, NotFoundError, UsageError
 from hybrid.hub import aliases, names, ollama, store
-from hybrid.hub.mmproj import find_mmproj
+from hybrid.hub.companions import find_mmproj
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import read_model, split_names
 from hybrid.settings import Settings

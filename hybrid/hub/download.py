@@ -63,9 +63,8 @@ def hub_errors(what: str) -> Iterator[None]:
         raise NetworkError(f"the hub refused {what} (HTTP {status}){hint}") from None
     except Exception as error:  # the HTTP library, and so its errors, differ between the client's versions
         reason = " ".join(str(error).split())[:120] or type(error).__name__
-        raise UnreachableError(
-            f"the hub at {constants.ENDPOINT} could not be reached for {what} ({reason})"
-        ) from None
+        message = f"the hub at {constants.ENDPOINT} could not be reached for {what} ({reason})"
+        raise UnreachableError(message) from None
 
 
 def list_files(repo: str) -> list[str]:
@@ -117,12 +116,10 @@ def fetch_all(files: Mapping[str, RemoteFile], folder: Path) -> None:
 
 def fetch(remote: RemoteFile, path: Path) -> None:
     """Downloads a file, resuming any earlier attempt. `path` appears only when whole and checked."""
-    if path.exists():
-        return
     version = hashlib.sha256(f"{remote.etag} {remote.size}".encode()).hexdigest()[:16]
     partial = path.with_name(f"{path.name}.{version}.partial")
     with locked(path.parent):
-        if path.exists():  # another process had the lock
+        if path.exists():
             return
         for stale in set(partial_files(path)) - {partial}:
             stale.unlink()

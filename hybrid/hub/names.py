@@ -32,9 +32,7 @@ PART = r"\w[\w.-]{0,95}"
 SPELLING = re.compile(rf"(?P<repo>{PART}/{PART})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
 PREFIX = re.compile(r"hf://|(https://)?(hf|huggingface)\.co/")
 QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?=[-./])", re.IGNORECASE)
-COMPANION = re.compile(
-    r"mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE
-)
+COMPANION = re.compile(r"(?i)mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$")
 
 
 @dataclass(frozen=True)
@@ -115,9 +113,7 @@ def models_among(files: Collection[str]) -> list[str]:
 
 def mmprojs_among(files: Collection[str]) -> list[str]:
     """Lists the mmproj files. Names that begin with a dot are other programs' leftovers."""
-    return sorted(
-        file for file in files if re.search(r"(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file, re.IGNORECASE)
-    )
+    return sorted(file for file in files if re.search(r"(?i)(^|/)(?!\.)[^/]*mmproj[^/]*\.gguf$", file))
 
 
 def words(file: str) -> set[str]:
@@ -126,17 +122,14 @@ def words(file: str) -> set[str]:
     return set(re.split(r"[-_ ]|\.(?!\d)", plain)) - {"", "mmproj", "mtp", "model", "gguf"}
 
 
-def heads_among(files: Collection[str]) -> list[str]:
-    return sorted(file for file in files if re.search(r"(^|/)mtp-[^/]*\.gguf$", file, re.IGNORECASE))
-
-
 def choose_head(model: str, files: Collection[str]) -> str | None:
     """Picks the MTP head for a model's file: one whose name has no word that the model's lacks."""
 
     def rank(head: str) -> tuple[int, int]:
         return len(words(head)), HEAD_TYPES.index(quant_of(head)) if quant_of(head) in HEAD_TYPES else -1
 
-    named = (head for head in heads_among(files) if words(head) - {"shared"} <= words(model))
+    heads = sorted(file for file in files if re.search(r"(^|/)mtp-[^/]*\.gguf$", file, re.IGNORECASE))
+    named = (head for head in heads if words(head) - {"shared"} <= words(model))
     return max(named, key=rank, default=None)
 
 

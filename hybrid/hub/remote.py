@@ -12,9 +12,8 @@ from hybrid import host
 from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError
 from hybrid.hub import download, names, store
 from hybrid.hub.catalog import available_locally
+from hybrid.hub.companions import find_mmproj, head_near, takes_images
 from hybrid.hub.download import RemoteFile
-from hybrid.hub.heads import head_near
-from hybrid.hub.mmproj import find_mmproj, takes_images
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
 from hybrid.modelfile.pre_tokenizers import pre_tokenizer_name

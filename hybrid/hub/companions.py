@@ -1,4 +1,4 @@
-"""Finds the vision encoder that goes with a model: inside its file, or in a matching mmproj nearby."""
+"""Finds what goes with a model, in its file or nearby: its vision encoder (mmproj) and its MTP draft head."""
 
 import logging
 import os
@@ -63,13 +63,27 @@ def candidates(model: ModelFile) -> Iterator[VisionWeights]:
             log.warning("a vision encoder is not used: %s", str(error))  # the error holds the file open
 
 
+def nearby_folders(model: Path) -> list[Path]:
+    repo = store.repository_of(model)
+    return [model.parent, model.resolve().parent, *(store.folders(repo) if repo else ())]
+
+
 def nearby(model: Path) -> list[Path]:
     """Lists the mmproj files beside the model, at the top of its repository, and in its Ollama manifest."""
-    repo, found = store.repository_of(model), ollama.projectors(model)
-    for folder in (model.parent, model.resolve().parent, *(store.folders(repo) if repo else ())):
+    found = ollama.projectors(model)
+    for folder in nearby_folders(model):
         with suppress(OSError):
             found += (folder / file for file in names.mmprojs_among(os.listdir(folder)))
     return list({path.resolve(): path for path in found}.values())
+
+
+def head_near(model: Path) -> Path | None:
+    """Returns the `mtp-*.gguf` that is named after the model, beside it or at the top of its repository."""
+    for folder in (each for top in nearby_folders(model) for each in (top, top / "MTP")):
+        with suppress(OSError):
+            if found := names.choose_head(model.name, os.listdir(folder)):
+                return folder / found
+    return None
 
 
 def mismatch(vision: VisionWeights, model: ModelFile) -> str | None:
