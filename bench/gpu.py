@@ -79,7 +79,7 @@ def our_scan(device: Device) -> Callable[[], None]:
     states = backend.allocate([(TAPS - 1, channels), (HEADS, SIZE, SIZE)], [], "f16").states
     layer = Delta(KEY_HEADS, HEADS, SIZE, SIZE, False, *constants, conv_state=0, state=1)
     out, x = backend.buffer(MAX_ROWS, HEADS * SIZE), random(MAX_ROWS, channels + HEADS * (SIZE + 2))
-    return partial(scan.delta, device, out, x, layer, *(state.values for state in states), update=True)
+    return partial(scan.delta, device, out, x, layer, tuple(state.values for state in states), update=True)
 
 
 def peer_scan(device: Device, module: str, name: str) -> Callable[[], object]:

@@ -36,10 +36,6 @@ class DeviceBackend(Backend, Protocol):
     def export(self, buffers: Sequence[ops.Buffer], rows: int) -> Floats:
         """Copies the buffers' first rows to the host, side by side, in one transfer."""
 
-    def write(self, buffer: ops.Buffer, values: Floats) -> None: ...
-
-    def allocate(self, states: Sequence[ops.Shape], kvs: Sequence[ops.Shape], kv_type: str) -> Memory: ...
-
     def owns(self, operand: object) -> bool:
         """Tells whether it made this matrix or constant."""
 
@@ -218,17 +214,12 @@ class SplitBackend:
         side = buffer.twins.writer or self.host
         return side.read(buffer.on(side))
 
-    def memory(self, states: Sequence[ops.Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
-        first = self.host.memory(states[: self.host_states], self.host_kvs, heads, size, kv_type)
-        rest = self.gpu.memory(states[self.host_states :], kvs - self.host_kvs, heads, size, kv_type)
-        return Memory(first.states + rest.states, first.kvs + rest.kvs)
-
     def write(self, buffer: Buffer, values: Floats) -> None:
         for side in buffer.twins.copies:
-            side.write(buffer.on(side), values)  # type: ignore[attr-defined]
+            side.write(buffer.on(side), values)
 
     def allocate(self, states: Sequence[ops.Shape], kvs: Sequence[ops.Shape], kv_type: str) -> Memory:
-        first = self.host.allocate(states[: self.host_states], kvs[: self.host_kvs], kv_type)  # type: ignore[attr-defined]
+        first = self.host.allocate(states[: self.host_states], kvs[: self.host_kvs], kv_type)
         rest = self.gpu.allocate(states[self.host_states :], kvs[self.host_kvs :], kv_type)
         return Memory(first.states + rest.states, first.kvs + rest.kvs)
 

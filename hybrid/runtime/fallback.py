@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from hybrid.errors import BackendError, HybridError, UsageError
 from hybrid.kernels.ops import Backend
@@ -43,8 +43,7 @@ def gpu_loader() -> ModuleType:
 def open_gpu(
     weights: Weights, settings: Settings, needs: Needs, held: Matrices, last: "GpuModel | None" = None
 ) -> "GpuModel":
-    model: GpuModel = gpu_loader().GpuModel(weights, settings, needs, held, last)
-    return model
+    return cast("GpuModel", gpu_loader().GpuModel(weights, settings, needs, held, last))
 
 
 def describe(error: BaseException) -> str:
@@ -128,8 +127,7 @@ class FallbackRunner:
         return self._current().sequence_at(slot)
 
     def held(self, slot: int) -> list[int]:
-        runner = self._runner
-        return runner.held(slot) if runner else []
+        return sequence.tokens if (sequence := self.sequences.get(slot)) else []
 
     def attempt(self, stage: str, work: Callable[[], T]) -> T:
         """Does other work on the back end. If the GPU fails in it, this raises `StateLost` too."""

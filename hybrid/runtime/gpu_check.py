@@ -81,9 +81,8 @@ def some_tokens(runner: Runner, count: int) -> list[int]:
 def run_rows(program: Program, memory: Memory, start: int, rows: int) -> None:
     for kv in memory.kvs:
         kv.reserve(start + rows)
-    program.run(
-        Step(np.zeros(rows, np.int32), text_positions(start, rows), (Span(memory, start, range(rows)),))
-    )
+    span = Span(memory, start, range(rows))
+    program.run(Step(np.zeros(rows, np.int32), text_positions(start, rows), (span,)))
 
 
 def noise(backend: Backend, width: int) -> Buffer:

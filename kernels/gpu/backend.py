@@ -119,7 +119,7 @@ class Program:
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
         def launch(memory: Memory, rows: slice, _: Buffer) -> None:
             states = on_device(memory.states[layer.conv_state]), on_device(memory.states[layer.state])
-            scan.delta(self.device, None if out is None else out[rows], x[rows], layer, *states, update)
+            scan.delta(self.device, None if out is None else out[rows], x[rows], layer, states, update)
 
         self.record_spans(launch)
 
@@ -196,9 +196,8 @@ class GpuBackend:
         return self.matrix(tensor)
 
     def constant(self, values: Floats) -> Buffer:
-        state = DeviceState(self.device, values.shape)
-        state.write(np.asarray(values, np.float32))
-        return state.values
+        self.write(buffer := self.device.zeros(*values.shape), np.array(values, np.float32))
+        return buffer
 
     def buffer(self, rows: int, width: int) -> Buffer:
         return self.device.zeros(rows, width)
@@ -216,9 +215,6 @@ class GpuBackend:
 
     def owns(self, operand: object) -> bool:
         return isinstance(operand[0] if isinstance(operand, tuple) else operand, Buffer | Part)
-
-    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
-        return self.allocate(states, [(2, heads, size)] * kvs, kv_type)
 
     def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
         own = tuple(DeviceState(self.device, shape) for shape in states)

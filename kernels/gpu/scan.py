@@ -28,6 +28,9 @@ from hybrid.kernels.gpu.delta import (
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks
 from hybrid.kernels.ops import Delta
 
+Buffer = torch.Tensor
+States = tuple[Buffer, Buffer]  # the conv's history, and the recurrent state
+
 LEVELS = constexpr(5)
 CHUNK = constexpr(1 << LEVELS.value)
 SLICE = constexpr(32)  # columns of a head in registers at a time
@@ -231,19 +234,11 @@ def keep_history(
     advance_history((x, x_stride, history, history, channels), count, channel, channel < channels, TAPS)
 
 
-def delta(
-    device: Device,
-    out: torch.Tensor | None,
-    x: torch.Tensor,
-    layer: Delta,
-    history: torch.Tensor,
-    state: torch.Tensor,
-    update: bool,
-) -> None:
-    """Runs one sequence's rows through a layer. `history` and `state` are its conv and recurrent states."""
+def delta(device: Device, out: Buffer | None, x: Buffer, layer: Delta, states: States, update: bool) -> None:
+    """Runs one sequence's rows through a layer."""
     rows, sizes = len(x), DeltaSizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
     if rows > FEW_ROWS:
-        chunked(device, out, x, layer, history, state, update, sizes)
+        chunked(device, out, x, layer, states, update, sizes)
         return
     if out is None:  # a kernel compiled without an output could sum the state in another order
         out = device.scratch("unread", FEW_ROWS, layer.value_heads * layer.value_size)
@@ -251,8 +246,8 @@ def delta(
     device.launch(
         recur,
         (layer.value_heads,),
-        *(out, state, arrivals, layer.norm.weight, out.stride(0), layer.norm.eps),
-        *(x, history, layer.conv, layer.a, layer.dt_bias),
+        *(out, states[1], arrivals, layer.norm.weight, out.stride(0), layer.norm.eps),
+        *(x, states[0], layer.conv, layer.a, layer.dt_bias),
         *(x.stride(0), layer.key_heads, layer.value_heads, rows, int(update)),
         S=sizes,
         ROWS=FEW_ROWS,
@@ -262,15 +257,9 @@ def delta(
 
 
 def chunked(
-    device: Device,
-    out: torch.Tensor | None,
-    x: torch.Tensor,
-    layer: Delta,
-    history: torch.Tensor,
-    state: torch.Tensor,
-    update: bool,
-    s: DeltaSizes,
+    device: Device, out: Buffer | None, x: Buffer, layer: Delta, states: States, update: bool, s: DeltaSizes
 ) -> None:
+    history, state = states
     rows, heads, chunk = len(x), layer.value_heads, CHUNK.value
     pieces, tile = MAX_ROWS // chunk * heads, device.tile(8, rows)
     qkv = device.scratch("qkv", MAX_ROWS, layer.channels)

@@ -3,8 +3,6 @@
 Operands are float16, and sums and the residual stream are float32.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +13,7 @@ from hybrid.kernels.ops import Epilogue, LayerNorm
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 Buffer = torch.Tensor
+Linear = tuple[Buffer, Buffer]  # a matrix and its bias
 ADD, GELU_TANH, GELU_ERF = (
     tl.constexpr(int(e)) for e in (Epilogue.ADD, Epilogue.GELU_TANH, Epilogue.GELU_ERF)
 )
@@ -55,12 +54,6 @@ def linear_kernel(
     tl.store(target, y, inside)
 
 
-@dataclass(frozen=True)
-class Linear:
-    matrix: Buffer
-    bias: Buffer
-
-
 def half(x: Buffer) -> Buffer:
     return x.clamp(-LARGEST_HALF, LARGEST_HALF).half()
 
@@ -78,15 +71,11 @@ class GpuVision:
         self.device = device
 
     def weights(self, matrix: Tensor, bias: Floats) -> Linear:
-        device = self.device
-        w = Linear(device.zeros(*matrix.shape, dtype=torch.float16), device.zeros(len(bias)))
-        with device.active():
-            w.matrix.copy_(
-                device.upload(matrix.data.view("f2") if matrix.type == Type.F16 else matrix.floats())
-            )
-            w.bias.copy_(device.upload(bias))
+        w, b = self.device.zeros(*matrix.shape, dtype=torch.float16), self.device.zeros(len(bias))
+        self.write(w, matrix.data.view("f2") if matrix.type == Type.F16 else matrix.floats())
+        self.write(b, bias)
         matrix.release()
-        return w
+        return w, b
 
     def buffer(self, rows: int, width: int) -> Buffer:
         with self.device.active():
@@ -112,7 +101,7 @@ class GpuVision:
         norm: LayerNorm | None = None,
         epilogue: Epilogue = Epilogue.STORE,
     ) -> None:
-        device, rows, (outputs, columns) = self.device, len(x), w.matrix.shape
+        device, rows, (outputs, columns) = self.device, len(x), w[0].shape
         tiles = {"TILE_ROWS": device.tile(64, rows), "TILE_OUTPUTS": device.tile(128, outputs)}
         grid = blocks(rows, tiles["TILE_ROWS"]), blocks(outputs, tiles["TILE_OUTPUTS"])
         tiles["TILE_COLUMNS"] = device.tile(32, columns)
@@ -121,7 +110,7 @@ class GpuVision:
                 runs = x.reshape(-1, len(norm.weight))
                 x = functional.layer_norm(runs, norm.weight.shape, norm.weight, norm.bias, norm.eps)
             sizes = {"OUTPUTS": outputs, "COLUMNS": columns, "EPILOGUE": int(epilogue)}
-            device.launch(linear_kernel, grid, out, half(x), w.matrix, w.bias, rows, **sizes, **tiles)
+            device.launch(linear_kernel, grid, out, half(x), *w, rows, **sizes, **tiles)
 
     def store_kv(self, kv: Buffer, start: int, x: Buffer, rope: Buffer) -> None:
         keys, values = x.view(len(x), 2, kv.shape[1], -1).unbind(1)
