@@ -116,7 +116,7 @@ def our_logprobs(
     with closing(Runner(weights, open_host_backend(weights, settings), settings.kv_type)) as runner:
         for tokens in windows:
             runner.reset()
-            runner.advance(tokens[:depth])
+            runner.extend(tokens[:depth])
             yield from logprobs(runner, tokens[depth:-1])
 
 

@@ -58,19 +58,10 @@ class CpuBackend:
     def write(self, buffer: Floats, values: Floats) -> None:
         buffer[: len(values)] = values
 
-    def memory(self, states: Sequence[Shape], kvs: int, heads: int, size: int, kv_type: str) -> Memory:
-        return self.allocate(states, [(2, heads, size)] * kvs, kv_type)
-
     def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
         arena = Arena(SEQUENCE_BLOCK)
-        own = tuple(self.state(*shape, arena=arena) for shape in states)
-        return Memory(own, tuple(self.kv(heads, size, kv_type, arena) for _, heads, size in kvs))
-
-    def state(self, *shape: int, arena: Arena | None = None) -> State:
-        return State(self.executor, arena or self.arena, shape)
-
-    def kv(self, heads: int, size: int, kv_type: str, arena: Arena | None = None) -> KV:
-        return KV(self.executor, arena or self.arena, heads, size, kv_type)
+        own = tuple(State(self.executor, arena, shape) for shape in states)
+        return Memory(own, tuple(KV(self.executor, arena, heads, size, kv_type) for _, heads, size in kvs))
 
     def read_states(self, states: Sequence[AnyState]) -> tuple[Floats, ...]:
         return read_states(self.executor, cast(Sequence[State], states))

@@ -72,6 +72,14 @@ def filled(backend, values):
     return buffer
 
 
+def new_state(backend, *shape):
+    return backend.allocate([shape], [], "auto").states[0]
+
+
+def new_kv(backend, heads, size, kv_type):
+    return backend.allocate([], [(2, heads, size)], kv_type).kvs[0]
+
+
 def run(backend, rows, record, start=0, **memory):
     program = backend.program()
     record(program)
@@ -178,7 +186,7 @@ def delta(backend, sizes, grouped, chunks, update=True):
         conv_state=0,
         state=1,
     )
-    states = backend.state(taps - 1, channels), backend.state(heads, key_size, value_size)
+    states = new_state(backend, taps - 1, channels), new_state(backend, heads, key_size, value_size)
     for state in states:
         state.write(rng.normal(size=state.shape).astype(np.float32))
     x = filled(backend, rng.normal(size=(sum(chunks), channels + heads * value_size + 2 * heads)))
@@ -207,7 +215,10 @@ def test_delta_gives_bit_identical_results_in_any_chunks(open_cpu):
 @pytest.mark.parametrize("shapes", [[], [(5,), (3, 70), (2, 3, 37)], [(3, 6144), (16, 128, 128)] * 3])
 def test_states_are_read_together_as_they_were_written(open_cpu, shapes):
     backend, rng = open_cpu(), np.random.default_rng(0)
-    states, values = [backend.state(*shape) for shape in shapes], [rng.normal(size=shape) for shape in shapes]
+    states, values = (
+        [new_state(backend, *shape) for shape in shapes],
+        [rng.normal(size=shape) for shape in shapes],
+    )
     for state, value in zip(states, values, strict=True):
         state.write(np.asfortranarray(value))
     copies = backend.read_states(states)
@@ -218,7 +229,7 @@ def test_states_are_read_together_as_they_were_written(open_cpu, shapes):
 
 
 def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
-    rng, kv = np.random.default_rng(6), backend.kv(kv_heads, size, kv_type)
+    rng, kv = np.random.default_rng(6), new_kv(backend, kv_heads, size, kv_type)
     norms = [Norm(backend.constant(rng.uniform(0.5, 2, size)), 1e-6) if gated else None for _ in range(2)]
     layer = Attention(
         heads,
@@ -294,7 +305,7 @@ def test_experts_match_the_reference_whatever_rows_run_together(open_cpu, kind):
 
 def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
     backend = open_cpu()
-    x, out, carry = filled(backend, np.arange(6.0).reshape(3, 2)), backend.buffer(3, 2), backend.state(2)
+    x, out, carry = filled(backend, np.arange(6.0).reshape(3, 2)), backend.buffer(3, 2), new_state(backend, 2)
     carry.write(np.float32([7, 8]))
     unit = Norm(backend.constant(np.ones(2)), 0)
     run(backend, 3, lambda p: (p.shift(out, x, 0, True), p.last_row(x), p.norm(x, x, unit)), states=[carry])
@@ -327,9 +338,11 @@ def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
         with pytest.raises(ValueError, match="span"):
             program.run(replace(step_of(2), spans=(Span(Memory(), 0, rows),)))
     with pytest.raises(ValueError, match="shape"):
-        run(backend, 1, lambda p: p.shift(None, backend.buffer(1, 8), 0, True), states=[backend.state(7)])
+        run(
+            backend, 1, lambda p: p.shift(None, backend.buffer(1, 8), 0, True), states=[new_state(backend, 7)]
+        )
     with pytest.raises(ValueError, match="do not fit"):
-        backend.kv(1, 8, "f16").write(0, np.zeros((1, 2, 1, 8), np.float16))
+        new_kv(backend, 1, 8, "f16").write(0, np.zeros((1, 2, 1, 8), np.float16))
     with pytest.raises(BackendError, match="I8"):
         backend.matrix(Tensor("w", Type.I8, np.zeros((2, 8), np.uint8)))
     backend.close()
@@ -340,7 +353,7 @@ def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
 def attend_over(backend, kv_type, held, x):
     """Attends with rows of `[q | k | v]`, with no norm or rotation, after the keys and values `held`."""
     size = x.shape[1] // 3
-    kv = backend.kv(1, size, kv_type)
+    kv = new_kv(backend, 1, size, kv_type)
     layer = Attention(1, 1, size, False, None, None, backend.constant(np.zeros((3, 1))), 0)
     kv.reserve(len(held) + len(x))
     kv.write(0, held)
