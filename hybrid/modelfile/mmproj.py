@@ -9,9 +9,9 @@ import numpy as np
 
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.modelfile.header import ModelFile, printable
+from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.metadata import Keys, shown
-from hybrid.modelfile.tensors import Shapes, Tensors, take
+from hybrid.modelfile.tensors import Shapes, Tensors, refuse_the_rest, take
 
 PROJECTOR = "qwen3vl_merger"
 BUNDLING = ("qwen35", "qwen35moe")  # the architectures whose files from Ollama hold the encoder too
@@ -167,7 +167,7 @@ def vision_shapes(c: VisionConfig) -> Shapes:
 
 
 def gather(found: Tensors, c: VisionConfig) -> Tensors:
-    """Checks every tensor. One left over is refused, as it might change the mathematics.
+    """Checks every tensor.
 
     Each block's `attn_qkv` becomes `attn_q`, `attn_k` and `attn_v`, which is how Ollama stores it.
     """
@@ -184,9 +184,7 @@ def gather(found: Tensors, c: VisionConfig) -> Tensors:
             whole = take(found, name, shape)
             thirds = (replace(whole, data=data) for data in np.array_split(whole.data, 3))
             tensors |= dict(zip(parts, thirds, strict=True))
-    if found:
-        name = printable(min(tensor.name for tensor in found.values()))
-        raise ModelError(f"the tensor {name} is not implemented, and ignoring it could change the output")
+    refuse_the_rest(found)
     return tensors
 
 

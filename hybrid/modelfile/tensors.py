@@ -5,6 +5,7 @@ from dataclasses import replace
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor
 from hybrid.kernels.weight_types import NOT_WEIGHTS
+from hybrid.modelfile.header import printable
 
 Tensors = dict[str, Tensor]
 Shapes = dict[str, tuple[int, ...]]
@@ -33,3 +34,11 @@ def take(found: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
             f"but the metadata implies {list(shape)}"
         )
     return replace(tensor, data=tensor.data.reshape(*shape[:-1], -1))
+
+
+def refuse_the_rest(found: Tensors) -> None:
+    if names := sorted(printable(tensor.name) for tensor in found.values()):
+        more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+        raise ModelError(
+            f"the tensor {names[0]}{more} is not implemented, and ignoring it could change the output"
+        )

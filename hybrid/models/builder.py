@@ -1,14 +1,13 @@
 """Gives a layer its tensors, state, KV cache and buffers.
 
-A layer's constructor asks a builder for each of them, and that is their only declaration. A plain `Builder`
-loads nothing, and lists the requests in a `Manifest`. The file's checks, the snapshot layout, the memory plan
-and the placement on a GPU are all read from that. A `Loader` also puts each thing on a back end.
+A layer's constructor asks a builder for each of them, and that is their only declaration. The builder lists
+the requests in a `Manifest`, from which the file's checks, the snapshot layout, the memory plan and the
+placement on a GPU are all read. If it has a back end, it also loads each thing there.
 """
 
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 
@@ -22,7 +21,6 @@ from hybrid.settings import MAX_DRAFT
 VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
 
 Matrices = dict[tuple[str, ...], Matrix]  # by the names of their tensors
-B = TypeVar("B", bound="Builder")
 
 
 @dataclass
@@ -75,13 +73,21 @@ class Linear:
 
 
 class Builder:
-    """Lists what a model asks for. It hands out None in place of each matrix, constant and buffer."""
+    """Without a back end, it hands out None in place of each matrix, constant and buffer."""
 
-    def __init__(self, config: Config, tensors: Mapping[str, Tensor]) -> None:
-        self.config, self.tensors, self.manifest = config, tensors, Manifest()
-        self.part, self.matrices = self.manifest.ends, Matrices()
+    def __init__(
+        self,
+        c: Config,
+        tensors: Mapping[str, Tensor],
+        backend: Backend | None = None,
+        held: Matrices | None = None,
+    ) -> None:
+        """`held` are matrices of an earlier model, which this back end can use as they are."""
+        self.config, self.tensors, self.backend, self.matrices = c, tensors, backend, dict(held or {})
+        self.manifest = Manifest()
+        self.part = self.manifest.ends
 
-    def next_block(self: B) -> B:
+    def next_block(self) -> "Builder":
         """Returns the builder for the next block, whose tensors' names start with `blk.N.`."""
         block = copy.copy(self)
         block.part = Part(f"blk.{len(self.manifest.blocks)}.")
@@ -107,13 +113,17 @@ class Builder:
         return Linear(self._matrix(*(self.declare(name, count, columns) for name, count in rows.items())))
 
     def table(self, name: str, *shape: int) -> Matrix:
-        """Makes a matrix that only `embed` reads."""
-        return self._table(self.declare(name, *shape))
+        """Makes a matrix that only `embed` reads. One that is the output head too is not loaded again."""
+        whole = self.declare(name, *shape)
+        return self.matrices.get((whole,)) or (self.backend and self.backend.table(self.tensors[whole]))
 
     def floats(self, name: str, *shape: int) -> Floats:
         """Reads a small tensor on the host."""
         self.manifest.constants.add(whole := self.declare(name, *shape))
-        return self._floats(whole, shape)
+        return self.tensors[whole].floats() if self.backend else np.broadcast_to(np.float32(1), shape)
+
+    def constant(self, values: Floats) -> Buffer:
+        return self.backend and holder(self.backend, self.part.prefix).constant(values)
 
     def vector(self, name: str, size: int) -> Buffer:
         return self.constant(self.floats(name, size))
@@ -134,54 +144,17 @@ class Builder:
     def buffer(self, name: str, width: int) -> Buffer:
         """Returns activations for the rows of a step. Layers that ask by the same name share them."""
         if (name, width) not in self.manifest.buffers:
-            self.manifest.buffers[name, width] = self._buffer(width, short=False)
+            self.manifest.buffers[name, width] = self.backend and self.backend.buffer(
+                max(self.backend.max_rows, VERIFY_ROWS), width
+            )
         return self.manifest.buffers[name, width]
 
     def verify_buffer(self, width: int) -> Buffer:
         """Returns VERIFY_ROWS rows that are the layer's own, such as the inputs that a commit replays."""
         self.part.verify_width += width
-        return self._buffer(width, short=True)
-
-    def constant(self, values: Floats) -> Buffer:
-        return None
+        return self.backend and self.backend.buffer(VERIFY_ROWS, width)
 
     def _matrix(self, *names: str) -> Matrix:
-        return None
-
-    def _table(self, name: str) -> Matrix:
-        return None
-
-    def _floats(self, name: str, shape: Shape) -> Floats:
-        return np.broadcast_to(np.float32(1), shape)
-
-    def _buffer(self, width: int, short: bool) -> Buffer:
-        return None
-
-
-class Loader(Builder):
-    """Puts each thing on a back end, or on the side of a split one that is to hold it."""
-
-    def __init__(
-        self, config: Config, tensors: Mapping[str, Tensor], backend: Backend, held: Matrices
-    ) -> None:
-        """`held` are matrices of an earlier model, which this back end can use as they are."""
-        super().__init__(config, tensors)
-        self.backend, self.matrices = backend, dict(held)
-
-    def constant(self, values: Floats) -> Buffer:
-        return holder(self.backend, self.part.prefix).constant(values)
-
-    def _matrix(self, *names: str) -> Matrix:
-        if names not in self.matrices:
+        if self.backend and names not in self.matrices:
             self.matrices[names] = holder(self.backend, names[0]).matrix(*(self.tensors[n] for n in names))
-        return self.matrices[names]
-
-    def _table(self, name: str) -> Matrix:
-        """A table that is the output head too is loaded only once."""
-        return self.matrices[name,] if (name,) in self.matrices else self.backend.table(self.tensors[name])
-
-    def _floats(self, name: str, shape: Shape) -> Floats:
-        return self.tensors[name].floats()
-
-    def _buffer(self, width: int, short: bool) -> Buffer:
-        return self.backend.buffer(VERIFY_ROWS if short else max(self.backend.max_rows, VERIFY_ROWS), width)
+        return self.matrices.get(names)

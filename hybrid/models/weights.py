@@ -12,8 +12,7 @@ from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor
 from hybrid.modelfile import tensor_layouts
 from hybrid.modelfile.header import ModelFile, printable, read_model
-from hybrid.modelfile.tensors import MissingTensorError, Shapes, Tensors, take
-from hybrid.modelfile.tensors import file_name as file_name
+from hybrid.modelfile.tensors import MissingTensorError, Shapes, Tensors, refuse_the_rest, take
 from hybrid.models.builder import Manifest, Part
 from hybrid.models.config import Config
 from hybrid.models.registry import FAMILY_OF, read_config, survey
@@ -68,7 +67,7 @@ def with_head_file(weights: Weights, file: ModelFile) -> Weights:
 
 
 def gather(file: ModelFile) -> Weights:
-    """Names and checks every tensor. One left over is refused, as it might change the mathematics."""
+    """Names and checks every tensor."""
     c, found = read_config(file), Tensors()
     for name, tensor in file.tensors.items():
         if name.startswith(tensor_layouts.BUNDLED):
@@ -81,12 +80,7 @@ def gather(file: ModelFile) -> Weights:
     for block in manifest.blocks:
         tensors |= take_block(found, block, c)
     head = take_draft_head(found, file, c, tensors.get("output_norm")) if c.mtp else {}
-    if found:
-        names = sorted(printable(tensor.name) for tensor in found.values())
-        more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-        raise ModelError(
-            f"the tensor {names[0]}{more} is not implemented, and ignoring it could change the output"
-        )
+    refuse_the_rest(found)
     head = {} if c.pooling else head
     return Weights(file, replace(c, mtp=bool(head)), tensors | head)
 

@@ -16,7 +16,7 @@ import numpy as np
 from hybrid.errors import InferenceError
 from hybrid.kernels.ops import Backend, Program, Step, join_steps
 from hybrid.kernels.tensor import Floats
-from hybrid.models.builder import VERIFY_ROWS, Loader, Matrices
+from hybrid.models.builder import VERIFY_ROWS, Builder, Matrices
 from hybrid.models.draft_vocab import WINDOW, DraftVocab, DraftVocabHead
 from hybrid.models.registry import build_model
 from hybrid.models.weights import Weights
@@ -60,7 +60,7 @@ class Runner:
         self.sequences: dict[int, Sequence] = {}
         self.lock = threading.RLock()  # of all the sequences; it keeps other threads off the back end
         self.sequence_at(0)
-        self.model = model = build_model(Loader(self.config, weights.tensors, backend, held or {}), mtp)
+        self.model = model = build_model(Builder(self.config, weights.tensors, backend, held), mtp)
         self._verified: dict[int, Ids] = {}  # the chunks of the last pass, if it left the states alone
         self._step: Step | None = None  # that pass
 
@@ -131,14 +131,15 @@ class Runner:
             for slot, count in counts.items():
                 self.sequences[slot].append(verified[slot][:count])
 
-    def advance(self, tokens: Ids, slot: int = 0) -> None:
-        """Prefills any number of tokens without computing logits."""
-        self._prefill(tokens, slot, "none")
-
     def extend(self, tokens: Ids, slot: int = 0) -> Floats:
         """Prefills any number of tokens, and returns the logits after the last, [vocab]."""
-        logits: Floats = self._prefill(tokens, slot, "last")[0]
-        return logits
+        self._check([tokens])
+        rows = self.backend.max_rows
+        last = (len(tokens) - 1) // rows * rows
+        with self._reset_on_failure([slot]):
+            for at in range(0, last, rows):
+                self.forward({slot: tokens[at : at + rows]}, "none")
+            return np.ravel(sound(*self.forward({slot: tokens[last:]}, "last")))
 
     def verify(self, tokens: Ids, slot: int = 0) -> Floats:
         """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `keep`."""
@@ -181,15 +182,6 @@ class Runner:
     def close(self) -> None:
         with self.lock:  # another thread may be reading keys and values
             self.backend.close()
-
-    def _prefill(self, tokens: Ids, slot: int, output: Output) -> Floats:
-        self._check([tokens])
-        rows = self.backend.max_rows
-        last = (len(tokens) - 1) // rows * rows
-        with self._reset_on_failure([slot]):
-            for at in range(0, last, rows):
-                self.forward({slot: tokens[at : at + rows]}, "none")
-            return sound(*self.forward({slot: tokens[last:]}, output))
 
     @contextmanager
     def _reset_on_failure(self, slots: Iterable[int]) -> Iterator[None]:
