@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from hybrid.serve import openapi, page
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.endpoint import Endpoint
-from hybrid.serve.health import Health, health
+from hybrid.serve.health import Gauges, Health, health
 from hybrid.serve.json_response import RETRY_SECONDS, JsonResponse, error_response
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.options import ServeOptions
@@ -33,6 +33,7 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.declared = routes
+    metrics.registry.register(Gauges(worker))
     born = time.monotonic()
 
     async def ready() -> Response:

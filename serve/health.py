@@ -1,26 +1,20 @@
-"""Declares the reply of the health probes, and fills it in."""
+"""Reports the worker's state, to the probes and as gauges. Neither takes the session's mutex or any lock."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 from pydantic import ConfigDict, Field
 
+from hybrid.serve.models import ServedModel
+from hybrid.serve.protocols.apr import Placement
 from hybrid.serve.schema import ReplyBody
 from hybrid.serve.worker import Worker
 from hybrid.version import __version__
 
 
-class Placement(ReplyBody):
-    model_config = ConfigDict(defer_build=False)
-
-    layers: int
-    gpu_layers: int = Field(description="The last so many layers run on the GPU.")
-    cpu_experts: int = Field(description="The first so many layers' routed experts run on the CPU.")
-    gpu_tower: bool = Field(description="Whether a vision encoder would run on the GPU.")
-    gpu_context: int = Field(description="The tokens that the GPU has room for before more must leave it.")
-    gpu_bytes: int = Field(description="The GPU memory planned for all that.")
-
-
 class ModelHealth(ReplyBody):
-    model_config = ConfigDict(defer_build=False)
-
     name: str
     state: str = Field(description="unloaded, loading, loaded or failed.")
     on_gpu: bool
@@ -49,7 +43,6 @@ class Health(ReplyBody):
 
 
 def health(worker: Worker, uptime: float) -> Health:
-    """Returns the server's state, without taking the session's mutex or the queue's lock."""
     session, model = worker.session, worker.models.in_use
     on_gpu, (running, waiting) = session is not None and session.on_gpu, worker.load
     return Health(
@@ -69,3 +62,41 @@ def health(worker: Worker, uptime: float) -> Health:
         model=model.name if model else None,
         models=[ModelHealth(name=each.name, state=each.state, on_gpu=each.on_gpu) for each in worker.models],
     )
+
+
+@dataclass(eq=False)
+class Gauges(Collector):
+    worker: Worker
+
+    def collect(self) -> Iterator[Metric]:
+        session, models, (running, waiting) = self.worker.session, list(self.worker.models), self.worker.load
+        for name, meaning, value in (
+            ("queue_depth", "Requests waiting behind those that are running.", waiting),
+            (
+                "queue_bytes",
+                "Bytes held for requests, from their first to their reply.",
+                self.worker.budget.used,
+            ),
+            ("model_loaded", "1 while the model in use is loaded.", session is not None),
+            ("busy", "1 while a request is running.", running > 0),
+            ("running", "Requests that are running: at most --parallel.", running),
+            ("on_gpu", "1 while the model in use runs on a GPU.", session is not None and session.on_gpu),
+        ):
+            yield GaugeMetricFamily(f"hybrid_{name}", meaning, value)
+        fallbacks = sum(model.fallbacks for model in models)
+        yield CounterMetricFamily("hybrid_fallbacks", "Moves from the GPU to the CPU.", fallbacks)
+        yield from per_model(models)
+
+
+def per_model(models: list[ServedModel]) -> Iterator[Metric]:
+    loaded = GaugeMetricFamily("hybrid_models_loaded", "1 while a model is loaded.", labels=["model"])
+    on_gpu = GaugeMetricFamily("hybrid_models_on_gpu", "1 while a model runs on a GPU.", labels=["model"])
+    loads = CounterMetricFamily("hybrid_model_loads", "Times that a model was loaded.", labels=["model"])
+    requests = CounterMetricFamily("hybrid_model_requests", "Requests that a model ran.", labels=["model"])
+    for model in models:
+        label = [model.name.encode(errors="replace").decode()]  # a file's name need not be UTF-8
+        loaded.add_metric(label, model.session is not None)
+        on_gpu.add_metric(label, model.on_gpu)
+        loads.add_metric(label, model.loads)
+        requests.add_metric(label, model.requests)
+    yield from (loaded, on_gpu, loads, requests)

@@ -183,10 +183,6 @@ class Recorder:
             if not reported:
                 await self.report(record, scope)
 
-    def flush(self) -> None:
-        for writer in self.writers.values():
-            writer.flush()
-
     async def report(self, record: Record, scope: Scope) -> None:
         if scope["path"] in ROUTINE_PATHS and record.status in (200, 304, 503):
             return

@@ -83,7 +83,7 @@ class Server(uvicorn.Server):
         self.imported = imported  # called once the application has been imported
         self.max_connections, max_queue = connections.capacity(options)
         self.worker = Worker(models, replace(options, max_queue=max_queue))
-        self.metrics = Metrics(self.worker)
+        self.metrics = Metrics()
         self.recorder = logs.Recorder(AuthMiddleware(self.dispatch, options), self.metrics, options)
         config = uvicorn.Config(
             self.recorder,
@@ -136,7 +136,8 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         super().run(sockets)
-        self.recorder.flush()
+        for writer in self.recorder.writers.values():
+            writer.flush()
         if self.error:
             raise self.error
 

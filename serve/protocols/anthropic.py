@@ -13,10 +13,7 @@ from hybrid.serve.protocols import shared
 from hybrid.serve.protocols.anthropic_input import CountTokensRequest, MessagesRequest, conversation
 from hybrid.serve.protocols.encoder import Encoder, new_id, sse
 from hybrid.serve.protocols.protocol import HELLO, Generation, Protocol
-from hybrid.serve.schema import (
-    JsonObject,
-    ReplyBody,
-)
+from hybrid.serve.schema import JsonObject, ReplyBody
 from hybrid.session import Session
 
 ERROR_TYPES = {

@@ -10,17 +10,7 @@ from hybrid.request import Json, Request
 from hybrid.serve.protocols import shared
 from hybrid.serve.protocols.encoder import dumps
 from hybrid.serve.protocols.shared import FlatTool, SamplingFields, SchemaHolder
-from hybrid.serve.schema import (
-    Body,
-    Integer,
-    Items,
-    JsonObject,
-    ModelName,
-    OneOf,
-    Other,
-    Scalar,
-    Stops,
-)
+from hybrid.serve.schema import Body, Integer, Items, JsonObject, ModelName, OneOf, Other, Scalar, Stops
 from hybrid.text.preset import Preset
 
 TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {

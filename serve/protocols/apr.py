@@ -6,12 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from hybrid.errors import RequestError
 from hybrid.events import Event, Text, Token
 from hybrid.reply import Choice, fold
 from hybrid.request import Request
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.health import Placement
 from hybrid.serve.models import ServedModels
 from hybrid.serve.protocols import chat, shared
 from hybrid.serve.protocols.chat import ModelList
@@ -69,7 +67,7 @@ class BatchTokenizeRequest(AprRequest):
 
 
 class DetokenizeRequest(AprRequest):
-    token_ids: Items[Integer] | None = aliased("tokens", "token_ids")
+    token_ids: Items[Integer] | None = aliased("token_ids", "tokens")
 
 
 class AprError(ReplyBody):
@@ -132,6 +130,15 @@ class Detokenized(ReplyBody):
 class Modalities(ReplyBody):
     vision: bool = Field(description="Whether the model takes images.")
     audio: bool = False
+
+
+class Placement(ReplyBody):
+    layers: int
+    gpu_layers: int = Field(description="The last so many layers run on the GPU.")
+    cpu_experts: int = Field(description="The first so many layers' routed experts run on the CPU.")
+    gpu_tower: bool = Field(description="Whether a vision encoder would run on the GPU.")
+    gpu_context: int = Field(description="The tokens that the GPU has room for before more must leave it.")
+    gpu_bytes: int = Field(description="The GPU memory planned for all that.")
 
 
 class Props(ReplyBody):
@@ -294,10 +301,9 @@ def models(body: Empty, served: ServedModels) -> AprModels:
 @PROTOCOL.post("/detokenize", Detokenized, example={"token_ids": [40, 41]})
 def detokenize(body: DetokenizeRequest, session: Session) -> Detokenized:
     """Turns token ids into text."""
-    if body.token_ids is None:
-        raise RequestError.at("token_ids", "is required")
-    check_ids(body.token_ids, session.tokenizer.size, body.name("token_ids"))
-    return Detokenized(text=session.tokenizer.decode(body.token_ids))
+    ids = body.need("token_ids", body.token_ids)
+    check_ids(ids, session.tokenizer.size, body.name("token_ids"))
+    return Detokenized(text=session.tokenizer.decode(ids))
 
 
 @PROTOCOL.get("/props", Props)

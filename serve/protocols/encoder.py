@@ -3,7 +3,6 @@
 import json
 import secrets
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -59,7 +58,7 @@ class Usage:
                 self.decode_seconds += event.decode_seconds
 
 
-class Encoder(ABC):
+class Encoder:
     """Encodes events. After `begin`, a stream calls `start`, `feed` for each event, then `end` or `fail`.
 
     A reply that is not streamed calls only `whole`.
@@ -97,21 +96,21 @@ class Encoder(ABC):
     def start(self) -> str:
         return ""
 
-    @abstractmethod
-    def feed(self, event: Event) -> Iterable[str]: ...
+    def feed(self, event: Event) -> Iterable[str]:
+        return ()
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
-    @abstractmethod
-    def end(self) -> str: ...
+    def end(self) -> str:
+        return ""
 
-    @abstractmethod
-    def fail(self, failure: ApiError) -> str: ...
+    def fail(self, failure: ApiError) -> str:
+        raise NotImplementedError
 
-    @abstractmethod
     def fold(self, events: Sequence[Event]) -> ReplyBody:
-        """Builds the reply that is not streamed."""
+        """Builds the reply that is not streamed, on a route that has one."""
+        raise NotImplementedError
 
     def logprob(self, score: Score) -> TokenLogprob:
         """Returns one token's entry, as OpenAI's chat and Ollama both give it, with the id added."""
@@ -137,15 +136,6 @@ class WholeEncoder(Encoder):
 
     def fold(self, events: Sequence[Event]) -> ReplyBody:
         return self.reply(events)
-
-    def feed(self, event: Event) -> Iterable[str]:
-        return ()
-
-    def end(self) -> str:
-        return ""
-
-    def fail(self, failure: ApiError) -> str:
-        return ""
 
 
 def sse(data: ReplyBody, event: str | None = None, exclude: set[str] | None = None) -> str:

@@ -168,9 +168,6 @@ class LlamaEncoder(Encoder):
         flat |= {f"timings/{name}": value for name, value in flat["timings"].items()}
         return LlamaCompletion(**{name: flat[name] for name in self.wanted if name in flat})
 
-    def end(self) -> str:
-        return ""
-
     def fail(self, failure: ApiError) -> str:
         return sse(openai.error(failure))
 

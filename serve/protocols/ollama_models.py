@@ -5,20 +5,12 @@ import math
 import time
 from dataclasses import asdict
 
-from hybrid.errors import HybridError
 from hybrid.serve.models import ModelInfo, ServedModel, ServedModels
-from hybrid.serve.protocols import shared
 from hybrid.serve.protocols.ollama import error, now
 from hybrid.serve.protocols.protocol import Protocol
-from hybrid.serve.schema import (
-    Body,
-    Empty,
-    JsonObject,
-    ReplyBody,
-    aliased,
-    omitted,
-)
+from hybrid.serve.schema import Body, Empty, JsonObject, ReplyBody, aliased, omitted
 from hybrid.session import Session
+from hybrid.text.infill import infill_tokens
 from hybrid.version import __version__
 
 PROTOCOL = Protocol("Ollama", error)
@@ -157,17 +149,10 @@ def capabilities(session: Session) -> list[str]:
         "tools": "tools" in template,
         "thinking": "think" in template,
         "vision": session.prompt_builder.vision.refusal is None,
-        "insert": can_infill(session),
+        "insert": {"prefix", "suffix", "middle"}
+        <= infill_tokens(session.weights.file.metadata, session.tokenizer).keys(),
     }
     return [name for name in able if able[name]]
-
-
-def can_infill(session: Session) -> bool:
-    try:
-        shared.infill(session, "suffix")
-    except HybridError:
-        return False
-    return True
 
 
 @PROTOCOL.get("/api/version", Version)

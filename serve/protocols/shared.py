@@ -124,19 +124,10 @@ class SchemaHolder(Body):
 
 
 def sampling(body: SamplingFields) -> Sampling:
-    return Sampling(
-        temperature=body.temperature,
-        top_k=0 if body.top_k == -1 else body.top_k,  # vLLM's "no limit"
-        top_p=body.top_p,
-        min_p=body.min_p,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        repeat_penalty=body.repeat_penalty,
-        repeat_last_n=body.repeat_last_n,
-        repeat_slope=body.repeat_slope,
-        logit_bias={int(token): bias for token, bias in (body.logit_bias or {}).items()},
-        seed=body.seed,
-    )
+    given = {field.name: getattr(body, field.name) for field in fields(Sampling)}
+    given["top_k"] = 0 if body.top_k == -1 else body.top_k  # vLLM's "no limit"
+    given["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()}
+    return Sampling(**given)
 
 
 def sampling_names(body: SamplingFields) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import hybrid
 from hybrid.errors import InferenceError, UsageError
-from hybrid.events import Finished, Progress, Started
+from hybrid.events import Progress, Started
 from hybrid.serve.logs import AuditLog, Formatter
+from tests.serve.test_queue import Gate
 from tests.support.servers import launched, local_client, serving, until
 from tests.support.systems import is_private
 
@@ -27,7 +27,7 @@ class Watched:
 
     def __init__(self, url, session, audit):
         self.http = local_client(base_url=url)
-        self.session, self.audit = session, audit
+        self.session, self.audit, self.gate = session, audit, Gate(session)
 
     def scrape(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -85,35 +85,25 @@ def test_refusals_are_counted_by_reason_and_paths_make_no_labels(server):
     assert "invented" not in server.http.get("/metrics").text
 
 
-def test_a_queue_an_overflow_and_a_client_that_leaves_in_prefill_are_all_seen(server, monkeypatch):
-    events, reading = server.session.events, threading.Event()
-
-    def stuck(prepared, cancel):
-        monkeypatch.setattr(server.session, "events", events)
-        yield from (Started(100, 10), Progress(40, 100))
-        reading.set()
-        cancel.wait(120)
-        yield Finished("cancelled")
-
-    monkeypatch.setattr(server.session, "events", stuck)
-    with ThreadPoolExecutor() as pool, server.http.stream("POST", ROUTE, json=chat(stream=True)):
-        assert reading.wait(120)
+def test_a_queue_an_overflow_and_a_client_that_leaves_in_prefill_are_all_seen(server):
+    server.gate.close_after(Progress)
+    with ThreadPoolExecutor() as pool, server.http.stream("POST", ROUTE, json=chat("7 " * 3000, stream=True)):
+        assert server.gate.reached.wait(120)
+        started, progress = server.gate.served[-1][1][:2]
+        read = progress.read - started.cached_tokens
+        assert 0 < read < 3000
         waiting = pool.submit(server.http.post, ROUTE, json=chat())
         server.wait_for("queue_depth")
         assert server.http.post(ROUTE, json=chat()).status_code == 503
-        assert (server.grew("refusals_total", "queue_full"), server.grew("tokens_read_total")) == (1, 30)
+        assert (server.grew("refusals_total", "queue_full"), server.grew("tokens_read_total")) == (1, read)
     assert waiting.result().status_code == 200
     server.wait_for("requests_total", "cancelled", ROUTE)
     assert sorted(line["outcome"] for line in server.lines()) == ["cancelled", "ok", "refused"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_failure_is_an_error_even_after_a_200(server, monkeypatch, stream):
-    def broken(prepared, cancel):
-        yield Started(5, 0)
-        raise InferenceError("the logits are not finite")
-
-    monkeypatch.setattr(server.session, "events", broken)
+def test_a_failure_is_an_error_even_after_a_200(server, stream):
+    server.gate.close_after(Started, InferenceError("the logits are not finite"))
     assert server.http.post(ROUTE, json=chat(stream=stream)).status_code == (200 if stream else 500)
     assert server.grew("requests_total", "error", ROUTE) == 1
 

@@ -1,8 +1,10 @@
 """docs/operating.md states what the code does."""
 
 import re
+import threading
 from pathlib import Path
 
+import hybrid
 from hybrid import validate
 from hybrid.serve import body, job_response
 from hybrid.serve.options import ServeOptions
@@ -10,7 +12,7 @@ from hybrid.serve.protocols import shared
 from hybrid.serve.protocols.shared import MAX_BIASES
 from hybrid.text import grammar, tokenizer
 from hybrid.text.prompt import messages, template
-from tests.support.servers import server_of
+from tests.support.servers import PATIENCE, local_client, serving
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "operating.md").read_text(encoding="utf-8")
 
@@ -53,7 +55,12 @@ def test_the_stated_time_outs_are_the_defaults():
 
 
 def test_every_metric_is_explained_and_can_be_scraped_while_the_model_loads():
-    text = server_of(lambda: None).metrics.response().body.decode()
+    loaded = threading.Event()
+    with serving(
+        lambda: loaded.wait(PATIENCE) and hybrid.load("demo", gpu=False, threads=1), ready=False
+    ) as url:
+        text = local_client().get(f"{url}/metrics").text
+        loaded.set()
     names = {name for name in re.findall(r"# TYPE hybrid_(\w+)", text) if not name.endswith("_created")}
     assert "hybrid_model_loaded 0.0" in text
     assert {name for name in names if f"`{name}" not in MANUAL} == set()

@@ -50,8 +50,8 @@ def coder(session):
     ],
 )
 def test_a_gap_is_laid_out_with_the_files_tokens_and_text_stays_text(coder, session, monkeypatch, path, body):
-    seen, events = [], type(session).events
-    monkeypatch.setattr(type(session), "events", lambda s, p, c: seen.append(p) or events(s, p, c))
+    seen, submit = [], session.submit
+    monkeypatch.setattr(session, "submit", lambda job: seen.extend(job.prompts) or submit(job))
     assert coder.post(path, json=body).status_code == 200
     encode = session.tokenizer.encode
     assert seen[0].prompt.tokens == encode(f"{PREFIX}a = {SUFFIX}") + encode(SUFFIX, False) + encode(MIDDLE)
