@@ -1,5 +1,6 @@
 """Produces one choice: each row of logits becomes a token, and the token becomes events."""
 
+import codecs
 from typing import Literal
 
 from hybrid.engine.context import Context
@@ -33,15 +34,11 @@ class OutputProcessor:
         self._may_be_prose = self.request.constraint is None and not prepared.tools.required
         self.reason: FinishReason | None = None if self.tokens_left else "length"
         self.reasoning_tokens = 0
-        self._decoder, self._unfinished = tokenizer.decoder(), 0
+        self._utf8, self._unfinished = codecs.getincrementaldecoder("utf-8")("replace"), 0
         self._closing: list[int] = []  # tokens still to force, to close the reasoning
         self._events: list[Event] = []
         self._part: Literal["reasoning", "answer", "end"] = "answer"
         self._watch_budget()
-
-    @property
-    def room(self) -> int:
-        return self.tokens_left
 
     @property
     def _binding(self) -> Matcher | None:
@@ -61,7 +58,7 @@ class OutputProcessor:
         silent = token in self.tokenizer.end_tokens
         # Nothing can follow the end of a grammar, whatever `ignore_eos` says.
         ended = silent and (self.matcher is not None or not self.request.ignore_eos)
-        text = "" if silent else self._decoder.feed(token)
+        text = "" if silent else self._utf8.decode(self.tokenizer.piece(token))
         self._unfinished = 0 if text else self._unfinished + 1
         pieces = self.parser.feed(text) if text else []
         if thinking and not self.parser.in_reasoning:
@@ -95,7 +92,7 @@ class OutputProcessor:
 
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, releasing any text that was held back."""
-        if not self.parser.stopped and (text := self._decoder.flush()):
+        if not self.parser.stopped and (text := self._utf8.decode(b"", final=True)):
             self._events += self.parser.feed(text)
         self._events += self.parser.finish(reason != "stop")
         if self.parser.stopped or (self.parser.done and reason == "length"):

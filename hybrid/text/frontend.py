@@ -53,11 +53,11 @@ class FrontEnd:
                 self.context_length,
                 config.context_length,
             )
-        tokenizer = Tokenizer(file.metadata)
+        self.tokenizer = tokenizer = Tokenizer(file.metadata)
         self.prompt_builder = PromptBuilder(
             file.metadata, tokenizer, settings, vision_support(tokenizer, settings, no_vision)
         )
-        self.tokenizer = tokenizer.with_end_tokens(self.prompt_builder.end_tokens)
+        tokenizer.end_tokens = self.prompt_builder.end_tokens
         self._embeddings = EmbeddingInputs(file, config, tokenizer, self.context_length)
         self._recommended = read_recommended_sampling(
             file.metadata, file.paths[0].name, self.prompt_builder.has_thinking_switch

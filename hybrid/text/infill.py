@@ -49,7 +49,6 @@ class Infill:
             raise RequestError.at(
                 field, "needs fill-in-the-middle tokens, such as <|fim_prefix|>, which this model lacks"
             )
-        self.stops = ()
 
     def apply(
         self, request: Request, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()

@@ -1,14 +1,12 @@
 """Fills in what a request leaves unset, from a server's flags or an Ollama model's parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from hybrid.request import Request, Sampling
 from hybrid.text.defaults import overlay
 from hybrid.validate import check_request
-
-T = TypeVar("T")
 
 REQUEST_FLAGS = ("thinking", "thinking_budget", "reasoning_effort", "max_tokens", "stop")
 SAMPLING_FLAGS = tuple(field.name for field in fields(Sampling))
@@ -38,9 +36,6 @@ class Preset:
         """Whether the defaults turn thinking on."""
         own = self.request
         return own.reasoning_effort not in (None, "none") if own.thinking is None else own.thinking
-
-    def apply(self, request: Request, use: Callable[[Request], T]) -> T:
-        return use(self.fill(request))
 
     def fill(self, request: Request) -> Request:
         """Returns the request, with these defaults in the fields that it leaves unset."""

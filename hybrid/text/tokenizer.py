@@ -1,11 +1,10 @@
 """Encodes and decodes text with byte-level BPE, built from the vocabulary in a model's own file."""
 
-import codecs
 import copy
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, lru_cache, partial
 from itertools import groupby, pairwise, repeat
 from operator import itemgetter
@@ -90,12 +89,6 @@ class Tokenizer:
         # A conversation is sent again with every turn, so its passages are remembered.
         self._remembered = lru_cache(2048)(partial(run_bpe, self._bpe))
 
-    def with_end_tokens(self, end_tokens: frozenset[int]) -> "Tokenizer":
-        """Returns a tokenizer that has these end tokens, and shares this one's tables."""
-        tokenizer = copy.copy(self)
-        tokenizer.end_tokens = end_tokens
-        return tokenizer
-
     def verbatim(self) -> "Tokenizer":
         """Returns a tokenizer that does not normalise, for text that a grammar needs byte for byte."""
         tokenizer = copy.copy(self)
@@ -174,23 +167,6 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.piece, ids)).decode(errors="replace")
-
-    def decoder(self) -> "Decoder":
-        return Decoder(self.piece)
-
-
-class Decoder:
-    """Decodes a token at a time, holding back the start of a character until it is whole."""
-
-    def __init__(self, piece: Callable[[int], bytes]) -> None:
-        self._piece = piece
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    def feed(self, token: int) -> str:
-        return self._utf8.decode(self._piece(token))
-
-    def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
 
 
 def check_text(text: str, path: str | None = None) -> None:

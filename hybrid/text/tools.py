@@ -23,13 +23,13 @@ class Tools:
     callable: Mapping[str, Json] = field(default_factory=dict)  # the functions that the reply may call
     required: bool = False  # the reply must be a call
     enforced: Mapping[str, Json] = field(default_factory=dict)  # the schemas to which calls are held
-    constrained: bool = False  # a grammar holds the reply to the callable tools
+    constrained: bool = False  # a grammar binds the answer: to the callable tools, or to a constraint
 
 
 def resolve_tools(request: Request) -> Tools:
     """Checks the tools and `tool_choice`, raising RequestError for a fault. A raw prompt has no tools."""
     if request.messages is None:
-        return Tools()
+        return Tools(constrained=request.constraint is not None)
     functions: dict[str, Json] = {}
     shown, skipped = [], set()
     for index, tool in enumerate(request.tools):
@@ -75,7 +75,8 @@ def resolve_tools(request: Request) -> Tools:
         for name, function in functions.items()
         if required or request.constraint or function.get("strict")
     }
-    return Tools(tuple(shown), functions, required, enforced, bool(enforced) or 0 < len(functions) < declared)
+    constrained = request.constraint is not None or bool(enforced) or 0 < len(functions) < declared
+    return Tools(tuple(shown), functions, required, enforced, constrained)
 
 
 def arguments_schema(name: str, function: Json) -> Json:
@@ -89,8 +90,3 @@ def arguments_schema(name: str, function: Json) -> Json:
         raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
     # Unless the schema speaks of other parameters there are none, or a weak model makes some up.
     return {"additionalProperties": False, **schema} if own_properties(schema) is not None else schema
-
-
-def is_constrained(request: Request, tools: Tools) -> bool:
-    """Returns whether a grammar binds the answer."""
-    return request.constraint is not None or tools.constrained

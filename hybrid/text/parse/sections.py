@@ -13,7 +13,7 @@ from hybrid.text.parse.quoting import MarkdownTracker
 from hybrid.text.parse.stops import Stops
 from hybrid.text.parse.values import Signature
 from hybrid.text.schema.xml_tool_grammar import notations
-from hybrid.text.tools import Tools, is_constrained
+from hybrid.text.tools import Tools
 
 # A format is a module with OPENING, CLOSING, STARTS, `announce` and `read_call`.
 TOOL_PARSERS: dict[str, Any] = {"qwen3_coder": qwen3_coder, "hermes": hermes}
@@ -58,7 +58,7 @@ class ReplyParser:
         self.calls = 0
         self.closed_by = ""
         self._request, self._tools, self._tool_format, self._fits = request, tools, tool_format, fits
-        self._exact = is_constrained(request, tools)  # under a grammar, no markup is a slip to mend
+        self._exact = tools.constrained  # under a grammar, no markup is a slip to mend
         self._is_prose = request.messages is not None and request.constraint is None
         self._bound = request.constraint is not None or tools.required  # from the answer's first character
         self._format = TOOL_PARSERS[tool_format]

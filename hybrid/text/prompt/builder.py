@@ -19,7 +19,7 @@ from hybrid.text.prompt.messages import continues_last_message, normalise, with_
 from hybrid.text.prompt.results import Message
 from hybrid.text.prompt.template import Template
 from hybrid.text.tokenizer import Tokenizer, any_of, check_length, check_text
-from hybrid.text.tools import Tools, is_constrained, resolve_tools
+from hybrid.text.tools import Tools
 from hybrid.validate import check_ids
 
 log = logging.getLogger("hybrid")
@@ -47,13 +47,9 @@ class PromptBuilder:
     """
 
     def __init__(
-        self,
-        metadata: Mapping[str, Any],
-        tokenizer: Tokenizer,
-        settings: Settings,
-        vision: VisionSupport | None = None,
+        self, metadata: Mapping[str, Any], tokenizer: Tokenizer, settings: Settings, vision: VisionSupport
     ) -> None:
-        self._tokenizer, self.vision = tokenizer, vision or VisionSupport()
+        self._tokenizer, self.vision = tokenizer, vision
         self.template = source = settings.chat_template or file_template(metadata)
         try:
             self._template = Template(source)
@@ -89,7 +85,7 @@ class PromptBuilder:
                 source, lambda level: bool(self._try("user", enable_thinking=True, reasoning_effort=level))
             )
 
-    def build(self, request: Request, context_length: int, tools: Tools | None = None) -> Prompt:
+    def build(self, request: Request, context_length: int, tools: Tools) -> Prompt:
         """Returns a checked request's prompt, which leaves a position free, or raises RequestError."""
         in_reasoning = opens_reasoning = False
         attachments = Attachments(self.vision, request.open_paths)
@@ -101,9 +97,7 @@ class PromptBuilder:
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
-            text, in_reasoning, opens_reasoning = self._chat_text(
-                request, messages, tools or resolve_tools(request)
-            )
+            text, in_reasoning, opens_reasoning = self._chat_text(request, messages, tools)
             tokens, images = self._lay_out(text, request, attachments, context_length)
         elif request.tools or request.template_kwargs or request.thinking:
             raise RequestError(
@@ -146,8 +140,6 @@ class PromptBuilder:
         tokens = tokens[: boundaries[-1] if boundaries else -2]
         return Prompt(tokens, boundaries[:-1], images=images) if found and tokens else None
 
-    ahead = next_turn
-
     def _chat_text(self, request: Request, messages: list[Message], tools: Tools) -> tuple[str, bool, bool]:
         """Renders the conversation. Returns the text, and `Prompt`'s `in_reasoning` and `opens_reasoning`."""
         if not self.template:
@@ -176,7 +168,7 @@ class PromptBuilder:
         # Some models open their own reasoning, which a grammar would forbid.
         may_think = not tail and not content and thinking is not False and THINK in self.template
         opens = may_think and self.has_thinking_switch
-        if opens and is_constrained(request, tools):
+        if opens and tools.constrained:
             return f"{text}{THINK}\n", True, False
         return text + content, False, opens
 

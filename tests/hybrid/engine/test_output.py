@@ -142,3 +142,15 @@ def test_without_parallel_calls_a_finished_call_is_not_cut_off_by_those_after_it
     choice = written(session, script, tools=TOOLS, parallel_tool_calls=False, thinking=False)
     assert [json.loads(call.arguments) for call in choice.tool_calls] == [{"city": "Oslo\nNorway"}]
     assert choice.finished.reason == "tool_calls"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_tokens_stream_as_whole_characters_that_join_into_their_text(session, seed):
+    tokenizer = session.tokenizer
+    noise = np.random.default_rng(seed).integers(tokenizer.size, size=60).tolist()
+    tokens = [token for token in (*tokenizer.encode("🦙"), *noise) if token not in tokenizer.end_tokens]
+    output = OutputProcessor(session.prepare(Request("a", max_tokens=len(tokens))), 0, tokenizer, "hermes")
+    for token in tokens:
+        output.write(np.float32(99) * (np.arange(tokenizer.size) == token))
+    texts = [event.text for event in output.take() if isinstance(event, hybrid.Text)]
+    assert texts[0] == "🦙" and "".join(texts) == tokenizer.decode(tokens)

@@ -7,6 +7,7 @@ from hybrid.modelfile.header import read_gguf
 from hybrid.request import Constraint, Request
 from hybrid.settings import Settings
 from hybrid.text.prompt import PromptBuilder
+from hybrid.text.prompt.attachments import VisionSupport
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import resolve_tools
 from tests.support.templates import STRICT
@@ -36,10 +37,11 @@ AGENT = [say("system", "Be brief."), HI, say("assistant", "Yes?"), HI, call(), *
 class Model:
     def __init__(self, found, **settings):
         self.tokenizer = Tokenizer(found)
-        self.prompt_builder = PromptBuilder(found, self.tokenizer, Settings(**settings))
+        self.prompt_builder = PromptBuilder(found, self.tokenizer, Settings(**settings), VisionSupport())
 
-    def build(self, messages=None, **fields):
-        return self.prompt_builder.build(Request(messages=messages, **fields), 8192)
+    def build(self, messages=None, context_length=8192, **fields):
+        request = Request(messages=messages, **fields)
+        return self.prompt_builder.build(request, context_length, resolve_tools(request))
 
     def text(self, messages, **fields):
         return self.tokenizer.decode(self.build(messages, **fields).tokens)
@@ -286,10 +288,10 @@ def test_a_bad_request_is_refused_with_its_cause(fields, cause):
 
 
 def test_a_prompt_must_leave_room_for_one_token():
-    assert len(MODEL.prompt_builder.build(Request(prompt="b" * 9), 10).tokens) == 9
+    assert len(MODEL.build(prompt="b" * 9, context_length=10).tokens) == 9
     for prompt in ("b" * 10, [1] * 10):
         with pytest.raises(ContextLengthError, match=r"has 10 tokens.* 10 tokens"):
-            MODEL.prompt_builder.build(Request(prompt=prompt), 10)
+            MODEL.build(prompt=prompt, context_length=10)
 
 
 def test_settings_choose_the_template_and_the_tool_format():

@@ -87,18 +87,6 @@ def test_special_spellings_are_tokens_only_when_asked():
     assert len(plain) == len(text) and TOKENIZER.decode(plain) == text
 
 
-@given(st.lists(st.integers(0, TOKENIZER.size - 1)))
-def test_streamed_text_is_valid_and_joins_into_the_whole(ids):
-    decoder = TOKENIZER.decoder()
-    text = "".join(decoder.feed(token) for token in ids) + decoder.flush()
-    assert text.encode().decode() == TOKENIZER.decode(ids)
-
-
-def test_a_split_character_waits_for_its_last_byte():
-    decoder = TOKENIZER.decoder()
-    assert [decoder.feed(token) for token in TOKENIZER.encode("🦙")] == ["", "", "", "🦙"]
-
-
 def test_padding_has_no_text():
     assert TOKENIZER.piece(TOKENIZER.size - 1) == b""
 
