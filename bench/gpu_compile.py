@@ -27,9 +27,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hybrid.kernels.gpu import formats, repack
+from hybrid.kernels.gpu.activations import MATVEC_ROWS
 from hybrid.kernels.gpu.backend import GpuBackend, Matrix
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device
-from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.ops import Memory, Norm, Span, Step, text_positions
 from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.header import ModelFile
@@ -109,7 +109,7 @@ class Compiler(Device):
 
     def __init__(self, gpu: int, only: list[str]) -> None:
         super().__init__()
-        self.gpu, self.capability, self.only, self.decoding = gpu, divmod(gpu, 10), only, False
+        self.gpu, self.arch, self.only, self.decoding = gpu, f"sm_{gpu}", only, False
         self.kernels: dict[str, Compiled] = {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **constants: Any) -> None:

@@ -7,7 +7,7 @@ side, and before each segment one copy brings over the buffers that the other si
 import contextlib
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +16,10 @@ from hybrid.kernels import ops
 from hybrid.kernels.ops import (
     Attention,
     Backend,
+    Convolution,
     Delta,
     Experts,
+    Hadamard,
     Matrix,
     Memory,
     Norm,
@@ -83,7 +85,8 @@ class Segment:
 class Program:
     """Records each operation on the side that has its weights, with the copies between the sides.
 
-    A buffer that a program reads before writing it must have been left on the reader's side.
+    A buffer that a program reads before writing it must have been left on the reader's side. Slices of one
+    buffer that are read together must have been written on one side.
     """
 
     def __init__(self, split: "SplitBackend") -> None:
@@ -99,9 +102,8 @@ class Program:
             split.bring(segment.inputs, segment.side, len(own.tokens))
             segment.program.run(own if segment.side is split.gpu else split.host_step(own))
 
-    def _record(self, anchor: object, name: str, out: Buffer | None, *args: Any, add: bool = False) -> None:
-        """Records an operation on the side that holds `anchor`. With `add`, it also reads `out`."""
-        side = self.split.gpu if anchor is None or self.split.gpu.owns(anchor) else self.split.host
+    def _record(self, side: Backend, name: str, out: Buffer | None, *args: Any, add: bool = False) -> None:
+        """Records an operation on one side. With `add`, it also reads `out`."""
         if not self.segments or self.segments[-1].side is not side:
             self.segments.append(Segment(side, side.program(), self.narrowed))
         operands = [self._read(arg) if isinstance(arg, Buffer) else arg for arg in args]
@@ -112,6 +114,12 @@ class Program:
         outputs = [] if name == "append_kv" else [out and out.on(side)]
         getattr(self.segments[-1].program, name)(*outputs, *operands)
 
+    def _beside(self, operand: object) -> Backend:
+        """Finds the side that holds a matrix or constant, or that last wrote a buffer."""
+        if isinstance(operand, Buffer):
+            return operand.twins.writer or self.split.gpu
+        return self.split.gpu if self.split.gpu.owns(operand) else self.split.host
+
     def _read(self, buffer: Buffer) -> ops.Buffer:
         segment = self.segments[-1]
         if segment.side not in (sides := self._current.setdefault(buffer.twins, {segment.side})):
@@ -120,31 +128,53 @@ class Program:
         return buffer.on(segment.side)
 
     def embed(self, out: Buffer, table: Matrix) -> None:
-        self._record(table, "embed", out, table)
+        self._record(self._beside(table), "embed", out, table)
 
     def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
-        self._record(norm.weight, "norm", out, x, norm)
+        self._record(self._beside(norm.weight), "norm", out, x, norm)
 
     def matmul(self, out: Buffer, x: Buffer, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
-        self._record(w, "matmul", out, x, w, norm, add, add=add)
+        self._record(self._beside(w), "matmul", out, x, w, norm, add, add=add)
 
     def swiglu(self, out: Buffer, x: Buffer, gate: Matrix, up: Matrix, norm: Norm | None = None) -> None:
-        self._record(gate, "swiglu", out, x, gate, up, norm)
+        self._record(self._beside(gate), "swiglu", out, x, gate, up, norm)
 
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
-        self._record(layer.conv, "delta", out, x, layer, update)
+        self._record(self._beside(layer.conv), "delta", out, x, layer, update)
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
-        self._record(layer.frequencies, "append_kv", None, x, layer)
+        self._record(self._beside(layer.frequencies), "append_kv", None, x, layer)
 
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
-        self._record(layer.frequencies, "attend", out, x, layer)
+        self._record(self._beside(layer.frequencies), "attend", out, x, layer)
 
-    def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
-        self._record(layer.gate, "experts", out, x, route, shared, layer, add=True)
+    def experts(
+        self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts, add: bool = True
+    ) -> None:
+        self._record(self._beside(layer.gate), "experts", out, x, route, shared, layer, add, add=add)
+
+    def hadamard(self, out: Buffer, x: Buffer, layer: Hadamard, norm: Norm | None = None) -> None:
+        self._record(self._beside(layer.signs), "hadamard", out, x, layer, norm)
+
+    def silu(self, out: Buffer, x: Buffer, factor: float) -> None:
+        self._record(self._beside(x), "silu", out, x, factor)
+
+    def mix_streams(self, out: Buffer, x: Buffer, gates: Buffer) -> None:
+        self._record(self._beside(gates), "mix_streams", out, x, gates)
+
+    def add_streams(self, out: Buffer, x: Buffer, gates: Buffer) -> None:
+        self._record(self._beside(gates), "add_streams", out, x, gates, add=True)
+
+    def gate_streams(self, out: Buffer, x: Buffer, keys: Buffer, queries: Buffer) -> None:
+        self._record(self._beside(keys), "gate_streams", out, x, keys, queries)
+
+    def convolve(self, out: Buffer | None, x: Buffer, skip: Buffer, layer: Convolution, update: bool) -> None:
+        self._record(
+            self._beside(layer.taps), "convolve", out, x, skip if out else x, layer, update, add=True
+        )
 
     def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
-        self._record(None, "shift", out, x, carry, update)  # the draft head's state is on the GPU
+        self._record(self.split.gpu, "shift", out, x, carry, update)  # the draft head's state is on the GPU
 
     def last_row(self, *buffers: Buffer) -> None:
         segment = self.segments[-1]
@@ -179,16 +209,25 @@ class SplitBackend:
 
     def host_step(self, step: Step) -> Step:
         """Hides the GPU's part of each sequence from the host."""
-        spans = []
-        for span in step.spans:
-            if (memory := span.memory) not in self._host_memories:
-                own = Memory(memory.states[: self.host_states], memory.kvs[: self.host_kvs])
-                self._host_memories[memory] = own
-            spans.append(ops.Span(self._host_memories[memory], span.start, span.rows))
-        return Step(step.tokens, step.positions, tuple(spans), step.embeddings)
+        spans = (
+            replace(
+                span,
+                memory=self._host_part(span.memory),
+                checkpoint=span.checkpoint and self._host_part(span.checkpoint),
+            )
+            for span in step.spans
+        )
+        return replace(step, spans=tuple(spans))
+
+    def _host_part(self, memory: Memory) -> Memory:
+        if memory not in self._host_memories:
+            self._host_memories[memory] = Memory(
+                memory.states[: self.host_states], memory.kvs[: self.host_kvs]
+            )
+        return self._host_memories[memory]
 
     def bring(self, buffers: Sequence[Twins], side: Backend, rows: int) -> None:
-        """Copies the buffers' first rows to `side`. Only the residual stream ever goes to the GPU."""
+        """Copies the buffers' first rows to `side`. Those that leave the GPU cross together."""
         if side is self.gpu:
             for twins in buffers:
                 self.gpu.write(twins.on(side), twins.on(self.host)[:rows])

@@ -8,10 +8,10 @@ from itertools import accumulate
 import numpy as np
 
 from hybrid.errors import BackendError
+from hybrid.kernels.gpu.activations import MATVEC_ROWS
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import open_device
 from hybrid.kernels.gpu.formats import MAX_ROWS, PAGE
-from hybrid.kernels.gpu.linear import MATVEC_ROWS
 from hybrid.kernels.kv_types import kv_floats
 from hybrid.kernels.ops import Attention, Backend, Buffer, Delta, Memory, Program, Span, Step, text_positions
 from hybrid.kernels.tensor import Floats, Tensor, Type

@@ -1,57 +1,27 @@
 """Runs flash attention with grouped queries. The fewer the rows, the more programs share out the keys."""
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, POSITIONS, Device, blocks, power_of_two
-from hybrid.kernels.gpu.formats import PAGE
-from hybrid.kernels.gpu.memory import DeviceKV
-from hybrid.kernels.ops import AXES, KV, Attention, Norm
+from hybrid.kernels.gpu import indexer
+from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks, power_of_two
+from hybrid.kernels.gpu.indexer import PAGE_SIZE
+from hybrid.kernels.gpu.memory import cache_of
+from hybrid.kernels.gpu.rotary import (
+    HALF_MAX,
+    ROW_POSITIONS,
+    HeadSizes,
+    rotate_queries,
+    rotated,
+    rotation,
+    within_half,
+)
+from hybrid.kernels.ops import Attention, Memory
 
-HALF_MAX = constexpr(65504.0)
-KEYS = constexpr(32)  # positions in a tile
-ROW_POSITIONS, POSITION_AXES, PAGE_SIZE = constexpr(POSITIONS), constexpr(AXES), constexpr(PAGE)
+TILE_KEYS = 32
 MOST_SPLITS = MAX_ROWS // FEW_ROWS
-
-
-@dataclass(frozen=True)
-class AttentionSizes:
-    head: int
-    pairs: int  # how many pairs of elements rotate
-    gated: bool
-    quantised: bool  # the cache
-
-    @property
-    def tile(self) -> int:
-        return power_of_two(self.head, 32)
-
-    @property
-    def q_stride(self) -> int:
-        return self.head * (2 if self.gated else 1)
-
-
-@triton.jit
-def rotated(
-    x: tensor, live: tensor, positions: tensor, norm: tensor, eps: tensor, frequencies: tensor, S: constexpr
-) -> tensor:
-    """Norms the heads at `x`, [rows, 1], and rotates them to their `positions`: [rows, tile]."""
-    at = tl.arange(0, S.tile)[None, :]
-    first, turns = at < S.pairs, at < 2 * S.pairs
-    partner = tl.where(first, at + S.pairs, at - S.pairs)
-    own, other = tl.load(x + at, live & (at < S.head), 0.0), tl.load(x + partner, live & turns, 0.0)
-    if norm is not None:
-        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / S.head + eps)
-        own *= factor * tl.load(norm + at, at < S.head, 0.0)
-        other *= factor * tl.load(norm + partner, turns, 0.0)
-    angle = tl.zeros(own.shape, tl.float32)
-    for axis in tl.static_range(POSITION_AXES):
-        position = tl.load(positions + 1 + axis, live, 0).to(tl.float32)
-        angle += position * tl.load(frequencies + axis * S.pairs + at % S.pairs, turns, 0.0)
-    return own * tl.cos(angle) + tl.where(first, -other, other) * tl.sin(angle)
 
 
 @triton.jit
@@ -67,7 +37,7 @@ def store_heads(kv: tensor, scales: tensor, head: tensor, y: tensor, live: tenso
     """Writes `y` into the cache. `head`, [rows, 1], counts heads from the start of its page."""
     at = tl.arange(0, S.tile)[None, :]
     if not S.quantised:
-        y = tl.where(tl.abs(y) > HALF_MAX, tl.where(y < 0, -HALF_MAX, HALF_MAX), y)
+        y = within_half(y)
     else:
         groups = tl.reshape(y, (y.shape[0], S.tile // 32, 32))
         scale = tl.minimum(tl.max(tl.abs(groups), 2) / 127, HALF_MAX)
@@ -85,8 +55,8 @@ def load_heads(kv: tensor, scales: tensor, head: tensor, live: tensor, S: conste
     if S.quantised:
         group = tl.arange(0, S.tile // 32)[None, :]
         scale = tl.load(scales + head * (S.head // 32) + group, live & (group < S.head // 32), 0.0)
-        groups = tl.reshape(y.to(tl.float16), (KEYS, S.tile // 32, 32))
-        y = tl.reshape(groups * scale[:, :, None], (KEYS, S.tile))
+        groups = tl.reshape(y.to(tl.float16), (y.shape[0], S.tile // 32, 32))
+        y = tl.reshape(groups * scale[:, :, None], y.shape)
     return y
 
 
@@ -96,8 +66,8 @@ def append(
     x: tensor,
     positions: tensor,
     norm: tensor,
-    frequencies: tensor,
     eps: tensor,
+    frequencies: tensor,
     x_stride: tensor,
     kv_heads: tensor,
     count: tensor,
@@ -114,34 +84,12 @@ def append(
         kv,
         scales,
         head,
-        rotated(x, live, positions + row * ROW_POSITIONS, norm, eps, frequencies, S),
+        rotated(x, live, positions + row * ROW_POSITIONS + 1, norm, eps, frequencies, S),
         live,
         S,
     )
     values = tl.load(x + kv_heads * S.head + at, live & (at < S.head), 0.0)
     store_heads(kv, scales, head + kv_heads, values, live, S)
-
-
-@triton.jit(do_not_specialize=["count"])
-def queries(
-    out: tensor,
-    x: tensor,
-    positions: tensor,
-    norm: tensor,
-    frequencies: tensor,
-    eps: tensor,
-    x_stride: tensor,
-    count: tensor,
-    S: constexpr,
-    ROWS: constexpr,
-) -> None:
-    """Norms and rotates the queries, into float16: [rows, heads, tile]."""
-    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
-    x += row * x_stride + head * S.q_stride
-    q = rotated(x, row < count, positions + row * ROW_POSITIONS, norm, eps, frequencies, S)
-    q = tl.where(tl.abs(q) > HALF_MAX, tl.where(q < 0, -HALF_MAX, HALF_MAX), q)
-    out += (row * tl.num_programs(1) + head) * S.tile + tl.arange(0, S.tile)[None, :]
-    tl.store(out, q.to(tl.float16), row < count)
 
 
 @triton.jit(do_not_specialize=["count", "group", "together"])
@@ -151,16 +99,20 @@ def attend_split(
     q: tensor,
     pages: tensor,
     positions: tensor,
+    chosen: tensor,
     count: tensor,
     group: tensor,
     together: tensor,
     S: constexpr,
+    CHOSEN: constexpr,
     QUERIES: constexpr,
+    KEYS: constexpr,
 ) -> None:
     """Attends with `together` rows' queries for one KV head, over one split of the keys.
 
     Leaves each query's mean value and the log of its softmax mass. The grid does not depend on the
-    position, so one graph serves them all.
+    position, so one graph serves them all. In a sparse layer, the keys are those that `chosen` lists for
+    these rows, one list of `CHOSEN` after another.
     """
     kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -170,6 +122,8 @@ def attend_split(
     at = tl.arange(0, S.tile)[None, :]
     start = tl.load(positions)
     end = start + stop
+    if chosen is not None:
+        end = (stop - first - 1) * CHOSEN + tl.minimum(end, CHOSEN)
     span = (end + splits * KEYS - 1) // (splits * KEYS) * KEYS
 
     tile = tl.load(q + query[:, None] * S.tile + at, live[:, None], 0.0)
@@ -177,12 +131,20 @@ def attend_split(
     mass = tl.full((QUERIES,), 0, tl.float32)
     total = tl.full((QUERIES, S.tile), 0, tl.float32)
     for base in range(split * span, tl.minimum(split * span + span, end), KEYS):
-        key = base + tl.arange(0, KEYS)
-        kv, scales = planes(tl.load(pages + base // PAGE_SIZE), kv_heads, S)
-        kv, scales = tl.multiple_of(kv, 16), tl.multiple_of(scales, 16)
-        head, held = (key % PAGE_SIZE)[:, None] * 2 * kv_heads + kv_head, key[:, None] < end
+        entry = base + tl.arange(0, KEYS)
+        if chosen is None:
+            key, held, seen = entry, entry < end, entry[None, :] <= start + row[:, None]
+            kv, scales = planes(tl.load(pages + base // PAGE_SIZE), kv_heads, S)
+            kv, scales = tl.multiple_of(kv, 16), tl.multiple_of(scales, 16)
+        else:
+            key = tl.load(chosen + first * CHOSEN + entry, entry < end, -1)
+            held = key >= 0
+            seen = held[None, :] & (first + entry[None, :] // CHOSEN == row[:, None])
+            kv, scales = planes(tl.load(pages + key // PAGE_SIZE, held, 0)[:, None], kv_heads, S)
+            kv, scales = tl.multiple_of(kv, (16, 16)), tl.multiple_of(scales, (16, 16))
+        head, held = (key % PAGE_SIZE)[:, None] * 2 * kv_heads + kv_head, held[:, None]
         scores = tl.dot(tile, tl.trans(load_heads(kv, scales, head, held, S))) * S.head**-0.5
-        scores = tl.where(key[None, :] <= start + row[:, None], scores, float("-inf"))
+        scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp(scores - higher[:, None]).to(tl.float16), tl.exp(top - higher)
         total = tl.dot(shares, load_heads(kv, scales, head + kv_heads, held, S), total * fade[:, None])
@@ -221,55 +183,63 @@ def combine(
     tl.store(out + row * out_stride + head * S.head + at, y, inside)
 
 
-def pages_and_sizes(layer: Attention, kv: KV) -> tuple[torch.Tensor, AttentionSizes]:
-    assert isinstance(kv, DeviceKV)
-    return kv.table, AttentionSizes(layer.size, layer.frequencies.shape[1], layer.gated, kv.quantised)
+def pages_and_sizes(layer: Attention, memory: Memory) -> tuple[torch.Tensor, HeadSizes]:
+    kv = cache_of(memory, layer.kv)
+    return kv.table, HeadSizes(layer.size, layer.frequencies.shape[1], layer.gated, kv.quantised)
 
 
-def rotation(layer: Attention, norm: Norm | None) -> tuple[object, ...]:
-    return norm and norm.weight, layer.frequencies, norm.eps if norm else 0.0
-
-
-def append_kv(device: Device, positions: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV) -> None:
+def append_kv(
+    device: Device, positions: torch.Tensor, x: torch.Tensor, layer: Attention, memory: Memory
+) -> None:
     """Stores one sequence's rows. `positions`, [rows, POSITIONS], says where they go."""
-    (pages, s), rows, tile = pages_and_sizes(layer, cache), len(x), device.tile(1, len(x))
-    args = (
-        x[:, layer.q_width :],
-        positions,
-        *rotation(layer, layer.k_norm),
-        x.stride(0),
-        layer.kv_heads,
-        rows,
+    (pages, s), rows, tile = pages_and_sizes(layer, memory), len(x), device.tile(1, len(x))
+    args = (x[:, layer.q_width :], positions, *rotation(layer.k_norm, layer.frequencies), x.stride(0))
+    device.launch(
+        append, (blocks(rows, tile), layer.kv_heads), pages, *args, layer.kv_heads, rows, S=s, ROWS=tile
     )
-    device.launch(append, (blocks(rows, tile), layer.kv_heads), pages, *args, S=s, ROWS=tile)
+    if index := layer.indexer:
+        own = x[:, layer.qkv_width : layer.width]
+        indexer.append(device, positions, own, index, layer.frequencies, cache_of(memory, index.rows))
 
 
 def attend(
-    device: Device, positions: torch.Tensor, out: torch.Tensor, x: torch.Tensor, layer: Attention, cache: KV
+    device: Device,
+    positions: torch.Tensor,
+    out: torch.Tensor,
+    x: torch.Tensor,
+    layer: Attention,
+    memory: Memory,
 ) -> None:
     """Attends with one sequence's rows, given as for `append_kv`."""
-    (pages, s), rows = pages_and_sizes(layer, cache), len(x)
-    group, few, tile = layer.heads // layer.kv_heads, rows <= FEW_ROWS, device.tile(1, rows)
+    (pages, s), rows, chosen = pages_and_sizes(layer, memory), len(x), None
+    group, tile = layer.heads // layer.kv_heads, device.tile(1, rows)
     q = device.scratch("queries", MAX_ROWS, layer.heads, s.tile, dtype=torch.float16)
     means = device.scratch("means", MAX_ROWS, layer.heads, s.tile)
     masses = device.scratch("masses", MAX_ROWS, layer.heads)
+    rotate_queries(device, q, x, positions, rotation(layer.q_norm, layer.frequencies), s)
+    if index := layer.indexer:
+        own = x[:, layer.qkv_width : layer.width]
+        chosen = indexer.choose(
+            device, positions, own, index, layer.frequencies, cache_of(memory, index.rows)
+        )
+
     most = 2 if device.coarse else MOST_SPLITS
     splits = min(most, MAX_ROWS // rows)
-    # Few rows go one to a program, so that each splits its keys just as it would alone.
-    width = power_of_two(group, 16) if few else device.tile(power_of_two(group, 64), rows * group)
-    together = 1 if few else width // group
-
-    by_head = (blocks(rows, tile), layer.heads)
-    args = (q, x, positions, *rotation(layer, layer.q_norm), x.stride(0), rows)
-    device.launch(queries, by_head, *args, S=s, ROWS=tile)
+    # Few rows go one to a program, so that each splits its keys just as it would alone. Sparse rows do too,
+    # as they share no keys.
+    alone = rows <= FEW_ROWS or (index and not device.coarse)
+    width = power_of_two(group, 16) if alone else device.tile(power_of_two(group, 64), rows * group)
+    together = 1 if alone else width // group
     device.launch(
         attend_split,
         (blocks(rows, together), layer.kv_heads, splits),
-        *(means, masses, q, pages, positions, rows, group, together),
+        *(means, masses, q, pages, positions, chosen, rows, group, together),
         S=s,
+        CHOSEN=None if chosen is None else chosen.shape[1],
         QUERIES=width,
-        num_warps=4 if few or device.capability[0] == 9 else 8,  # sm_90 gives a group of 4 warps 64 queries
+        KEYS=device.tile(TILE_KEYS, together * TILE_KEYS) if index else TILE_KEYS,
+        num_warps=4 if alone or device.arch == "sm_90" else 8,  # sm_90 gives a group of 4 warps 64 queries
         num_stages=2,
     )
     args = (out, means, masses, x, out.stride(0), x.stride(0), rows, splits)
-    device.launch(combine, by_head, *args, S=s, ROWS=tile, SPLITS=most, num_warps=8)
+    device.launch(combine, (blocks(rows, tile), layer.heads), *args, S=s, ROWS=tile, SPLITS=most, num_warps=8)

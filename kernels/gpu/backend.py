@@ -10,18 +10,30 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybrid.kernels.gpu import attention, experts, formats, linear, repack, scan
+from hybrid.kernels.gpu import attention, convolution, experts, formats, linear, repack, rows, scan
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, POSITIONS, Device
 from hybrid.kernels.gpu.formats import Part
-from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device
+from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device, state_of
 from hybrid.kernels.gpu.vision import GpuVision
-from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Shape, State, Step
+from hybrid.kernels.ops import (
+    EMBEDDED,
+    Attention,
+    Convolution,
+    Delta,
+    Experts,
+    Hadamard,
+    Memory,
+    Norm,
+    Shape,
+    State,
+    Step,
+)
 from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 log = logging.getLogger("hybrid.gpu")
 
-ARITHMETIC = 2  # raise it when a change to the kernels changes any result, so that cached prompts miss
+ARITHMETIC = 3  # raise it when a change to the kernels changes any result, so that cached prompts miss
 
 Buffer = torch.Tensor
 Matrix = tuple[Part, ...]
@@ -57,9 +69,11 @@ class Program:
         self.moves = device.moves
 
     def run(self, step: Step) -> None:
-        device, rows = self.device, len(step.tokens)
-        key = (rows, *((span.memory, span.rows) for span in step.spans))
-        replayable = rows <= FEW_ROWS and len(step.spans) == 1 and step.embeddings is None
+        device, (span, *others) = self.device, step.spans
+        key = (len(step.tokens), span.memory, span.rows)
+        replayable = (
+            len(step.tokens) <= FEW_ROWS and not (others or span.checkpoint) and step.embeddings is None
+        )
         with device.active():
             if (
                 self.moves != device.moves
@@ -85,28 +99,36 @@ class Program:
             lambda step: operation(device, len(step.spans if narrowed else step.tokens), *args, **options)
         )
 
-    def record_spans(self, operation: Callable[[Memory, slice, Buffer], None]) -> None:
-        """Records an operation that runs for each span, given its memory, its rows and their positions."""
+    def record_spans(
+        self, operation: Callable[[Memory, slice, Buffer], None], updated: Sequence[int] = ()
+    ) -> None:
+        """Records an operation that runs for each span, given its memory, its rows and their positions.
+
+        `updated` are the states that it advances, which a span's checkpoint then takes.
+        """
         narrowed = self.narrowed
 
         def launch(step: Step) -> None:
             for i, span in enumerate(step.spans):
-                rows = slice(i, i + 1) if narrowed else slice(span.rows.start, span.rows.stop)
-                operation(span.memory, rows, self.positions[span.rows[-1] if narrowed else span.rows[0] :])
+                own = slice(i, i + 1) if narrowed else slice(span.rows.start, span.rows.stop)
+                operation(span.memory, own, self.positions[span.rows[-1] if narrowed else span.rows[0] :])
+                if span.checkpoint:
+                    for index in updated:
+                        state_of(span.checkpoint, index).copy(state_of(span.memory, index))
 
         self.launches.append(launch)
 
     def embed(self, out: Buffer, table: Matrix) -> None:
         def copy_embeddings(step: Step) -> None:
             if step.embeddings is not None:
-                rows = self.device.upload(np.flatnonzero(step.tokens == EMBEDDED))
-                out[rows] = self.device.upload(step.embeddings)
+                embedded = self.device.upload(np.flatnonzero(step.tokens == EMBEDDED))
+                out[embedded] = self.device.upload(step.embeddings)
 
         self.record(linear.embed, out, self.tokens, *table)
         self.launches.append(copy_embeddings)
 
     def norm(self, out: Buffer, x: Buffer, norm: Norm) -> None:
-        self.record(linear.normalize, out, x, norm)
+        self.record(rows.norm, out, x, norm)
 
     def matmul(self, out: Buffer, x: Buffer, w: Matrix, norm: Norm | None = None, add: bool = False) -> None:
         self.record(linear.multiply, out, x, w, norm=norm, add=add)
@@ -117,36 +139,60 @@ class Program:
         self.record(linear.multiply, out, x, gate, *up, norm=norm)
 
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
-        def launch(memory: Memory, rows: slice, _: Buffer) -> None:
-            states = on_device(memory.states[layer.conv_state]), on_device(memory.states[layer.state])
-            scan.delta(self.device, None if out is None else out[rows], x[rows], layer, states, update)
+        def launch(memory: Memory, own: slice, _: Buffer) -> None:
+            history, state = (state_of(memory, index).values for index in states)
+            scan.delta(self.device, None if out is None else out[own], x[own], layer, (history, state), update)
 
-        self.record_spans(launch)
+        states = (layer.conv_state, layer.state)
+        self.record_spans(launch, states * update)
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
-        def launch(memory: Memory, rows: slice, positions: Buffer) -> None:
-            attention.append_kv(self.device, positions, x[rows], layer, memory.kvs[layer.kv])
-
-        self.record_spans(launch)
+        self.record_spans(lambda memory, own, at: attention.append_kv(self.device, at, x[own], layer, memory))
 
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
-        def launch(memory: Memory, rows: slice, positions: Buffer) -> None:
-            attention.attend(self.device, positions, out[rows], x[rows], layer, memory.kvs[layer.kv])
+        self.record_spans(
+            lambda memory, own, at: attention.attend(self.device, at, out[own], x[own], layer, memory)
+        )
 
-        self.record_spans(launch)
+    def experts(
+        self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts, add: bool = True
+    ) -> None:
+        self.record(experts.run_experts, out, x, route, shared, layer, add)
 
-    def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
-        self.record(experts.add_experts, out, x, route, shared, layer)
+    def hadamard(self, out: Buffer, x: Buffer, layer: Hadamard, norm: Norm | None = None) -> None:
+        self.record(rows.hadamard, out, x, layer, norm)
+
+    def silu(self, out: Buffer, x: Buffer, factor: float) -> None:
+        self.record(rows.silu, out, x, factor)
+
+    def mix_streams(self, out: Buffer, x: Buffer, gates: Buffer) -> None:
+        self.record(rows.mix_streams, out, x, gates)
+
+    def add_streams(self, out: Buffer, x: Buffer, gates: Buffer) -> None:
+        self.record(rows.add_streams, out, x, gates)
+
+    def gate_streams(self, out: Buffer, x: Buffer, keys: Buffer, queries: Buffer) -> None:
+        self.record(rows.gate_streams, out, x, keys, queries)
+
+    def convolve(self, out: Buffer | None, x: Buffer, skip: Buffer, layer: Convolution, update: bool) -> None:
+        def launch(memory: Memory, own: slice, _: Buffer) -> None:
+            history = state_of(memory, layer.state).values
+            if out is not None:
+                convolution.add(self.device, out[own], x[own], skip[own], layer, history)
+            if update:
+                convolution.advance(self.device, history, x[own])
+
+        self.record_spans(launch, [layer.state] * update)
 
     def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
-        def copy(memory: Memory, rows: slice, _: Buffer) -> None:
+        def copy(memory: Memory, own: slice, _: Buffer) -> None:
             if out is not None:
-                out[rows][0].copy_(on_device(memory.states[carry]))
-                out[rows][1:].copy_(x[rows][:-1])
+                out[own][0].copy_(state_of(memory, carry).values)
+                out[own][1:].copy_(x[own][:-1])
             if update:
-                on_device(memory.states[carry]).copy_(x[rows][-1])
+                state_of(memory, carry).values.copy_(x[own][-1])
 
-        self.record_spans(copy)
+        self.record_spans(copy, [carry] * update)
 
     def last_row(self, *buffers: Buffer) -> None:
         def copy(step: Step) -> None:
@@ -223,7 +269,7 @@ class GpuBackend:
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         sizes = [math.prod(state.shape) for state in states]
         (block,) = allocate_together([(sum(sizes),)], np.float32)
-        self.device.gather(map(on_device, states), block)
+        self.device.gather((on_device(state).values for state in states), block)
         ends = accumulate(sizes)
         return tuple(
             block[end - n : end].reshape(s.shape) for s, n, end in zip(states, sizes, ends, strict=True)

@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hybrid.kernels import ops
+from hybrid.kernels.gpu.convolution import advance_history, convolve
 from hybrid.kernels.gpu.device import power_of_two
 
 L2_EPS = constexpr(ops.L2_EPS)
@@ -20,6 +21,7 @@ class DeltaSizes:
     value_size: int
     taps: int
     grouped: bool
+    sigmoid_gate: bool
 
     @property
     def key_tile(self) -> int:
@@ -36,31 +38,6 @@ def key_head_of(head: tensor, key_heads: tensor, heads: tensor, S: constexpr) ->
 
 
 @triton.jit
-def convolve(source: tensor, row: tensor, channel: tensor, inside: tensor, TAPS: constexpr) -> tensor:
-    """Computes silu(conv) at these rows and channels, zero outside. Earlier rows come from the state."""
-    x, x_stride, history, taps, channels = source
-    total = 0.0
-    for tap in tl.static_range(TAPS):
-        at = row + (tap - (TAPS - 1))
-        address = tl.where(at < 0, history + (row + tap) * channels, x + at * x_stride)
-        weight = tl.load(taps + tap * channels + channel, channel < channels, 0.0)
-        total += tl.load(address + channel, inside, 0.0) * weight
-    return total / (1 + tl.exp(-total))
-
-
-@triton.jit
-def advance_history(source: tensor, count: tensor, channel: tensor, inside: tensor, TAPS: constexpr) -> None:
-    """Keeps these channels' last inputs. No other program may still need the old ones."""
-    x, x_stride, history, _, channels = source
-    for tap in tl.static_range(TAPS - 1):
-        at = count + (tap - (TAPS - 1))
-        address = tl.where(at < 0, history + (count + tap) * channels, x + at * x_stride)
-        values = tl.load(address + channel, inside)
-        tl.debug_barrier()  # another warp may still be reading the row that this one overwrites
-        tl.store(history + tap * channels + channel, values, inside)
-
-
-@triton.jit
 def gates(x: tensor, a: tensor, dt_bias: tensor, head: tensor, heads: tensor) -> tuple[tensor, tensor]:
     """Computes beta and log(decay). `x` points at the first beta of each row."""
     alpha = tl.load(x + heads + head) + tl.load(dt_bias + head)
@@ -71,10 +48,10 @@ def gates(x: tensor, a: tensor, dt_bias: tensor, head: tensor, heads: tensor) ->
 
 @triton.jit
 def gated(o: tensor, gate: tensor, inside: tensor, norm: tensor, eps: tensor, S: constexpr) -> tensor:
-    """Computes rms(o) * silu(gate), for [rows, value tile]."""
+    """Computes rms(o) * silu(gate), or with a sigmoid in its place, for [rows, value tile]."""
     j, z = tl.arange(0, S.value_tile)[None, :], tl.load(gate, inside, 0.0)
     o *= tl.rsqrt(tl.sum(o * o, 1, keep_dims=True) / S.value_size + eps)
-    return o * tl.load(norm + j, j < S.value_size, 0.0) * (z / (1 + tl.exp(-z)))
+    return o * tl.load(norm + j, j < S.value_size, 0.0) * ((1 if S.sigmoid_gate else z) / (1 + tl.exp(-z)))
 
 
 @triton.jit(do_not_specialize=["count", "update"])
@@ -141,8 +118,8 @@ def recur(
         tl.store(state, s, in_key[:, None] & in_value[None, :])
         # Value heads share a key head's conv state, so the last of them to get here advances it.
         last = tl.atomic_add(arrivals + key_head, 1) == heads // key_heads - 1
-        advance_history(source, count, 2 * keys + v_at, in_value, S.taps)
+        advance_history(source, count, 2 * keys + v_at, in_value, S.taps - 1)
         if last:
-            advance_history(source, count, q_at, in_key, S.taps)
-            advance_history(source, count, keys + q_at, in_key, S.taps)
+            advance_history(source, count, q_at, in_key, S.taps - 1)
+            advance_history(source, count, keys + q_at, in_key, S.taps - 1)
             tl.store(arrivals + key_head, 0)

@@ -40,7 +40,7 @@ class Device:
 
     name, detail, on_gpu = "triton-interpreter", "Triton's interpreter", False
     where = torch.device("cpu")
-    capability = OLDEST_GPU
+    arch = "interpreter"  # or such as sm_86 and gfx1100
     coarse = True  # the interpreter pays for each program, not for each element
 
     def __init__(self) -> None:
@@ -144,7 +144,8 @@ class CudaDevice(Device):
             raise BackendError(f"--device is {index}, but {count} CUDA device(s) are visible, counted from 0")
         self.where = torch.device("cuda", index)
         self.detail = torch.cuda.get_device_name(index)
-        self.capability = capability = torch.cuda.get_device_capability(index)
+        capability = torch.cuda.get_device_capability(index)
+        self.arch = "sm_{}{}".format(*capability)
         if capability < OLDEST_GPU:
             raise BackendError(
                 f"{self.detail} has compute capability {capability[0]}.{capability[1]}; the kernels need 8.0"

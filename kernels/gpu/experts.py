@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from hybrid.kernels.gpu.activations import MATVEC_ROWS
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, blocks, power_of_two
-from hybrid.kernels.gpu.linear import MATVEC_ROWS, Routing, multiply
+from hybrid.kernels.gpu.linear import Routing, multiply
+from hybrid.kernels.gpu.rows import launch_tiles, sigmoid, tile_of
 from hybrid.kernels.ops import Experts
 
 
@@ -51,33 +53,33 @@ def group(groups: tensor, chosen: tensor, tokens: tensor, GROUP: constexpr, TOKE
 
 @triton.jit(do_not_specialize=["count"])
 def mix(
-    out: tensor,
-    results: tensor,
-    weights: tensor,
-    shared: tensor,
-    gates: tensor,
     count: tensor,
     width: tensor,
+    out: tensor,
     out_stride: tensor,
+    shared: tensor,
     shared_stride: tensor,
+    gates: tensor,
     gate_stride: tensor,
+    results: tensor,
+    weights: tensor,
     TOP_K: constexpr,
+    ADD: constexpr,
     ROWS: constexpr,
     BLOCK: constexpr,
 ) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside = (row < count) & (at < width)
-    gate = tl.load(gates + row * gate_stride, row < count)
-    y = tl.load(shared + row * shared_stride + at, inside) / (1 + tl.exp(-gate))
+    row, at, inside = tile_of(count, width, ROWS, BLOCK)
+    y = tl.load(shared + row * shared_stride + at, inside) * sigmoid(
+        tl.load(gates + row * gate_stride, row < count)
+    )
     for k in tl.static_range(TOP_K):
         token = row * TOP_K + k
         y += tl.load(weights + token, row < count) * tl.load(results + token * width + at, inside)
     out += row * out_stride + at
-    tl.store(out, tl.load(out, inside) + y, inside)
+    tl.store(out, tl.load(out, inside) + y if ADD else y, inside)
 
 
-def add_experts(
+def run_experts(
     device: Device,
     rows: int,
     out: torch.Tensor,
@@ -85,6 +87,7 @@ def add_experts(
     route: torch.Tensor,
     shared: torch.Tensor,
     layer: Experts,
+    add: bool,
 ) -> None:
     k, width, tokens = layer.top_k, out.shape[1], MAX_ROWS * layer.top_k
     chosen = device.scratch("chosen", tokens, dtype=torch.int32)
@@ -102,12 +105,5 @@ def add_experts(
         device.launch(group, (layer.count,), groups, chosen, rows * k, **sizes)
     multiply(device, rows, hidden, x, layer.gate, layer.up[0], routing=Routing(chosen, groups, k, share=k))
     multiply(device, rows, results, hidden, layer.down, routing=Routing(chosen, groups, k, share=1))
-    device.launch(
-        mix,
-        (blocks(rows, tile), blocks(width, 256)),
-        *(out, results, weights, shared, route[:, layer.count :], rows, width),
-        *(out.stride(0), shared.stride(0), route.stride(0)),
-        TOP_K=k,
-        ROWS=tile,
-        BLOCK=256,
-    )
+    buffers = (out, shared, route[:, layer.count :])
+    launch_tiles(device, mix, rows, width, buffers, results, weights, TOP_K=k, ADD=add)

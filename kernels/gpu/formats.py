@@ -29,13 +29,14 @@ TILE_ROWS = 64  # rows are padded to this, so that no load needs a mask
 SECTOR_WORDS = 8
 PAGE = 1024  # positions in a page of a KV cache
 MAX_ROWS = 512  # in a step
+SCORES = 1 << 23  # of blocks, that a sparse attention layer holds at a time
 
 
 @dataclass(frozen=True)
 class Format:
-    """weight = factor * scale * (code - zero) - minimum. `scales` says how scale and minimum are stored:
+    """weight = factor * scale * (step * code - zero) - minimum. `scales` says how those two are stored:
 
-    unit      a float16 scale a unit
+    unit      a float16 scale for `block_units` units
     unit_min  a float16 scale and minimum a unit
     wide      a bfloat16 scale for each half of a unit
     pair      a float16 pair for 8 units, times a scale byte and a minimum byte a unit
@@ -50,6 +51,8 @@ class Format:
     zero: int = 0
     table: bytes | None = None  # 16 codes, of which a row holds indexes
     factor: float = 1.0
+    step: int = 1
+    block_units: int = 1
 
     @property
     def floats(self) -> bool:
@@ -81,7 +84,7 @@ class Format:
         units = math.ceil(columns / UNIT)
         if self.floats:
             return units * UNIT
-        own = {"unit": math.ceil(units / 2), "unit_min": units, "wide": units}
+        own = {"unit": math.ceil(units / self.block_units / 2), "unit_min": units, "wide": units}
         words = units * (self.low + self.high) + own.get(self.scales, units // 2 + units // 8)
         return math.ceil(words / SECTOR_WORDS) * SECTOR_WORDS
 
@@ -118,10 +121,13 @@ FORMATS = {
     Type.IQ3_XXS: indexed("halves", signed(quants.IQ3_XXS.grid_map), 1 / 4),
     **dict.fromkeys([Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S], IQ2),
     **dict.fromkeys([Type.IQ1_S, Type.IQ1_M], IQ1),
-    **dict.fromkeys([Type.TQ1_0, Type.TQ2_0], Format("halves", 2, zero=1)),
+    **dict.fromkeys([Type.TQ1_0, Type.TQ2_0], Format("unit", 2, zero=1, block_units=8)),
+    Type.Q1_0: Format("unit", 1, zero=1, step=2, block_units=4),
+    Type.Q2_0: Format("unit", 2, zero=1, block_units=2),
+    **dict.fromkeys([Type.PQ2_0, Type.PTQ1_0], Format("unit", 2, zero=1, block_units=4)),
     **dict.fromkeys([Type.MXFP4, Type.NVFP4], indexed("wide", quants.MXFP4.kvalues)),
 }
-CONVERTED = Type.F16  # what a type becomes that a later `gguf` package adds
+CONVERTED = Type.F16  # what any other type becomes
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,7 @@ class Part:
     rows: int
     columns: int
     data: "torch.Tensor"  # [padded rows, stride]
+    scale: "torch.Tensor | None"  # [padded rows], if any of its tensors has one
 
 
 def format_of(tensor: Tensor) -> Format:
@@ -140,4 +147,5 @@ def format_of(tensor: Tensor) -> Format:
 
 def packed_bytes(tensor: Tensor) -> int:
     form = format_of(tensor)
-    return math.prod(tensor.shape[:-1]) * form.stride(tensor.shape[-1]) * form.element_bytes
+    row = form.stride(tensor.shape[-1]) * form.element_bytes + (0 if tensor.scale is None else 4)
+    return math.prod(tensor.shape[:-1]) * row

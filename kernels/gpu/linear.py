@@ -1,4 +1,4 @@
-"""Launches embeddings, matmuls, SwiGLU and the plain norm."""
+"""Launches embeddings, matmuls and SwiGLU."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,16 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from hybrid.kernels.gpu.activations import MATVEC_ROWS, Activations, activations
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, blocks, power_of_two
 from hybrid.kernels.gpu.formats import SECTOR_WORDS, TILE_ROWS, UNIT, Part
-from hybrid.kernels.gpu.matmul import STEP, matmul, to_halves
+from hybrid.kernels.gpu.matmul import matmul
 from hybrid.kernels.gpu.matvec import TOKENS, matvec
-from hybrid.kernels.gpu.unpack import column, weights
+from hybrid.kernels.gpu.unpack import column, rescaled, weights
 from hybrid.kernels.ops import Norm
 
-MATVEC_ROWS = 16  # up to here `matmul`'s tiles would be mostly empty, and too few to fill a GPU
 MATVEC_TILE, MATVEC_LANES, MATVEC_WARPS = 32, 16, 4
-
-Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # what `to_halves` writes
+PROGRAMS = 256  # that a decoding matmul wants: two for each processor of a large GPU
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,7 @@ def embed_rows(
     out: tensor,
     tokens: tensor,
     table: tensor,
+    scale: tensor,
     count: tensor,
     width: tensor,
     out_stride: tensor,
@@ -44,46 +44,26 @@ def embed_rows(
     UNITS: constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    source = table + tl.load(tokens + row, row < count, 0).to(tl.int64)[:, None, None] * sectors * 8
+    token = tl.load(tokens + row, row < count, 0).to(tl.int64)
+    source = table + token[:, None, None] * sectors * 8
     first, units = tl.program_id(1) * UNITS, (width + 31) // 32
     unit = tl.minimum(first + tl.arange(0, UNITS)[None, :, None], units - 1)
     for H in tl.static_range(2):
         at = first * 32 + column(tl.arange(0, 16 * UNITS)[None, :], H)
         inside = (row[:, None] < count) & (at < width)
-        tl.store(out + row[:, None] * out_stride + at, weights(source, unit, units, H, F), inside)
-
-
-@triton.jit(do_not_specialize=["count"])
-def norm_rows(
-    out: tensor,
-    x: tensor,
-    weight: tensor,
-    count: tensor,
-    width: tensor,
-    out_stride: tensor,
-    x_stride: tensor,
-    eps: tensor,
-    ROWS: constexpr,
-    WIDTH: constexpr,
-) -> None:
-    row, at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    inside = (row < count) & (at < width)
-    values = tl.load(x + row * x_stride + at, inside, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
-    tl.store(out + row * out_stride + at, values * tl.load(weight + at, at < width), inside)
+        values = rescaled(weights(source, unit, units, H, F), scale, token[:, None])
+        tl.store(out + row[:, None] * out_stride + at, values, inside)
 
 
 def embed(device: Device, rows: int, out: torch.Tensor, tokens: torch.Tensor, table: Part) -> None:
     tile, units = device.tile(1, min(rows, 64)), 32
     grid = (blocks(rows, tile), blocks(table.columns, units * UNIT))
-    sizes = (rows, table.columns, out.stride(0), sectors(table))
-    device.launch(embed_rows, grid, out, tokens, table.data, *sizes, F=table.format, ROWS=tile, UNITS=units)
+    args = (out, tokens, table.data, table.scale, rows, table.columns, out.stride(0), sectors(table))
+    device.launch(embed_rows, grid, *args, F=table.format, ROWS=tile, UNITS=units)
 
 
-def normalize(device: Device, rows: int, out: torch.Tensor, x: torch.Tensor, norm: Norm) -> None:
-    tile, width = device.tile(1, min(rows, 64)), x.shape[1]
-    args = (out, x, norm.weight, rows, width, out.stride(0), x.stride(0), norm.eps)
-    device.launch(norm_rows, (blocks(rows, tile),), *args, ROWS=tile, WIDTH=power_of_two(width), num_warps=8)
+def operands(part: Part, up: Part | None) -> tuple[torch.Tensor | None, ...]:
+    return part.data, part.scale, *((up.data, up.scale) if up else (None, None))
 
 
 def sectors(part: Part) -> int:
@@ -102,8 +82,10 @@ def multiply(
     routing: Routing | None = None,
 ) -> None:
     """out (+)= parts · norm(x); with `up`, SwiGLU."""
-    inputs, at = split_input(device, rows, x, norm, routing), 0
-    launch = few_rows if rows <= MATVEC_ROWS else many_rows
+    few, floats = rows <= MATVEC_ROWS, {part.format.floats for part in (*parts, up) if part}
+    per_row = routing.top_k // routing.share if routing else 1
+    inputs = activations(device, rows, x, norm, few or True in floats, not few and False in floats, per_row)
+    launch, at = few_rows if few else many_rows, 0
     for part in parts:
         launch(device, rows, out[:, at : at + part.rows], inputs, part, up, add, routing)
         at += part.rows
@@ -113,7 +95,7 @@ def few_rows(
     device: Device,
     rows: int,
     out: torch.Tensor,
-    inputs: Inputs,
+    inputs: Activations,
     part: Part,
     up: Part | None,
     add: bool,
@@ -121,10 +103,16 @@ def few_rows(
 ) -> None:
     """Launches a decoding matmul. Its tile ignores `rows`, so verified and decoded rows are bit-identical."""
     tile, units = device.tile(MATVEC_TILE // (2 if up else 1), part.rows), blocks(part.columns, UNIT)
+    tiles = blocks(part.rows, tile)
+    # Routed experts have enough programs without splits, since each token of theirs has its own.
+    splits = 1 if routing or device.coarse else min(blocks(PROGRAMS, tiles), blocks(units, MATVEC_LANES))
+    most = MATVEC_ROWS // TOKENS.value * PROGRAMS
     device.launch(
         matvec,
-        (blocks(part.rows, tile), rows * routing.top_k if routing else blocks(rows, TOKENS.value)),
-        *(out, *inputs, part.data, up and up.data, routing and routing.experts, device.counting),
+        (tiles, rows * routing.top_k if routing else blocks(rows, TOKENS.value), splits),
+        *(out, *inputs[:3], *operands(part, up), routing and routing.experts, device.counting),
+        device.scratch("partial sums", 2 * most, 2, MATVEC_TILE, TOKENS.value),
+        device.scratch("splits done", most, dtype=torch.int32),
         *(rows, part.rows, units, out.stride(0), sectors(part), sectors(up or part)),
         routing.share if routing else 1,
         F=part.format,
@@ -138,43 +126,23 @@ def few_rows(
     )
 
 
-def split_input(
-    device: Device, rows: int, x: torch.Tensor, norm: Norm | None, routing: Routing | None
-) -> Inputs:
-    width, per_row = x.shape[1], routing.top_k // routing.share if routing else 1
-    padded = blocks(width, STEP.value) * STEP.value
-    halves = device.scratch("halves", MAX_ROWS * per_row, 2, padded, dtype=torch.float16)
-    factors = device.scratch("factors", MAX_ROWS * per_row)
-    totals = device.scratch("totals", MAX_ROWS * per_row, padded // 16)
-    count, tile = rows * per_row, device.tile(1, rows)
-    device.launch(
-        to_halves,
-        (blocks(count, tile),),
-        *(halves, factors, totals, x, norm and norm.weight),
-        *(count, width, x.stride(0), norm.eps if norm else 0.0),
-        ROWS=tile,
-        BLOCK=min(2048, power_of_two(padded)),
-        num_warps=8,
-    )
-    return halves, factors, totals
-
-
 def many_rows(
     device: Device,
     rows: int,
     out: torch.Tensor,
-    inputs: Inputs,
+    inputs: Activations,
     part: Part,
     up: Part | None,
     add: bool,
     routing: Routing | None,
 ) -> None:
-    tile, batch = device.tile(TILE_ROWS, part.rows), device.tile(32 if routing else 64, rows)
+    tile, batch = device.tile(TILE_ROWS, part.rows), device.tile(32 if routing or up else 64, rows)
     grid = (blocks(rows, batch), blocks(part.rows, tile), 1)
     device.launch(
         matmul,
         (1, grid[1], len(routing.groups)) if routing else grid,
-        *(out, *inputs[:2], part.data, up and up.data, routing and routing.groups),
+        *(out, inputs.factors, inputs.halves, inputs.bytes, inputs.scales),
+        *(*operands(part, up), routing and routing.groups, device.counting),
         *(rows, part.rows, blocks(part.columns, UNIT), out.stride(0), sectors(part), sectors(up or part)),
         F=part.format,
         UP=up and up.format,

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.matmul import STEP
-from hybrid.kernels.gpu.unpack import code_halves, floats, scales
+from hybrid.kernels.gpu.activations import STEP
+from hybrid.kernels.gpu.unpack import code_halves, floats, mantissa_scales, rescaled
 
 TOKENS = constexpr(8)  # the columns of the smallest tensor instruction
 
@@ -46,11 +46,11 @@ def add_codes(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: conste
             total = totals[H] if F.scaled_by_half else totals[0] + totals[1]
             dots = tl.zeros(sums.shape, tl.float32)
             if not F.has_minimum:  # the offset is then a fixed multiple of the scale
-                dots = tl.broadcast_to(total * -(1 + F.zero / (1 << F.bits)), sums.shape)
+                dots = tl.broadcast_to(total * -(1 + F.zero / (F.step << F.bits)), sums.shape)
         halves = by_lane(code_halves(row, unit, units, which, H, F), LANES)
         dots = tl.dot(halves, highs[H], tl.dot(halves, lows[H], dots))
         if H == 1 or F.scaled_by_half:
-            scale, offset = scales(row, unit, units, H, F)
+            scale, offset = mantissa_scales(row, unit, units, H, F)
             if F.has_minimum:
                 sums = tl.fma(total, by_lane(-offset, LANES), sums)
             sums = tl.fma(dots, by_lane(scale, LANES), sums)
@@ -63,16 +63,29 @@ def add_units(sums: tensor, w: tensor, stride: tensor, inputs: tensor, F: conste
     return add_floats(sums, w, stride, inputs, F) if F.floats else add_codes(sums, w, stride, inputs, F)
 
 
+@triton.jit
+def join_splits(partials: tensor, sums: tensor) -> tensor:
+    """Adds up the sums, [1, rows, tokens], that each split has stored, always in the same order."""
+    total = tl.zeros(sums.shape, tl.float32)
+    for split in range(tl.num_programs(2)):
+        total += tl.load(partials + split * 2 * sums.numel, volatile=True)
+    return total
+
+
 @triton.jit(do_not_specialize=["count", "outputs", "units", "sectors", "up_sectors", "share"])
 def matvec(
     out: tensor,
-    x: tensor,
     factors: tensor,
+    x: tensor,
     totals: tensor,
     w: tensor,
+    w_scale: tensor,
     up: tensor,
+    up_scale: tensor,
     experts: tensor,
     counting: tensor,
+    partials: tensor,
+    arrivals: tensor,
     count: tensor,
     outputs: tensor,
     units: tensor,
@@ -88,10 +101,11 @@ def matvec(
 ) -> None:
     """Computes `ROWS` outputs of `TOKENS` tokens, or with `experts`, of one token from its own expert.
 
-    A token is a row of `out`, and `share` tokens in turn read one row of `x`, `factors` and `totals`, which
-    `to_halves` wrote. `LANES` units are read at a time, each by a dot of its own, so that the warps share out
-    the columns and even a matrix of few rows fills the GPU. A token's result does not depend on the others.
-    `counting` holds 0 to 3.
+    A token is a row of `out`, and `share` tokens in turn read one row of the activations. `LANES` units are
+    read at a time, each by a dot of its own, so that the warps share out the columns. The grid's third axis
+    shares them out further, so that even a matrix of few rows fills the GPU. Those splits leave their sums in
+    `partials` and count themselves in `arrivals`, and the last one writes the result. A token's result does
+    not depend on the other tokens. `counting` holds 0 to 3.
     """
     start = tl.program_id(0) * ROWS
     first, token = start.to(tl.int64), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[None, None, :]
@@ -104,9 +118,10 @@ def matvec(
     # Triton hands the packed words to the threads that unpack them only if their shifts are loaded too.
     which = tl.load(counting + tl.arange(0, 4)[None, None, :])
 
+    split, splits = tl.program_id(2), tl.num_programs(2)
     sums = tl.zeros((LANES, ROWS, TOKENS), tl.float32)
     up_sums = sums
-    for at in range(0, units, LANES):
+    for at in range(split * LANES, units, splits * LANES):
         lane = at + tl.arange(0, LANES)[:, None, None]
         half, live = (lane >> 2) * 8 + (lane & 3), (lane < units) & (token < count)
         inputs = (
@@ -121,13 +136,28 @@ def matvec(
         if up is not None:
             up_sums = add_units(up_sums, up + first * up_sectors * 8, up_sectors * 8, inputs, UP)
 
+    y, gain = tl.sum(sums, 0, keep_dims=True), tl.sum(up_sums, 0, keep_dims=True)
+    index = tl.arange(0, ROWS)[None, :, None]
+    if splits > 1:
+        tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        own = partials + (tile * splits * 2 * ROWS + index) * TOKENS + tl.arange(0, TOKENS)[None, None, :]
+        tl.store(own + split * 2 * y.numel, y)
+        if up is not None:
+            tl.store(own + (split * 2 + 1) * y.numel, gain)
+        tl.debug_barrier()  # every warp has stored before one thread announces it
+        if tl.atomic_add(arrivals + tile, 1) < splits - 1:
+            return
+        tl.store(arrivals + tile, 0)
+        y = join_splits(own, y)
+        if up is not None:
+            gain = join_splits(own + y.numel, gain)
+
     factor = tl.load(factors + token // share, token < count)
-    y = tl.sum(sums, 0, keep_dims=True) * factor
+    y = rescaled(y * factor, w_scale, first + index)
     if up is not None:
-        y = y / (1 + tl.exp(-y)) * (tl.sum(up_sums, 0, keep_dims=True) * factor)
-    output = start + tl.arange(0, ROWS)[None, :, None]
-    inside = (token < count) & (output < outputs)
-    out += token * out_stride + output
+        y = y / (1 + tl.exp(-y)) * rescaled(gain * factor, up_scale, first + index)
+    inside = (token < count) & (start + index < outputs)
+    out += token * out_stride + start + index
     if ADD:
         y += tl.load(out, inside)
     tl.store(out, y, inside)

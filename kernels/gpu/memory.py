@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hybrid.kernels.gpu.device import Device, blocks
 from hybrid.kernels.gpu.formats import PAGE
 from hybrid.kernels.kv_types import host_row, kv_as
-from hybrid.kernels.ops import Shape, State
+from hybrid.kernels.ops import Memory, Shape, State
 from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats
 
@@ -29,14 +29,22 @@ class DeviceState:
         with self.device.active():
             self.values.copy_(self.device.upload(values))
 
+    def copy(self, source: "DeviceState") -> None:
+        """Takes a checkpoint of `source`, in the middle of a step."""
+        self.values.copy_(source.values)
+
     def clear(self) -> None:
         with self.device.active():
             self.values.zero_()
 
 
-def on_device(state: State) -> torch.Tensor:
+def on_device(state: State) -> DeviceState:
     assert isinstance(state, DeviceState)
-    return state.values
+    return state
+
+
+def state_of(memory: Memory, index: int) -> DeviceState:
+    return on_device(memory.states[index])
 
 
 class DeviceKV:
@@ -98,3 +106,9 @@ class DeviceKV:
             return (page.view(PAGE, -1)[rows],)
         codes, scales = (plane.view(PAGE, -1)[rows] for plane in torch.split(page, self.elements))
         return scales.view(-1, 2), codes.view(-1, Q8_BLOCK)
+
+
+def cache_of(memory: Memory, index: int) -> DeviceKV:
+    cache = memory.kvs[index]
+    assert isinstance(cache, DeviceKV)
+    return cache

@@ -26,7 +26,8 @@ def allocate(device: Device, tensors: Sequence[Tensor]) -> list[tuple[Part, list
         rows = sum(tensor.shape[-2] for tensor in run)
         padded = int(np.prod(experts)) * rows + -rows % device.tile(TILE_ROWS, rows)
         data = device.zeros(padded, form.stride(columns), dtype=FLOAT_TYPES.get(form.scales, torch.int32))
-        parts.append((Part(form, rows, columns, data), run))
+        scale = device.zeros(padded) if any(tensor.scale is not None for tensor in run) else None
+        parts.append((Part(form, rows, columns, data, scale), run))
     return parts
 
 
@@ -35,6 +36,9 @@ def fill(device: Device, part: Part, tensors: Sequence[Tensor]) -> None:
     out, step, at = part.data.view(torch.uint8), max(1, SLAB // part.columns), 0
     for tensor in tensors:
         rows = tensor.data.reshape(-1, tensor.data.shape[-1])
+        if part.scale is not None:
+            scales = np.ones(1, np.float32) if tensor.scale is None else tensor.scale
+            part.scale[at : at + len(rows)] = device.upload(scales.repeat(len(rows) // len(scales)))
         for start in range(0, len(rows), step):
             kind, slab = tensor.type, rows[start : start + step]
             if kind not in FORMATS:
@@ -81,6 +85,14 @@ def fields(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
     return (data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(data), -1)
 
 
+def trits(data: torch.Tensor) -> torch.Tensor:
+    """Unpacks base-three digits. Runs of 8, 4 and 1 thirteenths of the bytes hold 5, 5 and 4 in each byte."""
+    powers = torch.tensor([1, 3, 9, 27, 81], dtype=torch.uint8, device=data.device)[:, None]
+    runs = torch.split(data[:, None], [n * data.shape[1] // 13 for n in (8, 4, 1)], dim=2)
+    shifted = [(run * powers[:digits]).flatten(1) for run, digits in zip(runs, (5, 5, 4), strict=True)]
+    return (torch.cat(shifted, dim=1).short() * 3 >> 8).byte()
+
+
 def split_blocks(b: torch.Tensor, kind: Type) -> tuple[torch.Tensor, ...]:
     """[blocks, bytes] as unsigned codes in column order, then the bytes of each plane of scales."""
     negate_minimum = torch.tensor([0, 0, 0, 0x80], dtype=torch.uint8, device=b.device)
@@ -113,13 +125,12 @@ def split_blocks(b: torch.Tensor, kind: Type) -> tuple[torch.Tensor, ...]:
         case Type.IQ4_XS:
             scales = (fields(b[:, 4:8], 4, 1) | fields(b[:, 2:4], 2, 1) << 4) - 32
             return fields(b[:, 8:], 4, 16), torch.stack([scales, scales], dim=2), b[:, :2].repeat(1, 2)
-        case Type.TQ1_0:
-            powers = torch.tensor([1, 3, 9, 27, 81], dtype=torch.uint8, device=b.device)[:, None]
-            runs = (b[:, None, :32] * powers, b[:, None, 32:48] * powers, b[:, None, 48:52] * powers[:4])
-            trits = torch.cat([run.flatten(1) for run in runs], dim=1).short() * 3 >> 8
-            return trits.byte(), torch.ones_like(b[:, :16]), b[:, 52:].repeat(1, 2)
+        case Type.Q1_0 | Type.Q2_0 | Type.PQ2_0:
+            return fields(b[:, 2:], FORMATS[kind].low, 1), b[:, :2]
+        case Type.TQ1_0 | Type.PTQ1_0:
+            return trits(b[:, :-2]), b[:, -2:]
         case Type.TQ2_0:
-            return fields(b[:, :64], 2, 32), torch.ones_like(b[:, :16]), b[:, 64:].repeat(1, 2)
+            return fields(b[:, :64], 2, 32), b[:, 64:]
         case Type.MXFP4:
             values = quants.MXFP4.e8m0_to_fp32_half(np.arange(256, dtype=np.uint8))
             return fields(b[:, 1:], 4, 16), as_bfloat16(values, b[:, :1].repeat(1, 2))

@@ -15,17 +15,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from hybrid.kernels.gpu.delta import (
-    L2_EPS,
-    DeltaSizes,
-    advance_history,
-    convolve,
-    gated,
-    gates,
-    key_head_of,
-    recur,
-)
+from hybrid.kernels.gpu.convolution import advance, convolve
+from hybrid.kernels.gpu.delta import L2_EPS, DeltaSizes, gated, gates, key_head_of, recur
 from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, Device, blocks
+from hybrid.kernels.gpu.intrinsics import float_dot
 from hybrid.kernels.ops import Delta
 
 Buffer = torch.Tensor
@@ -35,8 +28,6 @@ LEVELS = constexpr(5)
 CHUNK = constexpr(1 << LEVELS.value)
 SLICE = constexpr(32)  # columns of a head in registers at a time
 SCAN_WARPS = CHUNK.value // 16  # a warp takes 16 rows of a chained dot, so more would repeat its work
-# Three TF32 products give float32's accuracy and range. The default, one, keeps 10 bits of the state.
-PRECISION = constexpr("tf32x3")
 LEAST_LOG_DECAY = constexpr(-40.0)  # as good as zero, and it keeps G's differences accurate
 
 
@@ -47,8 +38,8 @@ def invert(lower: tensor) -> tensor:
     inverse = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, -lower, 0.0))
     for level in range(1, LEVELS):
         corners = tl.where((t ^ s) >> level == 1, lower, 0.0)
-        left = tl.dot(inverse, corners, input_precision=PRECISION)
-        inverse -= tl.dot(left, inverse, input_precision=PRECISION)
+        left = float_dot(inverse, corners)
+        inverse -= float_dot(left, inverse)
     return inverse
 
 
@@ -57,9 +48,7 @@ def apply(out: tensor, matrix: tensor, x: tensor, live: tensor, SIZE: constexpr,
     """out = matrix · x, for a chunk's rows."""
     for start in range(0, TILE, SLICE):
         at = start + tl.arange(0, SLICE)[None, :]
-        tl.store(
-            out + at, tl.dot(matrix, tl.load(x + at, live & (at < SIZE), 0.0), input_precision=PRECISION)
-        )
+        tl.store(out + at, float_dot(matrix, tl.load(x + at, live & (at < SIZE), 0.0)))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -139,8 +128,8 @@ def prepare(
         k = tl.load(q_at + keys + i, live & (i < S.key_size), 0.0)
         tl.store(by_key + CHUNK * S.key_tile + i, q * tl.exp(g)[:, None])
         tl.store(by_key + 2 * CHUNK * S.key_tile + i, k * tl.exp(whole - g)[:, None])
-        within += tl.dot(q, tl.trans(k), input_precision=PRECISION)
-        overlap += tl.dot(k, tl.trans(k), input_precision=PRECISION)
+        within += float_dot(q, tl.trans(k))
+        overlap += float_dot(k, tl.trans(k))
     tl.store(scores + (piece * CHUNK + t[:, None]) * CHUNK + t[None, :], within * fade)
 
     solve = invert(tl.where(t[:, None] > t[None, :], overlap * fade * beta[:, None], 0.0)) * beta[None, :]
@@ -181,16 +170,16 @@ def carry(
         errors = tl.load(by_value + (piece * CHUNK + t[:, None]) * S.value_tile + j)
         o = tl.full((CHUNK, COLUMNS), 0, tl.float32)
         for n in tl.static_range(SLICES):
-            errors -= tl.dot(tl.load(keyed + n * SLICE), s[n], input_precision=PRECISION)
-            o += tl.dot(tl.load(keyed + n * SLICE + CHUNK * S.key_tile), s[n], input_precision=PRECISION)
+            errors -= float_dot(tl.load(keyed + n * SLICE), s[n])
+            o += float_dot(tl.load(keyed + n * SLICE + CHUNK * S.key_tile), s[n])
         within = tl.load(scores + (piece * CHUNK + t[:, None]) * CHUNK + t[None, :])
-        o += tl.dot(within, errors, input_precision=PRECISION)
+        o += float_dot(within, errors)
         tl.store(out + (row * heads + head) * S.value_size + j, o, (row < count) & (j < S.value_size))
         decay = tl.load(decays + piece)
         advanced = ()  # type: tuple[tensor, ...]
         for n in tl.static_range(SLICES):
             k = tl.load(keyed + n * SLICE + 2 * CHUNK * S.key_tile)
-            advanced += (s[n] * decay + tl.dot(tl.trans(k), errors, input_precision=PRECISION),)
+            advanced += (s[n] * decay + float_dot(tl.trans(k), errors),)
         s = advanced
 
     if update != 0:
@@ -220,23 +209,10 @@ def gated_norm(
     )
 
 
-@triton.jit(do_not_specialize=["count"])
-def keep_history(
-    x: tensor,
-    history: tensor,
-    x_stride: tensor,
-    channels: tensor,
-    count: tensor,
-    TAPS: constexpr,
-    BLOCK: constexpr,
-) -> None:
-    channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    advance_history((x, x_stride, history, history, channels), count, channel, channel < channels, TAPS)
-
-
 def delta(device: Device, out: Buffer | None, x: Buffer, layer: Delta, states: States, update: bool) -> None:
     """Runs one sequence's rows through a layer."""
-    rows, sizes = len(x), DeltaSizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped)
+    rows = len(x)
+    sizes = DeltaSizes(layer.key_size, layer.value_size, len(layer.conv), layer.grouped, layer.sigmoid_gate)
     if rows > FEW_ROWS:
         chunked(device, out, x, layer, states, update, sizes)
         return
@@ -291,5 +267,4 @@ def chunked(
         args = (out, o, x[:, layer.channels :], layer.norm.weight, out.stride(0), x.stride(0), rows)
         device.launch(gated_norm, (grid[0], heads), *args, layer.norm.eps, S=s, ROWS=tile)
     if update:
-        args = (x, history, x.stride(0), layer.channels, rows)
-        device.launch(keep_history, (blocks(layer.channels, 512),), *args, TAPS=s.taps, BLOCK=512)
+        advance(device, history, x)

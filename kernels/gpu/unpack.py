@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from hybrid.kernels.gpu.intrinsics import and_or, pick_bytes
+
 ONE = constexpr(0x3F800000)  # the bits of 1.0
 HALF_ONES = constexpr(0x3C003C00)  # the bits of 1.0 in float16, twice
-INTERPRETED = constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no assembly
-PERMUTE = constexpr("prmt.b32 $0, $1, $2, $3;")
-AND_OR = constexpr(f"lop3.b32 $0, $1, $2, $3, {0xF0 & 0xCC | 0xAA};")  # a truth table of its three inputs
+TOP_BITS = constexpr(0x80808080 - (1 << 32))  # of each byte
 
 
 @triton.jit
@@ -25,20 +25,6 @@ def plane(words: tensor, unit: tensor, which: tensor, H: constexpr, BITS: conste
     if BITS < 8:
         fields &= ((1 << BITS) - 1) * 0x01010101
     return fields
-
-
-@triton.jit
-def pick_bytes(low: tensor, high: tensor, nibbles: tensor) -> tensor:
-    """Builds a word of the bytes, 0 to 7, of `high:low` that the four lowest nibbles name."""
-    if INTERPRETED:
-        picked = tl.zeros(nibbles.shape, tl.int32)
-        for b in tl.static_range(4):
-            index = nibbles >> 4 * b & 7
-            picked |= (tl.where(index < 4, low, high) >> (index & 3) * 8 & 255) << 8 * b
-    else:
-        operands = [low, high, nibbles]
-        picked = tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", operands, tl.int32, True, 1)
-    return picked
 
 
 @triton.jit
@@ -59,13 +45,11 @@ def codes(row: tensor, unit: tensor, units: tensor, which: tensor, H: constexpr,
 
 @triton.jit
 def scales(row: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr) -> tuple[tensor, tensor]:
-    """Loads a scale and an offset, [rows, units, 1]: weight = (1 + code / 2^bits) * scale - offset.
-
-    That is what a code reads as in a mantissa. Converting integers would be slower than memory.
-    """
+    """Loads a scale and a minimum, [rows, units, 1]: weight = scale * (step * code - zero) - minimum."""
     words = row + units * (F.low + F.high)
     if F.scales == "unit":
-        pair = tl.load(words + (unit >> 1)) >> (unit & 1) * 16
+        block = unit // F.block_units
+        pair = tl.load(words + (block >> 1)) >> (block & 1) * 16
     elif F.scales == "unit_min" or F.scales == "wide":
         pair = tl.load(words + unit)
     else:
@@ -86,7 +70,25 @@ def scales(row: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr)
     elif F.scales == "nibbles":
         scale *= (small >> 8 * H & 15).to(tl.float32)
         minimum *= (small >> 8 * H + 4 & 15).to(tl.float32)
-    return scale * (F.factor * (1 << F.bits)), scale * (F.factor * ((1 << F.bits) + F.zero)) + minimum
+    return scale * F.factor, minimum
+
+
+@triton.jit
+def mantissa_scales(
+    row: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr
+) -> tuple[tensor, tensor]:
+    """Loads a scale and an offset, [rows, units, 1]: weight = (1 + code / 2^bits) * scale - offset.
+
+    That is what a code reads as in a mantissa. Converting integers would be slower than memory.
+    """
+    scale, minimum = scales(row, unit, units, H, F)
+    return scale * (F.step << F.bits), scale * ((F.step << F.bits) + F.zero) + minimum
+
+
+@triton.jit
+def rescaled(y: tensor, scale: tensor, row: tensor) -> tensor:
+    """Applies `Part.scale`, if there is one, to the results of these rows of weights."""
+    return y if scale is None else y * tl.load(scale + row)
 
 
 @triton.jit
@@ -106,26 +108,40 @@ def column(at: tensor, H: tensor) -> tensor:
 
 
 @triton.jit
-def as_mantissas(words: tensor, MASK: constexpr) -> tensor:
-    """Computes words & MASK | HALF_ONES in one instruction. Given two constants, the compiler takes two."""
-    if INTERPRETED:
-        halves = words & MASK | HALF_ONES
-    else:
-        operands = [words, tl.full(words.shape, MASK, tl.int32), tl.full(words.shape, HALF_ONES, tl.int32)]
-        halves = tl.inline_asm_elementwise(AND_OR, "=r,r,r,r", operands, tl.int32, True, 1)
-    return halves
-
-
-@triton.jit
 def code_halves(
     row: tensor, unit: tensor, units: tensor, which: tensor, H: constexpr, F: constexpr
 ) -> tensor:
     """Loads 1 + code / 2^bits as float16, [rows, 16 * units], two codes to a shift and a mask."""
     MASK: constexpr = ((1 << F.bits) - 1 << 10 - F.bits) * 0x10001
     words = codes(row, unit, units, which, H, F)
-    even, odd = as_mantissas(words << 10 - F.bits, MASK), as_mantissas(words >> F.bits - 2, MASK)
+    even = and_or(words << 10 - F.bits, MASK, HALF_ONES)
+    odd = and_or(words >> F.bits - 2 if F.bits > 1 else words << 1, MASK, HALF_ONES)
     pairs = (even.to(tl.int16), odd.to(tl.int16), (even >> 16).to(tl.int16), (odd >> 16).to(tl.int16))
     return interleave(pairs).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def byte_column(at: tensor) -> tensor:
+    """Finds the column that element `at` of a row of `code_bytes` holds."""
+    return at & ~15 | (at & 3) * 4 | at >> 2 & 3
+
+
+@triton.jit
+def signed_codes(
+    row: tensor, unit: tensor, units: tensor, which: tensor, H: constexpr, F: constexpr
+) -> tensor:
+    """Loads words as `codes` does, whose bytes are step * code - zero in two's complement."""
+    words = codes(row, unit, units, which, H, F) * F.step
+    return (words + (128 - F.zero) * 0x01010101) ^ TOP_BITS if F.zero else words
+
+
+@triton.jit
+def code_bytes(first: tensor, second: tensor) -> tensor:
+    """Turns the words of a unit's two halves, each [rows, 4], into int8, [rows, 32]."""
+    words = tl.permute(tl.join(first, second), (0, 2, 1))
+    even = tl.join(words.to(tl.int8), (words >> 16).to(tl.int8))
+    odd = tl.join((words >> 8).to(tl.int8), (words >> 24).to(tl.int8))
+    return tl.reshape(tl.join(even, odd), (first.shape[0], 32))
 
 
 @triton.jit
@@ -144,7 +160,7 @@ def weights(row: tensor, unit: tensor, units: tensor, H: constexpr, F: constexpr
         result = tl.reshape(floats(row, unit, H, F), (row.shape[0], 16 * unit.shape[1]))
     else:
         words = codes(row, unit, units, tl.arange(0, 4)[None, None, :], H, F)
-        scale, offset = scales(row, unit, units, H, F)
+        scale, offset = mantissa_scales(row, unit, units, H, F)
         values = ()  # type: tuple[tensor, ...]
         for b in tl.static_range(4):
             value = ((words >> 8 * b & 255) << 23 - F.bits | ONE).to(tl.float32, bitcast=True)
