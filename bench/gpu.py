@@ -1,4 +1,4 @@
-"""Runs the GPU tests and then the benchmark on a real GPU. It needs no network.
+"""Runs `hybrid doctor`, the GPU tests and then the benchmark on a real GPU. It needs no network.
 
     python -m bench.gpu [--model FILE] [--skip-tests]
 
@@ -25,12 +25,13 @@ import torch
 
 import hybrid
 from bench.models import shape_model
-from hybrid.errors import HybridError
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.gpu import scan
 from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, open_device
+from hybrid.kernels.gpu.limits import seconds
 from hybrid.kernels.ops import Delta, Norm
+from hybrid.measure import doctor
 from hybrid.measure.speed import measure, report, timed
 from hybrid.models.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner
@@ -38,34 +39,12 @@ from hybrid.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[1]
 KEY_HEADS, HEADS, SIZE, TAPS = 16, 32, 128, 4  # the 4B's DeltaNet
-BANDWIDTH_TARGET, CHECKPOINT_TARGET, VERIFY_TARGET = 0.7, 0.05, 1.3
+PREFILL_TARGET, BANDWIDTH_TARGET, CHECKPOINT_TARGET, VERIFY_TARGET = 0.8, 0.7, 0.05, 1.3
 SERVED_TOKENS, DEPTH, ROUNDS = 8192, 512, 5
-PROBE_BYTES = 1 << 30  # far more than any cache holds
 PEERS = {
     "flash-linear-attention": ("fla.ops.gated_delta_rule", "chunk_gated_delta_rule"),
     "transformers": ("transformers.models.qwen3_5.modeling_qwen3_5", "torch_chunk_gated_delta_rule"),
 }
-
-
-def seconds(work: Callable[[], object], rounds: int = 5, repeats: int = 10) -> float:
-    """Times one call on the current stream, launches included."""
-    work()
-    times = []
-    for _ in range(rounds):
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(repeats):
-            work()
-        stop.record()
-        stop.synchronize()
-        times.append(start.elapsed_time(stop) / 1000 / repeats)
-    return median(times)
-
-
-def read_bandwidth(device: Device) -> float:
-    """Measures how many bytes a second the GPU reads."""
-    data = torch.ones(PROBE_BYTES // 4, device=device.where)
-    return data.nbytes / seconds(data.sum)
 
 
 def our_scan(device: Device) -> Callable[[], None]:
@@ -75,7 +54,12 @@ def our_scan(device: Device) -> Callable[[], None]:
     def random(*shape: int) -> torch.Tensor:
         return backend.constant(np.random.default_rng(0).standard_normal(shape, np.float32))
 
-    constants = (random(TAPS, channels), -random(HEADS).abs(), random(HEADS), Norm(random(SIZE), 1e-6))
+    constants = (
+        random(TAPS, channels),
+        backend.constant(np.full(HEADS, -0.5, np.float32)),
+        random(HEADS),
+        Norm(random(SIZE), 1e-6),
+    )
     states = backend.allocate([(TAPS - 1, channels), (HEADS, SIZE, SIZE)], [], "f16").states
     layer = Delta(KEY_HEADS, HEADS, SIZE, SIZE, False, *constants, conv_state=0, state=1)
     out, x = backend.buffer(MAX_ROWS, HEADS * SIZE), random(MAX_ROWS, channels + HEADS * (SIZE + 2))
@@ -95,20 +79,15 @@ def peer_scan(device: Device, module: str, name: str) -> Callable[[], object]:
 
 
 def compare_scans(device: Device) -> None:
-    ours = seconds(our_scan(device))
+    ours = seconds(device, our_scan(device))
     print(f"\nscan of {MAX_ROWS} tokens, one 4B layer\n{'hybrid':24}{ours * 1e6:9.0f} us")
     for peer, source in PEERS.items():
         try:
-            theirs = seconds(peer_scan(device, *source))
+            theirs = seconds(device, peer_scan(device, *source))
         except Exception as error:  # not installed, or not working on this GPU
             print(f"{peer:24}not run: {error!r:.200}")
         else:
             print(f"{peer:24}{theirs * 1e6:9.0f} us  {theirs / ours:.2f} times ours")
-
-
-def stayed_on_gpu(stayed: bool) -> None:
-    if not stayed:
-        raise SystemExit("the GPU failed during the benchmark, so there is no figure")
 
 
 def served_prefill(model: Path, **cache: int) -> float:
@@ -116,7 +95,8 @@ def served_prefill(model: Path, **cache: int) -> float:
     with hybrid.load(model, gpu=True, draft="off", cache_disk=0, **cache) as session:
         prompts = np.random.default_rng(0).integers(session.config.vocab, size=(1 + ROUNDS, SERVED_TOKENS))
         replies = [session.generate(prompt, max_tokens=1) for prompt in prompts.tolist()]
-        stayed_on_gpu(not session.fallbacks)
+        if session.fallbacks:
+            raise SystemExit("the GPU failed during the benchmark, so there is no figure")
     return SERVED_TOKENS / median(reply.choices[0].finished.prefill_seconds for reply in replies[1:])
 
 
@@ -147,26 +127,14 @@ def compare_verification(model: Path) -> None:
     )
 
 
-def measure_on_gpu(device: Device, model: Path, settings: Settings) -> dict[str, Any]:
-    result = measure(load_weights(model), settings, decode_tokens=128)
-    stayed_on_gpu(result["backend"] == device.name)
-    return result
-
-
 def benchmark(device: Device, model: Path, mixture: Path) -> None:
-    result = measure_on_gpu(device, model, Settings(gpu=True))
-    with device.active(), torch.inference_mode():
-        bandwidth = read_bandwidth(device)
-        print(report(result))
-        print(
-            f"decoding uses {result['decode_gb_per_sec'] * 1e9 / bandwidth:.0%} of the measured read "
-            f"bandwidth, {bandwidth / 1e9:.0f} GB/s; the target is {BANDWIDTH_TARGET:.0%}"
-        )
+    print(report(measure(load_weights(model), Settings(gpu=True), decode_tokens=128)))
+    print(f"the targets are {PREFILL_TARGET:.0%} in prefill and {BANDWIDTH_TARGET:.0%} in decoding")
     compare_checkpoints(model)
     compare_verification(model)
     print("\nwith the experts on the CPU")
-    print(report(measure_on_gpu(device, mixture, Settings(gpu=True, cpu_experts="all"))))
-    with device.active(), torch.inference_mode():
+    print(report(measure(load_weights(mixture), Settings(gpu=True, cpu_experts="all"), decode_tokens=128)))
+    with torch.inference_mode():
         compare_scans(device)
 
 
@@ -194,23 +162,20 @@ def main() -> int:
     parser.add_argument("--skip-tests", action="store_true")
     args = parser.parse_args()
     try:
-        device = open_device(0)
-    except (HybridError, RuntimeError) as error:
-        parser.exit(14, f"this needs a GPU: {error}\n")
-    if not device.on_gpu:
-        parser.exit(14, "this needs a GPU: unset TRITON_INTERPRET\n")
-
-    try:
         abi.load_library()
     except OSError:  # the start-up check and the tests of falling back need back end cpu
         succeeds("setup.py", "--quiet", "build_ext", "--inplace")
+    print(doctor.machine_report(doctor.machine(Settings())), flush=True)
+    print(doctor.gpu_report(gpu := doctor.examine_gpu(Settings())), flush=True)
+    if not gpu["gpu"]:  # after a failed check, the tests show which kernel is at fault
+        parser.exit(14, "this needs a GPU\n")
     passed = args.skip_tests or tests_pass()
     with tempfile.TemporaryDirectory() as folder:
         model = args.model or Path(folder) / "4b-Q4_K_M.gguf"
         if not args.model:
             shape_model.write("4b", "Q4_K_M", str(model))
         shape_model.write("moe", "Q4_K_M", str(mixture := Path(folder) / "moe-Q4_K_M.gguf"))
-        benchmark(device, model, mixture)
+        benchmark(open_device(0), model, mixture)
     return 0 if passed else 1
 
 

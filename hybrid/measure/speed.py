@@ -19,7 +19,7 @@ from hybrid.kernels.pages import allocate
 from hybrid.models.weights import Weights
 from hybrid.runtime import memory
 from hybrid.runtime.devices import open_host_backend
-from hybrid.runtime.fallback import FallbackRunner
+from hybrid.runtime.fallback import FallbackRunner, gpu_loader
 from hybrid.settings import Settings
 
 ROUNDS = 3
@@ -37,7 +37,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Limits:
-    macs: float  # int8 multiply-adds a second
+    macs: float  # multiply-adds a second: the CPU's in int8, or torch's on a GPU in float16
     bandwidth: float  # bytes read a second
 
 
@@ -60,6 +60,13 @@ def limits(weights: Weights, settings: Settings) -> Limits:
             max(call("peak") for _ in range(PROBES)),
             max(call("bandwidth", probe.ctypes.data, len(probe)) for _ in range(2 * PROBES)),
         )
+
+
+def gpu_limits(settings: Settings) -> Limits:
+    from hybrid.kernels.gpu.limits import limits  # it imports torch
+
+    with contextlib.closing(gpu_loader().open_device(settings.device)) as device:
+        return Limits(*limits(device))
 
 
 def measure(
@@ -98,6 +105,7 @@ def measure(
             prefills.append(timed(prefill))
             decodes.append(timed(decode))
         backend, cost = runner.backend, token_cost(weights, depth + prompt_tokens, settings)
+        whole_on_gpu = backend.on_gpu and not (runner.placement.cpu_layers or runner.placement.cpu_experts)
         prefill_rate, decode_rate = prompt_tokens / median(prefills), decode_tokens / median(decodes)
         result: dict[str, Any] = {
             "model": weights.file.paths[0].name,
@@ -119,8 +127,8 @@ def measure(
                 "prefill": milliseconds(backend.programs, prefill, prompt_tokens),
                 "decode": milliseconds(backend.programs, decode, decode_tokens),
             }
-    if isinstance(backend, CpuBackend):
-        limit = limits(weights, settings)
+    if isinstance(backend, CpuBackend) or whole_on_gpu:
+        limit = gpu_limits(settings) if backend.on_gpu else limits(weights, settings)
         result |= {"peak_gmac_per_sec": limit.macs / 1e9, "bandwidth_gb_per_sec": limit.bandwidth / 1e9}
         result["prefill_share"] = prefill_rate * cost.macs / limit.macs
         result["decode_share"] = decode_rate * cost.bytes / limit.bandwidth
@@ -154,7 +162,8 @@ def report(r: dict[str, Any]) -> str:
         f"first token after {r['time_to_first_token_ms']:.0f} ms, for a prompt of {r['prompt_tokens']}",
     ]
     if "prefill_share" in r:
-        lines[1] += f"  {r['prefill_share']:.0%} of the int8 peak, {r['peak_gmac_per_sec']:.0f} GMAC/s"
+        peak = "the int8 peak" if r["backend"] == "cpu" else "torch's float16 matmul"
+        lines[1] += f"  {r['prefill_share']:.0%} of {peak}, {r['peak_gmac_per_sec']:.0f} GMAC/s"
         lines[2] += f"    {r['decode_share']:.0%} of the read bandwidth, {r['bandwidth_gb_per_sec']:.1f} GB/s"
     for phase, times in r.get("profile", {}).items():
         lines += ["", f"{phase}, in ms for each token"]

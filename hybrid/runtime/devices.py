@@ -1,6 +1,5 @@
 """Finds out whether to try a GPU, and opens a back end that runs on the host."""
 
-import ctypes
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ from hybrid.errors import BackendError
 from hybrid.host import default_threads
 from hybrid.kernels.cpu import CpuBackend, Mapped, abi
 from hybrid.kernels.cpu.storage import packed_size
+from hybrid.kernels.gpu import driver
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.models.weights import Weights
@@ -23,16 +23,11 @@ log = logging.getLogger(__name__)
 
 # Packed weights cannot be paged out to their file, so they may take only this share of the free memory.
 PACKED_SHARE = 0.85
-CUDA_STUB_LIBRARY, CUDA_NO_DEVICE = 34, 100
 
 
 def gpu_present() -> bool:
-    """Asks the NVIDIA driver, which honours CUDA_VISIBLE_DEVICES. Importing torch would take seconds."""
-    try:
-        driver = ctypes.CDLL(host.CUDA_DRIVER)
-    except OSError:
-        return False
-    return driver.cuInit(0) not in (CUDA_STUB_LIBRARY, CUDA_NO_DEVICE)
+    """Asks the drivers, since importing torch would take seconds."""
+    return driver.nvidia_present() or driver.amd_present()
 
 
 def insists_on_gpu(settings: Settings) -> bool:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from hybrid.errors import BackendError, HybridError, UsageError
+from hybrid.kernels.gpu import driver
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Floats
@@ -36,14 +37,19 @@ def gpu_loader() -> ModuleType:
     try:
         from hybrid.runtime import gpu_load
     except ModuleNotFoundError as error:
-        raise BackendError(f"{error.name} is not installed; run `pip install torch triton`") from None
+        raise BackendError(f"{error.name} is not installed; {driver.remedy()}") from None
     return gpu_load
 
 
 def open_gpu(
-    weights: Weights, settings: Settings, needs: Needs, held: Matrices, last: "GpuModel | None" = None
+    weights: Weights,
+    settings: Settings,
+    needs: Needs,
+    held: Matrices,
+    spare: int,
+    last: "GpuModel | None" = None,
 ) -> "GpuModel":
-    return cast("GpuModel", gpu_loader().GpuModel(weights, settings, needs, held, last))
+    return cast("GpuModel", gpu_loader().GpuModel(weights, settings, needs, held, spare, last))
 
 
 def describe(error: BaseException) -> str:
@@ -92,13 +98,14 @@ class FallbackRunner:
         self._runner: Runner | None = None
         self._gpu: GpuModel | None = None
         self._held: Matrices = {}  # the host's part of the last model, until the next has taken it over
+        self._spare = 0  # bytes of the GPU to leave unplanned, since it ran out with fewer
         self._wait, self._retry_at = FIRST_RETRY, 0.0
 
         if wants_gpu(settings):
             if settings.cpu_experts and not self.config.experts:
                 log.warning("--cpu-experts has no effect: this model has no experts")
             try:
-                self._use_gpu(open_gpu(weights, settings, self._needs, {}))
+                self._use_gpu(open_gpu(weights, settings, self._needs, {}, self._spare))
                 return
             except UsageError:
                 raise
@@ -190,7 +197,9 @@ class FallbackRunner:
             longest = max((len(sequence.tokens) for sequence in self.sequences.values()), default=0)
             context = max(self._needs.context, next_context(self.config, self._settings, longest))
             held = host.model.matrices if host else self._held
-            gpu = open_gpu(self._weights, self._settings, replace(self._needs, context=context), held)
+            gpu = open_gpu(
+                self._weights, self._settings, replace(self._needs, context=context), held, self._spare
+            )
             for slot in filter(self.held, self.sequences):
                 gpu.runner.restore(self.snapshot(slot), slot)
         except Exception as error:
@@ -240,6 +249,7 @@ class FallbackRunner:
                 raise  # refused before any work
             if self._gpu is None:  # it has left the GPU already
                 raise
+            self._spare = self._gpu.spare_after(error)
             self._leave_gpu(f"{stage}: {describe(error)}")
         self._current()
         raise StateLost(self.fallback_reason)
@@ -255,7 +265,7 @@ class FallbackRunner:
         self._close_gpu()
         try:
             needs = replace(self._needs, context=context)
-            self._use_gpu(open_gpu(self._weights, self._settings, needs, self._held, gpu))
+            self._use_gpu(open_gpu(self._weights, self._settings, needs, self._held, self._spare, gpu))
         except Exception as error:
             self._leave_gpu(f"on growing the KV cache: {describe(error)}")
         while snapshots:
@@ -263,7 +273,7 @@ class FallbackRunner:
             self._current().restore(snapshot, slot)
 
     def _use_gpu(self, gpu: "GpuModel") -> None:
-        self._runner, self._gpu, self._held = gpu.runner, gpu, {}
+        self._runner, self._gpu, self._held, self._spare = gpu.runner, gpu, {}, gpu.spare
         self.backend, self.placement, self.fallback_reason = gpu.runner.backend, gpu.placement, None
         whole = not (gpu.placement.cpu_layers or gpu.placement.cpu_experts)
         log.log(logging.INFO if whole else logging.WARNING, "%s", gpu.placement)

@@ -5,9 +5,10 @@ import logging
 import math
 from dataclasses import replace
 
+from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.kernels.gpu.backend import GpuBackend
-from hybrid.kernels.gpu.device import Device, open_device
+from hybrid.kernels.gpu.device import open_device as open_device
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.split import DeviceBackend, SplitBackend
 from hybrid.models.builder import Matrices
@@ -22,16 +23,14 @@ from hybrid.settings import Settings
 
 log = logging.getLogger("hybrid.gpu")
 
-
-def usable_bytes(device: Device, settings: Settings) -> float:
-    """Returns the bytes that a model may take. Opening the device has already spent the driver's share."""
-    free = device.free_bytes()
-    return min(math.inf if free is None else free + DRIVER_BYTES, settings.gpu_memory or math.inf)
+FIRST_SPARE, MOST_SPARE = 512 << 20, 4 << 30  # left unplanned once the GPU has run out; it doubles each time
 
 
 def room_at_hand(settings: Settings) -> float:
+    """Returns the bytes that a model may take. Opening the device has already spent the driver's share."""
     with contextlib.closing(open_device(settings.device)) as device:
-        return usable_bytes(device, settings)
+        free = device.free_bytes()
+    return min(math.inf if free is None else free + DRIVER_BYTES, settings.gpu_memory or math.inf)
 
 
 def split_backend(gpu: DeviceBackend, host: Backend, c: Config, p: Placement) -> SplitBackend:
@@ -48,27 +47,54 @@ class GpuModel:
         settings: Settings,
         needs: Needs,
         held: Matrices,
+        spare: int,
         last: "GpuModel | None" = None,
     ) -> None:
-        """`held` are matrices that the host has loaded. `last` is the closed model that this one replaces."""
-        self._weights, self._settings, self._needs = weights, settings, needs
-        with contextlib.ExitStack() as on_failure:
-            self.device = device = on_failure.enter_context(contextlib.closing(open_device(settings.device)))
-            self.capacity: float = last.capacity if last else usable_bytes(device, settings)
-            self.placement = place(weights, settings, needs, self.capacity, strict=not last)
-            log.info("loading onto %s; a model's first start also compiles its kernels", device.detail)
-            if not last:
-                gpu_check.check_against_cpu(gpu_check.sample_of(weights), settings)
-            device.budget = (settings.gpu_memory or math.inf) - OVERHEAD
-            kept = {names: matrix for names, matrix in held.items() if self.placement.on_cpu(names[0])}
-            backend = on_failure.enter_context(contextlib.closing(self._backend(kept)))
-            self.runner = Runner(weights, backend, settings.kv_type, needs.mtp, kept)
-            self._reserve(self.placement)
-            backend.wait()
-            if device.on_gpu:  # the interpreter has no graphs, and nothing to compile
-                gpu_check.check_replay(self.runner)
-            self._last_ours_or_free = self._ours_or_free()
-            on_failure.pop_all()
+        """Leaves `spare` bytes of the GPU unplanned, or more if it runs out of memory in loading.
+
+        `held` are matrices that the host has loaded. `last` is the closed model that this one replaces.
+        """
+        self._weights, self._settings, self._needs, self.spare = weights, settings, needs, spare
+        self.capacity: float = last.capacity if last else room_at_hand(settings)
+        self.placement = place(weights, settings, needs, self.capacity - spare, strict=not last)
+        log.info("loading onto the GPU; a model's first start also compiles its kernels")
+        if not last:
+            gpu_check.check_against_cpu(gpu_check.sample_of(weights), settings)
+        while not self._load(held):
+            log.warning("the GPU ran out of memory; planning again with %s less", format_bytes(self.spare))
+            self.capacity = min(self.capacity, room_at_hand(settings))
+            self.placement = place(weights, settings, needs, self.capacity - self.spare, strict=not last)
+
+    def spare_after(self, error: Exception) -> int:
+        """Returns how much to leave unplanned after a failure: more, if the GPU ran out of memory."""
+        ran_out = type(error).__name__ == "OutOfMemoryError" or "out of memory" in str(error)
+        more = min(2 * self.spare or FIRST_SPARE, MOST_SPARE)
+        return more if ran_out and not isinstance(error, MemoryError) else self.spare
+
+    def _load(self, held: Matrices) -> bool:
+        """Returns False, having raised `spare`, if another try with less on the GPU may succeed."""
+        p, settings = self.placement, self._settings
+        kept = {names: matrix for names, matrix in held.items() if p.on_cpu(names[0])}
+        try:
+            with contextlib.ExitStack() as on_failure:
+                self.device = on_failure.enter_context(contextlib.closing(open_device(settings.device)))
+                self.device.budget = (settings.gpu_memory or math.inf) - OVERHEAD
+                gpu = GpuBackend(self.device)
+                backend = on_failure.enter_context(contextlib.closing(self._backend(gpu, kept)))
+                self.runner = Runner(self._weights, backend, settings.kv_type, self._needs.mtp, kept)
+                self._reserve(p)
+                backend.wait()
+                if self.device.on_gpu:  # the interpreter has no graphs, and nothing to compile
+                    gpu_check.check_replay(self.runner)
+                gpu.set_aside(self._needs.vision_bytes * p.gpu_tower)
+                self._last_ours_or_free = self._ours_or_free()
+                on_failure.pop_all()
+        except Exception as error:
+            if (spare := self.spare_after(error)) == self.spare:
+                raise
+            self.spare = spare
+            return False
+        return True
 
     def extend_context(self, context: int) -> bool:
         """Grows the KV cache if no weights need move. Another program may have taken memory since."""
@@ -77,7 +103,7 @@ class GpuModel:
         self._last_ours_or_free = ours_or_free
         needs = replace(self._needs, context=context)
         try:
-            wanted = place(self._weights, self._settings, needs, self.capacity, strict=False)
+            wanted = place(self._weights, self._settings, needs, self.capacity - self.spare, strict=False)
         except BackendError:
             return False
         if wanted.cut != self.placement.cut:
@@ -98,8 +124,8 @@ class GpuModel:
                 kv.reserve(reserved_positions(placement.gpu_context))
         self.placement = placement
 
-    def _backend(self, kept: Matrices) -> Backend:
-        c, p, gpu = self._weights.config, self.placement, GpuBackend(self.device)
+    def _backend(self, gpu: GpuBackend, kept: Matrices) -> Backend:
+        c, p = self._weights.config, self.placement
         if p.gpu_tower and all(map(p.on_gpu, self._weights.tensors)):
             return gpu
         host = open_host_part(self._weights, self._settings, p.on_cpu, kept)

@@ -1,1 +1,1 @@
-"""Back end `cuda`: torch for memory, Triton for the work. Importing a module here imports both."""
+"""Back end `cuda`: torch for memory, Triton for the work. Only `driver` and `formats` do without both."""

@@ -49,13 +49,16 @@ def store_heads(kv: tensor, scales: tensor, head: tensor, y: tensor, live: tenso
 
 
 @triton.jit
-def load_heads(kv: tensor, scales: tensor, head: tensor, live: tensor, S: constexpr) -> tensor:
-    at = tl.arange(0, S.tile)[None, :]
+def load_heads(
+    kv: tensor, scales: tensor, head: tensor, live: tensor, start: tensor, WIDTH: constexpr, S: constexpr
+) -> tensor:
+    """Reads `WIDTH` columns from `start` as float16. `head` is as for `store_heads`."""
+    at = start + tl.arange(0, WIDTH)[None, :]
     y = tl.load(kv + head * S.head + at, live & (at < S.head), 0)
     if S.quantised:
-        group = tl.arange(0, S.tile // 32)[None, :]
+        group = start // 32 + tl.arange(0, WIDTH // 32)[None, :]
         scale = tl.load(scales + head * (S.head // 32) + group, live & (group < S.head // 32), 0.0)
-        groups = tl.reshape(y.to(tl.float16), (y.shape[0], S.tile // 32, 32))
+        groups = tl.reshape(y.to(tl.float16), (y.shape[0], WIDTH // 32, 32))
         y = tl.reshape(groups * scale[:, :, None], y.shape)
     return y
 
@@ -107,12 +110,13 @@ def attend_split(
     CHOSEN: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
+    SLICE: constexpr,
 ) -> None:
     """Attends with `together` rows' queries for one KV head, over one split of the keys.
 
     Leaves each query's mean value and the log of its softmax mass. The grid does not depend on the
     position, so one graph serves them all. In a sparse layer, the keys are those that `chosen` lists for
-    these rows, one list of `CHOSEN` after another.
+    these rows, one list of `CHOSEN` after another. Scores are summed over `SLICE` columns at a time.
     """
     kv_head, kv_heads = tl.program_id(1), tl.num_programs(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -126,7 +130,8 @@ def attend_split(
         end = (stop - first - 1) * CHOSEN + tl.minimum(end, CHOSEN)
     span = (end + splits * KEYS - 1) // (splits * KEYS) * KEYS
 
-    tile = tl.load(q + query[:, None] * S.tile + at, live[:, None], 0.0)
+    q += query[:, None] * S.tile
+    tile = tl.load(q + at, live[:, None], 0.0)
     top = tl.full((QUERIES,), -1e30, tl.float32)
     mass = tl.full((QUERIES,), 0, tl.float32)
     total = tl.full((QUERIES, S.tile), 0, tl.float32)
@@ -143,11 +148,18 @@ def attend_split(
             kv, scales = planes(tl.load(pages + key // PAGE_SIZE, held, 0)[:, None], kv_heads, S)
             kv, scales = tl.multiple_of(kv, (16, 16)), tl.multiple_of(scales, (16, 16))
         head, held = (key % PAGE_SIZE)[:, None] * 2 * kv_heads + kv_head, held[:, None]
-        scores = tl.dot(tile, tl.trans(load_heads(kv, scales, head, held, S))) * S.head**-0.5
-        scores = tl.where(seen, scores, float("-inf"))
+        if S.tile == SLICE:
+            scores = tl.dot(tile, tl.trans(load_heads(kv, scales, head, held, 0, S.tile, S)))
+        else:
+            scores = tl.zeros((QUERIES, KEYS), tl.float32)
+            for column in range(0, S.tile, SLICE):
+                own = tl.load(q + column + tl.arange(0, SLICE)[None, :], live[:, None], 0.0)
+                scores = tl.dot(own, tl.trans(load_heads(kv, scales, head, held, column, SLICE, S)), scores)
+        scores = tl.where(seen, scores * S.head**-0.5, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp(scores - higher[:, None]).to(tl.float16), tl.exp(top - higher)
-        total = tl.dot(shares, load_heads(kv, scales, head + kv_heads, held, S), total * fade[:, None])
+        values = load_heads(kv, scales, head + kv_heads, held, 0, S.tile, S)
+        total = tl.dot(shares, values, total * fade[:, None])
         top, mass = higher, mass * fade + tl.sum(shares.to(tl.float32), 1)
 
     part = query * splits + split
@@ -238,8 +250,10 @@ def attend(
         CHOSEN=None if chosen is None else chosen.shape[1],
         QUERIES=width,
         KEYS=device.tile(TILE_KEYS, together * TILE_KEYS) if index else TILE_KEYS,
-        num_warps=4 if alone or device.arch == "sm_90" else 8,  # sm_90 gives a group of 4 warps 64 queries
-        num_stages=2,
+        SLICE=32 if device.amd else s.tile,  # each of AMD's threads holds whole rows of a dot's operands
+        # sm_90 gives a group of 4 warps 64 queries.
+        num_warps=4 if (alone or device.arch == "sm_90") and not device.amd else 8,
+        num_stages=1 if device.amd else 2,
     )
     args = (out, means, masses, x, out.stride(0), x.stride(0), rows, splits)
     device.launch(combine, (blocks(rows, tile), layer.heads), *args, S=s, ROWS=tile, SPLITS=most, num_warps=8)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from hybrid.kernels.gpu import attention, convolution, experts, formats, linear, repack, rows, scan
-from hybrid.kernels.gpu.device import FEW_ROWS, MAX_ROWS, POSITIONS, Device
+from hybrid.kernels.gpu.device import FEW_ROWS, LOCK, MAX_ROWS, POSITIONS, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device, state_of
 from hybrid.kernels.gpu.vision import GpuVision
@@ -141,7 +141,9 @@ class Program:
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
         def launch(memory: Memory, own: slice, _: Buffer) -> None:
             history, state = (state_of(memory, index).values for index in states)
-            scan.delta(self.device, None if out is None else out[own], x[own], layer, (history, state), update)
+            scan.delta(
+                self.device, None if out is None else out[own], x[own], layer, (history, state), update
+            )
 
         states = (layer.conv_state, layer.state)
         self.record_spans(launch, states * update)
@@ -225,6 +227,7 @@ class GpuBackend:
         self.inputs = Inputs(device)
         self.programs: list[Program] = []
         self.converted: set[Type] = set()
+        self._set_aside: list[Buffer] = []
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         for kind in {tensor.type for tensor in tensors} - formats.FORMATS.keys() - self.converted:
@@ -253,7 +256,8 @@ class GpuBackend:
 
     def export(self, buffers: Sequence[Buffer], rows: int) -> Floats:
         with self.device.active():
-            return self.device.receive(torch.cat([buffer[:rows] for buffer in buffers], dim=1))
+            joined = torch.cat([buffer[:rows] for buffer in buffers], dim=1)
+        return self.device.receive(joined)
 
     def write(self, buffer: Buffer, values: Floats) -> None:
         with self.device.active():
@@ -269,7 +273,7 @@ class GpuBackend:
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         sizes = [math.prod(state.shape) for state in states]
         (block,) = allocate_together([(sum(sizes),)], np.float32)
-        self.device.gather((on_device(state).values for state in states), block)
+        self.device.gather(([on_device(state).ready()] for state in states), block)
         ends = accumulate(sizes)
         return tuple(
             block[end - n : end].reshape(s.shape) for s, n, end in zip(states, sizes, ends, strict=True)
@@ -279,14 +283,21 @@ class GpuBackend:
         self.programs.append(Program(self.device, self.inputs))
         return self.programs[-1]
 
+    def set_aside(self, size: int) -> None:
+        """Holds memory for the vision encoder, so that nothing takes it before the first image."""
+        self._set_aside.append(self.device.zeros(size, dtype=torch.uint8))
+
     def vision(self) -> GpuVision:
+        while self._set_aside:
+            self.device.free(self._set_aside.pop())
         return GpuVision(self.device)
 
     def wait(self) -> None:
         """Returns at once: each matrix was uploaded as it was made."""
 
     def close(self) -> None:
-        for program in self.programs:
-            program.launches.clear()
-            program.graphs.clear()
+        with LOCK:
+            for program in self.programs:
+                program.launches.clear()
+                program.graphs.clear()
         self.device.close()

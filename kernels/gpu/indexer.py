@@ -222,6 +222,13 @@ def choose(
         args = (chosen[at:], scores, positions[at:], count, stride)
         size = 256 if device.coarse else 2048
         device.launch(
-            choose_blocks, (blocks(count, tile),), *args, **rules, ROWS=tile, TILE=size, num_warps=8
+            choose_blocks,
+            (blocks(count, tile),),
+            *args,
+            **rules,
+            ROWS=tile,
+            TILE=size,
+            num_warps=8,
+            **device.no_spills,
         )
     return chosen

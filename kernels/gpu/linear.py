@@ -15,7 +15,7 @@ from hybrid.kernels.gpu.matvec import TOKENS, matvec
 from hybrid.kernels.gpu.unpack import column, rescaled, weights
 from hybrid.kernels.ops import Norm
 
-MATVEC_TILE, MATVEC_LANES, MATVEC_WARPS = 32, 16, 4
+MATVEC_TILE, MATVEC_LANES = 32, 16
 PROGRAMS = 256  # that a decoding matmul wants: two for each processor of a large GPU
 
 
@@ -64,6 +64,11 @@ def embed(device: Device, rows: int, out: torch.Tensor, tokens: torch.Tensor, ta
 
 def operands(part: Part, up: Part | None) -> tuple[torch.Tensor | None, ...]:
     return part.data, part.scale, *((up.data, up.scale) if up else (None, None))
+
+
+def warps(device: Device) -> int:
+    """RDNA 3 keeps each operand of a dot twice, so its warps take half as much of a tile."""
+    return 8 if device.amd else 4
 
 
 def sectors(part: Part) -> int:
@@ -120,9 +125,9 @@ def few_rows(
         ADD=add,
         ROWS=tile,
         LANES=min(MATVEC_LANES, power_of_two(units)) if device.coarse else MATVEC_LANES,
-        num_warps=MATVEC_WARPS,
-        maxnreg=255,  # or the assembler may spill a little to fit one more program on a processor
+        num_warps=warps(device),
         num_stages=1,
+        **device.no_spills,
     )
 
 
@@ -151,5 +156,6 @@ def many_rows(
         ADD=add,
         ROWS=tile,
         TOKENS=batch,
+        num_warps=warps(device),
         num_stages=1 if any(each and each.format.floats for each in (part, up)) else 2,
     )

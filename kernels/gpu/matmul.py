@@ -78,7 +78,7 @@ def add_units(sums: tensor, row: tensor, step: tensor, inputs: tensor, F: conste
     return add_floats(sums, row, step, inputs, F) if F.floats else add_codes(sums, row, step, inputs, F)
 
 
-@triton.jit(do_not_specialize=["count", "units", "sectors", "up_sectors"])
+@triton.jit(do_not_specialize=["count", "outputs", "units", "sectors", "up_sectors"])
 def matmul(
     out: tensor,
     factors: tensor,

@@ -1,7 +1,7 @@
 """Keeps a sequence's recurrent state, keys and values on the device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ TABLE_PAGES = 1024  # at first; a longer context moves the table
 class DeviceState:
     def __init__(self, device: Device, shape: tuple[int, ...]) -> None:
         self.device, self.shape, self.values = device, shape, device.zeros(*shape)
+        self.wait: Callable[[], None] = device.wait  # for the work that writes the values
 
     def read(self) -> Floats:
         return self.device.download(self.values)
@@ -30,8 +31,15 @@ class DeviceState:
             self.values.copy_(self.device.upload(values))
 
     def copy(self, source: "DeviceState") -> None:
-        """Takes a checkpoint of `source`, in the middle of a step."""
+        """Takes a checkpoint of `source`, in the middle of a step. It can be read before the step ends."""
         self.values.copy_(source.values)
+        self.wait = self.device.mark()
+
+    def ready(self) -> torch.Tensor:
+        """Returns the values, once they have been written."""
+        wait, self.wait = self.wait, self.device.wait
+        wait()
+        return self.values
 
     def clear(self) -> None:
         with self.device.active():
@@ -76,7 +84,8 @@ class DeviceKV:
     def read(self, start: int, stop: int) -> NDArray[np.generic]:
         (rows,) = allocate_together([(stop - start, *self.row_shape)], self.dtype)
         parts = (self._planes(page, where) for page, where, _ in self._pieces(start, stop))
-        self.device.gather((torch.cat(planes, dim=1) for planes in parts), rows.view(np.uint8))
+        self.device.wait()
+        self.device.gather(parts, rows.view(np.uint8))
         return rows
 
     def write(self, start: int, rows: NDArray[np.generic]) -> None:

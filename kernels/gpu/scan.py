@@ -235,7 +235,7 @@ def delta(device: Device, out: Buffer | None, x: Buffer, layer: Delta, states: S
 def chunked(
     device: Device, out: Buffer | None, x: Buffer, layer: Delta, states: States, update: bool, s: DeltaSizes
 ) -> None:
-    history, state = states
+    (history, state), warps = states, 8 if device.amd else SCAN_WARPS  # AMD's float32 dots use no tensor core
     rows, heads, chunk = len(x), layer.value_heads, CHUNK.value
     pieces, tile = MAX_ROWS // chunk * heads, device.tile(8, rows)
     qkv = device.scratch("qkv", MAX_ROWS, layer.channels)
@@ -251,7 +251,7 @@ def chunked(
     grid = (blocks(rows, tile), 2 * layer.key_heads + heads)
     device.launch(activate, grid, qkv, x, history, layer.conv, *counts, S=s, ROWS=tile)
     args: tuple[object, ...] = (*prepared, qkv, x, layer.a, layer.dt_bias, *counts)
-    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_warps=SCAN_WARPS, num_stages=1)
+    device.launch(prepare, (blocks(rows, chunk), heads), *args, S=s, num_warps=warps, num_stages=1)
     columns = device.tile(16, s.value_tile)
     args = (o, state, *prepared, heads, rows, int(update))
     device.launch(
@@ -260,7 +260,7 @@ def chunked(
         *args,
         S=s,
         COLUMNS=columns,
-        num_warps=SCAN_WARPS,
+        num_warps=warps,
         num_stages=1,
     )
     if out is not None:

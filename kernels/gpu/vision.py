@@ -128,4 +128,4 @@ class GpuVision:
         return self.device.download(buffer)
 
     def wait(self) -> None:
-        self.device.download(self.buffer(1, 1))
+        self.device.wait()

@@ -33,7 +33,9 @@ with triton_mode():
     from triton.runtime.interpreter import InterpretedFunction
 
     from hybrid.kernels.gpu import backend as backend
+    from hybrid.kernels.gpu import device as device
     from hybrid.kernels.gpu import formats as formats
+    from hybrid.kernels.gpu import limits as limits
     from hybrid.kernels.gpu import memory as memory
     from hybrid.kernels.gpu.device import FEW_ROWS as FEW_ROWS
     from hybrid.kernels.gpu.device import CudaDevice as CudaDevice

@@ -10,10 +10,10 @@ from bench.models import shape_model
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Type
 from hybrid.models.registry import survey
-from tests.support.gpu import Device, triton_mode
+from tests.support.gpu import triton_mode
 
 with triton_mode():
-    from bench.gpu_compile import blank, shape_weights
+    from bench.gpu_compile import Recorder, blank, shape_weights
 
 
 class NumpyGpu(NumpyBackend):
@@ -51,6 +51,9 @@ class Ledger:
     """A GPU's memory, shared by the devices opened on it. `others` is what other programs hold."""
 
     def __init__(self, size, others):
+        self.unseen = (
+            0  # taken at load by what no plan counts, such as a large context or the allocator's waste
+        )
         self.size, self.others, self.devices, self.peak, self.lost = size, others, [], 0, False
 
     @property
@@ -62,10 +65,10 @@ class Ledger:
         return self.devices[-1]
 
 
-class CountingGpu(Device):
+class CountingGpu(Recorder):
     """Allocates as back end `cuda` does, on torch's meta device, and launches nothing."""
 
-    name, detail, on_gpu, coarse, where = "cuda", "A counting GPU", True, False, torch.device("meta")
+    name, detail, arch, on_gpu = "cuda", "A counting GPU", "sm_86", True
 
     def __init__(self, ledger):
         super().__init__()
@@ -76,21 +79,18 @@ class CountingGpu(Device):
 
     def zeros(self, *shape, **options):
         made = super().zeros(*shape, **options)
-        if self.free_bytes() < 0:
+        if self.free_bytes() < self.ledger.unseen:
             self.free(made)
             raise torch.OutOfMemoryError("CUDA out of memory")
         self.ledger.peak = max(self.ledger.peak, self.ledger.taken)
         return made
-
-    def upload(self, values):
-        return torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), device="meta")
 
     def receive(self, tensor):
         if self.ledger.lost:
             raise RuntimeError("CUDA error: unspecified launch failure")
         return np.zeros(tensor.shape, np.float32)
 
-    def gather(self, tensors, out):
+    def gather(self, parts, out):
         pass
 
     def launch(self, *args, **constants):

@@ -118,14 +118,14 @@ def test_drafts_fit_a_graph_unless_asked_otherwise_or_on_the_cpu():
 FAULTS = {
     "the state is left out of the corrections": (
         scan,
-        "errors -= tl.dot",
-        "errors -= 0 * tl.dot",
+        "errors -= float_dot",
+        "errors -= 0 * float_dot",
         "DeltaNet",
     ),
     "the state is left out of the output": (
         scan,
-        "o += tl.dot(tl.load(keyed",
-        "o += 0 * tl.dot(tl.load(keyed",
+        "o += float_dot(tl.load(keyed",
+        "o += 0 * float_dot(tl.load(keyed",
         "DeltaNet",
     ),
     "the state does not decay": (scan, "s[n] * decay", "s[n]", "DeltaNet"),

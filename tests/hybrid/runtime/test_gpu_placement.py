@@ -99,8 +99,9 @@ def test_growth_exhaustion_fallback_and_retry_stay_within_the_gpu(gpu, name):
 
     runner = FallbackRunner(published(name), Settings())
     first = on_gpu(32_768)
+    opened = len(gpu.devices)
     runner.make_room(32_768)
-    assert len(gpu.devices) == 1
+    assert len(gpu.devices) == opened
 
     gpu.others, gpu.peak = gpu.others + SPARE_BYTES, 0  # another program takes all but the last bytes
     runner.make_room(60_000)
@@ -135,6 +136,42 @@ def test_the_gpu_holds_a_state_and_a_context_for_each_parallel_request(gpu):
     runner = FallbackRunner(published("27b"), Settings(parallel=3, context_length=8192))
     assert len(runner.sequences) == 3 and runner.fallbacks == 0
     assert 0 <= runner.placement.gpu_bytes - OVERHEAD - gpu.taken < 100 << 20
+
+
+def test_running_out_of_memory_at_load_plans_again_with_less(gpu, caplog):
+    gpu.unseen = 1200 << 20
+    runner = FallbackRunner(published("27b"), Settings())
+    assert (runner.fallbacks, caplog.text.count("ran out of memory")) == (0, 2)
+    assert runner.placement.gpu_layers == placed("27b", 11).gpu_layers < placed("27b", 12).gpu_layers
+    runner.make_room(40_000)
+    assert runner.fallbacks == 0 and caplog.text.count("ran out of memory") == 2
+
+
+def test_running_out_of_memory_in_a_step_makes_the_next_try_plan_for_less(gpu):
+    runner = FallbackRunner(published("27b"), Settings())
+    with pytest.raises(StateLost, match="out of memory"):
+        runner.attempt("in a test", lambda: gpu.devices[-1].zeros(GIB))
+    runner.retry_gpu()
+    assert runner.placement.gpu_layers == placed("27b", 11.5).gpu_layers < placed("27b", 12).gpu_layers
+
+
+def test_a_gpu_that_runs_out_however_little_is_planned_is_left_and_then_tried_afresh(gpu):
+    gpu.unseen = 12 * GIB
+    runner = FallbackRunner(published("27b"), Settings())
+    assert "out of memory" in runner.fallback_reason and gpu.taken == 0
+    gpu.unseen = 0
+    runner.retry_gpu()
+    assert runner.placement.gpu_layers == placed("27b", 12).gpu_layers
+
+
+def test_the_vision_encoders_memory_is_held_from_the_load_until_the_first_image(gpu):
+    gpu.size = 24 * GIB
+    runner = FallbackRunner(published("27b"), Settings(), vision_bytes=GIB)
+    held = gpu.taken
+    assert runner.placement.gpu_tower and 0 <= runner.placement.gpu_bytes - OVERHEAD - held < 100 << 20
+    for _ in range(2):
+        runner.backend.vision()
+        assert gpu.taken == held - GIB
 
 
 def test_with_no_room_at_all_gpu_is_refused_with_the_figures(gpu):

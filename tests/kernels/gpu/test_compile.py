@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-DECODING = {"embed_rows", "to_halves", "matvec", "recur", "append", "queries", "attend_split", "combine"}
+DECODING = {"embed_rows", "convert", "matvec", "recur", "append", "queries", "attend_split", "combine"}
 PREFILL = {"matmul", "activate", "prepare", "carry", "gated_norm", "attend_split"}
 
 
@@ -31,4 +31,5 @@ def test_every_launch_compiles_within_shared_memory_and_decoding_never_spills(tm
     assert [k["kernel"] for k in kernels].count("recur") == 1  # so committing rounds as decoding does
     # These grow by half or more if Triton unpacks through shared memory, or if warps repeat the scan's work.
     assert all(k["instructions_per_weight"] < 6 for k in kernels if k["kernel"] == "matvec")
+    assert all(k["grids"] for k in kernels) and "4b: 9" in result.stderr
     assert all(k["tensor_instructions"] < 800 for k in kernels if k["kernel"] in ("prepare", "carry"))

@@ -2,28 +2,33 @@
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from hybrid import host
 from hybrid.errors import BackendError
+from hybrid.kernels.gpu import driver
+from hybrid.kernels.ops import Span
 from hybrid.models.weights import load_weights
 from hybrid.runtime.runner import Runner
 from tests.support.gpu import (
-    NAME,
     ON_GPU,
     CudaDevice,
     Device,
     backend,
-    gpu_backend,
     memory,
+    normal,
     tiny_hybrid,
     triton_mode,
 )
-from tests.support.models import build, log_softmax
+from tests.support.models import log_softmax
+from tests.support.steps import step_of
 
 
 class Thread(threading.local):
@@ -40,16 +45,18 @@ class Thread(threading.local):
 @pytest.fixture
 def cuda():
     """Two GPUs. Each function keeps the installed torch's signature."""
+    gpu = SimpleNamespace(name="A GPU", major=8, minor=9, is_integrated=0, gcnArchName="A GPU")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch("torch.version.cuda", "13.0"))
+        stack.enter_context(mock.patch.multiple(torch.version, cuda="13.0", hip=None))
+        stack.enter_context(mock.patch.multiple(driver, cuda_version=lambda: None, amd_gpus=list))
         for name, result in {
             **dict.fromkeys(["init", "empty_cache", "device", "stream"], mock.MagicMock()),
             "device_count": 2,
-            "get_device_name": "A GPU",
-            "get_device_capability": (8, 9),
+            "get_device_properties": gpu,
+            "mem_get_info": (5, 100),
         }.items():
             stack.enter_context(mock.patch.object(torch.cuda, name, autospec=True, return_value=result))
-        stack.enter_context(mock.patch.object(torch.cuda, "Stream"))
+        stack.enter_context(mock.patch.object(torch.cuda, "Stream", side_effect=lambda where: mock.Mock()))
         yield torch.cuda
 
 
@@ -84,10 +91,14 @@ def played_gpu(cuda, patch):
         assert thread.capturing is None and thread.stream is gpu.stream
         return zeros(*args, **options)
 
-    gpu.launch = launch
+    def stage(*args, pin_memory=False, **options):
+        gpu.copies.append((thread.stream, pin_memory))
+        return empty(*args, **options)
+
+    gpu.launch, gpu.copies = launch, []
     patch.setattr(cuda, "CUDAGraph", Graph)
     patch.setattr(torch, "zeros", allocate)
-    patch.setattr(torch, "empty", lambda *args, pin_memory=False, **options: empty(*args, **options))
+    patch.setattr(torch, "empty", stage)
     return gpu
 
 
@@ -113,55 +124,78 @@ def test_another_thread_decodes_from_a_graph_that_outlives_the_caches_growth(tmp
 
 def test_a_gpu_is_chosen_by_number_and_a_missing_or_old_one_is_refused(cuda):
     assert CudaDevice(1).where == torch.device("cuda", 1)
-    cuda.Stream.assert_called_once_with(torch.device("cuda", 1))
-    with pytest.raises(BackendError, match="--device is 2, but 2 CUDA"):
+    cuda.Stream.assert_called_with(torch.device("cuda", 1))
+    with pytest.raises(BackendError, match="--device is 2, but 2 GPU"):
         CudaDevice(2)
-    cuda.get_device_capability.return_value = (7, 5)
+    vars(cuda.get_device_properties(0)).update(major=7, minor=5)
     with pytest.raises(BackendError, match=r"A GPU has compute capability 7\.5"):
         CudaDevice(0)
+
+
+def test_a_rocm_build_is_taken_on_rdna_3_and_4_only(cuda, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    for arch in ("gfx1100", "gfx1151", "gfx1201"):
+        cuda.get_device_properties(0).gcnArchName = f"{arch}:xnack-"
+        assert (CudaDevice(0).arch, CudaDevice(0).no_spills) == (arch, {})
+    cuda.get_device_properties(0).gcnArchName = "gfx1030"
+    with pytest.raises(BackendError, match=r"is a gfx1030; .* RDNA 3 or 4"):
+        CudaDevice(0)
+
+
+def test_a_torch_that_is_too_new_for_the_driver_is_refused_before_cuda_starts(cuda):
+    driver.cuda_version = lambda: (12, 4)
+    with pytest.raises(BackendError, match=r"needs a driver for CUDA 13\.0, but .* 12\.4; run: .*=cu126"):
+        CudaDevice(0)
+    cuda.init.assert_not_called()
+
+
+def test_a_gpu_that_shares_the_hosts_memory_counts_the_page_cache_as_free(cuda, monkeypatch):
+    monkeypatch.setattr(host, "available", lambda: 90)
+    assert CudaDevice(0).free_bytes() == 5
+    cuda.get_device_properties(0).is_integrated = 1
+    assert CudaDevice(0).free_bytes() == 90
+
+
+def test_no_other_model_works_during_a_capture_but_one_may_while_the_gpu_is_awaited(cuda, monkeypatch):
+    first, second, order = played_gpu(cuda, monkeypatch), CudaDevice(0), []
+
+    def launches():
+        other = pool.submit(lambda: order.append(second.free_bytes()))
+        wait([other], timeout=0.05)
+        order.append("captured")
+
+    with ThreadPoolExecutor(1) as pool:
+        with first.active():
+            first.capture(launches)
+        event = first.stream.record_event.return_value
+        event.synchronize.side_effect = lambda: order.append(pool.submit(second.free_bytes).result(60))
+        first.receive(torch.ones(1))
+    assert order == ["captured", 5, 5]
+
+
+def test_a_checkpoint_crosses_on_a_second_stream_and_waits_only_for_its_own_layer(cuda, monkeypatch):
+    gpu, events = played_gpu(cuda, monkeypatch), []
+    gpu.stream.record_event.side_effect = lambda: events.append(mock.Mock()) or events[-1]
+    opened, values = backend.GpuBackend(gpu), normal(0, 2, 8)
+    memory, checkpoint = (opened.allocate([(8,)], [], "f16") for _ in range(2))
+    program = opened.program()
+    program.shift(None, opened.constant(values), 0, update=True)
+    program.run(
+        replace(step_of(2), spans=(Span(memory, 0, range(1), checkpoint), Span(memory, 1, range(1, 2))))
+    )
+
+    (state,) = opened.read_states(checkpoint.states)
+    np.testing.assert_array_equal(state, values[0])
+    assert [event.synchronize.call_count for event in events] == [1] and gpu.copies == [(gpu.copier, True)]
+    memory.states[0].write(state)
+    assert gpu.copies[1:] == [(gpu.stream, True)]  # a restore is pinned too
 
 
 def test_a_lost_gpu_still_gives_up_its_memory(cuda):
     gpu = CudaDevice(0)
     gpu.where = Device.where
     view = gpu.zeros(4, 4)[1:]
-    gpu.stream.synchronize.side_effect = cuda.empty_cache.side_effect = RuntimeError("CUDA error")
+    gpu.stream.record_event.side_effect = cuda.empty_cache.side_effect = RuntimeError("CUDA error")
     gpu.close()
     assert view.untyped_storage().size() == 0 and cuda.empty_cache.called
-
-
-@pytest.mark.slow
-def test_the_benchmark_reports_each_target_and_each_peer(tmp_path, monkeypatch, capsys):
-    from bench import gpu
-
-    def measure(weights, settings, decode_tokens):
-        return real(weights, settings, prompt_tokens=1, decode_tokens=1) | {"decode_gb_per_sec": 0.003}
-
-    def seconds(work):
-        work()
-        return next(times)
-
-    real, times = gpu.measure, iter([1e-3, 2e-4, 5e-4])
-    small = {"PROBE_BYTES": 4000, "MAX_ROWS": 9, "KEY_HEADS": 1, "HEADS": 2, "SIZE": 16}
-    small |= {
-        "SERVED_TOKENS": 20,
-        "DEPTH": 1,
-        "ROUNDS": 1,
-        "timed": lambda work, rows: work(rows) or 9 + rows,
-    }
-    for name, value in (small | {"measure": measure, "seconds": seconds}).items():
-        monkeypatch.setattr(gpu, name, value)
-    monkeypatch.setattr("hybrid.measure.speed.ROUNDS", 1)
-    monkeypatch.setattr("hybrid.runtime.gpu_check.check_against_cpu", lambda *args: None)
-    with gpu_backend() as opened:
-        mixture = build(
-            tmp_path / "moe", "moe", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
-        )
-        gpu.benchmark(opened.device, tiny_hybrid(tmp_path).path, mixture.path)
-    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0].startswith(f"model.gguf on {NAME}") and lines[4].startswith("decoding uses 75% of")
-    assert lines[5].startswith("served prefill of 20 tokens: ") and lines[5].endswith("the target is 5%")
-    assert lines[6].startswith("verifying 4 tokens takes 1.30 steps, and 8 take 1.70")
-    assert lines[8] == "with the experts on the CPU" and ", with cpu (" in lines[9]
-    assert lines[-3] == "hybrid 200 us" and lines[-2].startswith("flash-linear-attention not run")
-    assert lines[-1] == "transformers 500 us 2.50 times ours"

@@ -11,7 +11,7 @@ ROWS, EXACT = 3, 2e-6
 
 
 def agrees(record, *widths):
-    """`record(program, backend, *buffers)` gets slices of columns, with a row to spare, so a stray write shows."""
+    """`record(program, backend, *buffers)` gets slices with a margin, so that a stray write shows."""
 
     def compute(backend):
         wholes = [backend.constant(normal(i, ROWS + 1, width + 3, scale=2)) for i, width in enumerate(widths)]
