@@ -73,6 +73,10 @@ class CpuBackend:
     def vision(self) -> CpuVision:
         return CpuVision(self.executor, self.arena)
 
+    @property
+    def loading(self) -> bool:
+        return self.executor.packing
+
     def wait(self) -> None:
         self.executor.wait()
 

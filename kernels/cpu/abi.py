@@ -49,7 +49,13 @@ class Matrix(Structure):
 
 
 class Packing(Structure):
-    _fields_ = fields((Part, "source target"), (c_void_p, "file"), (c_int64, "file_bytes"))
+    _fields_ = fields(
+        (POINTER(Part), "part"),
+        (Part, "target"),
+        (c_void_p, "file"),
+        (c_int64, "file_bytes"),
+        (c_int32, "tiles_done"),
+    )
 
 
 class Delta(Structure):
@@ -125,8 +131,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "tile": (c_int, c_char_p),
     "open": (c_void_p, c_char_p, c_int),
     "close": (None, c_void_p),
-    "packed_bytes": (c_int, c_void_p, c_int, c_int),
-    "pack": (None, c_void_p, POINTER(Packing), c_int),
+    "packed_bytes": (c_int, c_char_p, c_int, c_int),
+    "pack": (None, c_void_p, POINTER(Packing), c_int, POINTER(c_bool)),
     "run": (c_bool, c_void_p, POINTER(Op), c_int, POINTER(Step), c_void_p),
     "vision": (c_bool, c_void_p, POINTER(VisionOp)),
     "copy_kv": (None, c_void_p, POINTER(Kv), c_int, c_int, c_void_p, c_int64, c_bool),

@@ -50,7 +50,7 @@ class Program:
         addresses = (None if each is None else each.ctypes.data for each in (tokens, positions, embeddings))
         struct = abi.Step(*addresses, self._spans(step), len(ids), len(step.spans))
         seconds = None if self.seconds is None else self.seconds.ctypes.data
-        if not self.executor.call("run", self._array, len(self._array), struct, seconds):
+        if not self.executor.run(self._array, len(self._array), struct, seconds):
             raise MemoryError(f"no working memory is left for a step of {len(ids)} tokens")
 
     def _spans(self, step: Step) -> "ctypes.Array[abi.Span]":

@@ -18,7 +18,6 @@ from hybrid.kernels.pages import HUGE_PAGE, Bytes, allocate, allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 ARENA = 64 * HUGE_PAGE
-PACK_BYTES = 16 << 20  # of the file that are resident at a time while packing
 # The bytes in a packed block, for the types that `src/quant/recode.h` makes larger than they are in the file.
 RECODED_BYTES = {Type.IQ1_S: 54, Type.IQ1_M: 58, Type.IQ2_XXS: 70, Type.IQ2_XS: 78, Type.IQ3_XXS: 102}
 RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 40}
@@ -60,43 +59,29 @@ class Matrix:
 
 
 def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
-    """Packs the tensors into the arena. Without one, they stay where they are."""
-    parts, memory = [], list[Bytes]()
-    for tensor in tensors:
-        if not (packed_bytes := executor.call("packed_bytes", tensor.type, tensor.shape[-1])):
+    """Describes the tensors where they are. With an arena, it queues them to be packed into that."""
+    parts, memory = (abi.Part * len(tensors))(), list[Bytes]()
+    for i, tensor in enumerate(tensors):
+        if not (packed_bytes := executor.packed_bytes(tensor.type, tensor.shape[-1])):
             raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
         data = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
         if not data[0].flags.c_contiguous:
             data = np.ascontiguousarray(data)
+        parts[i] = describe(tensor, data, packed=False)
         if arena is not None:
-            data = pack(executor, tensor, data, packed_bytes, arena)
-        parts.append(describe(tensor, data, tensor.shape[-2], arena is not None))
+            shape = (len(data), round_up(data.shape[1], executor.tile), packed_bytes)
+            source, data = data, arena.take(math.prod(shape)).reshape(shape)
+            file, target = np.frombuffer(tensor.mapping or b"", np.uint8), describe(tensor, data, packed=True)
+            packing = abi.Packing(ctypes.pointer(parts[i]), target, file.ctypes.data, len(file))
+            executor.queue_packing(packing, (parts, source, data))
         memory.append(data)
-    return Matrix(abi.Matrix((abi.Part * len(parts))(*parts), len(parts)), tuple(memory))
+    return Matrix(abi.Matrix(parts, len(parts)), tuple(memory))
 
 
-def describe(tensor: Tensor, data: Bytes, rows: int, packed: bool) -> abi.Part:
+def describe(tensor: Tensor, data: Bytes, packed: bool) -> abi.Part:
     grid = codebook(tensor.type)  # cached, and so never freed
-    grid_address = None if grid is None else grid.ctypes.data
-    sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), rows, tensor.shape[-1])
-    return abi.Part(data.ctypes.data, grid_address, *sizes)
-
-
-def pack(executor: Executor, tensor: Tensor, data: Bytes, packed_bytes: int, arena: Arena) -> Bytes:
-    """Queues the work with the executor, and returns where its result will be."""
-    experts, rows, row_bytes = data.shape
-    shape = (experts, round_up(rows, executor.tile), packed_bytes)
-    packed = arena.take(math.prod(shape)).reshape(shape)
-    file = np.frombuffer(tensor.mapping or b"", np.uint8)
-    row_step = rows if experts > 1 else round_up(PACK_BYTES // row_bytes + 1, executor.tile)
-    expert_step = PACK_BYTES // (rows * row_bytes) + 1
-    for expert in range(0, experts, expert_step):
-        for row in range(0, rows, row_step):
-            piece = data[expert : expert + expert_step, row : row + row_step]
-            target = packed[expert:, row // 2 :]  # each of the two streams takes half of the rows
-            ends = (describe(tensor, a, piece.shape[1], a is target) for a in (piece, target))
-            executor.to_pack.append((abi.Packing(*ends, file.ctypes.data, len(file)), piece, target))
-    return packed
+    sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), *tensor.shape[-2:])
+    return abi.Part(data.ctypes.data, None if grid is None else grid.ctypes.data, *sizes)
 
 
 @functools.cache

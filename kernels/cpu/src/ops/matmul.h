@@ -30,17 +30,23 @@ INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int colum
         PACKERS[part->type].pack(part, from, v * LANES, rows, blocks_in(part->type, columns), to + v * apart);
 }
 
+typedef struct {
+    const Part *from, *to;
+    int first_tile; // counted through the experts
+} Piece;
+
 static void pack_task(const void *job, int begin, int end, int thread) {
-    const Part *from = job, *to = from + 1;
-    for (int i = begin; i < end; i++) {
+    const Piece *j = job;
+    const Part *from = j->from, *to = j->to;
+    for (int i = j->first_tile + begin; i < j->first_tile + end; i++) {
         const int expert = i / tiles_of(from), tile = i % tiles_of(from);
         pack_tile(from, tile_of(from, expert, tile), from->rows - tile * TILE, from->columns,
                   (uint8_t *)tile_of(to, expert, tile), to->expert_bytes / 2);
     }
 }
 
-static void pack(Executor *e, const Part *from, const Part *to) {
-    parallel(e->pool, from->experts * tiles_of(from), pack_task, (Part[]){*from, *to});
+static void pack(Executor *e, const Part *from, const Part *to, int first_tile, int tiles) {
+    parallel(e->pool, tiles, pack_task, &(Piece){from, to, first_tile});
 }
 
 // Working memory for a slab on its way to a matmul.

@@ -45,11 +45,12 @@ typedef struct {
     int32_t count;
 } Matrix;
 
-// `file` is the mapping that the source lies in, if any. Its pages are dropped once they are copied.
+// The work of packing one tensor. `part` describes the file's layout until all is done, and then `target`.
 typedef struct {
-    Part source, target;
-    void *file;
+    Part *part, target;
+    const uint8_t *file; // the mapping that the tensor lies in, if any
     int64_t file_bytes;
+    int32_t tiles_done;
 } Packing;
 
 typedef struct {

@@ -38,15 +38,46 @@ EXPORT void hybrid_close(Executor *e) {
 }
 
 // The bytes in a packed row, or 0 for a type that has no kernel.
-EXPORT int hybrid_packed_bytes(Executor *e, unsigned type, int columns) {
-    return type < TYPES ? e->isa->packed_bytes(type, columns) : 0;
+EXPORT int hybrid_packed_bytes(const char *isa, unsigned type, int columns) {
+    return type < TYPES ? find_isa(isa)->packed_bytes(type, columns) : 0;
 }
 
-EXPORT void hybrid_pack(Executor *e, const Packing *each, int count) {
-    for (int i = 0; i < count; i++) {
-        e->isa->pack(e, &each[i].source, &each[i].target);
-        if (each[i].file_bytes) drop_source(&each[i]);
+enum {
+    PIECE_BYTES = 8 << 20,     // of the file, between two looks at whether to pause
+    MAPPED_TOGETHER = 2 << 20, // the most that a system maps around a page that is read
+};
+
+// Finds a tile in the file's layout. Tiles are counted through the experts.
+static const uint8_t *tile_in_file(const Part *part, int height, int tile) {
+    const int tiles = CEIL_DIV(part->rows, height);
+    return part->data + tile / tiles * part->expert_bytes + tile % tiles * height * part->row_bytes;
+}
+
+// Packs the next piece of a tensor, and drops the file's pages around it. Returns whether it was the last.
+static bool pack_piece(Executor *e, Packing *p) {
+    const Part *from = p->part;
+    const int height = e->isa->tile, all = from->experts * CEIL_DIV(from->rows, height),
+              first = p->tiles_done;
+    const int tiles = MIN(all - first, PIECE_BYTES / (height * from->row_bytes) + e->threads);
+    e->isa->pack(e, from, &p->target, first, tiles);
+    if (p->file_bytes) {
+        const int64_t begin = tile_in_file(from, height, first) - p->file,
+                      end =
+                          tile_in_file(from, height, first + tiles - 1) + height * from->row_bytes - p->file;
+        const int64_t low = MAX(begin / MAPPED_TOGETHER - 1, 0) * MAPPED_TOGETHER,
+                      high = MIN(end + MAPPED_TOGETHER, p->file_bytes);
+        if (0 <= begin && begin < p->file_bytes) drop_pages(p->file + low, high - low); // or it is a copy
     }
+    return (p->tiles_done += tiles) == all;
+}
+
+// Packs the tensors that are not yet packed, in order, until another thread sets `pause`.
+EXPORT void hybrid_pack(Executor *e, Packing *each, int count, const volatile bool *pause) {
+    const uint64_t saved = flush_denormals();
+    for (Packing *p = each; p < each + count; p++)
+        while (!p->part->packed && !*pause)
+            if (pack_piece(e, p)) *p->part = p->target;
+    restore_denormals(saved);
 }
 
 // Adds each operation's time to `seconds`, if given. False when memory has run out.

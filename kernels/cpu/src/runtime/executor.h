@@ -34,7 +34,7 @@ typedef struct Isa {
     int tile;
     bool (*run)(Executor *e, const Op *op);     // false when memory has run out
     int (*packed_bytes)(int type, int columns); // of a row; 0 for a type that has no kernel
-    void (*pack)(Executor *e, const Part *from, const Part *to);
+    void (*pack)(Executor *e, const Part *from, const Part *to, int first_tile, int tiles);
     void (*copy_kv)(const Kv *kv, int position, uint8_t *row, bool store);
     int64_t (*peak_loop)(int rounds);
     bool (*run_vision)(Executor *e, const VisionOp *op); // false when memory has run out

@@ -21,11 +21,8 @@ __attribute__((weak)) BOOL DllMainCRTStartup(HANDLE library, DWORD reason, void 
 static inline void *allocate(size_t size) { return _aligned_malloc(size, LINE); }
 static inline void release(void *data) { _aligned_free(data); }
 
-// Takes what has been packed out of resident memory. Unlocking pages that are not locked does that.
-static inline void drop_source(const Packing *p) {
-    const Part *s = &p->source;
-    VirtualUnlock((void *)s->data, (s->experts - 1) * s->expert_bytes + s->rows * s->row_bytes);
-}
+// Takes part of a mapped file out of resident memory. Unlocking pages that are not locked does that.
+static inline void drop_pages(const void *first, size_t bytes) { VirtualUnlock((void *)first, bytes); }
 
 static inline double now(void) {
     LARGE_INTEGER ticks, rate;
@@ -80,8 +77,10 @@ static inline void *allocate(size_t size) {
 }
 static inline void release(void *data) { free(data); }
 
-// Takes what has been packed out of resident memory, with the pages that the system mapped around it.
-static inline void drop_source(const Packing *p) { madvise(p->file, p->file_bytes, MADV_DONTNEED); }
+// Takes part of a mapped file out of resident memory. `first` starts a page.
+static inline void drop_pages(const void *first, size_t bytes) {
+    madvise((void *)first, bytes, MADV_DONTNEED);
+}
 
 static inline double now(void) {
     struct timespec t;
