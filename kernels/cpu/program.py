@@ -89,6 +89,7 @@ class Program:
         ]
 
     def embed(self, out: Floats, table: Matrix) -> None:
+        table = table.table or table
         self._vocab, self._width = min(self._vocab, table.struct.parts[0].rows), table.shape[1]
         self._add(Kind.EMBED, out=self._view(out, table.shape[1]), w=self._matrix(table))
 

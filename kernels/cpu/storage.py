@@ -25,8 +25,10 @@ RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 4
 
 def packed_size(tensor: Tensor) -> int:
     """Gives a tensor's bytes once it is packed. It needs no library, so that a plan can ask."""
-    file_bytes = tensor.type.block_bytes
-    return tensor.data.nbytes // file_bytes * RECODED_BYTES.get(tensor.type, file_bytes)
+    kind, (*rows, columns) = tensor.type, tensor.shape
+    if kind in (Type.F16, Type.BF16):  # as `src/quant/half_matmul.h` draws them
+        return math.prod(rows) * (2 * round_up(columns, 8) + 4 * math.ceil(columns / abi.SLAB))
+    return tensor.data.nbytes // kind.block_bytes * RECODED_BYTES.get(kind, kind.block_bytes)
 
 
 def round_up(value: int, step: int) -> int:
@@ -51,6 +53,7 @@ class Arena:
 class Matrix:
     struct: abi.Matrix
     memory: tuple[Bytes, ...]  # what the struct points into
+    table: "Matrix | None" = None  # of floats, which packing may round: the same rows as the file has them
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -75,7 +78,9 @@ def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | 
             packing = abi.Packing(ctypes.pointer(parts[i]), target, file.ctypes.data, len(file))
             executor.queue_packing(packing, (parts, source, data))
         memory.append(data)
-    return Matrix(abi.Matrix(parts, len(parts)), tuple(memory))
+    floats = arena is not None and tensors[0].type.block == 1
+    table = make_matrix(executor, tensors[:1], None) if floats else None
+    return Matrix(abi.Matrix(parts, len(parts)), tuple(memory), table)
 
 
 def describe(tensor: Tensor, data: Bytes, packed: bool) -> abi.Part:

@@ -71,6 +71,15 @@ static void rotate(float *restrict x, int n, const float *cosine, const float *s
     }
 }
 
+enum { LENGTH_LIMIT = 46000 }; // the dot product of two int16 vectors of this L2 norm fits in 32 bits
+
+// Finds the least unit in which x is no longer than LENGTH_LIMIT, and its elements are below `limit`.
+INLINE float least_unit(const float *x, int size, int limit) {
+    const float by_element = largest_magnitude(x, size) / (limit - 1),
+                by_length = sqrtf(sum_squares(x, size)) / LENGTH_LIMIT;
+    return MAX(by_element, by_length);
+}
+
 INLINE void round_to_halves(int16_t *restrict out, const float *restrict x, int size, float factor) {
     for (int i = 0; i < size; i++) out[i] = (int16_t)bits_of(x[i] * factor + ROUNDER);
 }

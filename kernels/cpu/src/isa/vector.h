@@ -75,6 +75,9 @@ INLINE void prefetch(const uint8_t *p, int bytes) {
     UNROLLED_FOR (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
 }
 
+// Left to itself, the compiler gives registers to what lives longest, and spills the busy partial sums.
+INLINE void keep_in_memory(const void *values) { __asm__ volatile("" : : "r"(values) : "memory"); }
+
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_i(int32_t x) { return x + (vi){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }

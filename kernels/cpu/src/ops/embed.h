@@ -43,18 +43,18 @@ static void embed_task(const void *job, int begin, int end, int thread) {
             part->packed ? tile_of(part, 0, token / TILE) : part->data + token * part->row_bytes;
         for (int first = 0; first < part->columns; first += SLAB) {
             const int columns = MIN(SLAB, part->columns - first);
-            float *out = row_of(s->op->out, row) + first;
-            Staging staging;
-            Panel panel;
-            Slab slab = slab_for(part->type);
-            find_slab(&slab, part, tile, 1, first, columns, &staging);
+            float values[SLAB];
             if (KERNELS[format].unpack) {
+                Staging staging;
+                Panel panel;
+                Slab slab = slab_for(part->type);
+                find_slab(&slab, part, tile, 1, first, columns, &staging);
                 KERNELS[format].unpack(&slab, columns, &panel);
-                panel_row(&BLOCKS[format], &panel, r, columns, out);
+                panel_row(&BLOCKS[format], &panel, r, columns, values);
             } else {
-                for (int i = 0; i < columns; i++)
-                    out[i] = load_weights(part->type, slab.stream[r / LANES], i)[r % LANES];
+                read_floats(values, part->type, tile, first, columns); // a table of floats is never packed
             }
+            scale_row(row_of(s->op->out, row) + first, values, columns, 1, NULL);
         }
     }
 }

@@ -7,15 +7,14 @@
 // where `padded` is the head size rounded up to 32. A lane has n = 1 float16, 2 int16s or 4 int8s, the last
 // in the order 0, 2, 1, 3.
 //
-// In KV_I16 a key or a value is integers times its *unit*. A key's length is at most KEY_LENGTH, as a query's
-// is, so their dot product fits 32 bits. A unit is an 8-bit float, and takes no room of its own: the key's is
-// in the lowest bits of the key's first eight even elements, and the value's in those of its first eight odd
-// ones.
+// In KV_I16 a key or a value is integers times its *unit*. A key's length is at most LENGTH_LIMIT, as a
+// query's is, so their dot product fits 32 bits. A unit is an 8-bit float, and takes no room of its own: the
+// key's is in the lowest bits of the key's first eight even elements, and the value's in those of its first
+// eight odd ones.
 #pragma once
 #include "../quant/activations.h"
 
 enum {
-    KEY_LENGTH = 46000,
     VALUE_LIMIT = 16383, // the largest element of a value
     // The same for a query, a key or a softmax weight. Winograd's product adds two elements in 16 bits.
     ELEMENT_LIMIT = ZEN5 ? VALUE_LIMIT : INT16_MAX - 1,
@@ -88,11 +87,7 @@ static void copy_kv(const Kv *kv, int position, uint8_t *row, bool store) {
 }
 
 // Finds the least unit in which a key or a query is short enough, and its elements are within their limit.
-INLINE float key_unit(const float *x, int size) {
-    const float by_element = largest_magnitude(x, size) / (ELEMENT_LIMIT - 1),
-                by_length = sqrtf(sum_squares(x, size)) / KEY_LENGTH;
-    return MAX(by_element, by_length);
-}
+INLINE float key_unit(const float *x, int size) { return least_unit(x, size, ELEMENT_LIMIT); }
 
 // Rounds a unit up to its 8-bit code.
 INLINE int unit_code(float unit) {

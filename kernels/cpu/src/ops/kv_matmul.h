@@ -35,7 +35,7 @@ INLINE void find_block_units(const Page *p, int padded, int at) {
         squares = fmadd(key, key, squares), largest = larger(largest, value) + value * 0; // which keeps a NaN
     }
     for (int lane = 0; lane < LANES; lane++) squares[lane] = sqrtf(32 * squares[lane]);
-    const vf key_unit = squares * (128.0f / KEY_LENGTH) + 0x1p-60f,
+    const vf key_unit = squares * (128.0f / LENGTH_LIMIT) + 0x1p-60f,
              value_unit = largest * (127.0f / VALUE_LIMIT) + 0x1p-60f;
     store(p->key_units + at, key_unit), store(p->value_units + at, value_unit);
     const vf to_key = 128 / key_unit, to_value = 128 / value_unit;

@@ -14,6 +14,7 @@ INLINE int blocks_in(int type, int columns) {
 }
 
 static int packed_bytes(int type, int columns) {
+    if (is_16_bit(type)) return half_row_bytes(columns);
     return PACKERS[type].pack ? blocks_in(type, columns) * block_bytes(type) : 0;
 }
 
@@ -27,7 +28,7 @@ INLINE const uint8_t *tile_of(const Part *part, int expert, int tile) {
 INLINE void pack_tile(const Part *part, const uint8_t *from, int rows, int columns, uint8_t *to,
                       int64_t apart) {
     for (int v = 0; v < 2; v++)
-        PACKERS[part->type].pack(part, from, v * LANES, rows, blocks_in(part->type, columns), to + v * apart);
+        PACKERS[part->type].pack(part, from, v * LANES, rows, columns, to + v * apart);
 }
 
 typedef struct {
@@ -66,7 +67,7 @@ INLINE void find_slab(Slab *slab, const Part *part, const uint8_t *tile, int row
     const int type = part->type;
     int64_t apart = part->expert_bytes / 2;
     if (part->packed) {
-        tile += (int64_t)blocks_in(type, first) * block_bytes(type) * LANES;
+        tile += (int64_t)packed_bytes(type, first) * LANES;
     } else {
         tile += (int64_t)blocks_in(type, first) * (FILE_BYTES[type] ? FILE_BYTES[type] : BLOCKS[type].bytes);
         pack_tile(part, tile, rows, columns, staging->packed[0], apart = sizeof staging->packed[0]);
@@ -96,13 +97,15 @@ typedef struct {
 INLINE int find_form(const Input *in, int type) {
     const Form wanted = form_of(read_as(type)), *f = in->forms;
     for (; f < in->forms + in->count; f++)
-        if (f->block == wanted.block && f->narrow == wanted.narrow &&
+        if (f->bits == wanted.bits && f->block == wanted.block && f->narrow == wanted.narrow &&
             (!wanted.offset || (f->offset == wanted.offset && f->run == wanted.run)))
             break;
     return f - in->forms;
 }
 
-INLINE size_t form_size(Form form) { return form.block == 1 ? sizeof(Floats) : sizeof(Bytes); }
+INLINE size_t form_size(Form form) {
+    return form.bits == 32 ? sizeof(Floats) : form.bits == 16 ? sizeof(Halves) : sizeof(Bytes);
+}
 
 INLINE void *encoded_at(const Input *in, int form, int first_column, int row) {
     return in->encoded[form] + ((size_t)first_column / SLAB * in->rows + row) * form_size(in->forms[form]);
@@ -120,7 +123,8 @@ static void encode_task(const void *job, int begin, int end, int thread) {
             if (in->norm.weight) scale_row(normed, x + first, n, factor, in->norm.weight + first);
             for (int i = 0; i < in->count; i++) {
                 void *out = encoded_at(in, i, first, row);
-                if (in->forms[i].block == 1) memcpy(out, u, n * sizeof(float));
+                if (in->forms[i].bits == 32) memcpy(out, u, n * sizeof(float));
+                else if (in->forms[i].bits == 16) encode_halves(out, u, n);
                 else if (in->forms[i].block == 32) encode_bytes(out, u, n, 32, in->forms[i]);
                 else encode_bytes(out, u, SLAB, SLAB, in->forms[i]);
             }

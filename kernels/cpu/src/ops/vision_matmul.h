@@ -58,14 +58,6 @@ INLINE float *units_of_panel(const Linear *w, int panel) {
     return w->units + (size_t)panel * PANEL * CEIL_DIV(w->columns, SLAB);
 }
 
-static void widen_slab(float *out, const Part *source, int row, int first, int count) {
-    const int bytes = source->type == F32 ? 4 : 2;
-    uint8_t raw[4 * SLAB];
-    memcpy(raw, source->data + row * source->row_bytes + first * bytes, count * bytes);
-    memset(raw + count * bytes, 0, (SLAB - count) * bytes);
-    for (int i = 0; i < SLAB / LANES; i++) store(out + i * LANES, load_weights(source->type, raw, i));
-}
-
 static void pack_linear_task(const void *job, int begin, int end, int thread) {
     const VisionOp *op = job;
     const Linear *w = &op->w;
@@ -74,7 +66,8 @@ static void pack_linear_task(const void *job, int begin, int end, int thread) {
         for (int k = 0; k < w->columns; k += SLAB) {
             const int count = MIN(SLAB, w->columns - k);
             for (int lane = 0; lane < MIN(PANEL, w->rows - panel * PANEL); lane++) {
-                widen_slab(slab, &op->source, panel * PANEL + lane, k, count);
+                read_floats(slab, op->source.type,
+                            op->source.data + (panel * PANEL + lane) * op->source.row_bytes, k, count);
                 units_of_panel(w, panel)[k / SLAB * PANEL + lane] =
                     round_into_lane(panel_of(w, panel) + k * PANEL + 2 * lane, slab, count);
             }

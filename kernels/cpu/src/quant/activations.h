@@ -25,7 +25,8 @@ typedef struct {
 
 // How a type wants its activations. A *run* is the values that go into one partial sum.
 typedef struct {
-    int block; // values that share a scale, or 1 for Floats
+    int bits;  // 32 for Floats, 16 for Halves, or 8 for Bytes
+    int block; // of Bytes: the values that share a scale
     int run, offset;
     bool narrow; // with room in each byte to add a 4-bit weight, for winograd.h
 } Form;
@@ -67,7 +68,8 @@ INLINE int run_size(int type) {
 INLINE bool uses_winograd(int type) { return ZEN5 && type == Q4_K; }
 
 INLINE Form form_of(int type) {
-    return (Form){BLOCKS[type].block, run_size(type), BLOCKS[type].offset, uses_winograd(type)};
+    if (BLOCKS[type].block == 1) return (Form){8 * BLOCKS[type].bytes};
+    return (Form){8, BLOCKS[type].block, run_size(type), BLOCKS[type].offset, uses_winograd(type)};
 }
 
 // In `pairs`, the groups of 32 values come first, then those of 16.

@@ -1,11 +1,12 @@
 // Each weight type's functions, which the compiler specialises from the general ones.
 #pragma once
+#include "half_matmul.h"
 #include "recode.h"
 #include "winograd.h"
 
 // From a file's type to a format that matmuls read.
 typedef struct {
-    void (*pack)(const Part *file, const uint8_t *from, int first, int rows, int blocks, uint8_t *to);
+    void (*pack)(const Part *file, const uint8_t *from, int first, int rows, int columns, uint8_t *to);
     void (*expand)(const uint8_t *block, const uint16_t *grid, uint8_t *out); // of a codebook type
 } Packer;
 
@@ -32,11 +33,19 @@ INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int c
         panel_matmul(type, 2, slab, p, a + t, columns, sums + t);
 }
 
+INLINE void pack_type(int type, const Part *file, const uint8_t *from, int first, int rows, int columns,
+                      uint8_t *to) {
+    const int blocks = columns / BLOCKS[read_as(type)].block;
+    if (type == F32) pack_words(from, file->row_bytes, first, rows, columns, to);
+    else if (is_16_bit(type)) pack_halves(type, from, file->row_bytes, first, rows, columns, to);
+    else if (FILE_BYTES[type]) recode_blocks(type, file, from, first, rows, blocks, to);
+    else pack_blocks(type, from, file->row_bytes, first, rows, blocks, to);
+}
+
 #define DEFINE_PACK(T) \
-    static void pack_##T(const Part *file, const uint8_t *from, int first, int rows, int blocks, \
+    static void pack_##T(const Part *file, const uint8_t *from, int first, int rows, int columns, \
                          uint8_t *to) { \
-        if (FILE_BYTES[T]) recode_blocks(T, file, from, first, rows, blocks, to); \
-        else pack_blocks(T, from, file->row_bytes, first, rows, blocks, to); \
+        pack_type(T, file, from, first, rows, columns, to); \
     }
 
 #define DEFINE_EXPAND(T) \
@@ -44,11 +53,10 @@ INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int c
         expand_block(T, block, grid, out); \
     }
 
-#define DEFINE_FLOAT(T) \
-    static void matmul_##T(const Slab *slab, const void *x, int rows, int columns, Sums *sums) { \
-        float_matmul(T, *slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
-                     ADD | FETCH); \
-    }
+static void matmul_F32(const Slab *slab, const void *x, int rows, int columns, Sums *sums) {
+    float_matmul(F32, *slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE,
+                 ADD | FETCH);
+}
 
 #define DEFINE_DIRECT(T, n) \
     NOINLINE void direct_##n##_##T(const Slab *slab, const Bytes *a, int columns, Sums *sums) { \
@@ -79,13 +87,11 @@ INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int c
     }
 
 // clang-format off
-#define FLOAT_TYPES(X) X(F32) X(F16) X(BF16)
-#define PLAIN_TYPES(X) FLOAT_TYPES(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(IQ3_S)
+#define PLAIN_TYPES(X) X(F32) X(F16) X(BF16) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(IQ3_S)
 #define INTEGER_FORMATS(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(CODED_16) X(CODED_32) X(IQ3_S)
 PLAIN_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_EXPAND)
-FLOAT_TYPES(DEFINE_FLOAT)
 INTEGER_FORMATS(DEFINE_INTEGER)
 // clang-format on
 
@@ -93,6 +99,8 @@ INTEGER_FORMATS(DEFINE_INTEGER)
 #define CODEBOOK_ENTRY(T) [T] = {pack_##T, expand_##T},
 static const Packer PACKERS[TYPES] = {PLAIN_TYPES(PLAIN_ENTRY) CODEBOOK_TYPES(CODEBOOK_ENTRY)};
 
-#define FLOAT_ENTRY(T) [T] = {NULL, matmul_##T},
 #define INTEGER_ENTRY(T) [T] = {unpack_##T, matmul_##T},
-static const Kernels KERNELS[FORMATS] = {FLOAT_TYPES(FLOAT_ENTRY) INTEGER_FORMATS(INTEGER_ENTRY)};
+static const Kernels KERNELS[FORMATS] = {[F32] = {NULL, matmul_F32},
+                                         [F16] = {NULL, half_matmul},
+                                         [BF16] = {NULL, half_matmul},
+                                         INTEGER_FORMATS(INTEGER_ENTRY)};

@@ -1,4 +1,4 @@
-// The inner loop for float weights: one slab of one tile, against rows of float activations.
+// The inner loop for F32 weights: one slab of one tile, against rows of float activations.
 #pragma once
 #include "formats.h"
 
@@ -11,6 +11,16 @@ typedef vf Sums[2]; // one row of activations' results for the tile
 INLINE vf load_weights(int type, const uint8_t *w, size_t index) {
     if (type == F32) return load(w + index * sizeof(vf));
     return type == F16 ? load_f16(w + index * 2 * LANES) : (vf)(load_u16(w + index * 2 * LANES) << 16);
+}
+
+// Converts `count` weights of a row in the file, from column `first`. The rest of a SLAB of `out` becomes
+// zero.
+INLINE void read_floats(float *out, int type, const uint8_t *row, int first, int count) {
+    const int bytes = BLOCKS[type].bytes;
+    uint8_t padded[SLAB * sizeof(float)];
+    row += first * bytes;
+    if (count < SLAB) row = memcpy(memset(padded, 0, SLAB * bytes), row, count * bytes);
+    for (int i = 0; i < SLAB / LANES; i++) store(out + i * LANES, load_weights(type, row, i));
 }
 
 INLINE void float_rows(int type, int rows, Slab w, const float *x, int stride, int depth, float *out,

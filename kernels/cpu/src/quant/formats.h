@@ -40,9 +40,9 @@ enum { CODED_16 = TYPES, CODED_32, FORMATS };
 enum { CODED_SCALES = 2, CODED_OFFSET = 64, CODED_LARGEST = 43 }; // the last bounds |q - offset|
 
 static const Format BLOCKS[FORMATS] = {
-    [F32] = {1, 4, 0, 0},
-    [F16] = {1, 2, 0, 1},
-    [BF16] = {1, 2, 0, 1},
+    [F32] = {1, 4},
+    [F16] = {1, 2},
+    [BF16] = {1, 2},
     [Q4_0] = {32, 18, 0, 1, 32, 4, 8},
     [Q4_1] = {32, 20, 0, 2, 32, 4, 0, true},
     [Q5_0] = {32, 22, 0, 1, 32, 5, 16},
@@ -82,6 +82,7 @@ typedef struct {
     float unit;            // by which its `d` is multiplied
 } Slab;
 
+INLINE bool is_16_bit(int type) { return type == F16 || type == BF16; } // see half_matmul.h
 INLINE bool is_coded(int type) { return type >= TYPES || type == IQ3_S; }
 INLINE int nibbles_at(int type) { return BLOCKS[type].bytes - SLAB / 2; }
 

@@ -6,9 +6,6 @@
 #include "activations.h"
 #include "float_matmul.h"
 
-// Left to itself, the compiler gives registers to what lives longest, and spills the busy partial sums.
-INLINE void keep_in_memory(const void *values) { __asm__ volatile("" : : "r"(values) : "memory"); }
-
 enum { MOST_ROWS = MAX(TOKENS, FEW) };
 
 // Whether totals and partial sums are too many for 16 registers. With 32, the compiler spills better than

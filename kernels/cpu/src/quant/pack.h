@@ -40,7 +40,19 @@ INLINE void transpose(const uint8_t *const rows[4], int offset, uint8_t *to) {
     UNROLLED_FOR (int i = 0; i < 4; i++) memcpy(to + (offset + 4 * i) * LANES, &out[i], sizeof(Four));
 }
 
-// Packs `blocks` blocks of LANES rows from row `first`. Lanes past the last of `rows` repeat it.
+// Packs `count` 32-bit words of LANES rows from row `first`. Lanes past the last of `rows` repeat it.
+static void pack_words(const uint8_t *from, int64_t row_bytes, int first, int rows, int count, uint8_t *to) {
+    ROLLED_FOR (int lane = 0; lane < LANES; lane += 4) {
+        const uint8_t *four[4];
+        UNROLLED_FOR (int r = 0; r < 4; r++) four[r] = from + MIN(first + lane + r, rows - 1) * row_bytes;
+        int o = 0;
+        for (; o + 16 <= 4 * count; o += 16) transpose(four, o, to + 4 * lane);
+        for (; o < 4 * count; o += 4)
+            UNROLLED_FOR (int r = 0; r < 4; r++) memcpy(to + o * LANES + 4 * (lane + r), four[r] + o, 4);
+    }
+}
+
+// Packs `blocks` blocks of a quantised type in the same way.
 INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks,
                         uint8_t *to) {
     const Format f = BLOCKS[type];
@@ -52,14 +64,12 @@ INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int fi
             const uint8_t *four[4];
             UNROLLED_FOR (int r = 0; r < 4; r++) {
                 four[r] = from + MIN(first + lane + r, rows - 1) * row_bytes;
-                if (f.block > 1) prefetch(four[r] + TILE * row_bytes, f.bytes);
+                prefetch(four[r] + TILE * row_bytes, f.bytes);
                 UNROLLED_FOR (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2)
                     memcpy(b + o * LANES + 2 * (lane + r), four[r] + o, 2);
-                if (type == F32) memcpy(b + 4 * (lane + r), four[r], 4);
             }
-            if (f.block > 1)
-                UNROLLED_FOR (int o = words_at; o < words_end; o += 16)
-                    transpose(four, MIN(o, words_end - 16), b + 4 * lane);
+            UNROLLED_FOR (int o = words_at; o < words_end; o += 16)
+                transpose(four, MIN(o, words_end - 16), b + 4 * lane);
         }
         if (type == Q5_0 || type == Q5_1) spread_fifth_bits(b + words_at * LANES);
         if (type == Q6_K) regroup_six_bits(b, to + moved(type, 0) * LANES);

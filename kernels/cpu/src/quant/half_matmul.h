@@ -1,0 +1,107 @@
+// F16 and BF16 weights, multiplied in int16, which x86 does twice as fast as float32.
+//
+// Both sides are rounded so that each *run* of HALF_RUN columns has a dot product that fits in 32 bits (see
+// `least_unit`). Activations have a unit for each run, and err a quarter as much as float16 would. Weights
+// have one for each slab of a row. It is a power of two, so most F16 weights stay exact, and nearly all BF16
+// ones.
+//
+//   a packed slab   | each row's unit | columns 0 and 1 of each row | columns 2 and 3 of each row | ...
+//                      one vector         one vector
+#pragma once
+#include "../isa/rows.h"
+#include "float_matmul.h"
+#include "pack.h"
+
+enum { HALF_RUN = 64, HALF_RUNS = SLAB / HALF_RUN, HALF_COLUMNS = 8 }; // rows are padded to the last
+#define LEAST_UNIT 0x1p-60f // below which a run's squares would be flushed to zero
+
+// One slab of one row of activations.
+typedef struct {
+    int16_t q[SLAB];
+    float unit[LINE / sizeof(float)]; // of each run; the rest is padding
+} Halves;
+
+INLINE int half_row_bytes(int columns) {
+    return CEIL_DIV(columns, SLAB) * sizeof(float) + ROUND_UP(columns, HALF_COLUMNS) * sizeof(int16_t);
+}
+
+static void encode_halves(Halves *out, const float *x, int columns) {
+    float padded[SLAB];
+    if (columns < SLAB) x = memcpy(memset(padded, 0, sizeof padded), x, columns * sizeof(float));
+    UNROLLED_FOR (int run = 0, at = 0; run < HALF_RUNS; run++, at += HALF_RUN) {
+        out->unit[run] = least_unit(x + at, HALF_RUN, INT16_MAX) + LEAST_UNIT;
+        round_to_halves(out->q + at, x + at, HALF_RUN, 1 / out->unit[run]);
+    }
+}
+
+// Rounds a slab of one row of weights, and returns its unit, which is not finite if any weight is not.
+INLINE float round_weights(int16_t *q, const float *w) {
+    uint32_t squares = 0; // as bits, among which a NaN is the largest
+    UNROLLED_FOR (int at = 0; at < SLAB; at += HALF_RUN)
+        squares = MAX(squares, bits_of(sum_squares(w + at, HALF_RUN)));
+    const float by_length = sqrtf(float_of(squares)) / LENGTH_LIMIT,
+                by_element = largest_magnitude(w, SLAB) / INT16_MAX;
+    const float least = MAX(by_element, by_length) + LEAST_UNIT;
+    const uint32_t mantissa = (1 << 23) - 1;
+    const float unit = isfinite(least) ? float_of((bits_of(least) + mantissa) & ~mantissa) : NAN;
+    round_to_halves(q, w, SLAB, 1 / unit);
+    return unit;
+}
+
+// Packs as `pack_blocks` does.
+INLINE void pack_halves(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int columns,
+                        uint8_t *to) {
+    for (int at = 0; at < columns; at += SLAB, to += half_row_bytes(SLAB) * LANES) {
+        const int count = MIN(SLAB, columns - at);
+        int16_t q[LANES][SLAB];
+        ROLLED_FOR (int lane = 0; lane < LANES; lane++) {
+            const uint8_t *row = from + MIN(first + lane, rows - 1) * row_bytes;
+            float w[SLAB];
+            prefetch(row + TILE * row_bytes + at * sizeof **q, sizeof *q);
+            read_floats(w, type, row, at, count);
+            ((float *)to)[lane] = round_weights(q[lane], w);
+        }
+        pack_words((const uint8_t *)q, sizeof *q, 0, LANES, ROUND_UP(count, HALF_COLUMNS) / 2,
+                   to + sizeof(vf));
+    }
+}
+
+INLINE void half_rows(int rows, Slab w, const Halves *a, int columns, Sums *sums) {
+    const int pairs = ROUND_UP(columns, HALF_COLUMNS) / 2, share = rows * sizeof *a / HALF_RUNS;
+    Sums total[FLOAT_ROWS];
+    EACH_OUTPUT (rows) total[t][v] = (vf){0};
+    ROLLED_FOR (int run = 0, pair = 0; pair < pairs; run++) {
+        HalfSums held[FLOAT_ROWS][2];
+        EACH_OUTPUT (rows) held[t][v] = (HalfSums){0};
+        if (rows == FLOAT_ROWS) prefetch((const uint8_t *)(a + rows) + run * share, share);
+        if (REGISTERS * sizeof(vf) < 4 * rows * sizeof(HalfSums) + 3 * sizeof(vf)) keep_in_memory(total);
+        PAIRED_FOR (const int stop = MIN(pair + HALF_RUN / 2, pairs); pair < stop; pair++) {
+            vi weights[2];
+            UNROLLED_FOR (int v = 0; v < 2; v++) {
+                const uint8_t *at = w.stream[v] + (size_t)(pair + 1) * sizeof(vi);
+                fetch_ahead(at);
+                weights[v] = (vi)load_u32(at);
+            }
+            UNROLLED_FOR (int t = 0; t < rows; t++) {
+                const vi two = splat_i((int32_t)read_u32(a[t].q + 2 * (size_t)pair));
+                UNROLLED_FOR (int v = 0; v < 2; v++) held[t][v] = add_halves(held[t][v], weights[v], two);
+            }
+        }
+        EACH_OUTPUT (rows)
+            total[t][v] = fmadd(to_float(total_halves(held[t][v])), splat(a[t].unit[run]), total[t][v]);
+    }
+    EACH_OUTPUT (rows) sums[t][v] = fmadd(total[t][v], load(w.stream[v]), sums[t][v]);
+}
+
+// Many rows take long over a slab, so they fetch the next one to the L2 cache between their passes.
+static void half_matmul(const Slab *slab, const void *activations, int rows, int columns, Sums *sums) {
+    const int length = half_row_bytes(SLAB) * LANES;
+    const int share = rows > 2 * FLOAT_ROWS ? ROUND_UP(length / (rows / FLOAT_ROWS), LINE) : 0;
+    const Halves *a = activations;
+    for (int at = length; rows > 0; rows -= FLOAT_ROWS, a += FLOAT_ROWS, sums += FLOAT_ROWS) {
+        ROLLED_FOR (const int stop = MIN(at + share, 2 * length); at < stop; at += LINE)
+            UNROLLED_FOR (int v = 0; v < 2; v++) __builtin_prefetch(slab->stream[v] + at, 0, 2);
+        UNROLLED_FOR (int n = 1; n <= FLOAT_ROWS; n++)
+            if (n == MIN(rows, FLOAT_ROWS)) half_rows(n, *slab, a, columns, sums);
+    }
+}
