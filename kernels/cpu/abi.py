@@ -38,7 +38,7 @@ class Norm(Structure):
 
 class Part(Structure):
     _fields_ = fields(
-        (c_void_p, "data codebook"),
+        (c_void_p, "data codebook scales"),
         (c_int64, "expert_bytes row_bytes"),
         (c_int32, "type packed experts rows columns"),
     )

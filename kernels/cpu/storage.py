@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import gguf
 import numpy as np
@@ -20,7 +21,7 @@ from hybrid.kernels.tensor import Floats, Tensor, Type
 ARENA = 64 * HUGE_PAGE
 # The bytes in a packed block, for the types that `src/quant/recode.h` makes larger than they are in the file.
 RECODED_BYTES = {Type.IQ1_S: 54, Type.IQ1_M: 58, Type.IQ2_XXS: 70, Type.IQ2_XS: 78, Type.IQ3_XXS: 102}
-RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 40}
+RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 40, Type.PTQ1_0: 34}
 
 
 def packed_size(tensor: Tensor) -> int:
@@ -52,7 +53,7 @@ class Arena:
 @dataclass(frozen=True)
 class Matrix:
     struct: abi.Matrix
-    memory: tuple[Bytes, ...]  # what the struct points into
+    memory: tuple[NDArray[Any], ...]  # what the struct points into
     table: "Matrix | None" = None  # of floats, which packing may round: the same rows as the file has them
 
     @property
@@ -63,7 +64,7 @@ class Matrix:
 
 def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | None) -> Matrix:
     """Describes the tensors where they are. With an arena, it queues them to be packed into that."""
-    parts, memory = (abi.Part * len(tensors))(), list[Bytes]()
+    parts, memory, scales = (abi.Part * len(tensors))(), list[Bytes](), list[Floats]()
     for i, tensor in enumerate(tensors):
         if not (packed_bytes := executor.packed_bytes(tensor.type, tensor.shape[-1])):
             raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
@@ -71,22 +72,26 @@ def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | 
         if not data[0].flags.c_contiguous:
             data = np.ascontiguousarray(data)
         parts[i] = describe(tensor, data, packed=False)
+        if tensor.scale is not None:
+            scales.append(np.ascontiguousarray(np.broadcast_to(tensor.scale, len(data)), np.float32))
+            parts[i].scales = scales[-1].ctypes.data
         if arena is not None:
             shape = (len(data), round_up(data.shape[1], executor.tile), packed_bytes)
             source, data = data, arena.take(math.prod(shape)).reshape(shape)
             file, target = np.frombuffer(tensor.mapping or b"", np.uint8), describe(tensor, data, packed=True)
+            target.scales = parts[i].scales
             packing = abi.Packing(ctypes.pointer(parts[i]), target, file.ctypes.data, len(file))
             executor.queue_packing(packing, (parts, source, data))
         memory.append(data)
     floats = arena is not None and tensors[0].type.block == 1
     table = make_matrix(executor, tensors[:1], None) if floats else None
-    return Matrix(abi.Matrix(parts, len(parts)), tuple(memory), table)
+    return Matrix(abi.Matrix(parts, len(parts)), (*memory, *scales), table)
 
 
 def describe(tensor: Tensor, data: Bytes, packed: bool) -> abi.Part:
     grid = codebook(tensor.type)  # cached, and so never freed
     sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), *tensor.shape[-2:])
-    return abi.Part(data.ctypes.data, None if grid is None else grid.ctypes.data, *sizes)
+    return abi.Part(data.ctypes.data, None if grid is None else grid.ctypes.data, None, *sizes)
 
 
 @functools.cache

@@ -35,9 +35,9 @@ static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
     for (int i = 0; i < OUTPUTS * WIDTH / block * bytes; i++)
         data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
     for (int i = 0; i < 2048; i++) grid[i] = rand() & (rand() % 2 ? 0x5555 : 0x2222);
-    Part part = {data, grid, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
-    Part target = {packed, grid, ROOM, e->isa->packed_bytes(type, WIDTH), type, true, 1, OUTPUTS, WIDTH};
-    e->isa->pack(e, &part, &target), part = target;
+    Part part = {data, grid, NULL, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
+    Part target = {packed, grid, NULL, ROOM, e->isa->packed_bytes(type, WIDTH), type, true, 1, OUTPUTS, WIDTH};
+    e->isa->pack(e, &part, &target, 0, CEIL_DIV(OUTPUTS, e->isa->tile)), part = target;
     Op op = {MATMUL, .out = {zeros(), WIDTH, OUTPUTS}, .x = input(), .w = {&part, 1}};
     run(e, &op, 1, (Span){.rows = rows});
     return op.out.data;
@@ -46,7 +46,7 @@ static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
 static float *delta(Executor *e, int type, int block, int bytes, int rows) {
     float a[] = {-0.01f, -3};
     Delta layer = {1, 2, 32, 40, 4, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f}, 0, 1};
-    Op op = {DELTA, true, 0, {zeros(), WIDTH, 80}, input(), .layer = &layer};
+    Op op = {DELTA, true, .out = {zeros(), WIDTH, 80}, .x = input(), .layer = &layer};
     float *states[2];
     states[0] = randoms(3 * 144), states[1] = randoms(4096);
     run(e, &op, 1, (Span){states, .rows = rows});
@@ -59,7 +59,7 @@ static float *attention(Executor *e, int type, int block, int bytes, int rows) {
     View x = input();
     Op ops[] = {{APPEND_KV, .x = x, .layer = &layer},
                 {ATTEND, .out = {zeros(), WIDTH, 192}, .x = x, .layer = &layer}};
-    run(e, ops, 2, (Span){NULL, (const Kv *[]){&kv}, PAGE - 3, 0, rows});
+    run(e, ops, 2, (Span){.kvs = (const Kv *[]){&kv}, .start = PAGE - 3, .rows = rows});
     return ops[1].out.data;
 }
 

@@ -54,7 +54,8 @@ static void embed_task(const void *job, int begin, int end, int thread) {
             } else {
                 read_floats(values, part->type, tile, first, columns); // a table of floats is never packed
             }
-            scale_row(row_of(s->op->out, row) + first, values, columns, 1, NULL);
+            scale_row(row_of(s->op->out, row) + first, values, columns, part->scales ? *part->scales : 1,
+                      NULL);
         }
     }
 }

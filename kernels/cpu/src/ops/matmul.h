@@ -7,11 +7,8 @@
 enum { ROW_BLOCK = 264 };
 enum { STORES_AHEAD = 8 }; // rows of output that are brought into the L1 cache before they are written
 
-// Counts the blocks in some columns, without a division by a variable.
-INLINE int blocks_in(int type, int columns) {
-    const int block = BLOCKS[read_as(type)].block;
-    return block == 1 ? columns : block == 32 ? columns / 32 : columns / SLAB;
-}
+// Counts the blocks in some columns, without a division: a block is a power of two.
+INLINE int blocks_in(int type, int columns) { return columns >> __builtin_ctz(BLOCKS[read_as(type)].block); }
 
 static int packed_bytes(int type, int columns) {
     if (is_16_bit(type)) return half_row_bytes(columns);
@@ -81,7 +78,7 @@ INLINE void find_slab(Slab *slab, const Part *part, const uint8_t *tile, int row
     slab->stream[0] = tile, slab->stream[1] = tile + apart;
 }
 
-enum { MOST_FORMS = FORMATS };
+enum { MOST_FORMS = 32 }; // more than there are formats
 
 // The input of a matmul, as [slab][row], in each form that some tensor of it takes.
 typedef struct {
@@ -126,6 +123,8 @@ static void encode_task(const void *job, int begin, int end, int thread) {
                 if (in->forms[i].bits == 32) memcpy(out, u, n * sizeof(float));
                 else if (in->forms[i].bits == 16) encode_halves(out, u, n);
                 else if (in->forms[i].block == 32) encode_bytes(out, u, n, 32, in->forms[i]);
+                else if (in->forms[i].block == 64) encode_bytes(out, u, n, 64, in->forms[i]);
+                else if (in->forms[i].block == 128) encode_bytes(out, u, n, 128, in->forms[i]);
                 else encode_bytes(out, u, SLAB, SLAB, in->forms[i]);
             }
         }
@@ -187,6 +186,7 @@ static void tile_matmul(const Input *in, const Part *part, int expert, int tile,
         find_slab(&slab, part, data, height, first, columns, &staging);
         kernels->matmul(&slab, encoded_at(in, form, first, first_row), rows, columns, sums);
     }
+    if (part->scales) scale_row((float *)sums, (float *)sums, rows * TILE, part->scales[expert], NULL);
 }
 
 // With `up`, SwiGLU is computed here, while the stores wait for their cache lines.

@@ -13,7 +13,7 @@ enum { HALVES = 32 / PARTIAL_BITS, GROUPS = SLAB / 32 + SLAB / 16, SHORTEST_RUN 
 typedef struct {
     int8_t q[SLAB];
     union {
-        float scale[8]; // one for each block of 32 values
+        float scale[8]; // one for each block, where blocks are smaller than a slab
         struct {
             float slab_scale; // for a block of 256
             bool heavy;       // see `may_overflow`
@@ -73,7 +73,7 @@ INLINE Form form_of(int type) {
 }
 
 // In `pairs`, the groups of 32 values come first, then those of 16.
-INLINE int first_group(int size) { return size == 32 ? 0 : SLAB / 32; }
+INLINE int first_group(int size) { return size >= 32 ? 0 : SLAB / 32; }
 // Within each four groups, 0 and 2 make a pair, then 1 and 3.
 INLINE int pair_order(int group) { return group / 4 * 4 + group / 2 % 2 + group % 2 * 2; }
 
@@ -129,6 +129,9 @@ INLINE void encode_bytes(Bytes *restrict out, const float *x, int columns, int b
         out->pairs[pair_order(g)] = (int16_t)(groups[g][0] + (HALVES - 1) * groups[g][HALVES - 1]);
     if (!form.offset) return;
     if (may_overflow(form.offset)) out->heavy = is_heavy(out->q);
+    for (int run = 64; run <= form.run; run *= 2) // in place of the sums of 32
+        for (int i = 0; i < SLAB / run; i++)
+            for (int h = 0; h < HALVES; h++) groups[i][h] = groups[2 * i][h] + groups[2 * i + 1][h];
     // The longer runs use only the first starts; `groups` has room for the rest to be read.
     const Partial *sums = groups[first_group(form.run)];
     for (int i = 0; i < SLAB / SHORTEST_RUN * HALVES; i++)

@@ -87,7 +87,7 @@ static void matmul_F32(const Slab *slab, const void *x, int rows, int columns, S
     }
 
 // clang-format off
-#define PLAIN_TYPES(X) X(F32) X(F16) X(BF16) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(IQ3_S)
+#define PLAIN_TYPES(X) X(F32) X(F16) X(BF16) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(PTQ1_0) X(IQ3_S)
 #define INTEGER_FORMATS(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(CODED_16) X(CODED_32) X(IQ3_S)
 PLAIN_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_PACK)

@@ -19,7 +19,7 @@
 #include "../isa/vector.h"
 
 // A weight is  d * scale[group] * (q - offset) - dmin * min[group]   in a block of 256, with integer scales,
-//          or  d * (q - offset) + min                                in a block of 32.
+//          or  d * (q - offset) + min                                in a smaller block.
 typedef struct {
     int block, bytes;      // values and packed bytes in a block
     int halves_at, halves; // where the block's 16-bit fields lie
@@ -31,7 +31,8 @@ typedef struct {
 
 // clang-format off
 #define TRANSPOSED_TYPES(X) \
-    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(TQ2_0)
+    X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) \
+    X(TQ2_0) X(Q1_0) X(Q2_0) X(PQ2_0)
 // clang-format on
 
 // The codebook types expand to a *coded* format (see codebooks.h): `d`, a nibble for each group's scale, and
@@ -56,6 +57,9 @@ static const Format BLOCKS[FORMATS] = {
     [Q6_K] = {256, 210, 208, 1, 16, 6, 32, false, 192},
     [IQ4_XS] = {256, 136, 0, 2, 32, 8, SIGNED_BIAS},
     [TQ2_0] = {256, 66, 64, 1, 32, 2, 1, false, 64},
+    [Q1_0] = {128, 18, 0, 1, 128, 2, 1},
+    [Q2_0] = {64, 18, 0, 1, 64, 2, 1},
+    [PQ2_0] = {128, 34, 0, 1, 128, 2, 1},
     [MXFP4] = {32, 18, 0, 1, 32, 5, 16},
     [NVFP4] = {32, 20, 0, 2, 16, 5, 16},
     [IQ3_S] = {256, 134, 0, 1, 32, 5, 16},
@@ -106,8 +110,8 @@ INLINE vu field(vu x, int from, int count, int to) {
     return (from >= to ? x >> (from - to) : x << (to - from)) & EACH_BYTE(((1 << count) - 1) << to);
 }
 
-// Loops take a *step* at a time: a block of 32, or a quarter of a block of 256.
-INLINE int step_size(int type) { return BLOCKS[type].block == SLAB ? 64 : 32; }
+// Loops take a *step* at a time: a quarter of a block of 256, or the whole of a smaller block.
+INLINE int step_size(int type) { return BLOCKS[type].block == SLAB ? 64 : BLOCKS[type].block; }
 
 // Where nibbles pair up by eights, as in NVFP4 and the coded formats: a quad's word, and its half of each
 // byte.
@@ -130,6 +134,9 @@ INLINE vi quad(int type, Slab slab, int v, unsigned step, int i) {
     case MXFP4: return (vi)lookup(FP4_VALUES, NIBBLES(2));
     case NVFP4: return (vi)lookup(FP4_VALUES, PAIRED(4));
     case TQ2_0: return (vi)K_PAIRS(0, 0);
+    case Q1_0: return (vi)field(words(b, 2 + i / 8 * 4), i % 8, 1, 1);
+    case Q2_0:
+    case PQ2_0: return (vi)field(words(b, 2 + i / 4 * 4), i % 4 * 2, 2, 0);
     case Q4_0: return (vi)NIBBLES(2);
     case Q4_1: return (vi)NIBBLES(4);
     case Q5_0: return (vi)(NIBBLES(6) | field(words(b, 2), j, 1, 4));
@@ -212,6 +219,6 @@ INLINE void unpack(int type, Slab slab, int columns, Panel *p) {
     ROLLED_FOR (int index = 0; index < columns / BLOCKS[type].block; index++)
         unpack_scales(type, slab, index, p);
     ROLLED_FOR (int step = 0; step < columns / step_size(type); step++)
-        UNROLLED_FOR (int i = 0; i < quads; i++)
+        FLAT_FOR (int i = 0; i < quads; i++)
             UNROLLED_FOR (int v = 0; v < 2; v++) p->q[step * quads + i][v] = quad(type, slab, v, step, i);
 }

@@ -108,14 +108,18 @@ INLINE void add_run(int type, int rows, Source s, const Bytes *a, int step, int 
         return;
     }
 #endif
-    UNROLLED_FOR (int i = first; i < first + count; i++) {
-        vi w[2];
+    // A long run of one or two rows would wait for each `dot` in turn, so it is summed in several chains.
+    const int chains = PARTIAL_BITS == 32 && count >= 16 ? MAX(4 / rows, 1) : 1;
+    EACH_OUTPUT (rows *(chains - 1)) partial[rows + t][v] = (vi){0};
+    FLAT_FOR (int i = first; i < first + count; i++) {
+        vi w[2], (*own)[2] = partial + i % chains * rows;
         read_quads(type, s, step, i, w);
         UNROLLED_FOR (int t = 0; t < rows; t++) {
             const vi x = four_activations(a + t, column + 4 * i);
-            UNROLLED_FOR (int v = 0; v < 2; v++) partial[t][v] = dot(partial[t][v], w[v], x);
+            UNROLLED_FOR (int v = 0; v < 2; v++) own[t][v] = dot(own[t][v], w[v], x);
         }
     }
+    EACH_OUTPUT (rows *(chains - 1)) partial[t % rows][v] += partial[rows + t][v];
 }
 
 // Adds group `n` of a step to `total`.

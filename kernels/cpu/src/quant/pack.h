@@ -2,8 +2,9 @@
 #pragma once
 #include "formats.h"
 
-// Q5_0 and Q5_1 keep value 4j + k's fifth bit at bit 4j + k. `quad` wants it in byte k, at bit j.
-static void spread_fifth_bits(uint8_t *plane) {
+// Q1_0 keeps value 4j + k at bit 4j + k, and so do Q5_0 and Q5_1 its fifth bit. `quad` wants it in byte k, at
+// bit j.
+INLINE void spread_bits(uint8_t *plane) {
     vu bits = load_u32(plane), spread = {0};
     for (int k = 0; k < 4; k++) {
         vu x = bits >> k & 0x11111111;
@@ -12,6 +13,13 @@ static void spread_fifth_bits(uint8_t *plane) {
         spread |= ((x | x >> 12) & 0xff) << 8 * k;
     }
     memcpy(plane, &spread, sizeof spread);
+}
+
+// The same for Q2_0's pairs of bits: pair k of byte j changes places with pair j of byte k.
+INLINE void spread_pairs(uint8_t *plane) {
+    vu x = load_u32(plane), differ = (x ^ x >> 6) & 0x00cc00cc;
+    x ^= differ ^ differ << 6, differ = (x ^ x >> 12) & 0x0000f0f0;
+    put_word(plane, 0, x ^ differ ^ differ << 12);
 }
 
 // Q6_K keeps low nibbles and high pairs apart. Whole values take fewer instructions to read: three quads
@@ -71,7 +79,10 @@ INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int fi
             UNROLLED_FOR (int o = words_at; o < words_end; o += 16)
                 transpose(four, MIN(o, words_end - 16), b + 4 * lane);
         }
-        if (type == Q5_0 || type == Q5_1) spread_fifth_bits(b + words_at * LANES);
+        if (type == Q5_0 || type == Q5_1) spread_bits(b + words_at * LANES);
+        for (int o = words_at; f.block < SLAB && f.bits == 2 && o < words_end; o += 4)
+            if (type == Q1_0) spread_bits(b + o * LANES);
+            else spread_pairs(b + o * LANES);
         if (type == Q6_K) regroup_six_bits(b, to + moved(type, 0) * LANES);
         else if (f.tail_at) memcpy(to + moved(type, 0) * LANES, b, f.tail_at * LANES);
         if (f.tail_at) memcpy(to, b + f.tail_at * LANES, (f.bytes - f.tail_at) * LANES);

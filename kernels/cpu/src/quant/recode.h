@@ -1,7 +1,7 @@
 // Packs the types whose fields must be rearranged as well as transposed. Each lane works on a row of its own.
 //
 //   IQ1, IQ2, IQ3   to the shape that codebooks.h draws
-//   TQ1_0           to TQ2_0
+//   TQ1_0, PTQ1_0   to TQ2_0 and PQ2_0
 //   MXFP4           the exponent becomes a bfloat16
 //   NVFP4           a block of 64 becomes two of 32, and each 8-bit scale a float16
 #pragma once
@@ -12,8 +12,8 @@ enum { BLOCK_WORDS = 28 }; // in the largest of these blocks, IQ3_S's
 
 // Bytes in the file for each packed block.
 static const int FILE_BYTES[TYPES] = {
-    [IQ1_S] = 50,   [IQ1_M] = 56,  [IQ2_XXS] = 66, [IQ2_XS] = 74, [IQ2_S] = 82,
-    [IQ3_XXS] = 98, [IQ3_S] = 110, [TQ1_0] = 54,   [MXFP4] = 17,  [NVFP4] = 18,
+    [IQ1_S] = 50,  [IQ1_M] = 56, [IQ2_XXS] = 66, [IQ2_XS] = 74, [IQ2_S] = 82,  [IQ3_XXS] = 98,
+    [IQ3_S] = 110, [TQ1_0] = 54, [MXFP4] = 17,   [NVFP4] = 18,  [PTQ1_0] = 28,
 };
 
 // Reads `count` bits of a transposed block, from `bit` bits after `byte`.
@@ -83,20 +83,30 @@ INLINE void recode_codebook(int type, const vu *b, uint8_t *to) {
     memcpy(to + CODED_SCALES * LANES, out, (codebook_bytes(type) - CODED_SCALES) * LANES);
 }
 
-// A byte of TQ1_0 is a base-3 fraction. Runs of 32, 16 and 4 bytes give their first digits, then their next.
-INLINE vu trits_of(const vu *b, int q) {
-    const int run = q < 40 ? 8 : q < 60 ? 4 : 1, first = q < 40 ? 0 : q < 60 ? 40 : 60;
-    const uint32_t power = (const uint8_t[]){1, 3, 9, 27, 81}[(q - first) / run];
-    const vuh word = (vuh)b[first / 5 + (q - first) % run];
-    return (vu)(((word * (uint16_t)power & 0xff) * 3 >> 8) |
-                (((word >> 8) * (uint16_t)power & 0xff) * 3 & 0x300));
+// Each byte is a base-3 fraction. Gives digit `n` of each.
+INLINE vu trits(vu bytes, int n) {
+    const uint16_t power = (const uint8_t[]){1, 3, 9, 27, 81}[n];
+    const vuh x = (vuh)bytes;
+    return (vu)(((x * power & 0xff) * 3 >> 8) | (((x >> 8) * power & 0xff) * 3 & 0x300));
 }
 
-INLINE void recode_trits(const vu *b, uint8_t *to) {
-    put_halves(to, 0, take(b, 52, 0, 16));
-    UNROLLED_FOR (int word = 0; word < SLAB / 16; word++) {
+// TQ1_0 has runs of 32, 16 and 4 bytes, and PTQ1_0 runs of half that. A run gives its bytes' first digits,
+// then their next.
+INLINE vu trit_quad(int type, const vu *b, int q) {
+    const int words = type == TQ1_0 ? 8 : 4, second = 5 * words, third = second * 3 / 2;
+    if (q < second) return trits(b[q % words], q / words);
+    if (q < third) return trits(b[words + (q - second) % (words / 2)], (q - second) / (words / 2));
+    if (type == TQ1_0) return trits(b[12], q - third);
+    return (trits(b[6], 2 * (q - third)) & 0xffff) | trits(b[6], 2 * (q - third) + 1) << 16;
+}
+
+INLINE void recode_trits(int type, const vu *b, uint8_t *to) {
+    put_halves(to, 0, take(b, FILE_BYTES[type] - 2, 0, 16));
+    UNROLLED_FOR (int word = 0; word < (type == TQ1_0 ? 16 : 8); word++) {
         vu four = {0};
-        UNROLLED_FOR (int k = 0; k < 4; k++) four |= trits_of(b, word / 8 * 32 + 8 * k + word % 8) << 2 * k;
+        UNROLLED_FOR (int k = 0; k < 4; k++)
+            four |= trit_quad(type, b, type == TQ1_0 ? word / 8 * 32 + 8 * k + word % 8 : 4 * word + k)
+                    << 2 * k;
         put_word(to, 2 + 4 * word, four);
     }
 }
@@ -120,7 +130,10 @@ INLINE void recode_fp4(int type, const vu *b, int part, uint8_t *to) {
 
 // The format that a type's matmuls read, and the bytes of a packed block.
 INLINE int read_as(int type) {
-    return CODEBOOKS[type].coded ? CODEBOOKS[type].coded : type == TQ1_0 ? TQ2_0 : type;
+    return CODEBOOKS[type].coded ? CODEBOOKS[type].coded
+           : type == TQ1_0       ? TQ2_0
+           : type == PTQ1_0      ? PQ2_0
+                                 : type;
 }
 INLINE int block_bytes(int type) {
     return read_as(type) >= TYPES ? codebook_bytes(type) : BLOCKS[read_as(type)].bytes;
@@ -149,7 +162,7 @@ INLINE void recode_blocks(int type, const Part *file, const uint8_t *from, int f
             if (type == IQ3_S)
                 recode_codebook(type, b, compact), expand_block(type, compact, file->codebook, to);
             else if (CODEBOOKS[type].coded) recode_codebook(type, b, to);
-            else if (type == TQ1_0) recode_trits(b, to);
+            else if (type == TQ1_0 || type == PTQ1_0) recode_trits(type, b, to);
             else recode_fp4(type, b, part, to);
         }
     }
