@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.executor import Executor
-from hybrid.kernels.cpu.program import Program
+from hybrid.kernels.cpu.program import Logs, Program
 from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, make_matrix, read_states, round_up
 from hybrid.kernels.cpu.vision import CpuVision
 from hybrid.kernels.ops import Memory, Shape
@@ -36,6 +36,7 @@ class CpuBackend:
         self.arithmetic = f"cpu {isa} {ARITHMETIC}"
         self.arena = Arena()
         self.programs: list[Program] = []  # for profiling
+        self._logs: Logs = {}
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         mapped = self.mapped == "weights" or (self.mapped == "experts" and tensors[0].data.ndim == 3)
@@ -67,7 +68,7 @@ class CpuBackend:
         return read_states(self.executor, cast(Sequence[State], states))
 
     def program(self) -> Program:
-        self.programs.append(Program(self.executor))
+        self.programs.append(Program(self.executor, self._logs))
         return self.programs[-1]
 
     def vision(self) -> CpuVision:

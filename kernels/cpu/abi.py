@@ -60,10 +60,11 @@ class Packing(Structure):
 
 class Delta(Structure):
     _fields_ = fields(
-        (c_int32, "key_heads value_heads key_size value_size taps grouped"),
+        (c_int32, "key_heads value_heads key_size value_size taps grouped sigmoid_gate"),
         (c_void_p, "conv a dt_bias"),
         (Norm, "norm"),
         (c_int32, "conv_state state"),
+        (c_void_p, "log"),
     )
 
 
@@ -90,7 +91,7 @@ class Op(Structure):
 
 
 class Span(Structure):
-    _fields_ = fields((c_void_p, "states kvs"), (c_int32, "start first_row rows"))
+    _fields_ = fields((c_void_p, "states checkpoint kvs"), (c_int32, "start first_row rows"))
 
 
 class Step(Structure):

@@ -15,14 +15,17 @@ from numpy.typing import NDArray
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.abi import Kind
 from hybrid.kernels.cpu.executor import Executor
-from hybrid.kernels.cpu.storage import KV, Matrix, State
+from hybrid.kernels.cpu.storage import KV, Matrix, State, round_up
 from hybrid.kernels.ops import AXES, EMBEDDED, Attention, Delta, Experts, Memory, Norm, Step
 from hybrid.kernels.tensor import Floats, Type
 
+# What `src/ops/delta.h` logs for a commit, by the address of the layer's input, and beside that buffer.
+Logs = dict[int, tuple[Floats, Floats]]
+
 
 class Program:
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
+    def __init__(self, executor: Executor, logs: Logs) -> None:
+        self.executor, self._logs = executor, logs
         self.ops: list[abi.Op] = []
         self.seconds: NDArray[np.float64] | None = None  # set to zeros, one for each op, to profile
         self._array = (abi.Op * 0)()
@@ -58,22 +61,28 @@ class Program:
             raise ValueError(f"a run takes 1 to {self._max_spans} spans")
         structs, done = [], 0
         for span in step.spans:
-            rows, tables = span.rows, self._tables.get(span.memory) or self._make_tables(span.memory)
+            rows, (states, caches) = span.rows, self._tables_of(span.memory)
+            checkpoint = span.checkpoint and self._tables_of(span.checkpoint)[0]
             if rows.step != 1 or not done <= rows.start < rows.stop <= len(step.tokens):
                 raise ValueError(f"the span {rows} is out of order, or outside {len(step.tokens)} rows")
             kvs = cast(tuple[KV, ...], span.memory.kvs)
             if span.start < 0 or any(span.start + len(rows) > kvs[i].capacity for i in self._kv_shapes):
                 raise ValueError(f"no KV is reserved for {len(rows)} rows after {span.start}")
-            structs.append(abi.Span(*map(ctypes.addressof, tables), span.start, rows.start, len(rows)))
+            tables = (
+                None if each is None else ctypes.addressof(each) for each in (states, checkpoint, caches)
+            )
+            structs.append(abi.Span(*tables, span.start, rows.start, len(rows)))
             done = rows.stop
         return (abi.Span * len(structs))(*structs)
 
-    def _make_tables(self, memory: Memory) -> tuple[Any, Any]:
+    def _tables_of(self, memory: Memory) -> tuple[Any, Any]:
         """Checks a memory's shapes, and lists the addresses of its states and of its KV caches."""
+        if known := self._tables.get(memory):
+            return known
         states, kvs = cast(tuple[State, ...], memory.states), cast(tuple[KV, ...], memory.kvs)
         for index, shape in self._state_shapes.items():
             expect(states[index].shape, shape)
-        for index, shape in self._kv_shapes.items():
+        for index, shape in self._kv_shapes.items() if kvs else ():  # a checkpoint has none
             expect((kvs[index].struct.heads, kvs[index].struct.size), shape)
         tables = self._tables[memory] = (
             (ctypes.c_void_p * len(states))(*(state.values.ctypes.data for state in states)),
@@ -107,7 +116,15 @@ class Program:
         heads, taps, width = layer.value_heads, len(layer.conv), layer.value_heads * layer.value_size
         expect((taps,), (min(taps, abi.MAX_TAPS),))
         struct = abi.Delta(
-            *(layer.key_heads, heads, layer.key_size, layer.value_size, taps, layer.grouped),
+            *(
+                layer.key_heads,
+                heads,
+                layer.key_size,
+                layer.value_size,
+                taps,
+                layer.grouped,
+                layer.sigmoid_gate,
+            ),
             self._address(layer.conv, taps, layer.channels),
             self._address(layer.a, heads),
             self._address(layer.dt_bias, heads),
@@ -115,7 +132,12 @@ class Program:
             self._state(layer.conv_state, taps - 1, layer.channels),
             self._state(layer.state, heads, layer.key_size, layer.value_size),
         )
-        inputs = self._view(x, layer.channels + width + 2 * heads)
+        log_shape = (len(x), heads, round_up(layer.value_size, abi.STRIP) + layer.key_size + 1)
+        if not update:
+            self._logs.setdefault(x.ctypes.data, (np.empty(log_shape, np.float32), x))
+        if (not update or out is None) and (logged := self._logs.get(x.ctypes.data)):
+            struct.log = self._address(logged[0], *log_shape)
+        inputs = self._view(x, layer.width)
         self._add(Kind.DELTA, flag=update, out=self._view(out, width), x=inputs, layer=self._layer(struct))
 
     def append_kv(self, x: Floats, layer: Attention) -> None:

@@ -45,7 +45,7 @@ static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
 
 static float *delta(Executor *e, int type, int block, int bytes, int rows) {
     float a[] = {-0.01f, -3};
-    Delta layer = {1, 2, 32, 40, 4, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f}, 0, 1};
+    Delta layer = {1, 2, 32, 40, 4, false, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f}, 0, 1};
     Op op = {DELTA, true, .out = {zeros(), WIDTH, 80}, .x = input(), .layer = &layer};
     float *states[2];
     states[0] = randoms(3 * 144), states[1] = randoms(4096);

@@ -12,14 +12,6 @@ static void norm_task(const void *job, int begin, int end, int thread) {
         rms_row(row_of(op->out, row), row_of(op->x, row), op->x.width, op->norm);
 }
 
-static bool shift(Executor *e, const Op *op, const Span *span) {
-    float *carry = span->states[op->carry];
-    for (int row = 0; op->out.data && row < span->rows; row++)
-        memcpy(row_of(op->out, row), row ? row_of(op->x, row - 1) : carry, op->x.width * sizeof(float));
-    if (op->flag) keep_last_rows(carry, 1, op->x.width, op->x, span->rows);
-    return true;
-}
-
 // Runs an operation that has state once for each span, with its buffers starting at the span's rows.
 static bool each_span(Executor *e, const Op *op, bool operation(Executor *, const Op *, const Span *)) {
     for (const Span *span = e->step.spans; span < e->step.spans + e->step.span_count; span++) {

@@ -56,11 +56,12 @@ typedef struct {
 } Packing;
 
 typedef struct {
-    int32_t key_heads, value_heads, key_size, value_size, taps, grouped;
+    int32_t key_heads, value_heads, key_size, value_size, taps, grouped, sigmoid_gate;
     const float *conv, *a, *dt_bias;
     Norm norm;
     int32_t conv_state; // in a span's states: [taps - 1][channels]
     int32_t state;      // in a span's states: [value_heads][strips][key_size][STRIP]
+    float *log; // if given, lets a commit repeat the updates of a pass that left the state alone: see delta.h
 } Delta;
 
 // A state, kept as [heads][strips][rows][STRIP], and its twin in the host layout, [heads][rows][columns].
@@ -117,6 +118,7 @@ typedef struct {
 // The rows of a step that continue one sequence, which holds `start` tokens.
 typedef struct {
     float *const *states;
+    float *const *checkpoint; // if given, gets a copy of each state that is updated
     const Kv *const *kvs;
     int32_t start, first_row, rows;
 } Span;
