@@ -9,7 +9,7 @@ import numpy as np
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import Logs, Program
-from hybrid.kernels.cpu.storage import KV, Arena, Matrix, State, make_matrix, read_states, round_up
+from hybrid.kernels.cpu.storage import KV, Arena, IndexRows, Matrix, State, make_matrix, read_states, round_up
 from hybrid.kernels.cpu.vision import CpuVision
 from hybrid.kernels.ops import Memory, Shape
 from hybrid.kernels.ops import State as AnyState
@@ -62,7 +62,10 @@ class CpuBackend:
     def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
         arena = Arena(SEQUENCE_BLOCK)
         own = tuple(State(self.executor, arena, shape) for shape in states)
-        return Memory(own, tuple(KV(self.executor, arena, heads, size, kv_type) for _, heads, size in kvs))
+        caches = (
+            IndexRows(*row) if len(row) == 1 else KV(self.executor, arena, row[1], row[2], kv_type) for row in kvs
+        )
+        return Memory(own, tuple(caches))
 
     def read_states(self, states: Sequence[AnyState]) -> tuple[Floats, ...]:
         return read_states(self.executor, cast(Sequence[State], states))

@@ -14,7 +14,10 @@ LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
 SLAB, TALL, PATCH_BLOCK = 256, 6, 96
 
 Kind = enum.IntEnum(
-    "Kind", "EMBED NORM MATMUL SWIGLU DELTA APPEND_KV ATTEND EXPERTS SHIFT COPY_LAST ONE_ROW", start=0
+    "Kind",
+    "EMBED NORM MATMUL SWIGLU DELTA APPEND_KV ATTEND EXPERTS SHIFT HADAMARD SILU MIX_STREAMS ADD_STREAMS "
+    "GATE_STREAMS CONVOLVE COPY_LAST ONE_ROW",
+    start=0,
 )
 VisionKind = enum.IntEnum("VisionKind", "PACK_LINEAR LINEAR STORE_PATCHES ATTEND_PATCHES", start=0)
 KV_TYPES = ("float16", "int16", "uint8")  # the host's element for each `KvType`
@@ -76,17 +79,39 @@ class Kv(Structure):
     _fields_ = fields((POINTER(c_void_p), "pages"), (c_int32, "heads size type"))
 
 
+class Indexer(Structure):
+    _fields_ = fields((c_int32, "heads size block top rows"), (Norm, "q_norm k_norm"))
+
+
 class Attention(Structure):
-    _fields_ = fields((c_int32, "heads gated rotated kv"), (Norm, "q_norm k_norm"), (c_void_p, "frequencies"))
+    _fields_ = fields(
+        (c_int32, "heads gated rotated kv"),
+        (Norm, "q_norm k_norm"),
+        (c_void_p, "frequencies"),
+        (Indexer, "indexer"),
+    )
 
 
 class Experts(Structure):
     _fields_ = fields((c_int32, "top_k"), (Matrix, "gate up down"), (View, "route shared"))
 
 
+class Hadamard(Structure):
+    _fields_ = fields((c_void_p, "signs"), (c_int32, "block inverse grid_rows grid_columns"))
+
+
+class Convolution(Structure):
+    _fields_ = fields((c_void_p, "weights"), (c_int32, "taps dilation"))
+
+
 class Op(Structure):
     _fields_ = fields(
-        (c_int32, "kind flag carry"), (View, "out x"), (Norm, "norm"), (Matrix, "w up"), (c_void_p, "layer")
+        (c_int32, "kind flag window"),
+        (c_float, "factor"),
+        (View, "out x y z"),
+        (Norm, "norm"),
+        (Matrix, "w up"),
+        (c_void_p, "layer"),
     )
 
 

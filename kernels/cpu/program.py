@@ -5,6 +5,7 @@ token and position as it is run.
 """
 
 import ctypes
+import math
 import sys
 import weakref
 from typing import Any, cast
@@ -15,8 +16,19 @@ from numpy.typing import NDArray
 from hybrid.kernels.cpu import abi
 from hybrid.kernels.cpu.abi import Kind
 from hybrid.kernels.cpu.executor import Executor
-from hybrid.kernels.cpu.storage import KV, Matrix, State, round_up
-from hybrid.kernels.ops import AXES, EMBEDDED, Attention, Delta, Experts, Memory, Norm, Step
+from hybrid.kernels.cpu.storage import KV, IndexRows, Matrix, State, round_up
+from hybrid.kernels.ops import (
+    AXES,
+    EMBEDDED,
+    Attention,
+    Convolution,
+    Delta,
+    Experts,
+    Hadamard,
+    Memory,
+    Norm,
+    Step,
+)
 from hybrid.kernels.tensor import Floats, Type
 
 # What `src/ops/delta.h` logs for a commit, by the address of the layer's input, and beside that buffer.
@@ -31,7 +43,7 @@ class Program:
         self._array = (abi.Op * 0)()
         self._alive: list[object] = []  # everything that the structures point into
         self._state_shapes: dict[int, tuple[int, ...]] = {}  # what a memory must hold, by index
-        self._kv_shapes: dict[int, tuple[int, int]] = {}
+        self._kv_shapes: dict[int, tuple[int, ...]] = {}
         self._tables = weakref.WeakKeyDictionary[Memory, tuple[Any, Any]]()
         self._max_rows = self._max_spans = self._vocab = sys.maxsize
         self._width = 0  # of an embedding
@@ -65,7 +77,7 @@ class Program:
             checkpoint = span.checkpoint and self._tables_of(span.checkpoint)[0]
             if rows.step != 1 or not done <= rows.start < rows.stop <= len(step.tokens):
                 raise ValueError(f"the span {rows} is out of order, or outside {len(step.tokens)} rows")
-            kvs = cast(tuple[KV, ...], span.memory.kvs)
+            kvs = cast(tuple[KV | IndexRows, ...], span.memory.kvs)
             if span.start < 0 or any(span.start + len(rows) > kvs[i].capacity for i in self._kv_shapes):
                 raise ValueError(f"no KV is reserved for {len(rows)} rows after {span.start}")
             tables = (
@@ -79,11 +91,11 @@ class Program:
         """Checks a memory's shapes, and lists the addresses of its states and of its KV caches."""
         if known := self._tables.get(memory):
             return known
-        states, kvs = cast(tuple[State, ...], memory.states), cast(tuple[KV, ...], memory.kvs)
+        states, kvs = cast(tuple[State, ...], memory.states), cast(tuple[KV | IndexRows, ...], memory.kvs)
         for index, shape in self._state_shapes.items():
             expect(states[index].shape, shape)
         for index, shape in self._kv_shapes.items() if kvs else ():  # a checkpoint has none
-            expect((kvs[index].struct.heads, kvs[index].struct.size), shape)
+            expect(kvs[index].shape, shape)
         tables = self._tables[memory] = (
             (ctypes.c_void_p * len(states))(*(state.values.ctypes.data for state in states)),
             (ctypes.c_void_p * len(kvs))(*(ctypes.addressof(kv.struct) for kv in kvs)),
@@ -146,7 +158,9 @@ class Program:
     def attend(self, out: Floats, x: Floats, layer: Attention) -> None:
         self._attention(Kind.ATTEND, out, x, layer)
 
-    def experts(self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts) -> None:
+    def experts(
+        self, out: Floats, x: Floats, route: Floats, shared: Floats, layer: Experts, add: bool = True
+    ) -> None:
         inner, width = layer.gate.shape
         struct = abi.Experts(
             layer.top_k,
@@ -156,12 +170,56 @@ class Program:
             self._view(route, layer.gate.struct.parts[0].experts + 1),
             self._view(shared, width),
         )
-        self._add(Kind.EXPERTS, out=self._view(out, width), x=self._view(x, width), layer=self._layer(struct))
+        self._add(
+            Kind.EXPERTS,
+            flag=add,
+            out=self._view(out, width),
+            x=self._view(x, width),
+            layer=self._layer(struct),
+        )
 
     def shift(self, out: Floats | None, x: Floats, carry: int, update: bool) -> None:
         width = x.shape[1]
         views = {"out": self._view(out, width), "x": self._view(x, width)}
-        self._add(Kind.SHIFT, flag=update, carry=self._state(carry, width), **views)
+        self._add(Kind.SHIFT, flag=update, window=self._state(carry, width), **views)
+
+    def hadamard(self, out: Floats, x: Floats, layer: Hadamard, norm: Norm | None = None) -> None:
+        width, block = x.shape[1], layer.block
+        expect((block.bit_count(), width % block, width % math.prod(layer.grid)), (1, 0, 0))
+        struct = abi.Hadamard(self._address(layer.signs, width), block, layer.inverse, *layer.grid)
+        views = {"out": self._view(out, width), "x": self._view(x, width)}
+        self._add(Kind.HADAMARD, norm=self._norm(norm, width), layer=self._layer(struct), **views)
+
+    def silu(self, out: Floats, x: Floats, factor: float) -> None:
+        self._add(Kind.SILU, factor=factor, out=self._view(out, x.shape[1]), x=self._view(x, x.shape[1]))
+
+    def mix_streams(self, out: Floats, x: Floats, gates: Floats) -> None:
+        width = out.shape[1]
+        streams = round_up(x.shape[1], width)
+        self._add(
+            Kind.MIX_STREAMS,
+            out=self._view(out, width),
+            x=self._view(x, streams),
+            y=self._view(gates, streams),
+        )
+
+    def add_streams(self, out: Floats, x: Floats, gates: Floats) -> None:
+        width, count = x.shape[1], gates.shape[1]
+        views = {"out": self._view(out, count * width), "x": self._view(x, width)}
+        self._add(Kind.ADD_STREAMS, y=self._view(gates, count), **views)
+
+    def gate_streams(self, out: Floats, x: Floats, keys: Floats, queries: Floats) -> None:
+        streams = round_up(out.shape[1], x.shape[1])
+        result, y, z = (self._view(each, streams) for each in (out, keys, queries))
+        self._add(Kind.GATE_STREAMS, out=result, x=self._view(x, x.shape[1]), y=y, z=z)
+
+    def convolve(self, out: Floats | None, x: Floats, skip: Floats, layer: Convolution, update: bool) -> None:
+        taps, width = len(layer.taps), x.shape[1]
+        expect((taps,), (min(taps, abi.MAX_TAPS),))
+        struct = self._layer(abi.Convolution(self._address(layer.taps, taps, width), taps, layer.dilation))
+        result, inputs, y = (self._view(each, width) for each in (out, x, None if out is None else skip))
+        window = self._state(layer.state, (taps - 1) * layer.dilation, width)
+        self._add(Kind.CONVOLVE, flag=update, window=window, out=result, x=inputs, y=y, layer=struct)
 
     def last_row(self, *buffers: Floats) -> None:
         for buffer in buffers:
@@ -177,14 +235,20 @@ class Program:
     def _attention(self, kind: Kind, out: Floats | None, x: Floats, layer: Attention) -> None:
         rotated = layer.frequencies.shape[1]
         expect((layer.size,), (max(layer.size, 2 * rotated),))
-        self._kv_shapes[layer.kv] = (layer.kv_heads, layer.size)
+        self._kv_shapes[layer.kv] = (2, layer.kv_heads, layer.size)
         struct = abi.Attention(
             *(layer.heads, layer.gated, rotated, layer.kv),
             self._norm(layer.q_norm, layer.size),
             self._norm(layer.k_norm, layer.size),
             self._address(layer.frequencies, AXES, rotated),
         )
-        inputs = self._view(x, layer.q_width + 2 * layer.kv_heads * layer.size)
+        if indexer := layer.indexer:
+            sizes = (indexer.heads, indexer.size, indexer.block, indexer.top)
+            expect(sizes, tuple(map(max, sizes, (1, 2 * rotated, 1, 1))))
+            self._kv_shapes[indexer.rows] = (indexer.size + AXES,)
+            norms = (self._norm(norm, indexer.size) for norm in (indexer.q_norm, indexer.k_norm))
+            struct.indexer = abi.Indexer(*sizes, indexer.rows, *norms)
+        inputs = self._view(x, layer.width)
         self._add(kind, out=self._view(out, layer.heads * layer.size), x=inputs, layer=self._layer(struct))
 
     def _add(self, kind: Kind, **fields: Any) -> None:

@@ -142,7 +142,7 @@ class KV:
     """Keys and values in pages that never move, in the layout that `src/ops/kv.h` draws."""
 
     def __init__(self, executor: Executor, arena: Arena, heads: int, size: int, kv_type: str) -> None:
-        self.executor, self.arena = executor, arena
+        self.executor, self.arena, self.shape = executor, arena, (2, heads, size)
         self.dtype = kv_dtype("cpu", kv_type, size)
         self.row_shape = kv_row_shape(heads, size, self.dtype)
         padded_row = kv_row_shape(heads, round_up(size, 32), self.dtype)
@@ -176,3 +176,28 @@ class KV:
             raise ValueError(f"KV rows {rows.shape} at {start} do not fit {(self.capacity, *self.row_shape)}")
         row_bytes = math.prod(self.row_shape) * rows.itemsize
         self.executor.call("copy_kv", self.struct, start, len(rows), rows.ctypes.data, row_bytes, store)
+
+
+class IndexRows:
+    """An indexer's float32 row for each position, in one allocation that doubles when it is full."""
+
+    def __init__(self, width: int) -> None:
+        self.shape, self.rows = (width,), np.zeros((0, width), np.float32)
+        self.struct = abi.Kv(None, 1, width)
+
+    @property
+    def capacity(self) -> int:
+        return len(self.rows)
+
+    def reserve(self, positions: int) -> None:
+        if positions > self.capacity:
+            count = max(round_up(positions, abi.PAGE), 2 * self.capacity)
+            rows = allocate(4 * count * self.shape[0]).view(np.float32).reshape(count, -1)
+            rows[: self.capacity] = self.rows
+            self.rows, self.struct.pages = rows, (ctypes.c_void_p * 1)(rows.ctypes.data)
+
+    def read(self, start: int, stop: int) -> NDArray[np.generic]:
+        return self.rows[start:stop].copy()
+
+    def write(self, start: int, rows: NDArray[np.generic]) -> None:
+        self.rows[start : start + len(rows)] = rows

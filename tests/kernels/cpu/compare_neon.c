@@ -36,7 +36,8 @@ static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
         data[i] = rand() & (bytes % 2 ? 0x7f : i % 2 ? 0xbf : 0xff);
     for (int i = 0; i < 2048; i++) grid[i] = rand() & (rand() % 2 ? 0x5555 : 0x2222);
     Part part = {data, grid, NULL, 0, WIDTH / block * bytes, type, false, 1, OUTPUTS, WIDTH};
-    Part target = {packed, grid, NULL, ROOM, e->isa->packed_bytes(type, WIDTH), type, true, 1, OUTPUTS, WIDTH};
+    Part target = {packed, grid, NULL, ROOM,    e->isa->packed_bytes(type, WIDTH),
+                   type,   true, 1,    OUTPUTS, WIDTH};
     e->isa->pack(e, &part, &target, 0, CEIL_DIV(OUTPUTS, e->isa->tile)), part = target;
     Op op = {MATMUL, .out = {zeros(), WIDTH, OUTPUTS}, .x = input(), .w = {&part, 1}};
     run(e, &op, 1, (Span){.rows = rows});
@@ -45,7 +46,8 @@ static float *matmul(Executor *e, int type, int block, int bytes, int rows) {
 
 static float *delta(Executor *e, int type, int block, int bytes, int rows) {
     float a[] = {-0.01f, -3};
-    Delta layer = {1, 2, 32, 40, 4, false, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f}, 0, 1};
+    Delta layer = {1, 2, 32, 40, 4, false, false, randoms(4 * 144), a, randoms(2), {randoms(40), 1e-6f},
+                   0, 1};
     Op op = {DELTA, true, .out = {zeros(), WIDTH, 80}, .x = input(), .layer = &layer};
     float *states[2];
     states[0] = randoms(3 * 144), states[1] = randoms(4096);

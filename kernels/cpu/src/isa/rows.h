@@ -4,11 +4,13 @@
 
 #define ROUNDER 0x1.8p23f // adding it to a float leaves the nearest integer in the low bits
 
-INLINE float sum_squares(const float *x, int count) {
+INLINE float dot_rows(const float *a, const float *b, int count) {
     vf sum = {0};
-    EACH_VECTOR(count, vf v = load_first(x + i, n); sum = fmadd(v, v, sum));
+    EACH_VECTOR(count, sum = fmadd(load_first(a + i, n), load_first(b + i, n), sum));
     return sum_lanes(sum);
 }
+
+INLINE float sum_squares(const float *x, int count) { return dot_rows(x, x, count); }
 
 INLINE float rms_factor(const float *x, int count, Norm norm) {
     return norm.weight ? 1 / sqrtf(sum_squares(x, count) / count + norm.eps) : 1;
@@ -32,6 +34,8 @@ static void blend_row(float *out, float keep, const float *x, float factor, int 
         count,
         store_first(out + i, fmadd(load_first(x + i, n), splat(factor), load_first(out + i, n) * keep), n));
 }
+
+INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 // value * sigmoid(x), with a relative error under 4e-7. Below -87, x counts as -87.
 INLINE vf gated(vf value, vf x) {

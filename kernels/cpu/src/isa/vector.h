@@ -86,6 +86,11 @@ INLINE vu load_u32(const void *p) { return READ_AS(vu, p); }
 INLINE void store(float *p, vf x) { memcpy(p, &x, sizeof x); }
 INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
 
+INLINE vi lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vi)load_u32(numbers);
+}
+
 // A running sum of `dot_halves`. An instruction set may keep a lane's two products apart until the end.
 #ifndef OWN_HALF_SUMS
 typedef vi HalfSums;

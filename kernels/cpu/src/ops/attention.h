@@ -29,6 +29,8 @@ typedef struct {
     int first_page, pages; // the current wave
     float *scratch;
     size_t per_thread;
+    const int32_t
+        *chosen; // if attention is sparse, each row's blocks: [rows][top + 1], the last being unfinished
 } Attend;
 
 static void find_angles(const Attention *layer, const int32_t position[AXES], float *cosine, float *sine) {
@@ -84,9 +86,13 @@ INLINE size_t head_at(const Attend *j, int row, int head) {
     return query_at(j, head / j->group, row * j->group + head % j->group);
 }
 
-// How many positions of the page a query may see; not positive for a page in its future.
+// How many positions of the page a query may see; not positive for a page in its future. In sparse attention,
+// pages are made of the chosen positions.
 INLINE int visible(const Attend *j, int query, int page) {
-    return MIN(PAGE, j->start + query / j->group + 1 - page * PAGE);
+    const Indexer *indexer = &j->layer->indexer;
+    const int seen = j->start + query / j->group + 1;
+    return MIN(PAGE,
+               (j->chosen ? indexer->top * indexer->block + seen % indexer->block : seen) - page * PAGE);
 }
 
 INLINE Softmax *softmax_of(const Attend *j, float *result) { return (Softmax *)(result + j->padded); }
@@ -118,15 +124,15 @@ static void prepare_task(const void *job, int begin, int end, int thread) {
 }
 
 // One page's results for queries `first` to `end` of a KV head. Those that cannot see it get none.
-static void attend_page(const Attend *j, int kv_head, int page, int first, int end, float *results,
-                        int thread) {
+static void attend_page(const Attend *j, const uint8_t *data, int kv_head, int page, int first, int end,
+                        float *results, int thread) {
     const Kv *kv = j->kv;
     for (; first < end && visible(j, first, page) <= 0; first++) results += j->stride;
     if (first == end) return;
     float *scores = j->scratch + thread * j->per_thread;
     const float *q = j->q + query_at(j, kv_head, first);
     const int width = visible(j, end - 1, page), count = end - first;
-    Page p = open_page(kv, page, kv_head, scores + QUERY_BLOCK * SCORE_STRIDE);
+    Page p = open_page(kv, data, scores + QUERY_BLOCK * SCORE_STRIDE);
     uint32_t cross[QUERY_BLOCK][MOST_RUNS];
     if (suits_winograd(kv, count, visible(j, first, page))) p.cross = cross;
     for (int i = 0; p.cross && i < count; i++) cross_row(cross[i], q + i * j->stride, PAGE / 2);
@@ -168,16 +174,24 @@ INLINE int block_start(const Attend *j, int block) {
     return MIN(CEIL_DIV(j->queries, FLOAT_ROWS) * block / j->blocks * FLOAT_ROWS, j->queries);
 }
 
+// The end of a thread's scratch: for a block's results, or for a page of chosen positions.
+INLINE size_t own_floats(const Attend *j) {
+    return MAX((size_t)QUERY_BLOCK * j->stride, head_page_bytes(j->kv) / sizeof(float));
+}
+INLINE float *own_scratch(const Attend *j, int thread) {
+    return j->scratch + (thread + 1) * j->per_thread - own_floats(j);
+}
+
 // A task is a block of queries. Later blocks see more pages, so they go first.
 static void walk_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const int kv_heads = j->kv->heads;
-    float *results = j->scratch + (thread + 1) * j->per_thread - QUERY_BLOCK * j->stride;
+    float *results = own_scratch(j, thread);
     for (int task = begin; task < end; task++) {
         const int kv_head = task % kv_heads, block = j->blocks - 1 - task / kv_heads;
         const int first = block_start(j, block), last = block_start(j, block + 1);
         for (int page = 0; visible(j, last - 1, page) > 0; page++) {
-            attend_page(j, kv_head, page, first, last, results, thread);
+            attend_page(j, head_page(j->kv, page, kv_head), kv_head, page, first, last, results, thread);
             for (int query = first; query < last; query++)
                 merge(j, kv_head, query, page, results + (query - first) * j->stride);
         }
@@ -188,9 +202,11 @@ static void walk_task(const void *job, int begin, int end, int thread) {
 static void page_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const int kv_heads = j->kv->heads;
-    for (int task = begin; task < end; task++)
-        attend_page(j, task % kv_heads, j->first_page + task / kv_heads, 0, j->queries,
+    for (int task = begin; task < end; task++) {
+        const int kv_head = task % kv_heads, page = j->first_page + task / kv_heads;
+        attend_page(j, head_page(j->kv, page, kv_head), kv_head, page, 0, j->queries,
                     j->paged + query_at(j, task, 0), thread);
+    }
 }
 
 static void merge_task(const void *job, int begin, int end, int thread) {
@@ -216,26 +232,34 @@ static void gate_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static bool attend(Executor *e, const Op *op, const Span *span) {
-    Attend j = attend_job(e, op, span);
-    const int kv_heads = j.kv->heads, pages = CEIL_DIV(j.start + j.rows, PAGE);
+// Runs `task` over each wave of pages, with `tasks` of them for each KV head of a page. Without one, threads
+// walk through the pages with blocks of queries.
+static bool attend_by(Executor *e, Attend j, Task *task, int tasks) {
+    const int kv_heads = j.kv->heads;
     j.queries = j.group * j.rows, j.stride = j.padded + LINE / sizeof(float);
-    j.per_thread = QUERY_BLOCK * (SCORE_STRIDE + j.stride) + page_floats(j.padded);
+    j.per_thread = QUERY_BLOCK * SCORE_STRIDE + page_floats(j.padded) + own_floats(&j);
     j.blocks = count_blocks(j.queries, kv_heads, e->threads);
-    const bool few = j.queries <= FEW_QUERIES;
     const size_t all = query_at(&j, kv_heads, 0);
     j.scratch = scratch(e, PER_THREAD, e->threads * j.per_thread * sizeof(float));
-    j.q = scratch(e, SHARED, (few ? 2 + WAVE : 2) * all * sizeof(float));
+    j.q = scratch(e, SHARED, (task ? 2 + WAVE : 2) * all * sizeof(float));
     if (!j.scratch || !j.q) return false;
     j.merged = j.q + all, j.paged = j.merged + all;
 
     parallel(e->pool, j.rows, prepare_task, &j);
-    if (!few) parallel(e->pool, j.blocks * kv_heads, walk_task, &j);
-    for (; few && j.first_page < pages; j.first_page += WAVE) {
+    if (!task) parallel(e->pool, j.blocks * kv_heads, walk_task, &j);
+    const Indexer *indexer = &j.layer->indexer;
+    const int most = j.chosen ? (indexer->top + 1) * indexer->block - 1 : j.start + j.rows,
+              pages = CEIL_DIV(most, PAGE);
+    for (; task && j.first_page < pages; j.first_page += WAVE) {
         j.pages = MIN(WAVE, pages - j.first_page);
-        parallel(e->pool, j.pages * kv_heads, page_task, &j);
+        parallel(e->pool, j.pages * kv_heads * tasks, task, &j);
         parallel(e->pool, j.queries * kv_heads, merge_task, &j);
     }
     parallel(e->pool, j.rows, gate_task, &j);
     return true;
+}
+
+static bool attend_densely(Executor *e, const Op *op, const Span *span) {
+    const Attend j = attend_job(e, op, span);
+    return attend_by(e, j, j.group * j.rows <= FEW_QUERIES ? page_task : NULL, 1);
 }

@@ -39,12 +39,7 @@ INLINE void convolve_taps(const Scan *j, int taps, int row, int first, int count
     const float *inputs[MAX_TAPS], *weights = d->conv + first;
     for (int tap = 0, from = row - taps + 1; tap < taps; tap++, from++)
         inputs[tap] = row_in_window(j->conv_state, taps - 1, channels, x, from) + first;
-    EACH_VECTOR(count, {
-        vf sum = {0};
-        for (int tap = 0; tap < taps; tap++)
-            sum = fmadd(load_first(inputs[tap] + i, n), load_first(weights + tap * channels + i, n), sum);
-        store_first(out + i, sum, n);
-    });
+    EACH_VECTOR(count, store_first(out + i, weigh_taps(inputs, weights, taps, channels, i, n), n));
 }
 
 static void convolve(const Scan *j, int row, int first, int count, float *out) {
@@ -129,7 +124,7 @@ static void scan_head(const Scan *j, int head, float *scratch) {
             convolve(j, first + t, v_at, vs, v + t * padded);
             const float alpha = x[beta_at + d->value_heads] + d->dt_bias[head];
             decay[t] = expf(d->a[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
-            beta[t] = 1 / (1 + expf(-x[beta_at]));
+            beta[t] = sigmoid(x[beta_at]);
         }
         gate_row(q, q, q, rows * ks), gate_row(k, k, k, rows * ks), gate_row(v, v, v, rows * padded); // SiLU
         for (int t = 0; t < rows; t++) l2norm(q + t * ks, ks, 1 / sqrtf(ks)), l2norm(k + t * ks, ks, 1);

@@ -23,6 +23,11 @@ static void panel_row(const Format *f, const Panel *p, int r, int columns, float
     }
 }
 
+typedef struct {
+    const Step *step;
+    const Op *op;
+} Job;
+
 // Copies in the rows that come as embeddings.
 static void place_embeddings(const Step *step, View out) {
     const float *next = step->embeddings;

@@ -34,7 +34,8 @@ static void combine_task(const void *job, int begin, int end, int thread) {
     const Experts *layer = j->op->layer;
     for (int row = begin; row < end; row++) {
         float *out = row_of(j->op->out, row), gate = row_of(layer->route, row)[layer->gate.parts->experts];
-        blend_row(out, 1, row_of(layer->shared, row), 1 / (1 + expf(-gate)), j->results.width);
+        if (!j->op->flag) memset(out, 0, j->results.width * sizeof(float));
+        blend_row(out, 1, row_of(layer->shared, row), sigmoid(gate), j->results.width);
         for (int i = row * layer->top_k; i < (row + 1) * layer->top_k; i++)
             blend_row(out, 1, row_of(j->results, j->sorted[i]), j->weight[i], j->results.width);
     }

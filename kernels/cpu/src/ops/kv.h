@@ -34,8 +34,10 @@ enum {
 INLINE int padded_size(const Kv *kv) { return ROUND_UP(kv->size, 32); }
 INLINE int head_row_bytes(const Kv *kv, int size) { return kv->type == KV_Q8_0 ? size / 32 * 34 : size * 2; }
 
+INLINE size_t head_page_bytes(const Kv *kv) { return 2 * PAGE * head_row_bytes(kv, padded_size(kv)); }
+
 INLINE uint8_t *head_page(const Kv *kv, int page, int head) {
-    return kv->pages[page] + (size_t)head * 2 * PAGE * head_row_bytes(kv, padded_size(kv));
+    return kv->pages[page] + head * head_page_bytes(kv);
 }
 
 // Finds an element in a head's page, in bytes.

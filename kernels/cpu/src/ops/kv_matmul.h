@@ -48,16 +48,11 @@ INLINE void find_block_units(const Page *p, int padded, int at) {
 }
 
 // Opens a head's page, in `page_floats` of scratch.
-INLINE Page open_page(const Kv *kv, int page, int head, float *scratch) {
+INLINE Page open_page(const Kv *kv, const uint8_t *data, float *scratch) {
     const int factors = padded_size(kv) / 32 * PAGE;
     float *rest = scratch + 2 * PAGE;
-    return (Page){kv,
-                  head_page(kv, page, head),
-                  scratch,
-                  scratch + PAGE,
-                  (uint32_t *)rest,
-                  (int16_t *)(rest + factors),
-                  rest + 2 * factors};
+    return (Page){
+        kv, data, scratch, scratch + PAGE, (uint32_t *)rest, (int16_t *)(rest + factors), rest + 2 * factors};
 }
 
 // Finds the units of a page's first `width` positions.

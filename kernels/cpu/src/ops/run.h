@@ -1,22 +1,16 @@
 // Runs any operation. Each file of isa/ includes this, and so compiles them all over its own primitives.
 #pragma once
-#include "attention.h"
 #include "delta.h"
 #include "embed.h"
 #include "experts.h"
+#include "row_wise.h"
+#include "sparse_attention.h"
 #include "vision.h"
-
-static void norm_task(const void *job, int begin, int end, int thread) {
-    const Op *op = ((const Job *)job)->op;
-    for (int row = begin; row < end; row++)
-        rms_row(row_of(op->out, row), row_of(op->x, row), op->x.width, op->norm);
-}
 
 // Runs an operation that has state once for each span, with its buffers starting at the span's rows.
 static bool each_span(Executor *e, const Op *op, bool operation(Executor *, const Op *, const Span *)) {
     for (const Span *span = e->step.spans; span < e->step.spans + e->step.span_count; span++) {
-        Op own = *op;
-        own.x = rows_from(op->x, span->first_row), own.out = rows_from(op->out, span->first_row);
+        const Op own = op_from(op, span->first_row);
         if (!operation(e, &own, span)) return false;
     }
     return true;
@@ -47,11 +41,17 @@ static bool run(Executor *e, const Op *op) {
     case SWIGLU: return matmul(e, op);
     case EXPERTS: return experts(e, op);
     case DELTA: return each_span(e, op, delta);
-    case APPEND_KV: return each_span(e, op, append_kv);
+    case APPEND_KV: return each_span(e, op, append_kv) && each_span(e, op, append_index);
     case ATTEND: return each_span(e, op, attend);
     case SHIFT: return each_span(e, op, shift);
+    case CONVOLVE: return each_span(e, op, dilated_convolution);
+    case NORM: return each_row(e, op, norm_row);
+    case HADAMARD: return each_row(e, op, hadamard_row);
+    case SILU: return each_row(e, op, silu_row);
+    case MIX_STREAMS: return each_row(e, op, mix_streams_row);
+    case ADD_STREAMS: return each_row(e, op, add_streams_row);
+    case GATE_STREAMS: return each_row(e, op, gate_streams_row);
     case EMBED: parallel(e->pool, e->step.rows, embed_task, &job), place_embeddings(&e->step, op->out); break;
-    case NORM: parallel(e->pool, e->step.rows, norm_task, &job); break;
     case COPY_LAST: copy_last_rows(&e->step, op->x); break;
     case ONE_ROW: narrow(&e->step); break;
     case KINDS: break;

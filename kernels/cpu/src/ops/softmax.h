@@ -7,10 +7,7 @@ typedef struct {
     float maximum, sum, unit;
 } Softmax;
 
-INLINE vi lanes_before(int count) {
-    static const int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vi)load_u32(index) < count;
-}
+INLINE vi lanes_before(int count) { return lane_numbers() < count; }
 
 // Scales the first `count` scores, if there are units, hides the rest of their vectors, and finds the
 // maximum.

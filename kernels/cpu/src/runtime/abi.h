@@ -72,16 +72,24 @@ typedef struct {
 
 typedef enum { KV_F16, KV_I16, KV_Q8_0 } KvType;
 
+// Keys and values. An indexer's rows are one page, of any length: float32 [positions][size].
 typedef struct {
     uint8_t **pages;
     int32_t heads, size, type;
 } Kv;
 
 typedef struct {
+    int32_t heads, size, block, top; // no heads: attention is dense
+    int32_t rows;                    // in a span's kvs
+    Norm q_norm, k_norm;
+} Indexer;
+
+typedef struct {
     int32_t heads, gated, rotated;
     int32_t kv; // in a span's kvs
     Norm q_norm, k_norm;
     const float *frequencies; // [AXES][rotated]
+    Indexer indexer;
 } Attention;
 
 typedef struct {
@@ -89,6 +97,17 @@ typedef struct {
     Matrix gate, up, down;
     View route, shared;
 } Experts;
+
+typedef struct {
+    const float *signs;
+    int32_t block, inverse;
+    int32_t grid_rows, grid_columns; // of the input, which is transposed first
+} Hadamard;
+
+typedef struct {
+    const float *weights; // [taps][channels]
+    int32_t taps, dilation;
+} Convolution;
 
 typedef enum {
     EMBED,
@@ -100,6 +119,12 @@ typedef enum {
     ATTEND,
     EXPERTS,
     SHIFT,
+    HADAMARD,
+    SILU,
+    MIX_STREAMS,
+    ADD_STREAMS,
+    GATE_STREAMS,
+    CONVOLVE,
     COPY_LAST,
     ONE_ROW,
     KINDS
@@ -107,12 +132,14 @@ typedef enum {
 
 typedef struct {
     int32_t kind;
-    int32_t flag;  // `add` or `update`
-    int32_t carry; // of a shift, in a span's states
+    int32_t flag;   // `add` or `update`
+    int32_t window; // of a shift or a convolution, in a span's states
+    float factor;   // of a SiLU
     View out, x;
+    View y, z; // any further inputs, in the order that ops.py gives them
     Norm norm;
     Matrix w, up;
-    void *layer; // a Delta, an Attention or an Experts
+    void *layer; // a Delta, an Attention, an Experts, a Hadamard or a Convolution
 } Op;
 
 // The rows of a step that continue one sequence, which holds `start` tokens.
@@ -168,5 +195,6 @@ typedef struct {
 // clang-format off
 #define SHARED_CONSTANTS(X) X(LINE) X(SLAB) X(STRIP) X(PAGE) X(MAX_TAPS) X(TALL) X(PATCH_BLOCK) X(KINDS)
 #define SHARED_STRUCTURES(X) X(View) X(Norm) X(Part) X(Matrix) X(Packing) X(Delta) X(StateCopy) X(Kv) \
-    X(Attention) X(Experts) X(Op) X(Span) X(Step) X(Linear) X(LayerNorm) X(PatchKv) X(VisionOp)
+    X(Attention) X(Experts) X(Op) X(Span) X(Step) X(Linear) X(LayerNorm) X(PatchKv) X(VisionOp) \
+    X(Indexer) X(Hadamard) X(Convolution)
 // clang-format on

@@ -42,14 +42,15 @@ typedef struct Isa {
 
 extern const Isa isa_zen5, isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;
 
-// The job of an operation whose tasks are rows.
-typedef struct {
-    const Step *step;
-    const Op *op;
-} Job;
-
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
 
 INLINE View rows_from(View view, int row) {
     return (View){view.data ? row_of(view, row) : NULL, view.stride, view.width};
+}
+
+// The operation, with its buffers starting at a row.
+INLINE Op op_from(const Op *op, int row) {
+    Op own = *op;
+    own.out = rows_from(op->out, row), own.x = rows_from(op->x, row), own.y = rows_from(op->y, row);
+    return own;
 }
