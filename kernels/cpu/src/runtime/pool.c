@@ -7,9 +7,13 @@
 enum {
     STACK_BYTES = 1 << 20, // a matmul keeps over 100 KB there, which is all that musl would give
     CLAIMS = 3,            // a claim takes a third of what is left of a share
-    SPINS = 256,           // before a waiting thread starts to offer its core
+    SPINS = 32,            // between two looks at the clock
 };
-static const double AWAKE_SECONDS = 0.002; // before it sleeps: longer than the gap between two decoding steps
+// A waiting thread spins for a time before it offers its core, since macOS lowers the priority of a thread
+// that yields. The caller waits longer, as every step goes through it.
+static const double WORKER_SPIN_SECONDS = 20e-6, CALLER_SPIN_SECONDS = 500e-6;
+static const double AWAKE_SECONDS =
+    0.002; // before a worker sleeps: longer than the gap between two decoding steps
 
 // The unclaimed tasks at the end of one thread's share.
 typedef struct {
@@ -76,9 +80,20 @@ static bool wanted(Pool *p, int thread) {
     return atomic_load(&p->shares[thread].left) > 0 || atomic_load(&p->closing);
 }
 
+static bool finished(Pool *p, int thread) { return !atomic_load(&p->unfinished); }
+
+// Spins until `ready`, or for about so many seconds. Returns whether it is.
+INLINE bool spin(Pool *p, int thread, bool ready(Pool *, int), double seconds) {
+    for (double until = 0;;) {
+        for (int i = 0; i < SPINS; i++, relax())
+            if (ready(p, thread)) return true;
+        if (!until) until = now() + seconds;
+        else if (now() > until) return false;
+    }
+}
+
 static void await_job(Pool *p, int thread) {
-    for (int spin = 0; spin < SPINS; spin++, relax())
-        if (wanted(p, thread)) return;
+    if (spin(p, thread, wanted, WORKER_SPIN_SECONDS)) return;
     for (double until = now() + AWAKE_SECONDS; now() < until; thread_yield())
         if (wanted(p, thread)) return;
     monitor_lock(&p->monitor);
@@ -117,10 +132,8 @@ void parallel(Pool *p, int count, Task *task, const void *job) {
     atomic_thread_fence(memory_order_seq_cst); // a worker either sees its share, or is seen to be asleep
     if (atomic_load(&p->sleepers)) wake_all(p);
     work(p, 0);
-    for (int spin = 0; atomic_load(&p->unfinished);) {
-        if (spin < SPINS) spin++, relax();
-        else thread_yield();
-    }
+    if (spin(p, 0, finished, CALLER_SPIN_SECONDS)) return;
+    while (!finished(p, 0)) thread_yield();
 }
 
 Pool *pool_open(int threads) {
