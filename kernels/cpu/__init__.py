@@ -63,7 +63,8 @@ class CpuBackend:
         arena = Arena(SEQUENCE_BLOCK)
         own = tuple(State(self.executor, arena, shape) for shape in states)
         caches = (
-            IndexRows(*row) if len(row) == 1 else KV(self.executor, arena, row[1], row[2], kv_type) for row in kvs
+            IndexRows(*row) if len(row) == 1 else KV(self.executor, arena, row[1], row[2], kv_type)
+            for row in kvs
         )
         return Memory(own, tuple(caches))
 

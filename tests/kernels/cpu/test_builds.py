@@ -41,7 +41,7 @@ def test_the_operations_pass_under_the_sanitisers_and_on_emulated_vnni(tmp_path)
         # Fills every allocation with large numbers, so that a sum over unset memory always overflows.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=127:max_malloc_fill_size=1000000000",
     }
-    tests = [HERE / "test_operations.py", HERE.parent / "test_vision.py"]
+    tests = [*(set(HERE.glob("test_*.py")) - {Path(__file__)}), HERE.parent / "test_vision.py"]
     report = output(sys.executable, "-m", "pytest", "-vs", *tests, env=env)
     assert all(isa in report for isa in EMULATED) and "skipped" not in report
 
@@ -62,3 +62,8 @@ def test_each_header_includes_what_it_uses():
     headers = [*SOURCE.glob("[oqr]*/*.h"), *(SOURCE / "isa" / name for name in ("vector.h", "rows.h"))]
     flags = ["-fsyntax-only", "-Werror=implicit-function-declaration", "-DISA=isa_portable", "-xc"]
     output(program("gcc"), *FLAGS, *flags, *headers)
+
+
+def test_the_caller_spins_for_hundreds_of_microseconds_before_it_yields(tmp_path):
+    output(program("gcc"), *FLAGS, f"-I{SOURCE}", HERE / "first_yield.c", "-o", tmp_path / "pool")
+    assert 200 < int(output(tmp_path / "pool")) < 1000

@@ -4,21 +4,20 @@ import functools
 import math
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 
 from hybrid.errors import BackendError
-from hybrid.kernels.cpu.storage import packed_size
 from hybrid.kernels.kv_types import kv_as, kv_floats
-from hybrid.kernels.ops import EMBEDDED, Attention, Delta, Experts, Memory, Norm, Span
+from hybrid.kernels.ops import EMBEDDED, Attention, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Tensor, Type, dequantize
-from hybrid.kernels.weight_types import quantize
+from hybrid.kernels.weight_types import NOT_WEIGHTS, quantize
 from tests.support.steps import frequencies_by_axis, step_of
 
-FLOATS = [Type.F32, Type.F16, Type.BF16]
-QUANTISED = [kind for kind in Type if hasattr(gguf.quants, kind.name) and kind not in FLOATS]
+HALVES = [Type.F16, Type.BF16]
+FLOATS = [Type.F32, *HALVES]
+QUANTISED = [kind for kind in Type if kind.block > 1 and kind not in NOT_WEIGHTS]
 each_type = pytest.mark.parametrize("kind", FLOATS + QUANTISED, ids=lambda kind: kind.name)
 
 
@@ -45,7 +44,7 @@ def weights(rng, kind, *shape):
 
 def columns_for(kind):
     """More than one slab, and where the type allows, not a whole number of them."""
-    return {1: 301, 32: 352, 64: 320, 256: 512}[kind.block]
+    return {1: 301, 32: 352, 64: 320, 128: 384, 256: 512}[kind.block]
 
 
 def whole_bytes(rng, rows, columns):
@@ -63,6 +62,13 @@ def narrow_bytes(rng, rows, columns):
     x[:, 5::256], x[:, 200::256] = -128, 112
     x[4:6, 5::256] = -112
     x[1::2] *= -1
+    return x
+
+
+def whole_halves(rng, rows, columns):
+    """The same for int16, in which each run's largest value makes its unit 1."""
+    x = whole_bytes(rng, rows, columns)
+    x[:, ::64] = 32766
     return x
 
 
@@ -86,6 +92,13 @@ def run(backend, rows, record, start=0, **memory):
     program.run(step_of(rows, start, **memory))
 
 
+def packed(backend, *tensors):
+    """Loads a matrix and waits for it, or a run might read the file's layout."""
+    matrix = backend.matrix(*tensors)
+    backend.wait()
+    return matrix
+
+
 def multiply(backend, matrix, x, width):
     out = backend.buffer(len(x), width)
     run(backend, len(x), lambda p: p.matmul(out, filled(backend, x), matrix))
@@ -98,8 +111,10 @@ def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu,
     w = weights(rng, kind, 37, columns_for(kind))
     backend, mapped = open_cpu(), open_cpu(threads=1, mapped="weights")
     winograd = backend.detail.startswith("zen5") and kind == Type.Q4_K
-    x = (narrow_bytes if winograd else whole_bytes)(rng, 39, w.shape[1])
-    matrix = backend.matrix(w)
+    if kind in HALVES:
+        w = Tensor("w", kind, quantize(np.rint(32 * w.floats()) / 32, kind))
+    x = (narrow_bytes if winograd else whole_halves if kind in HALVES else whole_bytes)(rng, 39, w.shape[1])
+    matrix = packed(backend, w)
     got = multiply(backend, matrix, x, 37)
     dense = w.floats().astype(np.float64)
     assert (abs(got - x @ dense.T) <= 3e-6 * (abs(x) @ abs(dense).T)).all()
@@ -120,16 +135,57 @@ def test_the_largest_iq2_weights_are_summed_exactly_on_both_sides_of_16_bits(ope
         half[...] = 90
         half[0] = 127, 760 + row % 5 - 127 - 6 * 90
     x[32:] *= -1
-    x, matrix = x.reshape(64, 256), backend.matrix(w)
+    x, matrix = x.reshape(64, 256), packed(backend, w)
     for rows in (x, *np.split(x, 16), *np.split(x, 64)):
         np.testing.assert_allclose(multiply(backend, matrix, rows, 3), rows @ w.floats().T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("outliers", [1, 30])
+def test_int16_matmuls_err_less_than_rounding_the_activations_to_float16(open_cpu, kind, outliers):
+    rng, backend = np.random.default_rng(13), open_cpu()
+    w, x = weights(rng, kind, 64, 600), rng.normal(size=(20, 600)).astype(np.float32)
+    x[:, 7::150] *= outliers
+    dense = w.floats().astype(np.float64).T
+    ours, halves = multiply(backend, packed(backend, w), x, 64), x.astype(np.float16) @ dense
+    assert np.linalg.norm(ours - x @ dense) < 0.5 * np.linalg.norm(halves - x @ dense)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1.4037, 6e4])
+def test_int16_sums_do_not_overflow_where_weights_and_activations_are_parallel(open_cpu, size):
+    x, backend = (
+        np.float32(size * np.concatenate([np.ones((1, 512)), -np.eye(1, 512), np.zeros((1, 512))])),
+        open_cpu(),
+    )
+    w = Tensor("w", Type.F16, quantize(x, Type.F16))
+    np.testing.assert_allclose(multiply(backend, packed(backend, w), x, 3), x @ w.floats().T, rtol=2e-4)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_16_bit_weight_that_is_not_finite_is_not_rounded_away(open_cpu, bad):
+    w, backend = np.ones((2, 256), np.float16), open_cpu()
+    w[1, 77] = bad
+    out = multiply(backend, packed(backend, Tensor("w", Type.F16, w.view(np.uint8))), np.ones((1, 256)), 2)
+    assert np.isfinite(out).tolist() == [[True, False]]
+
+
+@pytest.mark.parametrize("kind", [Type.NVFP4, Type.F16], ids=lambda kind: kind.name)
+def test_each_tensor_of_a_matrix_has_its_own_scale(open_cpu, kind):
+    rng, backend = np.random.default_rng(14), open_cpu()
+    plain, x = [weights(rng, kind, 5, 128) for _ in range(2)], rng.normal(size=(3, 128))
+    scaled = replace(plain[0], scale=np.float32([0.25]))
+    got, unscaled = (multiply(backend, packed(backend, w, plain[1]), x, 10) for w in (scaled, plain[0]))
+    np.testing.assert_array_equal(got, unscaled * np.repeat([0.25, 1], 5))
+    out = backend.buffer(1, 128)
+    run(backend, [3], lambda p: p.embed(out, packed(backend, scaled)))
+    np.testing.assert_allclose(out[0], scaled.floats()[3], rtol=1e-6)
 
 
 @each_type
 def test_an_embedding_is_the_dequantised_row(open_cpu, kind):
     w, backend = weights(np.random.default_rng(2), kind, 37, columns_for(kind)), open_cpu()
     tokens = [36, 0, 17, 9]
-    for table in (backend.matrix(w), backend.table(w)):
+    for table in (packed(backend, w), backend.table(w)):
         out, program = backend.buffer(4, w.shape[1]), backend.program()
         program.embed(out, table)
         program.run(step_of(tokens))
@@ -141,10 +197,10 @@ def test_stacked_types_share_a_normed_input_and_add_to_the_output(open_cpu, rows
     def compute(backend):
         rng = np.random.default_rng(3)
         kinds = (Type.Q4_K, Type.F16, Type.Q8_0, Type.IQ2_XS)
-        w = backend.matrix(*(weights(rng, kind, 19, 256) for kind in kinds))
+        w = packed(backend, *(weights(rng, kind, 19, 256) for kind in kinds))
         x, out = filled(backend, rng.normal(size=(rows, 256))), filled(backend, np.full((rows, 76), 50.0))
         hidden, norm = backend.buffer(rows, 19), Norm(backend.constant(rng.uniform(0.5, 2, 256)), 1e-6)
-        gate, up = (backend.matrix(weights(rng, kind, 19, 256)) for kind in (Type.Q5_0, Type.Q6_K))
+        gate, up = (packed(backend, weights(rng, kind, 19, 256)) for kind in (Type.Q5_0, Type.Q6_K))
         run(backend, rows, lambda p: (p.matmul(out, x, w, norm, True), p.swiglu(hidden, x, gate, up, norm)))
         return out, hidden
 
@@ -157,59 +213,19 @@ def test_stacked_types_share_a_normed_input_and_add_to_the_output(open_cpu, rows
 def test_an_activation_that_is_not_finite_is_not_rounded_away(open_cpu, kind, bad):
     backend, x = open_cpu(), np.ones((2, 256), np.float32)
     x[1, 77] = bad
-    out = multiply(backend, backend.matrix(weights(np.random.default_rng(4), kind, 8, 256)), x, 8)
+    out = multiply(backend, packed(backend, weights(np.random.default_rng(4), kind, 8, 256)), x, 8)
     assert np.isfinite(out[0]).all() and not np.isfinite(out[1]).any()
 
 
 def test_swiglu_is_accurate_for_gates_of_any_size(open_cpu):
     gates = np.float32([-1e30, *np.linspace(-100, 100, 299), 1e30])[:, None]
     backend = open_cpu()
-    gate, up = (backend.matrix(Tensor("w", Type.F32, w.view(np.uint8))) for w in (gates, gates * 0 + 2))
+    gate, up = (packed(backend, Tensor("w", Type.F32, w.view(np.uint8))) for w in (gates, gates * 0 + 2))
     out = backend.buffer(1, len(gates))
     run(backend, 1, lambda p: p.swiglu(out, filled(backend, np.ones((1, 1))), gate, up))
     x = gates.T.astype(np.float64)
     wanted = 2 * x * np.exp(-np.logaddexp(0, -x))
     assert (abs(out - wanted) <= 4e-7 * abs(wanted) + 1e-37 * abs(x)).all()
-
-
-def delta(backend, sizes, grouped, chunks, update=True):
-    """The outputs and both final states, from nonzero states, with decays from almost none to total."""
-    key_heads, heads, key_size, value_size, taps = sizes
-    rng, channels = np.random.default_rng(5), 2 * key_heads * key_size + heads * value_size
-    layer = Delta(
-        *sizes[:4],
-        grouped,
-        conv=backend.constant(rng.normal(size=(taps, channels))),
-        a=backend.constant(-np.logspace(-6, 2.5, heads)),
-        dt_bias=backend.constant(rng.normal(size=heads)),
-        norm=Norm(backend.constant(rng.uniform(0.5, 2, value_size)), 1e-6),
-        conv_state=0,
-        state=1,
-    )
-    states = new_state(backend, taps - 1, channels), new_state(backend, heads, key_size, value_size)
-    for state in states:
-        state.write(rng.normal(size=state.shape).astype(np.float32))
-    x = filled(backend, rng.normal(size=(sum(chunks), channels + heads * value_size + 2 * heads)))
-    out = backend.buffer(len(x), heads * value_size)
-    for at, rows in zip(np.cumsum([0, *chunks]), chunks, strict=False):
-        run(backend, rows, lambda p, at=at: p.delta(out[at:], x[at:], layer, update), states=states)
-    return out, *(state.read() for state in states)
-
-
-@pytest.mark.parametrize("sizes", [(2, 6, 32, 64, 4), (3, 6, 20, 37, 2)])
-@pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("update", [False, True])
-def test_delta_matches_the_reference(open_cpu, sizes, grouped, update):
-    got, wanted = (delta(b, sizes, grouped, [65], update) for b in (open_cpu(), NumpyBackend()))
-    for ours, theirs in zip(got, wanted, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=1e-3)
-
-
-def test_delta_gives_bit_identical_results_in_any_chunks(open_cpu):
-    whole = delta(open_cpu(threads=1), (2, 4, 32, 40, 4), False, [70])
-    pieces = delta(open_cpu(threads=3), (2, 4, 32, 40, 4), False, [1, 2, 33, 1, 33])
-    for a, b in zip(whole, pieces, strict=True):
-        np.testing.assert_array_equal(a, b)
 
 
 @pytest.mark.parametrize("shapes", [[], [(5,), (3, 70), (2, 3, 37)], [(3, 6144), (16, 128, 128)] * 3])
@@ -286,20 +302,26 @@ def test_attention_merges_more_pages_than_one_wave_holds(open_cpu):
     np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0])
-def test_experts_match_the_reference_whatever_rows_run_together(open_cpu, kind):
+@pytest.mark.parametrize(
+    ("kind", "error", "add"),
+    [(Type.F32, 1e-5, True), (Type.F16, 2e-4, False), (Type.Q8_0, 0.03, True)],
+    ids=str,
+)
+def test_experts_match_the_reference_whatever_rows_run_together(open_cpu, kind, error, add):
     def compute(backend, rows):
         rng = np.random.default_rng(7)
         merged, down = weights(rng, kind, 9, 64, 96), weights(rng, kind, 9, 96, 32)
+        if not add:
+            merged, down = (replace(w, scale=np.float32(rng.uniform(0.5, 2, 9))) for w in (merged, down))
         parts = (merged.rows(slice(0, 32)), merged.rows(slice(32, 64)), down)
-        layer = Experts(9, 3, *map(backend.matrix, parts))
+        layer = Experts(9, 3, *(packed(backend, part) for part in parts))
         out, x, route, shared = (filled(backend, rng.normal(size=(21, n))) for n in (96, 96, 10, 96))
         shared *= 300
-        run(backend, rows, lambda p: p.experts(out, x, route, shared, layer))
+        run(backend, rows, lambda p: p.experts(out, x, route, shared, layer, add))
         return out[:rows]
 
     got, wanted = compute(open_cpu(), 21), compute(NumpyBackend(), 21)
-    assert np.linalg.norm(got - wanted) < (1e-5 if kind == Type.F16 else 0.03) * np.linalg.norm(wanted)
+    assert np.linalg.norm(got - wanted) < error * np.linalg.norm(wanted)
     np.testing.assert_array_equal(compute(open_cpu(threads=1, mapped="weights"), 1), got[:1])
 
 
@@ -313,19 +335,9 @@ def test_shift_carries_a_row_and_last_row_narrows_the_rest(open_cpu):
     np.testing.assert_allclose(x, [np.float32([4, 5]) / math.sqrt(20.5), [2, 3], [4, 5]], rtol=1e-6)
 
 
-def test_weights_that_could_not_be_packed_are_never_run(open_cpu, monkeypatch):
-    backend = open_cpu()
-    matrix = backend.matrix(weights(np.random.default_rng(0), Type.Q4_K, 19, 256))
-    monkeypatch.setitem(vars(backend.executor), "to_pack", [("not a packing",)])
-    for _ in range(2):
-        with pytest.raises(TypeError):
-            multiply(backend, matrix, np.ones((1, 256)), 19)
-    backend.close()
-
-
 def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
     backend = open_cpu()
-    table, program = backend.matrix(weights(np.random.default_rng(8), Type.F32, 5, 8)), backend.program()
+    table, program = packed(backend, weights(np.random.default_rng(8), Type.F32, 5, 8)), backend.program()
     with pytest.raises(ValueError, match="shape"):
         program.matmul(backend.buffer(2, 4), backend.buffer(2, 8), table)
     program.embed(backend.buffer(2, 8), table)
@@ -344,7 +356,7 @@ def test_nothing_out_of_bounds_reaches_the_c_code(open_cpu):
     with pytest.raises(ValueError, match="do not fit"):
         new_kv(backend, 1, 8, "f16").write(0, np.zeros((1, 2, 1, 8), np.float16))
     with pytest.raises(BackendError, match="I8"):
-        backend.matrix(Tensor("w", Type.I8, np.zeros((2, 8), np.uint8)))
+        packed(backend, Tensor("w", Type.I8, np.zeros((2, 8), np.uint8)))
     backend.close()
     with pytest.raises(BackendError, match="closed"):
         program.run(step_of(1))
@@ -417,9 +429,3 @@ def test_attention_passes_a_nan_on_to_the_rows_that_see_it_and_no_others(open_cp
     x[1, part, 20] = np.nan
     out = attend_over(open_cpu(), kv_type, np.ones((5, 2, 1, 32), np.float32), x.reshape(3, -1))[0]
     assert np.isfinite(out).all(axis=1).tolist() == [True, False, part == 0]
-
-
-@each_type
-def test_packing_takes_the_planned_size_and_at_most_a_quarter_more_than_the_file(open_cpu, kind):
-    w = weights(np.random.default_rng(11), kind, 32, 512)
-    assert open_cpu().matrix(w).memory[0].nbytes == packed_size(w) <= 1.25 * w.data.nbytes

@@ -102,7 +102,8 @@ INLINE vu trit_quad(int type, const vu *b, int q) {
 
 INLINE void recode_trits(int type, const vu *b, uint8_t *to) {
     put_halves(to, 0, take(b, FILE_BYTES[type] - 2, 0, 16));
-    UNROLLED_FOR (int word = 0; word < (type == TQ1_0 ? 16 : 8); word++) {
+    const int count = type == TQ1_0 ? 16 : 8;
+    UNROLLED_FOR (int word = 0; word < count; word++) {
         vu four = {0};
         UNROLLED_FOR (int k = 0; k < 4; k++)
             four |= trit_quad(type, b, type == TQ1_0 ? word / 8 * 32 + 8 * k + word % 8 : 4 * word + k)
