@@ -12,12 +12,10 @@
 // key's is in the lowest bits of the key's first eight even elements, and the value's in those of its first
 // eight odd ones.
 #pragma once
-#include "../quant/activations.h"
+#include "../quant/half_winograd.h"
 
 enum {
     VALUE_LIMIT = 16383, // the largest element of a value
-    // The same for a query, a key or a softmax weight. Winograd's product adds two elements in 16 bits.
-    ELEMENT_LIMIT = ZEN5 ? VALUE_LIMIT : INT16_MAX - 1,
     UNIT_BITS = 8,
     UNIT_SHIFT = 21,            // a unit is this far up in a float32, and so keeps two bits of the mantissa
     UNIT_BIAS = (127 - 48) * 4, // the least is 2^-48

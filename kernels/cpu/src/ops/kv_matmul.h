@@ -128,7 +128,7 @@ DEFINE_INTEGER_ROWS(VALUE_BYTES)
 NOINLINE void many_rows(int rows, const Strip *s, const float *x, int stride, float *out, int out_stride,
                         Slab next, int length, uint32_t (*cross)[MOST_RUNS]) {
     vi of_strip[MOST_RUNS][2];
-    if (ZEN5 && cross) cross_strip(of_strip, s->slab, s->run / 2);
+    if (ZEN5 && cross) cross_slab(of_strip, s->slab, s->run / 2);
     const int share = ROUND_UP(length / CEIL_DIV(rows, FLOAT_ROWS), LINE);
     for (int t = 0, at = 0; t < rows;
          t += FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
