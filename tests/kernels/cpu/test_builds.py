@@ -58,6 +58,11 @@ def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
         assert {name: value for name, value in differences.items() if not float(value) < 1e-5} == {}
 
 
+@pytest.mark.slow
+def test_neons_prefill_loops_are_mostly_dot_products_and_do_not_spill():
+    output(sys.executable, "-m", "bench.neon_loops", program("aarch64-linux-gnu-gcc"), cwd=HERE.parents[2])
+
+
 def test_each_header_includes_what_it_uses():
     headers = [*SOURCE.glob("[oqr]*/*.h"), *(SOURCE / "isa" / name for name in ("vector.h", "rows.h"))]
     flags = ["-fsyntax-only", "-Werror=implicit-function-declaration", "-DISA=isa_portable", "-xc"]

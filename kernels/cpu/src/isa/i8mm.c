@@ -27,11 +27,7 @@ INLINE void deinterleave(vi *a, vi *b) {
 
 INLINE vi dot_paired(vi partial, vi w, const int8_t *first, const int8_t *second) {
     const int8x16_t a = vcombine_s8(vld1_s8(first), vld1_s8(second));
-#ifdef __clang__
-    __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
-#else
     __asm__(ARCHITECTURE "smmla %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
-#endif
     return partial;
 }
 

@@ -9,6 +9,7 @@ BEGIN_TARGET("dotprod")
 
 #define ISA isa_neon
 #define MORE_FEATURES ""
+#define RUNNING_SUMS true
 #include "neon.h"
 #include "../ops/run.h"
 END_TARGET

@@ -16,20 +16,31 @@ INLINE uint16x4_t load_halves(const void *p) { return vreinterpret_u16_u8(vld1_u
 INLINE vf load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(load_halves(p))); }
 INLINE vu load_u16(const void *p) { return vmovl_u16(load_halves(p)); }
 
-#define ARCHITECTURE ".arch armv8.2-a+dotprod" MORE_FEATURES "\n\t"
-
-// Unsigned weights are all below 128, so the signed instruction serves both. Where the baseline lacks it, it
-// is written out, because compilers disagree on how one file may enable its intrinsic.
-INLINE vi dot(vi partial, vi w, vi a) {
-#ifdef __ARM_FEATURE_DOTPROD
-    return vdotq_s32(partial, (int8x16_t)w, (int8x16_t)a);
-#elif defined(__clang__)
-    __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
-    return partial;
+// Where the baseline lacks an instruction, gcc's assembler must be told of it. The instructions are written
+// out, because compilers disagree on how one file may enable their intrinsics.
+#ifdef __clang__
+#define ARCHITECTURE
 #else
+#define ARCHITECTURE ".arch armv8.2-a+dotprod" MORE_FEATURES "\n\t"
+#endif
+
+// Unsigned weights are all below 128, so the signed instruction serves both.
+INLINE vi dot(vi partial, vi w, vi a) {
     __asm__(ARCHITECTURE "sdot %0.4s, %1.16b, %2.16b" : "+w"(partial) : "w"(w), "w"(a));
     return partial;
-#endif
+}
+
+// The same, with one lane of `a` in place of all four. This and `fold` are volatile, or compilers would
+// reorder them and run out of registers.
+#define DOT_BY_LANE(n) \
+    if (lane == n) \
+    __asm__ volatile(ARCHITECTURE "sdot %0.4s, %1.16b, %2.4b[" #n "]" : "+w"(partial) : "w"(w), "w"(a))
+INLINE vi dot_by_lane(vi partial, vi w, vi a, int lane) {
+    DOT_BY_LANE(0);
+    DOT_BY_LANE(1);
+    DOT_BY_LANE(2);
+    DOT_BY_LANE(3);
+    return partial;
 }
 
 INLINE vi dot_signed(vi partial, vi w, vi a) { return dot(partial, w, a); }
@@ -51,7 +62,10 @@ INLINE HalfSums add_halves(HalfSums sums, vi a, vi b) {
 INLINE vi total_halves(HalfSums sums) { return vpaddq_s32(sums.low, sums.high); }
 INLINE vi scale_halves(vi a, vi b) { return (vi)vqrdmulhq_s16((int16x8_t)a, (int16x8_t)b); }
 
-INLINE vi fold(vi total, vi partial, vi scale) { return total + partial * scale; }
+INLINE vi fold(vi total, vi partial, vi scale) {
+    __asm__ volatile("mla %0.4s, %1.4s, %2.4s" : "+w"(total) : "w"(partial), "w"(scale));
+    return total;
+}
 INLINE vi fold_unscaled(vi total, vi partial) { return total + partial; }
 INLINE vi fold_scale(vi scale) { return scale; }
 INLINE vu lookup(const uint8_t table[16], vu bytes) {

@@ -12,6 +12,9 @@
 #define PARTIAL_BITS 16 // 32 where `dot` adds a lane's four products together, 16 where it keeps two halves
 #define SIGNED_BIAS 0   // what `dot_signed` wants added to each signed weight
 #endif
+#ifndef RUNNING_SUMS // see `runs_on` in int_matmul.h
+#define RUNNING_SUMS false
+#endif
 #ifndef ZEN5
 #define ZEN5 false
 #endif

@@ -25,6 +25,7 @@ INLINE void panel_matmul(int type, int rows, Slab slab, Panel *p, const Bytes *a
 // more.
 INLINE void sweep(int type, Slab slab, Panel *p, const Bytes *a, int rows, int columns, Sums *sums) {
     if (flips(type)) split_signs(type, p, columns);
+    if (runs_on(type, false)) take_differences(type, p);
     if (uses_winograd(type)) pair_weights(p);
     int t = 0;
     for (; t + TOKENS - 1 <= rows; t += TOKENS, slab = (Slab){0})

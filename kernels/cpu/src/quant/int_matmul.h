@@ -38,6 +38,21 @@ INLINE void split_signs(int type, Panel *p, int columns) {
     }
 }
 
+// Starting each group's partial sums costs NEON as many instructions as folding them. So in a panel of one
+// block they run on through its groups, and each fold takes its group's scale less the next one's, which
+// gives the same total.
+INLINE bool runs_on(int type, bool direct) { return RUNNING_SUMS && !direct && BLOCKS[type].block == SLAB; }
+
+// Prepares a panel for that. The weights become signed, since no start makes up for their offset.
+INLINE void take_differences(int type, Panel *p) {
+    typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
+    const Format f = BLOCKS[type];
+    for (int i = 0; f.offset && i < SLAB / 4; i++)
+        UNROLLED_FOR (int v = 0; v < 2; v++) p->q[i][v] = (vi)((bytes)p->q[i][v] - (int8_t)f.offset);
+    for (int g = 0; g + 1 < SLAB / f.group; g++)
+        UNROLLED_FOR (int v = 0; v < 2; v++) p->scale[g][v] -= p->scale[g + 1][v];
+}
+
 INLINE vi fold_group(int type, vi total, vi partial, const Panel *p, int g, int v) {
     return BLOCKS[type].block == SLAB ? fold(total, partial, p->scale[g][v]) : fold_unscaled(total, partial);
 }
@@ -108,6 +123,17 @@ INLINE void add_run(int type, int rows, Source s, const Bytes *a, int step, int 
         return;
     }
 #endif
+#ifdef DOT_BY_LANE
+    UNROLLED_FOR (int i = first; i < first + count; i += 4) {
+        vi x[MOST_ROWS], w[2];
+        UNROLLED_FOR (int t = 0; t < rows; t++) x[t] = (vi)load_u32(a[t].q + column + 4 * i);
+        UNROLLED_FOR (int lane = 0; lane < 4; lane++) {
+            read_quads(type, s, step, i + lane, w);
+            EACH_OUTPUT (rows) partial[t][v] = dot_by_lane(partial[t][v], w[v], x[t], lane);
+        }
+    }
+    return;
+#endif
     // A long run of one or two rows would wait for each `dot` in turn, so it is summed in several chains.
     const int chains = PARTIAL_BITS == 32 && count >= 16 ? MAX(4 / rows, 1) : 1;
     EACH_OUTPUT (rows *(chains - 1)) partial[rows + t][v] = (vi){0};
@@ -124,7 +150,7 @@ INLINE void add_run(int type, int rows, Source s, const Bytes *a, int step, int 
 
 // Adds group `n` of a step to `total`.
 INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel *p, const Bytes *a, int step,
-                         int n, vi total[][2]) {
+                         int n, vi partial[][2], vi total[][2]) {
     const Format f = BLOCKS[type];
     const int quads = f.group / 4, run = run_size(type) / 4, g = step * (step_size(type) / f.group) + n;
     if (!direct && flips(type)) {
@@ -133,7 +159,7 @@ INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel
     }
     const Source s = {direct, slab, p};
     UNROLLED_FOR (int first = 0; first < quads; first += run) {
-        vi partial[MOST_ROWS][2], w[2];
+        vi w[2];
         if (run == 1) { // folded at once, rather than keeping a register for each product
             read_quads(type, s, step, n * quads + first, w);
             UNROLLED_FOR (int t = 0; t < rows; t++) {
@@ -143,9 +169,11 @@ INLINE void group_matmul(int type, int rows, bool direct, Slab slab, const Panel
             }
             continue;
         }
-        EACH_OUTPUT (rows)
-            partial[t][v] =
-                f.offset ? splat_i((int32_t)read_u32(a[t].start[g * (quads / run) + first / run])) : (vi){0};
+        if (!runs_on(type, direct))
+            EACH_OUTPUT (rows)
+                partial[t][v] = f.offset
+                                    ? splat_i((int32_t)read_u32(a[t].start[g * (quads / run) + first / run]))
+                                    : (vi){0};
         add_run(type, rows, s, a, step, n * quads + first, run, partial);
         EACH_OUTPUT (rows) total[t][v] = fold_group(type, total[t][v], partial[t][v], p, g, v);
     }
@@ -181,13 +209,17 @@ INLINE vf add_block(int type, vf sum, vi total, const Panel *p, const Bytes *a, 
 INLINE void block_matmul(int type, int rows, bool direct, Slab slab, Panel *p, const Bytes *a, Sums *sums) {
     const Format f = BLOCKS[type];
     if (direct) unpack_scales(type, slab, 0, p), keep_in_memory(p);
-    vi total[MOST_ROWS][2];
+    else if (RUNNING_SUMS)
+        prefetch_step(type, 0, slab, a, 0, SLAB),
+            keep_in_memory(p); // rows of activations are left to the hardware
+    vi partial[MOST_ROWS][2], total[MOST_ROWS][2];
+    EACH_OUTPUT (rows) partial[t][v] = (vi){0};
     EACH_OUTPUT (rows) total[t][v] = !direct && flips(type) ? p->start[0][v] : (vi){0};
     if (totals_in_memory(type, rows)) keep_in_memory(total);
     ROLLED_FOR (int step = 0; step < SLAB / step_size(type); step++) {
-        if (!direct) prefetch_step(type, rows, slab, a, step, step_size(type));
+        if (!direct && !RUNNING_SUMS) prefetch_step(type, rows, slab, a, step, step_size(type));
         UNROLLED_FOR (int n = 0; n < step_size(type) / f.group; n++)
-            group_matmul(type, rows, direct, slab, p, a, step, n, total);
+            group_matmul(type, rows, direct, slab, p, a, step, n, partial, total);
     }
     EACH_OUTPUT (rows) {
         if (may_overflow(f.offset) && __builtin_expect(a[t].heavy, false))
@@ -205,10 +237,10 @@ INLINE void groups_matmul(int type, int rows, bool direct, Slab slab, Panel *p, 
         if (!direct) prefetch_step(type, rows, slab, a, step, step_size(type));
         if (direct) unpack_scales(type, slab, step, p);
         UNROLLED_FOR (int n = 0; n < groups; n++) {
-            vi total[MOST_ROWS][2];
+            vi partial[MOST_ROWS][2], total[MOST_ROWS][2];
             EACH_OUTPUT (rows)
                 total[t][v] = !direct && flips(type) ? p->start[step * groups + n][v] : (vi){0};
-            group_matmul(type, rows, direct, slab, p, a, step, n, total);
+            group_matmul(type, rows, direct, slab, p, a, step, n, partial, total);
             EACH_OUTPUT (rows) {
                 const vf scale = splat(a[t].scale[step]);
                 sums[t][v] = fmadd(to_float(total[t][v]), p->d[step * groups + n][v] * scale, sums[t][v]);
