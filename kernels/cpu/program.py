@@ -74,7 +74,7 @@ class Program:
         structs, done = [], 0
         for span in step.spans:
             rows, (states, caches) = span.rows, self._tables_of(span.memory)
-            checkpoint = span.checkpoint and self._tables_of(span.checkpoint)[0]
+            checkpoint = self._tables_of(span.checkpoint)[0] if span.checkpoint else None
             if rows.step != 1 or not done <= rows.start < rows.stop <= len(step.tokens):
                 raise ValueError(f"the span {rows} is out of order, or outside {len(step.tokens)} rows")
             kvs = cast(tuple[KV | IndexRows, ...], span.memory.kvs)
