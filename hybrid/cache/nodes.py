@@ -24,6 +24,7 @@ class Checkpoint:
     likelihood: float = 0.0  # that the conversation's next prompt resumes here
     ends_turn: bool = False  # whether it was taken at the end of a prompt or of a reply
     reused: bool = False  # whether a request resumed from it, or it ends a conversation's later turn
+    hits: int = 0  # the requests that resumed from it
     pins: int = 0  # the restores and disk writes in progress, during which it is not evicted
     priority: WritePriority = WritePriority.NONE
     flushed: bool = False  # whether it has been handed to the disk writer before

@@ -17,6 +17,7 @@ from hybrid.runtime.layout import Layout
 from hybrid.runtime.snapshot import Segment, Snapshot, Tokens, common_prefix
 
 LOAD_TOKENS = 8  # loading a checkpoint from disk takes about as long as prefilling this many tokens
+ONE_OFF = 2048  # a first prompt with fewer new tokens is a one-off until a request continues it
 
 
 class PrefixCache:
@@ -108,8 +109,9 @@ class PrefixCache:
                 self._writer.wake()
         elif self._disk and not self.tree.fits(at) and likelihood and request.worth_writing(at):
             with self._disk.ignoring_errors():
-                rank = rank_now(at, likely=True, reused=False)
-                self._disk.save(tokens, rank, partial(self._gather, tokens), source)
+                if not self._queue.in_batch(request):
+                    rank = rank_now(at, likely=True, reused=False)
+                    self._disk.save(tokens, rank, partial(self._gather, tokens), source)
 
     def begin_prefill(
         self, prompt: Tokens, last: RequestCacheState, held: Tokens, is_request: bool
@@ -153,7 +155,7 @@ class PrefixCache:
             plan = policy.plan_prompt(start, len(prompt), boundaries, known, images)
             # Each request reuses the end of the system prompt, and the checkpoint that a retry would need.
             system = min((at for at in boundaries if at > 0), default=len(prompt))
-            self._classify(request, prompt[:resumed], prompt[resumed:], system)
+            self._classify(request, prompt[:resumed], system)
             if system <= start:
                 self._mark_reused(request, prompt[:system], policy.POSSIBLE)
             if not any(at > resumed and likelihood == policy.LIKELY for at, likelihood in plan.items()):
@@ -202,24 +204,25 @@ class PrefixCache:
             yield block.view(start, stop)
             start = block.stop
 
-    def _classify(self, request: RequestCacheState, resumed: Tokens, new: Tokens, system: int) -> None:
+    def _classify(self, request: RequestCacheState, resumed: Tokens, system: int) -> None:
         """Decides whether a request continues a conversation, or starts one after a shared prefix.
 
         A file does not record which it holds, so one past the `system` prompt is taken to end a turn.
         """
         ends_turn = len(resumed) > policy.SHORT and not self.tree.fits(len(resumed))
         for _, checkpoint in self.tree.checkpoints(resumed)[-1:]:
-            ends_turn = checkpoint.ends_turn
+            ends_turn, checkpoint.hits = checkpoint.ends_turn, checkpoint.hits + 1
         if ends_turn or request.loaded > system:
-            request.continuing = True
+            request.continuing, request.one_off = True, False
             self._queue.continue_conversation(resumed)
             return
-        request.shared = len(resumed) if len(new) < policy.COSTLY and (new >= 0).all() else 0
+        request.one_off = request.length - len(resumed) < ONE_OFF
+        if request.one_off:
+            self._queue.begin_one_off()
         self._mark_reused(request, resumed, policy.POSSIBLE)
 
     def _mark_reused(self, request: RequestCacheState, tokens: Tokens, likelihood: float) -> None:
         """Raises the likelihood of the last checkpoint along the tokens, and schedules its write."""
         for node, checkpoint in self.tree.checkpoints(tokens)[-1:]:
             checkpoint.likelihood, checkpoint.reused = max(checkpoint.likelihood, likelihood), True
-            checkpoint.ends_turn |= likelihood == policy.LIKELY
             self._queue.mark_dirty(request, checkpoint, node.stop, likelihood, in_prompt=True)

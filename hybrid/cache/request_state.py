@@ -11,7 +11,7 @@ class RequestCacheState:
     length: int = 0  # of the prompt
     has_images: bool = False  # an image costs far more to prefill than its tokens do
     continuing: bool = False  # whether it resumed from the end of a turn, and so continues a conversation
-    shared: int = 0  # if it only adds a short question to a cached prefix, that prefix's length
+    one_off: bool = False  # whether it starts a conversation, with few tokens that were not cached
     loaded: int = 0  # the position of the checkpoint that it loaded from disk
 
     def worth_writing(self, position: int) -> bool:

@@ -3,6 +3,9 @@
 One checkpoint's states are as large as the KV of some 1,600 tokens, so most are never written. A checkpoint
 is first marked dirty, and written once its conversation has paused; the next turn cancels that. While a
 conversation is active, it is written only when the disk has fallen far behind it: a *catch-up* write.
+
+A run of one-off prompts with no pause between them is a *batch*, to which nobody is expected to return. Only
+the last prompt of a batch is written, and any prefix that many of its prompts share.
 """
 
 import math
@@ -19,6 +22,7 @@ from hybrid.runtime.snapshot import Tokens
 PAUSE_SECONDS = 20.0  # a kill 30 s after a reply must lose nothing, which leaves 10 s for the writing
 REPLY_SECONDS = 0.2  # lets idle prefill find out whether the template rewrites a reply, before it is written
 NEXT_EVICTIONS = 2  # so many checkpoints that are next to be evicted are written without waiting for a pause
+BATCH = 6  # the fewest one-off prompts that make a batch
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,9 @@ class WriteBackQueue:
 
     def __init__(self, tree: RadixTree) -> None:
         self._tree = tree
-        self._one_offs: WeakSet[Checkpoint] = WeakSet()  # a short question's, dirty until the next request
+        self._run: set[int] = set()  # the numbers of the one-off requests since the last pause, up to BATCH
+        self._run_ends = 0.0  # unless another one-off request has begun by then
+        self._one_offs: WeakSet[Checkpoint] = WeakSet()  # dirty only on account of that run
 
     def begin(self, prompt: Tokens) -> None:
         """Notes a new request: its own conversation is active again, and all others have paused.
@@ -48,20 +54,36 @@ class WriteBackQueue:
         The prompt's checkpoints lose their deadline, and those that end earlier turns become optional.
         """
         with self._tree.lock:
-            while self._one_offs:
-                self.clear_dirty(self._one_offs.pop())
             self.start_pause()
             for _, checkpoint in self._tree.checkpoints(prompt):
                 checkpoint.write_at = math.inf
                 if checkpoint.ends_turn:
                     checkpoint.priority = min(checkpoint.priority, WritePriority.OPTIONAL)
 
+    def begin_one_off(self) -> None:
+        """Starts a run of one-off requests, or extends it. Its writes wait, as it may become a batch."""
+        with self._tree.lock:
+            if time.monotonic() > self._run_ends:
+                self._run.clear()
+                self._one_offs.clear()
+            for checkpoint in self._one_offs:
+                checkpoint.write_at = math.inf
+
     def continue_conversation(self, resumed: Tokens) -> None:
         """Marks the checkpoints of a conversation's earlier turns as optional writes, however short it is."""
         with self._tree.lock:
             for _, checkpoint in self._tree.checkpoints(resumed):
+                self._one_offs.discard(checkpoint)
                 if not checkpoint.flushed:
                     checkpoint.priority = WritePriority.OPTIONAL
+
+    def in_batch(self, request: RequestCacheState) -> bool:
+        """Counts a request that has a checkpoint worth writing, and returns whether it is part of a batch."""
+        if request.one_off:
+            self._run_ends = time.monotonic() + PAUSE_SECONDS
+            if len(self._run) < BATCH:
+                self._run.add(request.number)
+        return request.one_off and len(self._run) == BATCH
 
     def mark_dirty(
         self, request: RequestCacheState, checkpoint: Checkpoint, at: int, likelihood: float, in_prompt: bool
@@ -70,10 +92,16 @@ class WriteBackQueue:
         if not (checkpoint.reused or request.worth_writing(at)):
             return
         with self._tree.lock:
-            first_turn = not request.continuing
-            if request.shared and 0 < at - request.shared < 2 * policy.COSTLY:
+            batch, first_turn = self.in_batch(request), not request.continuing
+            shared = checkpoint.hits >= BATCH if batch else checkpoint.reused
+            if request.one_off and not shared and (checkpoint in self._one_offs or not checkpoint.priority):
+                if batch and not (in_prompt and likelihood):
+                    return
+                while batch and self._one_offs:
+                    self.clear_dirty(self._one_offs.pop())
                 self._one_offs.add(checkpoint)
             else:
+                self._one_offs.discard(checkpoint)
                 if in_prompt or likelihood:
                     checkpoint.catch_up_at = time.monotonic() + (0 if in_prompt else REPLY_SECONDS)
                 if in_prompt and first_turn and (likelihood == policy.LIKELY or checkpoint.reused):

@@ -10,6 +10,7 @@ import pytest
 
 import hybrid
 from hybrid.cache import disk_info, write_back
+from hybrid.cache.prefix_cache import ONE_OFF
 from hybrid.events import Progress
 from hybrid.request import Request
 from tests.support.cache import eventually
@@ -182,7 +183,7 @@ def test_several_choices_read_the_prompt_once(client, monkeypatch):
 
 
 def test_a_conversation_survives_kill_9(model_path, folder):
-    chat = conversation(turns=5)
+    chat = conversation(turns=16)  # long enough to be written without a pause
 
     def ask(url):
         body = {"messages": chat, "max_tokens": 4, "temperature": 0, "logprobs": True}
@@ -198,7 +199,7 @@ def test_a_conversation_survives_kill_9(model_path, folder):
         process.wait()
     with launched(model_path) as (url, _):
         _, resumed, second = ask(url)
-    assert cached == 0 and total - resumed <= SLACK and first == second
+    assert cached == 0 and total >= ONE_OFF and total - resumed <= SLACK and first == second
 
 
 def test_a_second_run_with_another_question_does_not_read_the_file_again(model_path, tmp_path):

@@ -3,11 +3,12 @@
 import itertools
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from hybrid.cache import disk_info, policy, write_back, writer
+from hybrid.cache import disk_info, policy, prefix_cache, write_back, writer
 from hybrid.cache.disk import Disk
 from hybrid.cache.folder import PROTECTED, REUSED_NS, STATE, Folder
 from hybrid.cache.radix_tree import RadixTree
@@ -23,6 +24,7 @@ def scaled(monkeypatch):
     """Makes the lengths that the cache goes by about an eighth of what they are."""
     monkeypatch.setattr(policy, "COSTLY", 100)
     monkeypatch.setattr(writer, "MAX_BEHIND", 224)
+    monkeypatch.setattr(prefix_cache, "ONE_OFF", 256)
 
 
 @pytest.fixture(scope="module")
@@ -120,13 +122,66 @@ def test_a_short_prompt_is_written_only_once_something_has_resumed_from_it(rig, 
     assert states_in(folder) == [60]
 
 
-def test_of_many_short_questions_after_one_system_prompt_only_the_first_and_last_are_written(rig, folder):
-    one, system = rig(), text(0, 200)
-    for seed in range(4):
-        ask(one, system, [256 + seed, *text(seed, 39 + 10 * seed)])
-        eventually(lambda: 240 in states_in(folder))
+@pytest.mark.parametrize("length", [110, 250])  # the longer is past MAX_BEHIND
+@pytest.mark.parametrize("reply", [0, 300])
+def test_of_a_batch_only_one_state_of_the_last_prompt_is_written(rig, folder, length, reply):
+    one = rig()
+    for seed in range(12):
+        ask(one, last := [seed, *text(seed, length - 1)], reply=text(99, reply))
     one.close()
-    assert states_in(folder) == [200, 240, 270]
+    assert states_in(folder) == [length] and len(list(folder.glob("*.kv"))) == 1
+    assert ask(rig(), last) == length
+
+
+@pytest.mark.parametrize("chat", [True, False])
+@pytest.mark.parametrize("length", [10, 150])
+def test_of_a_batch_the_shared_prefix_is_written_once(rig, folder, chat, length):
+    one, shared = rig(), text(0, 100)
+    for seed in range(16):
+        line, reply = [seed, *text(seed, length)], text(seed, 40)
+        ask(one, shared, line, reply=reply) if chat else one.ask(shared + line, reply=reply)
+    one.close()
+    assert len(states_in(folder)) <= 2  # the other is the last prompt's
+    assert rig().ask([*shared, 256, 256]) == 100
+
+
+def test_a_prefix_that_only_a_few_prompts_of_a_batch_share_is_not_written(rig, folder):
+    one = rig()
+    for seed, choice in itertools.product(range(10), range(4)):
+        one.ask([seed, *text(seed, 150), 256 + choice, *text(choice, 40)])
+    one.close()
+    assert len(states_in(folder)) <= 4  # the last prompt's, and those from before it looked like a batch
+
+
+def test_a_few_one_off_prompts_are_all_written(rig):
+    one, prompts = rig(), [[seed, *text(seed, 149)] for seed in range(write_back.BATCH - 1)]
+    for prompt in prompts:
+        ask(one, prompt)
+    one.close()
+    assert [ask(rig(), prompt) for prompt in prompts] == [150] * len(prompts)
+
+
+def test_a_conversation_that_is_continued_during_a_batch_is_written(rig):
+    one, chat = rig(), [[256, *text(0, 119)], text(1, 60)]
+    for seed in range(20):
+        ask(one, [seed, *text(seed, 119)])
+        if seed in (8, 12):
+            ask(one, *chat[: 1 + seed // 12])
+    one.close()
+    assert [ask(rig(), *chat), ask(rig(), chat[0], [258])] == [180, 120]
+
+
+def test_a_pause_ends_a_batch(rig, folder, monkeypatch):
+    one, prompts = rig(), [[seed, *text(seed, 109 + seed)] for seed in range(10)]
+    for prompt in prompts[:8]:
+        ask(one, prompt)
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + write_back.PAUSE_SECONDS + 1)
+    monkeypatch.setattr(write_back, "time", later)
+    eventually(lambda: states_in(folder) == [117])
+    for prompt in prompts[8:]:
+        ask(one, prompt)
+    one.close()
+    assert states_in(folder) == [117, 118, 119]
 
 
 @pytest.mark.parametrize("where", ["memory", "disk"])
@@ -163,12 +218,12 @@ def test_requests_go_on_while_a_write_hangs(rig, layout, monkeypatch):
         return write(self, name, *rest)
 
     monkeypatch.setattr(Folder, "write", hang)
-    one, chat = rig(ram=4 * layout.state_bytes), [text(0, 110)]
+    one, chat = rig(ram=4 * layout.state_bytes), [text(0, 260)]
     ask(one, *chat)
     assert entered.wait(60)
     for turn in range(6):
         chat.append([256, *text(turn, 59)])
-        assert ask(one, *chat) == 110 + 60 * turn
+        assert ask(one, *chat) == 260 + 60 * turn
     written = disk_info()["checkpoints"]
     go_on.set()
     assert written == 0
