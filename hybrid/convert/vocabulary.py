@@ -61,19 +61,27 @@ def token_list(tokenizer: dict[str, Any], settings: dict[str, Any], size: int) -
     return [tokens.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
 
 
-def chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def chat_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text("utf-8-sig")
+    settings = read_json(folder / "tokenizer_config.json")
     template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         return next((each["template"] for each in template if each["name"] == "default"), None)
     return template
 
 
-def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> dict[str, Any]:
-    """Builds the `tokenizer.*` keys. `configs` supply ids of special tokens that its files do not name."""
-    tokenizer = read_json(folder / "tokenizer.json", required=True)
-    settings = read_json(folder / "tokenizer_config.json")
+def tokenizer_keys(folders: list[Path], size: int, configs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Builds the `tokenizer.*` keys. `configs` supply ids of special tokens that its files do not name.
+
+    Each file comes from the first of the folders that has it, as an adapter may bring its own tokenizer.
+    """
+
+    def first(name: str) -> Path:
+        return next((folder for folder in folders if (folder / name).exists()), folders[0]) / name
+
+    tokenizer = read_json(first("tokenizer.json"), required=True)
+    settings = read_json(first("tokenizer_config.json"))
     keys: dict[str, Any] = {"model": "gpt2", "pre": pre_tokenizer(tokenizer), "add_bos_token": False}
     tokens = token_list(tokenizer, settings, size)
     keys["tokens"], keys["token_type"] = [text for text, _ in tokens], [int(kind) for _, kind in tokens]
@@ -91,12 +99,12 @@ def tokenizer_keys(folder: Path, size: int, configs: list[dict[str, Any]]) -> di
             keys["eos_token_ids"] = found
 
     for step in steps(tokenizer.get("post_processor"), "processors"):
-        first, last = step.get("single", [{}])[0], step.get("single", [{}])[-1]
-        keys["add_bos_token"] |= "bos_token_id" in keys and "SpecialToken" in first
+        opening, last = step.get("single", [{}])[0], step.get("single", [{}])[-1]
+        keys["add_bos_token"] |= "bos_token_id" in keys and "SpecialToken" in opening
         if "SpecialToken" in last:  # an embedding model pools at this token, which may not be its chat's end
             end = ids[last["SpecialToken"]["id"]]
             if keys.get("eos_token_id", end) != end:
                 keys["eot_token_id"] = keys["eos_token_id"]
             keys |= {"eos_token_id": end, "add_eos_token": True}
     keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return keys | {"tokenizer.chat_template": chat_template(folder, settings)}
+    return keys | {"tokenizer.chat_template": next(filter(None, map(chat_template, folders)), None)}
