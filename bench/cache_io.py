@@ -4,7 +4,7 @@
     python -m bench.cache_io thin.gguf [--only PART]
 
 turns     tool turns among title requests, with more KV than --cache-ram holds; then a stop and a restart
-one_offs  short requests that nothing resumes from, between two uses of a long system prompt
+one_offs  a batch of requests that nothing resumes from, between two uses of a long system prompt
 limit     a long conversation with thinking under `ulimit -d`, across a restart, beside its plan
 """
 
@@ -26,7 +26,7 @@ from hybrid.host import default_threads
 from hybrid.models.weights import load_weights
 from hybrid.text.tokenizer import Tokenizer
 
-SYSTEM, RESULT, ONE_OFF, FIRST_TURN = 2000, 325, 300, 10_500  # tokens
+SYSTEM, RESULT, TITLE, FIRST_TURN = 2000, 325, 300, 10_500  # tokens
 TITLE_EVERY = 5  # turns
 PAUSE_SECONDS = 30
 LIMIT = 950 * MIB
@@ -61,7 +61,7 @@ def turns(args: argparse.Namespace, author: Author) -> None:
             for turn in range(args.turns):
                 before = read(server)
                 if turn % TITLE_EVERY == 1:
-                    ask(server, [author.message("user", ONE_OFF)], 1)
+                    ask(server, [author.message("user", TITLE)], 1)
                 chat.append(author.message("user", RESULT))
                 reply, figures = ask(server, chat, REPLY)
                 chat.append(reply)
@@ -93,7 +93,7 @@ def one_offs(args: argparse.Namespace, author: Author) -> None:
         time.sleep(PAUSE_SECONDS)
         before = written(server)
         for _ in range(args.requests):
-            ask(server, [author.message("user", ONE_OFF)], 1)
+            ask(server, [author.message("user", args.tokens)], 1)
         time.sleep(PAUSE_SECONDS)
         each, before = (written(server) - before) / args.requests, read(server)
         again = ask(server, [system, author.message("user", 20)], 1)[1]["read"]
@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=30)
     parser.add_argument("--kill", action="store_true", help="end the turns with a pause and `kill -9`")
     parser.add_argument("--requests", type=int, default=200, help="for one_offs")
+    parser.add_argument("--tokens", type=int, default=700, help="in each of those requests")
     args = parser.parse_args()
     tokenizer = Tokenizer(load_weights(args.model).file.metadata)
     for name, part in parts.items():

@@ -10,7 +10,7 @@ from hybrid.cache import policy
 from hybrid.cache.disk import Disk, Edge, rank_now
 from hybrid.cache.radix_tree import RadixTree, Source
 from hybrid.cache.request_state import RequestCacheState
-from hybrid.cache.write_back import WriteBackQueue
+from hybrid.cache.write_back import BATCH, WriteBackQueue
 from hybrid.cache.writer import DiskWriter, Gather
 from hybrid.runtime.kv_ranges import Range, gaps
 from hybrid.runtime.layout import Layout
@@ -211,7 +211,8 @@ class PrefixCache:
         """
         ends_turn = len(resumed) > policy.SHORT and not self.tree.fits(len(resumed))
         for _, checkpoint in self.tree.checkpoints(resumed)[-1:]:
-            ends_turn, checkpoint.hits = checkpoint.ends_turn, checkpoint.hits + 1
+            checkpoint.hits += 1
+            ends_turn = checkpoint.ends_turn and checkpoint.hits < BATCH  # beyond that it is a shared prefix
         if ends_turn or request.loaded > system:
             request.continuing, request.one_off = True, False
             self._queue.continue_conversation(resumed)

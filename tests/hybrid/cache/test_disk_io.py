@@ -153,6 +153,15 @@ def test_a_prefix_that_only_a_few_prompts_of_a_batch_share_is_not_written(rig, f
     assert len(states_in(folder)) <= 4  # the last prompt's, and those from before it looked like a batch
 
 
+def test_a_batch_that_branches_from_the_end_of_a_conversation_is_a_batch_too(rig, folder):
+    one, history = rig(), text(0, 120)
+    ask(one, history)
+    for seed in range(40):
+        ask(one, history, [seed, *text(seed, 59)])
+    one.close()
+    assert len(states_in(folder)) <= write_back.BATCH + 1
+
+
 def test_a_few_one_off_prompts_are_all_written(rig):
     one, prompts = rig(), [[seed, *text(seed, 149)] for seed in range(write_back.BATCH - 1)]
     for prompt in prompts:

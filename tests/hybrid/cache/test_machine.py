@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from hybrid.cache import disk_clear, disk_info
+from hybrid.cache import disk_clear, disk_info, prefix_cache
 from tests.support.cache import text
 
 HEADER = [257, 10, 11]
@@ -18,7 +18,9 @@ def render(chat):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_edits_forks_evictions_cancellations_and_restarts_change_no_bit(rig, folder, seed):
+def test_edits_forks_evictions_cancellations_and_restarts_change_no_bit(rig, folder, seed, monkeypatch):
+    if seed:  # at this pace the requests are a batch, of which little would reach the disk
+        monkeypatch.setattr(prefix_cache, "ONE_OFF", 0)
     chance = random.Random(seed)
     kind = {"kv_type": ("f16", "q8_0")[seed % 2], "mtp": seed % 3 == 0}
     reference, chats, cached = rig(ram=0, disk=0, **kind), [[text(seed, 60)]], 0
