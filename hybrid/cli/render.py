@@ -22,6 +22,7 @@ REST = 10  # drawing holds up decoding, so it rests this many times as long as i
 MIN_COLUMN = 6  # characters; a table that has less for each column is shown as written
 THEME = Theme({"markdown.code": "cyan"})  # rich's own has a black background, which suits no light terminal
 PADDING = re.compile(r" +((?:\x1b\[[0-9;]*m)*)$")
+LANGUAGE = re.compile(r"\s*[\w#+-]*\s*")
 PARSER = MarkdownParser()
 
 
@@ -125,6 +126,8 @@ class LiveMarkdown:
         """Renders text. With `height`, only that many last lines of code are needed, and highlighted."""
         tokens = PARSER.parse(text)
         for token in tokens:
+            if token.type == "fence" and not LANGUAGE.fullmatch(token.info):  # such as a file's name
+                token.content = f"{token.info.strip()}\n{token.content}"
             if token.tag == "code" and height:
                 token.content = "\n".join(token.content.split("\n")[-height - 1 :])
         cramped = sum(token.type == "th_open" for token in tokens) * MIN_COLUMN > width

@@ -5,6 +5,7 @@ from pydantic import Field
 from hybrid.serve.schema import Body, ReplyBody
 
 MAX_CHARACTERS = 200_000  # static/markdown.js has this figure too
+ELEMENT_BYTES = 800  # in memory
 
 
 class MarkdownRequest(Body):

@@ -55,6 +55,11 @@ def shown(monkeypatch):
         ("**a** and `b`\n\n# Title\nc", "a and b\n\nTitle\n\nc"),
         ("seventeen " * 5, "seventeen seventeen seventeen seventeen\nseventeen"),
         (r"2**3 and 3**2, C:\me\.ssh, $a_{i}*b_{i}$", None),
+        (r"src\*.py $_.a $_.b char *p, *q; int* r", None),
+        ("**API**s, **Note:**This", "APIs, Note:This"),
+        ("1. a\n   ```\nif b:\n  c\n   ```\n2. d", " 1 a\n   if b:\n     c\n 2 d"),
+        ("```py main.py\nx\n```", "py main.py\nx"),
+        ("42.", None),
         ("$$\n- 3x\n+ 2\n$$", None),
         ("<b>x</b> &amp; [red]y https://a.example", None),
         ("3. a\n7. b\n\t- c\n\nend", " 3 a\n 7 b\n    • c\n\nend"),
@@ -77,7 +82,7 @@ def test_a_block_taller_than_the_screen_shows_its_end_and_then_appears_once(show
 
 
 def test_a_table_folds_a_long_word(shown):
-    assert shown(f"|a|b|\n|-|-|\n|{'x' * 70}|y|", step=30).text().count("x") == 70
+    assert shown(f"|a|b|\n|-|-|\n|{'x' * 70}|y|\n|x|", step=30).text().count("x") == 71
 
 
 def test_plain_shows_the_exact_text(shown):
