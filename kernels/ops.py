@@ -240,6 +240,7 @@ class Program(Protocol):
     """Operations recorded once, then run any number of times over the first rows of their buffers.
 
     Any buffer may be a slice of columns. A row's result never depends on which rows run with it.
+    A row of residual streams is C vectors side by side, and C follows from the buffers' widths.
     """
 
     def run(self, step: Step) -> None:
@@ -258,7 +259,11 @@ class Program(Protocol):
         """out = silu(gate · u) * (up · u), where u = norm(x)"""
 
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
-        """Runs the conv, scan and gated norm. The states advance only with `update`; `x` is not changed."""
+        """Runs the conv, scan and gated norm. The states advance only with `update`; `x` is not changed.
+
+        Without `out` it commits: the rows must be the first ones of the last run over this `x` without
+        `update`, from the same states.
+        """
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
         """Stores the rows' normed and rotated keys, their values, and any indexer's rows."""
@@ -266,10 +271,13 @@ class Program(Protocol):
     def attend(self, out: Buffer, x: Buffer, layer: Attention) -> None:
         """Attends causally with the rows' normed and rotated queries, then applies the gate."""
 
-    def experts(self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts) -> None:
+    def experts(
+        self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts, add: bool = True
+    ) -> None:
         """out += the top experts of x, weighted by a softmax over their logits, + sigmoid(gate) * shared
 
-        A row of `route` holds each expert's logit, then the shared expert's gate.
+        Without `add`, the sum replaces `out`. A row of `route` holds each expert's logit, then the shared
+        expert's gate.
         """
 
     def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
@@ -277,18 +285,6 @@ class Program(Protocol):
 
     def last_row(self, *buffers: Buffer) -> None:
         """Moves the last row of span i to row i in each buffer. Later operations see only those rows."""
-
-
-class FullProgram(Program, Protocol):
-    """The operations of rotated weights and of several residual streams.
-
-    A row of streams is C vectors side by side, and C follows from the buffers' widths.
-    """
-
-    def experts(
-        self, out: Buffer, x: Buffer, route: Buffer, shared: Buffer, layer: Experts, add: bool = True
-    ) -> None:
-        """Without `add`, the sum replaces `out`."""
 
     def hadamard(self, out: Buffer, x: Buffer, layer: Hadamard, norm: Norm | None = None) -> None:
         """out = H(signs * transposed(norm(x))), or for the inverse, signs * H(x); `out` is not `x`."""
@@ -379,6 +375,10 @@ class Backend(Protocol):
     arithmetic: str  # names whatever decides the bits of its results; part of the prefix cache's key
     on_gpu: bool
     max_rows: int  # the most rows worth running at once
+
+    @property
+    def loading(self) -> bool:
+        """Whether weights are still being put in place, so that steps are slower than they will be."""
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         """Loads the tensors' rows, one after another. Their types and scales may differ."""

@@ -427,7 +427,7 @@ class NumpyBackend:
     name = "numpy"
     detail = "NumPy"
     arithmetic = "numpy 1"
-    on_gpu = False
+    on_gpu = loading = False
     max_rows = 256
 
     def matrix(self, *tensors: Tensor) -> Stack:

@@ -45,6 +45,13 @@ class Tensor:
         values = dequantize(np.ascontiguousarray(self.data), self.type).reshape(self.shape)
         return values if self.scale is None else values * self.scale.reshape(-1, *[1] * (values.ndim - 1))
 
+    def fetch(self, rows: NDArray[np.intp]) -> Floats:
+        """Reads scattered rows of a table that is not in memory. It asks the disk for them all at once."""
+        if self.mapping is not None:
+            start = self.data.ctypes.data - np.frombuffer(self.mapping, np.uint8).ctypes.data
+            host.prefetch(self.mapping, (start + rows * self.data.strides[0]).tolist(), self.data.shape[1])
+        return self.rows(rows).floats()
+
     def release(self) -> None:
         """Drops the file's pages from this process, once a back end has a copy. They stay readable."""
         if self.mapping is not None:

@@ -10,8 +10,10 @@ import numpy as np
 from hybrid.convert.source import read_json
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Floats
+from hybrid.modelfile.tensors import Tensors
 from hybrid.modelfile.yarn import default_magnitude
-from hybrid.models.registry import FAMILIES, HYBRIDS, SEEING
+from hybrid.models.network import Model
+from hybrid.models.registry import FAMILIES, FAMILY_OF, SEEING
 
 ARCHITECTURES = {kind: name for family in FAMILIES for kind, name in family.architectures.items()}
 SIZES = {
@@ -45,6 +47,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "mscale_all_dim": (0,),
     "truncate": (True,),
     "is_causal": (True,),
+    "layer_types": ("full_attention",),  # for each entry
 }
 POOLING_TYPES = {"mean_tokens": 1, "mean": 1, "lasttoken": 3}
 SAMPLING = {
@@ -70,8 +73,12 @@ class Options:
         return value
 
     @property
+    def family(self) -> type[Model]:
+        return FAMILY_OF[self.architecture]
+
+    @property
     def hybrid(self) -> bool:
-        return self.architecture in HYBRIDS
+        return self.family.hybrid
 
     @property
     def head_size(self) -> int:
@@ -98,20 +105,20 @@ def read_options(config: dict[str, Any]) -> Options:
     kind = str(values.get("model_type")).removesuffix("_text")
     if kind not in ARCHITECTURES:
         raise ModelError(f"the model_type {kind!r:.40} is not one of {', '.join(ARCHITECTURES)}")
-    for key, implemented in IMPLEMENTED.items():
-        if key in values and values[key] not in implemented:
-            raise ModelError(f"config.json sets {key} to {values[key]!r:.60}, which is not implemented")
     options = Options(ARCHITECTURES[kind], values)
+    implemented = {**IMPLEMENTED, **options.family.checkpoint_options}
+    if other := set(values.get("layer_types", ())) - set(implemented.pop("layer_types")):
+        raise ModelError(f"config.json has {other.pop()!r:.40} in layer_types, which is not implemented")
+    for key in implemented:
+        if key in values and values[key] not in implemented[key]:
+            raise ModelError(f"config.json sets {key} to {values[key]!r:.60}, which is not implemented")
     if values["rope_type"] == "llama3" and kind != "llama":
         raise ModelError("config.json sets rope_type to 'llama3', which is implemented only for llama")
-    known = {"full_attention", "linear_attention"} if options.hybrid else {"full_attention"}
-    if other := set(values.get("layer_types", ())) - known:
-        raise ModelError(f"config.json has {other.pop()!r:.40} in layer_types, which is not implemented")
     return options
 
 
-def model_keys(o: Options, mtp_layers: int, tensors: object = None) -> dict[str, Any]:
-    moe, layers = o.architecture in ("qwen35moe", "qwen3next"), o.size("num_hidden_layers")
+def model_keys(o: Options, mtp_layers: int, tensors: Tensors) -> dict[str, Any]:
+    moe, layers = o.hybrid and o.values.get("num_experts"), o.size("num_hidden_layers")
     sizes = SIZES | (DELTA_SIZES if o.hybrid else {})
     sizes |= EXPERT_SIZES if moe else {"feed_forward_length": "intermediate_size"}
     keys: dict[str, Any] = {key: o.size(option) for key, option in sizes.items()} | {
@@ -131,12 +138,13 @@ def model_keys(o: Options, mtp_layers: int, tensors: object = None) -> dict[str,
         keys["nextn_predict_layers"] = mtp_layers
     if o.hybrid:
         keys["ssm.inner_size"] = o.size("linear_num_value_heads") * o.size("linear_value_head_dim")
-        keys["full_attention_interval"] = o.size("full_attention_interval", 4)
-        if kinds := o.values.get("layer_types"):
-            if len(kinds) != layers:
-                raise ModelError(f"config.json lists {len(kinds)} layer_types for {layers} layers")
-            recurrent = [kind == "linear_attention" for kind in kinds]
-            keys["attention.recurrent_layers"] = recurrent + [False] * mtp_layers
+        keys["full_attention_interval"] = interval = o.size("full_attention_interval", 4)
+        usual = [(layer + 1) % interval != 0 for layer in range(layers)]
+        recurrent = [kind == "linear_attention" for kind in o.values.get("layer_types", ())] or usual
+        if len(recurrent) != layers:
+            raise ModelError(f"config.json lists {len(recurrent)} layer_types for {layers} layers")
+        keys["attention.recurrent_layers"] = recurrent + [False] * mtp_layers
+    keys |= o.family.checkpoint_keys(o.values, tensors, keys.get("attention.recurrent_layers", []))
     if o.architecture in SEEING:
         keys["rope.dimension_sections"] = [*o.values.get("mrope_section", (11, 11, 10)), 0][:4]
     return {f"{o.architecture}.{key}": value for key, value in keys.items()}

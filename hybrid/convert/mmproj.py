@@ -30,7 +30,7 @@ def vision_keys(folder: Path) -> dict[str, Any]:
     o = Options("clip", read_json(folder / "config.json", required=True).get("vision_config") or {})
     if (activation := o.values.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
         raise ModelError(
-            f"config.json sets the vision encoder's hidden_act to {activation!r:.40}, which is not implemented"
+            f"vision_config in config.json sets hidden_act to {activation!r:.40}, which is not implemented"
         )
     processor = read_json(folder / "preprocessor_config.json")
     processor = read_json(folder / "processor_config.json").get("image_processor", processor)
@@ -50,12 +50,12 @@ def vision_keys(folder: Path) -> dict[str, Any]:
 def vision_plan(
     tensors: Mapping[str, Tensor], width: int, kind: Type | None
 ) -> dict[str, tuple[Recipe, Type]]:
-    """Chooses each tensor's recipe and stored type, as llama.cpp's converter does. Four bits become eight."""
+    """Chooses each tensor's recipe and stored type, as llama.cpp's converter does."""
     found = {common_name(f"v.{name}"): tensor for name, tensor in tensors.items()}
     split_frames(found, width)
     plan = {}
     for name, tensor in sorted(found.items()):
-        stored = Type.Q8_0 if kind == Type.Q4_0 else tensor.type if kind is None else kind
+        stored = tensor.type if kind is None else kind
         if name in FRAMES:
             rows = np.ascontiguousarray(tensor.data).reshape(len(tensor.data), -1)
             recipe = Recipe((replace(tensor, data=rows),), tensor.shape)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid.convert.k_quants import quantize
 from hybrid.convert.metadata import Options
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Floats, Tensor, Type
-from hybrid.kernels.weight_types import quantize
+from hybrid.kernels.weight_types import NOT_WEIGHTS
 from hybrid.modelfile.header import printable
 from hybrid.modelfile.tensor_layouts import MTP, Order, qkvz_rows, rotary_rows
 
@@ -45,20 +46,15 @@ BLOCK = {
     for part in ("gate", "up", "down")
     for group, suffix in (("", ""), ("shared_expert.", "_shexp"), ("experts.", "_exps"))
 }
-KEPT_IN_F32 = (
-    "norm",
-    "ssm_a",
-    "ssm_dt.bias",
-    "ssm_conv1d",
-    "ffn_gate_inp",
-    "ffn_gate_inp_shexp",
-    "rope_freqs",
+KEPT_IN_F32 = (  # by the ends of their names
+    *("norm", "norm_key", "norm_query", "norm_conv", "conv1d", "ssm_a", "ssm_dt.bias"),
+    *("ffn_gate_inp", "ffn_gate_inp_shexp", "rope_freqs"),
 )
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Makes one output tensor, a chunk of rows at a time. `parts` has a matrix for each expert, or one."""
+    """Makes one output tensor, a chunk of rows at a time. `parts` are its experts, or runs of its rows."""
 
     parts: tuple[Tensor, ...]
     shape: tuple[int, ...]
@@ -104,31 +100,47 @@ def stacked(experts: dict[int, Tensor]) -> Recipe:
     return Recipe(tuple(experts[index] for index in range(len(experts))), (len(experts), *first.shape))
 
 
+def concatenated(shards: dict[int, Tensor]) -> Recipe:
+    first = next(iter(shards.values()))
+    for index in range(len(shards)):
+        if index not in shards or shards[index].shape[1:] != first.shape[-1:]:
+            raise ModelError(f"shard {index} is missing, or differs in width from {first.name}")
+    parts = tuple(shards[index] for index in range(len(shards)))
+    return Recipe(parts, (sum(part.shape[0] for part in parts), first.shape[-1]))
+
+
 def gguf_name(name: str, o: Options) -> tuple[str, str]:
     """Returns a tensor's GGUF name as its block's prefix and the name within the block."""
     layers = o.size("num_hidden_layers")
-    if name in TOP:
-        return "", TOP[name]
-    if name in MTP:
-        return f"blk.{layers}.", MTP[name]
-    match = re.fullmatch(r"(mtp\.)?layers\.(\d+)\.(.+)", name)
-    if not match or match[3] not in BLOCK:
+    own, draft = o.family.checkpoint_names, name.startswith("mtp.")
+    if plain := own.get(name) or MTP.get(name) or TOP.get(name):
+        return f"blk.{layers}." * draft, plain
+    match = re.fullmatch(r"(?:mtp\.)?layers\.(\d+)\.(.+)", name)
+    if not match or not (plain := own.get(match[2]) or BLOCK.get(match[2])):
         raise ModelError(f"the tensor {printable(name)} is not implemented")
-    plain = "ffn_norm" if match[3] == "post_attention_layernorm" and not o.hybrid else BLOCK[match[3]]
-    return f"blk.{int(match[2]) + (layers if match[1] else 0)}.", plain
+    plain = "ffn_norm" if plain == "post_attention_norm" and not o.hybrid else plain
+    return f"blk.{int(match[1]) + layers * draft}.", plain
 
 
 def recipes(tensors: dict[str, Tensor], o: Options) -> dict[str, Recipe]:
     """Returns a recipe for each output tensor, by its GGUF name without `.weight`."""
     sources: dict[str, Recipe] = {}
     experts: dict[str, dict[int, Tensor]] = {}
-    for name, tensor in tensors.items():
+    shards: dict[str, dict[int, Tensor]] = {}
+    for name, tensor in o.family.checkpoint_tensors(o.values, tensors).items():
         name = name.removesuffix(".weight")
+        if tensor.type in NOT_WEIGHTS:
+            raise ModelError(
+                f"the tensor {printable(tensor.name)} is {tensor.type.name}, which is no type of weight"
+            )
         if match := re.fullmatch(r"(.*\.experts\.)(\d+)\.(.*)", name):
             experts.setdefault(match[1] + match[3], {})[int(match[2])] = tensor
+        elif match := re.fullmatch(r"(.*)\.shard_(\d+)", name):
+            shards.setdefault(match[1], {})[int(match[2])] = tensor
         else:
             sources[name] = whole(tensor)
     sources |= {name: stacked(each) for name, each in experts.items()}
+    sources |= {name: concatenated(each) for name, each in shards.items()}
     if "embed_tokens" not in sources:
         raise ModelError("the tensor embed_tokens.weight is missing")
     if "lm_head" not in sources and not o.values.get("tie_word_embeddings", True):
@@ -168,7 +180,7 @@ def adapt(name: str, recipe: Recipe, o: Options) -> dict[str, Recipe]:
         return {name: pick(recipe, order, len(order))}
     if not o.hybrid:
         return {name: recipe}
-    if name.endswith("norm") and name != "ssm_norm":
+    if "norm" in name and name != "ssm_norm":
         return {name: replace(recipe, change=lambda weight: weight + 1)}
     if name == "ssm_a":
         recipe = replace(recipe, change=lambda a_log: -np.exp(a_log))

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -53,6 +53,28 @@ class ModelFile:
     paths: tuple[Path, ...]
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
+
+
+def token_id(file: ModelFile, text: str) -> int | None:
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    return (
+        next((i for i, own in enumerate(tokens) if own == text), None)
+        if isinstance(tokens, Strings)
+        else None
+    )
+
+
+class Entry(NamedTuple):
+    """A tensor, as the header lists it."""
+
+    name: str
+    type: Type
+    shape: tuple[int, ...]  # rows first
+    offset: int  # from the start of the data
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], self.shape[-1] // self.type.block * self.type.block_bytes)
 
 
 def printable(text: str) -> str:
@@ -224,7 +246,10 @@ def parse(path: Path, cursor: Cursor) -> ModelFile:
     base = -(-cursor.at // alignment) * alignment
     tensors: dict[str, Tensor] = {}
     end = 0
-    for name, kind, byte_shape, offset in sorted(entries, key=lambda entry: entry[3]):
+    entries.sort(key=lambda entry: entry.offset)
+    for entry in as_stored(entries, len(cursor.data) - base, alignment):
+        name, kind, _, offset = entry
+        byte_shape = entry.byte_shape
         what, size = f"the tensor {name[:80]!r}", math.prod(byte_shape)
         if name in tensors:
             raise ModelError(f"{what} appears twice")
@@ -238,8 +263,23 @@ def parse(path: Path, cursor: Cursor) -> ModelFile:
     return ModelFile((path,), metadata, tensors)
 
 
-def tensor_entry(cursor: Cursor) -> tuple[str, Type, tuple[int, ...], int]:
-    """Reads a tensor's name, type, shape in bytes (rows first), and offset from the start of the data."""
+def as_stored(entries: list[Entry], size: int, alignment: int) -> list[Entry]:
+    """Corrects the type in Prism's first files, which store PQ2_0 under Q2_0's number.
+
+    Only the offsets tell: each such tensor then ends just where the next begins, and Q2_0 would not fit.
+    """
+    corrected = [e._replace(type=Type.PQ2_0) if e.type == Type.Q2_0 else e for e in entries]
+    ends, overlaps = [*(entry.offset for entry in entries[1:]), size], False
+    for given, other, end in zip(entries, corrected, ends, strict=False):
+        if given.type == Type.Q2_0:
+            spare = end - other.offset - math.prod(other.byte_shape)
+            if other.shape[-1] % other.type.block or not 0 <= spare < alignment:
+                return entries
+            overlaps |= given.offset + math.prod(given.byte_shape) > end
+    return corrected if overlaps else entries
+
+
+def tensor_entry(cursor: Cursor) -> Entry:
     name = cursor.string("a tensor's name")
     what = f"the tensor {name[:80]!r}"
     rank = cursor.scalar("<I", what)
@@ -249,9 +289,8 @@ def tensor_entry(cursor: Cursor) -> tuple[str, Type, tuple[int, ...], int]:
     code, offset = cursor.scalar("<I", what), cursor.scalar("<Q", what)
     if code not in SIZES:
         raise UnknownFormatError(f"{what} has the unknown weight type {code}")
-    block, block_bytes = SIZES[Type(code)]
-    if 0 in (columns, *outer) or columns % block:
+    if 0 in (columns, *outer) or columns % Type(code).block:
         raise ModelError(
             f"{what} has the shape {[*outer[::-1], columns]}, which {Type(code).name} cannot hold"
         )
-    return name, Type(code), (*outer[::-1], columns // block * block_bytes), offset
+    return Entry(name, Type(code), (*outer[::-1], columns), offset)

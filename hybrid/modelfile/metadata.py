@@ -13,6 +13,7 @@ from hybrid.modelfile.strings import Strings
 
 log = logging.getLogger(__name__)
 
+ROTATION_PREFIX = "prism.hadamard"
 MAX_SIZE = 1 << 24
 FLOAT32 = np.finfo(np.float32)
 
@@ -44,7 +45,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_activation": ("silu", "swiglu"),
 }
 MATHEMATICS = re.compile(
-    r"^(attention|rope|ssm|expert|moe|decision|classifier|adapters|hyper_connection)"
+    r"^(attention|rope|ssm|expert|moe|decision|classifier|adapters|hyper_connection|ple)"
     r"|scal|clamp|clip|capping|norm|resid|loop|activation|hadamard|rotat|pooling|layout|layer|block|length"
 )
 
@@ -84,6 +85,25 @@ class Keys:
             raise ModelError(f"{self.architecture}.{key} is {shown(value)}; it must be a positive number")
         return float(value)
 
+    def integers(self, key: str, count: int | None = None, optional: bool = False) -> tuple[int, ...]:
+        """Reads a list of integers, of `count` entries if that is given."""
+        value = self.get(key, () if optional else None)
+        is_list = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+        if optional and isinstance(value, tuple | np.ndarray) and not len(value):
+            return ()
+        if not is_list or not len(value) or count not in (None, len(value)):
+            raise ModelError(
+                f"{self.architecture}.{key} is {shown(value)}; it must list {count or 'some'} integers"
+            )
+        return tuple(value.tolist())
+
+    def choice(self, key: str, *implemented: str, default: str | None = None) -> str:
+        if not isinstance(value := self.get(key, default), str) or value not in implemented:
+            raise ModelError(
+                f"{self.architecture}.{key} is {shown(value)}; only {' or '.join(implemented)} is implemented"
+            )
+        return value
+
     def only(self, key: str, size: int) -> None:
         if (value := self.size(key, size)) != size:
             raise ModelError(
@@ -99,8 +119,9 @@ class Keys:
 
     def refuse_the_rest(self) -> None:
         """Refuses any unread key that would change the mathematics, and warns of unknown ones."""
-        # Rotated weights are announced under a vendor's prefix.
-        refused = [name for name in self.metadata if "hadamard" in name.split(".")]
+        # Rotated weights are announced under a vendor's prefix, and we know only one vendor's keys.
+        foreign = (name for name in self.metadata if not name.startswith(f"{ROTATION_PREFIX}."))
+        refused = [name for name in foreign if "hadamard" in name.split(".")]
         for name, value in self.metadata.items():
             key = name.removeprefix(f"{self.architecture}.")
             if key == name or key in self.read or self.is_idle(key, value):
@@ -109,6 +130,14 @@ class Keys:
                 refused.append(name)
             else:
                 log.warning("the key %s is unknown, and has no effect here", printable(name))
+        self.refuse(refused)
+
+    def refuse_unread(self) -> None:
+        """Refuses every key under the prefix that was not read."""
+        prefix = f"{self.architecture}."
+        self.refuse([n for n in self.metadata if n.startswith(prefix) and n[len(prefix) :] not in self.read])
+
+    def refuse(self, refused: list[str]) -> None:
         if refused:
             names = ", ".join(f"{printable(name)} = {shown(self.metadata[name])}" for name in refused[:4])
             raise ModelError(f"not implemented, and ignoring it would change the output: {names}")

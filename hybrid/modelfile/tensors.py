@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor
 from hybrid.kernels.weight_types import NOT_WEIGHTS
@@ -34,6 +36,20 @@ def take(found: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
             f"but the metadata implies {list(shape)}"
         )
     return replace(tensor, data=tensor.data.reshape(*shape[:-1], -1))
+
+
+def attach_scales(found: Tensors) -> None:
+    """Moves each `NAME.scale` into the tensor that it multiplies: one value for all, or for each expert.
+
+    `NAME.input_scale` is dropped. It only serves kernels that quantise their activations to four bits.
+    """
+    for name in list(found):
+        owner, _, kind = name.rpartition(".")
+        if kind in ("scale", "input_scale") and owner in found:
+            count = found[owner].shape[0] if len(found[owner].shape) == 3 else 1
+            scale = take(found, name, (1 if found[name].shape == (1,) else count,))
+            if kind == "scale":
+                found[owner] = replace(found[owner], scale=np.resize(scale.floats(), count))
 
 
 def refuse_the_rest(found: Tensors) -> None:

@@ -36,7 +36,8 @@ class Yarn:
         """Scales the queries' norm or projection by `magnitude` squared, so that keys need no scaling."""
         values = tensor.floats()
         scales = np.where(np.arange(len(values)) % head_size < rope_size, self.magnitude**2, 1)
-        return Tensor(tensor.name, Type.F32, np.ascontiguousarray((values.T * scales).T, "f4").view(np.uint8))
+        data = np.ascontiguousarray((values.T * scales).T, "f4").view(np.uint8)
+        return Tensor(tensor.name, Type.F32, data, rotation=tensor.rotation)
 
 
 def default_magnitude(factor: float) -> float:

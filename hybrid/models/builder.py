@@ -8,14 +8,17 @@ placement on a GPU are all read. If it has a back end, it also loads each thing 
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 
-from hybrid.kernels.ops import Backend, Buffer, Matrix, Norm, Program, Shape
+from hybrid.errors import ModelError
+from hybrid.kernels.ops import Backend, Buffer, Hadamard, Matrix, Norm, Shape
 from hybrid.kernels.split import holder
-from hybrid.kernels.tensor import Floats, Tensor
+from hybrid.kernels.tensor import Floats, Rotation, Tensor
 from hybrid.modelfile.tensors import Shapes
 from hybrid.models.config import Config
+from hybrid.models.linear import Linear, Piece, Rotated, Table
 from hybrid.settings import MAX_DRAFT
 
 VERIFY_ROWS = MAX_DRAFT + 1  # a draft, and the token before it
@@ -39,12 +42,14 @@ class Manifest:
     ends: Part = field(default_factory=lambda: Part(""))  # the embedding table and the output head
     blocks: list[Part] = field(default_factory=list)  # a draft head is the last
     constants: set[str] = field(default_factory=set)  # the tensors that are loaded as float32
+    lookups: Shapes = field(default_factory=dict)  # the tables that stay in the file
+    rotatable: set[str] = field(default_factory=set)  # the tensors whose rotation would be applied
     columns: set[int] = field(default_factory=set)  # the widths of the matrices' inputs
     buffers: dict[tuple[str, int], Buffer] = field(default_factory=dict)  # by name and width
 
     @property
     def shapes(self) -> Shapes:
-        """The shape of every tensor, by its whole name."""
+        """The shape of every tensor that is loaded, by its whole name."""
         return {
             p.prefix + name: shape for p in (self.ends, *self.blocks) for name, shape in p.tensors.items()
         }
@@ -63,15 +68,6 @@ class Manifest:
         return sum(width for _, width in self.buffers)
 
 
-@dataclass(frozen=True)
-class Linear:
-    matrix: Matrix
-
-    def record(self, p: Program, out: Buffer, x: Buffer, norm: Norm | None = None, add: bool = False) -> None:
-        """out = matrix · norm(x), or with `add`, out += that"""
-        p.matmul(out, x, self.matrix, norm, add)
-
-
 class Builder:
     """Without a back end, it hands out None in place of each matrix, constant and buffer."""
 
@@ -85,12 +81,13 @@ class Builder:
         """`held` are matrices of an earlier model, which this back end can use as they are."""
         self.config, self.tensors, self.backend, self.matrices = c, tensors, backend, dict(held or {})
         self.manifest = Manifest()
-        self.part = self.manifest.ends
+        self.part, self.layer = self.manifest.ends, -1
 
     def next_block(self) -> "Builder":
         """Returns the builder for the next block, whose tensors' names start with `blk.N.`."""
         block = copy.copy(self)
-        block.part = Part(f"blk.{len(self.manifest.blocks)}.")
+        block.layer = len(self.manifest.blocks)
+        block.part = Part(f"blk.{block.layer}.")
         self.manifest.blocks.append(block.part)
         return block
 
@@ -104,18 +101,42 @@ class Builder:
         return self.part.prefix + name
 
     def matrix(self, name: str, *shape: int) -> Matrix:
+        """Makes a matrix for an operation other than `matmul`."""
         self.manifest.columns.add(shape[-1])
         return self._matrix(self.declare(name, *shape))
 
     def linear(self, columns: int, rows: Mapping[str, int]) -> Linear:
         """Makes one projection of tensors that read the same input. `rows` has each one's outputs."""
         self.manifest.columns.add(columns)
-        return Linear(self._matrix(*(self.declare(name, count, columns) for name, count in rows.items())))
+        pieces, first = [], 0
+        for _, run in groupby(rows, self._rotation):
+            names = list(run)
+            matrix = self._matrix(*(self.declare(name, rows[name], columns) for name in names))
+            outputs = slice(first, first := first + sum(rows[name] for name in names))
+            pieces.append(Piece(matrix, outputs, self.rotated(columns, *names)))
+        return Linear(tuple(pieces))
 
-    def table(self, name: str, *shape: int) -> Matrix:
-        """Makes a matrix that only `embed` reads. One that is the output head too is not loaded again."""
+    def table(self, name: str, *shape: int) -> Table:
+        """Makes an embedding table. One that is the output head too is not loaded again."""
         whole = self.declare(name, *shape)
-        return self.matrices.get((whole,)) or (self.backend and self.backend.table(self.tensors[whole]))
+        matrix = self.matrices.get((whole,)) or (self.backend and self.backend.table(self.tensors[whole]))
+        return Table(matrix, self.rotated(shape[-1], name, inverse=True), self._rotation(name))
+
+    def lookup(self, name: str, *shape: int) -> Tensor | None:
+        """Requires a table that stays in the file. It is never loaded, and counts as no memory."""
+        self.manifest.lookups[name] = shape
+        return self.tensors.get(name)
+
+    def rotated(self, columns: int, *names: str, inverse: bool = False) -> Rotated | None:
+        """Makes the rotation that these matrices' input needs, if the file has folded one into them."""
+        self.manifest.rotatable.update(self.part.prefix + name for name in names)
+        rotation, *others = {self._rotation(name) for name in names}
+        if others:
+            raise ModelError(f"{self.part.prefix}{' and '.join(names)} must be rotated alike")
+        if rotation is None:
+            return None
+        op = Hadamard(rotation.block, self.constant(rotation.signs[:columns]), rotation.grid, inverse)
+        return Rotated(op, self.buffer("rotated", columns))
 
     def floats(self, name: str, *shape: int) -> Floats:
         """Reads a small tensor on the host."""
@@ -131,6 +152,12 @@ class Builder:
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.vector(name, size), self.config.eps)
 
+    def stream_norms(self, name: str) -> list[Norm]:
+        """Makes a norm for each residual stream, from one tensor of all their weights."""
+        c = self.config
+        weights = self.floats(name, c.streams * c.hidden).reshape(c.streams, c.hidden)
+        return [Norm(self.constant(weight), c.eps) for weight in weights]
+
     def state(self, *shape: int) -> int:
         """Adds a float32 state to each sequence, and returns its index in `Memory.states`."""
         self.part.states.append(shape)
@@ -143,16 +170,18 @@ class Builder:
 
     def buffer(self, name: str, width: int) -> Buffer:
         """Returns activations for the rows of a step. Layers that ask by the same name share them."""
-        if (name, width) not in self.manifest.buffers:
-            self.manifest.buffers[name, width] = self.backend and self.backend.buffer(
-                max(self.backend.max_rows, VERIFY_ROWS), width
-            )
-        return self.manifest.buffers[name, width]
+        buffers, backend = self.manifest.buffers, self.backend
+        if (name, width) not in buffers:
+            buffers[name, width] = backend and backend.buffer(max(backend.max_rows, VERIFY_ROWS), width)
+        return buffers[name, width]
 
     def verify_buffer(self, width: int) -> Buffer:
         """Returns VERIFY_ROWS rows that are the layer's own, such as the inputs that a commit replays."""
         self.part.verify_width += width
         return self.backend and self.backend.buffer(VERIFY_ROWS, width)
+
+    def _rotation(self, name: str) -> Rotation | None:
+        return self.tensors[self.part.prefix + name].rotation if self.has(name) else None
 
     def _matrix(self, *names: str) -> Matrix:
         if self.backend and names not in self.matrices:

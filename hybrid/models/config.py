@@ -1,17 +1,18 @@
 """Holds a model's sizes and switches. Each family and each layer reads its own from the file's metadata."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hybrid.errors import ModelError
 from hybrid.modelfile.header import ModelFile
 from hybrid.modelfile.metadata import Keys
+from hybrid.modelfile.pooling import ANSWERS, read_pooling
 from hybrid.modelfile.strings import Strings
 from hybrid.modelfile.yarn import Yarn
 
-POOLINGS = {0: None, 1: "mean", 3: "last"}  # by `pooling_type`; 2 is the first token, and 4 a reranker
 # Far above any published model. The kernels rely on these bounds.
-MAX_HEAD_SIZE, MAX_CONV_TAPS, MAX_EXPERTS, MAX_TOP_K = 1024, 16, 4096, 64
+MAX_LAYERS, MAX_HEAD_SIZE, MAX_CONV_TAPS, MAX_EXPERTS, MAX_TOP_K = 1024, 1024, 16, 4096, 64
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class Config:
     top_k: int = 0
     expert_ffn: int = 0
     # other uses
-    pooling: str | None = None  # "mean" or "last" in an embedding model, which writes no text
+    pooling: str | None = None  # "mean" or "last" in an embedding model, "rank" in a reranker
     yarn: Yarn | None = None
+    streams: int = 1  # of the residual, each as wide as `hidden`
 
     @property
     def layers(self) -> int:
@@ -60,10 +62,45 @@ class Config:
     def conv_channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.delta_width
 
+    @property
+    def outputs(self) -> int:
+        """The logits in a row: one for each token, or a reranker's for "yes" and "no"."""
+        return len(ANSWERS) if self.pooling == "rank" else self.vocab
+
+    @property
+    def lookback(self) -> int:
+        """How many ids before each token `Model.look_up` reads."""
+        return 0
+
+    def with_layers(self, layers: Sequence[int]) -> "Config":
+        """Describes the model that has only these layers."""
+        return replace(self, recurrent=tuple(self.recurrent[layer] for layer in layers))
+
+    def summary(self) -> dict[str, str]:
+        """Gives the rows that `hybrid inspect` shows."""
+        delta, head = sum(self.recurrent), ", and an MTP draft head" if self.mtp else ""
+        experts = f"{self.top_k} of {self.experts} experts of {self.expert_ffn}, a shared one of "
+        rows = {
+            "layers": f"{self.layers}: {delta} DeltaNet, {self.layers - delta} attention{head}",
+            "hidden": str(self.hidden),
+            "attention": f"{self.heads} heads and {self.kv_heads} KV heads of {self.head_size}",
+            "DeltaNet": f"{self.value_heads} value heads of {self.value_size}, {self.key_heads} key heads",
+            "FFN": f"{experts if self.experts else ''}{self.ffn}",
+            "context": f"{self.context_length} tokens",
+            "vocabulary": str(self.vocab),
+        }
+        if self.yarn:
+            rows["context"] += f", by YaRN with a factor of {self.yarn.factor:g}"
+        if self.pooling == "rank":
+            rows["reranker"] = "scores a document by its logits for yes and no"
+        elif self.pooling:
+            rows["embeddings"] = f"of {self.hidden} values, by {self.pooling} pooling"
+        return {name: row for name, row in rows.items() if delta or name != "DeltaNet"}
+
 
 def common_sizes(keys: Keys, file: ModelFile) -> dict[str, Any]:
     """Reads the fields that every family has, besides those of its layers."""
-    draft_names = (f"blk.{layer_count(keys, file)}.nextn.", "mtp.")
+    draft_names = (f"blk.{layer_count(keys)}.nextn.", "mtp.")
     return {
         "architecture": keys.architecture,
         "vocab": vocabulary_size(file),
@@ -71,7 +108,7 @@ def common_sizes(keys: Keys, file: ModelFile) -> dict[str, Any]:
         "hidden": keys.size("embedding_length"),
         "eps": keys.positive("attention.layer_norm_rms_epsilon"),
         "mtp": draft_layers(keys) > 0 or any(name.startswith(draft_names) for name in file.tensors),
-        "pooling": read_pooling(keys),
+        "pooling": read_pooling(keys, file),
     }
 
 
@@ -79,22 +116,11 @@ def draft_layers(keys: Keys) -> int:
     return keys.size("nextn_predict_layers", 0, least=0)
 
 
-def layer_count(keys: Keys, file: ModelFile) -> int:
-    layers = keys.size("block_count", least=0) - draft_layers(keys)
-    if not 1 <= layers <= len(file.tensors):
-        raise ModelError(
-            f"{keys.architecture}.block_count gives {layers} layers for {len(file.tensors)} tensors"
-        )
+def layer_count(keys: Keys) -> int:
+    layers = keys.size("block_count", least=0, most=MAX_LAYERS) - draft_layers(keys)
+    if layers < 1:
+        raise ModelError(f"the model has no layers: see {keys.architecture}.block_count")
     return layers
-
-
-def read_pooling(keys: Keys) -> str | None:
-    if (kind := keys.size("pooling_type", 0, least=0)) not in POOLINGS:
-        raise ModelError(
-            f"{keys.architecture}.pooling_type is {kind}; only mean (1) and last-token (3) pooling are "
-            "implemented, and no reranker (4)"
-        )
-    return POOLINGS[kind]
 
 
 def vocabulary_size(file: ModelFile) -> int:

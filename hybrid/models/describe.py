@@ -31,7 +31,7 @@ def describe(file: ModelFile, vision: VisionWeights | None = None) -> dict[str, 
     """Collects a model's facts. If it cannot be run, `config` is None and `problem` says why."""
     try:
         config = read_weights(file).config
-        facts, problem = asdict(config) | {"layers": config.layers}, None
+        facts, problem = asdict(config) | {"layers": config.layers, "summary": config.summary()}, None
     except ModelError as error:
         facts, problem = None, str(error).removeprefix(f"{file.paths[0]}: ")
     if not vision and has_vision(file):  # an mmproj, given by itself
@@ -71,28 +71,6 @@ def vision_row(t: dict[str, Any]) -> str:
     )
 
 
-def shape_rows(c: dict[str, Any]) -> dict[str, str]:
-    delta, head = sum(c["recurrent"]), ", and an MTP draft head" if c["mtp"] else ""
-    rows = {
-        "layers": f"{c['layers']}: {delta} DeltaNet, {c['layers'] - delta} attention{head}",
-        "hidden": str(c["hidden"]),
-        "attention": f"{c['heads']} heads and {c['kv_heads']} KV heads of {c['head_size']}",
-        "DeltaNet": f"{c['value_heads']} value heads of {c['value_size']}, {c['key_heads']} key heads",
-        "FFN": str(c["ffn"]),
-        "context": f"{c['context_length']} tokens",
-        "vocabulary": str(c["vocab"]),
-    }
-    if c["yarn"]:
-        rows["context"] += f", by YaRN with a factor of {c['yarn']['factor']:g}"
-    if c["pooling"]:
-        rows["embeddings"] = f"of {c['hidden']} values, by {c['pooling']} pooling"
-    if c["experts"]:
-        rows["FFN"] = (
-            f"{c['top_k']} of {c['experts']} experts of {c['expert_ffn']}, a shared one of {c['ffn']}"
-        )
-    return {name: row for name, row in rows.items() if delta or name != "DeltaNet"}
-
-
 def report(found: dict[str, Any], tensors: bool = False) -> str:
     count, types = found["parameters"], found["types"].items()
     rows = {
@@ -102,7 +80,7 @@ def report(found: dict[str, Any], tensors: bool = False) -> str:
         "parameters": f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M",
         "weights": f"{format_bytes(found['size_bytes'])} in {found['tensor_count']} tensors",
         "types": ", ".join(f"{kind} {format_bytes(each['bytes'])}" for kind, each in types) or "none",
-        **(shape_rows(found["config"]) if found["config"] else {"cannot run": found["problem"]}),
+        **(found["config"]["summary"] if found["config"] else {"cannot run": found["problem"]}),
         "vision": vision_row(found["vision"]) if found["vision"] else "none",
         "template": "in the file" if "tokenizer.chat_template" in found["metadata"] else "none",
     }

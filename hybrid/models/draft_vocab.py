@@ -22,7 +22,7 @@ from gguf.vocab import bytes_to_unicode
 from numpy.typing import NDArray
 
 from hybrid.kernels.ops import Backend, Buffer, Program, Step
-from hybrid.kernels.tensor import Tensor
+from hybrid.kernels.tensor import Floats, Tensor
 from hybrid.modelfile.strings import Strings
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class Rows:
 
 
 class DraftVocabHead:
-    """Picks the likeliest token of the short vocabulary, from the hidden state in `hidden`.
+    """Scores the tokens of the draft vocabulary, from the hidden state in `hidden`.
 
     A script's rows are loaded at its first use and then kept, so changing back to it costs nothing.
     """
@@ -145,14 +145,11 @@ class DraftVocabHead:
                 self._parts[part] = None
         return [rows for rows in (self._core, *(self._parts[part] for part in parts)) if rows]
 
-    def pick(self, chosen: Sequence[Rows], step: Step) -> int:
+    def score(self, chosen: Sequence[Rows], step: Step) -> Floats:
+        """Returns the logits of the chosen rows, one part after another."""
         for rows in chosen:  # all before the first read, which waits for a GPU
             rows.program.run(step)
-        return max(map(self._best, chosen), key=lambda best: best[0])[1]
-
-    def _best(self, rows: Rows) -> tuple[float, int]:
-        logits = self._backend.read(rows.logits)[0]
-        return float(logits[at := logits.argmax()]), int(rows.ids[at])
+        return np.concatenate([self._backend.read(rows.logits)[0].copy() for rows in chosen])
 
     def _load(self, ids: Ids) -> Rows | None:
         if len(ids) == 0:

@@ -23,7 +23,7 @@ class Llama(Model):
         return Config(
             **common_sizes(keys, file),
             **attention_sizes(keys),
-            recurrent=(False,) * layer_count(keys, file),
+            recurrent=(False,) * layer_count(keys),
             ffn=keys.size("feed_forward_length"),
             gated=False,
             qk_norm=keys.architecture == "qwen3",

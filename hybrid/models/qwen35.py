@@ -1,6 +1,7 @@
 """Qwen3.5, its successors and Qwen3-Next: Gated DeltaNet and gated attention, with a dense FFN or experts."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,9 +19,16 @@ from hybrid.models.network import Model
 
 
 class Qwen35(Model):
-    architectures: ClassVar = {"qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe", "qwen3_next": "qwen3next"}
+    architectures: ClassVar[Mapping[str, str]] = {
+        "qwen3_5": "qwen35",
+        "qwen3_5_moe": "qwen35moe",
+        "qwen3_next": "qwen3next",
+    }
     hybrid = True
     seeing: ClassVar[tuple[str, ...]] = ("qwen35", "qwen35moe")
+    checkpoint_options: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "layer_types": ("linear_attention", "full_attention")
+    }
 
     @classmethod
     def read_config(cls, keys: Keys, file: ModelFile) -> Config:
@@ -31,7 +39,7 @@ class Qwen35(Model):
             **attention_sizes(keys),
             **delta_sizes(keys, grouped=is_next),
             **ffn_sizes(keys),
-            recurrent=recurrent_layers(keys, layer_count(keys, file)),
+            recurrent=recurrent_layers(keys, layer_count(keys)),
             rope_sections=rope_sections(keys) if keys.architecture in cls.seeing else (),
             gated=True,
             qk_norm=True,

@@ -11,9 +11,10 @@ from hybrid.models.builder import Builder, Manifest
 from hybrid.models.config import Config
 from hybrid.models.llama import Llama
 from hybrid.models.network import Model
+from hybrid.models.qwen4 import Qwen4
 from hybrid.models.qwen35 import Qwen35
 
-FAMILIES: tuple[type[Model], ...] = (Qwen35, Llama)
+FAMILIES: tuple[type[Model], ...] = (Qwen35, Qwen4, Llama)
 
 FAMILY_OF = {name: family for family in FAMILIES for name in family.architectures.values()}
 HYBRIDS = tuple(name for name, family in FAMILY_OF.items() if family.hybrid)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,9 @@ from hybrid.errors import ModelError
 from hybrid.kernels.tensor import Tensor
 from hybrid.modelfile import tensor_layouts
 from hybrid.modelfile.header import ModelFile, printable, read_model
-from hybrid.modelfile.tensors import MissingTensorError, Shapes, Tensors, refuse_the_rest, take
+from hybrid.modelfile.pooling import keep_answers, with_pooling
+from hybrid.modelfile.rotation import mark_rotated
+from hybrid.modelfile.tensors import MissingTensorError, Shapes, Tensors, attach_scales, refuse_the_rest, take
 from hybrid.models.builder import Manifest, Part
 from hybrid.models.config import Config
 from hybrid.models.registry import FAMILY_OF, read_config, survey
@@ -28,19 +30,21 @@ class Weights:
     config: Config
     tensors: Mapping[str, Tensor]
     head_file: Path | None = None  # of the MTP head, if it has its own; also the last of `file.paths`
+    lookups: Mapping[str, Tensor] = field(default_factory=dict)  # tables that are never loaded
 
     def manifest(self, mtp: bool) -> Manifest:
         return survey(self.config, mtp, self.tensors)
 
 
-def load_weights(path: Path) -> Weights:
+def load_weights(path: Path, pooling: str | None = None) -> Weights:
     """Reads the header alone; tensors are views of the mapped file."""
-    return read_weights(read_model(path))
+    return read_weights(read_model(path), pooling)
 
 
-def read_weights(file: ModelFile) -> Weights:
+def read_weights(file: ModelFile, pooling: str | None = None) -> Weights:
+    """`pooling` makes it an embedding model that pools so, whatever the file says."""
     try:
-        return gather(file)
+        return gather(with_pooling(file, pooling) if pooling else file)
     except ModelError as error:
         raise ModelError(f"{file.paths[0]}: {error}") from None
 
@@ -48,8 +52,9 @@ def read_weights(file: ModelFile) -> Weights:
 def with_head_file(weights: Weights, file: ModelFile) -> Weights:
     """Returns the model with the MTP head of an `mtp-*.gguf` file, in place of any of its own."""
     c, prefix = weights.config, f"blk.{weights.config.layers}."
-    found = {tensor_layouts.common_name(name): tensor for name, tensor in file.tensors.items()}
     try:
+        found = named_tensors(file)
+        mark_rotated(found, file.metadata, c.key_heads, c.value_heads)  # it may list the model's tensors too
         if str(file.metadata.get("general.architecture")) != c.architecture:
             raise ModelError(f"its architecture is not {c.architecture}")
         if prefix + "nextn.eh_proj" not in found:
@@ -59,30 +64,55 @@ def with_head_file(weights: Weights, file: ModelFile) -> Weights:
         output_norm = found.get("output_norm", weights.tensors.get("output_norm"))
         if not (head := take_draft_head(found, file, c, output_norm)):
             raise ModelError("it is not whole")
+        check_rotations(c, True, head)
     except ModelError as error:
         raise ModelError(f"{file.paths[0]} does not go with {weights.file.paths[0].name}: {error}") from None
     trunk = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith(prefix)}
     both = replace(weights.file, paths=weights.file.paths + file.paths)
-    return Weights(both, replace(c, mtp=True), trunk | head, file.paths[0])
+    return replace(
+        weights, file=both, config=replace(c, mtp=True), tensors=trunk | head, head_file=file.paths[0]
+    )
 
 
-def gather(file: ModelFile) -> Weights:
-    """Names and checks every tensor."""
-    c, found = read_config(file), Tensors()
+def named_tensors(file: ModelFile) -> Tensors:
+    """Gives the language model's tensors their usual names, and their scales."""
+    found = Tensors()
     for name, tensor in file.tensors.items():
         if name.startswith(tensor_layouts.BUNDLED):
             continue
         if found.setdefault(tensor_layouts.common_name(name), tensor) is not tensor:
             raise ModelError(f"the tensor {printable(name)} appears twice, under two names")
+    attach_scales(found)
+    return found
+
+
+def gather(file: ModelFile) -> Weights:
+    """Names and checks every tensor."""
+    c, found = read_config(file), named_tensors(file)
+    if absent := mark_rotated(found, file.metadata, c.key_heads, c.value_heads):
+        raise ModelError(f"the tensor {printable(absent[0])}.weight is listed as rotated, but is missing")
+    if c.pooling == "rank":
+        keep_answers(found, file)
 
     manifest = survey(c, False, found)
+    lookups = {name: take(found, name, shape) for name, shape in manifest.lookups.items()}
     tensors = {name: take(found, name, shape) for name, shape in manifest.ends.tensors.items()}
     for block in manifest.blocks:
         tensors |= take_block(found, block, c)
     head = take_draft_head(found, file, c, tensors.get("output_norm")) if c.mtp else {}
     refuse_the_rest(found)
     head = {} if c.pooling else head
-    return Weights(file, replace(c, mtp=bool(head)), tensors | head)
+    check_rotations(c, bool(head), tensors | lookups | head)
+    return Weights(file, replace(c, mtp=bool(head)), tensors | head, lookups=lookups)
+
+
+def check_rotations(c: Config, mtp: bool, tensors: Tensors) -> None:
+    """Refuses a rotation that no layer would apply, such as one of routed experts."""
+    rotated = {name for name, tensor in tensors.items() if tensor.rotation}
+    if rotated and (others := rotated - survey(c, mtp, tensors).rotatable):
+        raise ModelError(
+            f"the tensor {tensors[min(others)].name} is rotated, which is not implemented for it"
+        )
 
 
 def take_draft_head(found: Tensors, file: ModelFile, c: Config, output_norm: Tensor | None) -> Tensors:
@@ -127,7 +157,7 @@ def separate(found: Tensors, prefix: str, shapes: Shapes, c: Config) -> None:
         wanted = all(part in shapes and prefix + part not in found for part in parts)
         return wanted and prefix + merged in found
 
-    for merged, parts in tensor_layouts.MERGED.items():
+    for merged, parts in FAMILY_OF[c.architecture].merged.items():
         if holds(merged, *parts):
             *count, _, columns = shapes[parts[0]]
             edges = np.cumsum([0, *(shapes[part][-2] for part in parts)]).tolist()

@@ -11,6 +11,8 @@ from hybrid.kernels.split import SplitBackend
 from hybrid.models.config import Config
 from hybrid.models.registry import manifest
 
+PASS_CHECKPOINTS = 2  # that one pass can take inside its chunks; a runner keeps spare states for each
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -56,6 +58,8 @@ def snapshot_layout(c: Config, backend: str, kv_type: str, mtp: bool, blocks: sl
     """Lays out what a sequence holds for some of the blocks. A draft head is the last block."""
     parts = manifest(c, mtp).blocks[blocks]
     states = tuple(shape for part in parts for shape in part.states)
+    if c.lookback and not blocks.start:  # the last ids, which a sequence keeps on the host
+        states += ((c.lookback,),)
     kvs = [host_row(shape, backend, kv_type) for part in parts for shape in part.kvs]
     return Layout(states, tuple(row for row, _ in kvs), tuple(dtype for _, dtype in kvs))
 

@@ -14,7 +14,7 @@ from hybrid.models.config import Config
 from hybrid.models.registry import manifest
 from hybrid.models.vision import KEPT_BYTES, working_bytes
 from hybrid.models.weights import Weights
-from hybrid.runtime.layout import Layout, snapshot_layout
+from hybrid.runtime.layout import PASS_CHECKPOINTS, Layout, snapshot_layout
 from hybrid.runtime.offload import Placement
 from hybrid.settings import Settings
 
@@ -43,6 +43,7 @@ class Plan:
     tokens_that_fit: int  # beside the weights and a full prefix cache, up to the context length
     vision: int = 0  # the vision encoder and the work on one image, from the first image on
     sequences: int = 1  # that `state` and `kv` count, and that each have `tokens_that_fit`
+    lookups: int = 0  # tables that stay in the file, which `total` leaves out
 
 
 def everything(name: str) -> bool:
@@ -85,8 +86,11 @@ def kv_bytes_per_token(c: Config, settings: Settings) -> int:
 
 
 def buffer_bytes(c: Config) -> int:
-    """Estimates the size of one chunk's activations and of the logits."""
-    return 4 * (CHUNK_ROWS * (manifest(c, c.mtp).row_width + c.top_k * c.expert_ffn) + VERIFY_ROWS * c.vocab)
+    """Estimates one pass's activations, logits and checkpoints."""
+    declared = manifest(c, c.mtp)
+    floats = CHUNK_ROWS * (declared.row_width + c.top_k * c.expert_ffn)
+    floats += VERIFY_ROWS * sum(part.verify_width for part in (declared.ends, *declared.blocks))
+    return 4 * floats + PASS_CHECKPOINTS * state_bytes(c)
 
 
 def cache_budget(weights: Weights, settings: Settings) -> int:
@@ -146,6 +150,7 @@ def plan(
         tokens_that_fit=max(0, min(context, (available - fixed) // max(per_token, 1))),
         vision=encoder,
         sequences=settings.parallel,
+        lookups=sum(table.data.nbytes for table in weights.lookups.values()),
     )
 
 
@@ -160,6 +165,7 @@ def report(p: Plan) -> str:
         *[("vision", p.vision, "the vision encoder and one image, from the first image on")] * bool(p.vision),
         ("total", p.total, ""),
         ("available", p.available, ""),
+        *[("on disk", p.lookups, "a table that is never loaded; a token reads a few rows")] * bool(p.lookups),
     ]
     if p.fits:
         verdict = "It fits."

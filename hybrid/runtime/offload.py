@@ -19,7 +19,7 @@ from hybrid.models.builder import VERIFY_ROWS, Manifest
 from hybrid.models.config import Config
 from hybrid.models.draft_vocab import COMMON_END, CORE_LAST, SCRIPT_FIRST
 from hybrid.models.weights import Weights
-from hybrid.runtime.layout import snapshot_layout
+from hybrid.runtime.layout import PASS_CHECKPOINTS, snapshot_layout
 from hybrid.settings import Settings
 
 log = logging.getLogger("hybrid.gpu")
@@ -27,9 +27,12 @@ log = logging.getLogger("hybrid.gpu")
 CONTEXT_STEP = (
     32_768  # tokens of KV cache that the GPU holds without `--context-length`, and more at each move
 )
+POOLING_CONTEXT = 2048  # the same for an embedder or a reranker at first, which then doubles
 DRIVER_BYTES = 384 << 20  # CUDA's own context
 SPARE_BYTES = 384 << 20  # compiled kernels, graphs, the allocator's rounding, and data in transit
 OVERHEAD = DRIVER_BYTES + SPARE_BYTES
+SPLIT_SUMS_BYTES = 3 << 20  # of matmuls whose columns several programs share
+INDEXER_BYTES = 48 << 20  # sparse attention's queries, scores and chosen positions
 SMALL_BYTES = 64 << 10  # for each layer: its table of pages, frequencies and the like
 
 
@@ -95,12 +98,14 @@ class Placement:
 
 
 def first_context(c: Config, settings: Settings) -> int:
+    if c.pooling:  # most inputs are short, and it usually shares the GPU with a chat model
+        return min(settings.context_length or c.context_length, POOLING_CONTEXT)
     return settings.context_length or min(c.context_length, CONTEXT_STEP)
 
 
 def next_context(c: Config, settings: Settings, tokens: int) -> int:
     """Picks the length to allocate for a conversation that has outgrown the last."""
-    stepped = math.ceil(tokens / CONTEXT_STEP) * CONTEXT_STEP
+    stepped = 1 << (tokens - 1).bit_length() if c.pooling else math.ceil(tokens / CONTEXT_STEP) * CONTEXT_STEP
     return max(tokens, min(stepped, settings.context_length or c.context_length))
 
 
@@ -156,6 +161,8 @@ def other_bytes(weights: Weights, manifest: Manifest, settings: Settings, mtp: b
     c, blocks = weights.config, slice(p.cpu_layers, None)
     layout = snapshot_layout(c, "cuda", settings.kv_type, mtp, blocks)
     size = settings.parallel * (layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context))
+    size += PASS_CHECKPOINTS * layout.state_bytes + SPLIT_SUMS_BYTES
+    size += INDEXER_BYTES * any(len(row) == 1 for row in layout.kv_rows)
     size += 4 * VERIFY_ROWS * sum(part.verify_width for part in (manifest.ends, *manifest.blocks[blocks]))
     if mtp:  # the draft head's short vocabulary, with one script besides ASCII
         head = weights.tensors.get("output") or weights.tensors["token_embd"]
@@ -166,7 +173,7 @@ def other_bytes(weights: Weights, manifest: Manifest, settings: Settings, mtp: b
 def row_bytes(c: Config, manifest: Manifest) -> int:
     """Counts a step's activations and the kernels' working memory, for one row."""
     attended, routed = c.heads * c.head_size, c.top_k * c.expert_ffn
-    inputs = 17 / 16 * (sum(manifest.columns) + routed)
+    inputs = 23 / 16 * (sum(manifest.columns) + routed)
     scan = c.conv_channels + 2 * c.delta_width + c.value_heads * (3 * c.key_size + 33)
     experts = routed + c.top_k * c.hidden + 3 * c.experts
     return math.ceil(4 * (manifest.row_width + inputs + scan + experts + 1.5 * attended + c.heads))

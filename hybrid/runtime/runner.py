@@ -6,39 +6,62 @@ and the only way back is to restore a snapshot.
 
 import threading
 from collections import abc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from itertools import accumulate, pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hybrid.errors import InferenceError
-from hybrid.kernels.ops import Backend, Program, Step, join_steps
+from hybrid.kernels.ops import Backend, Memory, Program, Span, Step, join_steps, text_positions
 from hybrid.kernels.tensor import Floats
 from hybrid.models.builder import VERIFY_ROWS, Builder, Matrices
 from hybrid.models.draft_vocab import WINDOW, DraftVocab, DraftVocabHead
 from hybrid.models.registry import build_model
 from hybrid.models.weights import Weights
+from hybrid.runtime.layout import PASS_CHECKPOINTS
 from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
 
 Ids = abc.Sequence[int]  # token ids, or `ImageRows`
-# What a forward pass gives for a chunk: nothing, its last row's logits, all rows' logits, or hidden states to
-# pool. With "all" the state stays as it is, until `keep`.
-Output = Literal["none", "last", "all", "hidden"]
+# What a forward pass gives for a chunk:
+#   none, last, all    no logits, the last row's, or every row's. With "all" the state waits for `keep`
+#   hidden             the hidden states that an embedding model pools
+#   rows               every row's hidden state, for `logits`
+Output = Literal["none", "last", "all", "hidden", "rows"]
 Result = Floats | InferenceError  # [rows, width], or why they are of no use
+Checkpoints = Mapping[int, Callable[[Snapshot], None]]  # by the rows of a chunk that come before each
+# Takes some ids and a draft head's logits for them. Gives the next token, and whether to draft another.
+Pick = Callable[[NDArray[np.intp], Floats], tuple[int, bool]]
 
 
 @dataclass(frozen=True)
 class Programs:
     advance: Program
+    every_row: Program
     extend: Program
     verify: Program
+    head: Program
     commit: Program
     draft_begin: Program
     draft_step: Program
+
+
+class Piece(NamedTuple):
+    """The rows of a chunk up to a checkpoint, or to its end. Each is one span of the step."""
+
+    slot: int
+    rows: Ids
+    start: int  # in the chunk
+    checkpoint: Memory | None  # where the pass leaves the states after them
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
 
 
 class Runner:
@@ -60,22 +83,27 @@ class Runner:
         self.sequences: dict[int, Sequence] = {}
         self.lock = threading.RLock()  # of all the sequences; it keeps other threads off the back end
         self.sequence_at(0)
-        self.model = model = build_model(Builder(self.config, weights.tensors, backend, held), mtp)
+        build = Builder(self.config, {**weights.tensors, **weights.lookups}, backend, held)
+        self.model = model = build_model(build, mtp)
+        self._spares = [backend.allocate(build.manifest.states, (), kv_type) for _ in range(PASS_CHECKPOINTS)]
         self._verified: dict[int, Ids] = {}  # the chunks of the last pass, if it left the states alone
         self._step: Step | None = None  # that pass
 
         self.programs = programs = Programs(*(backend.program() for _ in fields(Programs)))
-        model.record_forward(programs.advance, update=True, logits=False)
-        model.record_forward(programs.extend, update=True)
-        model.record_forward(programs.verify, update=False)
+        model.record_forward(programs.advance, update=True, last_row=True)
+        model.record_forward(programs.every_row, update=True, last_row=False)
+        model.record_forward(programs.extend, update=True, last_row=True)
+        model.record_forward(programs.verify, update=False, last_row=False)
+        for program in (programs.extend, programs.verify, programs.head):
+            model.record_head(program)
         model.record_commit(programs.commit)
         self._draft_vocab: DraftVocabHead | None = None
         if draft := model.draft_head:
-            draft.record_begin(programs.draft_begin, model.hidden)
-            draft.record_step(programs.draft_step)
+            draft.record_begin(programs.draft_begin, model.state)
+            hidden = model.record_draft_step(programs.draft_step)
             vocabulary = DraftVocab(weights.file.metadata.get("tokenizer.ggml.tokens", []), self.config.vocab)
             head = weights.tensors[draft.own_head or model.head_name]
-            self._draft_vocab = DraftVocabHead(backend, head, vocabulary, draft.hidden)
+            self._draft_vocab = DraftVocabHead(backend, head, vocabulary, hidden)
 
     def sequence_at(self, slot: int) -> Sequence:
         if slot not in self.sequences:
@@ -87,31 +115,50 @@ class Runner:
         sequence = self.sequences.get(slot)
         return sequence.tokens if sequence else []
 
-    def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
-        """Runs a chunk for each slot, all in one pass over the weights."""
+    def forward(
+        self, chunks: Mapping[int, Ids], output: Output, checkpoints: Mapping[int, Checkpoints] | None = None
+    ) -> list[Result]:
+        """Runs a chunk for each slot, all in one pass over the weights.
+
+        `checkpoints` asks for a slot's states inside its chunk, after so many rows. Each offset's callback
+        gets a snapshot without KV, unless the pass fails. A pass takes PASS_CHECKPOINTS at most.
+        """
         if output == "all" and (rows := sum(map(len, chunks.values()))) > VERIFY_ROWS:
             raise ValueError(f"cannot verify {rows} tokens at once, only {VERIFY_ROWS}")
         self._check(chunks.values())
-        # KV is reserved before the guard, so that a lack of memory for it loses no state.
-        step = join_steps([self.sequence_at(slot).step(chunk) for slot, chunk in chunks.items()])
+        pieces = self._cut(chunks, checkpoints or {}, most=0 if output == "all" else PASS_CHECKPOINTS)
+        step = self._join(pieces)  # it reserves KV before the guard, so that a lack of memory loses no state
+        if output == "hidden" and self.config.pooling == "mean":
+            output = "rows"
         programs, model = self.programs, self.model
+        program = {"last": programs.extend, "all": programs.verify, "rows": programs.every_row}
         with self._reset_on_failure(chunks):
-            {"last": programs.extend, "all": programs.verify}.get(output, programs.advance).run(step)
+            if self.config.lookback:
+                model.look_up(self.backend, [self.sequences[s].with_last_ids(c) for s, c in chunks.items()])
+            program.get(output, programs.advance).run(step)
+            taken = []
             if output == "all":
                 self._verified, self._step = {slot: chunk[:] for slot, chunk in chunks.items()}, step
             else:
-                for slot, chunk in chunks.items():
-                    self.sequences[slot].append(chunk)
-            if output == "none":
-                return [np.empty((0, 0), np.float32)] * len(chunks)
-            every_row = output == "all" or (output == "hidden" and self.config.pooling == "mean")
-            parts = [span.rows if every_row else range(i, i + 1) for i, span in enumerate(step.spans)]
-            buffer = model.hidden if output == "hidden" else model.logits
-            values = self.backend.read(buffer[: parts[-1].stop])
-        return [
-            self._finite(values[part.start : part.stop], slot)
-            for slot, part in zip(chunks, parts, strict=True)
-        ]
+                for piece in pieces:
+                    self.sequences[piece.slot].append(piece.rows)
+                    if piece.checkpoint:
+                        taken.append((piece, self.sequences[piece.slot].checkpoint(piece.checkpoint)))
+            results = self._read(chunks, pieces, output)
+        for piece, snapshot in taken:
+            if checkpoints and not isinstance(results[piece.slot], InferenceError):
+                checkpoints[piece.slot][piece.stop](snapshot)
+        return list(results.values())
+
+    def logits(self, hidden: Floats) -> Floats:
+        """Returns the logits for up to VERIFY_ROWS hidden states, from a pass whose output was "rows"."""
+        rows = len(hidden)
+        self._verified, self._step = {}, None
+        self.backend.write(self.model.hidden, hidden)
+        self.programs.head.run(
+            Step(np.zeros(rows, np.int32), text_positions(0, rows), (Span(Memory(), 0, range(rows)),))
+        )
+        return self.backend.read(self.model.logits[:rows])
 
     def keep(self, counts: Mapping[int, int]) -> None:
         """Advances slots' states over so many of their last verified rows. Those rows' logits stay valid."""
@@ -145,20 +192,30 @@ class Runner:
         """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `keep`."""
         return sound(*self.forward({slot: tokens}, "all"))
 
-    def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
-        """Drafts `count` tokens with the MTP head, to follow `token`, which the state has yet to take in."""
+    def draft(self, token: int, pick: Pick, slot: int = 0) -> list[int]:
+        """Drafts with the MTP head, to follow `token`, which the state has yet to take in.
+
+        It goes on for as long as `pick` says, up to the most that a pass can verify.
+        """
         head, draft, sequence = self._draft_vocab, [token], self.sequence_at(slot)
         if head is None:
             raise ValueError("this runner has no draft head")
         self._check([draft])
         with self._reset_on_failure([slot]):
-            rows = head.rows_for([*(key for key in sequence.tokens[-WINDOW:] if key >= 0), token])
+            parts = head.rows_for([*(key for key in sequence.tokens[-WINDOW:] if key >= 0), token])
+            ids, more = np.concatenate([part.ids for part in parts]), True
             self.programs.draft_begin.run(sequence.step(draft))
-            for ahead in range(count):
-                step = sequence.step(draft[-1:], ahead)
+            while more and len(draft) < VERIFY_ROWS:
+                step = sequence.step(draft[-1:], ahead=len(draft) - 1)
                 self.programs.draft_step.run(step)
-                draft.append(head.pick(rows, step))
+                token, more = pick(ids, head.score(parts, step))
+                draft.append(token)
         return draft[1:]
+
+    def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
+        """Drafts the MTP head's likeliest `count` tokens."""
+        left = iter(range(count - 1, -1, -1))
+        return self.draft(token, lambda ids, logits: (int(ids[logits.argmax()]), next(left) > 0), slot)
 
     def snapshot(self, slot: int = 0) -> Snapshot:
         with self._reset_on_failure([slot]):
@@ -182,6 +239,42 @@ class Runner:
     def close(self) -> None:
         with self.lock:  # another thread may be reading keys and values
             self.backend.close()
+
+    def _cut(
+        self, chunks: Mapping[int, Ids], checkpoints: Mapping[int, Checkpoints], most: int
+    ) -> list[Piece]:
+        """Cuts the chunks at their checkpoints."""
+        pieces, spares = [], self._spares[:most]
+        for slot, chunk in chunks.items():
+            offsets = sorted(checkpoints.get(slot, ()))
+            if len(offsets) > len(spares) or not all(0 < offset < len(chunk) for offset in offsets):
+                raise ValueError(f"this pass takes {most} checkpoints at most, each inside its chunk")
+            for start, stop in pairwise([0, *offsets, len(chunk)]):
+                pieces.append(
+                    Piece(slot, chunk[start:stop], start, spares.pop() if stop in offsets else None)
+                )
+        return pieces
+
+    def _join(self, pieces: list[Piece]) -> Step:
+        step = join_steps([self.sequence_at(p.slot).step(p.rows, p.start, p.checkpoint) for p in pieces])
+        if step.embeddings is None:
+            return step
+        return replace(step, embeddings=self.model.table.as_stored(step.embeddings))
+
+    def _read(self, chunks: Mapping[int, Ids], pieces: list[Piece], output: Output) -> dict[int, Result]:
+        """Reads each slot's part of a pass's output: all its rows, or the one row of its last span."""
+        if output == "none":
+            return dict.fromkeys(chunks, np.empty((0, 0), np.float32))
+        if output in ("all", "rows"):
+            edges = pairwise(accumulate(map(len, chunks.values()), initial=0))
+            parts = {slot: slice(*edge) for slot, edge in zip(chunks, edges, strict=True)}
+        else:
+            parts = {piece.slot: slice(span, span + 1) for span, piece in enumerate(pieces)}
+        buffer = self.model.logits if output in ("last", "all") else self.model.hidden
+        values = self.backend.read(buffer[: parts[pieces[-1].slot].stop])
+        if output == "rows":  # `logits` overwrites the buffer
+            values = values.copy()
+        return {slot: self._finite(values[part], slot) for slot, part in parts.items()}
 
     @contextmanager
     def _reset_on_failure(self, slots: Iterable[int]) -> Iterator[None]:

@@ -7,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from hybrid.errors import UsageError
-from hybrid.kernels.ops import Backend, Span, Step, text_positions
+from hybrid.kernels.ops import Backend, Memory, Span, Step, text_positions
 from hybrid.models.config import Config
+from hybrid.models.network import BEFORE_START
 from hybrid.models.registry import manifest
 from hybrid.runtime import kv_ranges
 from hybrid.runtime.rows import ImageRows
@@ -31,6 +32,7 @@ class Sequence:
         self.capacity = 0  # the KV positions that are reserved
         self.tokens: list[int] = []  # the keys of the rows that the state has taken in
         self.mrope_offset = 0  # by how much the next rotary position is less than the number of tokens
+        self.last_ids: Tokens = np.full(c.lookback, BEFORE_START, np.int32)  # which an image's keys hide
         self._stale = False  # whether the states hold something from before a reset
         self._left: list[
             kv_ranges.Run
@@ -49,12 +51,12 @@ class Sequence:
         """Lists the rows of a prompt, from `start` on, that are not in the KV cache."""
         return kv_ranges.gaps(kv_ranges.holding(self.runs(), keys), start, len(keys))
 
-    def step(self, tokens: abc.Sequence[int], ahead: int = 0) -> Step:
+    def step(self, tokens: abc.Sequence[int], ahead: int = 0, checkpoint: Memory | None = None) -> Step:
         """Makes the step that continues this sequence, `ahead` tokens past its end, and reserves its KV."""
         start = len(self.tokens) + ahead
         self._clear()
         self._claim(start, start + len(tokens))
-        span = Span(self.memory, start, range(len(tokens)))
+        span = Span(self.memory, start, range(len(tokens)), checkpoint)
         if isinstance(tokens, ImageRows):
             return Step(
                 tokens.ids, tokens.positions, (span,), tokens.embeddings if len(tokens.embeddings) else None
@@ -63,9 +65,17 @@ class Sequence:
             np.array(tokens, np.int32), text_positions(start - self.mrope_offset, len(tokens)), (span,)
         )
 
+    def with_last_ids(self, tokens: abc.Sequence[int]) -> Tokens:
+        """Returns the ids of the rows that are to follow, after `last_ids`."""
+        return np.append(
+            self.last_ids, tokens.ids if isinstance(tokens, ImageRows) else np.array(tokens, np.int32)
+        )
+
     def append(self, tokens: abc.Sequence[int]) -> None:
         """Notes that the state has taken in these rows."""
         self.tokens += tokens
+        if len(self.last_ids):
+            self.last_ids = self.with_last_ids(tokens)[len(tokens) :]
         if isinstance(tokens, ImageRows):
             self.mrope_offset = len(self.tokens) - 1 - int(tokens.positions[-1, 0])
 
@@ -84,11 +94,13 @@ class Sequence:
                 kv.write(segment.start, rows)
             self._left.append(kv_ranges.Run(segment.start, keys[: segment.stop]))
 
-    def checkpoint(self) -> Snapshot:
-        """Copies the states alone. The keys and values stay in the KV cache."""
+    def checkpoint(self, memory: Memory | None = None) -> Snapshot:
+        """Copies the states alone, or those that a pass left in `memory`. The KV cache keeps its rows."""
         with self.lock:
             self._clear()
-            return Snapshot(self.keys(), self._backend.read_states(self.memory.states), (), self.mrope_offset)
+            states = self._backend.read_states((memory or self.memory).states)
+            ids = (self.last_ids.astype(np.float32),) if len(self.last_ids) else ()  # exact below 2^24
+            return Snapshot(self.keys(), states + ids, (), self.mrope_offset)
 
     def snapshot(self) -> Snapshot:
         """Copies the states, and the keys and values."""
@@ -104,7 +116,10 @@ class Sequence:
                     self.write(snapshot.tokens, segment)
             if missing := self.missing(snapshot.tokens):
                 raise ValueError(f"neither the snapshot nor the sequence has the rows {missing}")
-            for state, values in zip(self.memory.states, snapshot.states, strict=True):
+            states = list(snapshot.states)
+            if len(self.last_ids):
+                self.last_ids = states.pop().astype(np.int32)
+            for state, values in zip(self.memory.states, states, strict=True):
                 state.write(values)
             self._claim(0, len(snapshot.tokens))
             self.tokens, self.mrope_offset, self._stale = (
@@ -118,6 +133,7 @@ class Sequence:
         with self.lock:
             self._left = [run for run in self.runs() if run.stop]
             self.tokens, self.mrope_offset, self._stale = [], 0, True
+            self.last_ids = np.full_like(self.last_ids, BEFORE_START)
 
     def _claim(self, start: int, stop: int) -> None:
         """Reserves positions that are about to be written, and forgets what they held."""

@@ -1,11 +1,11 @@
-"""Grouped-query attention with rotary positions."""
+"""Grouped-query attention with rotary positions. An indexer makes it block-sparse."""
 
 from typing import Any
 
 import numpy as np
 
 from hybrid.errors import ModelError
-from hybrid.kernels.ops import AXES, Attention, Program
+from hybrid.kernels.ops import AXES, Attention, Indexer, Program
 from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.metadata import Keys
 from hybrid.modelfile.yarn import read_yarn
@@ -15,7 +15,9 @@ from hybrid.models.layers.block import Branch
 
 
 class SelfAttention:
-    def __init__(self, c: Config, build: Builder, frequencies: Floats) -> None:
+    def __init__(
+        self, c: Config, build: Builder, frequencies: Floats, indexer: Indexer | None = None
+    ) -> None:
         self.op = Attention(
             c.heads,
             c.kv_heads,
@@ -25,9 +27,13 @@ class SelfAttention:
             k_norm=build.norm("attn_k_norm", c.head_size) if c.qk_norm else None,
             frequencies=build.constant(frequencies),
             kv=build.kv(2, c.kv_heads, c.head_size),
+            indexer=indexer,
         )
         kv = c.kv_heads * c.head_size
-        self.project = build.linear(c.hidden, {"attn_q": self.op.q_width, "attn_k": kv, "attn_v": kv})
+        rows = {"attn_q": self.op.q_width, "attn_k": kv, "attn_v": kv}
+        if indexer:
+            rows |= {"indexer.q_proj": indexer.heads * indexer.size, "indexer.k_proj": indexer.size}
+        self.project = build.linear(c.hidden, rows)
         self.out = build.linear(c.heads * c.head_size, {"attn_output": c.hidden})
         self.qkv = build.buffer("qkv", self.op.width)
         self.attended = build.buffer("attended", c.heads * c.head_size)

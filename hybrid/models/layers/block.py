@@ -5,6 +5,7 @@ from typing import Protocol
 
 from hybrid.kernels.ops import Buffer, Norm, Program
 from hybrid.models.builder import Builder
+from hybrid.models.config import Config
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Branch:
     out: Buffer
     add: bool
     live: tuple[Buffer, ...] = ()  # what the residual connection reads after the layer
+
+
+def streams_of(c: Config, x: Buffer) -> list[Buffer]:
+    """Cuts a buffer's columns into the residual's streams."""
+    return [x[:, first : first + c.hidden] for first in range(0, c.streams * c.hidden, c.hidden)]
 
 
 class Residual(Protocol):

@@ -8,18 +8,21 @@ from hybrid.modelfile.metadata import Keys
 from hybrid.models.builder import Builder
 from hybrid.models.config import MAX_EXPERTS, MAX_TOP_K, Config
 from hybrid.models.layers.block import Branch
+from hybrid.models.linear import record_input
 
 
 class SwiGlu:
     def __init__(self, c: Config, build: Builder, suffix: str = "") -> None:
         self.gate = build.matrix(f"ffn_gate{suffix}", c.ffn, c.hidden)
         self.up = build.matrix(f"ffn_up{suffix}", c.ffn, c.hidden)
+        self.rotated = build.rotated(c.hidden, f"ffn_gate{suffix}", f"ffn_up{suffix}")
         self.down = build.linear(c.ffn, {f"ffn_down{suffix}": c.hidden})
         self.gated = build.buffer("ffn", c.ffn)
 
     def record(self, p: Program, branch: Branch) -> None:
         """down · (silu(gate · u) * (up · u))"""
-        p.swiglu(self.gated, branch.x, self.gate, self.up, branch.norm)
+        x, norm = record_input(p, self.rotated, branch.x, branch.norm)
+        p.swiglu(self.gated, x, self.gate, self.up, norm)
         self.down.record(p, branch.out, self.gated, add=branch.add)
 
 
@@ -45,7 +48,7 @@ class MixtureOfExperts:
             p.norm(u, branch.x, branch.norm)
         self.router.record(p, self.route, u)
         self.shared_expert.record(p, Branch(u, None, self.shared, add=False))
-        p.experts(branch.out, u, self.route, self.shared, self.op)
+        p.experts(branch.out, u, self.route, self.shared, self.op, branch.add)
 
 
 def feed_forward(c: Config, build: Builder) -> SwiGlu | MixtureOfExperts:
