@@ -12,11 +12,19 @@ from hybrid.host.files import (
     read_at,
     scratch_folder,
 )
-from hybrid.host.memory import available, drop_pages, map_zeros, physical, prefer_huge_pages, trim_heap
+from hybrid.host.memory import (
+    available,
+    drop_pages,
+    map_zeros,
+    physical,
+    prefer_huge_pages,
+    prefetch,
+    trim_heap,
+)
 
 __all__ = [
     "CUDA_DRIVER", "FILE_TICK_NS", "allow_open_files", "at_fork", "available", "can_read", "changed_ns",
     "default_threads", "drop_pages", "extend_with_zeros", "home", "is_broken_pipe", "lock", "make_private",
-    "map_zeros", "physical", "portable_console", "prefer_huge_pages", "read_at", "scratch_folder",
+    "map_zeros", "physical", "portable_console", "prefer_huge_pages", "prefetch", "read_at", "scratch_folder",
     "stop_signals", "trim_heap", "write_bytes",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
 
@@ -85,6 +85,22 @@ def drop_pages(mapping: mmap.mmap) -> None:
     else:
         with suppress(OSError):  # locked pages cannot be dropped, and need not be
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def prefetch(mapping: mmap.mmap, offsets: Iterable[int], size: int) -> None:
+    """Asks the system to start reading `size` bytes at each offset of a mapped file, and returns at once."""
+    if sys.platform == "win32":
+        import numpy as np
+
+        start = np.frombuffer(mapping, np.uint8).ctypes.data
+        ranges = np.array([(start + int(offset), size) for offset in offsets], np.uintp)
+        count, entries = c_size_t(len(ranges)), c_void_p(ranges.ctypes.data)
+        win.kernel32.PrefetchVirtualMemory(c_void_p(win.kernel32.GetCurrentProcess()), count, entries, 0)
+    else:
+        with suppress(OSError):  # it is only advice
+            for offset in offsets:
+                into_page = offset % mmap.PAGESIZE
+                mapping.madvise(mmap.MADV_WILLNEED, offset - into_page, into_page + size)
 
 
 def trim_heap() -> None:

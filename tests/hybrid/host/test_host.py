@@ -1,5 +1,6 @@
 """Free memory, cores, locks and folders, on this system and on described ones."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -136,3 +137,13 @@ def test_a_file_is_extended_with_zeros_and_then_written_from_its_start(tmp_path)
         host.extend_with_zeros(out.fileno(), 5000)
         out.write(b"start")
     assert (tmp_path / "file").read_bytes() == b"start" + bytes(4995)
+
+
+def test_prefetching_takes_any_offsets_and_changes_nothing(tmp_path):
+    (tmp_path / "file").write_bytes(data := os.urandom(3 * mmap.PAGESIZE + 5))
+    with (
+        (tmp_path / "file").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping,
+    ):
+        host.prefetch(mapping, [1, mmap.PAGESIZE - 1, len(data) - 90], 90)
+        assert mapping[:] == data
