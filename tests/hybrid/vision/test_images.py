@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageOps
 
 from hybrid.errors import InputError, NotFoundError, RequestError
-from hybrid.images import grid, open_image
+from hybrid.images import decode, grid, open_image
 from tests.support.systems import WINDOWS
 from tests.support.vision import noise, saved
 
@@ -75,8 +75,9 @@ def test_a_file_cut_short_is_refused_before_decoding(kind, share, no_decoding):
 def test_damage_that_only_decoding_finds_is_refused_then():
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 8, 2, 0, 0, 0))
     image = open_image(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"nonsense") + chunk(b"IEND", b""))
-    with pytest.raises(RequestError, match="damaged PNG"):
-        image.pixels()
+    for attempt in (image.pixels, image.check, image.check, image.decode_in_background().result):
+        with pytest.raises(RequestError, match="the image is a damaged PNG"):
+            attempt()
 
 
 @pytest.mark.parametrize(("size", "words"), [((60_000, 60_000), "128,000,000"), ((4020, 20), "200 times")])
@@ -88,7 +89,7 @@ def test_limits_are_stated(size, words, no_decoding):
 
 
 def test_what_is_no_image_is_refused(tmp_path):
-    for source in (b"", b"<svg/>", b"BMW makes cars, among other things", saved(noise(8, 8), "TIFF"), 7):
+    for source in (b"", b"<svg/>", b"BMW makes cars, among other things", b"P1 2 items", 7):
         with pytest.raises(RequestError, match=r"not a PNG|must be a path"):
             open_image(source)
     with pytest.raises(NotFoundError):
@@ -98,7 +99,7 @@ def test_what_is_no_image_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "PNG", "late PNG"])
+@pytest.mark.parametrize("kind", ["JPEG", "WEBP", "PNG", "late PNG", "AVIF", "TIFF"])
 def test_exif_orientation_is_applied(kind, orientation, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = orientation
@@ -134,9 +135,12 @@ def palette():
         (Image.new("L", (4, 4), 77), "JPEG", {"progressive": True}, (77, 77, 77)),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG", {}, (255, 0, 0)),
         (Image.new("I;16", (4, 4), 0x8080), "PNG", {}, (128, 128, 128)),
+        (Image.new("I;16", (4, 4), 0x8080), "TIFF", {}, (128, 128, 128)),
+        (Image.new("F", (4, 4), 0.5), "TIFF", {}, (127, 127, 127)),
+        (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF", {"compression": "tiff_lzw"}, (255, 0, 0)),
     ],
 )
-def test_every_mode_becomes_rgb_on_white(image, kind, options, expected):
+def test_every_mode_becomes_rgb(image, kind, options, expected):
     np.testing.assert_allclose(open_image(saved(image, kind, **options), 1).pixels()[5, 5], expected, 0, 1)
 
 
@@ -145,3 +149,64 @@ def test_the_digest_follows_the_content_and_the_grid(tmp_path):
     assert open_image(data).digest == open_image(tmp_path / "a.png", 500).digest
     others = [open_image(data), open_image(data, 16), open_image(saved(noise(300, 300, seed=1)))]
     assert len({image.digest for image in others}) == 3
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "TIFF", "JPEG2000", "ICO", "QOI", "PPM"])
+def test_the_other_formats_that_people_have_are_read(kind):
+    image = open_image(saved(original := noise(256, 256), kind))
+    assert np.abs(image.pixels() - np.asarray(original, int)).mean() < 8
+    assert np.array_equal(image.decode_in_background().result().pixels(), image.pixels())
+
+
+@pytest.mark.parametrize(
+    ("inks", "ground"),
+    [
+        (["black"], 255),
+        (["red", "navy"], 255),
+        (["white"], 0),
+        (["#ffd", "red"], 0),
+        (["white", "black"], 128),
+    ],
+)
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "GIF"])
+def test_what_is_transparent_gets_a_ground_that_contrasts(kind, inks, ground):
+    logo = Image.new("RGBA", (256, 256), (255, 255, 255, 0))
+    for index, ink in enumerate(inks):
+        ImageDraw.Draw(logo).ellipse((20 + 120 * index, 80, 100 + 120 * index, 160), ink)
+    for source in (saved(logo, kind, lossless=True), logo):
+        assert open_image(source).pixels()[0, 0].tolist() == [ground] * 3
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options"),
+    [
+        *((mode, "PNG", {}) for mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")),
+        ("P", "PNG", {"bits": 4, "transparency": 3}),
+        ("RGB", "WEBP", {}),
+        ("P", "GIF", {}),
+    ],
+)
+def test_a_large_image_is_read_in_strips_to_the_same_pixels(mode, kind, options, monkeypatch):
+    image = noise(301, 203)
+    image = (
+        image.quantize(16)
+        if mode == "P"
+        else image.convert("L").convert(mode)
+        if mode == "I;16"
+        else image.convert(mode)
+    )
+    image = open_image(
+        saved(image.point(lambda v: v * 256) if mode == "I;16" else image, kind, **options), 12
+    )
+    whole = image.pixels()
+    monkeypatch.setattr(decode, "LARGE", 20_000)
+    monkeypatch.setattr(decode, "STRIP", 5000)
+    assert np.abs(image.pixels().astype(int) - whole).mean() <= (0.5 if options else 0)
+
+
+def test_a_small_file_may_not_take_much_memory_to_decode(no_decoding):
+    data = saved(noise(8, 8))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 11_000, 11_000, 8, 6, 0, 0, 1))  # interlaced
+    no_decoding()
+    with pytest.raises(RequestError, match="would take 461 MiB to decode"):
+        open_image(data[:8] + header + data[33:])
