@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from hybrid.errors import RequestError
 from hybrid.request import Json, Request
 from hybrid.text.schema import own_properties, resolve
-from hybrid.text.schema.reduce import enforceable
+from hybrid.text.schema.reduce import Budget, enforceable
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +70,9 @@ def resolve_tools(request: Request) -> Tools:
         raise RequestError("tool_choice requires a call, but there is no function in tools", "tool_choice")
     functions = {} if request.tool_choice == "none" else functions
     required = request.tool_choice == "required" or chosen is not None
+    budget = Budget()
     enforced = {
-        name: arguments_schema(name, function)
+        name: arguments_schema(name, function, budget)
         for name, function in functions.items()
         if required or request.constraint or function.get("strict")
     }
@@ -79,10 +80,10 @@ def resolve_tools(request: Request) -> Tools:
     return Tools(tuple(shown), functions, required, enforced, constrained)
 
 
-def arguments_schema(name: str, function: Json) -> Json:
+def arguments_schema(name: str, function: Json, budget: Budget) -> Json:
     """Returns the schema to which a grammar holds a function's arguments."""
     what = f"the schema of the tool {name!r}"
-    schema = enforceable(function.get("parameters") or {"properties": {}}, what, "tools")
+    schema = enforceable(function.get("parameters") or {"properties": {}}, what, "tools", budget)
     if schema.keys() - {"type"} == {"$ref", "$defs"} and (target := resolve(schema["$ref"], schema)):
         schema = {**target, "$defs": schema["$defs"]}  # as pydantic writes a recursive model
     schema = {"type": "object", **schema}

@@ -12,18 +12,19 @@ from hybrid.errors import RequestError
 from hybrid.request import Constraint, Request
 from hybrid.text.grammar.lark import json_grammar, tool_grammar
 from hybrid.text.grammar.matcher import Matcher, allowed_tokens, summary
+from hybrid.text.meter import spend
 from hybrid.text.parse.loose_json import quoted
-from hybrid.text.schema.reduce import enforceable
+from hybrid.text.schema.reduce import MAX_SCHEMA_CHARACTERS, Budget, check_repeats, enforceable
+from hybrid.text.schema.stack import with_stack_for
 from hybrid.text.tokenizer import Tokenizer, check_text
 from hybrid.text.tools import Tools
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-__all__ = ["GrammarCompiler", "Matcher"]
+__all__ = ["MAX_SCHEMA_CHARACTERS", "GrammarCompiler", "Matcher"]
 
-# Of a constraint, or of the schemas of all constrained tools, less their annotations.
-MAX_SCHEMA_CHARACTERS = 262_144
+MAX_GBNF_RULES = 1000  # llguidance's converter takes quadratic time
 TRIAL_STEPS = 4
 # Text to a grammar, even in a file that calls them control tokens.
 CALL_TAGS = ("<tool_call>", "</tool_call>")
@@ -60,13 +61,17 @@ class GrammarCompiler:
     def _build(self, grammars: list[dict[str, Any]], what: str, path: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
+        spend()
         source, limits = json.dumps({"grammars": grammars}), LLParserLimits(verbose_errors=False)
+
+        def build() -> tuple["LLMatcher", str]:
+            start = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+            return start, try_out(start.deep_copy())
+
         try:
             with self._lock:
-                if self._vocabulary is None:
-                    self._vocabulary = build_vocabulary(self._tokenizer)
-            start = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
-            error = try_out(start.deep_copy())
+                vocabulary = self._vocabulary = self._vocabulary or build_vocabulary(self._tokenizer)
+            start, error = with_stack_for(source, build)
         except ValueError as refusal:
             error = str(refusal)
         if not error:
@@ -99,17 +104,20 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
             raise RequestError(f"the schema is not valid JSON: {error}", "constraint") from None
         if not isinstance(schema, Mapping):
             raise RequestError("a JSON schema must be an object", "constraint")
-        return {"lark_grammar": json_grammar(enforceable(schema, "the schema", "constraint"))}
+        return {"lark_grammar": json_grammar(enforceable(schema, "the schema", "constraint", Budget()))}
     if kind == "choice":
         if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value)):
             raise RequestError("the choices must be a list of at least one string", "constraint")
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, value))}"}
     if not isinstance(value, str):
         raise RequestError(f"a {kind} constraint must be a string", "constraint")
+    check_repeats(value, "constraint")
     if kind == "regex":
         return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='dw') or '()'}/"}
     if "::=" not in value or gbnf_to_lark.is_lark_syntax(value):
         return {"lark_grammar": value}
+    if value.count("::=") > MAX_GBNF_RULES:
+        raise RequestError(f"the grammar passes the limit of {MAX_GBNF_RULES} rules in GBNF", "constraint")
     try:
         return {"lark_grammar": gbnf_to_lark.gbnf_to_lark(value)}
     except Exception as error:  # the converter raises plain exceptions

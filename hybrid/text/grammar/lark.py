@@ -7,31 +7,41 @@ that is written. Everything else is left to llguidance's `%json`.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from hybrid.errors import RequestError
 from hybrid.request import Json, Request
+from hybrid.text.meter import spend
 from hybrid.text.parse import TOOL_PARSERS, hermes, qwen3_coder
 from hybrid.text.parse.loose_json import quoted
 from hybrid.text.schema import REFERENCE, as_list, own_properties, resolve
-from hybrid.text.schema.xml_tool_grammar import ANY_TEXT, SOME_TEXT, TEXT_RULES, bare_text, options
+from hybrid.text.schema.xml_tool_grammar import (
+    ANY_TEXT,
+    MAX_PROPERTIES,
+    SOME_TEXT,
+    TEXT_RULES,
+    bare_text,
+    options,
+)
 from hybrid.text.tools import Tools
 
 # One layout: free white space lets a weak model pad for ever, and fixed punctuation can be drafted.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-MAX_PROPERTIES = 64  # bits in a rule's argument
+MAX_EXPANDED = 4 << 20  # characters
+PART_CHARACTERS = 8  # what looking at one part of a schema counts as
 VALUE_END = quoted("\n</parameter>\n")
 PYTHON_CONSTANTS = (("boolean", True), ("boolean", False), ("null", None))
 
 
 def json_grammar(schema: Json) -> str:
-    rules = Rules()
+    rules = Rules("constraint")
     return f"start: {rules.json(schema, schema)}\n{rules}"
 
 
 def tool_grammar(request: Request, tools: Tools, tool_format: str) -> str:
     """Writes the grammar for calls that are required, replace a constrained answer, or stand in text."""
-    form, rules = TOOL_PARSERS[tool_format], Rules()
+    form, rules = TOOL_PARSERS[tool_format], Rules("tools")
     several = request.parallel_tool_calls and request.tool_name is None
     opening, closing = quoted(form.OPENING), quoted(form.CLOSING)
     if tools.required or request.constraint:
@@ -103,7 +113,8 @@ def text_value(rules: "Rules", text: str) -> str:
 class Rules:
     """Gathers a grammar's rules, giving equal ones one name."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: str) -> None:
+        self._path, self._left = path, MAX_EXPANDED
         self._names: dict[object, str] = {}
         self._lines: list[str] = []
         self._waiting: list[tuple[str, Any, Json]] = []  # referenced schemas that have a name but no rule
@@ -116,6 +127,7 @@ class Rules:
 
     def add(self, body: str, stem: str = "rule") -> str:
         """Returns the name of a rule with this body, in which NUL stands for that name."""
+        self._use(len(body))
         if body not in self._names:
             name = self._names[body] = f"{stem}{len(self._names)}"
             parametric = body.startswith('"" %if')
@@ -134,7 +146,7 @@ class Rules:
 
     def json(self, schema: Any, root: Json) -> str:
         """Writes the rule for a value that is held to a part of `root`."""
-        if not any(map(has_free_order, parts(schema, root))):
+        if not any(map(has_free_order, self._parts(schema, root))):
             return self._leaf(schema, root)
         keys = schema.keys() - {"$defs"}
         if keys == {"$ref"}:
@@ -158,8 +170,23 @@ class Rules:
             return self._object(schema, properties, root)
         return self._leaf(schema, root)
 
+    def _use(self, characters: int) -> None:
+        """Bounds the work. A definition is written out for each value that refers to it, however many do."""
+        spend()
+        self._left -= characters
+        if self._left < 0:
+            raise RequestError(
+                f"with its references written out, the schema passes the limit of {MAX_EXPANDED} characters",
+                self._path,
+            )
+
+    def _parts(self, schema: Any, root: Json) -> Iterator[Json]:
+        for part in parts(schema, root):
+            self._use(PART_CHARACTERS)
+            yield part
+
     def _leaf(self, schema: Any, root: Json) -> str:
-        names = [part["$ref"].removeprefix(REFERENCE) for part in parts(schema, root) if "$ref" in part]
+        names = [part["$ref"].removeprefix(REFERENCE) for part in self._parts(schema, root) if "$ref" in part]
         whole = {**schema, "$defs": {name: root["$defs"][name] for name in names}, "x-guidance": LAYOUT}
         return self.add(f"%json {json.dumps(whole)}")
 
@@ -202,22 +229,22 @@ class Rules:
 def has_free_order(schema: Json) -> bool:
     """Returns whether an object has an optional property and another beside it."""
     properties = schema.get("properties", {})
-    return len(properties) > 1 and any(key not in as_list(schema.get("required")) for key in properties)
+    return len(properties) > 1 and not properties.keys() <= {*map(str, as_list(schema.get("required")))}
 
 
-def parts(schema: Any, root: Json) -> list[Json]:
-    """Lists an enforceable schema and every schema that it holds or refers to, once each."""
-    found: dict[int, Json] = {}
+def parts(schema: Any, root: Json) -> Iterator[Json]:
+    """Yields an enforceable schema and every schema that it holds or refers to, once each."""
+    found: set[int] = set()
     waiting = [schema]
     while waiting:
         if isinstance(part := waiting.pop(), Mapping) and id(part) not in found:
-            found[id(part)] = part
+            found.add(id(part))
+            yield part
             waiting.append(resolve(part.get("$ref"), root))
             for key in ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf"):
                 waiting += as_list(part.get(key))
             for key in ("properties", "patternProperties"):
                 waiting += part.get(key, {}).values()
-    return list(found.values())
 
 
 def all_set(bits: Sequence[int]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hybrid.request import Json
 from hybrid.text.parse.loose_json import CONSTANTS, NUMBER, quoted, read
-from hybrid.text.schema import as_list, branches
+from hybrid.text.schema import Document, as_list, branches
 
 SPELLINGS = {
     "string": ("string", "str", "text"),
@@ -92,7 +92,7 @@ class Signature:
 
     def __init__(self, function: Json, notations: Mapping[str, str]) -> None:
         self.notations = notations
-        self.schema: Json = function.get("parameters") or {}
+        self.schema = Document(function.get("parameters") or {})
         self.properties: dict[str, list[Any]] = {}
         self.required = as_list(self.schema.get("required"))
         self._others: list[Any] = []  # the schemas of parameters that have no name of their own

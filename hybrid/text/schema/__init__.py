@@ -1,12 +1,34 @@
 """Walks JSON schemas. The modules beside this one work out how a grammar can enforce them."""
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
 from hybrid.request import Json
 
 REFERENCE = "#/$defs/"
+
+
+class Document(dict[str, Any]):
+    """A whole schema, whose parts can be referred to by name as well as by their place."""
+
+    @cached_property
+    def named(self) -> dict[tuple[int, str], Json]:
+        """Each part, by the id() of a document that holds it and its `$id`, or "#" and its `$anchor`."""
+        found: dict[tuple[int, str], Json] = {}
+        waiting: list[tuple[Any, int]] = [(self, id(self))]
+        while waiting:
+            part, holder = waiting.pop()
+            if isinstance(part, Mapping):
+                if isinstance(part.get("$id"), str):
+                    found[id(self), part["$id"]], holder = part, id(part)
+                if isinstance(part.get("$anchor"), str):
+                    found[holder, f"#{part['$anchor']}"] = part
+                    found.setdefault((id(self), f"#{part['$anchor']}"), part)
+            inner = part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else ()
+            waiting += ((each, holder) for each in inner)
+        return found
 
 
 def own_properties(schema: Json) -> Json | None:
@@ -37,26 +59,20 @@ def resolve(reference: Any, root: Json) -> Any:
     if not isinstance(reference, str):
         return None
     base, _, pointer = reference.partition("#")
-    target: Any = named(root, "$id", base) if base else root
-    if pointer and not pointer.startswith("/"):
-        return named(target, "$anchor", pointer)
+    by_anchor = pointer and not pointer.startswith("/")
+    named = root.named if (base or by_anchor) and isinstance(root, Document) else {}
+    target: Any = named.get((id(root), base)) if base else root
+    if by_anchor:
+        return named.get((id(target), f"#{pointer}"))
     for step in unquote(pointer).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = (
-            target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        )
+        if isinstance(target, Mapping):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            listed = (
+                isinstance(target, list) and step.isdecimal() and len(step) < 10 and int(step) < len(target)
+            )
+            target = target[int(step)] if listed else None
     return target
-
-
-def named(root: Any, keyword: str, name: str) -> Any:
-    """Returns the part of a document that has this `$id` or `$anchor`, or None."""
-    waiting = [root]
-    while waiting:
-        if isinstance(part := waiting.pop(), Mapping) and part.get(keyword) == name:
-            return part
-        waiting += part.values() if isinstance(part, Mapping) else part if isinstance(part, list) else []
-    return None
 
 
 def as_list(value: Any) -> list[Any]:

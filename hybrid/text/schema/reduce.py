@@ -3,28 +3,52 @@
 import json
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from itertools import combinations
+from functools import lru_cache, partial
 from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.request import Json
-from hybrid.text.schema import REFERENCE, as_list, resolve
+from hybrid.text.meter import spend
+from hybrid.text.schema import REFERENCE, Document, as_list, resolve
 from hybrid.text.schema.patterns import without_assertions
+from hybrid.text.schema.stack import with_stack_for
 from hybrid.warn import WarnOnce
 
 log = logging.getLogger("hybrid")
 unenforced = WarnOnce()
 
+MAX_SCHEMA_CHARACTERS = 262_144  # of a constraint, or of all constrained tools less their annotations
+MAX_REPEATS = 4096
+PAIR_CHARACTERS = 16  # what comparing two patterns counts as
 KEPT = ("type", "enum", "const", "required", "minLength", "maxLength", "minItems", "maxItems")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+JSON_TYPES = {str: "string", int: "number", float: "number", bool: "boolean", type(None): "null"}
+JSON_TYPES |= {list: "array", dict: "object"}
 UNSUPPORTED = (
     *("uniqueItems", "contains", "unevaluatedItems", "unevaluatedProperties", "if", "contentSchema"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 )
 
 
-def enforceable(schema: Json, what: str, path: str) -> Json:
+class Budget:
+    """Counts the characters of one request's schemas as they are reduced, to refuse too many early."""
+
+    def __init__(self) -> None:
+        self._left = MAX_SCHEMA_CHARACTERS
+
+    def use(self, characters: int, path: str) -> None:
+        spend()
+        self._left -= characters
+        if self._left < 0:
+            raise RequestError(
+                f"the schemas to enforce pass the schema size limit of {MAX_SCHEMA_CHARACTERS} characters",
+                path,
+            )
+
+
+def enforceable(schema: Json, what: str, path: str, budget: Budget) -> Json:
     """Returns the schema without annotations or keywords that cannot be enforced, and warns of the latter.
 
     Every reference in the result is to its own `$defs`. Raises RequestError, naming `what`, if it is broken.
@@ -34,7 +58,7 @@ def enforceable(schema: Json, what: str, path: str) -> Json:
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{what} is not plain JSON: {error}", path) from None
     try:
-        reducer = Reducer(json.loads(text))
+        reducer = Reducer(Document(json.loads(text)), budget, path)
         result = reducer.reduce_root()
     except LookupError as error:
         raise RequestError(
@@ -57,13 +81,23 @@ def refusal(schema: Json) -> str:
     """Returns llguidance's reason for refusing a schema; empty if it takes it."""
     from llguidance import LLMatcher
 
+    source = json.dumps({"grammars": [{"json_schema": schema}]})
     try:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(
-            json.dumps({"grammars": [{"json_schema": schema}]})
-        )
+        failed, messages = with_stack_for(source, partial(LLMatcher.validate_grammar_with_warnings, source))
     except ValueError as error:
         return str(error)
     return messages[0] if failed else ""
+
+
+@lru_cache
+def is_known_format(name: str) -> bool:
+    return not refusal({"type": "string", "format": name})
+
+
+def check_repeats(pattern: str, path: str) -> None:
+    """Refuses a pattern with very many optional parts, for which llguidance takes quadratic time."""
+    if sum(map(pattern.count, ("?", "*", "{0"))) > MAX_REPEATS:
+        raise RequestError(f"a pattern or grammar passes the limit of {MAX_REPEATS} optional parts", path)
 
 
 class Reducer:
@@ -72,10 +106,11 @@ class Reducer:
     A keyword with a value of the wrong kind is passed on, for llguidance to refuse.
     """
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, budget: Budget, path: str) -> None:
         self.skipped: set[str] = set()
-        self._root = root
+        self._root, self._budget, self._path = root, budget, path
         self._targets: list[Any] = []
+        self._comparable = MAX_SCHEMA_CHARACTERS  # options and constants that `_exclusive` may still look at
         self._numbers: dict[int, int] = {}
 
     def reduce_root(self) -> Json:
@@ -94,6 +129,9 @@ class Reducer:
         if schema.get("unevaluatedProperties") is False:
             self.skipped.add("unevaluatedProperties")
         result = {key: schema[key] for key in KEPT if key in schema}
+        names = [*properties] if isinstance(properties := schema.get("properties"), Mapping) else None
+        rules = {key: schema[key] for key in (*BOUNDS, "pattern", "format") if key in schema}
+        self._budget.use(len(json.dumps(names or result | rules, ensure_ascii=False)), self._path)
         for key in ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf"):
             if key in schema:
                 part = schema[key]
@@ -107,7 +145,7 @@ class Reducer:
             result["$ref"] = self._reference(schema["$ref"])
         if "oneOf" in schema:
             options = as_list(schema["oneOf"])
-            if not all(exclusive(*pair, self._root) for pair in combinations(options, 2)):
+            if not self._exclusive(options):
                 self.skipped.add("oneOf")
             result["allOf"] = [*as_list(result.get("allOf")), {"anyOf": [*map(self.reduce, options)]}]
         self._add_limits(schema, result)
@@ -117,6 +155,45 @@ class Reducer:
             rest = {key: value for key, value in result.items() if key != "allOf"}
             result = {**rest, **parts[0]} if rest.keys() <= {"type"} - parts[0].keys() else result
         return {"anyOf": [result, {"type": "null"}]} if schema.get("nullable") is True else result
+
+    def _exclusive(self, options: list[Any], nested: bool = False) -> bool:
+        """Returns whether no value fits two of the schemas, by their types, constants or a discriminator."""
+        by_type = defaultdict[str, list[Json]](list)
+        targets = [
+            resolve(each.get("$ref"), self._root) or each if isinstance(each, Mapping) else {}
+            for each in options
+        ]
+        if len({id(each) for each in targets}) < len(targets) or not all(
+            isinstance(each, Mapping) for each in targets
+        ):
+            return False
+        for option in targets:
+            self._comparable -= 1 + len(constants(option))
+            if self._comparable < 0:
+                return False
+            implied = ["object"] if "properties" in option else []
+            kinds = (
+                [JSON_TYPES[type(value)] for value in constants(option)]
+                or as_list(option.get("type"))
+                or implied
+            )
+            if not kinds:
+                return len(targets) == 1
+            for kind in {str(kind).replace("integer", "number") for kind in kinds}:
+                by_type[kind].append(option)
+
+        def told_apart(group: list[Json]) -> bool:
+            values = [json.dumps(value) for option in group for value in constants(option)]
+            if len(group) == 1 or (all(map(constants, group)) and len(set(values)) == len(values)):
+                return True
+            members: list[Any] = [option.get("properties") for option in group]
+            if nested or not all(isinstance(each, Mapping) for each in members):
+                return False
+            self._comparable -= sum(map(len, members))
+            shared = set.intersection(*map(set, members))
+            return any(self._exclusive([each[key] for each in members], True) for key in shared)
+
+        return all(map(told_apart, by_type.values()))
 
     def _reference(self, reference: Any) -> str:
         if (target := resolve(reference, self._root)) is None:
@@ -140,13 +217,14 @@ class Reducer:
             return
         if isinstance(name := schema.get("format"), str):
             known = re.sub(r"^uuid\d$", "uuid", name)
-            if not refusal({"type": "string", "format": known}):
+            if is_known_format(known[:40]):
                 result["format"] = known
             # zod spells its own formats out as patterns.
             if result.get("format") != name and not schema.keys() & {"pattern", "allOf"}:
                 self.skipped.add(f"format ({name!a:.40})")
         if (pattern := schema.get("pattern")) is None:
             return
+        check_repeats(str(pattern), self._path)
         if not isinstance(pattern, str) or not refusal({"type": "string", "pattern": pattern}):
             result["pattern"] = pattern
             return
@@ -166,12 +244,18 @@ class Reducer:
             if result.keys() & {"properties", "patternProperties"} or keys not in ({"enum"}, {"pattern"}):
                 self.skipped.add("propertyNames")
             elif "enum" in keys:
+                self._budget.use(len(as_list(names["enum"])) * len(json.dumps(values)), self._path)
                 result["properties"] = {str(name): values for name in as_list(names["enum"])}
                 result["additionalProperties"] = False
             else:
                 result["patternProperties"] = {str(names["pattern"]): values}
                 result["additionalProperties"] = False
         patterns = result.get("patternProperties")
+        if isinstance(patterns, Mapping):  # llguidance compares each pair, and each with every named property
+            self._budget.use(
+                PAIR_CHARACTERS * len(patterns) * (len(patterns) + len(result.get("properties", ()))),
+                self._path,
+            )
         if isinstance(patterns, Mapping) and refusal({"patternProperties": dict.fromkeys(patterns, True)}):
             self.skipped.add("patternProperties")
             del result["patternProperties"]
@@ -186,26 +270,8 @@ class Reducer:
                 result[key] = schema[key]
 
 
-def exclusive(one: Any, other: Any, root: Json, nested: bool = False) -> bool:
-    """Returns whether no value fits both schemas, going by their types, constants or a discriminator."""
-    one, other = (
-        resolve(each.get("$ref"), root) or each if isinstance(each, Mapping) else {} for each in (one, other)
-    )
-    if not isinstance(one, Mapping) or not isinstance(other, Mapping):
-        return False
-    for facts in (
-        [
-            [kind.replace("integer", "number") for kind in map(str, as_list(e.get("type")))]
-            for e in (one, other)
-        ],
-        [[each["const"]] if "const" in each else as_list(each.get("enum")) for each in (one, other)],
-    ):
-        if all(facts) and not any(fact in facts[1] for fact in facts[0]):
-            return True
-    ours, theirs = one.get("properties"), other.get("properties")
-    if nested or not isinstance(ours, Mapping) or not isinstance(theirs, Mapping):
-        return False
-    return any(exclusive(ours[key], theirs[key], root, True) for key in ours.keys() & theirs.keys())
+def constants(schema: Json) -> list[Any]:
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
 
 
 def check_finite(root: Json, what: str, path: str) -> None:
@@ -233,6 +299,7 @@ def check_finite(root: Json, what: str, path: str) -> None:
     try:
         known = -1
         while known < (known := len(finite)):  # what failed inside a cycle may succeed with what was learnt
+            spend()
             if ends(root, set()):
                 return
     except RecursionError:

@@ -15,6 +15,7 @@ SCALARS = {
     "integer": "/-?(0|[1-9][0-9]{0,99})/",
     "number": r"/-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?/",
 }
+MAX_PROPERTIES = 64  # bits in a rule's argument; a call with more parameters is written as one JSON object
 ANY_TEXT, SOME_TEXT = "text", "some_text"
 
 # Free text ends at the first </parameter> that ends a line, outside any call that it quotes. Once it has
@@ -35,7 +36,7 @@ quoted_empty_call[lazy]: TAGGED HEAD "</function>"
 tagged_end[lazy]: TAGGED "\n</parameter>\n"
 quoted[lazy]: /(?s:.*)/ "</function>"
 HEAD: /<function=[^<>\n]+>[ \t\r\n>#]{0,32}/
-TAGGED: /(?s:.*)/ & ~/(?s:.*)(\n<\/parameter>|<\/function>\n<\/tool_call>)(?s:.*)/
+TAGGED: /(?s:.*)/ & ~/(?s:.*)(\n<\/parameter[>\/0-9]|<\/function>\n<\/tool_call>)(?s:.*)/
 UNTAGGED: TAGGED & ~/(?s:.*)<\/parameter>([\n<](?s:.*))?/
 """
 
@@ -51,6 +52,8 @@ def without(tag: str) -> str:
 def notations(schema: Json | None) -> dict[str, str]:
     """Says which parameters of an enforced schema are "json", and which "plain" text with no markup."""
     properties = (own_properties(schema) if schema else None) or {}
+    if len(properties) > MAX_PROPERTIES:
+        return {}
     texts = {name: bare_text(part, schema or {}) for name, part in properties.items()}
     return {
         name: "plain" if text else "json" for name, text in texts.items() if text not in (ANY_TEXT, SOME_TEXT)
@@ -73,17 +76,24 @@ def is_scalar(option: Json) -> bool:
     return option.keys() == {"type"} and option["type"] in SCALARS
 
 
-def options(schema: Any, root: Json, depth: int = 0) -> list[Json]:
-    """Lists a schema's alternatives, through references, `anyOf` and lists of types."""
-    if not isinstance(schema, Mapping):
-        return []
-    if depth < 4 and schema.keys() == {"$ref"}:
-        return options(resolve(schema["$ref"], root), root, depth + 1)
-    if depth < 4 and schema.keys() == {"anyOf"}:
-        return [option for branch in schema["anyOf"] for option in options(branch, root, depth + 1)]
-    if isinstance(schema.get("type"), list) and not schema.keys() & {"enum", "const"}:
-        return [{"type": kind} if kind == "null" else {**schema, "type": kind} for kind in schema["type"]]
-    return [schema]
+def options(schema: Any, root: Json) -> list[Json]:
+    """Lists a schema's alternatives, once each, through references, `anyOf` and lists of types."""
+    found: list[Json] = []
+    waiting, seen = [schema], set()
+    while waiting:
+        if not isinstance(part := waiting.pop(), Mapping) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if part.keys() == {"$ref"}:
+            waiting.append(resolve(part["$ref"], root))
+        elif part.keys() == {"anyOf"}:
+            waiting += reversed(part["anyOf"])
+        elif isinstance(part.get("type"), list) and not part.keys() & {"enum", "const"}:
+            kinds = dict.fromkeys(part["type"])
+            found += [{"type": kind} if kind == "null" else {**part, "type": kind} for kind in kinds]
+        else:
+            found.append(part)
+    return found
 
 
 def string_terminal(schema: Json) -> str | None:

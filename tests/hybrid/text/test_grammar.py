@@ -222,6 +222,9 @@ def nested(depth):
         ("json", "{", "not valid JSON"),
         ("json", [], "must be an object"),
         ("regex", "(", "cannot be enforced"),
+        ("regex", "a?" * 5000, "limit of 4096 optional parts"),
+        ("json", {"pattern": "a*" * 5000}, "limit of 4096 optional parts"),
+        ("grammar", "root ::= a\n" * 1001, "limit of 1000 rules"),
         ("regex", 5, "must be a string"),
         ("choice", [], "at least one"),
         ("choice", "ab", "list"),
@@ -255,6 +258,14 @@ def test_a_bad_schema_of_a_strict_tool_is_refused(form, schema):
     with pytest.raises(RequestError, match="the tool 'f1'") as refusal:
         compiled(form, tools=tools_of(PAIR, schema, strict=True))
     assert not re.search(r"%json|rule\d|x-guidance|\d \|", str(refusal.value))
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"3000": {}}}
+    assert accepts(compiled(constraint=Constraint("json", schema)), "[[1]]")
+    rules = "".join(f'a{n}: "x" a{n + 1}?\n' for n in range(4000))
+    assert accepts(compiled(constraint=Constraint("grammar", f'start: a0\n{rules}a4000: "y"')), "xxx")
 
 
 def test_a_recursive_schema_with_a_way_out_is_followed():

@@ -17,7 +17,9 @@ import pydantic
 import pytest
 from pydantic import BaseModel, Field
 
+from hybrid.errors import RequestError
 from hybrid.request import Constraint
+from hybrid.text.schema.reduce import Budget, enforceable
 from tests.hybrid.text.test_grammar import DIGIT, PAIR, WRITERS, accepts, compiled, record, tools_of, xml
 from tests.hybrid.text.test_parse import CALL, Parsed, run
 
@@ -118,6 +120,44 @@ def test_a_keyword_that_cannot_be_enforced_is_warned_of_once(caplog):
         compiled(tools=[{"name": "once", "parameters": model.model_json_schema(), "strict": True}])
     warnings = [re.search(r"tool '(\w+)' has the keyword (\w+)", text).groups() for text in caplog.messages]
     assert warnings == [("once", "format"), ("once", "uniqueItems")]
+
+
+@pytest.mark.parametrize("option", [lambda n: {"const": n}, lambda n: {"properties": {"kind": {"const": n}}}])
+def test_a_large_one_of_is_known_to_be_exclusive_unless_an_option_comes_twice(option, caplog):
+    options = [*map(option, range(4000))]
+    enforceable({"oneOf": options}, "a union", "tools", Budget())
+    assert not caplog.messages
+    enforceable({"oneOf": [*options, option(7)]}, f"the union of {option(7)}", "tools", Budget())
+    assert "oneOf" in caplog.text
+
+
+def test_oversized_tools_are_refused_before_all_are_looked_at():
+    big = record(**{f"p{n}": DIGIT for n in range(2000)})
+    with pytest.raises(RequestError, match="schema size limit"):
+        compiled(tools=tools_of(*[big] * 9, {"$ref": "#/nowhere"}, strict=True))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"patternProperties": {f"^a{n}$": {} for n in range(200)}},
+        {
+            "anyOf": [record([], a={"maxItems": n, "items": {"$ref": "#/big"}}, b={}) for n in range(200)],
+            "big": {"const": "a" * 50_000},
+        },
+    ],
+    ids=["pairs of patterns", "references"],
+)
+def test_a_small_schema_that_would_take_quadratic_work_is_refused(schema):
+    with pytest.raises(RequestError, match="limit of"):
+        compiled(constraint=Constraint("json", schema))
+
+
+def test_a_part_may_be_referred_to_by_its_anchor_its_id_or_its_index():
+    parts = [{"$anchor": "one", "const": 1}, {"$id": "two", "const": 2}, {"const": 3}]
+    schema = record(a={"$ref": "#one"}, b={"$ref": "two"}, c={"$ref": "#/parts/2"}) | {"parts": parts}
+    grammar = compiled(constraint=Constraint("json", schema))
+    assert accepts(grammar, '{"a": 1, "b": 2, "c": 3}') and not accepts(grammar, '{"a": 1, "b": 1, "c": 3}')
 
 
 def test_a_record_of_zod_is_enforced_without_a_warning(caplog):
