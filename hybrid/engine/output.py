@@ -36,6 +36,7 @@ class OutputProcessor:
         self.reasoning_tokens = 0
         self._utf8, self._unfinished = codecs.getincrementaldecoder("utf-8")("replace"), 0
         self._closing: list[int] = []  # tokens still to force, to close the reasoning
+        self._closed_early = False  # whether an end token has been replaced with those
         self._events: list[Event] = []
         self._part: Literal["reasoning", "answer", "end"] = "answer"
         self._watch_budget()
@@ -113,8 +114,10 @@ class OutputProcessor:
                 matcher.accept(token)
             return token
         token = self.sampler.pick(logits, self.context.tokens)
-        stops_early = self.matcher and self.parser.in_reasoning and token in self.tokenizer.end_tokens
-        if stops_early and not self.parser.ends_in_calls():  # the constrained answer is still owed
+        # A model that ends inside its reasoning has not answered. Under a grammar it has to, however often.
+        may_close = self.matcher is not None or not (self._closed_early or self.request.ignore_eos)
+        if token in self.tokenizer.end_tokens and may_close and self.parser.would_end_in_reasoning():
+            self._closed_early = True
             token, *self._closing = self._ending()
         return token
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Container
 
 from hybrid.text.parse.buffer import CUT_OFF, LAST
-from hybrid.text.parse.values import Signature
+from hybrid.text.parse.values import Parameter, Signature
 
 Mark = re.Match[str]
 
-CLOSE = r"(?:</parameter>|(?<=\n)</param[a-z ]{0,8}(?:>|(?=\r?\n)))"
+CLOSE = r"(?:</param[^<>\n]{0,64}>|(?<=\n)</param[a-z ]{0,8}(?=\r?\n))"  # however it is misspelt
 OPEN = r"<parameter[=: ](?P<name>[^<>\n]{1,200})[>\n]"
 NO_MORE = rf"\s*(?:<[^<>\s{LAST}]*)?[{LAST}]"  # the reply ends, perhaps part of the way through a tag
 MARKS = re.compile(
@@ -21,7 +21,7 @@ MARKS = re.compile(
     rf"|(?P<cut>(?:(?P<closed>{CLOSE})\s*|(?<=\n)){OPEN})"
     rf"|(?P<end>{CLOSE}(?:\s*</func[^<>\n]*>(?:\s*</tool_call>)?|\s*</tool_call>"
     rf"|(?=\s*<tool_call>\s*<function=|{NO_MORE})))"
-    rf"|(?P<unclosed></function>\s*</tool_call>|</(?:function|tool_call)>(?={NO_MORE})))"
+    rf"|(?P<unclosed></func[^<>\n]*>\s*</tool_call>|</(?:func[^<>\n]*|tool_call)>(?={NO_MORE})))"
 )
 WELL_FORMED = re.compile(r"(?<=\n)</parameter>\r?\n</function>\r?\n</tool_call>")
 SPARE = re.compile(r"(?:[ \t\r]*\n?[ \t]*</(?:parameter|function|tool_call)>)*[ \t\r]*\n?")
@@ -46,7 +46,7 @@ def value_end(
         elements = element_ends(text, limit)
         closed = [cut for cut in closed if cut.start() not in elements]
     last = {name_in(cut["name"]): cut for cut in closed}
-    # A parameter's tag with no </parameter> before it is text, unless the call cannot be read that way.
+    boundaries = {limit, *(cut.start() for cut in cuts)}
     never_closes = not closed and not (end and end["end"])
     for cut in cuts:
         name = name_in(cut["name"])
@@ -55,14 +55,28 @@ def value_end(
             continue
         if last.get(name) is cut and (declared or cut[0].endswith(f"<parameter={cut['name']}>")):
             return without_spare_tags(text, cut.start()), cut.end("closed")
+        if cut["closed"] or not declared or name in last:
+            continue
         needed = never_closes or not is_text or name in signature.required
-        if not cut["closed"] and declared and needed and name not in last:
+        if needed or starts_parameter(text, cut, boundaries, signature.parameter(name)):
             return cut.start(), cut.start()
     if end and end["end"]:
         closer = TAGS.match(text, limit)
         assert closer
         return without_spare_tags(text, limit), closer.end()
     return limit, limit
+
+
+def starts_parameter(text: str, cut: Mark, boundaries: Container[int], parameter: Parameter) -> bool:
+    """Returns whether a declared parameter's tag, with no </parameter> before it, is markup and not text.
+
+    It is text if the string goes on to close it, or if a list or an object should follow and does not.
+    """
+    following = TAGS.search(text, cut.end())
+    if following and not following["open"] and following.start() not in boundaries:
+        return False
+    opener = text[cut.end() : cut.end() + 64].lstrip()[:1]
+    return bool(parameter.types - {"array", "object", "null"}) or parameter.takes(opener)
 
 
 def call_end(text: str, settled: bool = False) -> tuple[Mark | None, list[Mark]]:

@@ -41,12 +41,12 @@ NO_MORE = (Tag(SPACE, AT_LAST), Tag(SPACE, "<", re.compile(rf"[^<>\s{LAST}]{{0,2
 
 FRAME, CRLF = Tag("\n"), Tag("\r\n")
 PYTHON_CONSTANTS = (Tag("True"), Tag("False"), Tag("None"))
+# A tag that may close a value in place of </parameter>, if the call's markup goes on after it.
+ANY_CLOSER = (*NEWLINE, "<", re.compile(r"[\\/ ]{1,3}"), re.compile(r"[\w. -]{1,64}"), ">", SPACE)
+MISNAMED_CLOSER = re.compile(r"\r?\n?(?:<[\\/ ]+([\w.-]+) ?>|<parameter ?/>)\s*\Z")
 DOUBTFUL = (
-    *(
-        Tag(*NEWLINE, tag)
-        for tag in ("<parameter", "</parameter", "<function=", "</function>", "</tool_call>")
-    ),
-    Tag(RETURN, "\n</param"),
+    *(Tag(*NEWLINE, tag) for tag in ("<parameter", "</param", "<function=", "</func", "</tool_call>")),
+    *(Tag(*ANY_CLOSER, after) for after in ("<parameter", "</func", "</tool_call>", AT_LAST)),
     Tag("\n</", re.compile("[a-z]{0,9}"), re.compile(f"(?={CUT_OFF})")),
 )
 VALUE_END = (*NEWLINE, "</parameter>", SPACE)
@@ -88,7 +88,7 @@ def read_call(buffer: TextBuffer, signature: Signature, write: Sink, exact: bool
         if (notation := signature.notations.get(name)) == "json":
             yield from read_json(buffer, write)
             continue
-        value = Value(signature.parameter(name), write)
+        value = Value(name, signature.parameter(name), write)
         if exact:
             yield from read_exact_value(buffer, value.feed, notation != "plain")
         else:
@@ -126,6 +126,8 @@ def read_value(
             buffer.settled = min(buffer.settled, buffer.consumed + ending.end())
         end, resume = value_end(buffer.text, ending, cuts, signature, seen, value.is_text)
     text = buffer.consume(resume)[:end]
+    if end == resume:  # there was no </parameter>
+        text = value.without_closer(text)
     value.feed(text.removesuffix(frame if text.endswith(frame) else "\n"))
     buffer.check()
 
@@ -155,15 +157,17 @@ def read_json(buffer: TextBuffer, write: Sink) -> Reading[None]:
 class Value:
     """Writes a value's text as JSON: as it comes once it can only be a string, otherwise at its end."""
 
-    def __init__(self, parameter: Parameter, write: Sink) -> None:
+    def __init__(self, name: str, parameter: Parameter, write: Sink) -> None:
         self.is_text, self.has_lines = "string" in parameter.types, False
-        self._parameter, self._write = parameter, write
+        self._name, self._parameter, self._write = name, parameter, write
+        self._fed: list[str] = []
         self._held: str | None = ""
         if parameter.types == {"string"}:
             self._start_string()
 
     def feed(self, text: str) -> None:
         self.has_lines |= "\n" in text
+        self._fed.append(text)
         if self._held is None:
             self._write(quoted(text)[1:-1])
             return
@@ -172,6 +176,14 @@ class Value:
             first = self._held[:SHORT].lstrip()[:1]
             if first and not self._parameter.takes(first) and not NUMBER.fullmatch(self._held[:SHORT]):
                 self._start_string()
+
+    def without_closer(self, rest: str) -> str:
+        """Drops a tag such as </city> or </argument> from the value's end, unless the value opened it."""
+        if not (tag := MISNAMED_CLOSER.search(rest, max(0, len(rest) - SHORT))):
+            return rest
+        name, before = tag[1] or "parameter/", rest[: tag.start()]
+        closes = name == self._name or name.lower().startswith(("param", "arg", "value"))
+        return f"{before}\n" if closes and f"<{name}" not in "".join([*self._fed, before]) else rest
 
     def close(self) -> None:
         self._write('"' if self._held is None else self._parameter.json(self._held))

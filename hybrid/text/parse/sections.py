@@ -9,7 +9,7 @@ from hybrid.events import Piece, Reasoning, Text, ToolArguments, ToolEnd, ToolSt
 from hybrid.request import Request
 from hybrid.text.parse import hermes, qwen3_coder
 from hybrid.text.parse.buffer import CUT_OFF, ENDED, LAST, SPACE, THE_END, CutOff, Reading, Tag, TextBuffer
-from hybrid.text.parse.quoting import MarkdownTracker
+from hybrid.text.parse.quoting import MarkdownTracker, closes_open_fence
 from hybrid.text.parse.stops import Stops
 from hybrid.text.parse.values import Signature
 from hybrid.text.schema.xml_tool_grammar import notations
@@ -22,13 +22,12 @@ OPENINGS = {name: Tag(form.OPENING) for name, form in TOOL_PARSERS.items()}
 THINK = Tag(SPACE, "<think>", re.compile(r"(?=[\r\n<\w])"))
 THINK_END = Tag("</think>")
 THINK_END_OF_LINE = Tag("</think>", re.compile(rf"[\n{LAST}]"))
-CLOSING_TAGS = {THINK_END: "think"} | {
-    Tag(f"</{name}>"): name for name in ("tool_call", "function", "parameter")
-}
+CLOSING_TAG = Tag("</", re.compile(r"([\w:.-]{1,128})"), re.compile("/?"), ">")
+MARKUP_NAMES = re.compile(r"(?i)think\Z|(.*:)?(func|tool|call|invo|param|arg)")  # and as they are misspelt
 CALL_MARKS = re.compile(
     r"(?P<start><function=[^<>\n]+>|<tool_call>\s*\{)|(?<![`'\"])</function>|\}\s*</tool_call>"
 )
-AFTER_CALL = re.compile(r"\s*(</?(tool_call|function)>\s*)*(<[^>]*)?")  # nothing but more markup
+AFTER_CALL = re.compile(r"\s*(</?(tool|func)\w*>\s*)*(<[^>]*)?")  # nothing but more markup
 NEWLINE = Tag(re.compile("\r?"), "\n")
 BLANKS = Tag(re.compile("[ \t]{0,64}"), re.compile("(?=[^ \t])"))
 VISIBLE = Tag(re.compile(r"\S"))
@@ -72,6 +71,8 @@ class ReplyParser:
         self._in_doubt = False  # the buffer starts at a call that may be only quoted
         self._last_calls: int | None = None  # the offset of the calls that no text has followed yet
         self._is_trial = False
+        self._starts_in_reasoning = in_reasoning
+        self._fed: list[str] = []
         self._buffer = TextBuffer(self._reply)
 
     @property
@@ -101,11 +102,18 @@ class ReplyParser:
         end = max((mark.end() for mark in CALL_MARKS.finditer(text)), default=0)
         return not end or open_calls(text) > 0 or bool(AFTER_CALL.fullmatch(text, end))
 
-    def ends_in_calls(self) -> bool:
-        """Returns whether reasoning that stopped here, unclosed, would end in calls that count."""
-        return self._in_doubt and self._final_calls(self._buffer.text) is not None
+    def would_end_in_reasoning(self) -> bool:
+        """Returns whether a reply that ended here would have no answer or call after its reasoning."""
+        if not self.in_reasoning:
+            return False
+        trial = ReplyParser(
+            self._request, self._tools, self._tool_format, self._starts_in_reasoning, self._fits
+        )
+        trial.feed("".join(self._fed) + ENDED)
+        return trial.in_reasoning
 
     def feed(self, text: str) -> list[Piece]:
+        self._fed.append(text)
         self._buffer.push(text)
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -147,10 +155,28 @@ class ReplyParser:
 
     def _closes_reasoning(self, buffer: TextBuffer, at: int) -> Reading[bool]:
         if not (at or self._bound) and self._markdown.quoting_reasoning:
-            return False
+            return not (yield from self._is_quoted_end(buffer))
         if not (buffer.text[at - 1] if at else self._markdown.line).endswith(MENTIONING):
             return True
         return not self._bound and bool((yield from buffer.peek(THINK_END_OF_LINE, at=at)))
+
+    def _is_quoted_end(self, buffer: TextBuffer) -> Reading[bool]:
+        """Returns whether this </think> belongs to a <think> in a fenced block, and is not the real one.
+
+        It does if the real one follows, or if the block is closed. Else the reply's end decides.
+        """
+        at, depth = 0, 0
+        while True:
+            start = at
+            at, tag = yield from buffer.find((THINK_END,), at=start + 1)
+            if tag is THE_END:
+                answer = buffer.text[len("</think>") : at]
+                unfit = self._fits and buffer.text[at] == ENDED and not self._fits(answer)
+                return closes_open_fence(answer) or bool(unfit)
+            depth += buffer.text.count("<think>", start, at)
+            if not depth and not buffer.text.endswith(MENTIONING, 0, at):
+                return True
+            depth = max(0, depth - 1)
 
     def _call_in_reasoning(self, buffer: TextBuffer) -> Reading[bool]:
         """Consumes the rest of the reasoning, up to any calls that count. Returns whether some do."""
@@ -207,12 +233,15 @@ class ReplyParser:
 
     def _answer(self, buffer: TextBuffer) -> Reading[None]:
         while not self.done:
-            spare = (CLOSING_TAGS if self.calls else (THINK_END,)) if self._is_prose else ()
+            spare = (CLOSING_TAG if self.calls else THINK_END,) if self._is_prose else ()
             if (tag := (yield from buffer.until((*self._starts, *spare), self._prose))) is THE_END:
                 self._text("".join(self._space) if self._last_calls is None else "")
                 return
             if tag in spare:
-                if self._markdown.shows(CLOSING_TAGS[tag]):
+                name = buffer.text[2 : buffer.text.index(">")].rstrip("/")
+                if not (MARKUP_NAMES.match(name) or name in self._tools.callable) or self._markdown.shows(
+                    name
+                ):
                     self._prose(buffer.consume(1))
                     continue
                 yield from buffer.take(tag)

@@ -80,6 +80,28 @@ def test_a_budget_ends_reasoning_that_is_quoting_a_think_block(session):
     assert "so on" not in choice.reasoning and choice.text == "Done."
 
 
+@pytest.mark.parametrize("tools", [(), TOOLS])
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "",
+        "Hm.",
+        f"{CALL}\nbut no.",
+        "Use <tool_call> now.",
+        "```\n<think>\nHm.",
+        "```\n<think>\n</think>\n```",
+    ],
+)
+def test_an_end_token_inside_the_reasoning_closes_it_and_the_model_answers(session, thought, tools):
+    choice = written(session, thought, tools=tools)
+    assert (choice.reasoning, choice.text, choice.finished.reason) == (thought, "Done.", "stop")
+
+
+def test_the_reasoning_is_closed_only_once(session):
+    choice = written(session, "Hm.", after="")
+    assert session.tokenizer.decode(token.id for token in choice.tokens) == "Hm.\n</think>\n\n<|im_end|>"
+
+
 def test_an_ignored_end_token_is_part_of_the_reply(session):
     choice = written(session, "Hi.", thinking=False, ignore_eos=True)
     assert [token.part for token in choice.tokens] == ["answer"] * 200
@@ -118,7 +140,7 @@ def test_a_grammar_binds_again_after_code(session):
 
 def test_a_call_in_unclosed_reasoning_counts_only_if_it_fits_a_strict_tool(session):
     choice = written(session, f"Hm.\n{UNFIT}", tools=STRICT)
-    assert (choice.reasoning, choice.tool_calls) == (f"Hm.\n{UNFIT}", ())
+    assert (choice.reasoning, choice.text, choice.tool_calls) == (f"Hm.\n{UNFIT}", "Done.", ())
     choice = written(session, f"Hm.\n{CALL}", tools=STRICT)
     assert (choice.reasoning, choice.tool_calls[0].arguments) == ("Hm.", '{"city": "Oslo"}')
 

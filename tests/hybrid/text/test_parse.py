@@ -157,6 +157,25 @@ def test_text_around_calls():
         ("</function>", "</functon>"),
         ("</parameter>", "</parameters>"),
         ("</parameter>", "</parameter"),
+        *(
+            (f"{before}</parameter>", f"{before}{tag}")
+            for before in ("", "Paris\n", "3\n")
+            for tag in (
+                "</parameter1>",
+                "</parameter/>",
+                "</parameter=x>",
+                "</Parameter>",
+                "</argument>",
+                "<parameter/>",
+            )
+        ),
+        ("\n</parameter>", "</parameter_2>"),
+        ("Paris\n</parameter>", "Paris\n</city>"),
+        ("3\n</parameter>", "3</days>"),
+        ("Paris\n</parameter>", "Paris"),
+        ("</function>", "</function_invocation>"),
+        ("</parameter>\n</function>", "</function_invocation>"),
+        ("</function>\n</tool_call>", "</function_invocation>"),
         ("3\n</parameter>", "3\n</parameter>\n</parameter>"),
         (">\n<", ">\n\n  <"),
         ("<function=", "function="),

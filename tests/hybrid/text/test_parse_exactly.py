@@ -56,6 +56,10 @@ def test_a_call_in_any_kind_of_code_is_text(form, call, tools):
         f"```\r\n{example}\r\n```\r",
         f"1. ```\n{example}\n   ```",
         f"<pre>\n{example}\n</pre>",
+        f"<blockquote>\n{example}\n</blockquote>",
+        f"<!--\n{example}\n-->",
+        f"Not this: <!-- as in {example} --> or <![CDATA[{line}]]>",
+        f"<!-- a\n--> b <!--\n{example}\n-->",
         *(re.sub("(?m)^", prefix, example) for prefix in ("    ", "\t", "> ")),
         f"Write ``a {line}`` or `{example}`.",
     ):
@@ -113,7 +117,18 @@ def test_a_closing_tag_that_is_repeated_is_not_part_of_the_value(newline, times)
     assert parse(raw + raw) == Parsed("", [PARIS, PARIS])
 
 
-@pytest.mark.parametrize("spare", ["\n</tool_call>", "</function>\n</tool_call>", CLOSE, "\n</think>\n\n"])
+@pytest.mark.parametrize(
+    "spare",
+    [
+        "\n</tool_call>",
+        "</function>\n</tool_call>",
+        CLOSE,
+        "\n</think>\n\n",
+        "\n</function_invocation>",
+        "</invoke></tool_calls>",
+        "\n</weather>",
+    ],
+)
 @FORMS
 def test_spare_closing_tags_are_dropped(form, call, spare):
     raw = call("weather", **PARIS[1])
@@ -139,6 +154,8 @@ def test_a_stray_end_of_reasoning_is_dropped_unless_it_is_quoted(tools):
         f"a{CLOSE}\n{LONG}\n{CALL}\nb",
         "a\n<parameter=path>\nb",
         "a\n<parameter=edits>\nb",
+        "a\n<parameter=edits>\n[1]\n</parameter>\nb",
+        "<text>\na\n</text>",
         "a\n</parameter>\n<parameter=path>\nb",
         f"a\nb\n</parameter>\n<parameter=path>\n{LONG}",
         "So:\n<parameter=a>\n1\n</parameter>\n<parameter=text>\n2\n</parameter>\nend",
@@ -164,6 +181,37 @@ def test_a_missing_closing_tag_is_mended_where_the_call_would_otherwise_be_inval
     weather["function"]["parameters"]["required"] = ["city", "days"]
     assert parse(CALL.replace("\n</parameter>", "", 1), tools=[weather]) == Parsed("", [PARIS])
     assert parse(CALL.replace("3\n</parameter>", "3") * 2) == Parsed("", [PARIS, PARIS])
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"text": "a\nb", "path": "p", "count": 1, "edits": [1]}, {"path": "p", "text": "a"}]
+)
+def test_a_declared_parameter_that_is_not_given_elsewhere_ends_the_value_before_it(arguments):
+    parts = xml("write", **arguments).split("\n</parameter>")
+    for at in range(1, len(arguments)):
+        raw = "\n</parameter>".join(parts[:at]) + "\n</parameter>".join(parts[at:])
+        assert parse(f"{raw}\n{CALL}", tools=TOOLS) == Parsed("", [("write", arguments), PARIS])
+
+
+@pytest.mark.parametrize("text", ["<text>a</text>", "a\n</div>"])
+def test_a_value_with_no_closing_tag_keeps_a_tag_of_its_own(text):
+    assert parse(xml("write", text=text).replace("\n</parameter>", "")).calls == [("write", {"text": text})]
+
+
+def test_a_comment_that_is_closed_or_only_mentioned_hides_no_call():
+    for text in ("<!-- a -->", "Open one with `<!--`."):
+        assert parse(f"{text}\n{CALL}\nDone.").calls == [PARIS]
+
+
+@ANY_TOOLS
+@pytest.mark.parametrize(
+    "answer", ["So.", "So:\n```\nls\n```", "```sh\nls\n```\nUse `</think>`.", "```\n<think>\n</think>\n```"]
+)
+def test_a_fence_that_is_never_closed_does_not_hide_the_end_of_reasoning(tools, answer):
+    for thought in ("```\n<think>\nHm.", "```\n<think>\na\n</think>\nb"):
+        raw = f"{thought}\n</think>\n\n{answer}"
+        assert parse(raw, tools=tools, thinking=True) == Parsed(answer, [], thought)
+        assert parse(f"{raw}\n{CALL}", tools=tools, thinking=True) == Parsed(answer, [PARIS], thought)
 
 
 TEMPLATE = Template(QWEN)
@@ -197,7 +245,7 @@ def is_ambiguous(value):
     for call in sorted(QUOTED, key=len, reverse=True):
         text = text.replace(call, "<tool_call>whole")
     closes = r"</parameter>\s*(<parameter=|</function>|</tool_call>|<tool_call>|\Z)"
-    return re.search(rf"{closes}|<function=\w+>\s*(<parameter|\Z)", text)
+    return re.search(rf"{closes}|<function=\w+>\s*(<parameter|\Z)|(\A|\n)<parameter=path>", text)
 
 
 @settings(max_examples=100)
