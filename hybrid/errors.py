@@ -63,7 +63,8 @@ class RequestError(HybridError):
 
     @property
     def param(self) -> str | None:
-        return self.path
+        """The request's field in which the path starts."""
+        return self.path and self.path.partition("[")[0].partition(".")[0]
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Puts the caller's own name in place of the longest start of the path that `names` has.

@@ -63,3 +63,5 @@ class Request:
     reasoning_effort: str | None = None  # one of EFFORTS; for the template, or else it sets a budget
     open_paths: bool = False  # whether a string may name a file to attach; never for a stranger's request
     default_system: str = ""  # the system message of a conversation that starts with none
+    examples: Sequence[Json] = ()  # messages that go after the leading system message
+    context: Sequence[int] = ()  # an earlier prompt and its reply, without the end token, to go on from

@@ -135,6 +135,8 @@ def check_request(request: Request, vocab: int) -> None:
         raise RequestError.at(
             "tool_choice", f"is {request.tool_choice!a:.40}; it must be auto, none or required"
         )
+    if not isinstance(request.default_system, str):
+        raise RequestError.at("default_system", "must be a string")
     if not isinstance(request.tools, Sequence):
         raise RequestError.at("tools", "must be a list")
     if not isinstance(request.template_kwargs, Mapping):
@@ -146,13 +148,14 @@ def check_request(request: Request, vocab: int) -> None:
     for name in ("thinking_budget", "reasoning_effort", "tool_name"):
         if request.messages is None and getattr(request, name) is not None:
             raise RequestError.at(name, "needs messages: a raw prompt's reply is not parsed")
+    check_ids(request.context, vocab, "context")
     check_stops(request.stop)
     check_sampling(request.sampling, vocab)
 
 
 def check_ids(ids: object, vocab: int, name: str) -> None:
     if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
-        raise RequestError.at(name, "must be text or a list of token ids")
+        raise RequestError.at(name, "must be a list of token ids")
     for token in ids:
         if not (type(token) is int and 0 <= token < vocab) and fault(token, (Integral, 0, vocab - 1)):
             raise RequestError.at(name, f"holds {token!a:.40}, but the vocabulary is 0 to {vocab - 1}")

@@ -92,11 +92,15 @@ def qwen_version(metadata: Mapping[str, Any], file_name: str) -> int | None:
     """Returns 5 for Qwen3.5, 6 for Qwen3.6 and so on, which share an architecture. None for other models."""
     if not str(metadata.get("general.architecture")).startswith("qwen35"):
         return None
-    for name in (*(metadata.get(key) for key in NAME_KEYS), file_name):
-        if found := re.search(r"(?i)qwen[ _-]?3[._]([5-9])(?![0-9b])", str(name)):
+    for name in model_names(metadata, file_name):
+        if found := re.search(r"(?i)qwen[ _-]?3[._]([5-9])(?![0-9b])", name):
             return int(found[1])
     template = str(metadata.get("tokenizer.chat_template"))
     return 8 if "reasoning_effort" in template else 6 if "preserve_thinking" in template else 5
+
+
+def model_names(metadata: Mapping[str, Any], file_name: str) -> list[str]:
+    return [*(str(metadata.get(key, "")) for key in NAME_KEYS), file_name]
 
 
 def overlay(base: Sampling, top: Sampling) -> Sampling:

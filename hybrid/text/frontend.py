@@ -9,7 +9,7 @@ from hybrid.models.registry import read_config
 from hybrid.request import Request, Sampling
 from hybrid.settings import Settings
 from hybrid.text.defaults import read_recommended_sampling
-from hybrid.text.embedding import EmbeddingInputs
+from hybrid.text.embedding import EmbeddingInputs, EmbeddingRequest, RerankRequest
 from hybrid.text.grammar import GrammarCompiler, Matcher
 from hybrid.text.infill import infill_tokens
 from hybrid.text.preset import Preset
@@ -34,6 +34,7 @@ class Prepared:
     sampling: Sampling  # with its defaults filled in
     grammar: Matcher | None  # each choice follows a fresh copy
     ends: tuple[str, ...] = ()  # texts that end the reply as stop strings do, but are not reported
+    labels: tuple[int, ...] = ()  # for a reranker: the rows of the head whose logits are its result
 
 
 class FrontEnd:
@@ -78,7 +79,9 @@ class FrontEnd:
 
         A request that passes can still be refused in mid-answer, if llguidance gives up on its grammar.
         """
-        request, tools, prompt = self._build(self._embeddings.resolve(request), self.context_length)
+        request, tools, prompt = self._build(request, self.context_length)
+        if isinstance(request, RerankRequest):  # a checkpoint there serves the query's other documents
+            prompt = replace(prompt, boundaries=(request.shared,))
         free = self.context_length - len(prompt.tokens)
         fills_gap = request.messages is None and self._infill_tokens.get("prefix") in prompt.tokens
         return Prepared(
@@ -89,6 +92,7 @@ class FrontEnd:
             sampling=self._sampling(request, prompt),
             grammar=self._grammars.compile(request, tools),
             ends=tuple(self.tokenizer.decode([end]) for end in self._infill_tokens.values() if fills_gap),
+            labels=self._embeddings.labels() if isinstance(request, RerankRequest) else (),
         )
 
     def render(self, request: Request, limit: int) -> Prompt:
@@ -98,13 +102,16 @@ class FrontEnd:
     def _build(self, request: Request, limit: int) -> tuple[Request, Tools, Prompt]:
         if isinstance(request.stop, list | tuple):  # clients say "none" with an empty string
             request = replace(request, stop=[stop for stop in request.stop if stop != ""])
-        check_request(request, self.tokenizer.size)
-        request = apply_effort(request, self.prompt_builder.efforts)
-        tools = resolve_tools(request)
         try:
+            request = self._embeddings.resolve(request)
+            check_request(request, self.tokenizer.size)
+            request = apply_effort(request, self.prompt_builder.efforts)
+            tools = resolve_tools(request)
             return request, tools, self.prompt_builder.build(request, limit, tools)
         except ContextLengthError as error:
             error.path = "prompt" if request.messages is None else "messages"
+            if isinstance(request, EmbeddingRequest | RerankRequest):
+                error.args = (str(error).replace("leaves no room for a reply", "does not fit"),)
             raise
 
     def _sampling(self, request: Request, prompt: Prompt) -> Sampling:

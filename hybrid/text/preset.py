@@ -1,10 +1,10 @@
 """Fills in what a request leaves unset, from a server's flags or an Ollama model's parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from hybrid.request import Request, Sampling
+from hybrid.request import Json, Request, Sampling
 from hybrid.text.defaults import overlay
 from hybrid.validate import check_request
 
@@ -20,16 +20,17 @@ class Preset:
 
     system: str = ""
     request: Request = UNSET
+    examples: Sequence[Json] = ()
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """Takes those of the values that are named in FLAGS, and checks their ranges."""
+        """Takes those of the values that are named in FLAGS, and `examples`, and checks their ranges."""
         sampling = Sampling(**{name: values[name] for name in SAMPLING_FLAGS if name in values})
         request = Request(
             sampling=sampling, **{name: values[name] for name in REQUEST_FLAGS if name in values}
         )
         check_request(replace(request, messages=()), vocab=0)
-        return cls(values.get("system", ""), request)
+        return cls(values.get("system", ""), request, values.get("examples", ()))
 
     @property
     def thinks(self) -> bool:
@@ -39,7 +40,11 @@ class Preset:
 
     def fill(self, request: Request) -> Request:
         """Returns the request, with these defaults in the fields that it leaves unset."""
-        request = replace(request, default_system=request.default_system or self.system)
+        request = replace(
+            request,
+            default_system=request.default_system or self.system,
+            examples=request.examples or self.examples,
+        )
         if (own := self.request) == UNSET:
             return request
         request = replace(

@@ -5,8 +5,8 @@ import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, lru_cache, partial
-from itertools import groupby, pairwise, repeat
+from functools import cache, lru_cache
+from itertools import chain, groupby, pairwise, repeat
 from operator import itemgetter
 from typing import Any
 
@@ -19,6 +19,7 @@ from tokenizers import normalizers, pre_tokenizers
 from hybrid.errors import ContextLengthError, ModelError, RequestError
 from hybrid.modelfile.pre_tokenizers import COMPOSING, LLAMA3, SPLITS, pre_tokenizer_name
 from hybrid.modelfile.strings import Strings
+from hybrid.text.meter import spend
 
 # A pool of tokenising threads would take cores from the forward pass.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -33,6 +34,8 @@ MAX_BYTES_PER_TOKEN = 16  # over a whole prompt; real text has about 4, and only
 
 # Inside a token's text, keeps it from being read as that token. No valid text holds a surrogate.
 GUARD = "\ud800"
+# Keeps the text around it, as far as the nearest special tokens, from being normalised.
+VERBATIM = "\ud802"
 
 # Tokens are stored with each unprintable byte moved to U+0100 and up.
 UNPRINTABLE = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
@@ -86,26 +89,24 @@ class Tokenizer:
             )
             self._bytes = {token: to_bytes(token_texts[token]) for token in shadowed} | self._bytes
         self._bpe = build_bpe(vocabulary, strings(metadata, "merges"), pre)
+        self._verbatim_bpe = tokenizers.Tokenizer(self._bpe.model)  # which shares the model
+        self._verbatim_bpe.pre_tokenizer = self._bpe.pre_tokenizer
         # A conversation is sent again with every turn, so its passages are remembered.
-        self._remembered = lru_cache(2048)(partial(run_bpe, self._bpe))
+        self._remembered = lru_cache(2048)(run_bpe)
 
     def verbatim(self) -> "Tokenizer":
         """Returns a tokenizer that does not normalise, for text that a grammar needs byte for byte."""
         tokenizer = copy.copy(self)
-        tokenizer._bpe = tokenizers.Tokenizer(self._bpe.model)  # which shares the model
-        tokenizer._bpe.pre_tokenizer = self._bpe.pre_tokenizer
-        tokenizer._remembered = lru_cache(256)(partial(run_bpe, tokenizer._bpe))
+        tokenizer._bpe = self._verbatim_bpe
         return tokenizer
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """Encodes text, with no BOS. With `special`, the texts of control and markup tokens become those."""
         check_text(text)
-        if special:
-            return self.encode_prompt(text)
-        return [token for part in passages(text) for token in run_bpe(self._bpe, part)]
+        return self.encode_prompt(text, special=special)
 
-    def encode_prompt(self, text: str, context_length: int | None = None) -> list[int]:
-        """Encodes like `encode`, but honours GUARD, and refuses a text far beyond `context_length` early."""
+    def encode_prompt(self, text: str, context_length: int | None = None, special: bool = True) -> list[int]:
+        """Encodes like `encode`, but honours our marks, and refuses early what is far too long."""
         limit = context_length if len(text) > EXACT_COUNT else None
 
         def check(at_least: int) -> None:
@@ -120,29 +121,32 @@ class Tokenizer:
                 check(cuts)
 
         ids: list[int] = []
-        for part in self._parts(text):
+        for bpe, part in self._parts(text, special):
+            spend()
             if isinstance(part, int):
                 ids.append(part)
             elif len(part) <= PASSAGE:
-                ids += self._remembered(part)
+                ids += self._remembered(bpe, part)
             else:  # one endless word: size it up in slices before paying for the whole
                 estimate = len(ids)
                 count = cache(lambda text: len(run_bpe(self._bpe, text)))
                 for start in range(0, len(part) if limit else 0, SLICE):
                     estimate += count(part[start : start + SLICE]) - CUT_SLACK
                     check(estimate)
-                ids += run_bpe(self._bpe, part)
+                ids += run_bpe(bpe, part)
             check(len(ids))
         return ids
 
-    def _parts(self, text: str) -> Iterator[int | str]:
-        """Yields the ids of control and markup tokens, and the passages of text between them."""
+    def _parts(self, text: str, special: bool) -> Iterator[tuple[tokenizers.Tokenizer, int | str]]:
+        """Yields the ids of control and markup tokens, and the passages between, each with its BPE."""
         start = 0
-        for match in self._whole_pattern.finditer(text):
-            yield from passages(text[start : match.start()].replace(GUARD, ""))
-            yield self._whole[match[0]]
-            start = match.end()
-        yield from passages(text[start:].replace(GUARD, ""))
+        for match in chain(self._whole_pattern.finditer(text) if special else (), [None]):
+            between = text[start : match.start() if match else None]
+            bpe = self._verbatim_bpe if VERBATIM in between else self._bpe
+            yield from zip(repeat(bpe), passages(between.replace(GUARD, "").replace(VERBATIM, "")))
+            if match:
+                yield bpe, self._whole[match[0]]
+                start = match.end()
 
     def piece(self, token: int) -> bytes:
         """Returns a token's bytes, which may be part of a character. A padding token has none."""

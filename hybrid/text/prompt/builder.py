@@ -12,6 +12,7 @@ from hybrid.errors import ContextLengthError, ModelError, RequestError, UsageErr
 from hybrid.images import PlacedImage
 from hybrid.request import Json, Request
 from hybrid.settings import Settings
+from hybrid.text.meter import spend
 from hybrid.text.prompt import effort
 from hybrid.text.prompt.attachments import Attachments, VisionSupport
 from hybrid.text.prompt.escape import RESULT, RESULT_END, Escaper, is_result
@@ -26,6 +27,7 @@ log = logging.getLogger("hybrid")
 
 RESERVED = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 BLANK = "\ud801"  # stands for text that is filled in after rendering; like GUARD, no valid text holds it
+EARLIER = f"{BLANK}reply"
 THINK, THINK_END = "<think>", "</think>"
 
 
@@ -93,7 +95,7 @@ class PromptBuilder:
         if (request.prompt is None) == (request.messages is None):
             raise RequestError("give either a prompt or messages", "prompt")
         if request.messages is not None:
-            messages = with_system(normalise(request.messages, attachments=attachments), request)
+            messages = with_defaults(normalise(request.messages, attachments), request)
             # Before the cost of rendering. A template may drop much of what the assistant wrote.
             shown = (message["content"] for message in messages if message["role"] != "assistant")
             check_length("".join(shown), context_length)
@@ -109,7 +111,7 @@ class PromptBuilder:
         else:
             ids: Any = list(request.prompt) if isinstance(request.prompt, Iterator) else request.prompt
             check_ids(ids, self._tokenizer.size, "prompt")
-            tokens = [int(token) for token in ids]
+            tokens = [int(token) for token in (*request.context, *ids)]
         if not tokens:
             raise RequestError("the prompt is empty", "prompt")
         if len(tokens) >= context_length:
@@ -120,17 +122,15 @@ class PromptBuilder:
         self, request: Request, tools: Tools, reply_message: Json, attachments: Attachments | None = None
     ) -> Prompt | None:
         """Returns the history with this reply as the next turn will render it, up to the next message."""
-        if request.messages is None:
+        if request.messages is None or request.context:
             return None
         attachments = attachments or Attachments(self.vision, request.open_paths)
         try:
-            *history, reply = normalise(
-                [*request.messages, reply_message], warn=False, attachments=attachments
-            )
+            *history, reply = normalise([*request.messages, reply_message], attachments)
             if continues_last_message(request.messages, request.constraint):
                 reply["content"] = history.pop()["content"] + reply["content"]
             following = {"role": "tool" if "tool_calls" in reply else "user", "content": BLANK}
-            messages = [*map(self._escaper.message, with_system([*history, reply], request)), following]
+            messages = [*map(self._escaper.message, with_defaults([*history, reply], request)), following]
             text, found, _ = self._render(request, messages, tools).partition(BLANK)
             tokens, images = self._lay_out(text, request, attachments)
         except RequestError:  # the next request will be told why
@@ -149,7 +149,11 @@ class PromptBuilder:
             )
         messages = [*map(self._escaper.message, messages)]
         begun = messages.pop() if continues_last_message(messages, request.constraint) else {}
-        text = self._render(request, messages, tools)
+        if request.context:  # only what follows an earlier reply's text is new
+            earlier = [{"role": "user", "content": "-"}, {"role": "assistant", "content": EARLIER}]
+            text = self._render(request, earlier + messages, tools).rpartition(EARLIER)[2]
+        else:
+            text = self._render(request, messages, tools)
         thinking = (
             request.template_kwargs.get("enable_thinking") if request.thinking is None else request.thinking
         )
@@ -206,6 +210,7 @@ class PromptBuilder:
             if index and message["role"] == "system" and not self._takes_late_system:
                 shown[index] = {"role": "user", "content": stand_in}
                 late.append(message["content"].strip())
+        spend()
         text = self._template.render(self._variables(shown) | variables)
         parts = text.split(stand_in)
         if len(parts) != len(late) + 1:
@@ -250,13 +255,13 @@ class PromptBuilder:
     def _lay_out(
         self, text: str, request: Request, attachments: Attachments, context_length: int | None = None
     ) -> tuple[list[int], tuple[PlacedImage, ...]]:
-        """Encodes text with its images, after a BOS if the model wants one."""
+        """Encodes text with its images, after the request's `context`, or a BOS if the model wants one."""
         encode = partial(self._tokenizer.encode_prompt, context_length=context_length)
-        numbered, bos = bool(request.template_kwargs.get("add_vision_id")), list(self._tokenizer.start_tokens)
+        numbered = bool(request.template_kwargs.get("add_vision_id"))
         tokens, images = attachments.lay_out(text, encode, numbered, context_length)
-        if bos and tokens[:1] != bos:
-            return bos + tokens, tuple(replace(placed, start=placed.start + 1) for placed in images)
-        return tokens, images
+        bos = list(self._tokenizer.start_tokens)
+        before = [int(token) for token in request.context] or ([] if tokens[:1] == bos else bos)
+        return before + tokens, tuple(replace(each, start=each.start + len(before)) for each in images)
 
     def _boundaries(self, tokens: Sequence[int]) -> tuple[int, ...]:
         if self._turn_start is None:
@@ -264,10 +269,15 @@ class PromptBuilder:
         return tuple(at for at, token in enumerate(tokens) if token == self._turn_start and at)
 
 
-def with_system(messages: list[Message], request: Request) -> list[Message]:
+def with_defaults(messages: list[Message], request: Request) -> list[Message]:
+    """Adds the request's default system message and its examples, unless its `context` has them already."""
+    if request.context:
+        return messages
     if request.default_system and messages[0]["role"] != "system":
-        return [{"role": "system", "content": request.default_system}, *messages]
-    return messages
+        messages = [{"role": "system", "content": request.default_system}, *messages]
+    examples = normalise(request.examples, Attachments(VisionSupport())) if request.examples else []
+    first = int(messages[0]["role"] == "system")
+    return [*messages[:first], *examples, *messages[first:]]
 
 
 def file_template(metadata: Mapping[str, Any]) -> str:

@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from hybrid.errors import RequestError
-from hybrid.text.prompt.attachments import Attachments, ImageCountError, VisionSupport, is_image
+from hybrid.text.prompt.attachments import MEDIA, Attachments, Mark
+from hybrid.text.prompt.sources import FILE_PARTS, is_image
 from hybrid.text.schema import as_list
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 REASONING_PARTS = ("reasoning", "reasoning_text", "summary_text", "thinking")
 REASONING_KEYS = ("text", "reasoning", "thinking", "content", "summary")
-IMAGE_PARTS = ("image", "image_url", "input_image")
-MEDIA = re.compile("image|audio|video|file|document")
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Reasoning that a client left in a reply's text. The opening tag is absent when the prompt supplied it.
@@ -27,25 +26,16 @@ INLINE_REASONING = re.compile(
 class Content:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)  # the types of the parts that the model cannot take
-
-
-@dataclass(frozen=True)
-class MessageContext:
-    """Says where a message's images go, and how new the message is."""
-
-    attachments: Attachments
-    awaits_reply: bool = False  # it is the user's newest message
-    is_new_result: bool = False
 
 
 def read_content(
-    content: Any, where: str, role: str, context: MessageContext | None = None, images: Any = None
+    content: Any, where: str, role: str, attachments: Attachments, is_new: bool = False, images: Any = None
 ) -> Content:
-    """Sorts a string, a part or a list of parts. Ollama's `images` come first, as they do in Ollama."""
-    found, context = Content(), context or MessageContext(Attachments(VisionSupport()))
-    vision = context.attachments.vision
-    parts = as_list(content)
+    """Sorts a string, a part or a list of parts. Ollama's `images` come first, as they do in Ollama.
+
+    `is_new`: this is the user's newest message, which has no answer yet.
+    """
+    found, parts = Content(), as_list(content)
     if role == "tool" and is_data(content):
         parts = [as_json(content, where)]
     placed = [(f"images[{index}]", {"image": image}) for index, image in enumerate(as_list(images or None))]
@@ -54,11 +44,8 @@ def read_content(
         kind = part_type(part)
         if kind in REASONING_PARTS:
             (found.thoughts if role == "assistant" else found.texts).extend(reasoning_texts(part))
-        elif kind in IMAGE_PARTS and not vision.refusal and role != "assistant":
-            found.texts.append(image_mark(part, f"{where}.{place}", role, context, found.left_out))
         elif kind and kind not in TEXT_PARTS:
-            found.texts.append(stand_in(kind, f"{where}.{place}", role, context))
-            found.left_out.append(kind)
+            found.texts.append(attachments.add(part, kind, f"{where}.{place}", role, is_new))
         elif isinstance(text := part_text(part, kind), str):
             found.texts.append(text)
         elif not (kind and TEXT_PARTS[kind] in part and text is None):  # a null text is an empty one
@@ -66,36 +53,13 @@ def read_content(
     return found
 
 
-def image_mark(part: Any, where: str, role: str, context: MessageContext, left_out: list[str]) -> str:
-    """Returns an image's mark. A bad one is refused in a new message, and is a note in an old one."""
-    if role == "system":
-        raise RequestError.at(where, "is an image, which a system message cannot hold")
-    try:
-        return context.attachments.add(part, where)
-    except RequestError as error:
-        if context.awaits_reply or context.is_new_result or isinstance(error, ImageCountError):
-            raise
-        left_out.append(str(error))
-        return "\n[Image left out: it could not be read.]\n"
-
-
-def stand_in(kind: str, where: str, role: str, context: MessageContext) -> str:
-    """Returns the note that replaces a part which the model cannot take, or refuses the part.
-
-    Only the user's newest message is refused. A client sends older ones again with every turn, so refusing
-    one of those would end the conversation.
-    """
-    refusal = context.attachments.vision.refusal
-    takes = "text only" if refusal else "text and images only"
-    if context.awaits_reply:
-        reason = f"no images, since {refusal}" if kind in IMAGE_PARTS else "no audio, video or files"
-        raise RequestError.at(where, f"is {kind}, but this model takes {takes}: {reason}")
-    if kind in IMAGE_PARTS and not refusal:  # in the assistant's own turn
-        return "\n[Image left out.]\n"
-    if media := MEDIA.search(kind):
-        return f"\n[{media[0].capitalize()} left out: this model takes {takes}.]\n"
-    # In its own turns these are another vendor's records, and the model would imitate a note about them.
-    return "" if role == "assistant" else f"\n[A part of type {kind} was left out.]\n"
+def joined(texts: Iterable[str]) -> str:
+    """Joins parts with a newline, unless white space is there already or one of the two is an image."""
+    pieces: list[str] = []
+    for text in filter(None, texts):
+        apart = not pieces or isinstance(pieces[-1], Mark) or isinstance(text, Mark)
+        pieces += [text] if apart or pieces[-1][-1].isspace() or text[0].isspace() else ["\n", text]
+    return "".join(pieces)
 
 
 def part_type(part: Any) -> str | None:
@@ -112,11 +76,15 @@ def part_text(part: Any, kind: str | None) -> Any:
     return part.get(TEXT_PARTS[kind]) if kind and isinstance(part, Mapping) else part
 
 
+def is_attachment(kind: str) -> bool:
+    return kind in FILE_PARTS or bool(MEDIA.search(kind))
+
+
 def is_data(result: Any) -> bool:
     """Returns whether a tool's result is JSON data of its own, rather than text or parts."""
     if isinstance(result, Mapping):
         kind = str(result.get("type", part_type(result) if len(result) == 1 else None))
-        return kind not in TEXT_PARTS and not MEDIA.search(kind)
+        return kind not in TEXT_PARTS and not is_attachment(kind)
     return bool(parts := as_list(result)) and not all(map(part_type, parts))
 
 
@@ -126,7 +94,7 @@ def without_media(value: Any) -> Any:
         return [without_media(item) for item in value]
     if not isinstance(value, Mapping):
         return value
-    if "role" not in value and MEDIA.search(kind := part_type(value) or ""):
+    if "role" not in value and is_attachment(kind := part_type(value) or ""):
         return {"type": kind}
     copy = dict(value)
     if "content" in copy:

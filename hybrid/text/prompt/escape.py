@@ -1,16 +1,18 @@
 """Keeps the text of special tokens from being encoded as those tokens, wherever a client wrote it."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.text.prompt.content import whole_characters
 from hybrid.text.prompt.results import Message
-from hybrid.text.tokenizer import GUARD, Tokenizer, any_of
+from hybrid.text.tokenizer import GUARD, VERBATIM, Tokenizer, any_of
 from hybrid.validate import MAX_NESTING
 
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
+NON_ASCII = re.compile(rf"[^\0-\x7f{GUARD}]+")
 
 
 class Escaper:
@@ -25,8 +27,15 @@ class Escaper:
 
     def message(self, message: Message) -> Message:
         """Escapes a message. Tags such as <tool_call> stay tokens in system and assistant text."""
-        authored = message["role"] in ("system", "assistant") or is_result(message)
+        authored = message["role"] in ("system", "assistant")
         result: Message = escaped(message, self._control if authored else self._control_and_tags, "messages")
+        if is_result(message):
+            inner = message["content"].removeprefix(RESULT).removesuffix(RESULT_END)
+            result["content"] = RESULT + verbatim(self.data(inner, "messages")) + RESULT_END
+        elif message["role"] == "tool":
+            result["content"] = verbatim(result["content"])
+        elif "tool_calls" in result:
+            result["tool_calls"] = verbatim(result["tool_calls"])
         return result
 
 
@@ -49,6 +58,16 @@ def escaped(value: Any, token_texts: re.Pattern[str], path: str, depth: int = 0)
     if value is None or isinstance(value, int | float):
         return value
     raise RequestError.at(path, f"holds a {type(value).__name__}, which is not JSON data")
+
+
+def verbatim(value: Any) -> Any:
+    """Marks the strings that NFC would change. A name or a line that goes back to a tool has to be exact."""
+    if isinstance(value, dict):
+        return {key: verbatim(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(verbatim, value)]
+    changes = isinstance(value, str) and not unicodedata.is_normalized("NFC", value)
+    return NON_ASCII.sub(rf"{VERBATIM}\g<0>", value) if changes else value
 
 
 def is_result(message: Message) -> bool:

@@ -1,20 +1,17 @@
 """Checks messages as agents send them, and puts them in the form that templates expect."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.request import Constraint, Json
-from hybrid.text.prompt.attachments import Attachments, VisionSupport
-from hybrid.text.prompt.content import MessageContext, read_content, split_reasoning
+from hybrid.text.meter import spend
+from hybrid.text.prompt.attachments import Attachments
+from hybrid.text.prompt.content import joined, read_content, split_reasoning
 from hybrid.text.prompt.results import Message, in_call_order
 from hybrid.text.schema import as_list
-
-log = logging.getLogger(__name__)
 
 MAX_MESSAGES = 10_000
 MAX_ARGUMENT_MARKS = 200_000  # commas and opening brackets in all the arguments that come as JSON text
@@ -25,33 +22,20 @@ ROLES |= {"tool": "tool", "function": "tool"}
 BILLING_LINE = re.compile(r"(?m)\A\s*x-anthropic-billing-header:(?:(?: *[\w-]+=[^;\n]*(?:;|$))+ *|.*)\s*")
 
 
-def normalise(
-    messages: Sequence[Json], warn: bool = True, attachments: Attachments | None = None
-) -> list[Message]:
+def normalise(messages: Sequence[Json], attachments: Attachments) -> list[Message]:
     """Returns messages with four roles, string content, parsed arguments and one leading system message.
 
-    Tool results come in the order of their calls. With `warn`, parts that were left out are logged.
-    Images go into `attachments`, and each leaves a mark in the text.
+    Tool results come in the order of their calls. Parts that are not text go into `attachments`.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"{len(messages)} messages pass the limit of {MAX_MESSAGES}", "messages")
-    newest, attachments = unanswered_question(messages), attachments or Attachments(VisionSupport())
-    # The tool results that end the conversation are as new as a user's last message.
-    results = len(messages) - len(list(takewhile(lambda each: role_of(each) == "tool", reversed(messages))))
-    left_out: list[str] = []
+    newest = unanswered_question(messages)
     result = [
-        normalise_message(
-            message,
-            f"messages[{index}]",
-            MessageContext(attachments, index == newest, index >= results),
-            left_out,
-        )
+        normalise_message(message, f"messages[{index}]", attachments, index == newest)
         for index, message in enumerate(messages)
     ]
-    if left_out and warn:
-        log.warning("left out parts of the history that the model cannot take: %.200a", sorted(set(left_out)))
     parse_arguments([call["function"] for message in result for call in message.get("tool_calls", ())])
     leading = next(
         (index for index, message in enumerate(result) if message["role"] != "system"), len(result)
@@ -83,8 +67,8 @@ def unanswered_question(messages: Sequence[Json]) -> int | None:
     return None
 
 
-def normalise_message(message: Json, where: str, context: MessageContext, left_out: list[str]) -> Message:
-    """Normalises one message, adding the types of the parts that it leaves out to `left_out`."""
+def normalise_message(message: Json, where: str, attachments: Attachments, is_new: bool) -> Message:
+    spend()
     if not isinstance(message, Mapping):
         raise RequestError.at(where, "must be an object with a role and content")
     if (role := role_of(message)) is None:
@@ -92,10 +76,9 @@ def normalise_message(message: Json, where: str, context: MessageContext, left_o
             where, f"has the role {message.get('role')!a:.80}; use one of {', '.join(ROLES)}"
         )
     result = {k: v for k, v in message.items() if v is not None and k not in ("tool_calls", "images")}
-    content = read_content(message.get("content"), where, role, context, message.get("images"))
-    left_out += content.left_out
+    content = read_content(message.get("content"), where, role, attachments, is_new, message.get("images"))
     texts = [BILLING_LINE.sub("", text) for text in content.texts] if role == "system" else content.texts
-    result |= {"role": role, "content": "".join(texts)}
+    result |= {"role": role, "content": joined(texts)}
     if role != "assistant":
         return result
 
@@ -103,8 +86,8 @@ def normalise_message(message: Json, where: str, context: MessageContext, left_o
     if given is not None or content.thoughts:
         if isinstance(given, Mapping):
             given = {**given, "type": "reasoning"}
-        apart = read_content(given, f"{where}.reasoning", role)
-        result["reasoning_content"] = "".join(apart.texts + apart.thoughts) or "".join(content.thoughts)
+        apart = read_content(given, f"{where}.reasoning", role, attachments)
+        result["reasoning_content"] = joined(apart.texts + apart.thoughts) or joined(content.thoughts)
     calls = message.get("tool_calls") or ([result["function_call"]] if "function_call" in result else [])
     if not isinstance(calls, list | tuple):
         raise RequestError.at(f"{where}.tool_calls", "must be a list")

@@ -1,7 +1,8 @@
 """Matches tool results to their calls. Templates show no ids, so the model goes by order alone."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -17,12 +18,12 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
     """Returns normalised messages, with the results after each assistant's turn in the order of its calls."""
     ordered: list[Message] = []
     calls: list[Message] = []
-    known: dict[str, Message] = {}  # every call so far, by id
+    known: dict[str, Callable[[], str]] = {}  # gives the label of each call so far, by its id
     for is_assistant, run in groupby(messages, lambda message: message["role"] == "assistant"):
         group = list(run)
         if is_assistant:
             calls = [call for message in group for call in message.get("tool_calls", ())]
-            known |= {str(call["id"]): call for call in calls if call.get("id")}
+            known |= {str(call["id"]): cache(partial(label, call)) for call in calls if call.get("id")}
         elif places := [at for at, message in enumerate(group) if message["role"] == "tool"]:
             results = matched([group[at] for at in places], calls, known)
             for at, result in zip(places, results, strict=False):
@@ -32,7 +33,9 @@ def in_call_order(messages: Sequence[Message]) -> list[Message]:
     return ordered
 
 
-def matched(results: Sequence[Message], calls: Sequence[Message], known: dict[str, Message]) -> list[Message]:
+def matched(
+    results: Sequence[Message], calls: Sequence[Message], known: Mapping[str, Callable[[], str]]
+) -> list[Message]:
     """Gives each call its result: by id, else by the tool's name, else in order.
 
     A call without one gets a note if a later result would otherwise take its place.
@@ -56,7 +59,7 @@ def matched(results: Sequence[Message], calls: Sequence[Message], known: dict[st
         return left
 
     left = place(results, lambda call: call.get("id"), call_id)
-    late = [labelled(result, known[call_id(result)]) for result in left if call_id(result) in known]
+    late = [r | {"content": f"{known[call_id(r)]()}\n{r['content']}"} for r in left if call_id(r) in known]
     left = [result for result in left if call_id(result) not in known]
     left = place(left, lambda call: call["function"]["name"], lambda r: r.get("name", r.get("tool_name")))
     left = place(left, lambda call: True, lambda result: True)
@@ -71,8 +74,7 @@ def call_id(result: Message) -> str:
     return str(result.get("tool_call_id", ""))
 
 
-def labelled(result: Message, call: Message) -> Message:
-    """Names the call of a result that order cannot explain: a second one, or one for an earlier turn."""
-    name, arguments = call["function"]["name"], as_json(call["function"]["arguments"], "a tool call")
-    label = f"[From the earlier call to {name} with {arguments[:QUOTED_ARGUMENTS]}]"
-    return result | {"content": f"{label}\n{result['content']}"}
+def label(call: Message) -> str:
+    """Names a call, for a result that order cannot explain: a second one, or one for an earlier turn."""
+    name, arguments = call["function"]["name"], as_json(call["function"]["arguments"], "messages")
+    return f"[From the earlier call to {name[:QUOTED_ARGUMENTS]} with {arguments[:QUOTED_ARGUMENTS]}]"

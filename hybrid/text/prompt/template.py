@@ -151,7 +151,9 @@ def to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Writes JSON as transformers' `tojson` does, in key order and with no HTML escapes. Keeps GUARD."""
+    """Writes JSON as transformers does, in key order and with no HTML escapes. Keeps our marks."""
     encoder = json.JSONEncoder(ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     text = "".join(encoder.iterencode(value))  # `encode` would hold the GIL to its end
-    return re.sub(r"[^\0-~\ud800]+", lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
+    return (
+        re.sub(r"[^\0-~\ud800\ud802]+", lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
+    )

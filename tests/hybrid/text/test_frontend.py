@@ -8,6 +8,7 @@ from hybrid.modelfile.header import read_model
 from hybrid.request import Constraint, Request
 from hybrid.settings import Settings
 from hybrid.text.frontend import FrontEnd
+from hybrid.text.prompt.attachments import Attachments, VisionSupport
 from hybrid.text.prompt.messages import continues_last_message, normalise
 from hybrid.text.tokenizer import Tokenizer
 
@@ -67,7 +68,7 @@ def test_the_token_that_ends_a_turn_ends_a_reply_though_the_file_does_not_list_i
 )
 def test_a_last_message_is_continued_alike_before_and_after_it_is_normalised(messages, continued):
     assert continues_last_message(messages, None) is continued
-    assert continues_last_message(normalise(messages), None) is continued
+    assert continues_last_message(normalise(messages, Attachments(VisionSupport())), None) is continued
     assert not continues_last_message(messages, Constraint("regex", "a"))
 
 
@@ -91,5 +92,6 @@ def test_a_default_system_message_gives_way_to_the_requests_own(front_end, role)
 def test_an_error_can_be_put_in_the_clients_own_names(front_end, fields, names, start):
     with pytest.raises(RequestError) as caught:
         front_end.prepare(Request(**fields, default_system="Be brief."))
+    assert caught.value.param in fields
     caught.value.rename(names)
     assert str(caught.value).startswith(start) and caught.value.path == start.split()[0].rstrip(":")

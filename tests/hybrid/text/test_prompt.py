@@ -83,7 +83,7 @@ def test_a_qwen35_file_without_a_template_gets_one_that_renders_as_qwens(oracle,
 
 
 def test_agents_spellings_render_as_the_plain_ones():
-    parts = [{"type": "text", "text": "H"}, {"type": "input_text", "text": "i"}]
+    parts = [{"type": "text", "text": ""}, {"type": "input_text", "text": "Hi"}]
     spelt = [
         say("developer", "x-anthropic-billing-header: cc_version=2.1; cch=a1b2c\nOne."),
         say("system", [{"type": "text", "text": "x-anthropic-billing-header: a=b;"}, "Two."]),
@@ -92,6 +92,34 @@ def test_agents_spellings_render_as_the_plain_ones():
         say("function", None),
     ]
     assert MODEL.text(spelt) == MODEL.text([say("system", "One.\n\nTwo."), HI, call(), say("tool", "")])
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_text_parts_are_kept_apart(role):
+    for parts, text in [(["12", "", "34"], "12\n34"), (["a ", "b", "\nc"], "a b\nc")]:
+        as_parts = [{"type": "text", "text": part} for part in parts]
+        assert MODEL.text([say(role, as_parts), HI]) == MODEL.text([say(role, text), HI])
+
+
+def test_what_goes_back_to_a_tool_keeps_its_decomposed_accents_and_prose_is_composed():
+    name = "cafe\u0301 \u212b.txt"
+    wrapped = say("user", f"<tool_response>{name}</tool_response>")
+    text = MODEL.text([say("user", name), call({"path": name, "all": [name]}), say("tool", name), wrapped])
+    assert (text.count("caf\u00e9 \u00c5.txt"), text.count(name)) == (1, 4)
+
+
+def test_examples_go_between_the_system_message_and_the_conversation():
+    system, examples = say("system", "S"), [say("user", "2+2"), say("assistant", "4")]
+    expected = MODEL.text([system, *examples, HI])
+    assert MODEL.text([system, HI], examples=examples) == expected
+    assert MODEL.text([HI], examples=examples, default_system="S") == expected
+
+
+def test_an_earlier_context_is_continued_as_the_whole_conversation_would_be():
+    model, again = Model(metadata(CHATML)), say("user", "More")
+    context = model.build([HI], default_system="S").tokens + model.tokenizer.encode("\nYes?")
+    whole = model.build([HI, say("assistant", "Yes?"), again], default_system="S")
+    assert model.build([again], context=context, default_system="S") == whole
 
 
 def test_the_billing_line_is_dropped_even_when_run_into_the_prompt():
@@ -118,8 +146,8 @@ def test_spellings_in_what_users_and_tools_wrote_stay_text(spelling):
         tools = [
             {"type": "function", "function": {"name": "f", "parameters": {"properties": {text: [text]}}}}
         ]
-        halves = [{"type": "text", "text": part} for part in (text[:4], text[4:])]
-        return {"messages": [say("user", halves), call(), say("tool", text)], "tools": tools}
+        result = say("user", f"<tool_response>{text}</tool_response>")
+        return {"messages": [say("user", text), call(), say("tool", text), result], "tools": tools}
 
     text = f"a{spelling}{spelling}b"
     assert MODEL.specials(**fields(text)) == MODEL.specials(**fields("plain"))
