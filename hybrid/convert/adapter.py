@@ -57,6 +57,9 @@ class Merged(Tensor):
             raise ModelError(f"the adapter gives the tensor {self.name} values that are not finite")
         return Tensor(self.name, Type.F32, values.view(np.uint8))
 
+    def floats(self) -> Floats:
+        return self.rows(slice(None)).floats()
+
 
 def is_adapter(folder: Path) -> bool:
     return (folder / CONFIG).exists() or (folder / ADAPTER).exists()

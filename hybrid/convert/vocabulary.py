@@ -82,7 +82,8 @@ def tokenizer_keys(folders: list[Path], size: int, configs: list[dict[str, Any]]
 
     tokenizer = read_json(first("tokenizer.json"), required=True)
     settings = read_json(first("tokenizer_config.json"))
-    keys: dict[str, Any] = {"model": "gpt2", "pre": pre_tokenizer(tokenizer), "add_bos_token": False}
+    keys: dict[str, Any] = {"model": "gpt2", "pre": pre_tokenizer(tokenizer)}
+    keys |= {"add_bos_token": False, "add_eos_token": False}
     tokens = token_list(tokenizer, settings, size)
     keys["tokens"], keys["token_type"] = [text for text, _ in tokens], [int(kind) for _, kind in tokens]
     keys["merges"] = [m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]]

@@ -139,7 +139,7 @@ def test_end_tokens_sampling_and_template_are_carried_over(folder, tmp_path):
     assert list(keys["tokenizer.ggml.tokens"])[keys["tokenizer.ggml.eos_token_id"]] == "<|im_end|>"
     assert list(keys["tokenizer.ggml.token_type"][259:268]) == [1, 3, 3, 3, 4, 4, 4, 4, 5]
     assert (keys["general.sampling.temp"], keys["general.sampling.top_k"]) == (0.5, 20)
-    assert keys["tokenizer.chat_template"] == TEMPLATE
+    assert keys["tokenizer.chat_template"] == TEMPLATE and keys["tokenizer.ggml.add_eos_token"] is False
 
 
 UP = "model.layers.0.mlp.experts.3.up_proj.weight"
