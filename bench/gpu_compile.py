@@ -21,7 +21,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ import triton
 from numpy.typing import NDArray
 from triton.backends.compiler import GPUTarget
 
+from bench.models import shape_model
 from hybrid.kernels.gpu import formats, repack
 from hybrid.kernels.gpu.activations import MATVEC_ROWS
 from hybrid.kernels.gpu.backend import GpuBackend, Matrix
@@ -38,9 +39,6 @@ from hybrid.kernels.gpu.linear import PROGRAMS
 from hybrid.kernels.gpu.matvec import matvec
 from hybrid.kernels.ops import PATCH_PIECE, Epilogue, Memory, Norm, Span, Step, text_positions
 from hybrid.kernels.tensor import Tensor, Type
-from hybrid.modelfile.header import ModelFile
-from hybrid.models.config import Config
-from hybrid.models.registry import survey
 from hybrid.models.weights import Weights
 from hybrid.runtime.runner import Runner
 
@@ -56,11 +54,13 @@ INSTRUCTION_BYTES, WARP = 16, 32
 TENSOR = re.compile(r"\b(HMMA|IMMA|HGMMA|IGMMA)\.|v_wmma")
 FILLING_SHARE = 0.9  # of the 4B's decoded bytes, that must go through launches of PROGRAMS or more
 VISION_WIDTH, VISION_FFN = 1152, 4304  # the 27B's encoder
-SHAPES = {  # hidden, FFN, query heads, KV heads, value heads, experts
-    "0.8b": (1024, 3584, 8, 2, 16, 0),
-    "4b": (2560, 9216, 16, 4, 32, 0),
-    "27b": (5120, 17408, 24, 4, 48, 0),
-    "35b-a3b": (2048, 512, 16, 2, 32, 256),
+SHAPES = {  # the arguments of `header`
+    "0.8b": ("0.8b", "Q4_K_M"),
+    "4b": ("4b", "Q4_K_M"),
+    "27b": ("27b", "Q4_K_M"),
+    "35b-a3b": ("35b", "Q4_K_M"),
+    "bonsai": ("27b", "Q2_0"),
+    "flash-next": ("flash-next", "Q2_0"),
 }
 
 
@@ -202,42 +202,22 @@ class EmptyBackend(GpuBackend):
         return tuple(part for part, _ in repack.allocate(self.device, tensors))
 
 
-def blank(name: str, kind: Type, shape: tuple[int, ...]) -> Tensor:
-    return Tensor(
-        name, kind, np.broadcast_to(np.uint8(0), (*shape[:-1], shape[-1] // kind.block * kind.block_bytes))
+def shape_weights(name: str, mtp: bool = False, layers: int | None = None) -> Weights:
+    size, mix = SHAPES[name]
+    shape = shape_model.SHAPES[size]
+    return shape_model.header(
+        shape._replace(layers=layers or shape.layers), mix, mtp, rotated=name == "bonsai"
     )
-
-
-def q4_k_m(name: str) -> Type:
-    if "ffn_gate_inp" in name:
-        return Type.F32
-    finer = re.match(r"token_embd|blk\.[01]\.(ffn_down|attn_v|attn_qkv)", name)
-    return Type.Q6_K if finer else Type.Q4_K
-
-
-def shape_weights(name: str) -> Weights:
-    """A layer of each kind in each of Q4_K_M's two mixes, and a draft head."""
-    hidden, ffn, heads, kv_heads, value_heads, experts = SHAPES[name]
-    attention = (heads, kv_heads, 256, 64, 1e7, True, True)
-    c = Config("qwen35", 248_320, 262_144, hidden, 1e-6, (True, False) * 2, True, ffn, *attention)
-    c = replace(c, key_heads=16, value_heads=value_heads, key_size=128, value_size=128, conv_taps=4)
-    if experts:
-        c = replace(c, experts=experts, top_k=8, expert_ffn=ffn)
-    manifest = survey(c, True, {})
-    types = {name: Type.F32 if name in manifest.constants else q4_k_m(name) for name in manifest.shapes}
-    return Weights(ModelFile((), {}, {}), c, {n: blank(n, types[n], s) for n, s in manifest.shapes.items()})
-
-
-def whole_weights(name):
-    return shape_weights(name)
 
 
 def record_types(backend: GpuBackend, types: list[Type]) -> None:
     """Records each weight type, in the 4B's FFN."""
-    hidden, ffn, *_ = SHAPES["4b"]
+    hidden, ffn = shape_model.SHAPES["4b"].hidden, shape_model.SHAPES["4b"].ffn
     program, x, y = backend.program(), backend.buffer(MAX_ROWS, hidden), backend.buffer(MAX_ROWS, ffn)
     for kind in types:
-        up, down = (backend.matrix(blank("ffn", kind, shape)) for shape in ((ffn, hidden), (hidden, ffn)))
+        up, down = (
+            backend.matrix(shape_model.blank("ffn", kind, shape)) for shape in ((ffn, hidden), (hidden, ffn))
+        )
         program.embed(x, up)
         program.swiglu(y, x, up, up, Norm(backend.constant(np.ones(hidden, np.float32)), 1e-6))
         program.matmul(x, y, down, add=True)
@@ -265,7 +245,11 @@ def compile_all(card: str, shapes: list[str], types: list[Type], only: list[str]
     memories: list[Memory] = []  # for each of the back end's programs
     for name in filter(SHAPES.__contains__, shapes):
         for kv_type in ("f16", "q8_0"):
-            memory = Runner(shape_weights(name), backend, kv_type, mtp=True).sequence_at(0).memory
+            memory = (
+                Runner(shape_weights(name, mtp=True, layers=8), backend, kv_type, mtp=True)
+                .sequence_at(0)
+                .memory
+            )
             memories += [memory] * (len(backend.programs) - len(memories))
     if types:
         record_types(backend, types)
@@ -321,7 +305,7 @@ def main() -> int:
         sys.stderr.writelines(f"fails: {kernel}\n" for kernel in kernels if not kernel.acceptable)
     else:
         print_table(kernels)
-    shares = {name: filling_share(whole_weights(name)) for name in args.shapes if name in SHAPES}
+    shares = {name: filling_share(shape_weights(name)) for name in args.shapes if name in SHAPES}
     for name, share in shares.items():
         line = f"{name}: {share:.1%} of the decoded bytes go through launches of {PROGRAMS} programs or more"
         print(line, file=sys.stderr if args.json else sys.stdout)

@@ -207,6 +207,10 @@ class SplitBackend:
         self.arithmetic = f"{gpu.arithmetic} + {host.arithmetic}, split {cut}"
         self._host_memories = weakref.WeakKeyDictionary[Memory, Memory]()
 
+    @property
+    def loading(self) -> bool:
+        return self.host.loading
+
     def host_step(self, step: Step) -> Step:
         """Hides the GPU's part of each sequence from the host."""
         spans = (

@@ -88,6 +88,7 @@ def measure(
     with contextlib.closing(FallbackRunner(weights, settings)) as runner:
         if profile and not isinstance(runner.backend, CpuBackend):
             raise UsageError(f"--profile needs back end cpu, not {runner.backend.name}")
+        runner.backend.wait()
         if depth:
             runner.extend(tokens[:depth])
         start, prefills, decodes = runner.snapshot(), [], []

@@ -18,7 +18,7 @@ from hybrid.models.builder import Matrices
 from hybrid.models.weights import Weights
 from hybrid.runtime.devices import insists_on_gpu, open_host_part, wants_gpu, warn_of_gpu_settings
 from hybrid.runtime.offload import Needs, Placement, first_context, next_context
-from hybrid.runtime.runner import Ids, Output, Result, Runner, sound
+from hybrid.runtime.runner import Checkpoints, Ids, Output, Pick, Result, Runner, sound
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import Settings
@@ -140,13 +140,18 @@ class FallbackRunner:
         """Does other work on the back end. If the GPU fails in it, this raises `StateLost` too."""
         return self._call(stage, lambda runner: work())
 
-    def forward(self, chunks: Mapping[int, Ids], output: Output) -> list[Result]:
+    def forward(
+        self, chunks: Mapping[int, Ids], output: Output, checkpoints: Mapping[int, Checkpoints] | None = None
+    ) -> list[Result]:
         def run(runner: Runner) -> list[Result]:
-            results = runner.forward(chunks, output)
+            results = runner.forward(chunks, output, checkpoints)
             return [*map(sound, results)] if self._gpu else results  # the CPU may do better
 
         prefills = output != "all" and any(len(chunk) > 1 for chunk in chunks.values())
         return self._call("in prefill" if prefills else "in decoding", run, self._after(chunks))
+
+    def logits(self, hidden: Floats) -> Floats:
+        return self._call("in scoring", lambda runner: runner.logits(hidden))
 
     def keep(self, counts: Mapping[int, int]) -> None:
         self._call("in decoding", lambda runner: runner.keep(counts))
@@ -157,6 +162,9 @@ class FallbackRunner:
 
     def verify(self, tokens: Ids, slot: int = 0) -> Floats:
         return sound(*self.forward({slot: tokens}, "all"))
+
+    def draft(self, token: int, pick: Pick, slot: int = 0) -> list[int]:
+        return self._call("in drafting", lambda runner: runner.draft(token, pick, slot))
 
     def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
         return self._call("in drafting", lambda runner: runner.propose(token, count, slot))

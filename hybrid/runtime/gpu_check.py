@@ -1,8 +1,10 @@
 """Checks a GPU's kernels against the CPU's at start-up, before any reply depends on them."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -13,10 +15,26 @@ from hybrid.kernels.gpu.backend import GpuBackend
 from hybrid.kernels.gpu.device import open_device
 from hybrid.kernels.gpu.formats import MAX_ROWS, PAGE
 from hybrid.kernels.kv_types import kv_floats
-from hybrid.kernels.ops import Attention, Backend, Buffer, Delta, Memory, Program, Span, Step, text_positions
-from hybrid.kernels.tensor import Floats, Tensor, Type
+from hybrid.kernels.ops import (
+    AXES,
+    Attention,
+    Backend,
+    Buffer,
+    Convolution,
+    Delta,
+    Hadamard,
+    Indexer,
+    Memory,
+    Norm,
+    Program,
+    Span,
+    Step,
+    text_positions,
+)
+from hybrid.kernels.tensor import Floats, Rotation, Tensor, Type
 from hybrid.models.layers.attention import SelfAttention
 from hybrid.models.layers.delta_net import DeltaNet
+from hybrid.models.qwen4 import NgramBlock, Qwen4Config
 from hybrid.models.weights import Weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
@@ -27,8 +45,8 @@ SAMPLE_VOCAB, SAMPLE_FFN = 1024, 2048
 PREFILLS = (100, MAX_ROWS, 88)
 DEEP = 2 * PAGE + 50  # from here on, each of decoding's splits has a second tile of keys
 # Of a result's length. The CPU's int8 activations move a model's by a few hundredths, which would hide some
-# faults in a mixer. So each mixer also runs alone, on the same input on both sides.
-MODEL_TOLERANCE, MIXER_TOLERANCE = 0.2, 0.03
+# faults. So each operation without a matrix also runs alone, on the same input on both sides.
+MODEL_TOLERANCE, ALONE_TOLERANCE = 0.2, 0.03
 # The sample's state fades slowly. It is then much of the scan's output, and that output is never so near zero
 # that its norm magnifies rounding.
 WEAK_DECAY = {"ssm_a": -0.02, "ssm_dt.bias": 0.0}
@@ -37,11 +55,12 @@ Results = Iterator[tuple[str, Floats]]
 
 
 def sample_layers(weights: Weights) -> list[int]:
-    """Picks a layer for each kind of mixer and each type of weight."""
-    c, seen, layers = weights.config, set[object](), list[int]()
-    for layer, recurrent in enumerate(c.recurrent):
-        own = (t for name, t in weights.tensors.items() if name.startswith(f"blk.{layer}."))
-        if not (traits := {("recurrent", recurrent), *((t.type, len(t.shape)) for t in own)}) <= seen:
+    """Picks a layer for each kind of tensor and each type of weight."""
+    seen, layers = set[object](), list[int]()
+    for layer in range(weights.config.layers):
+        prefix = f"blk.{layer}."
+        own = {name.removeprefix(prefix): t for name, t in weights.tensors.items() if name.startswith(prefix)}
+        if not (traits := {*own, *((t.type, len(t.shape)) for t in own.values())}) <= seen:
             seen |= traits
             layers.append(layer)
     return layers
@@ -49,9 +68,13 @@ def sample_layers(weights: Weights) -> list[int]:
 
 def sample_of(weights: Weights) -> Weights:
     """Cuts out a few layers, with few tokens and experts and a narrow FFN, for the CPU to run quickly."""
-    c, layers = weights.config, sample_layers(weights)
-    config = replace(c, vocab=min(c.vocab, SAMPLE_VOCAB), ffn=min(c.ffn, SAMPLE_FFN), experts=c.top_k)
-    config = replace(config, recurrent=tuple(c.recurrent[layer] for layer in layers), mtp=False)
+    layers = sample_layers(weights)
+    c = weights.config.with_layers(layers)
+    ffn = max([SAMPLE_FFN, *(t.rotation.block for t in weights.tensors.values() if t.rotation)])
+    config = replace(c, vocab=min(c.vocab, SAMPLE_VOCAB), ffn=min(c.ffn, ffn), experts=c.top_k, mtp=False)
+    if isinstance(config, Qwen4Config):  # as with the experts, all the blocks of a prefill get chosen
+        least = math.ceil((sum(PREFILLS) + 1) / config.index_block) * config.index_block
+        config = replace(config, index_budget=max(config.index_budget, least))
 
     def cut(name: str, t: Tensor) -> Tensor:
         if name in WEAK_DECAY:
@@ -59,7 +82,8 @@ def sample_of(weights: Weights) -> Weights:
         if name in ("token_embd", "output"):
             return t.rows(slice(config.vocab))
         if name.endswith("_exps") or name == "ffn_gate_inp":
-            return replace(t, data=t.data[: c.top_k])  # all get chosen, so rounding cannot choose differently
+            # All get chosen, so that rounding cannot choose differently.
+            return replace(t, data=t.data[: c.top_k], scale=None if t.scale is None else t.scale[: c.top_k])
         if name.removesuffix("_shexp") in ("ffn_gate", "ffn_up"):
             return t.rows(slice(config.ffn))
         if name.removesuffix("_shexp") == "ffn_down":
@@ -85,8 +109,47 @@ def run_rows(program: Program, memory: Memory, start: int, rows: int) -> None:
     program.run(Step(np.zeros(rows, np.int32), text_positions(start, rows), (span,)))
 
 
-def noise(backend: Backend, width: int) -> Buffer:
-    return backend.constant(np.random.default_rng(0).standard_normal((MAX_ROWS, width), np.float32))
+def normal(seed: int, *shape: int) -> Floats:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def noise(backend: Backend, width: int, seed: int = 0) -> Buffer:
+    return backend.constant(normal(seed, MAX_ROWS, width))
+
+
+def probe_rows(runner: Runner, name: str, record: Callable[..., None], *widths: int) -> Results:
+    """Runs `record(program, *buffers)` on random buffers of these widths. The first is the output."""
+    backend, program = runner.backend, runner.backend.program()
+    buffers = [noise(backend, width, seed) for seed, width in enumerate(widths)]
+    record(program, *buffers)
+    for rows in (PREFILLS[0], 1):
+        run_rows(program, runner.sequence_at(0).memory, 0, rows)
+        yield name, backend.read(buffers[0][:rows])
+
+
+def probe_rotation(runner: Runner, rotation: Rotation, width: int) -> Results:
+    signs = runner.backend.constant(rotation.signs[:width])
+    norm = Norm(runner.backend.constant(normal(2, width)), runner.config.eps)
+    forward, inverse = (
+        Hadamard(rotation.block, signs, rotation.grid),
+        Hadamard(rotation.block, signs, inverse=True),
+    )
+    yield from probe_rows(runner, "rotation", lambda p, *b: p.hadamard(*b, forward, norm), width, width)
+    yield from probe_rows(runner, "inverse rotation", lambda p, *b: p.hadamard(*b, inverse), width, width)
+
+
+def probe_streams(runner: Runner) -> Results:
+    count, one = runner.config.streams, runner.config.hidden
+    wide = count * one
+    yield from probe_rows(runner, "SiLU", lambda p, *b: p.silu(*b, 1 / count), one, one)
+    yield from probe_rows(runner, "mix of streams", lambda p, *b: p.mix_streams(*b), one, wide, wide)
+    yield from probe_rows(runner, "sum into streams", lambda p, *b: p.add_streams(*b), wide, one, count)
+    yield from probe_rows(runner, "gate of streams", lambda p, *b: p.gate_streams(*b), wide, one, wide, wide)
+
+
+def probe_convolution(runner: Runner, layer: Convolution) -> Results:
+    widths = [layer.taps.shape[1]] * 3
+    yield from probe_rows(runner, "convolution", lambda p, *b: p.convolve(*b, layer, True), *widths)
 
 
 def probe_delta(runner: Runner, layer: Delta) -> Results:
@@ -109,14 +172,39 @@ def probe_attention(runner: Runner, layer: Attention) -> Results:
     for start, rows in zip(accumulate(PREFILLS, initial=0), PREFILLS, strict=False):
         run_rows(program, memory, start, rows)
         yield "attention in prefill", backend.read(out[:rows])
-    kv = memory.kvs[layer.kv]
-    kv.reserve(DEEP)
-    kv.write(0, np.random.default_rng(1).standard_normal((DEEP, 2, c.kv_heads, c.head_size), np.float32))
-    run_rows(program, memory, DEEP, 1)
-    yield "attention in decoding", backend.read(out[:1])
+    index = layer.indexer
+    deep = DEEP + (index.top * index.block if index else 0)
+    for kv in memory.kvs:
+        kv.reserve(deep)
+    memory.kvs[layer.kv].write(0, normal(1, deep, 2, c.kv_heads, c.head_size))
+    if index:
+        memory.kvs[index.rows].write(0, graded_keys(deep, index))
+    for rows in (MATVEC_ROWS, 1) if index else (1,):
+        run_rows(program, memory, deep, rows)
+        yield (
+            f"{'sparse ' * bool(index)}attention in {'prefill' if rows > 1 else 'decoding'}",
+            backend.read(out[:rows]),
+        )
 
 
-def probe_mixers(runner: Runner) -> Results:
+def graded_keys(count: int, layer: Indexer) -> Floats:
+    """Makes an indexer's rows that are multiples of one key, so that no two scores are within rounding."""
+    rows = np.zeros((count, layer.size + AXES), np.float32)
+    rows[:, : layer.size] = np.outer(
+        np.random.default_rng(2).permutation(count) / count + 1, normal(3, layer.size)
+    )
+    return rows
+
+
+def probe_alone(runner: Runner, sample: Weights) -> Results:
+    rotations = {t.rotation: t.shape[-1] for t in sample.tensors.values() if t.rotation}
+    for rotation, width in rotations.items():
+        yield from probe_rotation(runner, rotation, width)
+    if runner.config.streams > 1:
+        yield from probe_streams(runner)
+    for block in runner.model.blocks:
+        if isinstance(block, NgramBlock):
+            yield from probe_convolution(runner, block.embedding.conv)
     for mixer in {type(block.mixer): block.mixer for block in runner.model.blocks}.values():
         if isinstance(mixer, DeltaNet):
             yield from probe_delta(runner, mixer.op)
@@ -140,7 +228,10 @@ def check_against_cpu(sample: Weights, settings: Settings) -> None:
         contextlib.closing(GpuBackend(open_device(settings.device))) as gpu,
     ):
         runners = [Runner(sample, backend, settings.kv_type) for backend in (host, gpu)]
-        for probe, tolerance in ((probe_mixers, MIXER_TOLERANCE), (probe_model, MODEL_TOLERANCE)):
+        for probe, tolerance in (
+            (partial(probe_alone, sample=sample), ALONE_TOLERANCE),
+            (probe_model, MODEL_TOLERANCE),
+        ):
             for (name, expected), (_, found) in zip(*map(probe, runners), strict=True):
                 error = np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-30)
                 if not error <= tolerance:
@@ -162,5 +253,5 @@ def check_replay(runner: Runner) -> None:
     runner.verify([0, 0])
     runner.keep({0: 1})
     if runner.mtp:
-        runner.propose(0, 1)
+        runner.draft(0, lambda ids, logits: (0, False))
     runner.reset()

@@ -65,12 +65,13 @@ class Program:
         )
         self.launches: list[Callable[[Step], None]] = []
         self.narrowed = False  # whether `last_row` has been recorded
+        self.stateful = False  # whether a launch points into a sequence's memory, which ties a graph to it
         self.graphs: dict[tuple[object, ...], Callable[[], None]] = {}
         self.moves = device.moves
 
     def run(self, step: Step) -> None:
         device, (span, *others) = self.device, step.spans
-        key = (len(step.tokens), span.memory, span.rows)
+        key = (len(step.tokens), span.rows, self.stateful and span.memory)
         replayable = (
             len(step.tokens) <= FEW_ROWS and not (others or span.checkpoint) and step.embeddings is None
         )
@@ -106,7 +107,7 @@ class Program:
 
         `updated` are the states that it advances, which a span's checkpoint then takes.
         """
-        narrowed = self.narrowed
+        narrowed, self.stateful = self.narrowed, True
 
         def launch(step: Step) -> None:
             for i, span in enumerate(step.spans):
@@ -219,7 +220,7 @@ def inputs_of(step: Step) -> NDArray[np.int32]:
 
 
 class GpuBackend:
-    max_rows = MAX_ROWS
+    max_rows, loading = MAX_ROWS, False
 
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.detail, self.on_gpu = device, device.name, device.detail, device.on_gpu

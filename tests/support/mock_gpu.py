@@ -1,19 +1,15 @@
 """GPUs that cost little: one that computes with NumPy, and one that only counts the bytes of real shapes."""
 
-from dataclasses import replace
-from pathlib import Path
-
 import numpy as np
 import torch
 
-from bench.models import shape_model
 from hybrid.kernels.reference import NumpyBackend
-from hybrid.kernels.tensor import Type
-from hybrid.models.registry import survey
 from tests.support.gpu import triton_mode
 
 with triton_mode():
-    from bench.gpu_compile import Recorder, blank, shape_weights
+    from bench.gpu_compile import Recorder
+    from bench.gpu_compile import filling_share as filling_share
+    from bench.gpu_compile import shape_weights as published  # noqa: F401
 
 
 class NumpyGpu(NumpyBackend):
@@ -98,23 +94,3 @@ class CountingGpu(Recorder):
 
     def capture(self, launches):
         return lambda: None
-
-
-def published(name):
-    """The header of the 27B or the 35B-A3B in Q4_K_M. The tensors take no memory."""
-    weights, layers = shape_weights(name), {"27b": 64, "35b-a3b": 40}[name]
-    c = replace(weights.config, recurrent=(True, True, True, False) * (layers // 4), mtp=False)
-    mix = shape_model.SHAPES["27b"]._replace(layers=layers)
-
-    def tensor(name, shape):
-        layer, short = (int(name.split(".")[1]), name.split(".", 2)[2]) if "." in name else (-1, name)
-        floats = name in manifest.constants or "ffn_gate_inp" in name
-        return blank(
-            name, Type.F32 if floats else shape_model.tensor_type("Q4_K_M", short, layer, mix), shape
-        )
-
-    manifest = survey(c, False, {"output": None})
-    tensors = {name: tensor(name, shape) for name, shape in manifest.shapes.items()}
-    return replace(
-        weights, file=replace(weights.file, paths=(Path(f"{name}.gguf"),)), config=c, tensors=tensors
-    )

@@ -157,7 +157,7 @@ def test_a_fault_planted_in_a_kernel_fails_the_start_up_check(tiny, tmp_path, mo
 
 
 def test_a_wrong_matmul_fails_the_start_up_check(tiny, monkeypatch):
-    monkeypatch.setattr(gpu_check, "probe_mixers", lambda runner: iter(()))
+    monkeypatch.setattr(gpu_check, "probe_alone", lambda runner, sample: iter(()))
     monkeypatch.setattr(gpu.backend.linear, "many_rows", lambda *args: None)
     with triton_mode(), pytest.raises(BackendError, match="found its logits in prefill"):
         FallbackRunner(load_weights(tiny.path), Settings(backend="cuda", threads=1))

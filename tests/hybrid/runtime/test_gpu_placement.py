@@ -1,6 +1,7 @@
 """Placements of the published shapes, and a GPU that counts their bytes."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -172,6 +173,25 @@ def test_the_vision_encoders_memory_is_held_from_the_load_until_the_first_image(
     for _ in range(2):
         runner.backend.vision()
         assert gpu.taken == held - GIB
+
+
+@pytest.mark.parametrize("name", ["bonsai", "flash-next"])
+def test_the_plan_covers_rotations_streams_and_sparse_attention(gpu, name):
+    runner = FallbackRunner(published(name), Settings())
+    assert runner.fallbacks == 0 and 0 <= runner.placement.gpu_bytes - OVERHEAD - gpu.taken < 150 << 20
+
+
+def test_an_embedder_starts_small_and_grows_with_its_inputs(gpu):
+    weights = published("0.8b")
+    runner = FallbackRunner(replace(weights, config=replace(weights.config, pooling="last")), Settings())
+    small = gpu.taken
+    assert runner.placement.gpu_context == 2048 and small < GIB
+    runner.make_room(5000)
+    assert runner.placement.gpu_context == 8192 and gpu.taken > small
+
+
+def test_nine_tenths_of_the_4bs_decoding_can_fill_a_large_gpu():
+    assert mock_gpu.filling_share(published("4b")) >= 0.9
 
 
 def test_with_no_room_at_all_gpu_is_refused_with_the_figures(gpu):
