@@ -62,7 +62,7 @@ def plain_text(data: bytes, name: str) -> str:
         ) from None
     if "\0" in text:
         raise RequestError.at(name, "is not a PDF or text: it holds a zero byte")
-    return text.replace("\r\n", "\n")
+    return io.StringIO(text, newline=None).read()  # with any line ends as \n
 
 
 def pdf_text(data: bytes, name: str) -> str:

@@ -14,12 +14,13 @@ Mark = re.Match[str]
 
 CLOSE = r"(?:</param[^<>\n]{0,64}>|(?<=\n)</param[a-z ]{0,8}(?=\r?\n))"  # however it is misspelt
 OPEN = r"<parameter[=: ](?P<name>[^<>\n]{1,200})[>\n]"
+STRAY = r"(?:\s*</(?!param|func|tool_call)[\w:.-]{1,128}>)?"  # a closing tag such as </invoke>
 NO_MORE = rf"\s*(?:<[^<>\s{LAST}]*)?[{LAST}]"  # the reply ends, perhaps part of the way through a tag
 MARKS = re.compile(
     r"(?=<)(?:(?P<empty><function=[^<>\n]+>\s*</function>)"
     r"|(?P<head>(?:<function=|<tool_call>\s*<function )[^<>\n]+>?(?=\s*<parameter[= ]))"
-    rf"|(?P<cut>(?:(?P<closed>{CLOSE})\s*|(?<=\n)){OPEN})"
-    rf"|(?P<end>{CLOSE}(?:\s*</func[^<>\n]*>(?:\s*</tool_call>)?|\s*</tool_call>"
+    rf"|(?P<cut>(?:(?P<closed>{CLOSE}{STRAY})\s*|(?<=\n)|(?=<parameter=[^<>\n]+>\r?\n)){OPEN})"
+    rf"|(?P<end>(?P<closer>{CLOSE}{STRAY})(?:\s*</func[^<>\n]*>(?:\s*</tool_call>)?|\s*</tool_call>"
     rf"|(?=\s*<tool_call>\s*<function=|{NO_MORE})))"
     rf"|(?P<unclosed></func[^<>\n]*>\s*</tool_call>|</(?:func[^<>\n]*|tool_call)>(?={NO_MORE})))"
 )
@@ -27,6 +28,7 @@ WELL_FORMED = re.compile(r"(?<=\n)</parameter>\r?\n</function>\r?\n</tool_call>"
 SPARE = re.compile(r"(?:[ \t\r]*\n?[ \t]*</(?:parameter|function|tool_call)>)*[ \t\r]*\n?")
 TAGS = re.compile(rf"(?P<open><parameter(?:[= ][^<>\n]*)?(?<!/)>)|{CLOSE}")
 WELL_FORMED_CUT = re.compile(r"(?<=\n)</parameter>\r?\n<parameter=[^<>\n]+>\r?\n")
+SPARE_CLOSER, NUMBERED = re.compile(r"</parameter[\d/]*>"), re.compile(r"<parameter\d")
 NEXT_TAG = re.compile(r"\s*<parameter=")
 ENDS_HERE = re.compile(NO_MORE)
 
@@ -61,9 +63,7 @@ def value_end(
         if needed or starts_parameter(text, cut, boundaries, signature.parameter(name)):
             return cut.start(), cut.start()
     if end and end["end"]:
-        closer = TAGS.match(text, limit)
-        assert closer
-        return without_spare_tags(text, limit), closer.end()
+        return without_spare_tags(text, limit), end.end("closer")
     return limit, limit
 
 
@@ -160,10 +160,12 @@ def unpaired(text: str, cuts: list[Mark], limit: int) -> list[Mark]:
 def without_spare_tags(text: str, end: int) -> int:
     """Moves a value's end back over each </parameter> that closes nothing and is only written twice."""
     depth, start, last = 0, None, 0
+    has_numbered = NUMBERED.search(text, 0, end)
     framed = text[end - 1 : end] == "\n"
     for tag in TAGS.finditer(text, 0, end):
         on_own_line = text[tag.start() - 1] == "\n"
-        if depth or tag[0] != "</parameter>" or (framed and not on_own_line):
+        spare = SPARE_CLOSER.fullmatch(tag[0]) and (tag[0] == "</parameter>" or not has_numbered)
+        if depth or not spare or (framed and not on_own_line):
             start = None
         elif start is None or not SPARE.fullmatch(text, last, tag.start()):
             start = tag.start()

@@ -13,6 +13,7 @@ Nothing in a value is escaped, so from its first tag on a value is held until it
 
 import re
 from collections.abc import Container
+from difflib import get_close_matches
 
 from hybrid.text.parse.arguments import read_arguments
 from hybrid.text.parse.boundaries import call_end, name_in, value_end
@@ -43,7 +44,8 @@ FRAME, CRLF = Tag("\n"), Tag("\r\n")
 PYTHON_CONSTANTS = (Tag("True"), Tag("False"), Tag("None"))
 # A tag that may close a value in place of </parameter>, if the call's markup goes on after it.
 ANY_CLOSER = (*NEWLINE, "<", re.compile(r"[\\/ ]{1,3}"), re.compile(r"[\w. -]{1,64}"), ">", SPACE)
-MISNAMED_CLOSER = re.compile(r"\r?\n?(?:<[\\/ ]+([\w.-]+) ?>|<parameter ?/>)\s*\Z")
+MISNAMED_CLOSER = re.compile(r"\r?\n?(?:<[\\/ ]+([\w.-]+) ?>|<parameter ?/?>)\s*\Z")
+CLOSER_NAMES = ("parameter", "param", "argument", "arg", "arg_value", "value")
 DOUBTFUL = (
     *(Tag(*NEWLINE, tag) for tag in ("<parameter", "</param", "<function=", "</func", "</tool_call>")),
     *(Tag(*ANY_CLOSER, after) for after in ("<parameter", "</func", "</tool_call>", AT_LAST)),
@@ -182,7 +184,7 @@ class Value:
         if not (tag := MISNAMED_CLOSER.search(rest, max(0, len(rest) - SHORT))):
             return rest
         name, before = tag[1] or "parameter/", rest[: tag.start()]
-        closes = name == self._name or name.lower().startswith(("param", "arg", "value"))
+        closes = name == self._name or get_close_matches(name.lower(), CLOSER_NAMES, cutoff=0.8)
         return f"{before}\n" if closes and f"<{name}" not in "".join([*self._fed, before]) else rest
 
     def close(self) -> None:

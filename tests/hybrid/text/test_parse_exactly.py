@@ -156,6 +156,8 @@ def test_a_stray_end_of_reasoning_is_dropped_unless_it_is_quoted(tools):
         "a\n<parameter=edits>\nb",
         "a\n<parameter=edits>\n[1]\n</parameter>\nb",
         "<text>\na\n</text>",
+        "<parameter1>\na\n</parameter1>",
+        "Write <parameter=edits> there.",
         "a\n</parameter>\n<parameter=path>\nb",
         f"a\nb\n</parameter>\n<parameter=path>\n{LONG}",
         "So:\n<parameter=a>\n1\n</parameter>\n<parameter=text>\n2\n</parameter>\nend",
@@ -245,7 +247,9 @@ def is_ambiguous(value):
     for call in sorted(QUOTED, key=len, reverse=True):
         text = text.replace(call, "<tool_call>whole")
     closes = r"</parameter>\s*(<parameter=|</function>|</tool_call>|<tool_call>|\Z)"
-    return re.search(rf"{closes}|<function=\w+>\s*(<parameter|\Z)|(\A|\n)<parameter=path>", text)
+    return re.search(
+        rf"{closes}|<function=\w+>\s*(<parameter|\Z)|(\A|\n)<parameter=path>|<parameter=path>(\r?\n|\Z)", text
+    )
 
 
 @settings(max_examples=100)
