@@ -19,6 +19,7 @@ class ApiError(Exception):
         self.message = message
         self.param = param
         self.overflow: ContextLengthError | None = None
+        self.exit_code = 1  # of a command that asked
 
 
 def client_left() -> ApiError:
@@ -27,19 +28,19 @@ def client_left() -> ApiError:
 
 def api_error_of(error: BaseException) -> ApiError:
     """Turns an exception into a failure, and logs it unless the client caused it."""
-    match error:
-        case ApiError():
-            return error
-        case ContextLengthError():
-            failure = ApiError(400, "context_length_exceeded", str(error), error.path)
-            failure.overflow = error
-            return failure
-        case RequestError():
-            return ApiError(400, "invalid_request", str(error), error.path)
-        case HybridError():
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HybridError):
+        if isinstance(error, RequestError):
+            failure = ApiError(400, "invalid_request", str(error), error.path)
+        else:
             log.error("%s", error)
             code = "inference_failed" if isinstance(error, InferenceError) else "internal_error"
-            return ApiError(500, code, str(error))
+            failure = ApiError(500, code, str(error))
+        if isinstance(error, ContextLengthError):
+            failure.code, failure.overflow = "context_length_exceeded", error
+        failure.exit_code = error.exit_code
+        return failure
     log.error("a request failed", exc_info=error)
     return ApiError(
         500, "internal_error", f"the request failed with {type(error).__name__}; see the server's log"

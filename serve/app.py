@@ -32,15 +32,18 @@ def create_app(worker: Worker, options: ServeOptions, metrics: Metrics) -> FastA
         # FastAPI would otherwise report to any OpenTelemetry provider that the environment sets up.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.declared = routes
+    app.declared = [route for route in routes if route.protocol.published]
     metrics.registry.register(Gauges(worker))
     born = time.monotonic()
 
-    async def ready() -> Response:
-        return probe(state := health(worker, time.monotonic() - born), state.status == "ok")
+    def state_for(request: Request) -> Health:
+        return health(worker, time.monotonic() - born, request.scope["authenticated"])
 
-    async def live() -> Response:
-        return probe(state := health(worker, time.monotonic() - born), state.status != "stalled")
+    async def ready(request: Request) -> Response:
+        return probe(state := state_for(request), state.status == "ok")
+
+    async def live(request: Request) -> Response:
+        return probe(state := state_for(request), state.status != "stalled")
 
     def get(path: str, endpoint: Callable[..., Any], operation: dict[str, Any] | None = None) -> None:
         app.add_api_route(path, endpoint, include_in_schema=operation is not None, openapi_extra=operation)

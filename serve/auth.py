@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from hybrid.errors import UsageError
 from hybrid.serve import logs
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.options import ServeOptions
+from hybrid.serve.options import OWNER_PREFIX, ServeOptions
 from hybrid.serve.page import PAGE_PATHS
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class AuthMiddleware:
     def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
         self.app = app
         self.key = api_key(options)
+        self.owner_key = (options.owner_key or "").encode()
         self.origins = [canonical_origin(origin) for origin in options.cors_origins]
         self.loopback = is_loopback(options.host)
         self.names = LOCAL_NAMES | {host_name(origin.partition("://")[2]) for origin in self.origins}
@@ -77,8 +78,12 @@ class AuthMiddleware:
         return origin in own or origin in self.origins or "*" in self.origins
 
     async def check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self.app
-        if self.key and scope["path"] not in OPEN_PATHS and not carries(Headers(scope=scope), self.key):
+        reply, path, headers = self.app, scope["path"], Headers(scope=scope)
+        allowed = bool(self.owner_key) and carries(headers, self.owner_key)
+        if not path.startswith(OWNER_PREFIX):
+            allowed = allowed or not self.key or carries(headers, self.key)
+        scope["authenticated"] = allowed
+        if not allowed and path not in OPEN_PATHS:
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key'"
             reply = refusal(scope, 401, "invalid_api_key", message)
             reply.headers["WWW-Authenticate"] = "Bearer"

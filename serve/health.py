@@ -42,7 +42,8 @@ class Health(ReplyBody):
     models: list[ModelHealth]
 
 
-def health(worker: Worker, uptime: float) -> Health:
+def health(worker: Worker, uptime: float, named: bool) -> Health:
+    """`named` is false for a caller who lacks the API key, and so may not learn which models there are."""
     session, model = worker.session, worker.models.in_use
     on_gpu, (running, waiting) = session is not None and session.on_gpu, worker.load
     return Health(
@@ -59,8 +60,12 @@ def health(worker: Worker, uptime: float) -> Health:
         running=running,
         queue_depth=waiting,
         placement=Placement(**session.placement) if session else None,
-        model=model.name if model else None,
-        models=[ModelHealth(name=each.name, state=each.state, on_gpu=each.on_gpu) for each in worker.models],
+        model=model.name if model and named else None,
+        models=[
+            ModelHealth(name=each.name, state=each.state, on_gpu=each.on_gpu)
+            for each in worker.models
+            if named
+        ],
     )
 
 

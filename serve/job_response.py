@@ -14,28 +14,30 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hybrid.errors import RequestError
-from hybrid.events import Event, Finished, Token
+from hybrid.events import Embedded, Event, Finished, Token
 from hybrid.serve.api_error import ApiError, api_error_of, client_left
 from hybrid.serve.job import Job
 from hybrid.serve.json_response import SEND_BYTES, JsonResponse, error_response, note_failure
+from hybrid.serve.limits import NUMBER_BYTES
 from hybrid.serve.models import ServedModel
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.protocols.encoder import Encoder
 from hybrid.serve.worker import Worker
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
+from hybrid.text.meter import spend
 
 log = logging.getLogger(__name__)
 
 LARGE_BATCH = 200  # events; more are encoded off the event loop
-MAX_ECHOED = 20_000_000  # log-probabilities of prompts in one reply, which take 100 bytes each to build
-SCORE_BYTES = 30  # of JSON
+MAX_ECHOED = 20_000_000  # log-probabilities of prompts in one reply
+ECHO_BYTES = 100  # that each takes while the reply is built
 STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 @contextlib.contextmanager
 def on_disconnect(receive: Receive, react: Callable[[], None]) -> Iterator[None]:
-    """Calls `react` if the client leaves meanwhile. The body must have been read."""
+    """Calls `react` if the client leaves meanwhile. It discards any of the body that is still unread."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -83,7 +85,8 @@ class JobResponse:
             if job.failure:
                 return error_response(path, job.failure)
             scores = max(map(scores_per_token, job.prompts), default=0)
-            size = SCORE_BYTES * (echoed_scores(job.prompts) + len(events) * scores)
+            values = sum(len(event.values) // 4 for event in events if isinstance(event, Embedded))
+            size = NUMBER_BYTES * (echoed_scores(job.prompts) + len(events) * scores + values)
             return await self.worker.budget.run(size, partial(encode_whole, self.encoder, events))
         except Exception as error:
             return error_response(path, api_error_of(error))
@@ -156,7 +159,9 @@ def echoed_scores(prompts: Sequence[Prepared]) -> int:
     return sum(len(each.prompt.tokens) * scores_per_token(each) * each.request.n for each in echoed)
 
 
-def check_echo(prompts: Sequence[Prepared]) -> None:
+def reserve_reply(prompts: Sequence[Prepared]) -> None:
+    """Charges the request for the scores of its prompts, which take far more than the prompts do."""
     if (count := echoed_scores(prompts)) > MAX_ECHOED:
         message = f"echo would return {count} log-probabilities, over the limit of {MAX_ECHOED}"
         raise RequestError(f"{message}; lower n or logprobs, or send fewer prompts", "echo")
+    spend(ECHO_BYTES * count)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, RootModel
 
 PIECE_VALUES = 5000  # about two milliseconds of work
 
@@ -12,6 +13,9 @@ Dumps = Callable[[Any], str]
 
 def json_pieces(reply: BaseModel, dumps: Dumps, exclude: set[str] | None = None) -> Iterator[str]:
     """Yields the text of `dumps(reply.model_dump())`, with the large fields last."""
+    if isinstance(reply, RootModel):
+        yield from value_pieces(reply.root, dumps)
+        return
     exclude = exclude or set()
     fields = vars(reply)
     large = [name for name in fields if name not in exclude and size(fields[name]) > PIECE_VALUES]
@@ -46,7 +50,7 @@ def size(value: Any) -> int:
     """Estimates how many JSON values a value holds."""
     if type(value) is list:
         return 1 + len(value) * item_size(value) if value else 1
-    if type(value) is dict:
+    if type(value) in (dict, np.ndarray):
         return 1 + len(value)
     return 1 + sum(map(size, vars(value).values())) if hasattr(value, "__pydantic_fields_set__") else 1
 

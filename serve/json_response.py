@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import numpy as np
+from pydantic import BaseModel
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -10,12 +12,13 @@ from hybrid.serve import logs
 from hybrid.serve.api_error import CLIENT_LEFT, ApiError
 from hybrid.serve.json_pieces import json_pieces
 from hybrid.serve.protocols import error_body
-from hybrid.serve.schema import ReplyBody
 
 RETRY_SECONDS = 2
 SEND_BYTES = 256 << 10  # at a time
 
-unescaped_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+unescaped_dumps = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), default=np.ndarray.tolist
+).encode
 
 
 class JsonResponse(Response):
@@ -23,7 +26,7 @@ class JsonResponse(Response):
 
     media_type = "application/json"
 
-    def __init__(self, value: ReplyBody, status: int = 200) -> None:
+    def __init__(self, value: BaseModel, status: int = 200) -> None:
         self.parts = parts = [bytearray()]
         for piece in json_pieces(value, unescaped_dumps):
             if len(parts[-1]) > SEND_BYTES:

@@ -1,56 +1,79 @@
 """Bounds the memory that requests hold, from a body's first byte to the end of its reply."""
 
 import asyncio
-import contextlib
+import contextvars
 import gc
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from hybrid.serve.api_error import ApiError
+from hybrid.serve.api_error import ApiError, client_left
+from hybrid.text.meter import Abandoned
 
 T = TypeVar("T")
 
 LARGE_BYTES = 256 << 10
-LARGE_SHARE = 0.75  # of the budget; the rest is kept for small requests, which uploads cannot then lock out
+LARGE_SHARE = 0.75  # of the budget; the rest is kept for small requests, which large ones cannot lock out
 SCALARS = {str, int, float, bool, type(None)}
 TOKEN_BYTES = 40  # an id in a Python list
+NUMBER_BYTES = 30  # a number in a reply's JSON
+
+
+class Interrupted(ApiError, Abandoned):
+    """Ends a request's preparation from within."""
 
 
 class Budget:
-    """Counts the bytes of all requests against `--max-queue-bytes`. Use it on the event loop only."""
+    """Counts the bytes of all requests against `--max-queue-bytes`, and runs their work off the loop."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
+        self.lock = threading.Lock()
         self.large_work = asyncio.Lock()
-
-    @contextlib.contextmanager
-    def account(self) -> Iterator[Callable[[int], None]]:
-        """Yields a function that adds to one request's bytes, or refuses it. A lone request always fits."""
-        held = 0
-
-        def charge(size: int) -> None:
-            nonlocal held
-            limit = self.limit * (LARGE_SHARE if held + size > LARGE_BYTES else 1)
-            if size and self.used > held and self.used + size > limit:
-                message = f"waiting requests are at their limit of {self.limit} bytes (--max-queue-bytes)"
-                raise ApiError(503, "queue_full", f"{message}; try again shortly")
-            held, self.used = held + size, self.used + size
-
-        try:
-            yield charge
-        finally:
-            self.used -= held
+        self.threads = ThreadPoolExecutor()  # not the loop's own, which streams need to encode their events
 
     async def run(self, size: int, work: Callable[[list[Any]], T]) -> T:
-        """Runs work on `size` bytes of JSON off the event loop. It is given a list for what it builds.
+        """Runs work on `size` bytes of JSON. It is given a list for what it builds.
 
         Large work takes turns, since it needs several times its size, and each thread delays the probes.
         """
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         if size <= LARGE_BYTES:
-            return await asyncio.to_thread(work, [])
+            return await loop.run_in_executor(self.threads, context.run, work, list[Any]())
         async with self.large_work:
-            return await asyncio.to_thread(run_gently, work)
+            return await loop.run_in_executor(self.threads, context.run, run_gently, work)
+
+
+class Account:
+    """One request's part of the budget. Any thread may charge it."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.held, self.open = budget, 0, True
+
+    def charge(self, size: int) -> None:
+        """Adds to the request's bytes, or refuses it. A lone request always fits."""
+        budget = self.budget
+        with budget.lock:
+            if not self.open:
+                left = client_left()
+                raise Interrupted(left.status, left.code, left.message)
+            large = int(budget.limit * LARGE_SHARE)
+            others, held = budget.used - self.held, self.held + size
+            if size and others and others + held > (large if held > LARGE_BYTES else budget.limit):
+                message = f"waiting requests are at their limit of {budget.limit} bytes (--max-queue-bytes)"
+                raise Interrupted(503, "queue_full", f"{message}; try again shortly")
+            self.held = min(held, max(large, LARGE_BYTES))  # so that even a lone one leaves the rest
+            budget.used = others + self.held
+
+    def interrupt(self) -> None:
+        """Makes the next charge fail, because the client has left."""
+        self.open = False
+
+    def close(self) -> None:
+        with self.budget.lock:
+            self.budget.used, self.held, self.open = self.budget.used - self.held, 0, False
 
 
 def run_gently(work: Callable[[list[Any]], T]) -> T:

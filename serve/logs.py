@@ -118,8 +118,9 @@ class Record:
 
     def fields(self, scope: Scope) -> dict[str, Any]:
         """Returns the fields of the log line, which hold no prompt, reply, query string or key."""
+        # The client (through X-Forwarded-For) and the path are anyone's text, which must stay one field.
         fields = {
-            "client": scope["client"][0] if scope.get("client") else None,
+            "client": quote(scope["client"][0][:100], safe=":%") if scope.get("client") else None,
             "method": scope["method"],
             "path": quote(scope["path"][:200], errors="replace"),
             "status": self.status,
@@ -260,10 +261,9 @@ class Formatter(logging.Formatter):
         if self.as_json:
             line = {"time": when, "level": level, "logger": entry.name, "message": message} | fields
             return json.dumps(line | {"traceback": trace} if trace else line)
-        text = " ".join(
-            [when, level, message.strip(), *(f"{name}={value}" for name, value in fields.items())]
-        )
-        # A message may quote a user, who must not be able to forge a line or steer the terminal.
+        # A message may quote a user, who must not be able to forge a field or a line, or steer the terminal.
+        message = message.strip().replace("=", r"\x3d")
+        text = " ".join([when, level, message, *(f"{name}={value}" for name, value in fields.items())])
         lines = (CONTROL.sub(lambda found: repr(found[0])[1:-1], row) for row in [text, *trace.splitlines()])
         return "\n    ".join(lines)
 

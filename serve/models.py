@@ -12,22 +12,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from hybrid import hub
-from hybrid.errors import HybridError, NetworkError, NotFoundError, UsageError
+from hybrid.errors import HybridError, NetworkError, NotFoundError, RequestError, UsageError
 from hybrid.hub import names, ollama
 from hybrid.hub.catalog import text_models
 from hybrid.models.weights import Weights, read_weights
+from hybrid.serve.api_error import ApiError
 from hybrid.serve.options import ModelOptions
 from hybrid.session import Session, name_of
 from hybrid.settings import DRAFT_MODES, Settings
+from hybrid.text.defaults import model_names
 from hybrid.text.preset import Preset
 from hybrid.warn import WarnOnce
 
 log = logging.getLogger("hybrid.serve")
 
 RESCAN_SECONDS = 1.0  # between two looks for models that were pulled or removed
+MAX_NAMED = 50  # models in an error message
+Kind = Literal["chat", "embedding", "rerank"]
 NO_TIME = datetime.fromtimestamp(0, UTC)
 
 
@@ -42,7 +46,13 @@ class ModelInfo:
     parameters: int = 0
     quantisation: str = ""
     context_length: int = 0
-    embeds: bool = False
+    trained_length: int = 0
+    kind: Kind = "chat"
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it reads texts and writes none, as rerankers do too."""
+        return self.kind != "chat"
 
     @classmethod
     def of(cls, weights: Weights, settings: Settings) -> Self:
@@ -50,6 +60,10 @@ class ModelInfo:
         types: Counter[str] = Counter()
         for tensor in tensors:
             types[tensor.type.name] += math.prod(tensor.shape)
+        pooling = settings.pooling or config.pooling
+        # Qwen3-Reranker is published as an ordinary language model, so only its name tells.
+        titles = " ".join(model_names(weights.file.metadata, path.name)).lower()
+        reranks = pooling == "rank" or (not pooling and "rerank" in titles)
         return cls(
             path,
             modified(path),
@@ -58,7 +72,8 @@ class ModelInfo:
             parameters=types.total(),
             quantisation=types.most_common(1)[0][0],
             context_length=settings.context_length or config.context_length,
-            embeds=config.pooling is not None,
+            trained_length=config.context_length,
+            kind="rerank" if reranks else "embedding" if pooling else "chat",
         )
 
 
@@ -164,17 +179,28 @@ class ServedModel:
         """Returns the facts, reading the header if the file is new or has changed. Call it off the loop."""
         known = self.known
         if not self.held() and (not known.path or modified(known.path) != known.modified):
-            with contextlib.suppress(HybridError, OSError):  # a request for the model will be told why
+            try:
                 self.note(read_weights(hub.peek(self.options.source, offline=True)), self.configured()[0])
+                self.failed = False
+            except (HybridError, OSError):  # a request for the model will be told why
+                self.failed = True
         return self.known
 
 
 class ServedModels:
-    """A server's models, in order. With `local`, which gives their options, all those on this machine too."""
+    """A server's models, in order, and the rules for which of them answers a request."""
 
     def __init__(
-        self, named: Sequence[ServedModel], local: Callable[[str], ModelOptions] | None = None
+        self,
+        named: Sequence[ServedModel],
+        local: Callable[[str], ModelOptions] | None = None,
+        defaults: Sequence[str] = (),
+        exact: bool = False,
     ) -> None:
+        """`local` adds the models on this machine, and gives their options. `defaults` is `--default-model`.
+
+        `exact` says that the command did not name these models one by one, so none answers to other names.
+        """
         counts = Counter(model.name for model in named)
         if twice := [name for name, count in counts.items() if count > 1]:
             raise UsageError(f"two models are called {twice[0]}; tell them apart with --name")
@@ -182,7 +208,10 @@ class ServedModels:
         self.only = named[0] if len(named) == 1 and not local else None  # it is loaded at the start
         self.in_use = self.only  # the model of the running or the last request
         self._scanning, self._scanned = threading.Lock(), -math.inf
-        self._warned = WarnOnce()
+        self._warned, self.exact = WarnOnce(), exact or local is not None
+        self.defaults = [model for name in defaults if (model := self.find(name))]
+        if missing := [name for name in defaults if not self.find(name)]:
+            raise UsageError(f"--default-model: {self.not_found(missing[0])}")
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self.all)
@@ -199,6 +228,9 @@ class ServedModels:
                 errors.append(error)
         if len(errors) == len(self.named) and not self.local:
             raise errors[0]
+        kinds = Counter(model.known.kind for model in set(self.defaults) if model.facts().path)
+        if twice := [kind for kind, count in kinds.items() if count > 1]:
+            raise UsageError(f"--default-model names more than one {twice[0]} model")
         self.scan()
 
     def scan(self) -> None:
@@ -207,7 +239,7 @@ class ServedModels:
             if time.monotonic() < self._scanned + RESCAN_SECONDS:
                 return
             before, found = {model.options.source: model for model in self.all}, list(self.named)
-            # The first model answers to unknown names, which the demo is least fit for.
+            # The first model answers requests that name none, which the demo is least fit for.
             for each in sorted(text_models(), key=lambda each: each.name == "demo"):
                 same = [m for m in self.named if m.known.path == each.path or m.options.source == each.name]
                 if self.local and not any(m.name == each.name or not m.options.name for m in same):
@@ -236,16 +268,59 @@ class ServedModels:
             self.scan()
         return model or search()
 
-    def pick(self, name: object, embeds: bool = False) -> ServedModel:
-        """Returns the model that a request names, or else the first of the kind that its route needs."""
-        name = "" if name is None else str(name)[:500]
-        if name and (model := self.find(name)):
-            return model
-        usable = (each for each in self if each in self.named or each.facts().path)
-        model = self.only or next((each for each in usable if each.facts().embeds == embeds), self.all[0])
-        if name and self._warned.due(name):
-            log.warning("there is no model %.100a, so %s answers for it", name, model.name)
-        return model
+    def candidates(self, name: str, kind: Kind, exact: bool = False) -> Iterator[ServedModel]:
+        """Yields the model that a request is for, and with no name, those to try if it cannot be opened.
+
+        With `exact`, no model answers to a name that is not its own.
+        """
+        if not name:
+            if not self.default(kind):
+                if kind == "rerank":  # any chat model would give scores, and they would mean nothing
+                    raise RequestError(
+                        "this server has no reranker; add one, such as qwen3-reranker:0.6b", "model"
+                    )
+                yield self.all[0]  # which says why it cannot answer
+            yield from self._of_kind(kind)
+        elif model := self.find(name):
+            yield model
+        elif not exact and (model := self._stand_in(kind)):
+            if self._warned.due(name):
+                log.warning("there is no model %.100a, so %s answers for it", name, model.name)
+            yield model
+        else:
+            raise self.not_found(name)
+
+    def default(self, kind: Kind) -> ServedModel | None:
+        """Returns the model that answers a request with no name."""
+        return next(self._of_kind(kind), None)
+
+    def not_found(self, name: str) -> ApiError:
+        names = [model.name for model in self]
+        listed = ", ".join(names[:MAX_NAMED]) + ", ..." * (len(names) > MAX_NAMED)
+        message = f"model {name!r:.100} not found; this server has {listed}"
+        return ApiError(404, "model_not_found", message, "model")
+
+    def _of_kind(self, kind: Kind) -> Iterator[ServedModel]:
+        """Yields the models of a kind in the order of preference, and last those that failed to load."""
+        failed = []
+        for model in dict.fromkeys([*self.defaults, *self.listed()]):
+            if model.facts().kind == kind and model.known.path:
+                if model.failed:
+                    failed.append(model)
+                else:
+                    yield model
+        yield from failed
+
+    def _stand_in(self, kind: Kind) -> ServedModel | None:
+        """Returns the model that answers to unknown names, if the command leaves no doubt which that is."""
+        if self.only and kind != "rerank" and (self.defaults or not self.exact):
+            return self.only  # if it is of another kind, it says so
+        for chosen in (self.defaults, [] if self.exact else self.named):
+            # A file that cannot be read may be of any kind.
+            fitting = [model for model in chosen if model.facts().kind == kind or not model.known.path]
+            if len(set(fitting)) == 1:
+                return fitting[0]
+        return None
 
 
 def common_spelling(name: str) -> str:

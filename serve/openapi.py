@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse, JSONResponse
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
@@ -20,7 +21,7 @@ from hybrid.serve import page
 from hybrid.serve.health import Health
 from hybrid.serve.protocols.openai import OpenAIError
 from hybrid.serve.protocols.protocol import Route
-from hybrid.serve.schema import Schema
+from hybrid.session import Session
 
 REFERENCE = "#/components/schemas/{model}"
 KEY_NOTE = "Needed only if the server was started with an API key."
@@ -62,37 +63,41 @@ class AnyOfUnions(GenerateJsonSchema):
 
 
 def model_schemas(routes: Sequence[Route]) -> dict[str, Any]:
-    models: list[type[Schema] | None] = [Health]
+    models: list[type[BaseModel]] = [Health]
     for route in routes:
-        models += [route.protocol.error_model, route.reply, *route.events]
+        models += [route.protocol.error_model, *route.replies, *route.events]
         models += [route.request] if route.method == "POST" else []
     _, document = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys(models) if model],
+        [(model, "validation") for model in dict.fromkeys(models)],
         ref_template=REFERENCE,
         schema_generator=AnyOfUnions,
     )
     return dict(document["$defs"])
 
 
-def reference(model: type[Schema]) -> dict[str, str]:
+def reference(model: type[BaseModel]) -> dict[str, str]:
     return {"$ref": REFERENCE.format(model=model.__name__)}
 
 
-def as_json(model: type[Schema]) -> dict[str, Any]:
-    return {"application/json": {"schema": reference(model)}}
+def any_of(models: Sequence[type[BaseModel]]) -> dict[str, Any]:
+    return {"schema": {"anyOf": [*map(reference, models)]} if len(models) > 1 else reference(models[0])}
 
 
-def failures(meanings: dict[int, str], model: type[Schema]) -> dict[str, Any]:
+def as_json(*models: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": any_of(models)}
+
+
+def failures(meanings: dict[int, str], model: type[BaseModel]) -> dict[str, Any]:
     return {
         str(code): {"description": meanings[code], "content": as_json(model)} for code in sorted(meanings)
     }
 
 
-def operation(route: Route) -> dict[str, Any]:
-    """Describes a protocol's route."""
-    protocol, content = route.protocol, as_json(route.reply) if route.reply else {}
+def operation(route: Route, model: str) -> dict[str, Any]:
+    """Describes a protocol's route. `model` is a name that the server has, for an example."""
+    protocol, content = route.protocol, as_json(*route.replies) if route.reply else {}
     if route.events:
-        content[protocol.stream_type] = {"schema": {"anyOf": [reference(event) for event in route.events]}}
+        content[protocol.stream_type] = any_of(route.events)
     success = "The reply. A stream's schema is that of each event" if route.events else "The reply"
     described: dict[str, Any] = {
         "tags": [protocol.name],
@@ -104,8 +109,9 @@ def operation(route: Route) -> dict[str, Any]:
         described["requestBody"] = {"required": True, "content": {"application/json": body}}
         errors |= BODY_ERRORS
     elif names := route.request.model_fields:
-        in_path = {"in": "path", "required": True, "schema": {"type": "string"}}
+        in_path = {"in": "path", "required": True, "schema": {"type": "string"}, "example": model}
         described["parameters"] = [{"name": name, **in_path} for name in names]
+    if Session in route.parameters or "model" in route.request.model_fields:
         errors[404] = "There is no such model"
     responses = {"200": {"description": success, "content": content}} | failures(errors, protocol.error_model)
     return described | {"description": "", "security": SECURITY, "responses": responses}

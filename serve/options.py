@@ -10,6 +10,8 @@ from hybrid.errors import UsageError
 from hybrid.settings import Settings
 from hybrid.validate import flag
 
+OWNER_PREFIX = "/owner/"  # of the routes that need `owner_key`
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -18,10 +20,13 @@ class ModelOptions:
     settings: Settings = field(default_factory=Settings)
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for requests; see `preset.FLAGS`
     idle_unload: float = math.inf  # seconds without a request
+    max_thinking: int | None = None  # tokens of reasoning, which no request can exceed
 
     def __post_init__(self) -> None:
         if not self.idle_unload >= 0:
             raise UsageError(f"--idle-unload must be 0 or more, not {self.idle_unload}")
+        if (self.max_thinking or 0) < 0:
+            raise UsageError(f"--max-thinking must be 0 or more, not {self.max_thinking}")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class ServeOptions:
     host: str = "127.0.0.1"
     port: int = 8080  # 0: any free port
     api_key: str | None = field(default=None, repr=False)
+    owner_key: str | None = field(default=None, repr=False)  # for this user's `run` and `chat`
     cors_origins: tuple[str, ...] = ()  # --cors-origin, once for each
     max_queue: int = 1024  # requests that may wait behind the running one
     max_queue_bytes: int = 256 << 20  # that all requests together may hold, unparsed bodies included

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     GetCoreSchemaHandler,
     PrivateAttr,
+    RootModel,
     model_validator,
 )
 from pydantic_core import CoreSchema, core_schema
@@ -33,6 +34,12 @@ class ReplyBody(Schema):
     model_config = ConfigDict(extra="forbid")
 
 
+class ReplyList(RootModel[list[T]]):
+    """A JSON list that the server writes."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
 def omitted() -> Any:
     """Declares a reply's field that is left out, not sent as null, while it has no value."""
     return Field(default=None, exclude_if=lambda value: value is None)
@@ -45,6 +52,9 @@ def complete_schema(schema: dict[str, Any], model: type["Body"]) -> None:
         if isinstance(field.validation_alias, AliasChoices):
             first, *others = field.validation_alias.choices
             properties.update(dict.fromkeys(others, properties[first]))
+            if field.is_required():  # under any of its spellings
+                schema["required"].remove(first)
+                schema["anyOf"] = [{"required": [key]} for key in (first, *others)]
     for key, neutral in model.UNSUPPORTED.items():
         properties[key] = {"description": f"Not supported; {remedy(neutral)}."}
 
@@ -63,6 +73,7 @@ class Body(Schema):
     _path: str = PrivateAttr()
     _ignored: tuple[str, ...] = ()
     _dropped: str = ""
+    _handed_on: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -81,10 +92,11 @@ class Body(Schema):
         if self.UNSUPPORTED:
             self.refuse(**self.UNSUPPORTED)
         for field, value in self.__dict__.items():
-            if type(value) is list and value and isinstance(value[0], Body):
+            if type(value) is list and value and isinstance(value[0], Body | str):
                 name, items = self.name(field), given[self.key(field)]
                 for index, item in enumerate(value):
-                    item.bind(items[index], f"{name}[{index}]")
+                    if type(item) is not str and isinstance(item, Body):
+                        item.bind(items[index], f"{name}[{index}]")
             elif value is not None and isinstance(value, Body):
                 value.bind(given.get(self.key(field)) or {}, self.name(field))
 
@@ -133,11 +145,16 @@ class Body(Schema):
         """Notes that the whole object has no effect."""
         self._dropped = what
 
+    def hand_on(self) -> dict[str, Any]:
+        """Returns the object as it came, for `hybrid.text` to read."""
+        self._handed_on = True
+        return self._given
+
     def unused(self) -> Iterator[str]:
         """Yields the path of everything in the object that had no effect."""
         if self._dropped:
             yield f"{self._path} ({self._dropped})"
-        if self._dropped or self.HANDED_ON:
+        if self._dropped or self.HANDED_ON or self._handed_on:
             return
         ignored, prefix = self._ignored, f"{self._path}." if self._path else ""
         used = {field: value for field, value in self.__dict__.items() if field not in ignored}
@@ -225,7 +242,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 Strings = Annotated[Items[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 Stops = Annotated[Items[str], BeforeValidator(without_nulls, json_schema_input_type=str | list[str | None])]
 Scalar = int | float | bool  # as a tool may give for its result
-ModelName = Annotated[Any, Field(description="One of the server's models. Any other name gets the first.")]
+ModelName = Annotated[Any, Field(description="One of the server's models, or none for the default.")]
 
 
 def remedy(neutral: Any) -> str:

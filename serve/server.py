@@ -38,12 +38,15 @@ LAST_BYTES_SECONDS = 2
 SWITCH_SECONDS = 0.001  # how long a decode step or a probe waits for the GIL while a large request is parsed
 
 
-def run(models: ServedModels, options: ServeOptions) -> None:
+def run(
+    models: ServedModels, options: ServeOptions, listening: Callable[[int], object] = lambda port: None
+) -> None:
     """Serves until a signal. Raises the error of a start that leaves no model to serve."""
     logs.configure(options.log_format)
     server = Server(models, options, imported=freeze_imports)
     sys.setswitchinterval(SWITCH_SECONDS)
     with listen(options.host, options.port) as listener:
+        listening(listener.getsockname()[1])
         server.run([listener])
     if server.stuck:  # an ordinary exit would wait for the session to close
         os._exit(InferenceError.exit_code)

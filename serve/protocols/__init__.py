@@ -13,15 +13,27 @@ from hybrid.serve.protocols import (
     ollama,
     ollama_models,
     openai,
+    owner,
+    rerank,
     responses,
 )
 from hybrid.serve.protocols.protocol import Route
 from hybrid.serve.schema import ReplyBody
 
-PROTOCOLS = [
-    module.PROTOCOL
-    for module in (chat, completions, responses, embeddings, anthropic, ollama, ollama_models, apr, llama)
-]
+MODULES = (
+    chat,
+    completions,
+    responses,
+    embeddings,
+    anthropic,
+    ollama,
+    ollama_models,
+    apr,
+    llama,
+    rerank,
+    owner,
+)
+PROTOCOLS = [module.PROTOCOL for module in MODULES]
 
 
 def all_routes() -> list[Route]:

@@ -1,6 +1,6 @@
 """Reads a request of Anthropic's Messages API, and turns it into the messages and tools of OpenAI's chat."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
@@ -51,7 +51,7 @@ class ToolReferenceInput(Body):
 
 
 class DocumentSource(Body):
-    type: Any = Field(default=None, description="Only `text` and `content` are read.")
+    type: Any = Field(default=None, description="`text`, `content` or `base64`.")
     data: str | None = None
     content: Annotated[str | Items[Annotated[TextInput | Other, OneOf()]], OneOf()] | None = None
 
@@ -178,7 +178,10 @@ def conversation(body: CountTokensRequest, preset: Preset) -> tuple[Request, dic
     tools = [function for tool in body.tools for function in functions(tool)]
     system = parts(body.system) if body.system else []
     history: list[tuple[str, Json]] = [("system", {"role": "system", "content": system})] if system else []
-    history += [(turn.path, message) for turn in body.messages for message in messages(turn, tools)]
+    added: dict[str, list[Json]] = {}  # by name: the tools that the history defines
+    history += [message for turn in body.messages for message in messages(turn, added)]
+    tools = [tool for tool in tools if tool["function"]["name"] not in added]
+    tools += [tool for found in added.values() for tool in found]
     request = Request(
         messages=[message for _, message in history],
         tools=tools,
@@ -197,7 +200,7 @@ def conversation(body: CountTokensRequest, preset: Preset) -> tuple[Request, dic
 
 def thinking_budget(thinking: ThinkingConfig) -> int | None:
     if thinking.type == "enabled":
-        return thinking.need("budget_tokens", thinking.budget_tokens)
+        return thinking.budget_tokens
     thinking.ignore("budget_tokens")
     return None
 
@@ -210,25 +213,27 @@ def functions(tool: AnthropicTool) -> list[Json]:
     return [shared.function_tool(tool.function_name, tool.description, tool.input_schema, tool.strict)]
 
 
-def tool_change(block: ToolChangeInput, tools: list[Json]) -> str:
-    """Describes a change of tools in mid-conversation to the model. A new definition joins `tools`."""
+def tool_change(block: ToolChangeInput, added: dict[str, list[Json]]) -> str:
+    """Describes a change of tools in mid-conversation to the model. A new definition joins `added`."""
     if block.tool.type == "tool_definition":
         definition = block.tool.need("definition", block.tool.definition)
         name = definition.need("name", definition.given.get("name"))
-        tools[:] = [known for known in tools if known["function"]["name"] != name] + functions(definition)
+        added[str(name)] = functions(definition)
     else:
         name = block.tool.need("name", block.tool.tool_name)
     return f"The tool {name} is {'now' if block.type == 'tool_addition' else 'no longer'} available."
 
 
-def messages(turn: MessageInput, tools: list[Json]) -> Iterator[Json]:
-    """Yields one turn as messages of OpenAI's chat, where each tool result is a message of its own."""
+def messages(turn: MessageInput, added: dict[str, list[Json]]) -> Iterator[tuple[str, Json]]:
+    """Yields one turn as messages of OpenAI's chat, each after its path. Each tool result is one."""
     if not isinstance(turn.content, list):
-        yield {"role": turn.role, "content": turn.content}
+        yield turn.path, {"role": turn.role, "content": turn.content}
         return
-    content: list[Part] = [""] * len(turn.content)  # each in its block's place, so that errors can name it
-    thoughts, calls, results = [], [], []
+    content: list[Part] = []
+    results: list[tuple[str, dict[str, Any]]] = []
+    thoughts, calls = [], []
     for index, block in enumerate(turn.content):
+        content += [""] * (index - len(content))  # each keeps its block's index, so that errors can name it
         match block:
             case ThinkingInput():
                 thoughts.append(block.thinking)
@@ -237,18 +242,20 @@ def messages(turn: MessageInput, tools: list[Json]) -> Iterator[Json]:
             case ToolUseInput():
                 calls.append(shared.tool_call(block.id, block.tool_name, block.input))
             case ToolResultInput():
-                results.append(tool_result(block))
+                results.append((block.path, tool_result(block)))
             case ToolChangeInput():
-                content[index] = tool_change(block, tools)
+                content.append(tool_change(block, added))
+            case DocumentInput() if results:  # where Claude Code puts a PDF that its tool has read
+                results[-1][1]["content"] += parts_of(block)
             case _:
-                content[index] = part(block)
+                content += parts_of(block)
     yield from results
     if any(content) or thoughts or calls or not results:
         extras: dict[str, Any] = {"reasoning_content": thoughts, "tool_calls": calls}
-        yield {"role": turn.role, "content": content} | {k: v for k, v in extras.items() if v}
+        yield turn.path, {"role": turn.role, "content": content} | {k: v for k, v in extras.items() if v}
 
 
-def tool_result(block: ToolResultInput) -> Json:
+def tool_result(block: ToolResultInput) -> dict[str, Any]:
     content = parts(block.content if isinstance(block.content, str | list) else dumps(block.content))
     start = " ".join(each for each in content if isinstance(each, str))[:100]
     if block.is_error and "error" not in start.lower():
@@ -256,28 +263,27 @@ def tool_result(block: ToolResultInput) -> Json:
     return {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
 
-def parts(content: TextContent) -> list[Part]:
-    return [content] if isinstance(content, str) else [part(block) for block in content]
+def parts(content: str | Sequence[TextLike]) -> list[Part]:
+    return [content] if isinstance(content, str) else [part for block in content for part in parts_of(block)]
 
 
-def part(block: TextLike) -> Part:
-    """Returns a block's text. A block that has none is handed on, for `hybrid.text.content` to judge."""
+def parts_of(block: TextLike) -> list[Part]:
+    """Returns a block's texts. An image or a file is handed on as it came."""
     match block:
         case TextInput():
-            return block.text
+            return [block.text]
         case ToolReferenceInput():
-            return block.tool_name
+            return [block.tool_name]
         case SearchResultInput():
-            return paragraphs(block.title, block.source, *(each.text for each in block.content)) + "\n\n"
+            return [paragraphs(block.title, block.source, *(each.text for each in block.content)) + "\n\n"]
         case DocumentInput(source=source) if source.type == "text":
-            return paragraphs(block.title, block.context, source.need("data", source.data))
-        case DocumentInput(source=DocumentSource(content=str(text))):
-            return paragraphs(block.title, block.context, text)
-        case DocumentInput(source=DocumentSource(content=list(blocks))):
-            texts = [each.text for each in blocks if isinstance(each, TextInput)]
-            if len(texts) == len(blocks):
-                return paragraphs(block.title, block.context, *texts)
-    return block.given
+            return [paragraphs(block.title, block.context, source.need("data", source.data))]
+        case DocumentInput(source=source) if source.content is not None:
+            inner = parts(source.content)
+            if len(texts := [each for each in inner if isinstance(each, str)]) == len(inner):
+                return [paragraphs(block.title, block.context, *texts)]
+            return [paragraphs(block.title, block.context), *inner]
+    return [block.hand_on()]
 
 
 def paragraphs(*texts: str | None) -> str:

@@ -10,6 +10,7 @@ from hybrid.events import Event, Text, Token
 from hybrid.reply import Choice, fold
 from hybrid.request import Request
 from hybrid.serve.api_error import ApiError
+from hybrid.serve.limits import TOKEN_BYTES
 from hybrid.serve.models import ServedModels
 from hybrid.serve.protocols import chat, shared
 from hybrid.serve.protocols.chat import ModelList
@@ -29,9 +30,13 @@ from hybrid.serve.schema import (
     omitted,
 )
 from hybrid.session import Session
+from hybrid.text.meter import spend
+from hybrid.text.preset import Preset
 from hybrid.validate import check_ids
 
 MAX_TEXTS = 10_000
+DEFAULT_TOKENS = 50
+PIECE_BYTES = 600  # that a token with its text takes while the reply is built
 
 
 class AprRequest(Body):
@@ -41,7 +46,9 @@ class AprRequest(Body):
 class GenerateFields(SamplingFields, AprRequest):
     UNSUPPORTED: ClassVar[dict[str, Any]] = SamplingFields.UNSUPPORTED | {"n": 1}
 
-    max_tokens: Integer = 50
+    max_tokens: Integer | None = Field(
+        default=None, description=f"By default {DEFAULT_TOKENS}, or --max-tokens."
+    )
     stop: Stops | None = None
     strategy: Literal["greedy", "top_k", "top_p"] | None = None
     stream: Any = Field(default=None, description="The route decides; this can only agree with it.")
@@ -141,11 +148,20 @@ class Placement(ReplyBody):
     gpu_bytes: int = Field(description="The GPU memory planned for all that.")
 
 
+class GenerationSettings(ReplyBody):
+    """The context length and the defaults, where llama.cpp's clients look for them."""
+
+    n_ctx: int
+    params: JsonObject
+
+
 class Props(ReplyBody):
     model: str
     chat_template: str | None
     tool_format: str | None
     context_length: int
+    n_ctx: int
+    default_generation_settings: GenerationSettings
     total_slots: int = Field(description="The requests that may advance together: --parallel.")
     defaults: JsonObject = Field(description="The sampling of a chat request that sets none.")
     backend: str
@@ -180,7 +196,7 @@ def generate(body: GenerateRequest, session: Session) -> Generation:
 
 
 def one_prompt(body: GenerateRequest, session: Session, streamed: bool) -> Generation:
-    request = replace(generation(body, streamed), prompt=body.prompt)
+    request = replace(generation(body, session.preset, streamed), prompt=body.prompt)
     return Generation([request], GenerateEncoder(session, streamed), shared.sampling_names(body))
 
 
@@ -191,24 +207,31 @@ def batch_generate(body: BatchGenerateRequest, session: Session) -> Generation:
     def reply(events: Sequence[Event]) -> BatchGenerated:
         return BatchGenerated(results=[generated(choice) for choice in fold(events).choices])
 
-    request, names = generation(body, streamed=False), shared.sampling_names(body) | {"prompt": "prompts"}
+    request, names = (
+        generation(body, session.preset, streamed=False),
+        shared.sampling_names(body) | {"prompt": "prompts"},
+    )
     requests = [replace(request, prompt=prompt) for prompt in shared.prompts(body, body.prompts, "prompts")]
     return Generation(requests, WholeEncoder(session, reply), names)
 
 
-def generation(body: GenerateFields, streamed: bool) -> Request:
-    """Returns a request that lacks only its prompt."""
+def generation(body: GenerateFields, preset: Preset, streamed: bool) -> Request:
+    """Returns a request that lacks only its prompt. apr's own defaults rank below the server's."""
     body.refuse(stream=streamed)
-    sampling, strategy = shared.sampling(body), body.strategy
-    if strategy == "greedy" or (strategy is None and sampling.temperature is None):
-        sampling = replace(sampling, temperature=0.0)
-    elif sampling.temperature is None:
-        sampling = replace(sampling, temperature=1.0)
-    return Request(
-        sampling=sampling,
+    request = Request(
+        sampling=shared.sampling(body),
         max_tokens=body.max_tokens,
         stop=body.stop or (),
         ignore_eos=body.ignore_eos,
+    )
+    request = preset.fill(request)
+    temperature = 0.0 if body.strategy == "greedy" else request.sampling.temperature
+    if temperature is None:
+        temperature = 1.0 if body.strategy else 0.0
+    return replace(
+        request,
+        sampling=replace(request.sampling, temperature=temperature),
+        max_tokens=DEFAULT_TOKENS if request.max_tokens is None else request.max_tokens,
     )
 
 
@@ -256,6 +279,7 @@ def tokenize(body: TokenizeRequest, session: Session) -> Tokenized:
     first = list(tokenizer.start_tokens) if body.add_special else []
     reply = tokenized(first + tokenizer.encode(text, body.parse_special))
     if body.with_pieces:
+        spend(PIECE_BYTES * reply.num_tokens)
         reply.tokens = [token_piece(token, tokenizer.piece(token)) for token in reply.token_ids]
     elif body.key("text") == "content":
         reply.tokens = reply.token_ids
@@ -276,6 +300,7 @@ def check_size(body: AprRequest, field: str, characters: int) -> None:
 
 
 def tokenized(ids: list[int]) -> Tokenized:
+    spend(TOKEN_BYTES * len(ids))
     return Tokenized(token_ids=ids, num_tokens=len(ids))
 
 
@@ -309,13 +334,16 @@ def detokenize(body: DetokenizeRequest, session: Session) -> Detokenized:
 @PROTOCOL.get("/props", Props)
 def props(body: Empty, session: Session) -> Props:
     """Describes the model and the settings in force."""
+    length, defaults = session.context_length, asdict(session.defaults)
     return Props(
         model=session.name,
         chat_template=session.prompt_builder.template,
         tool_format=session.prompt_builder.tool_format,
-        context_length=session.context_length,
+        context_length=length,
+        n_ctx=length,
+        default_generation_settings=GenerationSettings(n_ctx=length, params=defaults),
         total_slots=session.settings.parallel,
-        defaults=asdict(session.defaults),
+        defaults=defaults,
         backend=session.backend,
         backend_detail=session.backend_detail,
         placement=Placement(**session.placement),

@@ -9,7 +9,6 @@ from pydantic import Field
 from hybrid.events import Event, Finished, Progress, Reasoning, Text, Token, ToolArguments, ToolStart
 from hybrid.reply import Choice, fold
 from hybrid.request import Request
-from hybrid.serve.api_error import ApiError
 from hybrid.serve.models import ServedModel, ServedModels
 from hybrid.serve.protocols import openai, shared
 from hybrid.serve.protocols.encoder import TokenLogprob, new_id
@@ -134,6 +133,15 @@ class ModelPath(Body):
     model: str
 
 
+class ModelMeta(ReplyBody):
+    """The figures that llama.cpp's clients look for."""
+
+    n_ctx: int
+    n_ctx_train: int
+    n_params: int
+    size: int
+
+
 class ModelCard(ReplyBody):
     """A model, with both OpenAI's and Anthropic's fields: their clients list models at the same path."""
 
@@ -147,7 +155,11 @@ class ModelCard(ReplyBody):
     max_input_tokens: int
     display_name: str
     created_at: str
-    embedding: bool = Field(description="Whether it is an embedding model, which writes no text.")
+    embedding: bool = Field(
+        description="Whether it is an embedding model or a reranker, and so writes no text."
+    )
+    default: bool = Field(description="Whether it answers a chat that names no model.")
+    meta: ModelMeta
 
 
 class ModelList(ReplyBody):
@@ -159,7 +171,10 @@ class ModelList(ReplyBody):
 
 
 @PROTOCOL.post(
-    "/v1/chat/completions", ChatCompletion, events=(ChatChunk, OpenAIError), example={"messages": HELLO}
+    "/v1/chat/completions",
+    ChatCompletion,
+    events=(ChatChunk, OpenAIError),
+    example={"messages": HELLO, "max_tokens": 256},
 )
 def chat(body: ChatRequest, session: Session) -> Generation:
     """Answers a conversation."""
@@ -264,7 +279,8 @@ def tool_call(name: str, arguments: str) -> ChatToolCall:
 @PROTOCOL.get("/v1/models", ModelList)
 def models(body: Empty, served: ServedModels) -> ModelList:
     """Lists the server's models, loaded or not."""
-    cards = [model_card(each) for each in served.listed()]
+    default = served.default("chat")
+    cards = [model_card(each, each is default) for each in served.listed()]
     return ModelList(data=cards, first_id=cards[0].id, last_id=cards[-1].id)
 
 
@@ -272,13 +288,11 @@ def models(body: Empty, served: ServedModels) -> ModelList:
 def model(body: ModelPath, served: ServedModels) -> ModelCard:
     """Describes a model."""
     if found := served.find(body.model):
-        return model_card(found)
-    lead = "only model is" if served.only else "models are"
-    names = ", ".join(each.name for each in served)
-    raise ApiError(404, "model_not_found", f"this server's {lead} {names}", "model")
+        return model_card(found, found is served.default("chat"))
+    raise served.not_found(body.model)
 
 
-def model_card(model: ServedModel) -> ModelCard:
+def model_card(model: ServedModel, default: bool) -> ModelCard:
     facts = model.facts()
     return ModelCard(
         id=model.name,
@@ -288,4 +302,11 @@ def model_card(model: ServedModel) -> ModelCard:
         display_name=model.name,
         created_at=facts.modified.isoformat(),
         embedding=facts.embeds,
+        default=default,
+        meta=ModelMeta(
+            n_ctx=facts.context_length,
+            n_ctx_train=facts.trained_length,
+            n_params=facts.parameters,
+            size=facts.size,
+        ),
     )

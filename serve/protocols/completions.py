@@ -8,12 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from hybrid.events import Event, Finished, PromptScored, Score, Started, Text, Token
+from hybrid.serve.limits import TOKEN_BYTES
 from hybrid.serve.protocols import openai, shared
 from hybrid.serve.protocols.encoder import token_text
 from hybrid.serve.protocols.openai import ChoicesRequest, Envelope, OpenAIError
 from hybrid.serve.protocols.protocol import Generation, Protocol
 from hybrid.serve.schema import Integer, Items, OneOf, ReplyBody
 from hybrid.session import Session
+from hybrid.text.meter import spend
 
 PROTOCOL = Protocol("OpenAI", openai.error)
 
@@ -82,7 +84,9 @@ def complete(body: CompletionRequest, session: Session) -> Generation:
         if not all(isinstance(each.prompt, str) for each in requests):
             raise body.error("suffix", "needs the prompt as text, not as token ids")
         layout = shared.infill(session, "suffix")
-        requests = [layout.apply(each, str(each.prompt), body.suffix) for each in requests]
+        for index, each in enumerate(requests):
+            requests[index] = layout.apply(each, str(each.prompt), body.suffix)
+            spend(TOKEN_BYTES * len(requests[index].prompt or ()))
     return Generation(requests, CompletionsEncoder(session, body, scored), names)
 
 

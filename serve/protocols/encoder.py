@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from pydantic import BaseModel
+
 from hybrid.events import Event, Finished, Score, Started, Token
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.json_pieces import json_pieces
@@ -88,7 +90,7 @@ class Encoder:
             frames += self.feed(event)
         return "".join(frames)
 
-    def whole(self, events: Sequence[Event]) -> ReplyBody:
+    def whole(self, events: Sequence[Event]) -> BaseModel:
         for event in events:
             self.usage.count(event)
         return self.fold(events)
@@ -108,7 +110,7 @@ class Encoder:
     def fail(self, failure: ApiError) -> str:
         raise NotImplementedError
 
-    def fold(self, events: Sequence[Event]) -> ReplyBody:
+    def fold(self, events: Sequence[Event]) -> BaseModel:
         """Builds the reply that is not streamed, on a route that has one."""
         raise NotImplementedError
 
@@ -130,11 +132,11 @@ class Encoder:
 class WholeEncoder(Encoder):
     """The encoder of a route that never streams. `reply` builds its answer from all the events."""
 
-    def __init__(self, session: Session, reply: Callable[[Sequence[Event]], ReplyBody]) -> None:
+    def __init__(self, session: Session, reply: Callable[[Sequence[Event]], BaseModel]) -> None:
         super().__init__(session, streamed=False)
         self.reply = reply
 
-    def fold(self, events: Sequence[Event]) -> ReplyBody:
+    def fold(self, events: Sequence[Event]) -> BaseModel:
         return self.reply(events)
 
 

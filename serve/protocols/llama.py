@@ -1,22 +1,25 @@
-"""The routes of llama.cpp's server: raw completion, fill in the middle, and the rendered chat template."""
+"""The routes of llama.cpp's server: raw completion, fill in the middle, the chat template and embeddings."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+import numpy as np
+from pydantic import AliasChoices, ConfigDict, Field
 
-from hybrid.events import Event, Finished, Text, Token
+from hybrid.events import Embedded, Event, Finished, Text, Token
+from hybrid.kernels.tensor import Floats
 from hybrid.reply import fold
 from hybrid.request import Request
 from hybrid.serve.api_error import ApiError
-from hybrid.serve.protocols import chat, openai, shared
+from hybrid.serve.protocols import chat, embeddings, openai, shared
 from hybrid.serve.protocols.chat import ChatRequest
 from hybrid.serve.protocols.completions import Prompts
+from hybrid.serve.protocols.embeddings import Embeddings, EmbeddingsRequest, Vector
 from hybrid.serve.protocols.encoder import Encoder, TokenLogprob, sse
 from hybrid.serve.protocols.openai import ChoicesRequest, OpenAIError, Timings
 from hybrid.serve.protocols.protocol import HELLO, Generation, Protocol
-from hybrid.serve.schema import Body, Integer, Items, ReplyBody, Strings, omitted
+from hybrid.serve.schema import Body, Integer, Items, ReplyBody, ReplyList, Strings, omitted
 from hybrid.session import Session
 from hybrid.text.infill import InfillRequest
 
@@ -175,3 +178,53 @@ class LlamaEncoder(Encoder):
         choice = fold(events).choices[0]
         self.tokens = list(choice.tokens)
         return self.last(choice.text, choice.finished)
+
+
+class LlamaEmbeddingRequest(EmbeddingsRequest):
+    input: Prompts = Field(
+        validation_alias=AliasChoices("input", "content"),
+        description="Text, this model's token ids, or a list of either.",
+    )
+    embd_normalize: Integer = Field(
+        default=2, ge=-1, le=16, description="-1: none. 0: to 16 bits. Else the norm's order."
+    )
+
+
+class LlamaEmbedding(ReplyBody):
+    index: int
+    embedding: list[Vector] = Field(description="One row: the pooled vector.")
+
+
+class LlamaEmbeddings(ReplyList[LlamaEmbedding]):
+    pass
+
+
+@PROTOCOL.post("/embedding", LlamaEmbeddings, example={"content": "Hello"}, kind="embedding")
+def embedding(body: LlamaEmbeddingRequest, session: Session) -> Generation:
+    """Embeds one or more inputs."""
+    body.refuse(encoding_format="float")
+    field = body.key("input")
+
+    def reply(events: Sequence[Event]) -> LlamaEmbeddings:
+        rows = (
+            normalised(each, body.dimensions, body.embd_normalize) for each in embeddings.embedded(events)
+        )
+        return LlamaEmbeddings([LlamaEmbedding(index=at, embedding=[row]) for at, row in enumerate(rows)])
+
+    inputs = shared.prompts(body, body.input, field, embeddings.MAX_INPUTS)
+    return embeddings.embedding(session, field, inputs, reply, dimensions=body.dimensions)
+
+
+@PROTOCOL.post("/embeddings", LlamaEmbeddings | Embeddings, example={"content": "Hello"}, kind="embedding")
+def either_embedding(body: LlamaEmbeddingRequest, session: Session) -> Generation:
+    """Embeds `content` as /embedding does, or `input` as /v1/embeddings does."""
+    if body.key("input") == "content":
+        return embedding(body, session)
+    body.refuse(embd_normalize=2)
+    return embeddings.embeddings(body, session)
+
+
+def normalised(embedded: Embedded, dimensions: int | None, order: int) -> Floats:
+    vector = np.frombuffer(embedded.values, np.float32)[:dimensions].astype(np.float64)
+    norm = 1 if order < 0 else np.linalg.norm(vector, order) if order else np.abs(vector).max() / 32760
+    return np.asarray(vector / (norm or 1), np.float32)

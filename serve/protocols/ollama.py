@@ -17,8 +17,8 @@ from hybrid.reply import fold
 from hybrid.request import Effort, Json, Request
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.protocols import shared
-from hybrid.serve.protocols.embeddings import MAX_INPUTS, Vector, embedded
-from hybrid.serve.protocols.encoder import NDJSON, Encoder, TokenLogprob, WholeEncoder, dumps, new_id
+from hybrid.serve.protocols.embeddings import MAX_INPUTS, Vector, embedded, embedding, usage
+from hybrid.serve.protocols.encoder import NDJSON, Encoder, TokenLogprob, dumps, new_id
 from hybrid.serve.protocols.protocol import HELLO, Generation, Protocol, load_only
 from hybrid.serve.protocols.shared import ChatTool, SamplingFields
 from hybrid.serve.schema import (
@@ -35,7 +35,8 @@ from hybrid.serve.schema import (
     shown,
 )
 from hybrid.session import Session
-from hybrid.text.embedding import EmbeddingRequest, unit_vector
+from hybrid.text.embedding import unit_vector
+from hybrid.text.prompt import Prompt
 
 Images = Annotated[Any, Field(description="Images in base64, for a model that can see.")]
 
@@ -99,12 +100,13 @@ class OllamaChatRequest(OllamaRequest):
 
 
 class OllamaGenerateRequest(OllamaRequest):
-    UNSUPPORTED: ClassVar[dict[str, Any]] = dict.fromkeys(("template", "context"))
+    UNSUPPORTED: ClassVar[dict[str, Any]] = {"template": None}
 
     prompt: str = ""
     system: str | None = None
     suffix: str = Field(default="", description="The text that follows the reply. No template applies.")
     raw: bool = False
+    context: Items[Integer] = Field(default_factory=list, description="An earlier reply's, to go on from it.")
     images: Images = None
 
 
@@ -153,6 +155,7 @@ class OllamaChatReply(OllamaReply):
 
 class OllamaGenerateReply(OllamaReply):
     response: str = ""
+    context: list[int] | None = omitted()
     thinking: str | None = omitted()
     tool_calls: list[OllamaCall] | None = omitted()
 
@@ -162,6 +165,7 @@ def error(failure: ApiError) -> OllamaError:
     return OllamaError(error=lead + failure.message)
 
 
+BRIEF = {"stream": False, "options": {"num_predict": 256}}  # for the examples
 PROTOCOL = Protocol("Ollama", error, prefixes=("/api/",), stream_type=NDJSON)
 
 
@@ -169,7 +173,7 @@ PROTOCOL = Protocol("Ollama", error, prefixes=("/api/",), stream_type=NDJSON)
     "/api/chat",
     OllamaChatReply,
     events=(OllamaChatReply, OllamaError),
-    example={"messages": HELLO, "stream": False},
+    example={"messages": HELLO, **BRIEF},
 )
 def chat(body: OllamaChatRequest, session: Session) -> Generation:
     """Answers a conversation."""
@@ -184,7 +188,7 @@ def chat(body: OllamaChatRequest, session: Session) -> Generation:
     "/api/generate",
     OllamaGenerateReply,
     events=(OllamaGenerateReply, OllamaError),
-    example={"prompt": "Hello", "stream": False},
+    example={"prompt": "Hello", **BRIEF},
 )
 def generate(body: OllamaGenerateRequest, session: Session) -> Generation:
     """Answers one prompt, through the chat template unless `raw` is true."""
@@ -194,7 +198,7 @@ def generate(body: OllamaGenerateRequest, session: Session) -> Generation:
     if not (body.prompt or body.images or body.suffix):
         return load_only(session, encoder.loaded(body.keep_alive))
     if body.raw or body.suffix:
-        body.refuse(system=None)
+        body.refuse(system=None, context=None)
         body.ignore("think")  # there is no template for it to act on
         request = replace(request, prompt=body.prompt, thinking=None, reasoning_effort=None)
         if body.suffix:
@@ -202,7 +206,7 @@ def generate(body: OllamaGenerateRequest, session: Session) -> Generation:
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
         question = {"role": "user", "content": body.prompt or "", "images": body.images}
-        request = replace(request, messages=[*system, question])
+        request = replace(request, messages=[*system, question], context=body.context)
     # The question's fields are the body's own.
     renamed = {"messages": "prompt", f"messages[{int(bool(body.system))}]": ""}
     return Generation([request], encoder, names(body) | renamed)
@@ -264,11 +268,13 @@ class OllamaEncoder(Encoder):
         self.name = ""
         self.arguments: list[str] = []
         self.reason = "stop"
+        self.written: list[int] = []  # the reply's tokens
 
     def feed(self, event: Event) -> Iterator[str]:
         match event:
-            case Token(score=score) if score:
-                self.tokens.append(event)
+            case Token():
+                self.tokens += [event] if event.score else []
+                self.written += [event.id] if event.part != "end" else []
             case Text():
                 yield line(self.part(text=event.text))
             case Reasoning():
@@ -303,7 +309,16 @@ class OllamaEncoder(Encoder):
         part.prompt_eval_count, part.prompt_eval_cached_count = self.usage.prompt, self.usage.cached
         part.prompt_eval_duration = int(self.usage.prefill_seconds * 1e9)
         part.eval_count, part.eval_duration = self.usage.completion, int(self.usage.decode_seconds * 1e9)
+        if isinstance(part, OllamaGenerateReply) and self.prompts[0].request.messages:
+            part.context = self.without_images(self.prompts[0].prompt) + self.written
         return part
+
+    def without_images(self, prompt: Prompt) -> list[int]:
+        """Returns a prompt's tokens with a note for each image, since ids cannot carry its pixels."""
+        tokens = list(prompt.tokens)
+        for placed in reversed(prompt.images):
+            tokens[placed.start : placed.stop] = self.tokenizer.encode("[Image left out.]\n")
+        return tokens
 
     def keep_alive(self) -> str:
         """Returns an empty part: JSON has no comments, and the `ollama` client fails on a blank line."""
@@ -318,6 +333,7 @@ class OllamaEncoder(Encoder):
     def fold(self, events: Sequence[Event]) -> ReplyBody:
         choice = fold(events).choices[0]
         self.tokens, self.reason = list(choice.tokens), choice.finished.reason
+        self.written = [token.id for token in choice.tokens if token.part != "end"]
         calls = [call(i, c.name, c.arguments) for i, c in enumerate(choice.tool_calls) if c.complete]
         return self.last(self.part(choice.text, choice.reasoning, calls))
 
@@ -336,12 +352,12 @@ class OllamaEmbedRequest(Body):
     keep_alive: KeepAlive = None
     input: Strings = Field(default_factory=list)
     dimensions: Integer | None = Field(default=None, description="Keeps only the first values; 0 keeps all.")
-    truncate: bool = Field(default=False, description="Cuts a text that is too long. Unlike Ollama: opt-in.")
+    truncate: bool = Field(default=True, description="Cuts a text that is too long, or if false refuses it.")
 
 
 class OllamaEmbedReply(ReplyBody):
     model: str
-    embeddings: list[Vector]
+    embeddings: list[Vector] = Field(description="Unit vectors.")
     total_duration: int
     load_duration: int = 0
     prompt_eval_count: int
@@ -357,28 +373,26 @@ class OllamaEmbeddingReply(ReplyBody):
     embedding: list[float] = Field(description="Not normalised, as in Ollama.")
 
 
-@PROTOCOL.post("/api/embed", OllamaEmbedReply, example={"input": "Hello"}, embeds=True)
+@PROTOCOL.post("/api/embed", OllamaEmbedReply, example={"input": "Hello"}, kind="embedding")
 def embed(body: OllamaEmbedRequest, session: Session) -> Generation:
     """Embeds one or more texts."""
     arrived, dimensions = time.monotonic(), body.dimensions or None
 
     def reply(events: Sequence[Event]) -> ReplyBody:
         return OllamaEmbedReply(
-            model=encoder.model,
-            embeddings=[unit_vector(each, dimensions).tolist() for each in embedded(events)],
+            model=session.name,
+            embeddings=[unit_vector(each, dimensions) for each in embedded(events)],
             total_duration=int((time.monotonic() - arrived) * 1e9),
-            prompt_eval_count=encoder.usage.prompt,
+            prompt_eval_count=usage(events).prompt_tokens,
         )
 
-    encoder = WholeEncoder(session, reply)
     if not body.given.get("input"):  # how a client asks Ollama to load a model
         return load_only(session, reply([]))
     texts = shared.prompts(body, body.input, "input", MAX_INPUTS * 8)  # clients send a whole folder at once
-    requests = [EmbeddingRequest(text, dimensions=dimensions, truncate=body.truncate) for text in texts]
-    return Generation(requests, encoder, {"prompt": "input"})
+    return embedding(session, "input", texts, reply, dimensions=dimensions, truncate=body.truncate)
 
 
-@PROTOCOL.post("/api/embeddings", OllamaEmbeddingReply, example={"prompt": "Hello"}, embeds=True)
+@PROTOCOL.post("/api/embeddings", OllamaEmbeddingReply, example={"prompt": "Hello"}, kind="embedding")
 def embed_one(body: OllamaEmbeddingRequest, session: Session) -> Generation:
     """Embeds one text. This is Ollama's older route."""
 
@@ -388,4 +402,4 @@ def embed_one(body: OllamaEmbeddingRequest, session: Session) -> Generation:
 
     if not body.prompt:
         return load_only(session, reply([]))
-    return Generation([EmbeddingRequest(body.prompt)], WholeEncoder(session, reply), {})
+    return embedding(session, "prompt", [body.prompt], reply)

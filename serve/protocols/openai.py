@@ -339,7 +339,9 @@ def with_tools(
             return replace(request, tool_choice="required", tool_name=names[0])
         return replace(request, tool_choice="required", allowed_tools=names)
     allowed = choice.allowed_tools or choice
-    names = [name for tool in allowed.tools if tool.type in (None, *CALLABLE_TYPES) for name in resolve(tool)]
+    # Each once, or a namespace that is listed again and again would multiply its functions.
+    distinct = {repr(tool): tool for tool in allowed.tools if tool.type in (None, *CALLABLE_TYPES)}
+    names = [name for tool in distinct.values() for name in resolve(tool)]
     return replace(request, tool_choice=allowed.mode or "auto", allowed_tools=names)
 
 

@@ -2,16 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from types import UnionType
+from typing import Any, TypeVar, get_args
 
+from pydantic import BaseModel
+
+from hybrid.errors import ContextLengthError
 from hybrid.request import Json, Request
 from hybrid.serve.api_error import ApiError
+from hybrid.serve.limits import TOKEN_BYTES
+from hybrid.serve.models import Kind
 from hybrid.serve.protocols.encoder import Encoder, WholeEncoder
 from hybrid.serve.schema import Body, ReplyBody
 from hybrid.serve.validation import client_names
 from hybrid.session import Session
 from hybrid.text.frontend import Prepared
+from hybrid.text.meter import spend
 
 HELLO = [{"role": "user", "content": "Hello"}]  # for the routes' examples
 
@@ -20,16 +27,53 @@ HELLO = [{"role": "user", "content": "Hello"}]  # for the routes' examples
 class Generation:
     """What a handler returns when the model has to run: the requests, and the encoder for their events."""
 
-    requests: Sequence[Request]
+    requests: Sequence[Request]  # which differ only in their texts
     encoder: Encoder
     names: Mapping[str, str]  # the client's names for the fields that the session's errors may blame
+    defaults: bool = True  # whether the server's defaults and its cap on thinking apply
 
-    def prepare(self, session: Session) -> list[Prepared]:
+    def prepare(self, session: Session, max_thinking: int | None = None) -> list[Prepared]:
         """Renders and tokenises the requests, longest first, since that is the likeliest to be refused."""
+        prepare = session.prepare if self.defaults else session.front_end.prepare
         order = sorted(enumerate(self.requests), key=lambda each: -len(each[1].prompt or ()))
-        with client_names(self.names):
-            prepared = {index: session.prepare(request) for index, request in order}
-        return [prepared[index] for index in sorted(prepared)]
+        prepared: dict[int, Prepared] = {}
+        for index, request in order:
+            with client_names(self.names_in(index)):
+                try:
+                    first = prepared.get(order[0][0])
+                    prepared[index] = like(first, request, prepare) if first else prepare(request)
+                except ContextLengthError as error:
+                    error.path = error.path or "prompt"
+                    raise
+            spend(TOKEN_BYTES * len(prepared[index].prompt.tokens))
+        return [
+            capped(prepared[index], max_thinking if self.defaults else None) for index in sorted(prepared)
+        ]
+
+    def names_in(self, index: int) -> Mapping[str, str]:
+        """Returns the client's names for one request, with its index if it is one of a batch."""
+        if len(self.requests) == 1:
+            return self.names
+        return {
+            **self.names,
+            **{own: f"{self.names.get(own, own)}[{index}]" for own in ("prompt", "document")},
+        }
+
+
+def like(first: Prepared, request: Request, prepare: Callable[[Request], Prepared]) -> Prepared:
+    """Prepares another request of a batch. It shares the first's biases and grammar, which may be large."""
+    own = prepare(replace(request, constraint=None, sampling=replace(request.sampling, logit_bias={})))
+    whole = replace(own.request, constraint=first.request.constraint, sampling=first.request.sampling)
+    return replace(own, request=whole, sampling=first.sampling, grammar=first.grammar)
+
+
+def capped(prepared: Prepared, max_thinking: int | None) -> Prepared:
+    """Lowers the thinking budget that the request, its effort or the server's default has given."""
+    request = prepared.request
+    if max_thinking is None or request.messages is None:
+        return prepared
+    budget = max_thinking if request.thinking_budget is None else min(request.thinking_budget, max_thinking)
+    return replace(prepared, request=replace(request, thinking_budget=budget))
 
 
 def load_only(session: Session, reply: ReplyBody) -> Generation:
@@ -52,15 +96,19 @@ class Route:
     method: str
     path: str
     handler: Callable[..., Generation | ReplyBody]
-    reply: type[ReplyBody] | None  # None: the route only streams
+    reply: type[BaseModel] | UnionType | None  # None: the route only streams
     events: tuple[type[ReplyBody], ...] = ()  # what a stream is made of
     example: Json | None = None  # a short request that runs, for /docs
-    embeds: bool = False  # an unknown name gets the first embedding model
+    kind: Kind = "chat"  # of the model that answers a request with no name
     one_at_a_time: bool = False  # so that a flood of these takes only one thread
 
     @property
     def parameters(self) -> list[Any]:
         return [kind for name, kind in inspect.get_annotations(self.handler).items() if name != "return"]
+
+    @property
+    def replies(self) -> tuple[type[BaseModel], ...]:
+        return (self.reply,) if isinstance(self.reply, type) else get_args(self.reply)
 
     @property
     def request(self) -> type[Body]:
@@ -76,6 +124,7 @@ class Protocol:
     error: Callable[[ApiError], ReplyBody]
     prefixes: tuple[str, ...] = ()  # of the paths that get this shape and not OpenAI's, routes or not
     stream_type: str = "text/event-stream"
+    published: bool = True  # in /openapi.json
     routes: list[Route] = field(default_factory=list)
 
     @property
@@ -84,7 +133,7 @@ class Protocol:
         return model
 
     def post(
-        self, path: str, reply: type[ReplyBody] | None, *, method: str = "POST", **options: Any
+        self, path: str, reply: type[BaseModel] | UnionType | None, *, method: str = "POST", **options: Any
     ) -> Callable[[Handler], Handler]:
         """Takes the other fields of `Route` as `options`."""
 

@@ -1,37 +1,75 @@
 """Keeps recent replies of the Responses API in memory, for `previous_response_id` and `item_reference`."""
 
+import hashlib
 import json
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from hybrid.request import Json
 from hybrid.serve.protocols.encoder import dumps
+from hybrid.text.meter import spend
 
 MAX_BYTES = 64 << 20
-ENTRY_BYTES = 400  # Python's own cost for an id, a string and their place in the cache
+ENTRY_BYTES = 400  # Python's own cost for a key, a value and their place in the cache
+DIGEST_BYTES = 72
+VALUE_BYTES = 50  # that a JSON value takes beyond its text, once it is parsed
+
+
+class Link(NamedTuple):
+    """What a response added to the conversation of the response before it."""
+
+    previous: str | None
+    digests: tuple[bytes, ...]
 
 
 class ResponseStore:
-    """Maps ids to lists of items, forgetting the least recently used. Safe to share between threads.
+    """Maps ids to conversations, forgetting the least recently used. Safe to share between threads.
 
-    A response's entry holds its whole conversation, so it does not depend on earlier ones.
+    An item is stored once, under its digest, however many turns refer to it or send it again.
     """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._lock = threading.Lock()
-        self._entries: LRUCache[str, str] = LRUCache(max_bytes, lambda text: len(text) + ENTRY_BYTES)
+        self._entries = LRUCache[str | bytes, Link | str](max_bytes, size_of)
 
-    def put(self, key: str, items: Sequence[Json]) -> bool:
-        """Stores the items, unless they are larger than the whole store. Returns whether it did."""
-        text = dumps(items)
-        if fits := len(text) + ENTRY_BYTES <= self._entries.maxsize:
+    def put(self, key: str, items: Sequence[Json], previous: str | None = None) -> bool:
+        """Stores a whole conversation, which begins with that of `previous`. Returns whether it fits."""
+        with self._lock:
+            known = self._walk(previous)
+        if known is None:  # it was forgotten while this reply was being written
+            known, previous = [], None
+        texts = [dumps(item) for item in items[sum(isinstance(entry, str) for _, entry in known) :]]
+        digests = tuple(hashlib.sha256(text.encode()).digest() for text in texts)
+        entries = [*known, *zip(digests, texts, strict=True), (key, Link(previous, digests))]
+        if fits := sum(size_of(entry) for _, entry in entries) <= self._entries.maxsize:
             with self._lock:
-                self._entries[key] = text
+                self._entries.update(entries)
         return fits
 
     def get(self, key: str) -> list[Json] | None:
+        """Returns a conversation, and charges the request for it."""
         with self._lock:
-            text = self._entries.get(key)
-        return None if text is None else list(json.loads(text))
+            entries = self._walk(key)
+        if entries is None:
+            return None
+        texts = [entry for _, entry in entries if isinstance(entry, str)]
+        spend(sum(len(text) + VALUE_BYTES * text.count(",") for text in texts))
+        return [json.loads(text) for text in texts]
+
+    def _walk(self, key: str | None) -> list[tuple[str | bytes, Link | str]] | None:
+        """Lists the entries of a conversation from its start, or returns None if any is gone."""
+        entries: list[tuple[str | bytes, Link | str]] = []
+        try:
+            while key and isinstance(link := self._entries[key], Link):
+                entries += [(key, link), *((each, self._entries[each]) for each in reversed(link.digests))]
+                key = link.previous
+        except KeyError:
+            return None
+        return entries[::-1]
+
+
+def size_of(entry: Link | str) -> int:
+    return ENTRY_BYTES + (len(entry) if isinstance(entry, str) else DIGEST_BYTES * len(entry.digests))

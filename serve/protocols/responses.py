@@ -178,7 +178,7 @@ class ErrorEvent(StreamEvent):
 EVENTS = (ResponseEvent, OutputItemEvent, ContentEvent, ErrorEvent)
 
 
-@PROTOCOL.post("/v1/responses", Response, events=EVENTS, example={"input": "Hello"})
+@PROTOCOL.post("/v1/responses", Response, events=EVENTS, example={"input": "Hello", "max_output_tokens": 256})
 def respond(body: ResponsesRequest, session: Session) -> Generation:
     """Answers a conversation, which may refer to recent replies by their ids."""
     scored = (isinstance(body.include, list) and "message.output_text.logprobs" in body.include) or None
@@ -338,7 +338,9 @@ class ResponsesEncoder(Encoder):
         ]
         for item in output:
             STORE.put(item["id"], [item])
-        self.response.store = STORE.put(self.response.id, [*self.input, *output])
+        self.response.store = STORE.put(
+            self.response.id, [*self.input, *output], self.response.previous_response_id
+        )
 
     def open(self, item: Output) -> Iterator[str]:
         yield from self.close("completed")

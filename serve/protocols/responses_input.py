@@ -1,7 +1,9 @@
 """Reads a request of the Responses API, and turns it into the messages and tools of OpenAI's chat."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
@@ -15,6 +17,7 @@ from hybrid.serve.protocols.response_store import ResponseStore
 from hybrid.serve.protocols.shared import FlatTool
 from hybrid.serve.schema import Body, Integer, Items, JsonObject, OneOf, Other, aliased, shown
 from hybrid.serve.validation import validate
+from hybrid.text.meter import spend
 
 NOT_STORED = (
     "which is not stored: it was made with store false, before a restart, or too long ago; "
@@ -80,7 +83,7 @@ class ToolSearch(Body):
 
 class Namespace(Body):
     type: Literal["namespace"]
-    namespace: str = Field(alias="name")
+    namespace: str = Field(alias="name", max_length=256)  # each of its tools' names repeats it
     tools: Items[Annotated[ResponsesFunction | FreeTextTool | Other, OneOf()]] = Field(default_factory=list)
 
 
@@ -214,20 +217,28 @@ class Toolbox:
         self.by_name |= new
         return list(found)
 
+    @cached_property
+    def index(self) -> dict[tuple[str, str | None], list[str]]:
+        """Lists the functions by each way of referring to them. Read it only once all are loaded."""
+        index = defaultdict[tuple[str, str | None], list[str]](list)
+        for flat, tool in self.by_name.items():
+            index["type", tool.type].append(flat)
+            index["namespace", tool.namespace].append(flat)
+            for name in (tool.name, f"{tool.namespace}.{tool.name}"):
+                index["name", name].append(flat)
+        return index
+
     def resolve(self, reference: ToolReference) -> list[str]:
         """Returns the functions that `tool_choice` means. A unique name needs no namespace."""
         if reference.type == TOOL_SEARCH:
-            return [name for name, tool in self.by_name.items() if tool.type == TOOL_SEARCH]
+            return self.index["type", TOOL_SEARCH]
         named = reference.function or reference
         name = named.need("name", named.function_name)
         if reference.type == "namespace":
-            return [flat for flat, tool in self.by_name.items() if tool.namespace == name] or [name]
+            return self.index["namespace", name] or [name]
         if reference.namespace or name in self.by_name:
             return [flat_name(name, reference.namespace)]
-        found = [
-            k for k, tool in self.by_name.items() if name in (tool.name, f"{tool.namespace}.{tool.name}")
-        ]
-        if len(found) > 1:
+        if len(found := self.index["name", name]) > 1:
             raise named.error("name", f"is {shown(name)}, which several namespaces have; add its namespace")
         return found or [name]
 
@@ -268,6 +279,7 @@ def history(body: ResponsesRequest, store: ResponseStore) -> list[Input]:
     """Returns the whole conversation, with stored items in place of the ids that refer to them."""
 
     def parsed(items: Sequence[Json], path: str) -> list[Input]:
+        spend()
         found = validate(ItemList, {"input": items}).input
         for item in found:
             item.bind(item.given, path)
@@ -364,4 +376,4 @@ def part_of(part: InputPart) -> Json:
             "type": "text",
             "text": (part.text or "") if "text" in part.given else part.need("text", None),
         }
-    return part.given
+    return part.hand_on()

@@ -95,7 +95,7 @@ def test_conversations_spread_over_the_replicas_and_each_keeps_to_one(fleet):
 
 def test_a_conversation_goes_on_from_the_shared_cache_when_its_replica_is_killed(fleet, tmp_path):
     headers = {"X-Conversation-Id": "long"}
-    messages = [{"role": "system", "content": "You are a helpful assistant. " * 150}, *HELLO]
+    messages = [{"role": "system", "content": "You are a helpful assistant. " * 400}, *HELLO]
     home, first = fleet.ask(messages, headers)
     messages += [first["choices"][0]["message"], {"role": "user", "content": "What is 2 + 3?"}]
     enough = first["usage"]["prompt_tokens"] - 64

@@ -156,6 +156,16 @@ def test_text_from_a_user_cannot_forge_a_log_line():
     assert json.loads(Formatter(as_json=True).format(entry))["message"] == entry.getMessage()
 
 
+def test_no_header_or_name_can_forge_a_field(server, caplog):
+    caplog.set_level("INFO", "hybrid.serve")
+    forged = "1.2.3.4 status=500\tuser=root"
+    server.http.post(ROUTE, json=chat(model=forged, **{forged: 1}), headers={"X-Forwarded-For": forged})
+    server.http.get("/props", headers={"X-Forwarded-For": "2001:db8::1"})
+    text = "\n".join(map(Formatter(as_json=False).format, caplog.records))
+    assert text.count("1.2.3.4") == 3 and "status=500" not in text and "user=" not in text
+    assert " client=2001:db8::1 " in text
+
+
 def test_the_command_logs_only_json_with_request_ids_and_audits_prompts_when_asked(tmp_path):
     audit, log = tmp_path / "audit.jsonl", tmp_path / "log"
     flags = ("--log-format", "json", "--audit-log", str(audit), "--audit-prompts")

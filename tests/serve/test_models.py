@@ -14,9 +14,12 @@ from hybrid.cli import main
 from hybrid.cli.parser import parse
 from hybrid.cli.server import configure
 from hybrid.engine.admission import MARGIN
+from hybrid.errors import UsageError
 from hybrid.hub import DEMO
 from hybrid.serve import model_pool
+from hybrid.serve.protocols import all_routes
 from hybrid.serve.protocols.ollama import seconds
+from hybrid.session import Session
 from tests.support.models import rewrite
 from tests.support.protocols import user
 from tests.support.servers import local_client, serving, until
@@ -69,7 +72,7 @@ def hold(count, client, monkeypatch):
     monkeypatch.setattr(host, "available", available)
 
 
-def test_a_request_picks_its_model_by_any_name_and_only_that_one_loads(folder, caplog):
+def test_a_request_picks_its_model_by_any_name_and_only_that_one_loads(folder):
     with served("a.gguf", str(folder / "b.gguf"), "demo", "--name", "first") as client:
         names = ["first", "b", "demo"]
         assert [model["id"] for model in client.get("/v1/models").json()["data"]] == names
@@ -86,12 +89,65 @@ def test_a_request_picks_its_model_by_any_name_and_only_that_one_loads(folder, c
         assert client.get("/health").json()["model"] == "b"
         assert 'hybrid_model_requests_total{model="b"} 4.0' in client.get("/metrics").text
 
-        for name in ("first", "a", None, "gpt-4o", "gpt-4o", "qwen3.5:4b"):
-            assert ask(client, name).json()["model"] == "first"
+        assert [ask(client, name).json()["model"] for name in ("first", "a", None, "")] == ["first"] * 4
+
+
+def embedders(folder, *names):
+    for name in names:
+        rewrite(
+            DEMO, folder / f"{name}.gguf", lambda metadata, _: metadata.update({"qwen35.pooling_type": 3})
+        )
+
+
+def embed(client, model):
+    return client.post("/v1/embeddings", json={"model": model, "input": "Hello"})
+
+
+def test_an_unknown_name_gets_404_and_the_names_on_every_route(folder):
+    embedders(folder, "emb-one", "emb-other")
+    with served("a.gguf", "b.gguf", "emb-one.gguf", "emb-other.gguf") as client:
+        for route in all_routes():
+            if Session in route.parameters and route.protocol.published:
+                body = {**(route.example or {}), "model": "emb-othr"}
+                sent = {"json": body} if route.method == "POST" else {"params": body}
+                reply = client.request(route.method, route.path, **sent)
+                assert reply.status_code == 404 and "a, b, emb-one, emb-other" in reply.text, route.path
+        assert client.post("/generate", json={"prompt": "Hi", "model_id": "c"}).status_code == 404
+        assert (loaded(client), embed(client, None).json()["model"]) == ([], "emb-one")
+
+
+def test_the_only_model_of_a_kind_answers_to_any_name_but_is_never_unloaded_by_one(folder, caplog):
+    embedders(folder, "e", "f")
+    with served("e.gguf", "a.gguf", "f.gguf") as client:
+        assert [ask(client, "gpt-4o").json()["model"] for _ in range(2)] == ["a", "a"]
+        assert embed(client, "ada").status_code == 404
+        for fields in ({}, {"prompt": "Hello"}, {"keep_alive": "0s"}):
+            body = {"model": "gpt-4o", "keep_alive": 0} | fields
+            assert (client.post("/api/generate", json=body).status_code, loaded(client)) == (404, ["a"])
     warnings = [entry.getMessage() for entry in caplog.records if entry.levelno == logging.WARNING]
-    assert warnings == [
-        f"there is no model '{name}', so first answers for it" for name in ("gpt-4o", "qwen3.5:4b")
-    ]
+    assert warnings == ["there is no model 'gpt-4o', so a answers for it"]
+
+
+def test_a_default_model_answers_to_unknown_names_of_its_own_kind(folder):
+    embedders(folder, "e", "f")
+    with served("a.gguf", "b.gguf", "e.gguf", "f.gguf", "--default-model", "b") as client:
+        assert [ask(client, name).json()["model"] for name in ("gpt-4o", None, "a")] == ["b", "b", "a"]
+        assert [card["id"] for card in client.get("/v1/models").json()["data"] if card["default"]] == ["b"]
+        assert embed(client, "ada").status_code == 404
+        assert client.post("/api/chat", json={"model": "gpt-4o", "keep_alive": 0}).status_code == 404
+    with pytest.raises(UsageError, match="--default-model: model 'c' not found; this server has a, b"):
+        configure(parse(["serve", "a.gguf", "b.gguf", "--default-model", "c"])[1])
+
+
+def test_a_request_with_no_name_skips_the_models_that_cannot_load(folder):
+    os.truncate(folder / "a.gguf", 1000)
+    rewrite(
+        DEMO, folder / "b.gguf", lambda metadata, _: metadata.update({"tokenizer.chat_template": "{% if"})
+    )
+    shutil.copy(DEMO, folder / "my-reranker.gguf")
+    with served("a.gguf", "b.gguf", "my-reranker.gguf", "c.gguf") as client:
+        assert ask(client, None).json()["model"] == "c"
+        assert [ask(client, name).status_code for name in ("a", "b", "gpt-4o")] == [500, 500, 404]
 
 
 def test_an_unloaded_model_refuses_a_long_prompt_without_loading():
@@ -119,7 +175,7 @@ def test_the_least_recently_used_model_gives_way_even_to_waiting_requests(monkey
 
 
 def test_a_small_embedder_stays_while_chat_models_take_turns(folder, monkeypatch):
-    rewrite(DEMO, folder / "e.gguf", lambda metadata, tensors: metadata.update({"qwen35.pooling_type": 3}))
+    embedders(folder, "e")
     with served("e.gguf", "a.gguf", "b.gguf", "--cache-ram", "64M") as client:
         hold(2, client, monkeypatch)
         assert [model["embedding"] for model in client.get("/v1/models").json()["data"]] == [
@@ -128,7 +184,7 @@ def test_a_small_embedder_stays_while_chat_models_take_turns(folder, monkeypatch
             False,
         ]
         assert client.post("/v1/embeddings", json={"model": "ada", "input": "Hello"}).json()["model"] == "e"
-        assert [ask(client, name).json()["model"] for name in ("gpt-4o", "b", "a")] == ["a", "b", "a"]
+        assert [ask(client, name).json()["model"] for name in (None, "b", "a")] == ["a", "b", "a"]
         assert loaded(client) == ["e", "a"]
         assert client.post("/api/embed", json={"model": "e", "keep_alive": 0}).status_code == 200
         assert loaded(client) == ["a"]
@@ -221,9 +277,9 @@ def test_durations_are_read_as_go_writes_them():
 def test_serve_alone_follows_the_models_on_this_machine(folder, monkeypatch):
     monkeypatch.setattr("hybrid.serve.models.RESCAN_SECONDS", 0)
     with served() as client:
-        assert states(client) == {"demo": "unloaded"}
+        assert states(client) == {"demo": "unloaded"} and ask(client, "qwen3.5:4b").status_code == 404
         (repository := folder / "home/models/v1/hub/unsloth/Qwen3.5-4B-GGUF").mkdir(parents=True)
         shutil.copy(DEMO, repository / "Qwen3.5-4B-Q4_K_M.gguf")
-        for name in ("qwen3.5:4b", "Qwen3.5-4B-Q4_K_M", "unknown"):
+        for name in ("qwen3.5:4b", "Qwen3.5-4B-Q4_K_M", None):
             assert ask(client, name).json()["model"] == "qwen3.5:4b"
         assert states(client) == {"qwen3.5:4b": "loaded", "demo": "unloaded"}

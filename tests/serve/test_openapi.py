@@ -16,7 +16,7 @@ from tests.serve.protocols.test_refusals import CHAT, RICH, bounded, message
 from tests.support.protocols import bodies, frames, user
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-ROUTES = {route.path: route for route in all_routes()}
+ROUTES = {route.path: route for route in all_routes() if route.protocol.published}
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +56,22 @@ def test_requests_replies_events_and_errors_fit_the_document(client, document, p
         for value in [reply.json()] if media_type == "application/json" else frames(reply.text):
             check(document, content, value)
     check(document, operation["responses"]["400"]["content"]["application/json"], client.post(path).json())
+
+
+def test_every_example_on_the_docs_page_runs(every_kind):
+    document = every_kind.get("/openapi.json").json()
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            content = operation.get("requestBody", {}).get("content", {}).get("application/json")
+            filled = path.format(
+                **{each["name"]: each["example"] for each in operation.get("parameters", ())}
+            )
+            reply = every_kind.request(method, filled, json=content and content["example"])
+            assert reply.status_code == 200, (path, reply.text)
+            if content:
+                check(document, content, content["example"])
+            if replied := operation["responses"]["200"]["content"].get("application/json"):
+                check(document, replied, reply.json())
 
 
 BAD_SCHEMA = {"$ref": "#"}

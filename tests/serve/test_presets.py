@@ -47,6 +47,12 @@ def test_flags_are_defaults_that_a_request_overrides():
         assert counted.json()["input_tokens"] == tokens
         assert client.get("/props").json()["defaults"]["top_k"] == 7
         assert client.post("/v1/completions", json={"prompt": "Hello"}).status_code == 200
+        assert (
+            client.post("/generate", json={"prompt": "Hello", "ignore_eos": True}).json()["num_generated"]
+            == 3
+        )
+        system_in_capitals = [{"role": "System", "content": "Be brief."}, *user("Hello")]
+        assert chat(system_in_capitals)["usage"]["prompt_tokens"] == tokens
         assert "messages[1]" in chat([*user("Hello"), {"role": "judge", "content": "?"}])["error"]["message"]
 
 
@@ -55,6 +61,27 @@ def test_thinking_by_default_reaches_anthropics_protocol_unless_it_is_disabled()
         for fields, kind in (({}, "thinking"), ({"thinking": {"type": "disabled"}}, "text")):
             reply = client.post("/v1/messages", json={"messages": user("Hello"), **fields})
             assert reply.json()["content"][0]["type"] == kind
+
+
+def test_no_request_can_lift_the_cap_on_thinking():
+    with served("demo", "--max-thinking", "3") as client:
+
+        def thoughts(**fields):
+            usage = client.post(CHAT, json={"messages": user("Hello"), "think": True, **fields}).json()[
+                "usage"
+            ]
+            return usage["completion_tokens_details"]["reasoning_tokens"]
+
+        lifting = ({}, {"thinking_budget": -1}, {"thinking_budget": 999}, {"reasoning_effort": "max"})
+        assert {thoughts(**fields) for fields in lifting} == {thoughts(thinking_budget=3)}
+        assert thoughts(thinking_budget=1) < thoughts()
+        capped = client.post(CHAT, json={"messages": user("Hello"), "think": True}).json()["choices"][0][
+            "message"
+        ]
+        claude = client.post(
+            "/v1/messages", json={"messages": user("Hello"), "thinking": {"type": "adaptive"}}
+        )
+        assert claude.json()["content"][0]["thinking"] == capped["reasoning_content"] and capped["content"]
 
 
 def test_a_requests_zero_and_its_effort_beat_the_defaults():

@@ -6,7 +6,6 @@ import openai
 import pytest
 
 import hybrid
-from hybrid.serve.protocols.response_store import ENTRY_BYTES, ResponseStore
 from tests.serve.protocols.test_scripted import markup
 from tests.support import scripted
 from tests.support.protocols import PROTOCOLS, WEATHER, bodies, frames, openai_client, user
@@ -122,9 +121,9 @@ SHELL = {"type": "local_shell_call", "call_id": "c", "action": {"command": "ls"}
         (CHAT, {"samplers": ["dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]}, "Hi"),
         (MESSAGES, {"stop_sequences": [""], "samplers": []}, "Hi"),
         ("/api/chat", {"options": {"stop": [""], "logit_bias": []}}, "Hi"),
-        *((path, {"messages": user(NULL_TEXT)}, "user\nAB<") for path in (CHAT, MESSAGES, "/api/chat")),
-        (RESPONSES, {"input": user(NULL_TEXT)}, "user\nAB<"),
-        (MESSAGES, {"system": NULL_TEXT}, "system\nAB<"),
+        *((path, {"messages": user(NULL_TEXT)}, "user\nA\nB<") for path in (CHAT, MESSAGES, "/api/chat")),
+        (RESPONSES, {"input": user(NULL_TEXT)}, "user\nA\nB<"),
+        (MESSAGES, {"system": NULL_TEXT}, "system\nA\nB<"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -169,8 +168,12 @@ def test_a_tool_result_may_be_a_bare_number_or_boolean(served, value):
             {"messages": [*user("Hi"), YES], "continue_final_message": True, "guided_regex": "a"},
             "continue_final_message asks to continue",
         ),
-        (CHAT, {"messages": user(42)}, "messages[0] must be a string"),
-        (CHAT, {"messages": user([{"type": "text", "content": "Hi"}])}, "messages[0] must be a string"),
+        (CHAT, {"messages": user(42)}, "messages[0].content must be a string"),
+        (
+            CHAT,
+            {"messages": user([{"type": "text", "content": "Hi"}])},
+            "messages[0].content must be a string",
+        ),
         (MESSAGES, {"messages": user([{"type": "text"}])}, "content[0].text is required"),
         (RESPONSES, {"input": user([{"type": "input_text"}])}, "content[0].text is required"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "input[0].id is"),
@@ -195,11 +198,12 @@ def test_what_cannot_be_served_is_refused_by_name(served, path, fields, words):
         (RESPONSES, {"reasoning": {"effort": "low"}}, 1024),
         (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, 1024),
         ("/api/chat", {"think": "low"}, 1024),
+        *((path, {"thinking": {"type": "enabled"}}, None) for path in (CHAT, RESPONSES, MESSAGES)),
     ],
 )
 def test_every_protocols_effort_and_budget_reach_the_engine(served, path, fields, budget):
     served.post(path, fields)
-    assert served.last.request.thinking_budget == budget
+    assert (served.last.request.thinking_budget, served.last.prompt.in_reasoning) == (budget, True)
 
 
 @pytest.mark.parametrize(
@@ -249,13 +253,6 @@ def test_a_reply_made_with_store_false_is_not_kept(served):
     ):
         with pytest.raises(openai.BadRequestError, match="not stored"):
             served.respond(**fields)
-
-
-def test_the_store_forgets_what_was_used_longest_ago():
-    store, items = ResponseStore(2 * (ENTRY_BYTES + 20)), [{"a": 1}]
-    assert store.put("a", items) and store.put("b", items) and store.get("a") and store.put("c", items)
-    assert not store.put("huge", items * 1000)
-    assert [store.get(key) for key in ("a", "b", "c", "huge")] == [items, None, items, None]
 
 
 @streamed_or_not

@@ -71,18 +71,37 @@ def test_openais_client_gets_the_vectors_in_base64_and_as_numbers(model, url):
     reply = create(model="e", input=TEXTS)
     np.testing.assert_allclose([each.embedding for each in reply.data], unit(model.pooled), atol=5e-3)
     assert reply.usage.prompt_tokens == sum(map(len, model.ids))
-    short = create(model="e", input=model.ids[0], dimensions=16, encoding_format="float")
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        create(model="e", input=model.ids)
+    declared = {"extra_body": {"model_token_ids": True}}
+    short = create(model="e", input=model.ids[0], dimensions=16, encoding_format="float", **declared)
     np.testing.assert_allclose(short.data[0].embedding, unit(model.pooled[0, :16]), atol=5e-3)
 
 
-def test_ollamas_client_gets_unit_vectors_and_from_the_old_route_raw_ones(model, url):
+def test_ollamas_client_gets_unit_vectors_and_from_the_old_route_raw_ones(model, url, caplog):
     client = ollama.Client(url, trust_env=False, verify=False)
     np.testing.assert_allclose(client.embed("e", TEXTS).embeddings, unit(model.pooled), atol=5e-3)
     np.testing.assert_allclose(client.embeddings("e", TEXTS[0]).embedding, model.pooled[0], atol=5e-2)
     assert client.show("e").capabilities == ["embedding"]
-    with pytest.raises(ollama.ResponseError, match="context length"):
-        client.embed("e", "x" * 2000)
-    assert client.embed("e", "x" * 2000, truncate=True).prompt_eval_count == 1023
+    with pytest.raises(ollama.ResponseError, match=r"context length.*input\[1\]"):
+        client.embed("e", ["x", "x" * 2000], truncate=False)
+    assert client.embed("e", "x" * 2000).prompt_eval_count == 1023 and "only the first" in caplog.text
+
+
+def test_llama_cpps_routes_give_a_list_of_rows_in_the_norm_that_is_asked_for(model, url):
+    with local_client(base_url=url) as client:
+
+        def rows(path, **body):
+            reply = client.post(path, json=body).json()
+            assert [each["index"] for each in reply] == list(range(len(reply)))
+            return np.concatenate([each["embedding"] for each in reply])
+
+        for found in (rows("/embedding", input=TEXTS), rows("/embeddings", content=model.ids)):
+            np.testing.assert_allclose(found, unit(model.pooled), atol=5e-3)
+        raw, scaled, taxicab = (rows("/embedding", content=TEXTS[0], embd_normalize=p)[0] for p in (-1, 0, 1))
+        np.testing.assert_allclose(raw, model.pooled[0], atol=5e-2)
+        assert (abs(scaled).max(), abs(taxicab).sum()) == pytest.approx((32760, 1))
+        assert client.post("/embeddings", json={"input": "a"}).json()["object"] == "list"
 
 
 @pytest.mark.parametrize(
@@ -90,7 +109,9 @@ def test_ollamas_client_gets_unit_vectors_and_from_the_old_route_raw_ones(model,
     [
         ("/v1/embeddings", {"input": "a", "dimensions": 65}, "from 1 to 64"),
         ("/v1/embeddings", {"input": []}, "input is required"),
-        ("/v1/embeddings", {"input": [[9999]]}, "the vocabulary is 0 to"),
+        ("/v1/embeddings", {"input": [[9999]], "model_token_ids": True}, "the vocabulary is 0 to"),
+        ("/embeddings", {"input": [1, 2]}, "check_embedding_ctx_length"),
+        ("/v1/embeddings", {"input": ["a", "b", "x" * 99_000]}, "input[2]"),
         ("/v1/completions", {"prompt": "a"}, "is an embedding model"),
     ],
 )

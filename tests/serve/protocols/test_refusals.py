@@ -64,7 +64,11 @@ def message(path, response):
         ),
         (CHAT, {"seed": 1, "extra_body": {"seed": 2}}, "seed is given twice"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "not in tools"),
-        (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image"),
+        (
+            CHAT,
+            {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])},
+            "content[0] is not a PNG",
+        ),
         ("/v1/completions", {"prompt": [5, 99999]}, "vocabulary"),
         ("/v1/completions", {"prompt": [5, "a"]}, "prompt must hold only an integer"),
         ("/v1/completions", {"prompt": ["a"] * 999}, "limit of 256"),
@@ -80,11 +84,11 @@ def message(path, response):
         ("/v1/responses", {"truncation": "auto"}, "truncation"),
         ("/v1/responses", {"input": user([{"type": "input_image"}])}, "input[0].content[0] is input_image"),
         ("/v1/messages", {"messages": user([IMAGE])}, "messages[0].content[0] is image"),
-        ("/v1/messages", {"thinking": {"type": "enabled"}}, "thinking.budget_tokens is required"),
         ("/v1/messages", {"mcp_servers": [{"name": "m"}]}, "mcp_servers"),
         ("/api/chat", {"messages": [{"role": "user", "images": ["AA=="]}]}, "image"),
         ("/api/chat", {"options": {"typical_p": 0.5}}, "options.typical_p"),
-        ("/api/generate", {"context": [1, 2]}, "context"),
+        ("/api/generate", {"context": [1, 99999]}, "context holds 99999"),
+        ("/api/generate", {"context": [1], "raw": True}, "context is not supported"),
         ("/generate", {"strategy": "beam"}, "strategy must be one of"),
         ("/detokenize", {"token_ids": [-1]}, "vocabulary"),
     ],
@@ -146,6 +150,7 @@ def test_a_field_without_effect_is_logged_once(small, caplog):
     ("body", "words"),
     [
         (b'{"a": NaN}', "NaN, which is not a finite number"),
+        (b"[1E+400]", "1E\\+400, which is not a finite number"),
         (b'{"a": -1e999}', "not a finite number"),
         (b'{"a": ' + b"9" * 999 + b"}", "limit of 40 digits"),
         (b'"\xed\xa0\x80"', "UTF-8"),
@@ -160,6 +165,11 @@ def test_a_field_without_effect_is_logged_once(small, caplog):
 def test_json_past_a_limit_names_it(body, words):
     with pytest.raises(RequestError, match=words):
         parse_json(body)
+
+
+def test_json_within_the_limits_is_read_with_or_without_a_byte_order_mark():
+    body = b'["NaN 1e999", 1e-999, 1e100, true, 0.' + b"1" * 60 + b", -" + b"9" * 40 + b"]"
+    assert parse_json(b"\xef\xbb\xbf" + body) == parse_json(body) == json.loads(body)
 
 
 @given(

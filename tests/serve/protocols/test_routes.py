@@ -131,6 +131,29 @@ def test_ollama_generates_with_the_template_or_raw(demo_url, client):
     assert json.loads(generate("demo", "Hello", format=schema).response) == {"a": 1}
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollamas_context_carries_a_conversation_on(demo_url, client, stream):
+    def generate(prompt, **fields):
+        reply = ollama_client(demo_url).generate("demo", prompt, think=False, stream=stream, **fields)
+        return list(reply)[-1] if stream else reply
+
+    first = generate("Hello", system="Be kind.")
+    second = generate("What is 2 + 3?", context=first.context)
+    assert second.context[: len(first.context)] == first.context
+    text = client.post("/detokenize", json={"token_ids": second.context}).json()["text"]
+    assert (
+        text.count("Be kind.") == 1
+        and f"{HELLO}<|im_end|>\n<|im_start|>user\nWhat is 2 + 3?<|im_end|>" in text
+    )
+    assert generate("Hello", raw=True, options={"num_predict": 1}).context is None
+
+
+def test_llama_cpps_clients_find_the_context_length(client):
+    assert client.get("/props").json()["default_generation_settings"]["n_ctx"] == 16384
+    meta = client.get("/v1/models").json()["data"][0]["meta"]
+    assert meta["n_ctx"] == meta["n_ctx_train"] == 16384
+
+
 def test_ollama_streams_unless_told_not_to(client):
     assert (
         client.post("/api/chat", json={"messages": user("Hello")}).headers["content-type"]
