@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping
+from contextvars import Context
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -163,6 +164,9 @@ class Vocabulary(SimpleNamespace):
     """Presents a tokenizer to llguidance, which calls it to encode the text that a grammar forces."""
 
     def __call__(self, text: str) -> list[int]:
+        return Context().run(self._encode, text)  # outside the meter: an exception here would be a panic
+
+    def _encode(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text)
         return (
             ids if set(ids).isdisjoint(self.special_token_ids) else self.tokenizer.encode(text, special=False)

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import json
 import re
 
@@ -11,6 +13,7 @@ from hybrid.events import Text, ToolArguments, ToolEnd, ToolStart
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request, Sampling
 from hybrid.text.grammar import GrammarCompiler
+from hybrid.text.meter import Abandoned, meter
 from hybrid.text.parse import TOOL_PARSERS, ReplyParser
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.text.tools import resolve_tools
@@ -258,6 +261,23 @@ def test_a_bad_schema_of_a_strict_tool_is_refused(form, schema):
     with pytest.raises(RequestError, match="the tool 'f1'") as refusal:
         compiled(form, tools=tools_of(PAIR, schema, strict=True))
     assert not re.search(r"%json|rule\d|x-guidance|\d \|", str(refusal.value))
+
+
+def test_a_meter_can_end_a_compilation_at_any_of_its_calls():
+    def leave(size):
+        if next(calls) == last:
+            raise Abandoned
+
+    token = meter.set(leave)
+    try:
+        for last in itertools.count():
+            calls = itertools.count()
+            with contextlib.suppress(Abandoned):
+                grammar = compiled(constraint=Constraint("json", PAIR))
+                break
+    finally:
+        meter.reset(token)
+    assert last > 0 and accepts(grammar, '{"a": 1}')
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
