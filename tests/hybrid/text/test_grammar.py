@@ -1,7 +1,7 @@
 import contextlib
-import itertools
 import json
 import re
+from contextvars import Context
 
 import numpy as np
 import pytest
@@ -264,20 +264,17 @@ def test_a_bad_schema_of_a_strict_tool_is_refused(form, schema):
 
 
 def test_a_meter_can_end_a_compilation_at_any_of_its_calls():
-    def leave(size):
-        if next(calls) == last:
-            raise Abandoned
+    def compile_until(calls):
+        def leave(size):
+            if next(calls, None) is None:
+                raise Abandoned
 
-    token = meter.set(leave)
-    try:
-        for last in itertools.count():
-            calls = itertools.count()
-            with contextlib.suppress(Abandoned):
-                grammar = compiled(constraint=Constraint("json", PAIR))
-                break
-    finally:
-        meter.reset(token)
-    assert last > 0 and accepts(grammar, '{"a": 1}')
+        meter.set(leave)
+        with contextlib.suppress(Abandoned):
+            return compiled(constraint=Constraint("json", PAIR))
+
+    first, *_, last = (Context().run(compile_until, iter(range(count))) for count in range(40))
+    assert first is None and accepts(last, '{"a": 1}')
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack():
