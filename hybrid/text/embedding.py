@@ -89,9 +89,7 @@ class EmbeddingInputs:
         """Returns the rows of the head that give a reranker's logits of yes and no."""
         if self._config.pooling == "rank":
             return 0, 1
-        if len(tokens := self._tokenizer.encode("yes") + self._tokenizer.encode("no")) != 2:
-            raise RequestError('this model cannot rerank: it has no tokens for "yes" and "no"', "model")
-        return tuple(tokens)
+        return self._tokenizer.encode("yes")[0], self._tokenizer.encode("no")[0]
 
     def _rerank(self, request: RerankRequest) -> RerankRequest:
         instruction = RERANK_INSTRUCTION if request.instruction is None else request.instruction
