@@ -17,6 +17,7 @@ from hybrid.session import Session
 
 
 def chat(args: Namespace) -> int:
+    saved.migrate()
     with closing(piped_messages()) as piped:
         return run_chat(args, piped)
 
@@ -44,7 +45,7 @@ def run_chat(args: Namespace, piped: Iterator[str]) -> int:
 
         terminal.note(f"{session.name} on {session.backend}. /help lists the commands.")
         state.open(now)
-        take_all(state, typed_messages(remember=not args.no_save))
+        take_all(state, typed_messages())
     return 0
 
 

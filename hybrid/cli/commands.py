@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,10 +10,11 @@ from typing import NamedTuple
 
 from hybrid.cli import conversation, terminal
 from hybrid.cli.conversation import Conversation
+from hybrid.cli.dropped import dropped_images, file_name
 from hybrid.cli.images import read_image
 from hybrid.cli.saved import Autosave
 from hybrid.cli.screen import ask, filled_context, replay, timing
-from hybrid.errors import ContextLengthError, RequestError, UsageError
+from hybrid.errors import ContextLengthError, HybridError, RequestError, UsageError
 from hybrid.request import Json, Request
 from hybrid.session import Session
 
@@ -39,10 +39,11 @@ class Chat:
         self.now = Conversation()
         self.unanswered: Json | None = None  # the last message, if it failed or was stopped before any answer
         self.images: list[Json] = []  # for the next message
+        self.in_files: list[list[Json]] = []  # this conversation's messages at each /save and /load
 
     def open(self, chat: Conversation) -> None:
         """Goes on from a conversation, and shows it to someone who is typing."""
-        self.now, self.unanswered, self.images = chat, None, []
+        self.now, self.unanswered, self.images, self.in_files = chat, None, [], [chat.messages]
         for turn in chat.turns if self.typed else ():
             if turn["role"] == "user":
                 terminal.note(f"\n>>> {conversation.text_of(turn)}\n", dim=False)
@@ -66,10 +67,21 @@ class Chat:
                 raise UsageError(f"{name} takes nothing after it")
             known.act(self, argument)
         elif (text := unquote(re.sub(r"^/(?=/[a-z?])", "", line))).strip():
-            content = [*self.images, {"type": "text", "text": text}] if self.images else text
-            self.unanswered, self.images = {"role": "user", "content": content}, []
-            self.record()
-            self.answer(*self.now.turns, self.unanswered)
+            self.send(text)
+
+    def send(self, text: str) -> None:
+        """Sends a message, with the images whose paths are in it. Paths alone wait for the next message."""
+        rest, names = dropped_images(text)
+        if names and rest and (refusal := self.session.prompt_builder.vision.refusal):
+            terminal.complain(f"{names[0]} is sent as a path, and not as an image: {refusal}", "warning")
+        elif names:
+            self.attach(names)
+            if not (text := rest):
+                return
+        content = [*self.images, {"type": "text", "text": text}] if self.images else text
+        self.unanswered, self.images = {"role": "user", "content": content}, []
+        self.record()
+        self.answer(*self.now.turns, self.unanswered)
 
     @property
     def turns(self) -> tuple[Json, ...]:
@@ -101,8 +113,8 @@ class Chat:
 
     def offer_drop(self, count: int, cause: str) -> bool:
         """Asks someone who is typing whether to drop turns and answer again, and returns whether it did."""
-        question = f"{cause.capitalize()}. Drop the oldest {count} turn(s) and answer again? [y/N]"
-        if agreed := self.typed and terminal.question(question).lower() in ("y", "yes"):
+        question = f"{cause.capitalize()}. Drop the oldest {count} turn(s) and answer again?"
+        if agreed := self.typed and terminal.confirm(question):
             self.drop(str(count))
             self.retry("")
         return agreed
@@ -145,7 +157,7 @@ class Chat:
             self.autosave.write(replace(self.now, turns=self.turns), new)
 
     def clear(self, _: str) -> None:
-        self.now, self.images = replace(self.now, title=""), []
+        self.now, self.images, self.in_files = replace(self.now, title=""), [], []
         self.keep(new=True)
         terminal.note("The conversation is cleared.")
 
@@ -171,12 +183,13 @@ class Chat:
         self.answer(*self.turns[: self.last_question() + 1])
 
     def image(self, argument: str) -> None:
+        self.attach([file_name(argument, "/image photo.jpg")])
+
+    def attach(self, names: Sequence[str]) -> None:
         if refusal := self.session.prompt_builder.vision.refusal:
             raise RequestError(f"this model takes no images: {refusal}")
-        if not argument:
-            raise UsageError("name a file, as in /image photo.jpg")
-        self.images.append(read_image(file_name(argument)))
-        terminal.note(f"Your next message will have {len(self.images)} image(s); /undo removes the last.")
+        self.images += [read_image(name) for name in names]
+        terminal.note(f"Attached {', '.join(names)}. The message has {len(self.images)} image(s).")
 
     def undo(self, _: str) -> None:
         if self.images:
@@ -194,11 +207,28 @@ class Chat:
     def save(self, argument: str) -> None:
         waiting = [{"role": "user", "content": self.images}] if self.images else []
         whole = replace(self.now, turns=(*self.turns, *waiting))
-        conversation.save(file_name(argument), whole, self.session.name)
+        name = file_name(argument, "/save chat.json")
+        if self.would_lose(name, whole):
+            problem = f"{name} holds another chat"
+            if not self.typed:
+                raise HybridError(f"{problem}; choose another name, or delete it first")
+            if not terminal.confirm(f"{problem}. Replace it?"):
+                terminal.note("Nothing is saved.")
+                return
+        conversation.save(name, whole, self.session.name)
+        self.in_files.append(whole.messages)
         terminal.note(f"Saved {len(whole.messages)} messages.")
 
+    def would_lose(self, name: str, whole: Conversation) -> bool:
+        """Says whether the file holds a chat that is no earlier state of this one."""
+        with suppress(HybridError):  # saving refuses any other kind of file
+            if os.path.isfile(os.path.expanduser(name)):
+                held = conversation.load(name).messages
+                return held not in self.in_files and held != whole.messages[: len(held)]
+        return False
+
     def load(self, argument: str) -> None:
-        loaded = conversation.load(file_name(argument))
+        loaded = conversation.load(file_name(argument, "/load chat.json"))
         self.open(loaded)
         self.record(new=True)
         terminal.note(f"Loaded {len(loaded.messages)} messages.")
@@ -248,15 +278,3 @@ def quote_is_open(text: str) -> bool:
 def unquote(text: str) -> str:
     quoted = re.fullmatch(rf"\s*{QUOTES}\n?(.*?)\n?{QUOTES}\s*", text, re.DOTALL)
     return quoted[1] if quoted else text
-
-
-def file_name(argument: str) -> str:
-    """Reads a command's file name, without the quoting that terminals add to a dropped file."""
-    name = re.sub(r"""^(['"])(.*)\1$""", r"\2", argument)
-    if name in ("", "-"):
-        raise UsageError("name a file, as in /save chat.json or /load chat.json")
-    with suppress(ValueError):  # several words, or a quote that is part of the name
-        (dropped,) = shlex.split(argument)
-        if os.name == "posix" and os.path.exists(dropped) and not os.path.exists(name):
-            return dropped
-    return name

@@ -1,25 +1,24 @@
 """Reads a chat's messages from a terminal, with line editing and history."""
 
-import logging
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, WordCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from hybrid.cli import terminal
+from hybrid.cli import conversation, saved, terminal
 from hybrid.cli.commands import COMMANDS, quote_is_open
-from hybrid.host import home
+from hybrid.errors import HybridError
 
-log = logging.getLogger(__name__)
-
+RECALLED_CHATS = 50
 FILE_ARGUMENT = re.compile(r"""/(?!system)[a-z]+ +['"]?(.*)""")
 LAST_WORD = re.compile(r"(?<!\S)(\S+)\Z")
 
@@ -38,7 +37,7 @@ class Completions(Completer):
                 yield Completion(found.text + "/" * found.display_text.endswith("/"), display=found.display)
 
 
-def typed_messages(remember: bool) -> Iterator[str]:
+def typed_messages() -> Iterator[str]:
     """Yields messages until Ctrl-D. Pasted lines stay one message, and Alt-Enter starts a new line."""
     keys = KeyBindings()
     quoting = Condition(lambda: quote_is_open(editor.default_buffer.text)) & ~is_searching
@@ -47,7 +46,7 @@ def typed_messages(remember: bool) -> Iterator[str]:
     editor: PromptSession[str] = PromptSession(
         [("bold", ">>> ")],
         prompt_continuation="... ",
-        history=open_history() if remember else InMemoryHistory(),
+        history=SavedMessages(),
         completer=Completions(),
         complete_style=CompleteStyle.READLINE_LIKE,
         complete_while_typing=False,
@@ -65,20 +64,14 @@ def typed_messages(remember: bool) -> Iterator[str]:
             return
 
 
-def open_history() -> History:
-    path = home() / "history"
-    try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        path.touch(0o600)
-        return BestEffortHistory(path)
-    except OSError as error:
-        log.warning("typed lines will not be remembered: %s", error)
-        return InMemoryHistory()
+class SavedMessages(History):
+    """Recalls the user's messages from the latest saved chats. It keeps no copy that could outlive a chat."""
 
+    def load_history_strings(self) -> Iterator[str]:
+        for path in saved.paths()[:RECALLED_CHATS]:
+            with suppress(HybridError):  # `--resume` reports it
+                turns = conversation.load(str(path)).turns
+                yield from (conversation.text_of(turn) for turn in turns[::-1] if turn["role"] == "user")
 
-class BestEffortHistory(FileHistory):
     def store_string(self, string: str) -> None:
-        try:
-            super().store_string(string)
-        except OSError as error:  # a full disk must not lose the message
-            log.warning("this line will not be remembered: %s", error)
+        """Does nothing: `History` keeps this run's lines in memory."""

@@ -3,13 +3,12 @@
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, cast
 
-from hybrid.cli import terminal
 from hybrid.errors import InputError, NotFoundError
 
 
@@ -37,51 +36,22 @@ def opened(name: str) -> Iterator[tuple[io.BufferedReader, str]]:
 
 def decode(stream: io.BufferedReader, name: str) -> Iterator[str]:
     encoding = json.detect_encoding(stream.peek(4)[:4])  # by the BOM, or by where the zero bytes are
-    text = io.TextIOWrapper(stream, encoding)
+    text = io.TextIOWrapper(stream, encoding, "surrogateescape")  # so that a fault is met on its own line
+    fault = f"is not {encoding.removesuffix('-sig').upper()} text"
     try:
-        for line in text:
-            if "\0" in line:
-                raise InputError(f"{name} is not text: it holds a zero byte")
+        for number, line in enumerate(text, 1):
+            if bad := re.search("[\0\udc80-\udcff]", line):
+                byte = "a zero byte" if bad[0] == "\0" else f"the byte {ord(bad[0]) & 0xFF:#x}"
+                raise InputError(f"line {number} of {name} {fault}: it holds {byte}; save it as UTF-8")
             yield line
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{name} is not {encoding.removesuffix('-sig').upper()} text: it holds the byte "
-            f"0x{error.object[error.start]:02x}; save it as UTF-8"
-        ) from None
+        raise InputError(f"{name} {fault}: {error.reason}; save it as UTF-8") from None
     finally:
         text.detach()
 
 
 def read_text(name: str) -> str:
     return "".join(read_lines(name))
-
-
-def is_folder(name: str) -> bool:
-    return name != "-" and os.path.isdir(os.path.expanduser(name))
-
-
-def read_folder(name: str) -> dict[str, str]:
-    """Reads the text files under a folder, by name. Hidden ones are left out, and others with a warning."""
-    texts, top = {}, os.path.expanduser(name)
-    for folder, folders, files in os.walk(
-        top, onerror=lambda error: leave_out(f"cannot read {error.filename}")
-    ):
-        folders[:] = [each for each in folders if not each.startswith(".")]
-        for path in (Path(folder, file) for file in files if not file.startswith(".")):
-            shown = os.fsencode(Path(name, path.relative_to(top)).as_posix()).decode(errors="replace")
-            try:
-                if not path.is_file():  # opening a pipe would wait for ever
-                    raise InputError(f"{shown} is not a regular file")
-                texts[shown] = read_text(os.path.join(folder, path.name))
-            except InputError as error:
-                leave_out(str(error))
-    if not texts:
-        raise InputError(f"the folder {name} has no text file")
-    return dict(sorted(texts.items()))
-
-
-def leave_out(reason: str) -> None:
-    terminal.complain(f"left out of the prompt: {reason}", "warning")
 
 
 def read_json(name: str) -> Any:

@@ -3,11 +3,12 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
-from hybrid.cli.files import read_text
-from hybrid.request import EFFORTS, Request, Sampling
+from hybrid.cli.files import read_json, read_text
+from hybrid.errors import UsageError
+from hybrid.request import EFFORTS, Constraint, Request, Sampling
 from hybrid.settings import BACKENDS, IMAGE_TOKENS, KV_TYPES, POOLINGS, TOOL_FORMATS, Settings
 from hybrid.validate import check_request, check_settings
 
@@ -147,6 +148,8 @@ def settings_of(args: Namespace) -> Settings:
     values = given(args, Settings)
     if "chat_template" in values:
         values["chat_template"] = read_text(values["chat_template"])
+    if getattr(args, "no_save", False) and values.setdefault("cache_disk", 0):  # the cache holds the text
+        raise UsageError("--no-save contradicts --cache-disk")
     settings = Settings(**values)
     check_settings(settings)
     return settings
@@ -156,4 +159,6 @@ def request_of(args: Namespace) -> Request:
     """Builds a request that lacks only its prompt, and checks its numbers before any model loads."""
     request = Request(**given(args, Request), sampling=Sampling(**given(args, Sampling)), messages=())
     check_request(request, vocab=0)
+    if (file := getattr(args, "json_schema", None)) is not None:
+        return replace(request, constraint=Constraint("json", read_json(file)))
     return request

@@ -19,7 +19,7 @@ def run(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("question", nargs="?", metavar="PROMPT", help="follows the text of any file or pipe")
     add("-p", "--prompt", dest="flagged_question", metavar="TEXT", help="the same as PROMPT")
-    add("-i", "--input", action="append", metavar="FILE", help="text for the prompt: a file, a folder, or -")
+    add("-i", "--input", action="append", metavar="FILE", help="a text, PDF, image or folder; or -")
     add("--each-line", action="store_true", help="answer each line of the input, and print JSON lines")
     add("--image", action="append", metavar="FILE", help="an image to ask about; may be repeated")
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
@@ -36,7 +36,7 @@ def chat(parser: ArgumentParser) -> None:
 def screen(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--plain", action="store_true", help="show the exact text, without drawing its Markdown")
-    add("--no-save", action="store_true", help="keep neither the chat nor the lines typed in it")
+    add("--no-save", action="store_true", help="write nothing of the conversation to disk")
 
 
 def served(parser: ArgumentParser) -> None:

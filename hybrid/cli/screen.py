@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TextIO
 
 from hybrid.cli import terminal
+from hybrid.errors import RequestError
 from hybrid.events import Event, Progress, Reasoning, Started, Text
 from hybrid.reply import Reply, fold
 from hybrid.request import Request
@@ -135,6 +136,17 @@ def filled_context(session: Session, reply: Reply) -> bool:
     return done.reason == "length" and reply.prompt_tokens + done.completion_tokens >= session.context_length
 
 
+def limit_reached(session: Session, reply: Reply) -> str:
+    return "--context-length" if filled_context(session, reply) else "--max-tokens"
+
+
+def check_complete(session: Session, request: Request, reply: Reply) -> None:
+    """Refuses a constrained answer that a limit or a stop string has cut off."""
+    if request.constraint and (reply.finish_reason == "length" or reply.choices[0].finished.stop):
+        limit = limit_reached(session, reply) if reply.finish_reason == "length" else "--stop"
+        raise RequestError(f"{limit} cut the answer off, so it may not fit the schema")
+
+
 def timing(session: Session, reply: Reply) -> str:
     done, read = reply.choices[0].finished, reply.prompt_tokens - reply.cached_tokens
     written = done.completion_tokens
@@ -147,6 +159,5 @@ def timing(session: Session, reply: Reply) -> str:
     if done.reason == "cancelled":
         parts.append("stopped")
     elif done.reason == "length":
-        full = filled_context(session, reply)
-        parts.append("cut off by " + ("--context-length" if full else "--max-tokens"))
+        parts.append(f"cut off by {limit_reached(session, reply)}")
     return " | ".join(parts)

@@ -77,6 +77,10 @@ def question(text: str) -> str:
     return sys.stdin.readline().strip()
 
 
+def confirm(text: str) -> bool:
+    return question(f"{text} [y/N]").lower() in ("y", "yes")
+
+
 def status(text: str) -> None:
     """Shows a line that the next one replaces, where the terminal can do that. Empty text only erases."""
     if capable(sys.stderr):

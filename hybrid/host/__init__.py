@@ -5,6 +5,7 @@ from hybrid.host.cpu import CUDA_DRIVER, allow_open_files, at_fork, default_thre
 from hybrid.host.files import (
     FILE_TICK_NS,
     changed_ns,
+    data_home,
     extend_with_zeros,
     home,
     lock,
@@ -12,19 +13,12 @@ from hybrid.host.files import (
     read_at,
     scratch_folder,
 )
-from hybrid.host.memory import (
-    available,
-    drop_pages,
-    map_zeros,
-    physical,
-    prefer_huge_pages,
-    prefetch,
-    trim_heap,
-)
+from hybrid.host.memory import available, drop_pages, map_zeros, physical, prefer_huge_pages, trim_heap
+from hybrid.host.pipes import stdin_source
 
 __all__ = [
     "CUDA_DRIVER", "FILE_TICK_NS", "allow_open_files", "at_fork", "available", "can_read", "changed_ns",
-    "default_threads", "drop_pages", "extend_with_zeros", "home", "is_broken_pipe", "lock", "make_private",
-    "map_zeros", "physical", "portable_console", "prefer_huge_pages", "prefetch", "read_at", "scratch_folder",
-    "stop_signals", "trim_heap", "write_bytes",
+    "data_home", "default_threads", "drop_pages", "extend_with_zeros", "home", "is_broken_pipe", "lock",
+    "make_private", "map_zeros", "physical", "portable_console", "prefer_huge_pages", "read_at",
+    "scratch_folder", "stdin_source", "stop_signals", "trim_heap", "write_bytes",
 ]  # fmt: skip

@@ -18,7 +18,7 @@ seeking = threading.Lock()
 
 
 def home() -> Path:
-    """Returns the folder for this program's own files: `HYBRID_HOME`, or one in the user's cache folder."""
+    """Returns the folder for models and caches: `HYBRID_HOME`, or one in the user's cache folder."""
     if chosen := os.environ.get("HYBRID_HOME"):
         return Path(chosen).expanduser()
     # Users' models are already in these two places. platformdirs would look elsewhere: on macOS it follows
@@ -30,6 +30,13 @@ def home() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("hybrid", appauthor=False)
+
+
+def data_home() -> Path:
+    """Returns the folder for what cannot be made again: `HYBRID_HOME`, or one that no cleaner empties."""
+    import platformdirs
+
+    return home() if os.environ.get("HYBRID_HOME") else platformdirs.user_data_path("hybrid", appauthor=False)
 
 
 def lock(path: Path) -> AbstractContextManager[object]:

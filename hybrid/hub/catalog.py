@@ -12,6 +12,7 @@ from pathlib import Path
 from hybrid.errors import HybridError, NotFoundError, UsageError
 from hybrid.hub import aliases, names, ollama, store
 from hybrid.hub.companions import find_mmproj
+from hybrid.hub.listings import choose_local
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import read_model, split_names
 from hybrid.settings import Settings
@@ -70,7 +71,7 @@ def repository_models(repo: str, folder: Path, source: str) -> Iterator[LocalMod
     for file in names.models_among(files):
         if set(parts := split_names(file)) <= set(files):
             short = HubName(repo, quant=names.quant_of(file))
-            name = str(short if short.quant and names.choose(short, files) == parts else HubName(repo, file))
+            name = str(short if short.quant and choose_local(short, files) == parts else HubName(repo, file))
             size = size_of(*(folder / part for part in [*parts, names.choose_head(file, files)] if part))
             yield LocalModel(alias_of(repo, folder / file) or name, folder / file, size, source)
     if store.has_safetensors(folder) and (source == "hybrid" or is_language_model(folder)):

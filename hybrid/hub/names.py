@@ -28,6 +28,7 @@ SIDE_FILES = (
     "1_Pooling/config.json",
 )
 
+SHARD = r"(?:-\d{5}-of-\d{5})?"
 PART = r"\w[\w.-]{0,95}"
 SPELLING = re.compile(rf"(?P<repo>{PART}/{PART})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
 PREFIX = re.compile(r"hf://|(https://)?(hf|huggingface)\.co/")
@@ -118,7 +119,7 @@ def mmprojs_among(files: Collection[str]) -> list[str]:
 
 def words(file: str) -> set[str]:
     """Lists the words by which a file's name tells its model."""
-    plain = QUANT.sub("", os.path.basename(file)).lower()
+    plain = re.sub(SHARD, "", QUANT.sub("", os.path.basename(file))).lower()
     return set(re.split(r"[-_ ]|\.(?!\d)", plain)) - {"", "mmproj", "mtp", "model", "gguf"}
 
 
@@ -159,9 +160,9 @@ def choose(name: HubName, files: Collection[str]) -> list[str]:
         for spelling in (quant, f"UD-{quant}"):
             if found := [file for file in models if quant_of(file) == spelling]:
                 return split_names(found[0])
-    if name.quant:
-        models = [file for file in models if file.lower().endswith(f"{name.quant.lower()}.gguf")]
-        models = [file for file in models if not file[: -len(f"{name.quant}.gguf")][-1:].isalnum()]
+    if name.quant:  # any other tag is the end of a file's name. The shortest name has no longer tag
+        ending = re.compile(rf"(?<![^\W_]){re.escape(name.quant)}{SHARD}\.gguf$", re.IGNORECASE)
+        models = [file for file in models if ending.search(file)][:1]
     return split_names(models[0]) if len(models) == 1 else []
 
 

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from hybrid import host
 from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError
-from hybrid.hub import download, names, store
+from hybrid.hub import download, listings, names, store
 from hybrid.hub.catalog import available_locally
 from hybrid.hub.companions import find_mmproj, head_near, takes_images
 from hybrid.hub.download import RemoteFile
@@ -52,9 +52,17 @@ def online(name: HubName, offline: bool) -> Iterator[None]:
         raise NetworkError(f"{message}; {available_locally()}") from None
 
 
-def wanted(name: HubName, gguf: bool) -> list[str]:
+def listing_for(name: HubName) -> list[str]:
+    """Lists the repository's files. A file that is named does not depend on the list."""
+    if not name.file:
+        return download.list_files(name.repo)
+    with suppress(NetworkError):
+        return [] if names.pinned(name.file)[0] else download.list_files(name.repo)
+    return []
+
+
+def wanted(name: HubName, files: list[str], gguf: bool) -> list[str]:
     """Lists the files to download: a GGUF model's if there is one, or else a safetensors model's."""
-    files = [] if name.file else download.list_files(name.repo)
     chosen = names.choose(name, files) if gguf else []
     if not chosen and not name.quant:
         chosen = names.safetensors_files(files)
@@ -65,15 +73,15 @@ def wanted(name: HubName, gguf: bool) -> list[str]:
     return chosen
 
 
-def locate(name: HubName, gguf: bool = True) -> tuple[str, dict[str, RemoteFile]]:
-    """Returns the repository that has the model, and its files there, all of one revision.
+def locate(name: HubName, gguf: bool = True) -> tuple[str, dict[str, RemoteFile], list[str]]:
+    """Returns the repository that has the model, the model's files, all of one revision, and all its files.
 
     Of an alias's repositories, one with a download under way comes first.
     """
     choices, failure = sorted(name.choices(), key=lambda each: not store.started_files(each)), None
     for choice in choices:
         try:
-            found = download.locate_all(choice.repo, wanted(choice, gguf))
+            found = download.locate_all(choice.repo, wanted(choice, listing := listing_for(choice), gguf))
         except (NetworkError, NotFoundError) as error:
             if choice is choices[-1] or isinstance(error, download.UnreachableError):
                 raise
@@ -82,13 +90,13 @@ def locate(name: HubName, gguf: bool = True) -> tuple[str, dict[str, RemoteFile]
         if failure:
             log.warning("taking %s instead: %s", choice.repo, failure)
         break
-    return choice.repo, found
+    return choice.repo, found, listing
 
 
 def fetch(name: HubName, offline: bool, gguf: bool = True) -> Path:
     """Downloads a model that we can run, and returns its first GGUF file or its safetensors folder."""
     with online(name, offline):
-        repo, files = locate(name, gguf)
+        repo, files, listing = locate(name, gguf)
         folder = store.own_folder(repo)
         if "config.json" in files:
             check_config(str(name), files["config.json"])
@@ -96,6 +104,8 @@ def fetch(name: HubName, offline: bool, gguf: bool = True) -> Path:
             replace(name, repo=repo)
         ):
             check_headers(files)
+        with store.locked(folder):
+            listings.remember(repo, listing)
         download.fetch_all(files, folder)
     return folder if "config.json" in files else folder / next(iter(files))
 
@@ -152,7 +162,7 @@ def missing_companions(model: Path, images: bool, head: bool = True) -> Iterator
 def fetch_headers(name: HubName, offline: bool, folder: Path, images: bool, head: bool) -> Path:
     """Writes the model's files into `folder`, with zeros after their headers."""
     with online(name, offline):
-        repo, files = locate(name)
+        repo, files, _ = locate(name)
         for file, remote in files.items():
             download.fetch_start(remote, folder / file, has_header)
         if "config.json" in files:

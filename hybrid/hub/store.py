@@ -16,7 +16,8 @@ from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
-from hybrid.hub.names import HubName, choose, is_plain, mmproj_beside, pinned, safetensors_files
+from hybrid.hub.listings import choose_local
+from hybrid.hub.names import HubName, is_plain, mmproj_beside, pinned, safetensors_files
 
 log = logging.getLogger(__name__)
 
@@ -85,8 +86,7 @@ def final_name(file: str) -> str:
 
 def started_files(name: HubName) -> list[str]:
     """Lists the GGUF files that `name` means in our folder, if any of them is there, whole or in part."""
-    files = {final_name(file) for file in files_in(own_folder(name.repo))}
-    return chosen if files & set(chosen := choose(name, files)) else []
+    return choose_local(name, {final_name(file) for file in files_in(own_folder(name.repo))})
 
 
 def on_disk(name: HubName) -> Path | None:
@@ -107,7 +107,7 @@ def on_disk(name: HubName) -> Path | None:
 
 
 def whole_gguf(name: HubName, folder: Path) -> Path | None:
-    chosen = [folder / file for file in choose(name, files_in(folder))]
+    chosen = [folder / file for file in choose_local(name, files_in(folder))]
     return chosen[0] if chosen and all(path.is_file() for path in chosen) else None
 
 

@@ -15,6 +15,8 @@ from hybrid.session import Session
 from tests.hybrid.hub.test_ollama import Store
 from tests.support.servers import PATIENCE, until
 
+GIF = b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"
+
 
 @pytest.mark.parametrize("slots", [1, 3])
 def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(hybrid, slots):
@@ -24,13 +26,22 @@ def test_each_line_is_answered_as_it_would_be_alone_and_a_failure_stops_nothing(
     first, long, last = map(json.loads, result.out.splitlines())
     assert result.code == 5 and "context length" in long["error"]
     assert [(each["line"], each["input"]) for each in (first, last)] == [(1, "Hello"), (4, "Bye")]
+    assert last["tokens"] == json.loads(hybrid("run", "demo", "Why?\n\nBye", "--json", *flags).out)["tokens"]
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_long_prompt_is_prefilled_once_for_all_lines(hybrid, slots):
+    prompt = " ".join(map(str, range(200)))
+    result = hybrid("run", "demo", prompt, "--each-line", "--parallel", slots, "-n", 1, stdin="a\nb\nc\nd")
+    records = [*map(json.loads, result.out.splitlines())]
     assert (
-        last["tokens"]
-        == json.loads(hybrid("run", "demo", "Why?", "--json", *flags, stdin="Bye").out)["tokens"]
+        sum(each["prompt_tokens"] - each["cached_tokens"] for each in records)
+        < records[0]["prompt_tokens"] + 200
     )
+    assert records[0]["prompt_tokens"] > 400
 
 
-def test_lines_use_every_place_and_those_before_a_missing_file_are_answered(hybrid, monkeypatch):
+def test_lines_use_every_slot_and_those_before_a_missing_file_are_answered(hybrid, monkeypatch):
     together, events = threading.Barrier(3, timeout=PATIENCE), Session.events
     monkeypatch.setattr(Session, "events", lambda *arguments: (together.wait(), events(*arguments))[1])
     Path("lines").write_text("\n".join("abcdef"))
@@ -58,16 +69,18 @@ def test_an_answer_is_shown_before_the_next_line_comes_and_ctrl_c_cancels_the_re
     assert shown[0] == "quick" and cancelled == [True]
 
 
-def test_a_constrained_answer_that_is_cut_off_fails_unless_json_says_so(hybrid):
+def test_a_constrained_answer_that_is_cut_off_always_fails(hybrid):
     Path("schema.json").write_text(json.dumps({"const": {"mood": "very long indeed"}}))
     command = ["run", "demo", "Hello", "--json-schema", "schema.json", "-n", 2, "--thinking", "false"]
     cut, reported = hybrid(*command), hybrid(*command, "--json")
     assert cut.code == 5 and "--max-tokens" in cut.err.splitlines()[-1]
-    assert reported.code == 0 and json.loads(reported.out)["finish_reason"] == "length"
+    assert reported.code == 5 and json.loads(reported.out)["finish_reason"] == "length"
+    batch = hybrid(*command, "--each-line", stdin="a")
+    assert batch.code == 5 and json.loads(batch.out).keys() == {"line", "input", "error"}
 
 
 def test_a_folders_text_files_come_with_their_names(hybrid, asked):
-    files = {"b.txt": b"two\r\n", "a/c.md": b"one", ".git/x": b"hidden", "d.bin": b"\x89PNG\0\0\0"}
+    files = {"b.txt": b"two\r\n", "a/c.md": b"one", ".git/x": b"hidden", "d.bin": b"\0", "e": GIF}
     for name, data in files.items():
         Path("docs", name).parent.mkdir(parents=True, exist_ok=True)
         Path("docs", name).write_bytes(data)
@@ -75,7 +88,7 @@ def test_a_folders_text_files_come_with_their_names(hybrid, asked):
     assert (
         asked[0].request.messages[0]["content"] == "File: docs/a/c.md\none\n\nFile: docs/b.txt\ntwo\n\nWhy?"
     )
-    assert "d.bin" in result.err
+    assert "d.bin is not" in result.err and "docs/e is an image" in result.err
     Path("empty").mkdir()
     assert hybrid("run", "demo", "-i", "empty", "Why?").code == 4
 

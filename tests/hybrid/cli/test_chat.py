@@ -12,7 +12,7 @@ from prompt_toolkit.document import Document
 
 from hybrid import load
 from hybrid.cli import conversation, saved
-from hybrid.cli.editor import Completions
+from hybrid.cli.editor import Completions, SavedMessages
 from hybrid.events import Reasoning, Text
 from tests.support.servers import local_client, serving
 from tests.support.systems import is_private
@@ -169,6 +169,52 @@ def test_tab_completes_commands_and_file_names(hybrid, typed, added):
     assert [found.text for found in Completions().get_completions(Document(typed), None)] == added
 
 
+@pytest.mark.parametrize("answer", ["y", "", None], ids=["agreed", "declined", "piped"])
+def test_save_replaces_another_chat_only_when_told_to(hybrid, monkeypatch, answer):
+    assert hybrid("chat", "demo", stdin="Hello\n/save a\n/undo\nThanks\n/save a").code == 0
+    lines, typed = ["/load a", "/clear", "Hi", "/save a"], answer is not None
+    monkeypatch.setattr("hybrid.cli.editor.typed_messages", lambda: lines)
+    result = hybrid("chat", "demo", typed=typed, stdin=answer if typed else "\n".join(lines))
+    assert "a holds another chat" in result.err and result.code == (0 if typed else 1)
+    assert conversation.load("a").turns[0]["content"] == ("Hi" if answer else "Thanks")
+
+
+def test_no_save_writes_nothing(hybrid):
+    for verb in ("chat", "run"):
+        assert hybrid(verb, "demo", "--no-save", "-n", 1, stdin=" ".join(map(str, range(300)))).code == 0
+    assert not [path for path in Path("home").rglob("*") if path.is_file()]
+    assert hybrid("chat", "demo", "--no-save", "--cache-disk", "1G").code == 2
+
+
+def test_history_comes_from_the_saved_chats_and_goes_with_them(hybrid):
+    Path("home").mkdir()
+    Path("home/history").write_text("+A secret of a deleted chat\n")
+    hybrid("chat", "demo", stdin="Hello\nThanks\n/clear\nA secret")
+    assert [*SavedMessages().load_history_strings()] == ["A secret", "Thanks", "Hello"]
+    saved.paths()[0].unlink()
+    assert [*SavedMessages().load_history_strings()] == ["Thanks", "Hello"]
+    assert not [path for path in Path("home").rglob("*") if path.is_file() and b"secret" in path.read_bytes()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's folders")
+@pytest.mark.parametrize("blocked", [False, True])
+def test_chats_move_whole_from_the_cache_folder_to_the_data_folder(hybrid, monkeypatch, tmp_path, blocked):
+    old, new = tmp_path / "cache/hybrid/chats", tmp_path / "data/hybrid/chats"
+    monkeypatch.setenv("HYBRID_HOME", str(old.parent))
+    hybrid("chat", "demo", stdin="Hello\n/clear\nThanks")
+    (old / "torn.json").write_text("{")
+    before = {path.read_bytes(): path.stat().st_mtime_ns for path in old.iterdir()}
+    monkeypatch.delenv("HYBRID_HOME")
+    for kind in ("cache", "data"):
+        monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / kind))
+    (new.parent if blocked else new).mkdir(parents=True)
+    (new if blocked else new / "torn.json").write_text("[")
+    listed = hybrid("chat", "--resume")
+    assert [line.split("  ")[-1] for line in listed.out.splitlines()] == ["Hello", "Thanks"]
+    after = {path.read_bytes(): path.stat().st_mtime_ns for path in (old if blocked else new).iterdir()}
+    assert before.items() <= after.items() and old.exists() == blocked == (b"[" not in after)
+
+
 def test_save_replaces_no_other_kind_of_file(hybrid):
     Path("notes.txt").write_text("precious")
     assert "not a saved chat" in hybrid("chat", "demo", stdin="/save notes.txt").err
@@ -249,4 +295,3 @@ def test_run_without_a_prompt_is_a_chat_with_pasting_history_and_dimmed_reasonin
             process.kill()
             os.close(ours)
             os.close(theirs)
-    assert (tmp_path / "history").stat().st_mode & 0o077 == 0

@@ -16,7 +16,11 @@ def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, mark, line_en
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [("café".encode("cp1252"), "0xe9"), (b"GGUF\3\0\0\0", "zero byte"), (b"\xff\xfea\0b", "UTF-16")],
+    [
+        (b"a\n" * 9000 + b"caf\xe9", "line 9001 .*0xe9"),
+        (b"GGUF\3\0\0\0", "zero byte"),
+        (b"\xff\xfea\0b", "UTF-16"),
+    ],
 )
 def test_other_bytes_are_refused_with_the_cause(tmp_path, data, cause):
     (tmp_path / "text").write_bytes(data)

@@ -47,3 +47,26 @@ def test_a_saved_chat_keeps_its_images_also_before_they_are_sent(hybrid, tmp_pat
 def test_a_dropped_file_is_found_however_the_terminal_quotes_it(hybrid, tmp_path, typed):
     (tmp_path / "blue").rename(tmp_path / "it's (1)")
     assert hybrid("chat", "demo", *FLAGS, stdin=f"/image {typed} \n{QUESTION}\n").out == "Blue.\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "sent"),
+    [
+        (["blue", QUESTION], QUESTION),
+        (["{uri}", QUESTION], QUESTION),
+        ([f"'{{path}}' {QUESTION}"], QUESTION),
+        ([f"{QUESTION} ./blue "], QUESTION),
+        (["Is ./blue, or ./absent, red?"], "Is ./blue, or ./absent, red?"),
+    ],
+)
+def test_an_images_path_in_a_chat_is_attached(hybrid, asked, tmp_path, lines, sent):
+    typed = "\n".join(lines).format(path=tmp_path / "blue", uri=(tmp_path / "blue").as_uri())
+    assert hybrid("chat", "demo", *FLAGS, stdin=typed).code == 0
+    image, text = asked[0].request.messages[0]["content"]
+    assert (image["type"], text["text"]) == ("image_url", sent)
+
+
+def test_a_bare_word_and_a_path_for_a_text_model_stay_text(hybrid, asked):
+    hybrid("chat", "demo", *FLAGS, stdin="I like blue")
+    assert "sent as a path" in hybrid("chat", "demo", "--no-images", stdin="Rename ./blue").err
+    assert [each.request.messages[0]["content"] for each in asked] == ["I like blue", "Rename ./blue"]

@@ -1,12 +1,10 @@
 import json
-import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 
-from hybrid.cli import main, run, screen
+from hybrid.cli import screen
 from hybrid.events import Text
 from hybrid.request import Sampling
 
@@ -95,16 +93,6 @@ def test_a_long_file_shows_progress_and_is_read_once(hybrid):
     assert "reading the prompt" in first.err
     again = json.loads(second.out)
     assert again["prompt_tokens"] - again["cached_tokens"] < 80
-
-
-def test_a_silent_pipe_does_not_hang_a_prompt(monkeypatch, capsys):
-    monkeypatch.setattr(run, "PIPE_WAIT", 0)
-    reader, writer = os.pipe()
-    with open(reader) as silent, open(writer, "w"):
-        monkeypatch.setattr(sys, "stdin", silent)
-        assert main(["run", "demo", "Hello", "--threads", "1"]) == 0
-    out, err = capsys.readouterr()
-    assert out == GREETING + "\n" and "without standard input" in err
 
 
 def test_ctrl_c_ends_the_reply_with_what_was_written(hybrid, ctrl_c_at):

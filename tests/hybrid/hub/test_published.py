@@ -8,8 +8,8 @@ import pytest
 import hybrid
 from hybrid import hub
 from hybrid.cli import main
-from hybrid.errors import ModelError, NetworkError
-from hybrid.hub import names, store
+from hybrid.errors import ModelError, NetworkError, NotFoundError
+from hybrid.hub import listings, names, store
 from hybrid.modelfile.header import read_gguf
 from tests.support.mock_hub import COMMIT, listed
 from tests.support.mock_hub import mock_hub as mock_hub
@@ -138,3 +138,28 @@ def test_a_file_at_a_commit_is_kept_apart_from_the_latest(mock_hub):
     assert hub.resolve("org/m:Q8_0").read_bytes() == b"new"
     assert sorted(hub.resolve(name, offline=True).read_bytes() for name in listed()) == [b"new", b"old"]
     assert hub.remove(address) == 3 and list(listed()) == ["org/m:Q8_0"]
+
+
+@pytest.mark.parametrize("remembered", [True, False], ids=["this store", "an older store"])
+def test_a_tag_is_never_taken_for_the_end_of_a_longer_one(mock_hub, remembered):
+    mock_hub.repos["org/M-GGUF"] = {"M-I-Compact.gguf": b"longer", "M-Compact.gguf": b"shorter"}
+    assert hub.resolve("org/M-GGUF:I-Compact").read_bytes() == b"longer"
+    if not remembered:
+        listings.path_of("org/M-GGUF").unlink()
+    with pytest.raises(NetworkError):
+        hub.resolve("org/M-GGUF:Compact", offline=True)
+    with pytest.raises(NotFoundError):
+        hub.remove("org/M-GGUF:Compact")
+    assert hub.resolve("org/M-GGUF:Compact").read_bytes() == b"shorter"
+    assert hub.resolve("org/M-GGUF:I-Compact", offline=True).read_bytes() == b"longer"
+
+
+@pytest.mark.parametrize("first", ["org/m:UD-Q4_K_XL", "hf://org/m/m-large-Q4_K_XL.gguf"])
+def test_a_tag_means_one_file_whatever_else_is_pulled_or_published(mock_hub, first):
+    files = {"m-UD-Q4_K_XL.gguf": b"other", "m-large-Q4_K_XL.gguf": b"other", "mm-Q4_K_XL.gguf": b"meant"}
+    mock_hub.repos["org/m"] = files
+    hub.resolve(first)
+    assert hub.resolve("org/m:Q4_K_XL").read_bytes() == b"meant"
+    files["m-Q4_K_XL.gguf"] = b"later"
+    hub.resolve("hf://org/m/m-Q4_K_XL.gguf")
+    assert hub.resolve("org/m:Q4_K_XL").read_bytes() == b"meant"

@@ -1,0 +1,51 @@
+"""Works out whether anything is going to write to a standard input that has been silent so far."""
+
+import os
+import stat
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+STARTED_TOGETHER = 1.0  # seconds within which a shell starts the commands of one pipeline
+
+
+def stdin_source() -> Literal["pipeline", "parent", "inherited"]:
+    """Says what feeds standard input.
+
+    pipeline    another command, as in `make | hybrid ...`, also where a script or `timeout` wraps this one
+    parent      the program that started this one, through a pipe that it made for the purpose
+    inherited   nothing that is meant for this process. A socket counts: Node.js gives one to every child
+    """
+    import psutil
+
+    if stat.S_ISSOCK(os.fstat(0).st_mode):
+        return "inherited"
+    family = [own := psutil.Process(), *own.parents()]
+    inherited = False
+    with suppress(OSError):
+        inherited = os.readlink(f"/proc/{own.ppid()}/fd/0") == os.readlink("/proc/self/fd/0")
+    for other in psutil.process_iter():
+        with suppress(psutil.Error, OSError):  # it has ended
+            # A shell gives each pipeline a process group, so a writer in another one feeds an ancestor.
+            ours = not inherited or os.getpgid(other.pid) == os.getpgid(0)  # type: ignore[attr-defined, unused-ignore]
+            if ours and other not in family and writes_to_stdin(other, family):
+                return "pipeline"
+    return "inherited" if inherited else "parent"
+
+
+def writes_to_stdin(other: "Process", family: "list[Process]") -> bool:
+    """Says whether a process holds the pipe's writing end, or looks like its writer if that is hidden."""
+    try:
+        pipe, descriptors = os.readlink("/proc/self/fd/0"), list(os.scandir(f"/proc/{other.pid}/fd"))
+    except OSError:  # only Linux shows descriptors, and only those of this user's processes
+        return other.status() != "zombie" and any(
+            other.ppid() == each.ppid() and 0 <= each.create_time() - other.create_time() < STARTED_TOGETHER
+            for each in family[:3]  # this process, and any launcher or wrapper around it
+        )
+    for link in descriptors:
+        with suppress(OSError):  # it has been closed
+            if os.readlink(link) == pipe and link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                return True
+    return False
