@@ -1,7 +1,7 @@
 """Counts the cores that this process may use, and reads and raises its other limits."""
 
+import ctypes
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,17 +17,25 @@ def default_threads() -> int:
 
 
 def physical_cores() -> int:
-    """Counts the cores within the affinity mask on Linux, and only the performance cores on a Mac."""
+    """Counts the cores within the affinity mask on Linux, and all but the efficiency cores on a Mac."""
     if sys.platform == "linux":  # psutil cannot say which of the allowed CPUs share a core
         siblings = "cpu{}/topology/thread_siblings_list"
         return len({tuple(words(CPUS / siblings.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
     if sys.platform == "darwin":
-        answer = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
-        if answer.stdout.strip().isdigit():
-            return int(answer.stdout)
+        levels = [f"hw.perflevel{n}" for n in range(int.from_bytes(sysctl("hw.nperflevels"), "little"))]
+        fast = (level for level in levels if not sysctl(f"{level}.name").startswith(b"Efficiency"))
+        if cores := sum(int.from_bytes(sysctl(f"{level}.physicalcpu"), "little") for level in fast):
+            return cores
     import psutil
 
     return psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+
+
+def sysctl(name: str) -> bytes:
+    """Reads one of macOS's values. An unknown name gives no bytes."""
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
 
 
 def cpu_quotas() -> Iterator[int]:

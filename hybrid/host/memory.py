@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ctypes import c_size_t, c_void_p
 
-from hybrid.host.cpu import cgroups, words
+from hybrid.host.cpu import cgroups, sysctl, words
 
 if sys.platform == "win32":
     from hybrid.host import windows as win
@@ -23,11 +23,18 @@ def physical() -> int:
     """Returns the bytes of RAM that are left for allocations and mapped files together."""
     import psutil
 
-    memory = psutil.virtual_memory()
-    free = memory.available
-    if sys.platform == "darwin":  # it compresses or drops active pages on demand; psutil counts them as used
-        free += memory.active
-    return max(0, min([free, *free_under_cgroups()]))
+    free = free_on_macos() if sys.platform == "darwin" else None
+    return max(0, min([psutil.virtual_memory().available if free is None else free, *free_under_cgroups()]))
+
+
+def free_on_macos() -> int | None:
+    """Counts the free, file-backed and purgeable pages, which macOS gives up without swapping.
+
+    psutil's figure has inactive pages instead, which include other programs' memory and leave out files in use.
+    """
+    names = ("page_free_count", "page_pageable_external_count", "page_purgeable_count")
+    pages = [sysctl(f"vm.{name}") for name in names]
+    return sum(int.from_bytes(count, "little") for count in pages) * mmap.PAGESIZE if all(pages) else None
 
 
 def free_under_rlimits() -> Iterator[int]:

@@ -1,5 +1,6 @@
 """Free memory, cores, locks and folders, on this system and on described ones."""
 
+import ctypes
 import mmap
 import os
 import subprocess
@@ -20,7 +21,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Puts the given files in place of the kernel's, on a machine with 1000 MiB available."""
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * MIB, active=0))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * MIB))
+    monkeypatch.setattr(host.memory, "free_on_macos", lambda: None)
     for name, folder in {"PROC": "proc", "CGROUPS": "cg", "CPUS": "cpus"}.items():
         monkeypatch.setattr(host.cpu, name, tmp_path / folder)
 
@@ -122,6 +124,42 @@ def test_the_home_folder_stays_where_users_have_it(monkeypatch, system, variable
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sys, "platform", system)
     assert host.home() == Path(expected)
+
+
+@pytest.fixture
+def mac(monkeypatch, tmp_path):
+    """Makes this a Mac whose C library has the values that the test puts in the dictionary."""
+    values = {}
+
+    def sysctlbyname(name, buffer, size, *_):
+        if (value := values.get(name.decode())) is None:
+            return -1
+        data = value.encode() + b"\0" if isinstance(value, str) else value.to_bytes(4, "little")
+        buffer.raw, size._obj.value = data, len(data)
+        return 0
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    monkeypatch.setattr(host.cpu, "PROC", tmp_path)
+    return values
+
+
+def test_a_macs_memory_is_its_free_file_backed_and_purgeable_pages(mac):
+    mac |= {"vm.page_free_count": 0, "vm.page_pageable_external_count": 7000, "vm.page_purgeable_count": 30}
+    assert host.available() == 7030 * mmap.PAGESIZE
+
+
+@pytest.mark.parametrize(
+    ("levels", "threads"),
+    [({"Performance": 4, "Efficiency": 6}, 4), ({"Super": 6, "Performance": 12}, 18), ({}, 3)],
+    ids=["M4", "M5 Max", "no levels"],
+)
+def test_a_mac_uses_all_but_its_efficiency_cores(mac, monkeypatch, levels, threads):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 3)
+    for number, (name, cores) in enumerate(levels.items()):
+        mac |= {f"hw.perflevel{number}.name": name, f"hw.perflevel{number}.physicalcpu": cores}
+        mac["hw.nperflevels"] = number + 1
+    assert host.default_threads() == threads
 
 
 def test_a_lock_keeps_out_the_flock_of_earlier_releases_until_it_is_released(tmp_path):
