@@ -1,6 +1,7 @@
 """Implements the verbs that fetch, describe, convert and delete models. None of them loads one."""
 
 import logging
+import os
 from argparse import Namespace
 from dataclasses import asdict, replace
 
@@ -8,6 +9,7 @@ from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
+from hybrid.hub import fit, store
 from hybrid.hub.names import mmproj_beside
 from hybrid.models.describe import describe, report
 from hybrid.models.weights import Weights
@@ -20,20 +22,37 @@ log = logging.getLogger(__name__)
 
 
 def pull(args: Namespace) -> None:
-    terminal.say(str(hub.pull(args.model, args.offline, args.images)))
+    terminal.say(str(path := hub.pull(args.model, args.offline, args.images, args.force)))
+    if store.added_record(path).exists():
+        terminal.note("The file stays where it is. `hybrid list` and `hybrid serve` now offer it.")
+
+
+def list_available(args: Namespace) -> None:
+    found = fit.suggestions(Settings())
+    rows = ((each.name, each.type, format_bytes(each.size), each.fit) for each in found)
+    text = terminal.table(("NAME", "TYPE", "SIZE", "ON THIS MACHINE"), *rows)
+    terminal.report(args.json, [*map(asdict, found)], text)
+    terminal.note("Sizes are estimates. `hybrid serve plan NAME` gives exact figures, without a download.")
 
 
 def list_models(args: Namespace) -> None:
+    if args.available:
+        return list_available(args)
     models = hub.local_models()
     rows = ((m.name, format_bytes(m.size), m.source, "yes" if m.vision else "") for m in models)
     facts = [asdict(model) | {"path": str(model.path)} for model in models]
     terminal.report(args.json, facts, terminal.table(("NAME", "SIZE", "SOURCE", "VISION"), *rows))
     for name, kept in hub.unfinished().items():
         terminal.note(f"{name} is unfinished, at {format_bytes(kept)}: pull goes on with it, rm deletes it.")
+    return None
 
 
 def remove(args: Namespace) -> None:
-    terminal.say(f"Removed {args.model}, which frees {format_bytes(hub.remove(args.model))}.")
+    freed = hub.remove(args.model)
+    if os.path.isfile(os.path.expanduser(args.model)):
+        terminal.say(f"Took {args.model} off the list. The file stays.")
+    else:
+        terminal.say(f"Removed {args.model}, which frees {format_bytes(freed)}.")
 
 
 def inspect(args: Namespace) -> None:
@@ -46,28 +65,15 @@ def plan(args: Namespace) -> None:
     weights, vision = hub.peek_weights(args.model, settings)
     if weights.head_file:  # which drafts as one in the model's file does
         settings = replace(settings, draft="mtp")
-    placement = planned_placement(weights, settings, memory.vision_bytes(vision, settings))
+    if not (allows_gpu(settings) if settings.gpu_memory else wants_gpu(settings)):
+        warn_of_gpu_settings(settings)
+    placement = fit.planned_placement(weights, settings, memory.vision_bytes(vision, settings))
     needs = memory.plan(weights, settings, vision, placement)
     if settings.draft not in DRAFT_MODES:
         log.warning("the plan leaves out the draft model; add that of %s", settings.draft)
     heading = f"{placement}.\nIn main memory:\n" if placement.gpu_layers else ""
     facts = asdict(needs) | {"placement": placement.facts()}
     terminal.report(args.json, facts, heading + memory.report(needs))
-
-
-def planned_placement(weights: Weights, settings: Settings, vision_bytes: int) -> Placement:
-    """Places the model on a GPU of `--gpu-memory`, or else on the GPU at hand."""
-    c = weights.config
-    if not (allows_gpu(settings) if settings.gpu_memory else wants_gpu(settings)):
-        warn_of_gpu_settings(settings)
-        return Placement.on_host(c)
-    mtp = memory.uses_mtp(c, settings)
-    try:
-        free = settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
-        return place(weights, settings, Needs(first_context(c, settings), mtp, vision_bytes), free)
-    except (BackendError, RuntimeError) as error:  # torch raises the second for a faulty driver
-        log.warning("the plan is for the CPU, as the GPU cannot be used: %s", fallback.describe(error))
-        return Placement.on_host(c)
 
 
 def convert(args: Namespace) -> None:

@@ -78,6 +78,14 @@ def serve(parser: ArgumentParser) -> None:
     add("--audit-prompts", action="store_true", help="put prompts in the audit log")
 
 
+def pull(parser: ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="even if it is too large for this machine")
+
+
+def listing(parser: ArgumentParser) -> None:
+    parser.add_argument("--available", action="store_true", help="list the aliases instead, and which fit")
+
+
 def inspect(parser: ArgumentParser) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.add_argument("--mmproj", metavar="FILE", help="describe this vision encoder with the model")
@@ -128,8 +136,8 @@ VERBS = {
         "models.plan", "show the memory that a model needs", (model, as_json, offline, parallel, session)
     ),
     "ps": Verb("ps.ps", "list the models that a running server has loaded", (ps, as_json)),
-    "pull": Verb("models.pull", "download a model, and print its path", (model, offline, flags.no_images)),
-    "list": Verb("models.list_models", "list the models on this machine", (as_json,)),
+    "pull": Verb("models.pull", "download a model, and print its path", (model, pull, offline, flags.no_images)),
+    "list": Verb("models.list_models", "list the models on this machine", (listing, as_json)),
     "rm": Verb("models.remove", "delete a downloaded model", (model,)),
     "inspect": Verb("models.inspect", "describe a model from its header", (model, inspect, as_json, offline)),
     "convert": Verb(

@@ -12,6 +12,7 @@ from hybrid.errors import HybridError, ModelError, UsageError
 from hybrid.hub import names, ollama, store
 from hybrid.hub.catalog import DEMO, local_models, remove, unfinished
 from hybrid.hub.companions import find_mmproj, head_near, why_no_vision
+from hybrid.hub.catalog import DEMO, local_models, remove, text_models, unfinished
 from hybrid.hub.names import HubName
 from hybrid.hub.ollama import defaults_of
 from hybrid.modelfile.header import ModelFile, read_model
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 def load(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
     """Resolves the model, and reads its header and that of its vision encoder, if it has one."""
-    weights = load_weights(resolve(model, settings.offline, settings.images and settings.mmproj is None))
+    images = settings.images and settings.mmproj is None
+    weights = load_weights(resolve(model, settings.offline, images, settings))
     return with_draft_head(weights, settings), find_mmproj(weights.file, settings)
 
 
@@ -54,10 +56,11 @@ def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = 
     return weights
 
 
-def resolve(model: str, offline: bool = False, images: bool = False) -> Path:
+def resolve(model: str, offline: bool = False, images: bool = False, fit: Settings | None = None) -> Path:
     """Returns the model's GGUF file, downloaded and converted as needed. Of a split model, any one file.
 
     A download brings the MTP head along. With `images`, it or a conversion brings the vision encoder too.
+    With `fit`, a model that is too large to load with those settings is not downloaded.
     """
     location = where(model)
     path = location if isinstance(location, Path) else store.on_disk(location)
@@ -65,7 +68,7 @@ def resolve(model: str, offline: bool = False, images: bool = False) -> Path:
         from hybrid.hub import remote  # a model that is here does without the hub's library
 
         assert isinstance(location, HubName)
-        remote.fetch_companions(path := remote.fetch(location, offline), images)
+        remote.fetch_companions(path := remote.fetch(location, offline, fit=fit), images)
     if not path.is_dir():
         return path
     return store.converted(
@@ -73,14 +76,17 @@ def resolve(model: str, offline: bool = False, images: bool = False) -> Path:
     )
 
 
-def pull(model: str, offline: bool = False, images: bool = True) -> Path:
-    """Resolves the model, and checks that its file can be run. One that is here gets what it lacks."""
+def pull(model: str, offline: bool = False, images: bool = True, force: bool = False) -> Path:
+    """Resolves the model, checks that it can be run, and sees that it is listed and has its companions."""
     from hybrid.hub import remote
 
     location = where(model := names.on_hub(model))
     held = store.on_disk(location) if isinstance(location, HubName) else None
-    if not is_head_file(file := read_model(resolve(model, offline, images))):
+    if not is_head_file(file := read_model(resolve(model, offline, images, None if force else Settings()))):
         read_weights(file)
+        is_own_file = isinstance(location, Path) and location.is_file()
+        if is_own_file and not any(each.path.samefile(file.paths[0]) for each in text_models()):
+            store.add(file.paths[0])
     if held and not remote.forbids_downloads(offline):
         remote.fetch_companions(held, images)
     return file.paths[0]
@@ -92,7 +98,7 @@ def safetensors_folder(model: str, offline: bool = False) -> Path:
 
     location = where(model)
     if isinstance(location, HubName) and not location.file and not location.quant:
-        held = (folder for folder in store.folders(location.repo) if store.has_safetensors(folder))
+        held = (copy.folder for copy in store.copies(location.repo) if store.has_safetensors(copy))
         return next(held, None) or remote.fetch(location, offline, gguf=False)
     if isinstance(location, HubName) or not location.is_dir():
         raise UsageError(f"{model} is not a safetensors model; give its folder, or hf://org/repo")

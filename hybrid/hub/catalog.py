@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from hybrid.errors import HybridError, NotFoundError, UsageError
 from hybrid.hub import aliases, names, ollama, store
 from hybrid.hub.companions import find_mmproj
+from hybrid.hub import aliases, names, ollama, other_programs, store
 from hybrid.hub.listings import choose_local
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import read_model, split_names
@@ -25,7 +27,7 @@ class LocalModel:
     name: str  # a form of MODEL that needs no network
     path: Path
     size: int  # on disk: all split files, MTP head and mmproj, or a safetensors model and its conversion
-    source: str  # built-in, hybrid, huggingface or ollama
+    source: str  # built-in, file, or the program that downloaded it
     vision: bool = False  # whether it has a vision encoder
 
 
@@ -52,9 +54,12 @@ def with_vision(model: LocalModel) -> LocalModel:
 def text_models() -> list[LocalModel]:
     """Lists the models without reading their headers, and so without their vision encoders."""
     found = [LocalModel("demo", DEMO, size_of(DEMO), "built-in")]
-    for repo, folder, ours in store.repositories():
+    for copy in store.copies():
         with suppress(OSError):
-            found += repository_models(repo, folder, "hybrid" if ours else "huggingface")
+            found += repository_models(copy)
+    loose = [file for file, repo in other_programs.flat_files().items() if not repo]
+    found += (file_model(other_programs.llama_cpp() / file, "llama.cpp") for file in names.models_among(loose))
+    found += (file_model(path, "file") for path in store.added())
     for source, path in store.conversions():
         if not source.startswith("hf://"):
             name = source if Path(source).is_dir() else str(path)
@@ -66,18 +71,39 @@ def text_models() -> list[LocalModel]:
     return list(first.values())
 
 
-def repository_models(repo: str, folder: Path, source: str) -> Iterator[LocalModel]:
-    files = store.files_in(folder)
+def file_model(path: Path, source: str) -> LocalModel:
+    return LocalModel(str(path), path, size_of(*map(path.with_name, split_names(path.name))), source)
+
+
+def repository_models(copy: store.Copy) -> Iterator[LocalModel]:
+    repo, files = copy.repo, copy.files()
     for file in names.models_among(files):
         if set(parts := split_names(file)) <= set(files):
-            short = HubName(repo, quant=names.quant_of(file))
+            path, short = copy.path(file), HubName(repo, quant=names.quant_of(file))
             name = str(short if short.quant and choose_local(short, files) == parts else HubName(repo, file))
-            size = size_of(*(folder / part for part in [*parts, names.choose_head(file, files)] if part))
-            yield LocalModel(alias_of(repo, folder / file) or name, folder / file, size, source)
-    if store.has_safetensors(folder) and (source == "hybrid" or is_language_model(folder)):
-        name = str(HubName(repo))
-        sources = (folder / file for file in names.safetensors_files(files))
-        yield LocalModel(name, folder, size_of(*sources, store.conversion_folder(name)), source)
+            name = name if re.fullmatch(names.REPO, repo, re.ASCII) else str(path)  # a folder made by hand
+            size = size_of(*(copy.path(part) for part in [*parts, names.choose_head(file, files)] if part))
+            yield LocalModel(alias_of(repo, path) or name, path, size, copy.source)
+    if store.has_safetensors(copy) and (copy.source == "hybrid" or is_language_model(copy.folder)):
+        name, sources = str(HubName(repo)), map(copy.path, names.safetensors_files(files))
+        yield LocalModel(name, copy.folder, size_of(*sources, store.conversion_folder(name)), copy.source)
+
+
+def folder_models(folder: Path) -> dict[str, Path]:
+    """Finds the GGUF and safetensors models under a folder. Each is named by its file, or else by its path."""
+    files = [file for file in store.files_in(folder) if not re.search(r"(^|/)\.", file)]
+    configs = (folder / file for file in files if file.rpartition("/")[2] == "config.json")
+    paths = [folder / file for file in names.models_among(files)]
+    paths += (c.parent for c in configs if any(c.parent.glob("*.safetensors")) and is_language_model(c.parent))
+
+    def bare(name: str) -> str:
+        return re.sub(rf"(?i){names.SHARD}\.gguf$", "", name)
+
+    counts = Counter(bare(path.name) for path in paths)
+    return {
+        bare(path.name) if counts[bare(path.name)] == 1 else path.relative_to(folder).as_posix(): path
+        for path in sorted(paths)
+    }
 
 
 def alias_of(repo: str, path: Path) -> str | None:
@@ -101,10 +127,10 @@ def is_language_model(folder: Path) -> bool:
 def unfinished() -> dict[str, int]:
     """Returns the bytes so far of each interrupted or running download, by its name as a MODEL."""
     sizes: Counter[str] = Counter()
-    for repo, folder, ours in store.repositories():
-        for partial in folder.rglob("*.partial") if ours else ():
-            file = split_names(store.final_name(partial.relative_to(folder).as_posix()))[0]
-            sizes[str(HubName(repo, file if file.lower().endswith(".gguf") else None))] += size_of(partial)
+    for copy in store.copies():
+        for partial in copy.folder.rglob("*.partial") if copy.source == "hybrid" else ():
+            file = split_names(store.final_name(partial.relative_to(copy.folder).as_posix()))[0]
+            sizes[str(HubName(copy.repo, file if file.lower().endswith(".gguf") else None))] += size_of(partial)
     return dict(sizes)
 
 
@@ -147,9 +173,9 @@ def own_files(model: str) -> list[Path]:
     name = None if path.exists() else names.parse(model)
     if name is None:
         if path.is_file():
-            return with_companions(path.parent, split_names(path.name))
-        return [store.conversion_folder(str(path.resolve()))]
-    name = next((each for each in reversed(name.choices()) if store.started_files(each)), name)
+            return [store.added_record(path), *with_companions(path.parent, split_names(path.name))]
+        return [store.added_record(path), store.conversion_folder(str(path.resolve()))]
+    name = next((each for each in name.choices()[::-1] if store.started_files(each)), name)
     folder = store.own_folder(name.repo)
     if not name.file and not name.quant:
         return [folder, store.conversion_folder(str(name))]

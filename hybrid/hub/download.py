@@ -110,6 +110,13 @@ def fetch_all(files: Mapping[str, RemoteFile], folder: Path) -> None:
             for file, remote in files.items():
                 if (folder / file).exists() and not remote.is_in(folder / file):
                     (folder / file).unlink()
+        missing = {folder / file: remote.size for file, remote in files.items() if not (folder / file).exists()}
+        needed = sum(missing.values()) - sum(p.stat().st_size for path in missing for p in partial_files(path))
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise HybridError(
+                f"the download needs {format_bytes(needed)}, but {folder} has {format_bytes(free)} free; "
+                "free some space, or set HYBRID_HOME to another disk"
+            )
     for file, remote in files.items():
         fetch(remote, folder / file)
 
@@ -132,12 +139,6 @@ def fetch(remote: RemoteFile, path: Path) -> None:
 
 def append(remote: RemoteFile, partial: Path) -> None:
     with partial.open("ab") as out, progress(Path(remote.label).name, remote.size, out.tell()) as advance:
-        needed, free = remote.size - out.tell(), shutil.disk_usage(partial).free
-        if needed > free:
-            raise HybridError(
-                f"{remote.label} needs {format_bytes(needed)}, but {partial.parent} "
-                f"has {format_bytes(free)} free"
-            )
         failures = 0
         while (start := out.tell()) < remote.size:
             cause = f"the hub stopped sending {remote.label}"

@@ -12,7 +12,8 @@ from hybrid.errors import NotFoundError, UsageError
 from hybrid.hub import aliases
 from hybrid.modelfile.header import split_names
 
-PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+PREFERRED: tuple[str, ...] = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+PREFERRED += ("Q2_G64", "PQ2_0", "Q2_0", "Q1_0", "BF16", "F16")  # ternary weights gain nothing from 16 bits
 VISION_TYPES = ("F32", "Q8_0", "BF16", "F16")  # the best last
 HEAD_TYPES = ("F32", "BF16", "F16", "Q8_0", "Q4_K_M", "Q4_0")  # the best last: a head must be quick
 SIDE_FILES = (
@@ -30,10 +31,15 @@ SIDE_FILES = (
 
 SHARD = r"(?:-\d{5}-of-\d{5})?"
 PART = r"\w[\w.-]{0,95}"
-SPELLING = re.compile(rf"(?P<repo>{PART}/{PART})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
+REPO = f"{PART}/{PART}"
+SPELLING = re.compile(rf"(?P<repo>{REPO})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
 PREFIX = re.compile(r"hf://|(https://)?(hf|huggingface)\.co/")
 QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?=[-./])", re.IGNORECASE)
 COMPANION = re.compile(r"(?i)mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$")
+QUANT = re.compile(rf"(?:^|[-._/])({aliases.QUANT})(?=[-./])", re.IGNORECASE)
+COMPANION = re.compile(
+    r"mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,11 @@ class HubName:
         """Lists the name once for each repository that has the model, the best to download first."""
         known = aliases.look_up(self.alias or "")
         return [replace(self, repo=repo) for repo in known.repos] if known else [self]
+
+    def local_choices(self) -> list["HubName"]:
+        """Lists the names to look for on this machine. What was pulled before an alias changed comes first."""
+        known = aliases.look_up(self.alias or "")
+        return [*self.choices()[::-1], *(replace(self, repo=repo) for repo in known.elsewhere)] if known else [self]
 
     def __str__(self) -> str:
         if self.quant:
@@ -85,14 +96,14 @@ def pinned(file: str) -> tuple[str | None, str]:
 
 def on_hub(model: str) -> str:
     """Reads a bare `org/repo` that is no path as a repository. Anything else stays as it is."""
-    bare = re.fullmatch(f"{PART}/{PART}", model, re.ASCII) and not model.lower().endswith(".gguf")
+    bare = re.fullmatch(REPO, model, re.ASCII) and not model.lower().endswith(".gguf")
     return f"hf://{model}" if bare and not os.path.exists(model) else model
 
 
 def not_found(model: str) -> NotFoundError:
     if on_hub(model) != model:
         return NotFoundError(f"no such file: {model}; for the hub's repository write {on_hub(model)}")
-    if model.lower().startswith("qwen") and not model.lower().endswith(".gguf"):
+    if model.lower().startswith(("qwen", "bonsai", "ternary")) and not model.lower().endswith(".gguf"):
         return NotFoundError(f"no such file: {model}; the aliases are {', '.join(aliases.ALIASES)}")
     return NotFoundError(f"no such file: {model}")
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from hybrid import host
-from hybrid.errors import HybridError, ModelError, NetworkError, NotFoundError
+from hybrid.errors import BackendError, HybridError, ModelError, NetworkError, NotFoundError
 from hybrid.hub import download, listings, names, store
 from hybrid.hub.catalog import available_locally
 from hybrid.hub.companions import find_mmproj, head_near, takes_images
+from hybrid.hub.fit import check_fit
 from hybrid.hub.download import RemoteFile
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
@@ -93,17 +94,18 @@ def locate(name: HubName, gguf: bool = True) -> tuple[str, dict[str, RemoteFile]
     return choice.repo, found, listing
 
 
-def fetch(name: HubName, offline: bool, gguf: bool = True) -> Path:
+def fetch(name: HubName, offline: bool, gguf: bool = True, fit: Settings | None = None) -> Path:
     """Downloads a model that we can run, and returns its first GGUF file or its safetensors folder."""
     with online(name, offline):
         repo, files, listing = locate(name, gguf)
         folder = store.own_folder(repo)
+        size = sum(file.size for file in files.values())
         if "config.json" in files:
             check_config(str(name), files["config.json"])
-        elif sum(file.size for file in files.values()) > SMALL and not store.started_files(
-            replace(name, repo=repo)
-        ):
-            check_headers(files)
+            if fit and size > host.available() // 2:  # or else it fits, and the tokenizer need not come twice
+                check_headers(files, fit)
+        elif size > SMALL and not store.started_files(replace(name, repo=repo)):
+            check_headers(files, fit)
         with store.locked(folder):
             listings.remember(repo, listing)
         download.fetch_all(files, folder)
@@ -119,20 +121,26 @@ def check_config(label: str, config: RemoteFile) -> None:
         convert.check_config(Path(scratch), label)
 
 
-def check_headers(files: dict[str, RemoteFile]) -> None:
-    """Refuses a GGUF model that we cannot run, before its weights are downloaded."""
-    first = next(iter(files))
+def check_headers(files: dict[str, RemoteFile], fit: Settings | None) -> None:
+    """Refuses a model that we cannot run, or that does not fit, before its weights are downloaded."""
+    from hybrid.convert import preview
+
+    first, safetensors = next(iter(files)), "config.json" in files
+    label = files[first].label.removesuffix(f"/{first}" * safetensors)
     with host.scratch_folder() as scratch:
         for file, remote in files.items():
             download.fetch_start(remote, Path(scratch, file), has_header)
         try:
-            if not is_head_file(model := read_model(Path(scratch, first))):
-                pre_tokenizer_name(read_weights(model).file.metadata)
-        except ModelError as error:
-            reason = str(error).removeprefix(f"{Path(scratch, first)}: ").replace(scratch, "")
-            raise ModelError(
-                f"{files[first].label} cannot be run, so it was not downloaded: {reason}"
-            ) from None
+            path = Path(scratch, "model" if safetensors else first)
+            if not is_head_file(model := preview(Path(scratch), path, None) if safetensors else read_model(path)):
+                pre_tokenizer_name((weights := read_weights(model)).file.metadata)
+                if fit:
+                    check_fit(weights, fit)
+        except (ModelError, BackendError) as error:
+            reason = str(error).removeprefix(f"{path}: ").replace(scratch, "")
+            kind = BackendError if isinstance(error, BackendError) else ModelError
+            hint = "; `hybrid pull --force` downloads it for another machine" * (kind is BackendError)
+            raise kind(f"{label} cannot be run, so it was not downloaded: {reason}{hint}") from None
 
 
 def fetch_companions(model: Path, images: bool) -> None:

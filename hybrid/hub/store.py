@@ -1,10 +1,12 @@
-"""Keeps models in our own folder, and finds them there and in Hugging Face's cache, which we only read.
+"""Keeps models in our own folder, and finds them there and in other programs' folders, which we only read.
 
 HYBRID_HOME/models/v1/hub/ORG/REPO/FILE    as the hub has it
 HYBRID_HOME/models/v1/hub/ORG/REPO/resolve/REVISION/FILE    one that was asked for by its revision
 HYBRID_HOME/models/v1/converted/KEY/       NAME.gguf, any mmproj-NAME.gguf, and source.json, their origin
+HYBRID_HOME/models/v1/added/KEY            the path of a GGUF file elsewhere, which `pull` has put on the list
 """
 
+import fnmatch
 import glob
 import hashlib
 import json
@@ -12,12 +14,15 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from hybrid.errors import HybridError
 from hybrid.host import home, lock
+from hybrid.hub import other_programs
 from hybrid.hub.listings import choose_local
 from hybrid.hub.names import HubName, is_plain, mmproj_beside, pinned, safetensors_files
+from hybrid.modelfile.header import split_names
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +41,43 @@ def shared_cache() -> Path:
     return Path(HF_HUB_CACHE)
 
 
-def shared_folder(repo: str) -> Path | None:
-    base = shared_cache() / f"models--{repo.replace('/', '--')}"
-    with suppress(OSError, ValueError):
-        if is_plain(commit := (base / "refs" / "main").read_text().strip()):
-            return base / "snapshots" / commit
-    return None
+@dataclass(frozen=True)
+class Copy:
+    """What one program has downloaded of a repository."""
+
+    repo: str
+    folder: Path
+    source: str  # the program: hybrid, huggingface, lmstudio or llama.cpp
+    prefix: str = ""  # of its files' names, in a folder that it shares with other repositories
+
+    def files(self) -> list[str]:
+        if not self.prefix:
+            return files_in(self.folder)
+        return [path.name.removeprefix(self.prefix) for path in self.folder.glob(glob.escape(self.prefix) + "*")]
+
+    def path(self, file: str) -> Path:
+        return self.folder / (self.prefix + file.replace("/", "_") if self.prefix else file)
+
+
+def copies(pattern: str = "*/*") -> Iterator[Copy]:
+    """Yields the local copies of one repository, or of all. Ours come first."""
+    for folder in sorted((root() / "hub").glob(f"{pattern}/")):
+        yield Copy(f"{folder.parent.name}/{folder.name}", folder, "hybrid")
+    for cache, source in ((shared_cache(), "huggingface"), (other_programs.llama_cpp(), "llama.cpp")):
+        for base in sorted(cache.glob(f"models--{pattern.replace('/', '--')}")):
+            with suppress(OSError, ValueError):
+                if is_plain(commit := (base / "refs" / "main").read_text().strip()):
+                    repo = base.name.removeprefix("models--").replace("--", "/", 1)
+                    yield Copy(repo, base / "snapshots" / commit, source)
+    for folder in sorted(other_programs.lm_studio().glob(f"{pattern}/")):
+        yield Copy(f"{folder.parent.name}/{folder.name}", folder, "lmstudio")
+    for repo in fnmatch.filter(dict.fromkeys(filter(None, other_programs.flat_files().values())), pattern):
+        yield Copy(repo, other_programs.llama_cpp(), "llama.cpp", repo.replace("/", "_") + "_")
 
 
 def folders(repo: str) -> Iterator[Path]:
-    yield own_folder(repo)
-    if shared := shared_folder(repo):
-        yield shared
+    """Yields the folders that hold this repository's files and no others."""
+    return (copy.folder for copy in copies(repo) if not copy.prefix)
 
 
 def repository_of(path: Path) -> str | None:
@@ -59,16 +89,6 @@ def repository_of(path: Path) -> str | None:
         if part.startswith("models--") and parts[at + 1] == "snapshots":
             return part.removeprefix("models--").replace("--", "/", 1)
     return None
-
-
-def repositories() -> Iterator[tuple[str, Path, bool]]:
-    """Yields each local repository's name and folder, and whether the folder is ours."""
-    for folder in sorted((root() / "hub").glob("*/*/")):
-        yield f"{folder.parent.name}/{folder.name}", folder, True
-    for base in sorted(shared_cache().glob("models--*--*")):
-        repo = base.name.removeprefix("models--").replace("--", "/", 1)
-        if shared := shared_folder(repo):
-            yield repo, shared, False
 
 
 def files_in(folder: Path) -> list[str]:
@@ -91,30 +111,28 @@ def started_files(name: HubName) -> list[str]:
 
 def on_disk(name: HubName) -> Path | None:
     """Returns the first GGUF file, or the safetensors folder, of a model that is here whole."""
-    for choice in reversed(name.choices()):  # so that what was pulled before an alias changed stays in use
-        for folder in folders(choice.repo):
-            if path := whole_gguf(choice, folder):
+    for choice in name.local_choices():
+        for copy in copies(choice.repo):
+            if path := whole_gguf(choice, copy):
                 return path
-            if not name.file and not name.quant and has_safetensors(folder):
-                return folder
+            if not name.file and not name.quant and has_safetensors(copy):
+                return copy.folder
     revision, file = pinned(name.file or "")
-    snapshots = shared_cache() / f"models--{name.repo.replace('/', '--')}" / "snapshots"
-    return (
-        whole_gguf(HubName(name.repo, file), snapshots / revision)
-        if revision and is_plain(revision)
-        else None
-    )
+    if not revision or not is_plain(revision):
+        return None
+    snapshot = shared_cache() / f"models--{name.repo.replace('/', '--')}" / "snapshots" / revision
+    return whole_gguf(HubName(name.repo, file), Copy(name.repo, snapshot, "huggingface"))
 
 
-def whole_gguf(name: HubName, folder: Path) -> Path | None:
-    chosen = [folder / file for file in choose_local(name, files_in(folder))]
+def whole_gguf(name: HubName, copy: Copy) -> Path | None:
+    chosen = [copy.path(file) for file in choose_local(name, copy.files())]
     return chosen[0] if chosen and all(path.is_file() for path in chosen) else None
 
 
-def has_safetensors(folder: Path) -> bool:
-    """Says whether the folder holds a whole safetensors model. Other programs may fetch only part."""
-    files = safetensors_files(files_in(folder))
-    if folder.is_relative_to(root()) or not files:
+def has_safetensors(copy: Copy) -> bool:
+    """Says whether the copy is a whole safetensors model. Other programs may fetch only part of one."""
+    files = safetensors_files(copy.files()) if copy.source != "lmstudio" else []  # whose are MLX's
+    if copy.source == "hybrid" or not files:
         return bool(files)
     shards = [file for file in files if file.endswith(".safetensors")]
     count = shards[0].removesuffix(".safetensors").rpartition("-of-")[2]
@@ -137,7 +155,26 @@ def locked(folder: Path) -> Iterator[None]:
 
 def conversion_folder(source: str) -> Path:
     """Returns the folder for the conversion of `source`, which is `hf://org/repo` or an absolute path."""
-    return root() / "converted" / hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+    return root() / "converted" / key_of(source)
+
+
+def key_of(source: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+
+
+def added_record(path: Path) -> Path:
+    return root() / "added" / key_of(path.resolve().parent / split_names(path.resolve().name)[0])
+
+
+def add(path: Path) -> None:
+    """Puts a GGUF file on the list of models. The file stays where it is."""
+    with locked((record := added_record(path)).parent):
+        record.write_bytes(os.fsencode(os.path.abspath(path)))
+
+
+def added() -> list[Path]:
+    paths = (Path(os.fsdecode(record.read_bytes())) for record in (root() / "added").glob("[!.]*"))
+    return sorted(filter(os.path.isfile, paths))
 
 
 def conversions() -> Iterator[tuple[str, Path]]:

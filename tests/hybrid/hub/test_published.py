@@ -1,14 +1,15 @@
 """Today's models on a mock hub: aliases, revisions, early refusals and MTP heads in files of their own."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import hybrid
-from hybrid import hub
+from hybrid import host, hub
 from hybrid.cli import main
-from hybrid.errors import ModelError, NetworkError, NotFoundError
+from hybrid.errors import BackendError, ModelError, NetworkError, NotFoundError
 from hybrid.hub import listings, names, store
 from hybrid.modelfile.header import read_gguf
 from tests.support.mock_hub import COMMIT, listed
@@ -163,3 +164,40 @@ def test_a_tag_means_one_file_whatever_else_is_pulled_or_published(mock_hub, fir
     files["m-Q4_K_XL.gguf"] = b"later"
     hub.resolve("hf://org/m/m-Q4_K_XL.gguf")
     assert hub.resolve("org/m:Q4_K_XL").read_bytes() == b"meant"
+
+
+@pytest.mark.parametrize(
+    ("alias", "published", "expected"),
+    [
+        ("ternary-bonsai-2", ["B-F16", "B-PTQ1_0", "B-PQ2_0-mtp", "B-PQ2_0", "B-mmproj-BF16"], "B-PQ2_0"),
+        ("ternary-bonsai-2.5:27b-ptq1_0", ["B-PTQ1_0", "B-PQ2_0"], "B-PTQ1_0"),
+        ("ternary-bonsai:27b", ["B-Q2_0", "B-Q2_g64"], "B-Q2_g64"),
+        ("hf://prism-ml/Bonsai-27B-gguf", ["B-F16", "B-Q1_0"], "B-Q1_0"),
+        ("qwen3.8-flash-next:125b", ["UD-IQ4_XS/F-UD-IQ4_XS", "MTP/mtp-F-IQ4_XS"], "UD-IQ4_XS/F-UD-IQ4_XS"),
+        ("qwen3-reranker", ["qwen3-reranker-0.6b-q8_0"], "qwen3-reranker-0.6b-q8_0"),
+    ],
+)
+def test_the_low_bit_and_newer_aliases_pick_their_files(alias, published, expected):
+    assert names.choose(names.parse(alias), [f"{file}.gguf" for file in published]) == [f"{expected}.gguf"]
+
+
+@pytest.mark.parametrize("model", ["org/m:Q8_0", "hf://org/safetensors"])
+def test_a_model_too_large_for_memory_is_refused_before_its_download(mock_hub, dense_model, monkeypatch, model):
+    mock_hub.repos["org/m"] = {"m-Q8_0.gguf": dense_model.path.read_bytes()}
+    mock_hub.repos["org/safetensors"] = {path.name: path.read_bytes() for path in dense_model.folder.iterdir()}
+    monkeypatch.setattr("hybrid.hub.remote.SMALL", 0)
+    for measure in ("available", "physical"):
+        monkeypatch.setattr(host, measure, lambda: 1000)
+    for fetch in (hybrid.load, hub.pull):
+        with pytest.raises(BackendError, match=r"^org/.*not downloaded.*does not fit in memory.*--force"):
+            fetch(model)
+    assert not store.files_in(store.root())
+    assert hub.pull(model, force=True).exists()
+
+
+def test_a_split_model_too_large_for_the_disk_is_refused_before_its_first_file(mock_hub, monkeypatch):
+    mock_hub.repos["org/m"] = {f"m-Q8_0-0000{n}-of-00002.gguf": bytes(600) for n in (1, 2)}
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(hybrid.HybridError, match=r"needs 1\.2 KiB"):
+        hub.resolve("org/m:Q8_0")
+    assert not mock_hub.transfers()
