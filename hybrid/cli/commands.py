@@ -88,7 +88,7 @@ class Chat:
         return (*self.now.turns, self.unanswered) if self.unanswered else self.now.turns
 
     def request_for(self, turns: Sequence[Json]) -> Request:
-        asked = replace(self.now, turns=tuple(turns))
+        asked = replace(self.now, turns=tuple(t for t in turns if not t.get("omitted")))  # on the chat page
         return replace(self.request, messages=asked.messages, thinking=asked.thinking)
 
     def answer(self, *turns: Json) -> None:

@@ -27,16 +27,24 @@ class Conversation:
 
 
 def text_of(turn: Json) -> str:
-    """Returns a message's text, with a word in place of each image."""
+    """Returns a message's text, with a word in place of each image or file."""
     content = turn["content"]
     if isinstance(content, str):
         return content
-    return "\n".join(part["text"] if part["type"] == "text" else "[image]" for part in content)
+    return "\n".join(map(text_of_part, content))
+
+
+def text_of_part(part: Json) -> str:
+    if part["type"] == "file":
+        return f"[file {part['file'].get('filename', '')}]"
+    return str(part["text"]) if part["type"] == "text" else "[image]"
 
 
 def is_part(part: object) -> bool:
     match part:
         case {"type": "text", "text": str()} | {"type": "image_url", "image_url": {"url": str()}}:
+            return True
+        case {"type": "file", "file": {"file_data": str()}}:
             return True
     return False
 
@@ -84,7 +92,7 @@ def load(name: str) -> Conversation:
         content = turn.get("content")
         if not (isinstance(content, str) or (isinstance(content, list) and all(map(is_part, content)))):
             raise InputError(
-                f'message {number} of {name} needs its "content" as a string, or as text and image_url parts'
+                f'message {number} of {name} needs its "content" as a string, or as text, image or file parts'
             )
     system = text_of(turns.pop(0)) if turns and turns[0]["role"] == "system" else ""
     model, title = (text if isinstance(text := saved.get(key), str) else "" for key in ("model", "title"))

@@ -50,7 +50,7 @@ def migrate() -> None:
 
 
 def move(path: Path, target: Path) -> None:
-    """Moves a file with its times, and replaces none. It is whole in one of the two places at every moment."""
+    """Moves a file with its times, and replaces none. At every moment, one of the two copies is whole."""
     if not (target.exists() and filecmp.cmp(path, target, shallow=False)):
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hybrid-") as scratch:
             copy = Path(scratch, "copy")

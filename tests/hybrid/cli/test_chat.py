@@ -295,3 +295,12 @@ def test_run_without_a_prompt_is_a_chat_with_pasting_history_and_dimmed_reasonin
             process.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_a_chat_from_the_page_keeps_its_files_and_its_omitted_turns(hybrid, asked):
+    file = {"type": "file", "file": {"filename": "a.txt", "file_data": "data:text/plain;base64,SGk="}}
+    turns = [{"role": role, "content": "old", "omitted": True} for role in ("user", "assistant")]
+    turns += [{"role": "user", "content": [file]}, {"role": "assistant", "content": "Yes", "model": "m"}]
+    Path("a").write_text(json.dumps({"format": "hybrid-chat", "version": 1, "messages": turns}))
+    assert hybrid("chat", "demo", "-n", 1, stdin="/load a\nHello\n/save a").code == 0
+    assert contents(asked[0]) == [[file], "Yes", "Hello"] and conversation.load("a").messages[:4] == turns
