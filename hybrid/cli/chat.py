@@ -1,6 +1,5 @@
 """Implements `hybrid chat`: finds the conversation to hold, and feeds it what is typed or piped."""
 
-import os
 import sys
 from argparse import Namespace
 from collections.abc import Generator, Iterator
@@ -9,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from hybrid.cli import conversation, flags, saved, terminal
+from hybrid.cli.chat_model import ChatModel
 from hybrid.cli.commands import Chat, quote_is_open
 from hybrid.cli.conversation import Conversation
 from hybrid.cli.files import read_lines
 from hybrid.errors import HybridError, NotFoundError, UsageError
-from hybrid.session import Session
 
 
 def chat(args: Namespace) -> int:
@@ -31,21 +30,21 @@ def run_chat(args: Namespace, piped: Iterator[str]) -> int:
         path, now = found
     if not (model := args.model or now.model):
         raise UsageError("name a MODEL, or go on with a saved chat by --continue or --resume")
-    args = flags.with_model_defaults(args, model, system=path is None)  # a saved chat keeps its own
-    settings, request = flags.settings_of(args), flags.request_of(args)
-    now = replace(now, **{k: v for k in ("system", "thinking") if (v := getattr(args, k)) is not None})
-    source = os.path.abspath(model) if os.path.exists(model) else model  # to be found from any folder
-    autosave = None if args.no_save else saved.Autosave(source, path)
-    with Session.open(model, settings) as session:
-        state = Chat(session, request, autosave, typed, args.plain)
+    own = flags.with_model_defaults(args, model, system=path is None)  # a saved chat keeps its own
+    now = replace(now, **{k: v for k in ("system", "thinking") if (v := getattr(own, k)) is not None})
+    loaded = ChatModel(Namespace(**vars(args) | {"model": model, "system": None, "thinking": None}))
+    state = Chat(loaded, None if args.no_save else saved.Autosave(loaded.source, path), typed, args.plain)
+    try:
         if not typed:
             state.open(now)
             return take_all(state, piped)
         from hybrid.cli.editor import typed_messages
 
-        terminal.note(f"{session.name} on {session.backend}. /help lists the commands.")
+        terminal.note(f"{state.session.name} on {state.session.backend}. /help lists the commands.")
         state.open(now)
         take_all(state, typed_messages())
+    finally:
+        state.session.close()
     return 0
 
 

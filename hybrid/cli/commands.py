@@ -9,37 +9,40 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hybrid.cli import conversation, terminal
+from hybrid.cli.chat_model import ChatModel
 from hybrid.cli.conversation import Conversation
-from hybrid.cli.dropped import dropped_images, file_name
+from hybrid.cli.dropped import dropped_images, file_name, unquoted
 from hybrid.cli.images import read_image
 from hybrid.cli.saved import Autosave
-from hybrid.cli.screen import ask, filled_context, replay, timing
+from hybrid.cli.screen import ask, check_complete, filled_context, replay, timing
 from hybrid.errors import ContextLengthError, HybridError, RequestError, UsageError
+from hybrid.hub.catalog import text_models
 from hybrid.request import Json, Request
 from hybrid.session import Session
 
 KEYS = '''\
 Ctrl-C stops a reply. Tab completes commands and file names. Begin a message with // to send a /.
 For several lines, press Alt-Enter, or put them between """ and """.'''
+OLLAMA_SETTINGS = {"think": "think on", "nothink": "think off", "noformat": "format default"}
 QUOTES = '"""'
 FILL_AFTER_DROP = 0.75  # of the context. Each drop costs a whole prefill, so it frees several turns' worth.
-FULL_CONTEXT_HINT = (
-    "/drop drops the oldest turns, /clear starts anew, and a larger --context-length holds more"
-)
+FULL_CONTEXT_HINT = "/drop drops the oldest turns, /clear starts anew, and /set context-length N holds more"
 
 
 class Chat:
     """Acts on each line. `now` changes only once a step has succeeded, so a failure loses nothing."""
 
-    def __init__(
-        self, session: Session, request: Request, autosave: Autosave | None, typed: bool, plain: bool
-    ) -> None:
-        self.session, self.request, self.autosave = session, request, autosave
+    def __init__(self, loaded: ChatModel, autosave: Autosave | None, typed: bool, plain: bool) -> None:
+        self.loaded, self.autosave = loaded, autosave
         self.typed, self.plain = typed, plain
         self.now = Conversation()
         self.unanswered: Json | None = None  # the last message, if it failed or was stopped before any answer
         self.images: list[Json] = []  # for the next message
         self.in_files: list[list[Json]] = []  # this conversation's messages at each /save and /load
+
+    @property
+    def session(self) -> Session:
+        return self.loaded.session
 
     def open(self, chat: Conversation) -> None:
         """Goes on from a conversation, and shows it to someone who is typing."""
@@ -89,11 +92,12 @@ class Chat:
 
     def request_for(self, turns: Sequence[Json]) -> Request:
         asked = replace(self.now, turns=tuple(t for t in turns if not t.get("omitted")))  # on the chat page
-        return replace(self.request, messages=asked.messages, thinking=asked.thinking)
+        return replace(self.loaded.request, messages=asked.messages, thinking=asked.thinking)
 
     def answer(self, *turns: Json) -> None:
         try:
-            reply = ask(self.session, self.request_for(turns), plain=self.plain)
+            request = self.request_for(turns)
+            reply = ask(self.session, request, plain=self.plain or bool(request.constraint))
         except ContextLengthError as error:
             if not (count := self.turns_to_drop(turns)):
                 raise
@@ -106,6 +110,7 @@ class Chat:
             self.keep(*turns, reply.message())
         if reply.finish_reason == "cancelled":
             raise KeyboardInterrupt
+        check_complete(self.session, request, reply)
         if filled_context(self.session, reply):
             count = self.turns_to_drop(turns)
             if not (count and self.offer_drop(count, "the reply has filled the context")):
@@ -176,8 +181,32 @@ class Chat:
 
     def thinks(self) -> bool:
         greeting = [{"role": "user", "content": "Hello"}]
-        probe = replace(self.request, messages=greeting, thinking=self.now.thinking)
+        probe = replace(self.loaded.request, messages=greeting, thinking=self.now.thinking)
         return self.session.prepare(probe).prompt.in_reasoning
+
+    def model(self, argument: str) -> None:
+        if argument:
+            self.loaded.change(model=unquoted(argument))
+            if self.autosave:
+                self.autosave.model = self.loaded.source
+            self.record()
+        else:
+            terminal.note(f"On this machine: {', '.join(each.name for each in text_models())}.")
+        terminal.note(f"The model is {self.session.name}, on {self.session.backend}.")
+
+    def set(self, argument: str) -> None:
+        """Sets an option. Ollama's `/set parameter NAME VALUE`, `/set nothink` and the like work too."""
+        match re.sub(r"^parameter\s+", "", OLLAMA_SETTINGS.get(argument, argument)).split(maxsplit=1):
+            case ["system", text]:
+                return self.system(text)
+            case ["think" | "thinking", text]:
+                return self.think(text)
+            case [name, text]:
+                self.loaded.set(name, text)
+            case [name]:
+                raise UsageError(f"/set {name} needs a value, as in /set temperature 0.5")
+        shown = (f"{name} {getattr(value, 'kind', value)}" for name, value in self.loaded.options().items())
+        return terminal.note(f"Options: {', '.join(shown) or 'all are the defaults'}.")
 
     def retry(self, _: str) -> None:
         self.answer(*self.turns[: self.last_question() + 1])
@@ -251,6 +280,8 @@ COMMANDS = {
     "/clear": Command(Chat.clear, "", "start a new conversation, with the same system prompt"),
     "/system": Command(Chat.system, "[TEXT|off]", "show, set or remove the system prompt"),
     "/think": Command(Chat.think, "[on|off]", "turn reasoning on or off"),
+    "/model": Command(Chat.model, "[MODEL]", "list the models, or go on with another"),
+    "/set": Command(Chat.set, "[NAME VALUE]", "show the options, or set one, as in /set temperature 0.5"),
     "/retry": Command(Chat.retry, "", "answer the last message again"),
     "/undo": Command(Chat.undo, "", "take back the last message and its reply"),
     "/drop": Command(Chat.drop, "[N]", "drop the N oldest turns, or enough to make room"),
@@ -270,7 +301,7 @@ def questions(turns: Sequence[Json]) -> list[int]:
 
 def quote_is_open(text: str) -> bool:
     """Says whether a message or a system prompt starts with triple quotes, and has not closed them."""
-    text = re.sub(r"^/system\s+", "", text.strip())
+    text = re.sub(r"^/(set\s+)?system\s+", "", text.strip())
     rest = text[len(QUOTES) :]
     return text.startswith(QUOTES) and not rest.endswith(QUOTES) and QUOTES not in rest.partition("\n")[0]
 

@@ -42,7 +42,7 @@ def read_config(name: str, parser: ArgumentParser) -> ConfigFile:
     for key, table in tables.items():
         where = f'{name}, [models."{key}"]'
         config.models[key] = values = read_table(table, parser, where, folder)
-        if misplaced := values.keys() & ServeOptions.__dataclass_fields__.keys():
+        if misplaced := values.keys() & {"default_models", *ServeOptions.__dataclass_fields__}:
             flag = min(misplaced).replace("_", "-")
             raise UsageError(f"{where}: {flag} is for the whole server; put it above the first table")
         if "model" in values:
@@ -68,7 +68,7 @@ def read_value(key: str, value: Any, parser: ArgumentParser) -> tuple[str, Any]:
     """Returns a flag's name in the parsed arguments, and its value."""
     if isinstance(value, dict):
         raise UsageError(f"{key} cannot be a table; a name with a dot needs quotes, as in {EXAMPLE}")
-    if key in ("model", "name"):
+    if key in ("model", "name") and parser.prog == "hybrid serve":
         if not isinstance(value, str) or not value:
             raise UsageError(f"{key} must be a string that is not empty")
         return key, value
@@ -76,7 +76,7 @@ def read_value(key: str, value: Any, parser: ArgumentParser) -> tuple[str, Any]:
         flag[2:]: action
         for action in parser._actions
         for flag in action.option_strings
-        if flag.startswith("--") and flag not in ("--help", "--config")
+        if flag.startswith("--") and flag not in ("--help", "--config", "--lease")
     }
     if not (action := actions.get(flag := key.replace("_", "-"))):
         near = difflib.get_close_matches(flag, actions, 1)

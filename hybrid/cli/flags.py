@@ -1,8 +1,10 @@
 """Declares the flags that verbs share. Each is named after the field that it sets when it is given."""
 
+import json
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +47,14 @@ def switch(text: str) -> bool:
     if text.lower() not in on + off:
         raise ArgumentTypeError(f"{text!r} is neither on nor off")
     return text.lower() in on
+
+
+def json_constraint(text: str) -> Constraint:
+    """Parses Ollama's `--format`: the word json, for any object, or a JSON schema."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(schema := {"type": "object"} if text.lower() == "json" else json.loads(text), dict):
+            return Constraint("json", schema)
+    raise ArgumentTypeError(f"{text!r:.40} is neither json nor a JSON schema")
 
 
 def tokens(text: str) -> int:
@@ -105,6 +115,10 @@ def session(parser: ArgumentParser) -> None:
     add("--draft-device", type=int, metavar="N", help="the GPU of a draft model")
 
 
+def json_format(parser: ArgumentParser) -> None:
+    parser.add_argument("--format", type=json_constraint, metavar="json", help="answer in JSON; or a schema")
+
+
 def parallel(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--parallel", type=int, metavar="N", help="requests that advance together (default: 1)")
@@ -159,6 +173,8 @@ def request_of(args: Namespace) -> Request:
     """Builds a request that lacks only its prompt, and checks its numbers before any model loads."""
     request = Request(**given(args, Request), sampling=Sampling(**given(args, Sampling)), messages=())
     check_request(request, vocab=0)
-    if (file := getattr(args, "json_schema", None)) is not None:
-        return replace(request, constraint=Constraint("json", read_json(file)))
-    return request
+    if (file := getattr(args, "json_schema", None)) is None:
+        return replace(request, constraint=args.format)
+    if args.format:
+        raise UsageError("--format contradicts --json-schema")
+    return replace(request, constraint=Constraint("json", read_json(file)))

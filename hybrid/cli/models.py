@@ -8,14 +8,11 @@ from dataclasses import asdict, replace
 from hybrid import hub
 from hybrid.cli import flags, terminal
 from hybrid.display import format_bytes
-from hybrid.errors import BackendError
 from hybrid.hub import fit, store
 from hybrid.hub.names import mmproj_beside
 from hybrid.models.describe import describe, report
-from hybrid.models.weights import Weights
-from hybrid.runtime import fallback, memory
+from hybrid.runtime import memory
 from hybrid.runtime.devices import allows_gpu, wants_gpu, warn_of_gpu_settings
-from hybrid.runtime.offload import Needs, Placement, first_context, place
 from hybrid.settings import DRAFT_MODES, Settings
 
 log = logging.getLogger(__name__)

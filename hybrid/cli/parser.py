@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from hybrid.cli import flags
+from hybrid.cli.agents import AGENTS
 from hybrid.cli.flags import as_json, backend, model, offline, parallel, reply, session
 from hybrid.errors import UsageError
 from hybrid.serve.options import ServeOptions
@@ -21,6 +22,8 @@ def run(parser: ArgumentParser) -> None:
     add("-p", "--prompt", dest="flagged_question", metavar="TEXT", help="the same as PROMPT")
     add("-i", "--input", action="append", metavar="FILE", help="a text, PDF, image or folder; or -")
     add("--each-line", action="store_true", help="answer each line of the input, and print JSON lines")
+    add("--jsonl", action="store_true", help="with --each-line: each line is a request, as JSON")
+    add("-o", "--output", metavar="FILE", help="with --each-line: write here, and resume from here")
     add("--image", action="append", metavar="FILE", help="an image to ask about; may be repeated")
     add("--raw", action="store_true", help="continue the text as it is, without the chat template")
     add("--json-schema", metavar="FILE", help="make the answer JSON that fits this schema")
@@ -36,6 +39,8 @@ def chat(parser: ArgumentParser) -> None:
 def screen(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--plain", action="store_true", help="show the exact text, without drawing its Markdown")
+    flags.json_format(parser)
+    add("--local", action="store_true", help="load the model here, even if a running server has it")
     add("--no-save", action="store_true", help="write nothing of the conversation to disk")
 
 
@@ -44,13 +49,26 @@ def served(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("models (default: all that `hybrid list` shows)").add_argument
     add("--name", action="append", help="what clients call a MODEL; once for each, in their order")
     add("--idle-unload", type=float, metavar="SECONDS", help="free a model after this long (default: never)")
+    add("--default-model", dest="default_models", action="append", metavar="NAME", help="for unknown names")
+    add("--lease", help=argparse.SUPPRESS)  # stop once no process holds it; see `registry`
     add("--config", metavar="FILE", help="TOML that sets flags, for all models or for one")
+
+
+def max_thinking(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-thinking", type=flags.tokens, metavar="N", help="a cap on reasoning that no request can lift")
+
+
+def launch(parser: ArgumentParser) -> None:
+    parser.add_argument("agent", choices=AGENTS)
+    model(parser, nargs="?")
+    parser.epilog = "Arguments after -- go to the agent. The flags are for the server, if one is started."
 
 
 def ps(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--host", default=ServeOptions.host, help="the server's address (default: %(default)s)")
-    add("-p", "--port", type=int, default=ServeOptions.port, help="its port (default: %(default)s)")
+    add("--host", help="a server's address (default: your running servers)")
+    add("-p", "--port", type=int, help=f"its port (default: {ServeOptions.port})")
     add("--api-key", metavar="KEY", help="its key; or set HYBRID_API_KEY")
 
 
@@ -127,16 +145,22 @@ VERBS = {
         "run.run", "answer one prompt", (model, run, screen, as_json, offline, parallel, reply, session)
     ),
     "chat": Verb("chat.chat", "hold a conversation", (chat, screen, offline, reply, session)),
+    "launch": Verb(
+        "launch.launch", "run a coding agent on a model", (launch, max_thinking, offline, parallel, session)
+    ),
     "serve": Verb(
         "server.serve",
         "serve the APIs and the chat page; also `serve run`",
-        (served, offline, parallel, serve, reply, session),
+        (served, max_thinking, offline, parallel, serve, reply, session),
     ),
     "serve plan": Verb(
         "models.plan", "show the memory that a model needs", (model, as_json, offline, parallel, session)
     ),
     "ps": Verb("ps.ps", "list the models that a running server has loaded", (ps, as_json)),
-    "pull": Verb("models.pull", "download a model, and print its path", (model, pull, offline, flags.no_images)),
+    "stop": Verb("ps.stop", "unload a model from a running server", (model, ps)),
+    "pull": Verb(
+        "models.pull", "download a model, and print its path", (model, pull, offline, flags.no_images)
+    ),
     "list": Verb("models.list_models", "list the models on this machine", (listing, as_json)),
     "rm": Verb("models.remove", "delete a downloaded model", (model,)),
     "inspect": Verb("models.inspect", "describe a model from its header", (model, inspect, as_json, offline)),
@@ -184,10 +208,16 @@ def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
         name = " ".join(argv[:words])
         if verb := VERBS.get(SYNONYMS.get(name, name)):
             parser = parser_of(name)
-            args, extra = parser.parse_known_intermixed_args(argv[words:])
+            own, passed_on = [*argv[words:]], []
+            if name == "launch" and "--" in own:
+                own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+            args, extra = parser.parse_known_intermixed_args(own)
+            if name == "launch":
+                args.words, args.passed_on = own, passed_on
             if extra:
                 unquoted = name == "run" and not extra[0].startswith("-")
                 hint = "; put the prompt in quotes" if unquoted else suggestion(parser, extra[0])
+                hint = "; the agent's own arguments go after --" if name == "launch" else hint
                 parser.error(f"unexpected {' '.join(extra)!r}{hint}")
             return verb.code, args
     raise UsageError(f"{without_verb(argv)} (see `hybrid --help`)")

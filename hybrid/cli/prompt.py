@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
@@ -65,10 +65,12 @@ def summary(model: str, session: Session, reply: Reply) -> dict[str, Any]:
     choice, settings = reply.choices[0], session.settings
     done = choice.finished
     unbuilt = session.backend == "numpy" and settings.backend != "numpy"
+    calls = {"tool_calls": [*map(asdict, choice.tool_calls)]} if choice.tool_calls else {}
     return {
         "model": model,
         "text": choice.text,
         "reasoning": choice.reasoning,
+        **calls,
         "tokens": reply.token_ids,
         "prompt_tokens": reply.prompt_tokens,
         "cached_tokens": reply.cached_tokens,

@@ -1,44 +1,46 @@
-"""Runs `hybrid ps`, which asks a running server for its loaded models."""
+"""Implements `hybrid ps` and `hybrid stop`, which list and unload the models of running servers."""
 
-import http.client
-import json
+import os
 from argparse import Namespace
-from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
 from hybrid.cli import terminal
+from hybrid.cli.servers import Server, running
 from hybrid.display import format_bytes
-from hybrid.errors import NetworkError
+from hybrid.errors import NotFoundError
 from hybrid.serve.auth import api_key
 from hybrid.serve.options import ServeOptions
 
-TIMEOUT = 10  # seconds
 YEAR = 365 * 86_400  # a model that stays longer is shown as staying for good
 
 
 def ps(args: Namespace) -> None:
-    models = loaded_models(ServeOptions(args.host, args.port, args.api_key))
+    models = [model for server in servers_of(args) for model in server.ask("/api/ps", "models")]
     heading = ("NAME", "SIZE", "ON GPU", "CONTEXT", "UNLOADS")
     terminal.report(args.json, models, terminal.table(heading, *map(row, models)))
 
 
-def loaded_models(server: ServeOptions) -> list[dict[str, Any]]:
-    where, key = f"{server.host}, port {server.port}", api_key(server)
-    try:
-        with closing(http.client.HTTPConnection(server.host, server.port, timeout=TIMEOUT)) as connection:
-            connection.request("GET", "/api/ps", headers={"Authorization": b"Bearer " + key} if key else {})
-            response = connection.getresponse()
-            reply = json.load(response)
-        if response.status != 200:
-            raise NetworkError(f"the server on {where} answered {response.status}: {reply['error']}")
-        return list(reply["models"])
-    except (OSError, http.client.HTTPException) as error:
-        raise NetworkError(
-            f"no server answers on {where} ({error}); start `hybrid serve`, or give its --host and --port"
-        ) from None
-    except (ValueError, LookupError, TypeError):
-        raise NetworkError(f"what answers on {where} is not `hybrid serve`") from None
+def stop(args: Namespace) -> None:
+    name, unknown = os.path.abspath(args.model) if os.path.exists(args.model) else args.model, []
+    for server in (servers := servers_of(args)):
+        try:  # a server answers once the model's requests have ended
+            server.ask("/api/generate", "done", {"model": name, "keep_alive": 0, "stream": False}, None)
+            terminal.say(f"Unloaded {args.model} from the server at {server.url}.")
+        except NotFoundError as error:
+            unknown.append(error)
+    if len(unknown) == len(servers):
+        raise unknown[0]
+
+
+def servers_of(args: Namespace) -> list[Server]:
+    """Returns the server that the flags name, or else this user's, or else the one at the default address."""
+    if args.host is None and args.port is None and args.api_key is None and (own := running()):
+        return own
+    named = ServeOptions(
+        **{name: v for name in ("host", "port", "api_key") if (v := getattr(args, name)) is not None}
+    )
+    return [Server(named.host, named.port, ((key := api_key(named)) and key.decode()) or None)]
 
 
 def row(model: dict[str, Any]) -> tuple[str, str, str, str, str]:

@@ -7,17 +7,19 @@ from argparse import Namespace
 from hybrid.cli import flags, terminal
 from hybrid.cli.batch import answer_each
 from hybrid.cli.chat import chat
+from hybrid.cli.client import open_session
 from hybrid.cli.images import is_folder, read_folder, read_image, read_input
 from hybrid.cli.prompt import Part, build_request, input_names, questions_of, summary, with_prompt
 from hybrid.cli.screen import ask, check_complete, timing
 from hybrid.cli.stdin import stdin_has_data, wait_for_stdin
 from hybrid.errors import HybridError, UsageError
-from hybrid.session import Session
 
 
 def run(args: Namespace) -> int:
     if args.parallel not in (None, 1) and not args.each_line:
         raise UsageError("--parallel needs --each-line: without it, run makes one request at a time")
+    if (args.jsonl or args.output) and not args.each_line:
+        raise UsageError(f"{'--jsonl' if args.jsonl else '--output'} needs --each-line")
     for_one_prompt = (args.question, args.flagged_question, args.input, args.image, args.json_schema)
     scripted = args.raw or args.json or args.each_line
     if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not scripted:
@@ -28,7 +30,7 @@ def run(args: Namespace) -> int:
         return answer_each(args, settings, request)
     parts, without_stdin = gather_prompt(args)
     request = with_prompt(request, parts, args.system, args.raw)
-    with Session.open(args.model, settings) as session:
+    with open_session(args.model, settings, args.local) as session:
         plain = args.plain or args.raw or bool(request.constraint)
         reply = ask(session, request, quiet=args.json, plain=plain)
         if args.json:

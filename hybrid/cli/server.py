@@ -1,23 +1,36 @@
 """Runs `hybrid serve`."""
 
 import gc
+import logging
 import math
 import os
+import secrets
+import signal
+import sys
+import threading
+import time
 from argparse import Namespace
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hybrid.cli import flags, terminal
+from hybrid.cli import flags, registry, terminal
 from hybrid.cli.config import ConfigFile, Values, read_config
 from hybrid.cli.parser import parser_of
+from hybrid.cli.servers import LOOPBACK, Server
 from hybrid.errors import UsageError
 from hybrid.serve.options import ModelOptions, ServeOptions
 from hybrid.text import preset
 
 if TYPE_CHECKING:
     from hybrid.serve.models import ServedModels
+
+log = logging.getLogger("hybrid.serve")
+
+LEASE_POLL = 0.25  # seconds
 
 
 def serve(args: Namespace) -> None:
@@ -28,9 +41,27 @@ def serve(args: Namespace) -> None:
         models, options = configure(args)
         from hybrid.serve.server import run
 
-        run(models, options)
+        with ExitStack() as until_stopped:
+            run(models, options, listening=partial(announce, options, args.lease, until_stopped))
     finally:
         gc.enable()
+
+
+def announce(options: ServeOptions, lease: str | None, until_stopped: ExitStack, port: int) -> None:
+    """Lets this user's other commands find the server."""
+    server = Server(LOOPBACK.get(options.host, options.host), port, options.owner_key, lease=lease)
+    try:
+        until_stopped.enter_context(registry.recorded(registry.SERVER, **asdict(server)))
+    except OSError as error:
+        log.warning("`hybrid run` and `hybrid chat` will not find this server: %s", error)
+    if lease:
+        threading.Thread(target=stop_when_unused, args=(lease,), daemon=True).start()
+
+
+def stop_when_unused(lease: str) -> None:
+    while registry.is_leased(lease):
+        time.sleep(LEASE_POLL)
+    signal.raise_signal(signal.SIGINT if sys.platform == "win32" else signal.SIGTERM)
 
 
 def configure(args: Namespace) -> "tuple[ServedModels, ServeOptions]":
@@ -44,7 +75,9 @@ def configure(args: Namespace) -> "tuple[ServedModels, ServeOptions]":
     sources, names = typed.pop("model", []), typed.pop("name", [])
     if len(names) > len(sources) or not all(names):
         raise UsageError("each --name gives a name to one MODEL, in their order")
-    options = ServeOptions(**flags.given(Namespace(**config.common | typed), ServeOptions))
+    given = flags.given(Namespace(**config.common | typed), ServeOptions)
+    options = ServeOptions(**given, owner_key=secrets.token_urlsafe(24))
+    defaults = (config.common | typed).get("default_models") or ()
     common, used = model_options("", config.common | typed), set()
 
     def model(source: str, name: str | None = None, table: str | None = None) -> ServedModel:
@@ -69,14 +102,31 @@ def configure(args: Namespace) -> "tuple[ServedModels, ServeOptions]":
         return source if source in config.models else next(spelt, None)
 
     if sources:
-        named = [model(source, name, table_for(source, name)) for source, name in zip_longest(sources, names)]
+        pairs = [pair for source, name in zip_longest(sources, names) for pair in expand(source, name)]
+        named = [model(source, name, table_for(source, name)) for source, name in pairs]
         for key in config.models.keys() - used:
             terminal.complain(f"{args.config} has a table for {key}, which is not being served", "warning")
-        return ServedModels(named), options
+        exact = [source for source, _ in pairs] != sources  # a folder names no model
+        return ServedModels(named, defaults=defaults, exact=exact), options
     listed = {table_for(each.name, each.path.name): each.name for each in text_models()}
     beside = {key: str(config.folder / key) for key in config.models if os.path.isfile(config.folder / key)}
     named = [model(listed.get(key) or beside.get(key, key), table=key) for key in config.models]
-    return ServedModels(named, lambda source: replace(common, source=source)), options
+    return ServedModels(named, lambda source: replace(common, source=source), defaults=defaults), options
+
+
+def expand(source: str, name: str | None) -> list[tuple[str, str | None]]:
+    """Lists a folder's models and their names. A MODEL that is one model, folder or not, stays as it is."""
+    from hybrid.hub.catalog import folder_models
+
+    folder = Path(os.path.expanduser(source))
+    if source in ("", "demo") or not folder.is_dir() or any(folder.glob("*.safetensors")):
+        return [(source, name)]
+    found = folder_models(folder)
+    if len(found) < 2 and all(path.is_file() and path.parent == folder for path in found.values()):
+        return [(source, name)]
+    if name:
+        raise UsageError(f"{source} is a folder of models, which their files name; --name cannot apply")
+    return [(str(path), name) for name, path in found.items()]
 
 
 def model_options(source: str, values: Values) -> ModelOptions:
@@ -90,4 +140,5 @@ def model_options(source: str, values: Values) -> ModelOptions:
         settings,
         defaults,
         math.inf if idle_unload is None else idle_unload,
+        max_thinking=values.get("max_thinking"),
     )

@@ -13,12 +13,21 @@ from hybrid.host.files import (
     read_at,
     scratch_folder,
 )
-from hybrid.host.memory import available, drop_pages, map_zeros, physical, prefer_huge_pages, trim_heap
-from hybrid.host.pipes import stdin_source
+from hybrid.host.memory import (
+    available,
+    drop_pages,
+    map_zeros,
+    physical,
+    prefer_huge_pages,
+    prefetch,
+    trim_heap,
+)
+from hybrid.host.processes import process_identity, stdin_source
 
 __all__ = [
     "CUDA_DRIVER", "FILE_TICK_NS", "allow_open_files", "at_fork", "available", "can_read", "changed_ns",
     "data_home", "default_threads", "drop_pages", "extend_with_zeros", "home", "is_broken_pipe", "lock",
-    "make_private", "map_zeros", "physical", "portable_console", "prefer_huge_pages", "read_at",
-    "scratch_folder", "stdin_source", "stop_signals", "trim_heap", "write_bytes",
+    "make_private", "map_zeros", "physical", "portable_console", "prefer_huge_pages", "prefetch",
+    "process_identity", "read_at", "scratch_folder", "stdin_source", "stop_signals", "trim_heap",
+    "write_bytes",
 ]  # fmt: skip

@@ -34,7 +34,9 @@ def physical_cores() -> int:
 def sysctl(name: str) -> bytes:
     """Reads one of macOS's values. An unknown name gives no bytes."""
     value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
-    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
     return b"" if failed else value.raw[: size.value]
 
 

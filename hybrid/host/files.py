@@ -39,11 +39,11 @@ def data_home() -> Path:
     return home() if os.environ.get("HYBRID_HOME") else platformdirs.user_data_path("hybrid", appauthor=False)
 
 
-def lock(path: Path) -> AbstractContextManager[object]:
-    """Holds an exclusive lock on the file, first waiting for any other process or thread that has it."""
+def lock(path: Path, wait: bool = True) -> AbstractContextManager[object]:
+    """Holds an exclusive lock on the file, waiting for any other holder, or else raising TimeoutError."""
     from filelock import FileLock
 
-    return FileLock(path)
+    return FileLock(path, blocking=wait)
 
 
 def make_private(folder: Path) -> None:

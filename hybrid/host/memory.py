@@ -30,7 +30,7 @@ def physical() -> int:
 def free_on_macos() -> int | None:
     """Counts the free, file-backed and purgeable pages, which macOS gives up without swapping.
 
-    psutil's figure has inactive pages instead, which include other programs' memory and leave out files in use.
+    psutil counts inactive pages instead, which include programs' own memory and leave out files in use.
     """
     names = ("page_free_count", "page_pageable_external_count", "page_purgeable_count")
     pages = [sysctl(f"vm.{name}") for name in names]

@@ -10,9 +10,8 @@ from pathlib import Path
 from hybrid import host
 from hybrid.errors import HybridError, ModelError, UsageError
 from hybrid.hub import names, ollama, store
-from hybrid.hub.catalog import DEMO, local_models, remove, unfinished
-from hybrid.hub.companions import find_mmproj, head_near, why_no_vision
 from hybrid.hub.catalog import DEMO, local_models, remove, text_models, unfinished
+from hybrid.hub.companions import find_mmproj, head_near, why_no_vision
 from hybrid.hub.names import HubName
 from hybrid.hub.ollama import defaults_of
 from hybrid.modelfile.header import ModelFile, read_model

@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hybrid.errors import HybridError, NotFoundError, UsageError
-from hybrid.hub import aliases, names, ollama, store
-from hybrid.hub.companions import find_mmproj
 from hybrid.hub import aliases, names, ollama, other_programs, store
+from hybrid.hub.companions import find_mmproj
 from hybrid.hub.listings import choose_local
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import read_model, split_names
@@ -58,7 +57,9 @@ def text_models() -> list[LocalModel]:
         with suppress(OSError):
             found += repository_models(copy)
     loose = [file for file, repo in other_programs.flat_files().items() if not repo]
-    found += (file_model(other_programs.llama_cpp() / file, "llama.cpp") for file in names.models_among(loose))
+    found += (
+        file_model(other_programs.llama_cpp() / file, "llama.cpp") for file in names.models_among(loose)
+    )
     found += (file_model(path, "file") for path in store.added())
     for source, path in store.conversions():
         if not source.startswith("hf://"):
@@ -90,11 +91,13 @@ def repository_models(copy: store.Copy) -> Iterator[LocalModel]:
 
 
 def folder_models(folder: Path) -> dict[str, Path]:
-    """Finds the GGUF and safetensors models under a folder. Each is named by its file, or else by its path."""
+    """Finds the GGUF and safetensors models under a folder. Each has its file's name, or else its path."""
     files = [file for file in store.files_in(folder) if not re.search(r"(^|/)\.", file)]
     configs = (folder / file for file in files if file.rpartition("/")[2] == "config.json")
     paths = [folder / file for file in names.models_among(files)]
-    paths += (c.parent for c in configs if any(c.parent.glob("*.safetensors")) and is_language_model(c.parent))
+    paths += (
+        c.parent for c in configs if any(c.parent.glob("*.safetensors")) and is_language_model(c.parent)
+    )
 
     def bare(name: str) -> str:
         return re.sub(rf"(?i){names.SHARD}\.gguf$", "", name)
@@ -130,7 +133,9 @@ def unfinished() -> dict[str, int]:
     for copy in store.copies():
         for partial in copy.folder.rglob("*.partial") if copy.source == "hybrid" else ():
             file = split_names(store.final_name(partial.relative_to(copy.folder).as_posix()))[0]
-            sizes[str(HubName(copy.repo, file if file.lower().endswith(".gguf") else None))] += size_of(partial)
+            sizes[str(HubName(copy.repo, file if file.lower().endswith(".gguf") else None))] += size_of(
+                partial
+            )
     return dict(sizes)
 
 

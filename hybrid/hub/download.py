@@ -110,8 +110,12 @@ def fetch_all(files: Mapping[str, RemoteFile], folder: Path) -> None:
             for file, remote in files.items():
                 if (folder / file).exists() and not remote.is_in(folder / file):
                     (folder / file).unlink()
-        missing = {folder / file: remote.size for file, remote in files.items() if not (folder / file).exists()}
-        needed = sum(missing.values()) - sum(p.stat().st_size for path in missing for p in partial_files(path))
+        missing = {
+            folder / file: remote.size for file, remote in files.items() if not (folder / file).exists()
+        }
+        needed = sum(missing.values()) - sum(
+            p.stat().st_size for path in missing for p in partial_files(path)
+        )
         if needed > (free := shutil.disk_usage(folder).free):
             raise HybridError(
                 f"the download needs {format_bytes(needed)}, but {folder} has {format_bytes(free)} free; "

@@ -34,12 +34,8 @@ PART = r"\w[\w.-]{0,95}"
 REPO = f"{PART}/{PART}"
 SPELLING = re.compile(rf"(?P<repo>{REPO})(?::(?P<quant>[\w.-]+)|/(?P<file>[^\0]+))?/?", re.ASCII)
 PREFIX = re.compile(r"hf://|(https://)?(hf|huggingface)\.co/")
-QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*))(?=[-./])", re.IGNORECASE)
-COMPANION = re.compile(r"(?i)mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$")
 QUANT = re.compile(rf"(?:^|[-._/])({aliases.QUANT})(?=[-./])", re.IGNORECASE)
-COMPANION = re.compile(
-    r"mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$", re.IGNORECASE
-)
+COMPANION = re.compile(r"(?i)mmproj|(^|/)(mtp-|dflash-|eagle3-|dspark-|imatrix)[^/]*$|imatrix\.gguf$")
 
 
 @dataclass(frozen=True)
@@ -55,9 +51,13 @@ class HubName:
         return [replace(self, repo=repo) for repo in known.repos] if known else [self]
 
     def local_choices(self) -> list["HubName"]:
-        """Lists the names to look for on this machine. What was pulled before an alias changed comes first."""
+        """Lists the names to look for on this machine. What an alias meant earlier comes first."""
         known = aliases.look_up(self.alias or "")
-        return [*self.choices()[::-1], *(replace(self, repo=repo) for repo in known.elsewhere)] if known else [self]
+        return (
+            [*self.choices()[::-1], *(replace(self, repo=repo) for repo in known.elsewhere)]
+            if known
+            else [self]
+        )
 
     def __str__(self) -> str:
         if self.quant:

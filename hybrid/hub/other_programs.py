@@ -27,7 +27,9 @@ def llama_cpp() -> Path:
     import platformdirs
 
     chosen = os.environ.get("LLAMA_CACHE")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
+    return (
+        Path(chosen) if chosen else platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
+    )
 
 
 def flat_files() -> dict[str, str | None]:

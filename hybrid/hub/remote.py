@@ -13,8 +13,8 @@ from hybrid.errors import BackendError, HybridError, ModelError, NetworkError, N
 from hybrid.hub import download, listings, names, store
 from hybrid.hub.catalog import available_locally
 from hybrid.hub.companions import find_mmproj, head_near, takes_images
-from hybrid.hub.fit import check_fit
 from hybrid.hub.download import RemoteFile
+from hybrid.hub.fit import check_fit
 from hybrid.hub.names import HubName
 from hybrid.modelfile.header import UnknownFormatError, read_gguf, read_model
 from hybrid.modelfile.pre_tokenizers import pre_tokenizer_name
@@ -132,7 +132,9 @@ def check_headers(files: dict[str, RemoteFile], fit: Settings | None) -> None:
             download.fetch_start(remote, Path(scratch, file), has_header)
         try:
             path = Path(scratch, "model" if safetensors else first)
-            if not is_head_file(model := preview(Path(scratch), path, None) if safetensors else read_model(path)):
+            if not is_head_file(
+                model := preview(Path(scratch), path, None) if safetensors else read_model(path)
+            ):
                 pre_tokenizer_name((weights := read_weights(model)).file.metadata)
                 if fit:
                     check_fit(weights, fit)

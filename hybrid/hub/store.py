@@ -53,7 +53,9 @@ class Copy:
     def files(self) -> list[str]:
         if not self.prefix:
             return files_in(self.folder)
-        return [path.name.removeprefix(self.prefix) for path in self.folder.glob(glob.escape(self.prefix) + "*")]
+        return [
+            path.name.removeprefix(self.prefix) for path in self.folder.glob(glob.escape(self.prefix) + "*")
+        ]
 
     def path(self, file: str) -> Path:
         return self.folder / (self.prefix + file.replace("/", "_") if self.prefix else file)

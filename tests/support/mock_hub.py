@@ -90,7 +90,16 @@ def mock_hub(tmp_path, monkeypatch):
     """The hub on loopback, and empty stores. The library reads its environment when it is imported."""
     server = MockHub()
     places = {
-        name: str(tmp_path / name) for name in ("HYBRID_HOME", "HF_HOME", "HF_HUB_CACHE", "OLLAMA_MODELS", "LLAMA_CACHE", "HOME", "USERPROFILE")
+        name: str(tmp_path / name)
+        for name in (
+            "HYBRID_HOME",
+            "HF_HOME",
+            "HF_HUB_CACHE",
+            "OLLAMA_MODELS",
+            "LLAMA_CACHE",
+            "HOME",
+            "USERPROFILE",
+        )
     }
     for name, value in (places | {"HF_ENDPOINT": server.url, "no_proxy": "127.0.0.1"}).items():
         monkeypatch.setenv(name, value)

@@ -11,6 +11,7 @@ import pytest
 from hybrid import hub
 from hybrid.cli.in_order import answer_in_order
 from hybrid.cli.parser import parse
+from hybrid.cli.results import ResultFile
 from hybrid.session import Session
 from tests.hybrid.hub.test_ollama import Store
 from tests.support.servers import PATIENCE, until
@@ -122,3 +123,53 @@ def test_bash_completes_verbs_flags_and_models(hybrid, words, offered):
     press_tab = f"COMP_WORDS=(hybrid {words}); COMP_CWORD={len(words.split())}; _shtab_hybrid"
     script = f'{hybrid("completion", "bash").out}\n{press_tab}; echo "${{COMPREPLY[@]}}"'
     assert offered in subprocess.run(["bash"], input=script, capture_output=True, text=True).stdout.split()
+
+
+def test_json_lines_carry_ids_documents_messages_and_options(hybrid, asked):
+    lines = [
+        {"id": "a", "prompt": "one\ntwo", "max_tokens": 2, "top_k": 3, "system": "Be kind."},
+        {"id": 0, "messages": [{"role": "user", "content": "Hi"}], "json_schema": {"const": 1}},
+        "three\nfour",
+        *({"id": 7, "prompt": "a", "colour": 1}, {"prompt": "a", "top_p": 2}, {"messages": [3]}, {}, []),
+    ]
+    text = "\n".join([*map(json.dumps, lines), "{"])
+    result = hybrid("run", "demo", "Why?", "--each-line", "--jsonl", "--thinking", "off", "-n", 9, stdin=text)
+    records = [*map(json.loads, result.out.splitlines())]
+    assert result.code == 5 and ["error" in each for each in records] == [False] * 3 + [True] * 6
+    assert [each.get("id") for each in records[:4]] == ["a", 0, None, 7] and records[1]["text"] == "1"
+    assert [[message["content"] for message in each.request.messages] for each in asked] == [
+        ["Be kind.", "Why?\n\none\ntwo"],
+        ["Why?\n\nHi"],
+        ["Why?\n\nthree\nfour"],
+    ]
+    assert (asked[0].max_tokens, asked[0].sampling.top_k, asked[2].max_tokens) == (2, 3, 9)
+
+
+def test_a_job_resumes_from_wherever_it_was_killed(hybrid, asked):
+    def results():
+        return [
+            (each["line"], each.get("tokens"))
+            for each in map(json.loads, Path("out").read_bytes().splitlines())
+        ]
+
+    command, lines = ["run", "demo", "--each-line", "--jsonl", "-n", 2, "-o", "out"], '"a"\n{\n\n"a"\n"b"'
+    assert hybrid(*command, stdin=lines).out == ""
+    whole, expected = Path("out").read_bytes(), results()
+    end = whole.index(b"\n") + 1
+    for cut, left in [(3, 3), (end - 1, 3), (end, 2), (len(whole) - 20, 1), (len(whole), 0)]:
+        Path("out").write_bytes(whole[:cut])
+        asked.clear()
+        assert hybrid(*command, stdin=lines).code == 5
+        assert (results(), len(asked)) == (expected, left)
+
+
+def test_an_output_file_of_another_job_is_left_alone(hybrid):
+    command = ["run", "demo", "--each-line", "-n", 1, "-o"]
+    assert hybrid(*command, "out", stdin="a\nb").code == 0
+    Path("notes").write_text("precious")
+    before = [Path(name).read_bytes() for name in ("out", "notes")]
+    for more, lines in [(["out"], "a\nc"), (["out"], "a"), (["out", "Why?"], "a\nb"), (["notes"], "a")]:
+        assert hybrid(*command, *more, stdin=lines).code == 2
+    with ResultFile("out", ""):
+        assert "another job is writing" in hybrid(*command, "out", stdin="a\nb\nc").err
+    assert [Path(name).read_bytes() for name in ("out", "notes")] == before

@@ -14,6 +14,7 @@ from hybrid import load
 from hybrid.cli import conversation, saved
 from hybrid.cli.editor import Completions, SavedMessages
 from hybrid.events import Reasoning, Text
+from tests.support import scripted
 from tests.support.servers import local_client, serving
 from tests.support.systems import is_private
 
@@ -304,3 +305,34 @@ def test_a_chat_from_the_page_keeps_its_files_and_its_omitted_turns(hybrid, aske
     Path("a").write_text(json.dumps({"format": "hybrid-chat", "version": 1, "messages": turns}))
     assert hybrid("chat", "demo", "-n", 1, stdin="/load a\nHello\n/save a").code == 0
     assert contents(asked[0]) == [[file], "Yes", "Hello"] and conversation.load("a").messages[:4] == turns
+
+
+def test_set_changes_the_next_replies_and_a_bad_value_changes_nothing(hybrid, asked):
+    lines = ["/set temperature 0.5", "/set parameter num_predict 2", "/set nothink", "/set system Be kind."]
+    lines += [
+        "/set top_p 7",
+        "/set colour red",
+        "/set num_ctx 300",
+        "Hi",
+        "/set max-tokens default",
+        "/set",
+        "Hi",
+    ]
+    result = hybrid("chat", "demo", stdin="\n".join(lines))
+    first, second = asked
+    assert (
+        result.err.count("hybrid: error:") == 2
+        and "Options: temperature 0.5, context-length 300." in result.err
+    )
+    assert (first.sampling.temperature, first.max_tokens, first.prompt.in_reasoning) == (0.5, 2, False)
+    assert contents(first) == ["Be kind.", "Hi"] and second.max_tokens == 300 - len(second.prompt.tokens)
+
+
+def test_model_goes_on_with_another_model_or_else_keeps_the_first(hybrid, asked, tmp_path, monkeypatch):
+    other = scripted.build(tmp_path / "other.gguf", {"": "Scripted."})
+    result = hybrid("chat", "demo", stdin=f"/model absent.gguf\nHello\n/model {other}\nHi\n/model")
+    assert (result.code, result.out) == (3, f"{GREETING}\nScripted.\n") and "The model is other" in result.err
+    assert contents(asked[1]) == ["Hello", GREETING, "Hi"]
+    assert hybrid("chat", "--continue", stdin="Hi").out == "Scripted.\n"
+    result = hybrid("chat", "demo", "--draft", "mtp", stdin=f"/model {other}\nHello")  # which has no MTP head
+    assert result.code and result.out == GREETING + "\n"

@@ -133,7 +133,9 @@ def test_version(capsys):
 
 def test_every_setting_and_server_option_has_a_flag():
     _, args = parse(["serve", "demo"])
-    assert {field.name for kind in (Settings, ServeOptions) for field in fields(kind)} <= vars(args).keys()
+    assert {field.name for kind in (Settings, ServeOptions) for field in fields(kind)} - {
+        "owner_key"
+    } <= vars(args).keys()
     assert flags.settings_of(args) == Settings()
     assert ServeOptions(**flags.given(args, ServeOptions)) == ServeOptions()
 

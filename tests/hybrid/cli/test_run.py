@@ -102,3 +102,14 @@ def test_ctrl_c_ends_the_reply_with_what_was_written(hybrid, ctrl_c_at):
     assert (result.code, run["finish_reason"]) == (130, "cancelled")
     assert run["text"].startswith("O") and "ended" not in run["text"]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("verb", ["run", "chat"])
+def test_format_takes_ollamas_json_or_a_schema(hybrid, asked, verb):
+    schema = '{"const": {"a": 1}}'
+    assert json.loads(hybrid(verb, "demo", "--format", schema, stdin="Hello").out) == {"a": 1}
+    cut = hybrid(verb, "demo", "--format", "json", "--thinking", "off", "-n", 1, stdin="Hello")
+    assert (
+        cut.code == 5 and cut.out.startswith("{") and asked[1].request.constraint.value == {"type": "object"}
+    )
+    assert hybrid(verb, "demo", "--format", "yaml").code == 2

@@ -22,7 +22,11 @@ def put(folder, files):
 @pytest.mark.parametrize("folder", [".lmstudio/models", ".cache/lm-studio/models", "moved/models", "chosen"])
 def test_lm_studios_models_are_found_wherever_it_keeps_them(mock_hub, tmp_path, folder):
     home = tmp_path / "HOME"
-    files = ["lmstudio-community/Qwen3.5-4B-GGUF/Qwen3.5-4B-Q4_K_M.gguf", "org/m/m-Q8_0.gguf", "my own/m/m.gguf"]
+    files = [
+        "lmstudio-community/Qwen3.5-4B-GGUF/Qwen3.5-4B-Q4_K_M.gguf",
+        "org/m/m-Q8_0.gguf",
+        "my own/m/m.gguf",
+    ]
     put(home / folder, {file: file for file in [*files, "org/m/downloading_m-F16.gguf.part"]})
     if folder == "moved/models":
         put(home, {".lmstudio-home-pointer": home / "moved"})

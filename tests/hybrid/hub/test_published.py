@@ -182,9 +182,13 @@ def test_the_low_bit_and_newer_aliases_pick_their_files(alias, published, expect
 
 
 @pytest.mark.parametrize("model", ["org/m:Q8_0", "hf://org/safetensors"])
-def test_a_model_too_large_for_memory_is_refused_before_its_download(mock_hub, dense_model, monkeypatch, model):
+def test_a_model_too_large_for_memory_is_refused_before_its_download(
+    mock_hub, dense_model, monkeypatch, model
+):
     mock_hub.repos["org/m"] = {"m-Q8_0.gguf": dense_model.path.read_bytes()}
-    mock_hub.repos["org/safetensors"] = {path.name: path.read_bytes() for path in dense_model.folder.iterdir()}
+    mock_hub.repos["org/safetensors"] = {
+        path.name: path.read_bytes() for path in dense_model.folder.iterdir()
+    }
     monkeypatch.setattr("hybrid.hub.remote.SMALL", 0)
     for measure in ("available", "physical"):
         monkeypatch.setattr(host, measure, lambda: 1000)

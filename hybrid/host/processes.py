@@ -1,5 +1,6 @@
-"""Works out whether anything is going to write to a standard input that has been silent so far."""
+"""Looks at other processes: whether one still runs, and whether one feeds standard input."""
 
+import hashlib
 import os
 import stat
 from contextlib import suppress
@@ -9,6 +10,16 @@ if TYPE_CHECKING:
     from psutil import Process
 
 STARTED_TOGETHER = 1.0  # seconds within which a shell starts the commands of one pipeline
+
+
+def process_identity(pid: int) -> str | None:
+    """Returns a digest that tells a running process from a later one with its id, or None if it has ended."""
+    import psutil
+
+    with suppress(psutil.Error, OverflowError, ValueError):
+        process = psutil.Process(pid)  # its start time would not do: setting the clock changes that
+        return hashlib.sha256(ascii((process.username(), process.cmdline())).encode()).hexdigest()
+    return None
 
 
 def stdin_source() -> Literal["pipeline", "parent", "inherited"]:
