@@ -1,6 +1,5 @@
 """Implements the verbs that fetch, describe, convert and delete models. None of them loads one."""
 
-import logging
 import os
 from argparse import Namespace
 from dataclasses import asdict, replace
@@ -11,11 +10,10 @@ from hybrid.display import format_bytes
 from hybrid.hub import fit, store
 from hybrid.hub.names import mmproj_beside
 from hybrid.models.describe import describe, report
+from hybrid.models.weights import read_weights
 from hybrid.runtime import memory
 from hybrid.runtime.devices import allows_gpu, wants_gpu, warn_of_gpu_settings
 from hybrid.settings import DRAFT_MODES, Settings
-
-log = logging.getLogger(__name__)
 
 
 def pull(args: Namespace) -> None:
@@ -67,10 +65,21 @@ def plan(args: Namespace) -> None:
     placement = fit.planned_placement(weights, settings, memory.vision_bytes(vision, settings))
     needs = memory.plan(weights, settings, vision, placement)
     if settings.draft not in DRAFT_MODES:
-        log.warning("the plan leaves out the draft model; add that of %s", settings.draft)
+        needs = with_draft_model(needs, settings)
     heading = f"{placement}.\nIn main memory:\n" if placement.gpu_layers else ""
     facts = asdict(needs) | {"placement": placement.facts()}
     terminal.report(args.json, facts, heading + memory.report(needs))
+
+
+def with_draft_model(needs: memory.Plan, settings: Settings) -> memory.Plan:
+    own = replace(settings, draft="off", context_length=needs.context_length, cache_ram=0, pooling=None)
+    draft = memory.plan(read_weights(hub.peek(settings.draft, settings.offline)), own)
+    terminal.note("The weights, state and KV include the draft model's, as if it ran on the CPU.")
+    sums = {name: getattr(needs, name) + getattr(draft, name) for name in ("weights", "state", "kv")}
+    total = needs.total + draft.weights + draft.state + draft.kv
+    tokens = (needs.available - total + sums["kv"]) * needs.context_length // max(sums["kv"], 1)
+    fitting = max(0, min(tokens, needs.context_length))
+    return replace(needs, **sums, total=total, fits=total <= needs.available, tokens_that_fit=fitting)
 
 
 def convert(args: Namespace) -> None:

@@ -130,6 +130,13 @@ def bench(parser: ArgumentParser) -> None:
     add("--profile", action="store_true", help="split the time by operation")
 
 
+def doctor(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", type=flags.at_least(0), default=0, metavar="N", help="the GPU to check (0)"
+    )
+    parser.add_argument("--threads", type=flags.at_least(1), metavar="N", help="default: the physical cores")
+
+
 def completion(parser: ArgumentParser) -> None:
     parser.add_argument("shell", choices=("bash", "zsh", "fish"))
 
@@ -171,6 +178,7 @@ VERBS = {
     "bench": Verb(
         "measure.bench", "measure speed on this machine", (model, bench, as_json, offline, backend)
     ),
+    "doctor": Verb("doctor.doctor", "say what this machine offers, and check its GPU", (doctor, as_json)),
     "cache info": Verb("cache.info", "show what the disk cache holds", (as_json,)),
     "cache clear": Verb("cache.clear", "empty the disk cache"),
     "completion": Verb("completion.completion", "print a shell's completion script", (completion,)),

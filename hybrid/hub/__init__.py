@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def load(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
     """Resolves the model, and reads its header and that of its vision encoder, if it has one."""
     images = settings.images and settings.mmproj is None
-    weights = load_weights(resolve(model, settings.offline, images, settings))
+    weights = load_weights(resolve(model, settings.offline, images, settings), settings.pooling)
     return with_draft_head(weights, settings), find_mmproj(weights.file, settings)
 
 
@@ -118,7 +118,7 @@ def peek_with_vision(model: str, settings: Settings) -> tuple[ModelFile, VisionW
 def peek_weights(model: str, settings: Settings) -> tuple[Weights, VisionWeights | None]:
     """Gives what `load` would, a separate MTP head included, from the headers alone."""
     with peeking(model, settings, head=True) as (file, vision, path):
-        return with_draft_head(read_weights(file), settings, path), vision
+        return with_draft_head(read_weights(file, settings.pooling), settings, path), vision
 
 
 @contextmanager

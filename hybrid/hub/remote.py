@@ -135,7 +135,9 @@ def check_headers(files: dict[str, RemoteFile], fit: Settings | None) -> None:
             if not is_head_file(
                 model := preview(Path(scratch), path, None) if safetensors else read_model(path)
             ):
-                pre_tokenizer_name((weights := read_weights(model)).file.metadata)
+                pre_tokenizer_name(
+                    (weights := read_weights(model, fit.pooling if fit else None)).file.metadata
+                )
                 if fit:
                     check_fit(weights, fit)
         except (ModelError, BackendError) as error:

@@ -96,9 +96,10 @@ def test_help_takes_a_verb(capsys):
     assert "usage: hybrid serve plan" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flag", "word"), [("--gpu", "GPU"), ("--draft=demo", "draft model")])
-def test_a_plan_says_what_it_leaves_out(hybrid, flag, word):
-    assert word in hybrid("serve", "plan", "demo", flag).err and not hybrid("serve", "plan", "demo").err
+def test_a_plan_counts_a_draft_model_and_says_when_it_has_no_gpu(hybrid):
+    alone, both = (hybrid("serve", "plan", "demo", "--json", f"--draft={draft}") for draft in ("off", "demo"))
+    assert all(json.loads(both.out)[key] == 2 * json.loads(alone.out)[key] for key in ("weights", "kv"))
+    assert not alone.err and "GPU" in hybrid("serve", "plan", "demo", "--gpu").err
 
 
 def test_a_plan_counts_the_draft_heads_kv_only_if_the_head_drafts(hybrid):
