@@ -40,3 +40,4 @@ class Settings:
     gpu_memory: int | None = None  # bytes of the GPU that the model may take
     parallel: int = 1  # the requests that may advance together
     pooling: str | None = None  # last or mean makes it an embedding model; None: as the file says
+    base: str | None = None  # the model that a LoRA adapter goes into; None: the one that its config names

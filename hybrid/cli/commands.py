@@ -186,7 +186,7 @@ class Chat:
 
     def model(self, argument: str) -> None:
         if argument:
-            self.loaded.change(model=unquoted(argument))
+            self.loaded.change(model=unquoted(argument), base=None, mmproj=None)  # the last model's files
             if self.autosave:
                 self.autosave.model = self.loaded.source
             self.record()

@@ -14,7 +14,7 @@ from hybrid.serve.options import ServeOptions
 from hybrid.settings import DRAFT_MODES
 
 PATHS = ("chat_template", "mmproj", "audit_log")  # relative to the file's folder
-PATHS_OR_NAMES = ("model", "draft")  # likewise, if there is such a file
+PATHS_OR_NAMES = ("model", "draft", "base")  # likewise, if there is such a file
 EXAMPLE = '[models."qwen3.5:4b"]'
 
 Values = dict[str, Any]  # by the names that argparse gives the flags

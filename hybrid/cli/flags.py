@@ -95,7 +95,14 @@ def no_images(parser: ArgumentParser) -> None:
     parser.add_argument("--no-images", dest="images", action="store_false", help="use no vision encoder")
 
 
+def base(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--base", metavar="MODEL", help="the model for a LoRA adapter (default: its config's)"
+    )
+
+
 def session(parser: ArgumentParser) -> None:
+    base(parser)
     backend(parser)
     no_images(parser)
     add = parser.add_argument_group("images").add_argument

@@ -9,11 +9,10 @@ from hybrid.models.weights import load_weights
 
 
 def perplexity(args: Namespace) -> None:
-    from hybrid.measure.perplexity import perplexity
+    from hybrid.measure.perplexity import perplexity, report
 
-    result = perplexity(args.model, read_text(args.file), flags.settings_of(args), args.window)
-    line = "perplexity {perplexity:.4f} ± {error:.4f} ({tokens} tokens, windows of {window}, {backend})"
-    terminal.report(args.json, result, line.format_map(result))
+    result = perplexity(args.model, read_text(args.file), flags.settings_of(args), args.window, args.against)
+    terminal.report(args.json, result, report(result))
 
 
 def bench(args: Namespace) -> None:

@@ -86,7 +86,8 @@ def convert(args: Namespace) -> None:
     from hybrid.convert import convert, convert_mmproj  # the other verbs do without its libraries
 
     folder = hub.safetensors_folder(args.source, args.offline)
-    convert(folder, args.out, args.type)
+    base = hub.base_folder(folder, args.base, args.offline)
+    convert(folder, args.out, args.type, base=base)
     terminal.say(f"Wrote {args.out}, {format_bytes(args.out.stat().st_size)}.")
-    if args.images and convert_mmproj(folder, mmproj := mmproj_beside(args.out), args.type):
+    if args.images and convert_mmproj(folder, mmproj := mmproj_beside(args.out), args.type, base=base):
         terminal.say(f"Wrote {mmproj}, {format_bytes(mmproj.stat().st_size)}: its vision encoder.")

@@ -107,18 +107,23 @@ def listing(parser: ArgumentParser) -> None:
 def inspect(parser: ArgumentParser) -> None:
     parser.add_argument("--tensors", action="store_true", help="list every tensor")
     parser.add_argument("--mmproj", metavar="FILE", help="describe this vision encoder with the model")
+    flags.base(parser)
 
 
 def convert(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="a folder of safetensors, or hf://org/repo")
     add("out", metavar="OUT", type=Path, help="the GGUF file to write")
-    add("--type", type=str.lower, choices=("f32", "f16", "bf16", "q8_0", "q4_0"), help="default: as stored")
+    types = ("f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+    add("--type", type=str.lower, choices=types, help="default: as stored")
+    flags.base(parser)
 
 
 def perplexity(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="the text to score; - is standard input")
+    add("--against", metavar="MODEL", help="also give the KL divergence from this model")
+    flags.base(parser)
     add("--window", "--context-length", type=flags.tokens, default=512, metavar="N", help="in tokens (512)")
 
 

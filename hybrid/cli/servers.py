@@ -22,7 +22,13 @@ log = logging.getLogger(__name__)
 
 TIMEOUT = 30  # seconds
 LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-PROMPT_SETTINGS = ("chat_template", "mmproj", "image_tokens", "pooling")  # which change what a model reads
+PROMPT_SETTINGS = (
+    "base",
+    "chat_template",
+    "mmproj",
+    "image_tokens",
+    "pooling",
+)  # which change what a model reads
 NUMERIC_SETTINGS = ("backend", "kv_type")  # which change only its rounding
 
 

@@ -55,24 +55,40 @@ def with_draft_head(weights: Weights, settings: Settings, peeked: Path | None = 
     return weights
 
 
-def resolve(model: str, offline: bool = False, images: bool = False, fit: Settings | None = None) -> Path:
+def resolve(
+    model: str, offline: bool = False, images: bool = False, settings: Settings | None = None
+) -> Path:
     """Returns the model's GGUF file, downloaded and converted as needed. Of a split model, any one file.
 
     A download brings the MTP head along. With `images`, it or a conversion brings the vision encoder too.
-    With `fit`, a model that is too large to load with those settings is not downloaded.
+    `settings` give an adapter's base, and a model that is too large to load with them is not downloaded.
     """
-    location = where(model)
+    location, base = where(model), settings.base if settings else None
     path = location if isinstance(location, Path) else store.on_disk(location)
     if path is None:
         from hybrid.hub import remote  # a model that is here does without the hub's library
 
         assert isinstance(location, HubName)
-        remote.fetch_companions(path := remote.fetch(location, offline, fit=fit), images)
-    if not path.is_dir():
+        remote.fetch_companions(path := remote.fetch(location, offline, not base, settings), images)
+    if not path.is_dir() and not base:
         return path
-    return store.converted(
-        path, str(HubName(location.repo) if isinstance(location, HubName) else path.resolve()), images
-    )
+    source = HubName(location.repo) if isinstance(location, HubName) else path.resolve()
+    return store.converted(path, str(source), images, base_folder(path, base, offline, settings))
+
+
+def base_of(path: Path, given: str | None) -> str | None:
+    """Names the model that a LoRA adapter's folder is to be merged into, if it needs one."""
+    if given and not (path / names.ADAPTER_CONFIG).exists():
+        raise UsageError(f"--base is for a LoRA adapter's folder, and {path} has no {names.ADAPTER_CONFIG}")
+    if given or not (path / names.ADAPTER_CONFIG).exists():
+        return given and names.on_hub(given)
+    from hybrid.convert.adapter import base_name
+
+    return base_name(path)
+
+
+def base_folder(path: Path, given: str | None, offline: bool, fit: Settings | None = None) -> Path | None:
+    return safetensors_folder(base, offline, fit) if (base := base_of(path, given)) else None
 
 
 def pull(model: str, offline: bool = False, images: bool = True, force: bool = False) -> Path:
@@ -91,14 +107,14 @@ def pull(model: str, offline: bool = False, images: bool = True, force: bool = F
     return file.paths[0]
 
 
-def safetensors_folder(model: str, offline: bool = False) -> Path:
+def safetensors_folder(model: str, offline: bool = False, fit: Settings | None = None) -> Path:
     """Returns the folder of a safetensors model, downloaded if need be."""
     from hybrid.hub import remote
 
     location = where(model)
     if isinstance(location, HubName) and not location.file and not location.quant:
         held = (copy.folder for copy in store.copies(location.repo) if store.has_safetensors(copy))
-        return next(held, None) or remote.fetch(location, offline, gguf=False)
+        return next(held, None) or remote.fetch(location, offline, gguf=False, fit=fit)
     if isinstance(location, HubName) or not location.is_dir():
         raise UsageError(f"{model} is not a safetensors model; give its folder, or hf://org/repo")
     return location
@@ -128,7 +144,7 @@ def peeking(
     """Gives the headers of a model and its vision encoder, and a path to the model, valid in the context."""
     location, images = where(model), settings.images and settings.mmproj is None
     path = location if isinstance(location, Path) else store.on_disk(location)
-    if path and not path.is_dir():
+    if path and not path.is_dir() and not settings.base:
         yield (file := read_model(path)), find_mmproj(file, settings), path
         return
     from hybrid.convert import preview, preview_vision
@@ -139,14 +155,28 @@ def peeking(
             path = path or remote.fetch_headers(location, settings.offline, Path(scratch), images, head)
         assert path
         name = Path(location.repo).name if isinstance(location, HubName) else None
-        file = preview(path, Path(scratch, "preview"), name) if path.is_dir() else read_model(path)
+        base = None
+        if named := base_of(path, settings.base):
+            base = peek_base(named, settings.offline, Path(scratch, "base"))
+        file = preview(path, Path(scratch, "preview"), name, base=base) if path.is_dir() else read_model(path)
         if path.is_dir() and images:
-            preview_vision(path, Path(scratch, "mmproj.gguf"), name)
+            preview_vision(path, Path(scratch, "mmproj.gguf"), name, base=base)
         vision = find_mmproj(file, settings)
         label = Path(model.removeprefix("hf://"))
         if vision and settings.mmproj is None:
             vision = replace(vision, file=replace(vision.file, paths=(label,)))
         yield replace(file, paths=(label,) * len(file.paths)), vision, file.paths[0]
+
+
+def peek_base(model: str, offline: bool, scratch: Path) -> Path:
+    """Returns a safetensors model's folder if it is here, or else one with only its files' headers."""
+    from hybrid.hub import remote
+
+    if isinstance(name := where(model), HubName) and not any(
+        map(store.has_safetensors, store.copies(name.repo))
+    ):
+        return remote.fetch_headers(name, offline, scratch, images=False, head=False, gguf=False)
+    return safetensors_folder(model, offline)
 
 
 def where(model: str) -> Path | HubName:
@@ -172,7 +202,7 @@ def in_folder(folder: Path) -> Path:
     except OSError as error:
         raise ModelError(f"{folder}: {error.strerror}") from None
     models = names.models_among(files)
-    if any(file.endswith(".safetensors") for file in files) or ("config.json" in files and not models):
+    if names.is_safetensors(files) or ("config.json" in files and not models):
         return folder
     if len(models) > 1:
         raise UsageError(f"{folder} holds several models; name one of {', '.join(models)}")

@@ -16,6 +16,7 @@ PREFERRED: tuple[str, ...] = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "IQ4_XS", "Q4_0", "
 PREFERRED += ("Q2_G64", "PQ2_0", "Q2_0", "Q1_0", "BF16", "F16")  # ternary weights gain nothing from 16 bits
 VISION_TYPES = ("F32", "Q8_0", "BF16", "F16")  # the best last
 HEAD_TYPES = ("F32", "BF16", "F16", "Q8_0", "Q4_K_M", "Q4_0")  # the best last: a head must be quick
+ADAPTER_CONFIG = "adapter_config.json"
 SIDE_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -180,12 +181,19 @@ def choose(name: HubName, files: Collection[str]) -> list[str]:
 def safetensors_files(files: Collection[str]) -> list[str]:
     """Lists the files that the converter reads, or none if there is no safetensors model among them.
 
-    config.json comes last, so that a folder which has it holds a finished download.
+    A LoRA adapter counts, with or without its model. The config comes last, so that a folder which has it
+    holds a finished download.
     """
     shards = sorted(file for file in files if re.fullmatch(r"model[^/]*\.safetensors", file))
-    if not shards or "config.json" not in files:
+    adapter = [file for file in ("adapter_model.safetensors", ADAPTER_CONFIG) if file in files]
+    model = [*shards, "config.json"] if shards and "config.json" in files else []
+    if not model and (shards or ADAPTER_CONFIG not in files):
         return []
-    return [*(file for file in SIDE_FILES if file in files), *shards, "config.json"]
+    return [*(file for file in SIDE_FILES if file in files), *model[:-1], *adapter, *model[-1:]]
+
+
+def is_safetensors(files: Collection[str]) -> bool:
+    return ADAPTER_CONFIG in files or any(file.endswith(".safetensors") for file in files)
 
 
 def no_match(name: HubName, files: Collection[str]) -> NotFoundError:

@@ -104,12 +104,16 @@ def fetch(name: HubName, offline: bool, gguf: bool = True, fit: Settings | None 
             check_config(str(name), files["config.json"])
             if fit and size > host.available() // 2:  # or else it fits, and the tokenizer need not come twice
                 check_headers(files, fit)
-        elif size > SMALL and not store.started_files(replace(name, repo=repo)):
+        elif (
+            size > SMALL
+            and not names.is_safetensors(files)
+            and not store.started_files(replace(name, repo=repo))
+        ):
             check_headers(files, fit)
         with store.locked(folder):
             listings.remember(repo, listing)
         download.fetch_all(files, folder)
-    return folder if "config.json" in files else folder / next(iter(files))
+    return folder if names.is_safetensors(files) else folder / next(iter(files))
 
 
 def check_config(label: str, config: RemoteFile) -> None:
@@ -171,13 +175,15 @@ def missing_companions(model: Path, images: bool, head: bool = True) -> Iterator
             yield "MTP draft head", names.choose_head
 
 
-def fetch_headers(name: HubName, offline: bool, folder: Path, images: bool, head: bool) -> Path:
+def fetch_headers(
+    name: HubName, offline: bool, folder: Path, images: bool, head: bool, gguf: bool = True
+) -> Path:
     """Writes the model's files into `folder`, with zeros after their headers."""
     with online(name, offline):
-        repo, files, _ = locate(name)
+        repo, files, _ = locate(name, gguf)
         for file, remote in files.items():
             download.fetch_start(remote, folder / file, has_header)
-        if "config.json" in files:
+        if names.is_safetensors(files):
             return folder
         first = next(iter(files))
         for _, choose in missing_companions(folder / first, images, head):

@@ -21,7 +21,7 @@ from hybrid.errors import HybridError
 from hybrid.host import home, lock
 from hybrid.hub import other_programs
 from hybrid.hub.listings import choose_local
-from hybrid.hub.names import HubName, is_plain, mmproj_beside, pinned, safetensors_files
+from hybrid.hub.names import ADAPTER_CONFIG, HubName, is_plain, mmproj_beside, pinned, safetensors_files
 from hybrid.modelfile.header import split_names
 
 log = logging.getLogger(__name__)
@@ -134,9 +134,9 @@ def whole_gguf(name: HubName, copy: Copy) -> Path | None:
 def has_safetensors(copy: Copy) -> bool:
     """Says whether the copy is a whole safetensors model. Other programs may fetch only part of one."""
     files = safetensors_files(copy.files()) if copy.source != "lmstudio" else []  # whose are MLX's
-    if copy.source == "hybrid" or not files:
+    if copy.source == "hybrid" or "config.json" not in files:
         return bool(files)
-    shards = [file for file in files if file.endswith(".safetensors")]
+    shards = [file for file in files if file.startswith("model") and file.endswith(".safetensors")]
     count = shards[0].removesuffix(".safetensors").rpartition("-of-")[2]
     enough = len(shards) >= int(count) if count.isdecimal() else True
     return enough and {"tokenizer.json", "tokenizer_config.json"} <= set(files)
@@ -194,15 +194,22 @@ def has_vision_config(folder: Path) -> bool:
     return False
 
 
-def converted(folder: Path, source: str, images: bool = False) -> Path:
+def stamps(folder: Path) -> dict[str, list[int]]:
+    inputs = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
+    return {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in inputs if path.exists()}
+
+
+def converted(folder: Path, source: str, images: bool = False, base: Path | None = None) -> Path:
     """Returns a safetensors model's GGUF file, converting it again only if one of its files has changed.
 
     With `images`, its vision encoder is converted too, also beside an earlier conversion that has none.
+    A LoRA adapter is merged into `base`.
     """
     out = conversion_folder(source) / f"{Path(source).name}.gguf"
-    inputs = sorted(path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja"))
-    stamps = {path.name: [path.stat().st_size, path.stat().st_mtime_ns] for path in inputs if path.exists()}
-    record, expected = out.with_name("source.json"), json.dumps({"source": source, "files": stamps}).encode()
+    origin: dict[str, object] = {"source": source, "files": stamps(folder)}
+    if (folder / ADAPTER_CONFIG).exists():  # so a conversion by 0.1, which left the adapter out, is stale
+        origin["base"] = base and [str(base.resolve()), stamps(base)]
+    record, expected = out.with_name("source.json"), json.dumps(origin).encode()
 
     def is_current() -> bool:
         return out.exists() and record.exists() and record.read_bytes() == expected
@@ -215,15 +222,15 @@ def converted(folder: Path, source: str, images: bool = False) -> Path:
                 for leftover in out.parent.glob(".*.partial"):
                     leftover.unlink()
                 mmproj_beside(out).unlink(missing_ok=True)
-                convert(folder, out, name=out.stem)
+                convert(folder, out, name=out.stem, base=base)
                 record.write_bytes(expected)
-    if images and not mmproj_beside(out).exists() and has_vision_config(folder):
+    if images and not mmproj_beside(out).exists() and has_vision_config(base or folder):
         from hybrid.convert import convert_mmproj
 
         try:
             with locked(out.parent):
                 if not mmproj_beside(out).exists():
-                    convert_mmproj(folder, mmproj_beside(out), name=out.stem)
+                    convert_mmproj(folder, mmproj_beside(out), name=out.stem, base=base)
         except HybridError as error:  # a full or read-only store still serves text
             log.warning("the model's vision encoder is left out: %s", error)
     return out
