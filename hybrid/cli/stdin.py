@@ -20,7 +20,8 @@ def wait_for_stdin(needed: bool) -> bool:
     waits = 0
     while not sys.stdin.isatty() and not host.can_read(sys.stdin, WAIT):
         waits += 1
-        if not needed and waits >= WAITS[host.stdin_source()]:
+        # A command may write and end while its process is being looked for.
+        if not needed and waits >= WAITS[host.stdin_source()] and not host.can_read(sys.stdin, 0):
             terminal.complain(
                 "going on without standard input, which is idle; `-i -` waits for it", "warning"
             )

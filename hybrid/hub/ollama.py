@@ -118,10 +118,11 @@ def find(model: str) -> Path:
 
 
 def defaults_of(model: str) -> dict[str, Any]:
-    """Returns an `ollama://` model's system prompt and parameters; of any other model, nothing.
+    """Returns an `ollama://` model's system prompt, example messages and parameters; of any other, nothing.
 
     The keys are `hybrid run`'s flags as argparse names them: `system`, `max_tokens`, `stop` (a list),
-    fields of `Sampling`, and the settings `context_length` and `threads`. What has no flag gets a warning.
+    fields of `Sampling`, the settings `context_length` and `threads`, and `examples`. Any other parameter
+    gets a warning.
     """
     if not model.startswith(SCHEME):
         return {}
@@ -132,8 +133,9 @@ def defaults_of(model: str) -> dict[str, Any]:
         for path in layers(manifest, "params"):
             for name, value in json.loads(path.read_bytes()).items():
                 defaults |= as_flag(model, name, value)
-    if layers(manifest, "messages"):
-        log.warning("%s has example messages (MESSAGE), which are not used", model)
+        for path in layers(manifest, "messages"):
+            messages = json.loads(path.read_bytes())
+            defaults["examples"] = [{"role": each["role"], "content": each["content"]} for each in messages]
     return defaults
 
 

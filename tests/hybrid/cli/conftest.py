@@ -55,11 +55,11 @@ def ctrl_c_at(monkeypatch):
 @pytest.fixture
 def asked(monkeypatch):
     """Every prepared request that a session goes on to serve."""
-    seen, events = [], Session.events
+    seen, submit = [], Session.submit
 
-    def spy(session, prepared, cancel=None):
-        seen.append(prepared)
-        return events(session, prepared, cancel)
+    def spy(session, handle):
+        seen.extend(handle.prompts)
+        submit(session, handle)
 
-    monkeypatch.setattr(Session, "events", spy)
+    monkeypatch.setattr(Session, "submit", spy)
     return seen

@@ -109,10 +109,14 @@ def test_flags_take_the_spellings_that_people_try(hybrid):
 def test_an_ollama_models_defaults_apply_below_the_flags(hybrid, asked, tmp_path, monkeypatch, verb):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     store, params = Store(tmp_path), {"top_k": 3, "temperature": 0.25, "num_predict": 2}
-    store.tag(store.manifest(model=hub.DEMO.read_bytes(), system=b"Be brief.", params=params))
+    examples = [{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]
+    store.tag(
+        store.manifest(model=hub.DEMO.read_bytes(), system=b"Be brief.", params=params, messages=examples)
+    )
     assert hybrid(verb, "ollama://m", "--top-k", 7, stdin="Hello").code == 0
     assert (asked[0].sampling.top_k, asked[0].sampling.temperature, asked[0].max_tokens) == (7, 0.25, 2)
     assert asked[0].request.messages[0] == {"role": "system", "content": "Be brief."}
+    assert list(asked[0].request.examples) == examples
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

@@ -7,6 +7,7 @@ import pytest
 from hybrid.cli import screen
 from hybrid.events import Text
 from hybrid.request import Sampling
+from tests.hybrid.text.test_attachments import pdf
 
 GREETING = "Hello! How can I help you today?"
 
@@ -113,3 +114,12 @@ def test_format_takes_ollamas_json_or_a_schema(hybrid, asked, verb):
         cut.code == 5 and cut.out.startswith("{") and asked[1].request.constraint.value == {"type": "object"}
     )
     assert hybrid(verb, "demo", "--format", "yaml").code == 2
+
+
+def test_a_pdf_gives_its_text_and_a_scan_is_refused_by_name(hybrid, asked):
+    Path("a.pdf").write_bytes(pdf("The first page", "The second"))
+    Path("scan.pdf").write_bytes(pdf(""))
+    hybrid("run", "demo", "-i", "a.pdf", "Why?", "-n", 1)
+    assert asked[0].request.messages[0]["content"] == "The first page\n\nThe second\n\nWhy?"
+    scan = hybrid("run", "demo", "-i", "scan.pdf")
+    assert scan.code == 4 and "scan.pdf is a PDF with no text" in scan.err
