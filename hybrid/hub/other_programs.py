@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,12 +25,12 @@ def lm_studio() -> Path:
 
 
 def llama_cpp() -> Path:
-    import platformdirs
-
-    chosen = os.environ.get("LLAMA_CACHE")
-    return (
-        Path(chosen) if chosen else platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
-    )
+    if chosen := os.environ.get("LLAMA_CACHE"):
+        return Path(chosen)
+    if sys.platform == "darwin":
+        return Path.home() / "Library" / "Caches" / "llama.cpp"
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    return Path(os.environ.get(variable) or Path.home() / ".cache", "llama.cpp")
 
 
 def flat_files() -> dict[str, str | None]:
