@@ -12,6 +12,7 @@ from hybrid.text.schema.reduce import Budget, enforceable
 
 log = logging.getLogger(__name__)
 
+MAX_ENFORCED = 1024  # tools whose calls are held to their schemas
 TOOL_NAME = re.compile(r"(?!\s)[^\0-\x1f<>\"'=\\\ud800-\udfff]{1,128}(?<!\s)")
 
 
@@ -70,12 +71,11 @@ def resolve_tools(request: Request) -> Tools:
         raise RequestError("tool_choice requires a call, but there is no function in tools", "tool_choice")
     functions = {} if request.tool_choice == "none" else functions
     required = request.tool_choice == "required" or chosen is not None
+    held = [name for name, each in functions.items() if required or request.constraint or each.get("strict")]
+    if len(held) > MAX_ENFORCED:
+        raise RequestError.at("tools", f"has {len(held)} schemas to enforce; the limit is {MAX_ENFORCED}")
     budget = Budget()
-    enforced = {
-        name: arguments_schema(name, function, budget)
-        for name, function in functions.items()
-        if required or request.constraint or function.get("strict")
-    }
+    enforced = {name: arguments_schema(name, functions[name], budget) for name in held}
     constrained = request.constraint is not None or bool(enforced) or 0 < len(functions) < declared
     return Tools(tuple(shown), functions, required, enforced, constrained)
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 from hybrid.errors import RequestError
@@ -21,6 +22,7 @@ unenforced = WarnOnce()
 
 MAX_SCHEMA_CHARACTERS = 262_144  # of a constraint, or of all constrained tools less their annotations
 MAX_REPEATS = 4096
+MAX_OPTIONAL = 500  # properties in a row; llguidance's parser gives up on more, once an answer gets there
 PAIR_CHARACTERS = 16  # what comparing two patterns counts as
 KEPT = ("type", "enum", "const", "required", "minLength", "maxLength", "minItems", "maxItems")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -141,6 +143,7 @@ class Reducer:
                 result[key] = {name: self.reduce(part) for name, part in parts.items()}
             elif parts is not None:
                 raise TypeError(f"{key} must be an object")
+        self._check_optional(names or [], {*map(str, as_list(schema.get("required")))})
         if "$ref" in schema:
             result["$ref"] = self._reference(schema["$ref"])
         if "oneOf" in schema:
@@ -194,6 +197,14 @@ class Reducer:
             return any(self._exclusive([each[key] for each in members], True) for key in shared)
 
         return all(map(told_apart, by_type.values()))
+
+    def _check_optional(self, names: list[str], required: set[str]) -> None:
+        runs = (len([*run]) for is_required, run in groupby(names, required.__contains__) if not is_required)
+        if (longest := max(runs, default=0)) > MAX_OPTIONAL:
+            raise RequestError(
+                f"{longest} optional properties in a row cannot be enforced; the limit is {MAX_OPTIONAL}",
+                self._path,
+            )
 
     def _reference(self, reference: Any) -> str:
         if (target := resolve(reference, self._root)) is None:

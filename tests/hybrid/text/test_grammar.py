@@ -219,7 +219,7 @@ def nested(depth):
             record(a=SHORT, b={"type": "array", "items": {"$ref": "#"}, "minItems": 1}),
             "no value fits",
         ),
-        ("json", record([], **{f"k{index}": DIGIT for index in range(1000)}), "cannot be enforced"),
+        ("json", record([], **{f"k{index}": DIGIT for index in range(501)}), "501 optional properties"),
         ("grammar", 'start: "a" start', "cannot be enforced"),
         ("regex", r"[^\s\S]", "no text matches"),
         ("json", "{", "not valid JSON"),

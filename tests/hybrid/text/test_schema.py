@@ -133,6 +133,8 @@ def test_a_large_one_of_is_known_to_be_exclusive_unless_an_option_comes_twice(op
 
 def test_oversized_tools_are_refused_before_all_are_looked_at():
     big = record(**{f"p{n}": DIGIT for n in range(2000)})
+    with pytest.raises(RequestError, match="1025 schemas to enforce"):
+        compiled(tools=tools_of(*[{"$ref": "#/nowhere"}] * 1025, strict=True))
     with pytest.raises(RequestError, match="schema size limit"):
         compiled(tools=tools_of(*[big] * 9, {"$ref": "#/nowhere"}, strict=True))
 
