@@ -2,8 +2,8 @@
 
 export const credentials = { key: "" };
 
-async function call(path, { headers = {}, ...options } = {}) {
-  if (credentials.key) headers.Authorization = `Bearer ${credentials.key}`;
+async function call(path, { headers = {}, key = credentials.key, ...options }) {
+  if (key) headers.Authorization = `Bearer ${key}`;
   const response = await fetch(path, { headers, ...options }).catch(() => {
     throw new Error("The server cannot be reached.");
   });
@@ -13,7 +13,8 @@ async function call(path, { headers = {}, ...options } = {}) {
   throw Object.assign(new Error(message), { status: response.status, code: body?.error?.code });
 }
 
-export const get = async (path) => (await call(path)).json();
+export const get = async (path, key) => (await call(path, { key })).json();
+export const props = (model = "") => get(`props?model=${encodeURIComponent(model)}`);
 
 export async function post(path, body) {
   const headers = { "Content-Type": "application/json" };

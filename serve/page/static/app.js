@@ -1,9 +1,11 @@
 // Starts the page, and handles what belongs to no one part of it: the keyboard, the address and scrolling.
 
 import "./composer.js";
-import { $, actions, notify, touch } from "./dom.js";
+import { $, actions, touch } from "./dom.js";
+import { deleteUnused } from "./files.js";
 import "./messages.js";
 import { migrate } from "./migrate.js";
+import { notify } from "./notices.js";
 import { recover } from "./reply.js";
 import { poll } from "./server.js";
 import "./settings.js";
@@ -51,8 +53,9 @@ addEventListener("hashchange", open);
 
 async function loadChats() {
   const unreadable = (await load()) + (await migrate());
-  if (unreadable) notify(`${unreadable} saved chat(s) are damaged or from a newer version, and were left as they are.`);
+  if (unreadable) notify("unreadable", `${unreadable} saved chat(s) are damaged or from a newer version, and were left as they are.`);
   await recover();
+  deleteUnused().catch(() => {}); // `load` has said if the database is off
 }
 
 state.loading = loadChats().finally(() => {

@@ -1,48 +1,64 @@
 // The box in which a message is written, with its attached files.
 
-import { $, actions, fit, focusInput, notify } from "./dom.js";
-import { draftOf, saveDraft } from "./drafts.js";
-import { attach, chip, discard } from "./files.js";
+import { $, actions, button, el, fit, focusInput, patch, setText } from "./dom.js";
+import { borrow, draftOf, otherDrafts, retire, saveDraft } from "./drafts.js";
+import { attach, chip } from "./files.js";
+import { notify } from "./notices.js";
 import { respond, stop } from "./reply.js";
-import { current, draw, drawers, modelOf, runsOf, state } from "./state.js";
+import { current, draw, drawers, modelOf, propsOf, runsOf, state } from "./state.js";
 import * as tree from "./tree.js";
 
-let shown = {}; // the chat and the files that the box shows
-let attaching = Promise.resolve();
+let shownFiles;
+let attaching = Promise.resolve(); // while files are being read; it gives whether all were attached
 
 drawers.push(() => {
   const chat = current();
   const { text, files } = draftOf(chat.id);
-  if (chat.id !== shown.id) fit(Object.assign($("input"), { value: text }));
-  if (files !== shown.files) $("attached").replaceChildren(...files.map((file) => chip(file, "detach")));
-  shown = { id: chat.id, files };
+  setText($("input"), text);
+  const ids = files.map(({ id }) => id).join();
+  if (ids !== shownFiles) $("attached").replaceChildren(...files.map((file) => chip(file, "detach")));
+  shownFiles = ids;
+  patch($("drafts"), otherDrafts(chat.id).map(draftRow));
   $("stop").hidden = !runsOf(chat).length;
+  notify("images", unseen(chat, files) || leftOut(chat));
 });
+
+function draftRow({ name, text, files, edits }) {
+  const start = (text.trim() || files[0]?.name || Object.values(edits)[0] || "").slice(0, 200);
+  return el("div", { "data-id": name },
+    button("showDraft", el("span", {}, `Unsent: ${start}`), { title: "Put this draft in the box" }),
+    button("discardDraft", "×", { "aria-label": `Discard the draft ${start}` }));
+}
+
+const draftAt = (pressed) => otherDrafts(current().id).find(({ name }) => name === pressed.parentNode.dataset.id);
+
+const blindTo = (chat, files = []) => propsOf(chat) && !propsOf(chat).modalities?.vision && files.some(({ picture }) => picture);
+const unseen = (chat, files) => blindTo(chat, files) && `${modelOf(chat)} cannot see images. Remove them, or choose a model that can.`;
+const leftOut = (chat) =>
+  tree.thread(chat).some(({ files, omitted }) => !omitted && blindTo(chat, files)) &&
+  `${modelOf(chat)} cannot see images, so it answers without those in this chat.`;
 
 $("input").oninput = ({ target }) => {
   saveDraft(current().id, { text: target.value });
   fit(target);
 };
 
-// Says so if there are images that the model cannot see.
-function unseen(files) {
-  const blind = files.some(({ picture }) => picture) && state.props && !state.props.modalities?.vision;
-  if (blind) notify(`${modelOf(current())} cannot see images. Remove them, or choose a model that can.`);
-  return blind;
-}
-
 $("composer").onsubmit = async (event) => {
   event.preventDefault();
   const { hash } = location;
-  await Promise.all([state.loading, attaching]);
-  if (location.hash !== hash) return; // the user has left the chat, and the message stays its draft
+  notify("action");
+  const [, attached] = await Promise.all([state.loading, attaching]);
+  if (attached === false || location.hash !== hash) return; // the message stays a draft
   const chat = current();
   const { text: content, files } = draftOf(chat.id);
-  if ((!content.trim() && !files.length) || unseen(files)) return;
+  if (!content.trim() && !files.length) return;
+  if (unseen(chat, files)) {
+    notify("images"); // so that it shows again if it was dismissed
+    return draw();
+  }
   // The stored draft outlives the box until the message itself is stored.
   Object.assign(draftOf(chat.id), { text: "", files: [] });
-  fit(Object.assign($("input"), { value: "" }));
-  if (files.length) notify("");
+  setText($("input"), "");
   focusInput();
   const fresh = state.chats.has(chat.id) ? undefined : { ...chat, id: tree.newId() };
   const { id } = fresh ?? chat;
@@ -51,8 +67,10 @@ $("composer").onsubmit = async (event) => {
     history.replaceState(null, "", `#${id}`);
   }
   dispatchEvent(new Event("sent"));
-  await respond(id, (stored) => tree.add(stored, parentOfNext(stored), { role: "user", content, files }), fresh);
+  await respond(id, (stored) => tree.add(stored, parentOfNext(stored), { role: "user", content, files }), { fresh });
+  retire(chat.id, { text: content, files });
   saveDraft(chat.id);
+  draw();
 };
 
 // A message that the server refused would spoil every later request, so the next becomes a version of it.
@@ -62,28 +80,38 @@ function parentOfNext(chat) {
 }
 
 function take(given) {
-  const [{ id }, files, faults] = [current(), [...given], []];
-  attaching = attaching.then(async () => {
+  const [chat, files, faults] = [current(), [...given], []];
+  const done = (attaching = attaching.then(async () => {
     for (const file of files) {
       try {
-        const attached = await attach(file);
-        saveDraft(id, { files: [...draftOf(id).files, attached] });
+        const attached = await attach(file, modelOf(chat));
+        saveDraft(chat.id, { files: [...draftOf(chat.id).files, attached] });
       } catch (error) {
-        faults.push(`Could not attach ${file.name}: ${error.message}.`);
+        faults.push(`Could not attach ${file.name}: ${error.message.replace(/\.$/, "")}.`);
       }
     }
-    if (faults.length) notify(`${faults.join(" ")} Text files and PNG, JPEG, WebP, GIF and BMP images can be attached.`);
-    else unseen(draftOf(id).files);
+    if (faults.length) notify("action", faults.join(" "));
+    if (attaching === done) attaching = Promise.resolve();
     draw();
-  });
+    return !faults.length;
+  }));
+  notify("action");
 }
 
 Object.assign(actions, {
   attach: () => $("files").click(),
   detach({ dataset }) {
     saveDraft(current().id, { files: draftOf(current().id).files.filter(({ id }) => id !== dataset.id) });
-    discard([dataset]);
-    notify("");
+    draw();
+  },
+  showDraft(pressed) {
+    if (draftAt(pressed)) borrow(current().id, draftAt(pressed));
+    draw();
+    focusInput();
+  },
+  discardDraft(pressed) {
+    retire(current().id, draftAt(pressed));
+    saveDraft(current().id); // which may have had the same message
     draw();
   },
   stop() {

@@ -24,6 +24,7 @@ async function transact(name, mode, work) {
 }
 
 export const all = (name) => transact(name, "readonly", (store) => store.getAll());
+export const keys = (name) => transact(name, "readonly", (store) => store.getAllKeys());
 export const get = (name, id) => transact(name, "readonly", (store) => store.get(id));
 export const put = (name, value) => transact(name, "readwrite", (store) => store.put(value));
 export const remove = (name, id) => transact(name, "readwrite", (store) => store.delete(id));

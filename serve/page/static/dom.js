@@ -16,9 +16,12 @@ export const actions = { close: (button) => button.closest("dialog").close() };
 export const button = (action, label, attributes = {}) =>
   el("button", { type: "button", "data-action": action, ...attributes }, label);
 
-document.addEventListener("click", ({ target }) => {
+// The second click of a double click counts only for stepping: any other button has just moved under it.
+document.addEventListener("click", ({ target, detail: clicks }) => {
   const pressed = target.closest("[data-action]");
-  if (pressed) actions[pressed.dataset.action](pressed);
+  if (!pressed || (clicks === 2 && pressed.dataset.action !== "step")) return;
+  dispatchEvent(new CustomEvent("action", { detail: pressed.dataset.action }));
+  keepingFocus(() => actions[pressed.dataset.action](pressed));
 });
 
 // Gives `parent` these children after its first `kept`, while touching as little as it can, so that a
@@ -52,34 +55,33 @@ export function fit(textarea) {
   textarea.style.height = `${textarea.scrollHeight}px`;
 }
 
+export function setText(textarea, text) {
+  const old = textarea.value;
+  textarea.value = text; // the same text leaves the caret where it is
+  if (textarea.value !== old || !textarea.style.height) fit(textarea);
+}
+
 // On a touch screen, Enter adds a line and the keyboard stays down until it is asked for.
 export const touch = matchMedia("(pointer: coarse)");
 export const focusInput = () => touch.matches || $("input").focus();
 
-export function notify(text) {
-  $("notice").hidden = !text;
-  $("notice").firstChild.textContent = text;
-}
-actions.dismiss = () => notify("");
+const LISTS = "#chats, #messages, #attached, #drafts, #notice";
+const FOCUSABLE = ":is(a, button:enabled)";
 
-async function toClipboard(text) {
-  if (navigator.clipboard) return navigator.clipboard.writeText(text);
-  // A page on plain HTTP, as a phone sees it across the room, has no clipboard API.
-  const give = (event) => {
-    event.clipboardData.setData("text/plain", text);
-    event.preventDefault();
-  };
-  document.addEventListener("copy", give, { once: true });
-  if (!document.execCommand("copy")) throw new Error("the browser does not allow it");
-}
-
-export async function copy(button, text) {
-  try {
-    await toClipboard(text);
-    button.dataset.label ??= button.textContent;
-    button.textContent = "Copied";
-    setTimeout(() => (button.textContent = button.dataset.label), 1500);
-  } catch (error) {
-    notify(`Could not copy: ${error.message}.`);
-  }
+// Runs `work`. If that removes the focused element, the focus goes to the one that took its place.
+export function keepingFocus(work) {
+  const focused = document.activeElement;
+  const list = focused?.closest(LISTS);
+  const index = [...(list?.children ?? [])].findIndex((row) => row.contains(focused));
+  const id = list?.children[index]?.dataset.id;
+  work();
+  if (!list || document.activeElement !== document.body) return;
+  const rows = [...list.children];
+  const row = rows.find(({ dataset }) => id && dataset.id === id) ?? rows[index] ?? rows.at(-1);
+  const candidates = [...(row?.querySelectorAll(FOCUSABLE) ?? [])];
+  const alike = candidates.filter(({ dataset }) => dataset.action === focused.dataset.action);
+  const fallback = $(list.id === "chats" ? "new" : touch.matches ? "scroller" : "input");
+  // Each in turn, since a row shows its buttons only while it has the focus.
+  for (const next of [candidates[0] ?? fallback, alike.find(({ ariaLabel }) => ariaLabel === focused.ariaLabel) ?? alike[0]])
+    next?.focus({ preventScroll: true });
 }

@@ -1,80 +1,73 @@
-// Images and text files. A message holds {id, name, picture}, and the database holds the contents.
+// Attached files. A message holds {id, name, picture, document?}, and the database holds the contents.
+//
+// An image is a `picture`. UTF-8 text is sent in the message's text. Anything else is a `document`, such as a
+// PDF, which the server reads.
 
+import * as api from "./api.js";
 import * as database from "./database.js";
 import { button, el } from "./dom.js";
+import { draftedFiles } from "./drafts.js";
+import { paint, sendable } from "./images.js";
 import { warn } from "./local.js";
-import { state } from "./state.js";
 import { newId } from "./tree.js";
 
-const IMAGES = /^image\/(png|jpeg|webp|gif|bmp)$/;
 const MAX_TEXT_BYTES = 8 << 20;
-// Every request carries all of a chat's images, so one that is over LARGE_BYTES is scaled to LARGE_SIDE.
-const LARGE_BYTES = 2 << 20;
-const LARGE_SIDE = 2560;
+const MAX_BYTES = 64 << 20;
 const THUMBNAIL_SIDE = 448;
+const GRACE_MS = 3600_000; // within which another tab may still be about to refer to a file
 
 const unsaved = new Map();
 
-export async function keep(name, blob) {
-  const file = { id: newId(), name, picture: blob.type.startsWith("image/") };
-  const record = { id: file.id, type: blob.type, bytes: await blob.arrayBuffer() };
+export async function keep({ blob, name, picture = false, document }) {
+  const file = { id: newId(), name, picture, document };
+  const record = { id: file.id, type: blob.type, bytes: await blob.arrayBuffer(), added: Date.now() };
   await database.put("files", record).catch((error) => {
     unsaved.set(file.id, record);
-    warn(error);
+    warn("files", error);
   });
   return file;
 }
 
-// Deletes the files that no message holds. Another tab may have sent one from its copy of a draft.
-export function discard(files) {
-  const messages = [...state.chats.values()].flatMap((chat) => chat.messages);
-  const held = new Set(messages.flatMap((message) => message.files ?? []).map(({ id }) => id));
-  return Promise.all(files.map(({ id }) => held.has(id) || database.remove("files", id))).catch(warn);
+// Deletes the files that no stored message or draft refers to: those given, or else all but the newest.
+export async function deleteUnused(files) {
+  const ids = files?.map(({ id }) => id) ?? (await database.keys("files"));
+  const referred = JSON.stringify([await database.all("chats"), draftedFiles()]); // in chats of any version
+  for (const id of ids.filter((id) => !referred.includes(id)))
+    if (files || !(Date.now() - (await database.get("files", id))?.added < GRACE_MS)) await database.remove("files", id);
 }
 
-async function contents({ id, name }) {
+// Null if the browser no longer holds the file.
+async function contents({ id }) {
   const record = unsaved.get(id) ?? (await database.get("files", id));
-  if (!record) throw new Error(`The browser no longer holds ${name}.`);
-  return new Blob([record.bytes], { type: record.type });
+  return record ? new Blob([record.bytes], { type: record.type }) : null;
 }
 
+// Null unless the file is UTF-8 text.
 export async function readText(file) {
-  const bytes = await file.arrayBuffer();
+  const bytes = await file.arrayBuffer().catch(() => Promise.reject(new Error("it is a folder, or cannot be read")));
   try {
-    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+    const text = new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+    return text.includes("\0") || /^\s*%PDF-/.test(text) ? null : text;
   } catch {
-    throw new Error("it is not UTF-8 text");
+    return null;
   }
 }
 
-const decode = (picture) => createImageBitmap(picture).catch(() => Promise.reject(new Error("the image is damaged")));
-
-export async function shrink(picture) {
-  if (picture.size <= LARGE_BYTES) return picture;
-  const canvas = paint(el("canvas"), await decode(picture), LARGE_SIDE);
-  return new Promise((resolve) => canvas.toBlob(resolve, "image/jpeg", 0.92));
-}
-
-// Checks and stores a file that the user handed in.
-export async function attach(file) {
-  if (IMAGES.test(file.type)) {
-    const picture = await shrink(file);
-    if (picture === file) await decode(file); // a large one was checked as it was scaled
-    return keep(file.name, picture);
-  }
-  if (file.size > MAX_TEXT_BYTES) throw new Error(`it is over ${MAX_TEXT_BYTES >> 20} MiB`);
-  const text = await readText(file);
-  if (text.includes("\0")) throw new Error("it is not UTF-8 text");
-  return keep(file.name, new Blob([text]));
-}
-
-function paint(canvas, bitmap, side) {
-  const scale = Math.min(1, side / Math.max(bitmap.width, bitmap.height));
-  [canvas.width, canvas.height] = [bitmap.width, bitmap.height].map((length) => Math.ceil(length * scale));
-  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
-  context.fillRect(0, 0, canvas.width, canvas.height);
-  context.drawImage(bitmap, 0, 0, canvas.width, canvas.height);
-  return canvas;
+// Checks and stores a file that the user handed in. What the browser cannot read, the server judges.
+export async function attach(file, model) {
+  const { name } = file;
+  const picture = /^image\/(?!svg)/.test(file.type);
+  const image = picture && (await sendable(file));
+  if (image) return keep({ name, picture, blob: image });
+  if (file.size > MAX_BYTES) throw new Error(`it is over ${MAX_BYTES >> 20} MiB`);
+  const text = picture ? null : await readText(file);
+  if (text !== null && file.size > MAX_TEXT_BYTES) throw new Error(`it is over ${MAX_TEXT_BYTES >> 20} MiB of text`);
+  if (text !== null) return keep({ name, blob: new Blob([text]) });
+  const described = { name, picture, document: !picture || undefined, blob: file };
+  await api.post("apply-template", { model, messages: [{ role: "user", content: [await partFor(described, file)] }] }).catch((error) => {
+    if (error.code !== "context_length_exceeded") throw new Error(error.message.replace(/^messages\S*/, "it"));
+  });
+  return keep(described);
 }
 
 // An image is drawn on a canvas, so that the page's policy need allow no source of images.
@@ -82,10 +75,13 @@ function paint(canvas, bitmap, side) {
 export function chip(file, action) {
   const remove = action && button(action, "×", { "aria-label": `Remove ${file.name}`, "data-id": file.id });
   const name = el("span", {}, file.name);
-  if (!file.picture) return el("div", { class: "file" }, name, remove);
-  const canvas = el("canvas", { role: "img", "aria-label": file.name, title: file.name, width: 0, height: 0 });
-  contents(file).then(createImageBitmap).then((bitmap) => paint(canvas, bitmap, THUMBNAIL_SIDE), () => canvas.replaceWith(name));
-  return el("div", { class: "file" }, canvas, remove);
+  const canvas = file.picture && el("canvas", { role: "img", "aria-label": file.name, title: file.name, width: 0, height: 0 });
+  (async () => {
+    const blob = await contents(file);
+    if (!blob) name.append(" (no longer stored)");
+    if (canvas) paint(canvas, await createImageBitmap(blob), THUMBNAIL_SIDE);
+  })().catch(() => canvas && canvas.replaceWith(name));
+  return el("div", { class: "file" }, canvas || name, remove);
 }
 
 const dataUrl = (blob) =>
@@ -94,19 +90,17 @@ const dataUrl = (blob) =>
     reader.readAsDataURL(blob);
   });
 
-// A message's content as the API takes it. Files come before the text, so that an edit finds them in the cache.
-export async function contentOf({ content, files = [] }) {
-  const [images, texts] = [[], []];
-  for (const file of files) {
-    const blob = await contents(file);
-    if (file.picture) images.push({ type: "image_url", image_url: { url: await dataUrl(blob) } });
-    else texts.push(fenced(file.name, await blob.text()));
-  }
-  const text = [...texts, content].filter(Boolean).join("\n\n");
-  return images.length ? [...images, ...(text ? [{ type: "text", text }] : [])] : text;
+async function partFor({ name, picture, document }, blob) {
+  if (!blob) return { type: "text", text: `[${name} is no longer stored.]` };
+  if (picture) return { type: "image_url", image_url: { url: await dataUrl(blob) } };
+  if (document) return { type: "file", file: { filename: name, file_data: await dataUrl(blob) } };
+  const text = await blob.text();
+  const fence = (text.match(/`{3,}/g) ?? []).reduce((longest, run) => (run.length < longest.length ? longest : `${run}\``), "```");
+  return { type: "text", text: `${name}:\n${fence}\n${text.replace(/\n$/, "")}\n${fence}` };
 }
 
-function fenced(name, text) {
-  const fence = (text.match(/`{3,}/g) ?? []).reduce((longest, run) => (run.length < longest.length ? longest : `${run}\``), "```");
-  return `${name}:\n${fence}\n${text.replace(/\n$/, "")}\n${fence}`;
-}
+// A file as a part of a message, in the API's form.
+export const partOf = async (file) => partFor(file, await contents(file));
+
+// The text of the file that `partOf` made this text of, or undefined.
+export const unfenced = (name, text) => text.startsWith(name) ? /^:\n(`{3,})\n(.*\n)\1$/s.exec(text.slice(name.length))?.[2] : undefined;

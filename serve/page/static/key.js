@@ -1,30 +1,56 @@
-// Asks for the API key, and keeps it.
+// Asks for the API key, and keeps it once the server has accepted it.
 
-import { credentials } from "./api.js";
-import { $ } from "./dom.js";
+import * as api from "./api.js";
+import { $, actions } from "./dom.js";
 import { storing } from "./local.js";
+import { notify } from "./notices.js";
 
 const KEY = "hybrid.key";
+const REFUSED = "The server refused that key.";
+const { key: field, remember } = $("key-form").elements;
 
-credentials.key = storing(() => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY)) ?? "";
+api.credentials.key = storing(() => sessionStorage.getItem(KEY) ?? localStorage.getItem(KEY)) ?? "";
 
-export function askForKey(hint = credentials.key ? "The server refused that key." : "This server needs a key.") {
-  if ($("key").open) return;
+function ask(hint, required) {
   $("key-hint").textContent = hint;
-  $("key-form").elements.key.value = "";
+  Object.assign(field, { value: "", required });
   $("key").showModal();
 }
 
-$("open-key").onclick = () => askForKey("Leave it empty to forget the key that this browser holds.");
+actions.enterKey = () => ask(api.credentials.key ? REFUSED : "This server needs a key.", true);
+actions.changeKey = () => ask("Leave it empty to forget the key that this browser holds.", false);
 
-$("key-form").onsubmit = (event) => {
+// The dialog opens by itself only if it would take the keyboard from nothing.
+export function keyRefused() {
+  notify("key", "The server answers only with its API key.", ["enterKey", "Enter the key"]);
+  const typing = document.activeElement.matches("textarea, input") && document.activeElement.value;
+  if (!typing && !document.querySelector("dialog[open]")) actions.enterKey();
+}
+
+function use(key) {
+  api.credentials.key = key;
+  notify("key");
+  dispatchEvent(new Event("keychange"));
+}
+
+$("key-form").onsubmit = async (event) => {
   event.preventDefault();
-  const { key, remember } = event.target.elements;
-  credentials.key = key.value.trim();
+  const key = field.value.trim();
+  if (!key && field.required) return;
+  try {
+    if (key) await api.get("v1/models", key);
+  } catch (error) {
+    field.select();
+    $("key-hint").textContent = error.status === 401 ? REFUSED : error.message;
+    return;
+  }
   storing(() => {
-    for (const storage of [localStorage, sessionStorage]) storage.removeItem(KEY);
-    if (credentials.key) (remember.checked ? localStorage : sessionStorage).setItem(KEY, credentials.key);
+    sessionStorage.removeItem(KEY);
+    if (key) (remember.checked ? localStorage : sessionStorage).setItem(KEY, key);
+    else localStorage.removeItem(KEY);
   });
   $("key").close();
-  dispatchEvent(new Event("keychange"));
+  use(key);
 };
+
+addEventListener("storage", ({ key, newValue }) => key === KEY && newValue && !sessionStorage.getItem(KEY) && use(newValue));

@@ -2,7 +2,8 @@
 // Text that it has not parsed yet is shown as it is, so nothing waits for the server or is lost without it.
 
 import * as api from "./api.js";
-import { actions, button, copy, el, fill, patch } from "./dom.js";
+import { copy } from "./clipboard.js";
+import { actions, button, el, fill, patch } from "./dom.js";
 
 const MAX_CHARACTERS = 200_000; // the server's limit
 const PAUSE_MS = 60;
@@ -13,10 +14,11 @@ const OPEN_ENDED = "ul, ol, li, blockquote, p, figure, pre, pre > code, h2, h3, 
 
 function build(element, inMaths = false) {
   if (typeof element === "string") return new Text(element);
-  const { tag, attributes, children } = element;
+  const { tag, attributes: { style, ...attributes }, children } = element;
   const maths = inMaths || tag === "math";
   const node = maths ? document.createElementNS(MATHML, tag) : document.createElement(tag);
   fill(node, attributes, children.map((child) => build(child, maths)));
+  if (style) node.style.cssText = style; // of maths. The page's policy forbids the attribute.
   if (tag === "figcaption") node.append(button("copyCode", "Copy code"));
   if (tag === "pre") node.tabIndex = 0;
   return node;

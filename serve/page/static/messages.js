@@ -1,9 +1,10 @@
 // Draws the messages of the chat on screen. Each keeps its element, so that drawing disturbs no reader.
 
-import { $, arrange, button, el, fit, number, patch } from "./dom.js";
+import { $, arrange, button, el, number, patch, setText } from "./dom.js";
 import { draftOf } from "./drafts.js";
 import { chip } from "./files.js";
 import { Markdown } from "./markdown.js";
+import { remedies } from "./remedies.js";
 import { streamDrawers } from "./reply.js";
 import { current, drawers, runsOf, state } from "./state.js";
 import { children, isLive, thread } from "./tree.js";
@@ -24,7 +25,7 @@ drawers.push(() => {
     views.get(message.id).article.classList.toggle("omitted", Boolean(message.omitted));
     views.get(message.id).draw(chat, message);
   }
-  patch(ending, waysOn(chat, messages));
+  patch(ending, remedies(chat, messages.at(-1)));
   $("welcome").hidden = messages.length > 0 || Boolean(state.loading);
   document.body.classList.toggle("running", runsOf(chat).length > 0);
 });
@@ -56,10 +57,8 @@ function questionView(message) {
     const edit = draftOf(chat.id).edits[message.id];
     const opens = edit !== undefined && !editor.parentNode;
     arrange(article, edit === undefined ? [files, bubble, row] : [kept, editor]);
-    if (opens) {
-      kept.replaceChildren(...(message.files ?? []).map((file) => chip(file, "leaveOut")));
-      fit(Object.assign(box, { value: edit }));
-    }
+    if (opens) kept.replaceChildren(...(message.files ?? []).map((file) => chip(file, "leaveOut")));
+    if (edit !== undefined) setText(box, edit);
     const buttons = [button("copy", "Copy"), message.role === "user" && button("edit", "Edit"), ...stepper(chat, message)];
     if (message.omitted) buttons.push(el("span", {}, "Not sent to the model"), button("restore", "Send again"));
     patch(row, buttons.filter(Boolean));
@@ -92,8 +91,9 @@ function replyView(message) {
     reasoning.show(reply.reasoning ?? "", details.open);
     answer.show(reply.content);
     const note = el("span", { class: "note" }, reply.note ?? (reply.live && "Interrupted"));
+    const author = el("span", { class: "author" }, reply.model);
     const buttons = busy ? [] : [button("copy", "Copy"), button("regenerate", "Regenerate")];
-    patch(row, [...buttons, ...stepper(chat, message), ...(busy ? activity(run) : [note])]);
+    patch(row, [...buttons, ...stepper(chat, message), ...(busy ? activity(run) : [author, note])]);
   }
   return { article, draw };
 }
@@ -107,17 +107,4 @@ function activity(run) {
   const { processed, total } = run.progress;
   const bar = el("progress", { value: processed, max: total, "aria-label": "Prompt" });
   return [el("span", {}, `Reading the prompt: ${number(processed)} of ${number(total)} tokens`), bar];
-}
-
-// What the user can do about a failure, or about a message without a reply.
-function waysOn(chat, messages) {
-  const failure = state.failures.get(chat.id);
-  const unanswered = messages.at(-1)?.role === "user";
-  if (!failure) return unanswered ? [el("div", { class: "actions" }, button("retry", "Get a reply"))] : [];
-  const tooLong = failure.code === "context_length_exceeded" || failure.status === 413;
-  const earlier = messages.filter(({ role, omitted }) => role === "user" && !omitted).length > 1;
-  return [el("div", { class: "error", role: "alert" }, el("span", {}, failure.message),
-    unanswered && messages.at(-1).refused && button("editLast", "Edit the message"),
-    tooLong && earlier && button("omit", "Leave out the oldest turns"),
-    button("retry", "Retry"))];
 }

@@ -2,25 +2,29 @@
 
 import * as api from "./api.js";
 import { $ } from "./dom.js";
-import { askForKey } from "./key.js";
+import { keyRefused } from "./key.js";
 import * as local from "./local.js";
-import { change, draw, drawers, modelOf, runsOf, state, thinkingOf } from "./state.js";
-import { apiMessages } from "./transfer.js";
+import { fits, history, isTooLong, requestFor } from "./request.js";
+import { change, draw, drawers, modelOf, runsOf, state } from "./state.js";
 import * as tree from "./tree.js";
 
-const NOTES = { length: "Cut off at the token limit" };
+export const NOTES = { limit: "Cut off at the token limit", context: "Cut off at the end of the context" };
 const SAVE_MS = 1000;
 const WAIT_MS = 100;
 const REFUSED = [400, 413]; // the same request would fail again
 
-// `place` gets the stored chat, may add to it, and returns the message to answer. `fresh` is as for `change`.
+// `place` gets the stored chat, may add to it, and returns the message to answer. `fresh` is as for `change`,
+// and `thinking` overrides the chat's setting.
 // This resolves once that message is stored, while the reply goes on.
-export async function respond(id, place, fresh) {
+export async function respond(id, place, { fresh, thinking } = {}) {
   const reply = { id: tree.newId(), role: "assistant", content: "", reasoning: "" };
-  const run = { chat: id, reply, abort: new AbortController(), phase: "queued" };
+  const run = { chat: id, reply, thinking, abort: new AbortController(), phase: "queued" };
   state.failures.delete(id);
   const begin = (chat) => {
-    tree.add(chat, place(chat).id, { ...reply, live: Date.now() });
+    const question = place(chat);
+    if (question.omitted) for (const message of [...tree.before(chat, question.id), question]) delete message.omitted;
+    run.question = question.id;
+    tree.add(chat, question.id, { ...reply, live: Date.now() });
     Object.assign(chat, { updated: Date.now(), model: modelOf(chat) ?? chat.model });
     state.runs.set(reply.id, run);
   };
@@ -40,14 +44,25 @@ async function complete(run) {
   } catch (error) {
     reply.note = abort.signal.aborted ? "Stopped" : "Interrupted";
     if (!abort.signal.aborted) failure = error;
-    if (error.status === 401) askForKey();
+    if (error.status === 401) keyRefused();
   }
   clearInterval(saving);
-  await change(id, (chat) => finish(chat, reply, failure));
+  if (failure && isTooLong(failure)) failure.alone = await isTooLongAlone(run).catch(() => false);
+  let followed; // by a later message, whose own reply then decides how the chat goes on
+  await change(id, (chat) => {
+    followed = tree.children(chat, reply.id).length > 0;
+    finish(chat, reply, failure);
+  });
   state.runs.delete(reply.id);
-  if (failure) state.failures.set(id, failure);
+  const last = state.chats.has(id) && tree.thread(state.chats.get(id)).at(-1).id;
+  if (failure && !followed) state.failures.set(id, Object.assign(failure, { question: run.question, last }));
   $("announce").textContent = reply.content;
   draw();
+}
+
+async function isTooLongAlone(run) {
+  const chat = state.chats.get(run.chat);
+  return !(await fits(chat, [tree.find(chat, run.question)]));
 }
 
 // A reply that failed before its first word is taken out, which shows the version before it again.
@@ -56,7 +71,7 @@ function finish(chat, reply, failure) {
   if (!stored) return;
   const question = tree.find(chat, stored.parent);
   if (reply.content || reply.reasoning || !reply.note) Object.assign(stored, reply, { live: undefined });
-  else tree.remove(chat, reply.id);
+  else tree.remove(chat, stored);
   if (question) question.refused = REFUSED.includes(failure?.status);
 }
 
@@ -70,23 +85,18 @@ async function request(run) {
   }
   run.phase = "queued";
   const chat = state.chats.get(run.chat);
-  const sent = earlier().filter((message) => !message.omitted && (message.content || !message.live));
-  return {
-    ...state.settings.sampling,
-    model: modelOf(chat),
-    messages: await apiMessages(chat, sent),
-    chat_template_kwargs: thinkingOf(chat) ? { enable_thinking: thinkingOf(chat) === "on" } : undefined,
-  };
+  return requestFor(chat, history(chat, tree.find(chat, run.question)), run.thinking);
 }
 
 async function receive(chunks, run) {
   const { reply } = run;
   let first; // when the first token came, and how many there were then
   let frame = 0;
-  for await (const { choices: [choice] = [], usage, timings, prompt_progress: progress } of chunks) {
+  for await (const { choices: [choice] = [], model, usage, timings, prompt_progress: progress } of chunks) {
     reply.reasoning += choice?.delta.reasoning_content ?? "";
     reply.content += choice?.delta.content ?? "";
-    reply.note ??= NOTES[choice?.finish_reason];
+    reply.model = model ?? reply.model;
+    if (choice?.finish_reason === "length") reply.note = NOTES.limit;
     Object.assign(run, { progress, phase: "running" });
     if (usage) {
       const [time, tokens] = [performance.now(), usage.completion_tokens];
@@ -101,6 +111,8 @@ async function receive(chunks, run) {
       streamDrawers.forEach((drawer) => drawer(run));
     });
   }
+  const props = reply.note && (await api.props(reply.model).catch(() => null));
+  if (reply.stats?.context >= props?.context_length) reply.note = NOTES.context;
 }
 
 // These draw what a chunk changes, so that a frame costs the same in a long chat as in a short one.

@@ -1,15 +1,16 @@
 // Follows the server: its health in the strip, and its models in the header.
 
 import * as api from "./api.js";
-import { $, el, notify, number, patch } from "./dom.js";
-import { askForKey } from "./key.js";
+import { $, el, number, patch } from "./dom.js";
+import { keyRefused } from "./key.js";
+import { notify } from "./notices.js";
 import { streamDrawers } from "./reply.js";
-import { change, changeSettings, current, draw, drawers, modelOf, runsOf, state } from "./state.js";
+import { change, changeSettings, current, draw, drawers, modelOf, propsOf, runsOf, state } from "./state.js";
 import { thread } from "./tree.js";
 
 const POLL_MS = 3000;
 let started; // when the server that `state.models` came from started, in seconds
-let described; // the model that `state.props` is about
+let described; // what /props was last asked about
 
 export async function poll() {
   if (!document.hidden) {
@@ -27,26 +28,36 @@ export async function poll() {
 
 async function listModels() {
   try {
-    state.models = (await api.get("v1/models")).data.filter(({ embedding }) => !embedding).map(({ id }) => id);
+    const models = (await api.get("v1/models")).data.filter(({ embedding }) => !embedding);
+    state.models = models.sort((a, b) => Boolean(b.default) - Boolean(a.default)).map(({ id }) => id);
+    notify("key");
     for (const [id, failure] of state.failures) if (failure.status === 401) state.failures.delete(id);
     described = undefined;
     draw();
   } catch (error) {
-    if (error.status === 401) askForKey();
+    if (error.status === 401) keyRefused();
     else started = undefined; // the next poll tries again
   }
 }
 addEventListener("keychange", listModels);
 
+// Asks again when the model in use changes, since loading settles a model's context length.
 async function describe(model) {
-  [described, state.props] = [model, undefined];
-  const props = await api.get(`props?model=${encodeURIComponent(model)}`).catch((error) => notify(error.message));
-  if (described === model) state.props = props;
+  const asked = `${model} ${state.health?.context_length}`;
+  if (asked === described) return;
+  described = asked;
+  notify("model");
+  try {
+    state.props.set(model, await api.props(model));
+    draw();
+  } catch (error) {
+    if (asked === described && error.status && error.status !== 401) notify("model", error.message);
+  }
 }
 
 drawers.push(() => {
   const model = modelOf(current());
-  if (model && model !== described) describe(model);
+  if (model) describe(model);
   $("model").textContent = model ?? "hybrid";
   $("picker").hidden = state.models.length < 2;
   $("model").classList.toggle("unseen", !$("picker").hidden);
@@ -69,8 +80,8 @@ function drawStrip() {
     $("backend").title = health?.fallback_reason ?? "The back end that runs the model";
   }
   const stats = runsOf(current())[0]?.reply.stats ?? thread(current()).findLast((message) => message.stats)?.stats ?? {};
-  const length = health?.context_length ? ` / ${number(health.context_length)}` : "";
-  $("context").textContent = number(stats.context ?? 0) + length;
+  const length = propsOf(current())?.context_length;
+  $("context").textContent = number(stats.context ?? 0) + (length ? ` / ${number(length)}` : "");
   $("cached").textContent = number(stats.cached ?? 0);
   $("speed").textContent = stats.speed ? stats.speed.toFixed(stats.speed < 100 ? 1 : 0) : "–";
 }

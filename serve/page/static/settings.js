@@ -1,7 +1,7 @@
 // The Settings dialog. Saving it changes only the fields that the user changed.
 
-import { $ } from "./dom.js";
-import { change, changeSettings, current, drawers, state, thinkingOf } from "./state.js";
+import { $, actions } from "./dom.js";
+import { change, changeSettings, current, drawers, propsOf, state, thinkingOf } from "./state.js";
 
 const fields = $("settings-form").elements;
 const samplingFields = [...fields].filter((field) => field.type === "number");
@@ -10,10 +10,10 @@ let opened; // the values that the dialog opened with
 
 drawers.push(() => (document.documentElement.dataset.theme = state.settings.theme));
 
-$("open-settings").onclick = () => {
+actions.settings = () => {
   const values = { ...state.settings.sampling, theme: state.settings.theme, system: current().system, thinking: thinkingOf(current()) };
   for (const field of inputs) field.value = values[field.name] ?? "";
-  for (const field of samplingFields) field.placeholder = state.props?.defaults?.[field.name] ?? field.placeholder;
+  for (const field of samplingFields) field.placeholder = propsOf(current())?.defaults?.[field.name] ?? field.placeholder;
   opened = new Map(inputs.map((field) => [field, field.value]));
   $("settings").showModal();
 };

@@ -1,16 +1,33 @@
 // The list of chats, which is a drawer on a narrow screen.
 
-import { $, actions, button, el, focusInput, notify, patch } from "./dom.js";
-import { draftOf, saveDraft } from "./drafts.js";
-import { discard } from "./files.js";
+import { $, actions, button, el, focusInput, patch } from "./dom.js";
+import { deleteDrafts } from "./drafts.js";
+import { deleteUnused } from "./files.js";
+import { warn } from "./local.js";
+import { notify } from "./notices.js";
 import { change, current, drawers, forget, state } from "./state.js";
 import { exportChat, importChat } from "./transfer.js";
 import { titleOf } from "./tree.js";
 
+const STROKED = { ø: "o", ł: "l", đ: "d", æ: "ae", œ: "oe", ς: "σ", "’": "'" }; // which Unicode does not take apart
+
+// Text without its case and accents.
+const folded = (text) =>
+  text.normalize("NFKD").toUpperCase().toLowerCase().replace(/[\u0300-\u036f]/g, "").replace(/[øłđæœς’]/g, (letter) => STROKED[letter]);
+
+const searchable = new WeakMap(); // by chat, which is replaced whenever it changes
+
+function searchableText(chat) {
+  if (!searchable.has(chat)) {
+    const texts = chat.messages.flatMap(({ content, files = [] }) => [content, ...files.map(({ name }) => name)]);
+    searchable.set(chat, folded([chat.title, ...texts].join("\n")));
+  }
+  return searchable.get(chat);
+}
+
 function drawChats() {
-  const words = $("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const texts = (chat) => [chat.title ?? "", ...chat.messages.flatMap((m) => [m.content, ...(m.files ?? []).map((f) => f.name)])];
-  const matches = (chat) => words.every((word) => texts(chat).some((text) => text.toLowerCase().includes(word)));
+  const words = folded($("search").value).split(/\s+/).filter(Boolean);
+  const matches = (chat) => words.every((word) => searchableText(chat).includes(word));
   const shown = current().id;
   const row = (chat) => {
     const title = titleOf(chat);
@@ -34,34 +51,39 @@ Object.assign(actions, {
     const title = prompt("Name this chat", titleOf(chat));
     if (title !== null) change(chat.id, (stored) => (stored.title = title.trim()));
   },
-  export: (button) => exportChat(chatOf(button)).catch((error) => notify(`Could not export: ${error.message}`)),
+  export: (button) => exportChat(chatOf(button)).catch((error) => notify("action", `Could not export: ${error.message}`)),
   import: () => $("import").click(),
   async remove(button) {
     const chat = chatOf(button);
     if (!confirm(`Delete “${titleOf(chat)}”?`)) return;
     if (chat.id === current().id) location.hash = "";
-    const files = [draftOf(chat.id), ...chat.messages].flatMap((holder) => holder.files ?? []);
-    saveDraft(chat.id, { text: "", files: [], edits: {} });
+    const files = [...deleteDrafts(chat.id), ...chat.messages.flatMap((message) => message.files ?? [])];
     await forget(chat.id);
-    discard(files);
+    await deleteUnused(files).catch((error) => warn("files", error));
   },
 });
 
 $("import").onchange = async ({ target }) => {
   const [files, faults] = [[...target.files], []];
   target.value = "";
-  for (const file of files)
-    await importChat(file).then((id) => (location.hash = id), (error) => faults.push(`Could not import ${file.name}: ${error.message}.`));
-  notify(faults.join(" "));
-  showMenu(false);
+  for (const file of files) {
+    try {
+      history.pushState(null, "", `#${await importChat(file)}`);
+    } catch (error) {
+      faults.push(`Could not import ${file.name}: ${error.message}.`);
+    }
+  }
+  dispatchEvent(new Event("hashchange")); // now, since it ends the last notice
+  notify("action", faults.join(" "));
 };
 
 export function showMenu(shown) {
+  const closes = !shown && document.body.classList.contains("menu");
   document.body.classList.toggle("menu", shown);
   document.querySelector("main").inert = shown;
   $("menu").setAttribute("aria-expanded", shown);
-  if (shown) $("new").focus();
-  else focusInput();
+  if (shown || closes) $(shown ? "new" : "menu").focus();
+  if (!shown) focusInput();
 }
 
 $("menu").onclick = () => showMenu(true);

@@ -2,8 +2,10 @@
 // tab's copy, so that tabs cannot undo each other's work.
 
 import * as database from "./database.js";
+import { keepingFocus } from "./dom.js";
 import * as local from "./local.js";
-import { VERSION, newChat } from "./tree.js";
+import { notify } from "./notices.js";
+import { VERSION, newChat, thread } from "./tree.js";
 
 const SETTINGS = "hybrid.settings";
 const storedSettings = () => ({ system: "", thinking: "", theme: "", sampling: {}, ...local.read(SETTINGS) });
@@ -13,10 +15,10 @@ export const state = {
   loading: undefined, // a promise, until the stored chats have been read
   settings: storedSettings(),
   runs: new Map(), // by the reply's id, while this tab writes it: {chat, reply, abort, phase, progress}
-  failures: new Map(), // by the chat's id: the error of its last request
+  failures: new Map(), // by the chat's id: the error of its last request, with `question` and `last`
   health: undefined, // the answer of /health: null if there was none
   models: [],
-  props: undefined, // the answer of /props
+  props: new Map(), // by model: the answer of /props
 };
 
 // The chat on screen. A new one is stored with its first message.
@@ -28,12 +30,24 @@ export function current() {
 export const runsOf = (chat) => [...state.runs.values()].filter((run) => run.chat === chat.id);
 export const thinkingOf = (chat) => chat.thinking ?? state.settings.thinking;
 export const modelOf = (chat) => [chat.model, state.settings.model].find((id) => state.models.includes(id)) ?? state.models[0];
+export const propsOf = (chat) => state.props.get(modelOf(chat));
+
+// A failure counts only while the chat still ends as it did then.
+export function failureOf(chat) {
+  const failure = state.failures.get(chat.id);
+  return failure?.last === thread(chat).at(-1)?.id ? failure : undefined;
+}
 
 export const drawers = [];
-export const draw = () => drawers.forEach((drawer) => drawer());
+export const draw = () => keepingFocus(() => drawers.forEach((drawer) => drawer()));
 
 const tabs = new BroadcastChannel("hybrid");
 const unsaved = new Set(); // chats of which this tab holds more than the storage does
+
+function saved(id) {
+  unsaved.delete(id);
+  if (!unsaved.size) notify("chats");
+}
 
 function hold(id, chat) {
   if (chat?.version === VERSION) state.chats.set(id, chat);
@@ -50,10 +64,10 @@ export async function change(id, edit, fresh) {
   };
   try {
     hold(id, await database.update("chats", id, (stored) => edited(unsaved.has(id) ? state.chats.get(id) : (stored ?? fresh))));
-    unsaved.delete(id);
+    saved(id);
     tabs.postMessage({ id });
   } catch (error) {
-    local.warn(error);
+    local.warn("chats", error);
     hold(id, edited(state.chats.get(id) ?? fresh));
     unsaved.add(id);
   }
@@ -62,7 +76,7 @@ export async function change(id, edit, fresh) {
 }
 
 export async function forget(id) {
-  await database.remove("chats", id).catch(local.warn);
+  await database.remove("chats", id).then(() => saved(id), (error) => local.warn("chats", error));
   hold(id, undefined);
   tabs.postMessage({ id, deleted: true });
   draw();
@@ -75,7 +89,7 @@ tabs.onmessage = async ({ data: { id, deleted } }) => {
 
 // Reads the stored chats, and gives how many are of another version.
 export async function load() {
-  const chats = await database.all("chats").catch((error) => local.warn(error) ?? []);
+  const chats = await database.all("chats").catch((error) => local.warn("chats", error) ?? []);
   for (const chat of chats) hold(chat.id, chat);
   return chats.filter((chat) => chat.version !== VERSION).length;
 }

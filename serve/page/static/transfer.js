@@ -1,27 +1,30 @@
 // Exports and imports chats, in the format of `/save` in `hybrid chat`.
+//
+// The page adds to that format: each file is a part of its own with a `name`, and a message may have DETAILS.
 
 import { el } from "./dom.js";
-import { contentOf, keep, readText, shrink } from "./files.js";
+import { keep, partOf, readText, unfenced } from "./files.js";
+import { sendable } from "./images.js";
+import { apiMessages } from "./request.js";
 import { change, modelOf, thinkingOf } from "./state.js";
 import { graft, newChat, thread, titleOf } from "./tree.js";
 
 const FORMAT = "hybrid-chat";
 const VERSION = 1;
 const ROLES = ["system", "user", "assistant"];
+const DETAILS = { model: "string", note: "string", omitted: "boolean" };
 
-// The messages as the API and a saved chat have them.
-export async function apiMessages(chat, messages) {
-  const turns = messages.map(async (message) => ({
-    role: message.role,
-    content: await contentOf(message),
-    reasoning_content: message.reasoning || undefined,
-  }));
-  return [...(chat.system ? [{ role: "system", content: chat.system }] : []), ...(await Promise.all(turns))];
+const details = (message) => Object.fromEntries(Object.entries(message).filter(([key, value]) => typeof value === DETAILS[key]));
+const text = (value) => (typeof value === "string" ? value : undefined);
+
+async function savedFields({ content, files = [], ...rest }) {
+  const parts = await Promise.all(files.map(async (file) => ({ ...(await partOf(file)), name: file.name })));
+  return { content: parts.length ? [...parts, ...(content ? [{ type: "text", text: content }] : [])] : content, ...details(rest) };
 }
 
 export async function exportChat(chat) {
   const thinking = thinkingOf(chat) ? thinkingOf(chat) === "on" : null;
-  const messages = await apiMessages(chat, thread(chat));
+  const messages = await apiMessages(chat, thread(chat), savedFields);
   const saved = { format: FORMAT, version: VERSION, model: chat.model ?? modelOf(chat), thinking, title: chat.title, messages };
   const href = URL.createObjectURL(new Blob([`${JSON.stringify(saved, null, 2)}\n`], { type: "application/json" }));
   el("a", { href, download: `${titleOf(chat).replace(/[^\p{L}\p{N}]+/gu, " ").trim().slice(0, 50) || "chat"}.json` }).click();
@@ -30,14 +33,14 @@ export async function exportChat(chat) {
 
 // Stores a saved chat as a new one, and gives its id. A fault anywhere in the file stores nothing.
 export async function importChat(file) {
-  const saved = JSON.parse(await readText(file));
-  if (saved?.format !== FORMAT) throw new Error(`it lacks "format": "${FORMAT}"`);
-  if (saved.version !== VERSION) throw new Error(`it has version ${saved.version}, and this page reads version ${VERSION}`);
+  const saved = parse(await readText(file));
+  if (saved.format !== FORMAT) throw new Error(`it is not a saved chat, which has "format": "${FORMAT}"`);
+  if (saved.version !== VERSION) throw new Error(`it has version ${JSON.stringify(saved.version ?? null)}, and this page reads version ${VERSION}`);
   if (!Array.isArray(saved.messages)) throw new Error('it needs a list of "messages"');
   const messages = saved.messages.map(readMessage);
-  // Scaling can fail, so no image is stored until all are scaled.
-  for (const message of messages) message.files = await Promise.all(message.files.map(shrink));
-  for (const message of messages) message.files = await Promise.all(message.files.map((blob) => keep("image", blob)));
+  for (const { files } of messages)
+    for (const [index, file] of files.entries())
+      files[index] = await keep({ ...file, blob: (file.picture && (await sendable(file.blob))) || file.blob });
   const chat = newChat({
     system: messages[0]?.role === "system" ? messages.shift().content : "",
     thinking: typeof saved.thinking === "boolean" ? (saved.thinking ? "on" : "off") : undefined,
@@ -48,17 +51,35 @@ export async function importChat(file) {
   return chat.id;
 }
 
-const text = (value) => (typeof value === "string" ? value : undefined);
+function parse(json) {
+  if (json === null) throw new Error("it is not a saved chat, which is JSON in UTF-8");
+  try {
+    return JSON.parse(json) ?? {};
+  } catch {
+    throw new Error("it is not a saved chat, or is cut short: it is not valid JSON");
+  }
+}
 
 function readMessage(message, index) {
   const fault = (need) => new Error(`message ${index + 1} needs ${need}`);
+  function blobOf(url) {
+    try {
+      const [, type, base64] = /^data:([^,;]*)[^,]*;base64,(.*)$/s.exec(url);
+      return new Blob([Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0))], { type });
+    } catch {
+      throw fault("each image or file whole, as a data URL in base64");
+    }
+  }
+
   if (!ROLES.includes(message?.role)) throw fault('a "role" of system, user or assistant');
   const [texts, files] = [[], []];
   for (const part of Array.isArray(message.content) ? message.content : [{ type: "text", text: message.content }]) {
-    const picture = part?.type === "image_url" && /^data:(image\/[\w.+-]+);base64,(.*)$/s.exec(part.image_url?.url);
-    if (picture) files.push(new Blob([Uint8Array.from(atob(picture[2]), (byte) => byte.charCodeAt(0))], { type: picture[1] }));
-    else if (part?.type === "text" && typeof part.text === "string") texts.push(part.text);
-    else throw fault('its "content" as text, and any image as a data URL');
+    const name = text(part?.name) ?? text(part?.file?.filename);
+    if (part?.type === "image_url") files.push({ name: name ?? "image", picture: true, blob: blobOf(part.image_url?.url) });
+    else if (part?.type === "file") files.push({ name: name ?? "file", document: true, blob: blobOf(part.file?.file_data) });
+    else if (part?.type !== "text" || typeof part.text !== "string") throw fault('its "content" as text, images and files');
+    else if (name && unfenced(name, part.text)) files.push({ name, blob: new Blob([unfenced(name, part.text)]) });
+    else texts.push(part.text);
   }
-  return { role: message.role, content: texts.join("\n\n"), reasoning: text(message.reasoning_content), files };
+  return { ...details(message), role: message.role, content: texts.join("\n\n"), reasoning: text(message.reasoning_content), files };
 }

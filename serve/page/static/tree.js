@@ -1,7 +1,7 @@
 // A chat is a tree of messages, so that an edit or a regeneration adds a version and replaces nothing.
 //
 //   chat      {version, id, updated, title?, system, thinking?, model?, messages}
-//   message   {id, parent, rank, role, content, files?, reasoning?, note?, stats?, live?, refused?, omitted?}
+//   message   {id, parent, rank, role, content, files?, reasoning?, model?, note?, stats?, live?, refused?, omitted?}
 //
 // Messages with one `parent` are versions of each other, and the one of highest `rank` is shown. `live` is when
 // a tab last said that it is still writing a reply.
@@ -21,13 +21,13 @@ export function titleOf(chat) {
   return chat.title || first?.content.trim().slice(0, 80) || first?.files?.[0]?.name || "New chat";
 }
 
-// The messages that are shown, in order.
-export function thread(chat) {
+// The messages that are shown, in order: all, or those after one.
+export function thread(chat, after = null) {
   const best = new Map();
   for (const message of chat.messages)
     if (!(best.get(message.parent)?.rank > message.rank)) best.set(message.parent, message);
   const shown = [];
-  for (let next = best.get(null); next; next = best.get(next.id)) shown.push(next);
+  for (let next = best.get(after); next; next = best.get(next.id)) shown.push(next);
   return shown;
 }
 
@@ -48,12 +48,11 @@ export function add(chat, parent, fields) {
   return show(chat, chat.messages.at(-1));
 }
 
-// Takes one message out. What followed it follows its parent.
-export function remove(chat, id) {
-  const message = find(chat, id);
-  if (!message) return;
+// Takes one message out, so that its other versions show again. What followed it goes to the end of those.
+export function remove(chat, message) {
   chat.messages = chat.messages.filter((other) => other !== message);
-  for (const child of children(chat, id)) show(chat, Object.assign(child, { parent: message.parent }));
+  const parent = thread(chat, message.parent).at(-1)?.id ?? message.parent;
+  for (const child of children(chat, message.id)) child.parent = parent;
 }
 
 // Adds a list of messages from the start, sharing those that the chat already has.

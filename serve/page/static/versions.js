@@ -1,9 +1,10 @@
 // What the user can do to a message: copy it, edit it, have it answered again, and step between versions.
 
-import { $, actions, copy, fit, focusInput } from "./dom.js";
-import { draftOf, saveDraft } from "./drafts.js";
+import { copy } from "./clipboard.js";
+import { $, actions, fit, focusInput } from "./dom.js";
+import { draftOf, retire, saveDraft } from "./drafts.js";
 import { respond } from "./reply.js";
-import { change, current, draw, runsOf, state } from "./state.js";
+import { change, current, draw, runsOf } from "./state.js";
 import * as tree from "./tree.js";
 
 const messageOf = (node) => tree.find(current(), node.closest("article").dataset.id);
@@ -16,7 +17,7 @@ function setEdit(chat, message, text) {
   saveDraft(chat.id);
 }
 
-function edit(message) {
+export function edit(message) {
   if (!message) return;
   setEdit(current(), message, draftOf(current().id).edits[message.id] ?? message.content);
   draw();
@@ -25,15 +26,22 @@ function edit(message) {
 
 let starting = false; // until a request is stored, when its buttons go
 
-async function answer(place) {
+async function start(place, options) {
   if (starting || runsOf(current()).length) return false;
   starting = true;
   focusInput();
-  await respond(current().id, place).finally(() => (starting = false));
+  await respond(current().id, place, options).finally(() => (starting = false));
   return true;
 }
 
-const answerAgain = (question) => question && answer((chat) => tree.find(chat, question.id));
+// Asks for another reply to a question. The `omitted` messages stay in the chat, but are no longer sent.
+export function answer(question, { omitted = [], thinking } = {}) {
+  const place = (chat) => {
+    for (const { id } of omitted) tree.find(chat, id).omitted = true;
+    return tree.find(chat, question.id);
+  };
+  if (question) start(place, { thinking });
+}
 
 Object.assign(actions, {
   copy: (button) => copy(button, messageOf(button).content),
@@ -50,22 +58,12 @@ Object.assign(actions, {
     const kept = [...node.closest("article").querySelectorAll("[data-action=leaveOut]")].map(({ dataset }) => dataset.id);
     const files = (old.files ?? []).filter(({ id }) => kept.includes(id));
     if (!content.trim() && !files.length) return;
-    if (await answer((chat) => tree.add(chat, old.parent, { role: "user", content, files }))) setEdit(shown, old, undefined);
+    if (!(await start((chat) => tree.add(chat, old.parent, { role: "user", content, files })))) return;
+    retire(shown.id, { edits: { [old.id]: content } });
+    setEdit(shown, old, undefined);
   },
-  regenerate: (button) => answerAgain(tree.find(current(), messageOf(button).parent)),
-  retry: () => answerAgain(lastQuestion()),
-  step({ dataset: { to } }) {
-    state.failures.delete(current().id);
-    change(current().id, (chat) => tree.find(chat, to) && tree.show(chat, tree.find(chat, to)));
-  },
-  // Leaves out the older half of the turns. They stay in the chat.
-  omit: () =>
-    answer((chat) => {
-      const sent = tree.thread(chat).filter(({ omitted }) => !omitted);
-      const questions = sent.filter(({ role }) => role === "user");
-      for (const message of sent.slice(0, sent.indexOf(questions[questions.length >> 1]))) message.omitted = true;
-      return questions.at(-1);
-    }),
+  regenerate: (button) => answer(tree.find(current(), messageOf(button).parent)),
+  step: ({ dataset: { to } }) => change(current().id, (chat) => tree.find(chat, to) && tree.show(chat, tree.find(chat, to))),
   restore: () => change(current().id, (chat) => chat.messages.forEach((message) => delete message.omitted)),
 });
 

@@ -15,17 +15,29 @@ from tests.support.programs import program
 from tests.support.servers import PATIENCE
 
 GREETING = "Hello! How can I help you today?"
+# Playwright turns off the rest of Firefox's own traffic, and all of Chromium's.
+QUIET = {
+    f"{name}.enabled": False
+    for name in (
+        "toolkit.telemetry",
+        "network.captive-portal-service",
+        "browser.region.update",
+        "dom.push.connection",
+    )
+}
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
 
 @contextlib.contextmanager
 def launched_browser():
-    """Yields Chromium, or Firefox if `HYBRID_TEST_BROWSER` is `firefox`."""
+    """Yields Chromium, or Firefox if `HYBRID_TEST_BROWSER` is `firefox`. Playwright 1.60 can drive it."""
     expect.set_options(timeout=1000 * PATIENCE)
     with sync_playwright() as playwright:
         if os.environ.get("HYBRID_TEST_BROWSER") == "firefox":
             path = program("firefox", "firefox-esr")
-            yield playwright.firefox.launch(channel="moz-firefox", executable_path=path)
+            yield playwright.firefox.launch(
+                channel="moz-firefox", executable_path=path, firefox_user_prefs=QUIET
+            )
         else:
             path = program("chromium", "chromium-browser", "google-chrome")
             yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 import hybrid
 from hybrid.cli import conversation
+from tests.hybrid.text.test_attachments import pdf
 from tests.serve.page.browsing import (
     GREETING,
     PHONE,
@@ -138,6 +139,18 @@ $$
 →      b()
 →  ```
 
+$$ u = 5 \\ v = 1 \tag{2} $$
+
+$\begin{array}{c} 7 \\ \hline 8 \\ \hline \end{array}$ \(\ce{H2O}\), $20 (R$ 100), ($$) and ($$), H$_2$O
+
+src\*.py, $_.Name and $_.Id, char *p, *q; int* r, **API**s
+
+1. Run:
+   ```
+flush
+   ```
+2. Next
+
 | a | b |
 |---|---|
 | $|x|$ | end |""".replace("→", "\t")
@@ -147,17 +160,25 @@ def test_maths_paths_and_nested_code_end_the_same_streamed_as_reloaded(visit, mo
     page = visit()
     model.say()
     send(page, "Hello")
-    for at in range(0, len(REPLY), 40):
+    for at in range(0, len(REPLY), 90):
         with page.expect_response("**/markdown"):
-            model.say(text(REPLY[at : at + 40]))
+            model.say(text(REPLY[at : at + 90]))
     model.say(finished())
     answer = page.locator("[aria-busy=false] .answer:not(:has(.pending))")
     expect(answer.locator("p").first).to_have_text(REPLY.partition("\n")[0])
-    expect(answer.locator("math msub")).to_have_count(2)
-    expect(answer.locator("math[display=block]")).to_have_text("x\N{MINUS SIGN}3x+2")
+    expect(answer.locator("math msub")).to_have_count(3)
+    expect(answer.locator("math[display=block]").first).to_have_text("x\N{MINUS SIGN}3x+2")
     assert answer.locator("ol ul pre").text_content() == "if a:\n    b()"
     expect(answer.locator("pre .keyword")).to_have_text("if")
     expect(answer.locator("td")).to_have_text(["|x|", "end"])
+    rows = answer.locator("mtr")
+    expect(rows).to_have_text(["u=5", "v=1(2)", "7", "8"])
+    assert rows.nth(0).bounding_box()["y"] < rows.nth(1).bounding_box()["y"]
+    expect(rows.last.locator("mtd")).to_have_css("border-top-style", "solid")
+    expect(answer.locator("mtable").last).to_have_css("border-bottom-style", "solid")
+    expect(answer).to_contain_text(r"\(\ce{H2O}\), $20 (R$ 100), ($$) and ($$), H2O")
+    expect(answer).to_contain_text(r"src\*.py, $_.Name and $_.Id, char *p, *q; int* r, APIs")
+    expect(answer.locator("ol").last.locator("pre, p")).to_have_text(["Run:", "flush", "Next"])
     streamed = answer.inner_html()
     page.reload()
     assert answer.inner_html() == streamed
@@ -231,7 +252,8 @@ def test_tabs_share_versioned_chats_and_leave_alone_what_they_cannot_read(visit)
     expect(other.locator("#chats a")).to_have_text(["What is 2 + 3?"])
     assert page.evaluate("({ ...localStorage })") == foreign
 
-    page.get_by_label("Search chats").fill("= 5.")
+    manage(page, "Rename What is 2 + 3?", "Café Øst")
+    page.get_by_label("Search chats").fill("cafe ost = 5.")
     expect(page.locator("#chats a")).to_have_count(1)
     page.get_by_label("Search chats").fill("absent")
     expect(page.locator("#chats a")).to_have_count(0)
@@ -310,6 +332,62 @@ def test_edits_and_regenerations_are_versions_even_if_they_fail_or_stop(visit, m
     settled(page, *[GREETING] * 3)
 
 
+def test_a_regeneration_that_fails_or_stops_misplaces_nothing(visit, model):
+    page = visit()
+    for number in "123":
+        model.say(text(f"A{number}"), finished())
+        chat(page, f"Q{number}")
+    first = page.get_by_role("button", name="Regenerate").first
+    first.click()
+    send(page, "Q4")
+    expect(page.get_by_text("Waiting for the reply before it")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.get_by_text("Get a reply")).to_be_visible()
+    expect(page.locator(".bubble, .answer")).to_have_text(["Q1", "A1", "Q2", "A2", "Q3", "A3", "Q4"])
+    expect(page.locator(".version")).to_have_count(0)
+
+    model.down = True
+    first.click()
+    expect(page.locator(".error")).to_contain_text("cannot be reached")
+    model.down = False
+    model.say(text("Again"), finished())
+    press(page, "Retry")
+    settled(page, "Again")
+    assert model.history() == ["Q1"]
+    page.get_by_label("Previous version").press("Enter")
+    settled(page, "A1", "A2", "A3")
+    expect(page.get_by_label("Next version")).to_be_focused()
+
+
+def test_every_tabs_draft_survives_until_it_is_sent(visit, model):
+    page = visit()
+    model.say(*[text("Yes"), finished()] * 4)
+    chat(page, "Hello")
+    attach(page, "a.txt", "text/plain", b"kept")
+    expect(page.locator("#attached .file")).to_have_count(1)
+    box(page).fill("From A")
+    other = another_tab(page)
+    expect(box(other)).to_have_value("From A")
+    press(other, "Remove a.txt")
+    chat(other, "From B")
+    expect(other.locator("#drafts")).to_contain_text("From A")
+    box(other).fill("Second of B")
+    expect(page.locator("#drafts")).to_contain_text("Second of B")
+    page.close()
+
+    page = another_tab(other)
+    expect(box(page)).to_have_value("Second of B")
+    press(page, "Send")
+    expect(box(other)).to_have_value("")
+    other.close()
+    settled(page, *["Yes"] * 3)
+    press(page, "Unsent: From A")
+    press(page, "Send")
+    settled(page, *["Yes"] * 4)
+    assert model.history()[-1] == "a.txt:\n```\nkept\n```\n\nFrom A"
+    assert page.evaluate("localStorage.length") == 0
+
+
 def test_each_chat_keeps_its_draft_and_its_open_edit(visit):
     page = visit()
     chat(page, "Hello")
@@ -348,21 +426,32 @@ def test_a_double_click_sends_once_and_another_chat_queues_behind_it(visit, mode
 
 def test_an_overlong_message_or_chat_has_a_way_on(visit, model):
     page = visit()
+    model.say(*[text("Yes"), finished()] * 4)
     chat(page, "Hello")
     send(page, "word " * 20_000)
-    expect(page.locator(".error")).to_contain_text("context length of 16384")
+    expect(page.locator(".error")).to_contain_text(
+        re.compile("too long even without.*context length of 16384")
+    )
+    expect(page.locator(".error button")).to_have_text(["Edit the message"])
     press(page, "Edit the message")
     expect(page.get_by_label("Edit message")).to_be_focused()
-    model.say(*[text("Yes"), finished()] * 3)
     chat(page, "Short")
-    assert model.history() == ["Hello", GREETING, "Short"]
+    assert model.history() == ["Hello", "Yes", "Short"]
     chat(page, "1 " * 5000)
     send(page, "2 " * 5000)
-    for _ in range(2):
-        with page.expect_response("**/completions"):
-            press(page, "Leave out the oldest turns")
-    settled(page, GREETING, "Yes", "Yes", "Yes")
+    press(page, "Leave out the oldest turns")
+    settled(page, *["Yes"] * 4)
     assert model.history() == ["2 " * 5000]
+
+    model.say(reasoning("Hm"), finished("length", usage={"total_tokens": 16384}))
+    page.get_by_role("button", name="Regenerate").nth(1).click()  # a turn that was left out
+    expect(page.locator(".error")).to_contain_text("The context filled")
+    assert model.history() == ["Hello", "Yes", "Short"]
+    expect(page.locator(".error button")).to_have_count(3)
+    model.say(text("Briefly"), finished())
+    press(page, "Answer without thinking")
+    settled(page, "Yes", "Briefly")
+    assert model.requests[-1]["chat_template_kwargs"] == {"enable_thinking": False}
 
 
 PNG = (  # two red pixels
@@ -417,22 +506,28 @@ def test_leaving_a_chat_while_its_image_is_read_sends_no_other_chats_draft(visit
     page.get_by_role("link", name="Hello").click()
     expect(box(page)).to_have_value("Not yet")
     page.evaluate("decoded()")
-    page.wait_for_function("() => localStorage['hybrid.draft.new'].includes('red.png')")
+    page.wait_for_function("() => JSON.stringify(localStorage).includes('red.png')")
     assert box(page).input_value() == "Not yet"
 
 
-def test_a_sent_file_outlives_its_copy_in_another_tabs_draft(visit, model):
+STORED_FILES = "import('./static/database.js').then((database) => database.keys('files'))"
+
+
+def test_a_chat_whose_file_is_gone_goes_on_and_a_deleted_chat_takes_its_files(visit, model):
     page = visit()
-    attach(page, "a.txt", "text/plain", b"kept")
-    expect(page.locator("#attached .file")).to_have_count(1)
-    other = another_tab(page)
-    expect(other.locator("#attached .file")).to_have_count(1)
+    model.say(*[text("Yes"), finished()] * 2)
+    for name in ("a.txt", "b.txt"):
+        attach(page, name, "text/plain", b"kept")
     chat(page, "First")
-    press(other, "Remove a.txt")
-    chat(other, "Hello")
-    send(page, "Second")
-    expect(page.locator("[aria-busy=false], .error")).to_have_count(2)
-    assert model.history()[0] == "a.txt:\n```\nkept\n```\n\nFirst"
+    page.evaluate(
+        f"{STORED_FILES}.then(async ([id]) => (await import('./static/database.js')).remove('files', id))"
+    )
+    chat(page, "Second")
+    assert model.history()[0].count(".txt is no longer stored") == model.history()[0].count("kept") == 1
+    with page.expect_download():
+        manage(page, "Export First")
+    manage(page, "Delete First")
+    until(lambda: page.evaluate(STORED_FILES) == [])
 
 
 def test_an_edit_can_leave_out_a_file_that_is_too_long(visit, model):
@@ -460,57 +555,77 @@ def test_the_end_of_a_reply_stays_in_view_when_the_box_grows(visit, model):
         expect(page.locator(".answer em")).to_be_in_viewport()
 
 
-def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, tmp_path):
+def test_files_reach_the_chosen_model_and_travel_through_the_terminals_format(visit, model, tmp_path):
+    model.answers = {
+        "/v1/models": {
+            "data": [{"id": "embedder", "embedding": True}, {"id": "demo"}, {"id": "blind", "default": True}]
+        },
+        "/props?model=blind": {"modalities": {"vision": False}, "context_length": 2048},
+    }
     page = visit()
-    listed = [{"id": "embedder", "embedding": True}, {"id": "blind"}, {"id": "seeing"}]
-    page.route("**/v1/models", lambda route: route.fulfill(json={"data": listed}))
-    page.route(
-        "**/props?*",
-        lambda route: route.fulfill(json={"modalities": {"vision": "seeing" in route.request.url}}),
-    )
-    reply = 'data: {"choices": [{"delta": {"content": "Red"}}]}\n\ndata: [DONE]\n\n'
-    page.route("**/completions", lambda route: route.fulfill(body=reply))
-    page.reload()
-    expect(page.get_by_label("Model").locator("option")).to_have_text(["blind", "seeing"])
-    files = {"red.png": base64.b64decode(PNG), "torn.png": b"PNG", "a.bin": b"\xff\x00"}
+    expect(page.get_by_label("Model").locator("option")).to_have_text(["blind", "demo"])
+    expect(page.locator("#context")).to_have_text("0 / 2,048")
+    Image.new("RGB", (4, 4), "red").save(tmp_path / "scan.tif")
+    files = {
+        "red.png": base64.b64decode(PNG),
+        "torn.png": b"PNG",
+        "a.bin": b"\xff\x00\x00",
+        "paper.pdf": pdf("Findings"),
+    }
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     with page.expect_file_chooser() as chooser:
         press(page, "Attach")
-    chooser.value.set_files([tmp_path / name for name in files])
-    expect(page.locator("#notice")).to_contain_text(re.compile("torn.png.*damaged.*a.bin.*not UTF-8"))
+    chooser.value.set_files([tmp_path / name for name in (*files, "scan.tif")])
+    expect(page.locator("#notice")).to_contain_text(
+        re.compile("attach torn.png: it.*attach a.bin: it.*not a PDF")
+    )
     for handed in (["paste", "a.txt", "café\n"], ["drop", "b.md", "```"]):
         box(page).evaluate(HAND_IN, handed)
     send(page, "What?")
-    expect(page.locator("#notice")).to_contain_text("blind cannot see images")
+    expect(page.locator("#notice")).to_have_text(re.compile("^blind cannot see images. Remove"))
     page.reload()
-    expect(page.locator("#attached .file")).to_have_count(3)
-    with page.expect_response("**/props?model=seeing"):
-        page.get_by_label("Model").select_option("seeing")
-    with page.expect_request("**/completions") as call:
-        press(page, "Send")
-    content = [
-        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
-        {"type": "text", "text": "a.txt:\n```\ncafé\n```\n\nb.md:\n````\n```\n````\n\nWhat?"},
-    ]
-    body = call.value.post_data_json
-    assert (body["model"], body["messages"]) == ("seeing", [{"role": "user", "content": content}])
+    expect(page.locator("#attached .file")).to_have_count(5)
+    page.get_by_label("Model").select_option("demo")
+    expect(page.locator("#context")).to_have_text("0 / 16,384")
+    expect(page.locator("#notice")).to_be_hidden()
+    model.say(text("Red") | {"model": "demo"}, finished("length"))
+    press(page, "Send")
     settled(page, "Red")
+    (content,) = model.history()
+    assert [part["type"] for part in content] == ["image_url", "file", "image_url", "text"]
+    assert content[0]["image_url"]["url"] == f"data:image/png;base64,{PNG}"
+    assert content[-1]["text"] == "a.txt:\n```\ncafé\n```\n\nb.md:\n````\n```\n````\n\nWhat?"
+    assert model.requests[-1]["model"] == "demo"
+    page.get_by_label("Model").select_option("blind")
+    expect(page.locator("#notice")).to_contain_text("blind cannot see images, so it answers without")
+    expect(page.locator(".author")).to_have_text("demo")
 
     def exported(title):
         with page.expect_download() as download:
             manage(page, f"Export {title}")
         return conversation.load(str(download.value.path()))
 
-    manage(page, "Rename What?", "Colours")
-    saved = exported("Colours")
-    assert (saved.title, [turn["content"] for turn in saved.turns]) == ("Colours", [content, "Red"])
-    saved = replace(saved, title="Again", system="Be brief.", thinking=False)
-    conversation.save(str(tmp_path / "chat.json"), saved, "seeing")
-    page.locator("#import").set_input_files([tmp_path / "chat.json", tmp_path / "torn.png"])
-    expect(page.locator("#notice")).to_contain_text("Could not import torn.png")
-    expect(page.locator("#messages canvas")).to_have_attribute("width", "2")
-    assert exported("Again") == saved
+    saved = exported("What?")
+    saved = replace(
+        saved, system="Be brief.", thinking=False, turns=(saved.turns[0] | {"omitted": True}, saved.turns[1])
+    )
+    conversation.save(str(tmp_path / "chat.json"), saved, saved.model)
+    (tmp_path / "cut.json").write_text((tmp_path / "chat.json").read_text("utf-8")[:99])
+    manage(page, "Rename What?", "Café")
+    expect(page.get_by_label("Rename Café")).to_be_focused()
+    assert exported("Café").title == "Café"
+    page.locator("#import").set_input_files([tmp_path / "chat.json", tmp_path / "cut.json"])
+    expect(page.locator("#notice")).to_contain_text(
+        "Could not import cut.json: it is not a saved chat, or is cut"
+    )
+    expect(page.get_by_role("img", name="red.png")).to_have_attribute("width", "2")
+    expect(page.locator(".omitted .file")).to_have_text(["", "paper.pdf", "scan.tif", "a.txt", "b.md"])
+    expect(page.locator(".bubble")).to_have_text(["What?"])
+    assert exported("What?") == saved
+    expect(page.locator("#notice")).to_be_hidden()
+    manage(page, "Delete Café")
+    expect(page.get_by_label("Delete What?")).to_be_focused()
 
 
 def test_without_a_database_the_page_warns_goes_on_and_erases_no_old_chat(visit):
@@ -534,7 +649,15 @@ def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(visit, model):
     for name in ("html", "#scroller"):
         assert page.locator(name).evaluate("node => node.scrollWidth") == 360
     expect(page.get_by_role("navigation")).to_be_hidden()
+    files = [{"name": f"{n}{'x' * 40}.txt", "mimeType": "text/plain", "buffer": b"a"} for n in range(11)]
+    page.locator("#files").set_input_files([*files, files[0] | {"name": "y" * 250, "buffer": b"\0\xff\0"}])
+    for name in ("Dismiss", "Send"):
+        expect(page.get_by_role("button", name=name, exact=True)).to_be_in_viewport(ratio=1)
+    page.locator("#attached button").first.dblclick(delay=50)
+    expect(page.locator("#attached .file")).to_have_count(10)
     press(page, "Conversations")
+    sizes = "all => all.filter((b) => b.offsetWidth).flatMap((b) => [b.offsetWidth, b.offsetHeight])"
+    assert min(page.locator("button").evaluate_all(sizes)) >= 44
     press(page, "New chat")
     expect(page.get_by_role("navigation")).to_be_hidden()
     settled(page)
@@ -560,6 +683,21 @@ def test_the_page_asks_for_the_key_keeps_it_for_the_tab_only_and_follows_the_ser
         press(page, "Get a reply")
         settled(page, GREETING)
         assert "sesame" not in page.evaluate("JSON.stringify(localStorage)")
+
+        # The key's refusal comes in mid-word, and a wrong one is entered after another tab's was remembered.
+        other, held = page.context.new_page(), []
+        other.route("**/v1/models", lambda route: held.append(route), times=1)
+        other.goto(url)
+        box(other).fill("Hal")
+        until(lambda: other.title() and held)[0].continue_()
+        expect(other.get_by_text("Enter the key")).to_be_visible()
+        expect(box(other)).to_be_focused()
+        press(other, "Enter the key")
+        other.evaluate("localStorage['hybrid.key'] = 'sesame'")
+        other.keyboard.type("wrong\n")
+        expect(other.get_by_text("refused that key")).to_be_visible()
+        assert other.evaluate("localStorage['hybrid.key']") == "sesame"
+        other.close()
 
         # Another server takes the port between two polls.
         page.route(
