@@ -1,15 +1,16 @@
 """Back end `numpy`: the specification of every operation, and the fallback that needs no compiler."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from itertools import count
 from typing import Concatenate, ParamSpec
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hybrid import host
 from hybrid.kernels.kv_types import host_row, kv_as, kv_floats
 from hybrid.kernels.ops import (
     EMBEDDED,
@@ -30,16 +31,17 @@ from hybrid.kernels.ops import (
     State,
     Step,
 )
+from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats, Tensor
 
-SLAB = 1 << 20  # weights that are in float at a time
+SLAB = 1 << 18  # weights that are in float at a time
 
-Stack = tuple[Tensor, ...]
 P = ParamSpec("P")
 
 
+@np.errstate(over="ignore")
 def sigmoid(x: Floats) -> Floats:
-    return np.asarray(np.exp(-np.logaddexp(0, -x)), np.float32)
+    return np.asarray(1 / (1 + np.exp(-x)), np.float32)
 
 
 def silu(x: Floats) -> Floats:
@@ -69,11 +71,36 @@ def l2norm(x: Floats) -> Floats:
     return np.asarray(x / np.sqrt((x * x).sum(-1, keepdims=True) + L2_EPS), np.float32)
 
 
+class Stack:
+    """A matrix: the rows of some tensors, one after another."""
+
+    def __init__(self, *tensors: Tensor, keeps_floats: Callable[[], bool] = lambda: False) -> None:
+        self.tensors, self._keeps_floats = tensors, keeps_floats
+
+    def slabs(self) -> Iterator[Floats]:
+        """Dequantises some rows at a time, in order."""
+        step = max(1, SLAB // self.tensors[0].shape[1])
+        return (
+            t.rows(slice(at, at + step)).floats() for t in self.tensors for at in range(0, t.shape[0], step)
+        )
+
+    @cached_property
+    def floats(self) -> Floats | None:
+        """The whole matrix, dequantised at its first use if memory allows."""
+        if not self._keeps_floats():
+            return None
+        shape = (sum(t.shape[0] for t in self.tensors), self.tensors[0].shape[1])
+        (whole,), at = allocate_together([shape], np.float32), 0
+        for slab in self.slabs():
+            whole[at : (at := at + len(slab))] = slab
+        return whole
+
+
 def multiply(x: Floats, w: Stack) -> Floats:
-    """Multiplies [rows, columns] by the stack's [outputs, columns], dequantising a slab at a time."""
-    step = max(1, SLAB // x.shape[1])
-    slabs = (part.rows(slice(at, at + step)) for part in w for at in range(0, part.shape[0], step))
-    return np.concatenate([x @ slab.floats().T for slab in slabs], axis=1)
+    """Multiplies [rows, columns] by the stack's [outputs, columns]."""
+    if w.floats is not None:
+        return x @ w.floats.T
+    return np.concatenate([x @ slab.T for slab in w.slabs()], axis=1)
 
 
 def rotate(x: Floats, positions: NDArray[np.int32], frequencies: Floats) -> Floats:
@@ -86,11 +113,11 @@ def rotate(x: Floats, positions: NDArray[np.int32], frequencies: Floats) -> Floa
 
 def scan(state: Floats, q: Floats, k: Floats, v: Floats, beta: Floats, decay: Floats) -> Floats:
     """Runs the gated delta rule over [rows, heads, ...]. Advances `state`, [heads, key size, value size]."""
-    out = np.empty_like(v)
+    out, change = np.empty_like(v), np.empty_like(state)
     for t in range(len(v)):
         state *= decay[t, :, None, None]
         error = v[t, :, None] - k[t, :, None] @ state
-        state += k[t, :, :, None] * (beta[t, :, None, None] * error)
+        state += np.multiply(k[t, :, :, None], beta[t, :, None, None] * error, out=change)
         out[t] = (q[t, :, None] @ state)[:, 0]
     return out
 
@@ -238,7 +265,7 @@ class Program:
 
     @recorded
     def embed(self, out: Floats, table: Stack) -> None:
-        out[: self.rows] = table[0].rows(self.step.tokens.astype(np.intp).clip(0)).floats()
+        out[: self.rows] = table.tensors[0].rows(self.step.tokens.astype(np.intp).clip(0)).floats()
         if self.step.embeddings is not None:
             out[np.flatnonzero(self.step.tokens == EMBEDDED)] = self.step.embeddings
 
@@ -303,7 +330,7 @@ class Program:
         weights = softmax(np.take_along_axis(logits, chosen, axis=1))
         out[: self.rows] = (out[: self.rows] if add else 0) + sigmoid(shared_gate) * shared[: self.rows]
         for expert in np.unique(chosen):
-            gate, up, down = ((w.expert(expert),) for (w,) in (layer.gate, layer.up, layer.down))
+            gate, up, down = (Stack(w.tensors[0].expert(expert)) for w in (layer.gate, layer.up, layer.down))
             rows, ranks = np.nonzero(chosen == expert)
             hidden = silu(multiply(x[rows], gate)) * multiply(x[rows], up)
             out[rows] += weights[rows, ranks, None] * multiply(hidden, down)
@@ -399,7 +426,7 @@ class NumpyVision:
             runs = x.reshape(-1, len(norm.weight))
             centred = runs - runs.mean(-1, keepdims=True)
             x = (rms(centred, Norm(norm.weight, norm.eps)) + norm.bias).reshape(x.shape)
-        y = multiply(x, w[:1]) + w[1]
+        y = multiply(x, Stack(w[0])) + w[1]
         if epilogue in (Epilogue.GELU_TANH, Epilogue.GELU_ERF):
             y = gelu_tanh(y) if epilogue == Epilogue.GELU_TANH else gelu_erf(y)
         out[...] = out + y if epilogue == Epilogue.ADD else y
@@ -426,15 +453,22 @@ class NumpyVision:
 class NumpyBackend:
     name = "numpy"
     detail = "NumPy"
-    arithmetic = "numpy 1"
+    arithmetic = "numpy 2"
     on_gpu = loading = False
     max_rows = 256
+    float_bytes = 0  # that the matrices would take in float32, without any routed experts
+
+    @cached_property
+    def keeps_floats(self) -> bool:
+        """Whether to dequantise each matrix once, and not at each use. The first run decides."""
+        return self.float_bytes <= host.available() // 2
 
     def matrix(self, *tensors: Tensor) -> Stack:
-        return tensors
+        self.float_bytes += sum(4 * math.prod(t.shape) for t in tensors if len(t.shape) == 2)
+        return Stack(*tensors, keeps_floats=lambda: self.keeps_floats)
 
     def table(self, tensor: Tensor) -> Stack:
-        return (tensor,)
+        return Stack(tensor)
 
     def constant(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
