@@ -1,7 +1,7 @@
 """Tiny transformers models with random weights, as safetensors models and as GGUF files."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from hybrid.convert import convert
 from hybrid.convert.vocabulary import PRE_TOKENIZERS
 from hybrid.errors import BackendError
 from hybrid.kernels.tensor import Tensor, Type
+from hybrid.kernels.weight_types import quantize
 from hybrid.measure.perplexity import logprobs
 from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.strings import Strings
@@ -51,7 +52,31 @@ MOE = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
+STREAMS = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "hc_count": 3,
+    "hc_lowrank": 24,
+    "indexer_n_heads": 8,  # so that few blocks score 0, where transformers breaks ties in no fixed way
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 3,
+    "output_gate_type": "sigmoid",
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25},
+}
+END_OF_TEXT = 260  # in `write_tokenizer`'s vocabulary
+NGRAMS = {
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 100,
+    "split_ngram_parts": 4,
+    "eos_token_id": END_OF_TEXT,
+}
 KINDS = {
+    "qwen4exp": ("Qwen4ExpForCausalLM", HYBRID | MOE | STREAMS | NGRAMS),
+    "qwen4": ("Qwen4ForCausalLM", HYBRID | STREAMS),
     "dense": ("Qwen3_5ForCausalLM", HYBRID),
     "moe": ("Qwen3_5MoeForCausalLM", HYBRID | MOE),
     "next": ("Qwen3NextForCausalLM", HYBRID | MOE),
@@ -106,14 +131,24 @@ def build(folder, kind="dense", mtp=False, dtype="float16", **overrides):
     model.save_pretrained(source)
     tensors = load((source / "model.safetensors").read_bytes())  # Windows cannot replace a mapped file
     if mtp:  # transformers has no MTP block, so it is shaped after the last layer
-        last, norm = f"model.layers.{model.config.num_hidden_layers - 1}.", tensors["model.norm.weight"]
+        last, width = f"model.layers.{model.config.num_hidden_layers - 1}.", model.config.hidden_size
         like = {name.replace(last, "mtp.layers.0."): t for name, t in tensors.items() if last in name}
-        like |= {
-            f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-        }
-        like["mtp.fc.weight"] = torch.empty(len(norm), 2 * len(norm))
+        norm = tensors.get("model.norm.weight", torch.zeros(width))
+        if streams := getattr(model.config, "hc_count", 0):
+            like |= {f"mtp.{n[6:]}": t for n, t in tensors.items() if n.startswith("model.hyper_connection")}
+            like |= {f"mtp.fc_{part}.weight": torch.empty(width, width) for part in ("embedding", "hidden")}
+            like["mtp.pre_fc_norm_embedding.weight"] = norm
+            like["mtp.pre_fc_norm_hidden.weight"] = torch.zeros(streams * width)
+        else:
+            like |= {
+                f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+            }
+            like["mtp.fc.weight"] = torch.empty(width, 2 * width)
         tensors |= {name: random(name, tensor) for name, tensor in like.items()}
-    tensors = {name: tensor.to(getattr(torch, dtype), copy=True) for name, tensor in tensors.items()}
+    tensors = {
+        name: t.to(getattr(torch, dtype) if t.is_floating_point() else t.dtype, copy=True)
+        for name, t in tensors.items()
+    }
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     write_tokenizer(source)
     convert(source, Path(folder) / "model.gguf")
@@ -143,8 +178,7 @@ def write_tokenizer(folder):
 
 
 def tensor(values, kind=Type.F32):
-    data = gguf.quants.quantize(np.ascontiguousarray(values, np.float32), kind)
-    return Tensor("", kind, data.view(np.uint8))
+    return Tensor("", kind, quantize(np.ascontiguousarray(values, np.float32), kind))
 
 
 def write(path, metadata, tensors):
@@ -152,13 +186,16 @@ def write(path, metadata, tensors):
     writer = gguf.GGUFWriter(path, "")
     writer.kv_data[0].clear()
     for key, value in metadata.items():
-        if isinstance(value, Strings | np.ndarray):
-            value = list(value) if isinstance(value, Strings) else value.tolist()
+        if isinstance(value, np.ndarray):
+            element = gguf.GGUFValueType[value.dtype.name.upper()]
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, element)
+            continue
+        value = list(value) if isinstance(value, Strings) else value
         unsigned = type(value) is int and value >= 0
         kind = gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for name, each in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(each.data), raw_dtype=each.type)
+        writer.add_tensor(name, np.ascontiguousarray(each.data).view(np.int8), each.shape, each.type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -174,13 +211,25 @@ def rewrite(source, out, edit):
     return write(out, metadata, tensors)
 
 
+def changed(built, metadata=(), tensors=()):
+    """The model's header with some entries replaced; None removes one."""
+    file = read_gguf(built.path)
+    metadata, tensors = (
+        {key: value for key, value in (dict(old) | dict(new)).items() if value is not None}
+        for old, new in ((file.metadata, metadata), (file.tensors, tensors))
+    )
+    return replace(
+        file, metadata=metadata, tensors={name: replace(t, name=name) for name, t in tensors.items()}
+    )
+
+
 def all_logprobs(path, tokens, backend="numpy"):
     """Ours after each token, [tokens, vocab]."""
     with closing(open_runner(path, backend)) as runner:
         return np.array(list(logprobs(runner, list(tokens))))
 
 
-def open_runner(path, backend="numpy"):
+def open_runner(path, backend="numpy", mtp=False):
     weights = load_weights(path)
     try:
         opened = open_host_backend(
@@ -189,7 +238,7 @@ def open_runner(path, backend="numpy"):
     except BackendError as error:
         pytest.skip(str(error))
     assert opened.name == backend
-    return Runner(weights, opened)
+    return Runner(weights, opened, mtp=mtp)
 
 
 def log_softmax(logits):

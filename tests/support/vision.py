@@ -1,14 +1,14 @@
 """A tiny transformers model that sees, and a way to run images through a runner's steps."""
 
 import io
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from hybrid.convert import convert, convert_mmproj
 from hybrid.kernels.ops import EMBEDDED, text_positions
-from tests.support.models import COMMON, HYBRID, Built, log_softmax, write_tokenizer
+from hybrid.runtime.rows import ImageRows
+from tests.support.models import COMMON, KINDS, Built, log_softmax, write_tokenizer
 
 MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 START, PAD, END = 267, 268, 269  # their ids, after those of `write_tokenizer`
@@ -21,7 +21,7 @@ VISION = {
 }
 
 
-def build_seeing(folder):
+def build_seeing(folder, kind="dense"):
     """Writes `source/`, `model.gguf` and `mmproj-model.gguf`. The weights are exact in float16."""
     import torch
     import transformers
@@ -30,15 +30,17 @@ def build_seeing(folder):
     rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
     rope |= {"mrope_section": [4, 3, 1], "mrope_interleaved": True}
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    config = transformers.Qwen3_5Config(
-        text_config=COMMON | HYBRID | layers | {"rope_parameters": rope},
+    name, sizes = KINDS[kind]
+    model_class = getattr(transformers, name.replace("CausalLM", "ConditionalGeneration"))
+    config = model_class.config_class(
+        text_config=COMMON | sizes | (layers if kind == "dense" else {}) | {"rope_parameters": rope},
         vision_config=VISION | {"out_hidden_size": COMMON["hidden_size"]},
         vision_start_token_id=START,
         image_token_id=PAD,
         vision_end_token_id=END,
         tie_word_embeddings=True,
     )
-    model, generator = transformers.Qwen3_5ForConditionalGeneration(config).eval(), torch.Generator()
+    model, generator = model_class(config).eval(), torch.Generator()
     generator.manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -106,19 +108,11 @@ def lay_out(tokens, pad, images):
 
 
 def prefill(runner, vision, tokens, pad, images, chunk):
-    """Prefills from an empty state through `Step`, and returns the log-probabilities after the last token."""
+    """Prefills from an empty state in chunks, and returns the log-probabilities after the last token."""
     tokens, positions = np.array(tokens, np.int32), lay_out(tokens, pad, images)
     rows = np.zeros((len(tokens), vision.config.output), np.float32)
     rows[tokens == pad] = np.concatenate([finish(vision.encode(image)) for image in images])
+    ids, given = np.where(tokens == pad, EMBEDDED, tokens), rows[tokens == pad]
+    prompt = ImageRows(tokens.tolist(), ids, positions, given)
     runner.reset()
-    for at in range(0, len(tokens), chunk):
-        ids, here = tokens[at : at + chunk], slice(at, at + chunk)
-        step = replace(runner.sequence_at(0).step(ids.tolist()), positions=positions[here])
-        if pad in ids:
-            step = replace(
-                step, tokens=np.where(ids == pad, EMBEDDED, ids), embeddings=rows[here][ids == pad]
-            )
-        runner.programs.extend.run(step)
-        runner.sequence_at(0).tokens += ids.tolist()
-    runner.sequence_at(0).mrope_offset = len(tokens) - 1 - int(positions[-1, 0])
-    return log_softmax(runner.backend.read(runner.model.logits[:1])[0])
+    return log_softmax([runner.extend(prompt[at : at + chunk]) for at in range(0, len(tokens), chunk)][-1])

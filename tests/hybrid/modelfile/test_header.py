@@ -9,7 +9,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from hybrid.errors import ModelError, NotFoundError
-from hybrid.kernels.tensor import Type
+from hybrid.kernels.tensor import Tensor, Type
 from hybrid.modelfile.header import read_gguf, read_model
 from hybrid.modelfile.strings import Strings
 from tests.support.models import tensor, write
@@ -158,3 +158,20 @@ def test_split_files_that_do_not_belong_together_are_refused(tmp_path):
         read_model(paths[0])
     with pytest.raises(ModelError, match="one of 3 split files"):
         read_model(paths[0].rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize("stored", [Type.Q2_0, Type.PQ2_0], ids=lambda kind: kind.name)
+def test_the_two_layouts_under_q2_0s_number_are_told_apart_by_their_offsets(tmp_path, stored):
+    data = np.random.default_rng(0).integers(
+        64, size=(40, 256 // stored.block * stored.block_bytes), dtype=np.uint8
+    )
+    own = Tensor("", stored, data)
+    path = write(tmp_path / "m", {}, {"first": own, "norm": tensor(np.ones(5)), "final": own})
+    shape = struct.pack("<QQ", 256, 40)
+    whole = path.read_bytes().replace(shape + struct.pack("<I", stored), shape + struct.pack("<I", Type.Q2_0))
+    path.write_bytes(whole)
+    for name in ("first", "final"):
+        np.testing.assert_array_equal(read_gguf(path).tensors[name].floats(), own.floats())
+    (tmp_path / "cut").write_bytes(whole[:-160])  # by just what the last would save as PQ2_0
+    with pytest.raises(ModelError, match=r"cut short|damaged"):
+        read_gguf(tmp_path / "cut")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hybrid import hub
-from tests.support.models import all_logprobs, log_softmax, open_runner
+from tests.support.models import END_OF_TEXT, all_logprobs, log_softmax, open_runner
 
 TOLERANCE = {"numpy": 0.001, "cpu": 0.03}
 ODD = {
@@ -28,6 +28,8 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "partial_rotary_factor": 0.25}
+YARN["original_max_position_embeddings"] = 512
 MODELS = {
     "tied, ratio 1": ("dense", {"linear_num_value_heads": 2}),
     "untied, ratio 2, MTP, BF16": ("dense", {"tie_word_embeddings": False, "mtp": True, "dtype": "bfloat16"}),
@@ -40,6 +42,19 @@ MODELS = {
     "moe": ("moe", {"mtp": True}),
     "odd moe": ("moe", ODD | {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 19}),
     "next, ratio 3": ("next", {"linear_num_value_heads": 6, "linear_value_head_dim": 16}),
+    "flash-next": ("qwen4exp", {"mtp": True}),
+    "flash-next, 4-grams in its last layer": (
+        "qwen4exp",
+        {
+            "ngram_size": 4,
+            "ple_embed_dim": 60,
+            "ple_conv_kernel_size": 2,
+            "ple_layer_ids": [2],
+            "num_hidden_layers": 2,
+        }
+        | {"layer_types": ["full_attention", "linear_attention"], "rope_parameters": YARN},
+    ),
+    "odd qwen4, silu gate": ("qwen4", ODD | ODD_DELTA | {"hc_count": 2, "output_gate_type": None}),
     "llama": ("llama", {"tie_word_embeddings": False}),
     "llama 3": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "qwen3": ("qwen3", {}),
@@ -48,11 +63,17 @@ ORACLES = {
     "dense.gguf": "dense",
     "dense-merged-mtp.gguf": "dense",
     "dense-hf": "dense",
+    "dense-rotated.gguf": "dense",
+    "qwen4/exp.gguf": "qwen4/exp",
+    "qwen4/exp-merged.gguf": "qwen4/exp",
+    "qwen4/exp-hf": "qwen4/exp",
+    "qwen4/qwen4-hf": "qwen4/qwen4",
     "moe.gguf": "moe",
     "moe-merged.gguf": "moe",
     "next.gguf": "next",
 }
 TOKENS = np.random.default_rng(0).integers(0, 300, 70).tolist()
+TOKENS[20] = TOKENS[34] = TOKENS[35] = END_OF_TEXT  # which restarts the n-grams
 CHUNKINGS = [(70,), (1, 2, 3, 4, 5, 68, 69, 70), (33, 35, 70)]
 
 backends = pytest.mark.parametrize("backend", TOLERANCE)
@@ -87,12 +108,9 @@ def test_the_oracles_are_reproduced(oracle, name, backend):
     tokens = expected["tokens"].tolist()
     assert_matches(path, backend, tokens[:70], expected["logprobs"])
 
+    ours = all_logprobs(path, tokens, backend)[np.arange(699), tokens[1:]]
+    assert np.abs(ours - expected["next_logprob"]).max() < TOLERANCE[backend]
     with closing(open_runner(path, backend)) as runner:
-        runner.extend(tokens[:675])  # several chunks
-        last = log_softmax(runner.verify(tokens[675:699]))[np.arange(24), tokens[676:]]
-        assert np.abs(last - expected["next_logprob"][675:]).max() < TOLERANCE[backend]
-
-        runner.reset()
         greedy = expected["greedy"].tolist()
         chosen = [runner.extend(tokens[:37]).argmax(), *runner.verify(greedy[:31]).argmax(axis=1)]
         assert chosen == greedy[:32]

@@ -20,7 +20,7 @@ from hybrid.models import describe
 from hybrid.models.weights import load_weights, read_weights
 from hybrid.runtime import memory
 from hybrid.settings import Settings
-from tests.support.models import all_logprobs, rewrite, tensor
+from tests.support.models import all_logprobs, changed, rewrite, tensor
 
 TOKENS = range(40, 52)
 ONES = tensor(np.ones(64))
@@ -34,18 +34,6 @@ def dense(mtp_model):
 @pytest.fixture(scope="module")
 def next_(tiny_model):
     return tiny_model("next")
-
-
-def changed(built, metadata=(), tensors=()):
-    """The model's header with some entries replaced; None removes one."""
-    file = read_gguf(built.path)
-    metadata, tensors = (
-        {key: value for key, value in (dict(old) | dict(new)).items() if value is not None}
-        for old, new in ((file.metadata, metadata), (file.tensors, tensors))
-    )
-    return replace(
-        file, metadata=metadata, tensors={name: replace(t, name=name) for name, t in tensors.items()}
-    )
 
 
 def assert_same(ours, expected):
@@ -62,15 +50,16 @@ def merge(tensors, merged, *parts):
         tensors[f"{prefix}{merged}.weight"] = replace(taken[0], data=data)
 
 
-def test_merged_projections_give_the_same_tensors(dense, next_, tmp_path):
+def test_merged_projections_give_the_same_tensors(dense, next_, tiny_model, tmp_path):
     def edit(metadata, tensors):
         merge(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
         merge(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
         merge(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+        merge(tensors, "hc_attn_down_inject", "hc_attn_down", "hc_attn_inject")
         merge(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps")
         assert "blk.0.attn_qkv_gate.weight" in tensors
 
-    for name, built in (("dense", dense), ("next", next_)):
+    for name, built in (("dense", dense), ("next", next_), ("streams", tiny_model("qwen4exp", mtp=True))):
         assert_same(load_weights(rewrite(built.path, tmp_path / name, edit)), load_weights(built.path))
 
 
@@ -187,7 +176,7 @@ def test_a_last_layer_is_never_taken_for_an_absent_draft_head(dense):
         ("qwen35.expert_gating_func", 2),
         ("qwen35.pooling_type", 4),
         ("qwen35.swiglu_clamp_exp", np.array([7.0])),
-        ("prism.hadamard.version", 1),
+        ("acme.hadamard.version", 1),
         ("general.type", "adapter"),
         ("qwen35.block_count", 0),
         ("qwen35.block_count", 1 << 20),
@@ -221,8 +210,9 @@ def test_keys_that_change_nothing_are_accepted_and_unknown_ones_reported(dense, 
     ("name", "value", "cause"),
     [
         ("blk.3.attn_q.bias", ONES, "not implemented"),
-        ("blk.0.ffn_up.scale", ONES, "not implemented"),
-        ("blk.4.ffn_up.scale", ONES, "not implemented"),
+        ("blk.0.ffn_up.scale", ONES, r"\[64\].*\[1\]"),
+        ("blk.4.ffn_up.bias", ONES, "not implemented"),
+        ("blk.0.ffn_side.scale", tensor([2]), "not implemented"),
         ("blk.0.attn_qkv_gate.weight", tensor(np.ones((384, 64))), "not implemented"),
         ("cls.output.weight", ONES, "not implemented"),
         ("blk.1.ssm_dt", tensor(np.ones(4)), "twice"),
@@ -254,8 +244,8 @@ SHAPES = st.lists(st.sampled_from([1, 4, 32, 64, 96]), min_size=1, max_size=3)
 
 @examples(max_examples=300)
 @given(data=st.data())
-def test_any_keys_and_shapes_are_refused_in_one_line_or_agree(dense, next_, data):
-    built = data.draw(st.sampled_from([dense, next_]))
+def test_any_keys_and_shapes_are_refused_in_one_line_or_agree(dense, next_, tiny_model, data):
+    built = data.draw(st.sampled_from([dense, next_, tiny_model("qwen4exp", mtp=True)]))
     file = read_gguf(built.path)
     metadata = data.draw(st.dictionaries(st.sampled_from(list(file.metadata)), VALUES, max_size=2))
     shapes = data.draw(st.dictionaries(st.sampled_from(list(file.tensors)), SHAPES, max_size=1))

@@ -8,6 +8,7 @@ import pytest
 from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
+from hybrid.kernels.cpu.storage import packed_size
 from hybrid.models.weights import load_weights
 from hybrid.runtime import memory
 from hybrid.settings import Settings
@@ -37,8 +38,9 @@ def test_the_plan_gives_the_sizes_that_a_run_has(moe, backend):
         snapshot = runner.snapshot()
     assert plan.state == sum(state.nbytes for state in snapshot.states)
     assert plan.kv == sum(layer.nbytes for segment in snapshot.segments for layer in segment.layers)
-    assert plan.weights == sum(tensor.data.nbytes for tensor in moe.file.tensors.values())
-    assert plan.weights - plan.weights_per_token == 2 * (320 * 64 + 4 * (6 - 2) * 3 * 32 * 64)
+    stored = sum(tensor.data.nbytes for tensor in moe.file.tensors.values())
+    assert plan.weights == sum(map(packed_size, moe.file.tensors.values())) >= stored
+    assert stored - plan.weights_per_token == 2 * (320 * 64 + 4 * (6 - 2) * 3 * 32 * 64)
     assert plan.total == plan.weights + plan.state + plan.kv + plan.buffers + 5
     assert memory.report(plan).endswith("It fits.")
 

@@ -3,7 +3,7 @@ import multiprocessing
 import numpy as np
 import pytest
 
-from hybrid import hub
+from hybrid import host, hub
 from hybrid.errors import InferenceError
 from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
@@ -74,3 +74,49 @@ def test_a_forked_child_can_use_and_close_its_parents_runner():
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_a_checkpoint_inside_a_pass_is_the_state_at_which_a_pass_would_end(backend):
+    tolerance = {"rtol": 0, "atol": 0 if backend == "cpu" else 1e-4}
+    apart, together, wanted, taken = open_demo(backend), open_demo(backend), [], []
+    for start, stop in ((0, 2), (2, 17), (17, 20)):
+        logits = apart.extend(TOKENS[start:stop]).copy()
+        wanted.append(apart.sequence_at(0).checkpoint())
+    results = together.forward(
+        {0: TOKENS[:20], 1: TOKENS[:20]}, "last", {0: dict.fromkeys([17, 2], taken.append)}
+    )
+    np.testing.assert_allclose(np.concatenate(results), [logits] * 2, **tolerance)
+    for found, right in zip(taken, wanted[:2], strict=True):
+        assert found.tokens.tolist() == right.tokens.tolist()
+        for ours, theirs in zip(found.states, right.states, strict=True):
+            np.testing.assert_allclose(ours, theirs, **tolerance)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "output"), [([1, 2, 3], "last"), ([0], "last"), ([5], "none"), ([1], "all")]
+)
+def test_checkpoints_that_a_pass_cannot_take_are_refused_before_any_work(offsets, output):
+    runner = open_demo()
+    runner.extend([7])
+    with pytest.raises(ValueError, match="checkpoints"):
+        runner.forward({0: TOKENS[:5]}, output, {0: dict.fromkeys(offsets, print)})
+    assert runner.held(0) == [7]
+
+
+def test_the_logits_of_every_row_can_be_had_after_the_state_has_advanced():
+    runner = open_demo()
+    wanted = runner.verify(TOKENS[:30]).copy()
+    hidden = runner.forward({1: TOKENS[:9], 0: TOKENS[:30]}, "rows")[1]
+    found = [runner.logits(hidden[at : at + 20]).copy() for at in (0, 20)]
+    np.testing.assert_array_equal(np.concatenate(found), wanted)
+    assert runner.held(0) == TOKENS[:30]
+
+
+def test_numpy_gives_the_same_logits_where_it_cannot_keep_its_weights_as_floats(monkeypatch):
+    roomy, tight = open_demo("numpy"), open_demo("numpy")
+    wanted = roomy.extend(TOKENS[:9])
+    monkeypatch.setattr(host, "available", lambda: tight.backend.float_bytes)
+    np.testing.assert_allclose(tight.extend(TOKENS[:9]), wanted, atol=1e-4)
+    assert {matrix.floats is None for matrix in tight.model.matrices.values()} == {True}
+    assert roomy.model.matrices["token_embd",].floats is not None
