@@ -37,7 +37,7 @@ class Decoder:
         prefiller, output = self._prefiller, self.output
         context, sampled = output.context.tokens, list[int]()
         with prefiller.checkpoints.stepping({prefiller.slot: VERIFY_ROWS}):
-            draft = self._drafter.propose(context, output.forced(), output.tokens_left - 1)
+            draft = self._drafter.propose(context, output.sampler, output.forced(), output.tokens_left - 1)
 
         def sample(rows: Floats) -> int:
             for row, drafted in zip(rows, [*draft, None], strict=True):

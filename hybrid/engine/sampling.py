@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hybrid.engine.context import Ids
 from hybrid.events import Score
@@ -18,11 +19,16 @@ COLDEST = 1e-5  # a lower temperature is greedy
 BLOCK = 2048  # the vocabulary is searched and summed in pieces of about this size
 ROUGH = 1.0616  # the most by which a chord between two powers of two lies above the curve
 ROUGH_ATTEMPTS = 4
+GUESSED = 40  # a drafter's likeliest tokens that the sampler's settings are applied to
 LOWEST = float(np.finfo(np.float32).min)
 
 
 class Sampler:
-    """Picks the tokens of one choice. A pick depends only on the logits, the context and the seed."""
+    """Picks the tokens of one choice. A pick depends only on the logits, the context and the seed.
+
+    Under top-k it takes the greatest logit after adding Gumbel noise, which is an exact draw. The noise
+    depends on the position and the token's id alone, so a drafter that adds it too agrees more often.
+    """
 
     def __init__(self, sampling: Sampling, choice: int, prompt_length: int) -> None:
         self.sampling, self.prompt_length = sampling, prompt_length
@@ -32,36 +38,73 @@ class Sampler:
         self.biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self.repeats = sampling.repeat_penalty not in (None, 1)
         self.counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self.adjusts = self.repeats or self.counts or len(self.biased) > 0
+        greedy = (sampling.temperature or 0) < COLDEST or sampling.top_k == 1 or sampling.top_p == 0
+        self.temperature = 0.0 if greedy else sampling.temperature or 0.0
 
     def pick(self, logits: Floats, context: Ids, mask: Callable[[Floats], None] | None = None) -> int:
         """Picks the token after `context`, leaving `logits` unchanged. `mask` sets forbidden ones to -inf."""
-        s = self.sampling
-        if mask or self.repeats or self.counts or len(self.biased):
-            logits = logits.copy()
-            self._penalise(logits, context)
-            logits[self.biased] += self.biases
+        if mask or self.adjusts:
+            logits = self._adjust(logits.copy(), context)
             if mask:
                 mask(logits)
-        if s.temperature is None or s.temperature < COLDEST or s.top_k == 1 or s.top_p == 0:
+        if not (temperature := self.temperature):
             return int(logits.argmax())
+        if top_k := self.sampling.top_k:
+            ids = likeliest(logits, min(top_k, len(logits)))
+            return int(ids[self._add_noise(ids, logits[ids], len(context)).argmax()])
+        top_p, min_p, uniforms = (
+            self.sampling.top_p or 1.0,
+            self.sampling.min_p or 0.0,
+            self._uniforms(len(context)),
+        )
+        if not min_p or top_p < 1:
+            return draw_unlimited(logits, temperature, top_p, min_p, uniforms)
+        ids = (logits >= logits.max() + temperature * math.log(min_p)).nonzero()[
+            0
+        ]  # the others' mass is not needed
+        return int(ids[draw_nucleus(exponentials(logits[ids], temperature), top_p, min_p, uniforms)])
 
-        top_p, min_p, uniforms = s.top_p or 1.0, s.min_p or 0.0, self._uniforms(len(context))
-        if s.top_k and s.top_k < len(logits):
-            ids = np.sort(likeliest(logits, s.top_k))
-        elif min_p and top_p == 1:  # without top-p, the mass of the others is not needed
-            ids = (logits >= logits.max() + s.temperature * math.log(min_p)).nonzero()[0]
-        else:
-            return draw_unlimited(logits, s.temperature, top_p, min_p, uniforms)
-        return int(ids[draw_nucleus(exponentials(logits[ids], s.temperature), top_p, min_p, uniforms)])
+    def guess(self, ids: Ids, logits: Floats, context: Ids) -> tuple[int, float]:
+        """Guesses the pick after `context` from a drafter's logits for `ids`, and gives its confidence.
+
+        The confidence, up to 1, is how far the guess leads the other tokens once the noise has been added.
+        """
+        best = likeliest(logits, min(GUESSED, len(logits)))
+        ids, logits = ids[best], logits[best]
+        if self.adjusts:
+            whole = np.zeros(max(ids.max(), context.max(), self.biased.max(initial=0)) + 1, np.float32)
+            whole[ids] = logits
+            order = np.argsort(-self._adjust(whole, context)[ids], kind="stable")
+            ids, logits = ids[order], whole[ids[order]]
+        if self.temperature and (top_k := self.sampling.top_k):
+            logits = self._add_noise(ids[:top_k], logits[:top_k], len(context))
+        return int(ids[logits.argmax()]), 1 / float(exponentials(logits, 1).sum())
+
+    def _add_noise(self, ids: Ids, logits: Floats, position: int) -> Floats:
+        """Applies temperature, top-p, min-p and the noise to tokens that are sorted from the likeliest down.
+
+        The result has only the tokens that qualify, which are the first.
+        """
+        scaled = (logits.astype(np.float64) - logits[0]) / self.temperature
+        weights = np.exp(scaled)
+        mass = weights.cumsum()
+        last = min(int(mass.searchsorted((self.sampling.top_p or 1.0) * mass[-1])), len(mass) - 1)
+        count = np.count_nonzero(weights >= max(weights[last], self.sampling.min_p or 0.0))
+        noisy: Floats = scaled[:count] + gumbel(self._hash(position, 0), ids[:count])
+        return noisy
+
+    def _hash(self, position: int, attempt: int) -> int:
+        """Returns 48 random bits that depend on the position, so that drafts cannot shift them."""
+        return int.from_bytes(
+            hashlib.blake2b(f"{self.key} {position} {attempt}".encode(), digest_size=6).digest()
+        )
 
     def _uniforms(self, position: int) -> Iterator[float]:
-        """Yields random numbers hashed from the seed and position, so that drafts cannot shift them."""
-        for attempt in itertools.count():
-            digest = hashlib.blake2b(f"{self.key} {position} {attempt}".encode(), digest_size=6).digest()
-            yield int.from_bytes(digest) / 2**48
+        return (self._hash(position, attempt) / 2**48 for attempt in itertools.count())
 
-    def _penalise(self, logits: Floats, context: Ids) -> None:
-        """Applies the penalties in place.
+    def _adjust(self, logits: Floats, context: Ids) -> Floats:
+        """Applies the penalties and the bias in place.
 
         Where an id repeats in an indexed assignment NumPy keeps the last value, so its newest occurrence
         counts.
@@ -76,6 +119,8 @@ class Sampler:
             ids, weights = self._window(reply, -1 if s.repeat_last_n is None else s.repeat_last_n)
             logits[ids] -= (s.presence_penalty or 0) * weights
             np.subtract.at(logits, ids, (s.frequency_penalty or 0) * weights)
+        logits[self.biased] += self.biases
+        return logits
 
     def _window(self, tokens: Ids, size: int) -> tuple[Ids, Floats]:
         """Returns the last `size` tokens (-1: all), and their weights, which fall with age by the slope."""
@@ -83,6 +128,16 @@ class Sampler:
         tokens = tokens[max(0, len(tokens) - size) :]
         ages = np.arange(len(tokens) - 1, -1, -1, dtype=np.float32)
         return tokens, np.maximum(0, 1 - ages * np.float32((self.sampling.repeat_slope or 0) / max(size, 1)))
+
+
+def gumbel(key: int, ids: Ids) -> NDArray[np.float64]:
+    """Returns Gumbel noise for each token id, from that element of the SplitMix64 stream that `key` seeds."""
+    bits = ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    uniform = ((bits >> np.uint64(12)) + 0.5) / 2**52
+    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    return noise
 
 
 def likeliest(logits: Floats, count: int) -> Ids:

@@ -2,14 +2,18 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
+
 from hybrid.engine.context import Ids
+from hybrid.engine.sampling import Sampler
 from hybrid.engine.speculative.cost_model import AcceptanceRate, DraftCostModel
 from hybrid.engine.speculative.networks import CATCH_UP, DraftModel, Head, Network, find_draft_model
 from hybrid.engine.speculative.ngram import Ngram
 from hybrid.errors import UsageError
+from hybrid.kernels.tensor import Floats
 from hybrid.models.weights import Weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import DRAFT_MODES, Settings
@@ -18,6 +22,7 @@ log = logging.getLogger(__name__)
 
 DRAFT_MAX = 15
 TRITON_DRAFT_MAX = 7  # a longer step leaves the CUDA graph, and rounds differently
+CONFIDENCE_LEVELS = 10  # each has an acceptance rate of its own, since a network's confidence may be off
 PROBE_SHARE = 0.012  # of the decoding time, spent on seeing whether an unprofitable network has improved
 
 
@@ -57,7 +62,6 @@ class Drafting:
         self._runner = runner
         if self._found and self.most and not self.mtp:
             self.model = FallbackRunner(*self._found)
-            self.model.backend.wait()
 
     def drafter(self, slot: int) -> "Drafter":
         network: Network | None = DraftModel(self.model, slot) if self.model else None
@@ -105,9 +109,15 @@ class Drafter:
     def __init__(self, drafting: Drafting, network: Network | None) -> None:
         self._drafting, self.network = drafting, network
         self.ngram = Ngram() if drafting.ngram else None
-        self._acceptance = AcceptanceRate(0.7, memory=24)
+        self._acceptance = AcceptanceRate(0.7, memory=48)
+        self._by_confidence = [
+            AcceptanceRate((level + 0.5) / CONFIDENCE_LEVELS, memory=64) for level in range(CONFIDENCE_LEVELS)
+        ]
+        self._guesses: list[
+            tuple[int, AcceptanceRate]
+        ] = []  # the network's last guesses, each with its level's
         self._unused_seconds = 0.0  # decoded since the network last proposed
-        self._retry = self._from_network = False
+        self._retry = False
 
     def begin(self, tokens: Ids, header: int) -> None:
         if self.ngram:
@@ -117,34 +127,56 @@ class Drafter:
             # A network that is mostly right but was too slow has its cost measured again.
             self._retry = self._acceptance.value > 0.5 and self.network.backlog(tokens)[0] <= CATCH_UP
 
-    def propose(self, tokens: Ids, forced: Sequence[int], tokens_left: int) -> list[int]:
+    def propose(self, tokens: Ids, sampler: Sampler, forced: Sequence[int], tokens_left: int) -> list[int]:
         """Returns at most `tokens_left` tokens to follow the context. `forced` are those known to come."""
-        cost_model, limit, self._from_network = (
+        costs, limit, self._guesses = (
             self._drafting.cost_model,
             min(tokens_left, self._drafting.max_draft),
-            False,
+            [],
         )
-        if forced or limit < 1 or not cost_model.known(self._drafting.position):
+        if forced or limit < 1 or not costs.known(self._drafting.position):
             return list(forced[: max(limit, 0)])
         guess = self.ngram.guess(tokens, limit) if self.ngram else []
-        count, speed = cost_model.best(self.ngram.chances(len(guess)) if self.ngram and guess else ())
-        if self.network:
-            own, own_speed = cost_model.best(repeat(self._acceptance.value, limit), self.network.token.value)
-            if own_speed > speed or (not count and self._probe_due(self.network, tokens)):
-                if draft := self.network.propose(tokens, max(own, 1)):
-                    self._from_network, self._retry, self._unused_seconds = True, False, 0.0
-                return draft
+        count, speed = costs.best(self.ngram.chances(len(guess)) if self.ngram and guess else ())
+        if network := self.network:
+            _, own_speed = costs.best(repeat(self._acceptance.value, limit), network.token.value)
+            if own_speed > speed:
+                return self._from_network(network, tokens, sampler, limit, own_speed)
+            if not count and self._probe_due(network, tokens):
+                return self._from_network(network, tokens, sampler, 1, own_speed)
         return guess[:count]
 
     def learn(self, draft: Sequence[int], emitted: Sequence[int], seconds: float) -> None:
         """Records that a step took `seconds` in the runner, and gave `emitted`."""
         if self.ngram:
             self.ngram.learn(emitted)
-        if self._from_network:
-            for drafted, token in zip(draft, emitted, strict=False):
-                self._acceptance.add(drafted == token)
-        else:
+        # A guess that was not worth verifying is still judged by the token that came in its place.
+        for (guess, rate), token in zip(self._guesses, emitted, strict=False):
+            rate.add(guess == token)
+            self._acceptance.add(guess == token)
+        if not self._guesses:
             self._unused_seconds += seconds
+
+    def _from_network(
+        self, network: Network, tokens: Ids, sampler: Sampler, limit: int, speed: float
+    ) -> list[int]:
+        """Drafts with the sampler's own settings and noise, for as long as the network's confidence pays."""
+        costs, context, chances = self._drafting.cost_model, tokens, list[float]()
+
+        def pick(ids: Ids, logits: Floats) -> tuple[int, bool]:
+            nonlocal context
+            token, confidence = sampler.guess(ids, logits, context)
+            rate = self._by_confidence[min(int(confidence * CONFIDENCE_LEVELS), CONFIDENCE_LEVELS - 1)]
+            self._guesses.append((token, rate))
+            chances.append(rate.value)
+            context, later = np.append(context, token), repeat(self._acceptance.value, limit - len(chances))
+            return token, costs.best(chain(chances, later), network.token.value, speed)[0] > len(chances)
+
+        if not (draft := network.propose(tokens, pick)):
+            self._guesses = []
+            return []
+        self._retry, self._unused_seconds = False, 0.0
+        return draft[: max(costs.best(chances, 0.0, speed)[0], 1)]
 
     def _probe_due(self, network: Network, tokens: Ids) -> bool:
         """Returns whether to try a network that does not seem to pay, in case that has changed."""

@@ -69,21 +69,25 @@ class DraftCostModel:
             for row in (self.row, *self._rows.values()):
                 row.add(ROW_COST)
 
-    def best(self, chances: Iterable[float], token_seconds: float = 0.0) -> tuple[int, float]:
+    def best(
+        self, chances: Iterable[float], token_seconds: float = 0.0, rate: float = 0.0
+    ) -> tuple[int, float]:
         """Returns the draft length with the greatest expected speed-up, and that speed-up.
 
         Each of `chances` assumes that the tokens before are accepted. Proposing one takes `token_seconds`.
+        `rate` is the speed-up that other steps give: if it is known, each token must beat it.
         """
         proposing = token_seconds / self.step.value
         untried = UNTRIED * min(self.row.value, ROW_COST) if self.sequences == 1 else self.row.value
         best, reach, expected = (0, MARGIN), 1.0, 1.0
+        most = 1 - rate if rate else MARGIN
         for count, chance in enumerate(chances, 1):
             reach *= chance
             expected += reach
             if reach < BEST_ROW_COST + proposing:  # from here on, no token pays for its row
                 break
             rows = count * self.sequences
-            row = self._rows[rows].value if rows in self._rows else untried
-            if (speed := expected / (1 + (row + proposing) * rows)) > best[1]:
-                best = count, speed
+            cost = 1 + ((self._rows[rows].value if rows in self._rows else untried) + proposing) * rows
+            if (gain := expected - rate * cost if rate else expected / cost) > most:
+                best, most = (count, expected / cost), gain
         return best

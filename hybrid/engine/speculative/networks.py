@@ -15,6 +15,7 @@ from hybrid.errors import InferenceError, ModelError
 from hybrid.models.builder import VERIFY_ROWS
 from hybrid.models.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner, StateLost
+from hybrid.runtime.runner import Pick
 from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import Settings
 
@@ -32,8 +33,8 @@ class Network(Protocol):
     def backlog(self, tokens: Ids) -> tuple[int, float]:
         """Returns how many tokens must be prefilled before the next proposal, and the seconds for that."""
 
-    def propose(self, tokens: Ids, count: int) -> list[int]:
-        """Returns at most `count` tokens to follow the context."""
+    def propose(self, tokens: Ids, pick: Pick) -> list[int]:
+        """Returns the tokens that `pick` chose to follow the context, or none if the network is not ready."""
 
 
 class Head:
@@ -48,19 +49,19 @@ class Head:
     def backlog(self, tokens: Ids) -> tuple[int, float]:
         return 0, 0.0
 
-    def propose(self, tokens: Ids, count: int) -> list[int]:
+    def propose(self, tokens: Ids, pick: Pick) -> list[int]:
         if self._failed:
             return []
         start = time.perf_counter()
         try:
-            draft = self.runner.propose(int(tokens[-1]), count, self.slot)
+            draft = self.runner.draft(int(tokens[-1]), pick, self.slot)
         except StateLost:
             return []
         except MemoryError:
             log.warning("the MTP head ran out of memory, and the reply goes on without it")
             self._failed = True
             return []
-        self.token.add((time.perf_counter() - start) / count)
+        self.token.add((time.perf_counter() - start) / len(draft))
         return draft
 
 
@@ -72,7 +73,7 @@ class DraftModel:
     """
 
     def __init__(self, runner: FallbackRunner, slot: int) -> None:
-        self.runner, self.slot = runner, slot
+        self.runner, self.slot, self._ids = runner, slot, np.arange(runner.config.vocab)
         self.token, self._prefill = Measure(0.0), Measure()
         self._header, self._failed = 0, False
         self._snapshot: Snapshot | None = None
@@ -94,17 +95,19 @@ class DraftModel:
         pending = len(tokens) - 1 - len(self._restore.tokens if self._restore else self._held)
         return pending, pending * self._prefill.value
 
-    def propose(self, tokens: Ids, count: int) -> list[int]:
-        if self._failed or len(tokens) + count > self.runner.config.context_length:
+    def propose(self, tokens: Ids, pick: Pick) -> list[int]:
+        if self._failed or len(tokens) + VERIFY_ROWS > self.runner.config.context_length:
             return []
         try:
             if not self._catch_up(tokens):
                 return []
             start = time.perf_counter()
-            draft = [int(self.runner.extend(tokens[len(self._held) :].tolist(), self.slot).argmax())]
-            while len(draft) < count:
-                draft.append(int(self.runner.verify(draft, self.slot)[-1].argmax()))
-            self.token.add((time.perf_counter() - start) / count)
+            token, more = pick(self._ids, self.runner.extend(tokens[len(self._held) :].tolist(), self.slot))
+            draft = [token]
+            while more:
+                token, more = pick(self._ids, self.runner.verify(draft, self.slot)[-1])
+                draft.append(token)
+            self.token.add((time.perf_counter() - start) / len(draft))
             return draft
         except StateLost:  # all is backlog again, and is prefilled a piece at a time
             return []

@@ -56,9 +56,7 @@ def solo():
 @pytest.fixture
 def eager(monkeypatch):
     """Drafts all that there is room for, whatever this machine's timings say."""
-    monkeypatch.setattr(
-        DraftCostModel, "best", lambda self, odds, seconds=0: (count := len(list(odds)), 2 * count)
-    )
+    monkeypatch.setattr(DraftCostModel, "best", lambda self, odds, *_: (count := len(list(odds)), 2 * count))
 
 
 def together(streams):

@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 import hybrid
 from hybrid import hub
 from hybrid.engine.context import Context
+from hybrid.engine.sampling import Sampler
 from hybrid.engine.speculative import Drafter, Drafting
 from hybrid.engine.speculative.cost_model import DraftCostModel, Measure
 from hybrid.engine.speculative.networks import CATCH_UP
 from hybrid.engine.speculative.ngram import LONGEST, SHORTEST, Ngram
 from hybrid.errors import BackendError, InferenceError, ModelError, UsageError
-from hybrid.request import Constraint, Request
+from hybrid.request import Constraint, Request, Sampling
 from hybrid.settings import Settings
 from tests.support import models
 from tests.support.spies import runner_of, scheduler_of
@@ -74,7 +75,7 @@ def plain():
 def eager(monkeypatch):
     """Drafts four tokens wherever it can, whatever this machine's timings say."""
     monkeypatch.setattr(
-        DraftCostModel, "best", lambda self, odds, seconds=0: (count := min(4, len(list(odds))), 2 * count)
+        DraftCostModel, "best", lambda self, odds, *_: (count := min(4, len(list(odds))), 2 * count)
     )
 
 
@@ -97,7 +98,7 @@ def script_drafts(session, monkeypatch, reply, length, wrong=None):
     """Drafts what `reply` said, then padding, with a mistake at `wrong`."""
     future = [*reply.token_ids, *[5] * length]
 
-    def propose(tokens, forced, room):
+    def propose(tokens, sampler, forced, room):
         draft = future[len(tokens) - reply.prompt_tokens :][: min(length, room)]
         return [(token + (at == wrong)) % session.config.vocab for at, token in enumerate(draft)]
 
@@ -137,7 +138,7 @@ ON_TRITON = """
 import hybrid
 from hybrid.engine.speculative.cost_model import DraftCostModel
 
-DraftCostModel.best = lambda self, odds, seconds=0: (count := min(3, len(list(odds))), 2 * count)
+DraftCostModel.best = lambda self, odds, *_: (count := min(3, len(list(odds))), 2 * count)
 with hybrid.load("demo", backend="cuda", draft="mtp", cache_disk=0) as session:
     reply = session.chat("Hello", thinking=False, max_tokens=7)
     print([session.backend == "triton-interpreter", reply.choices[0].finished.accepted_draft_tokens > 0])
@@ -169,9 +170,9 @@ def test_draft_max_bounds_every_draft(eager, monkeypatch):
     with load(draft_max=2) as session:
         rows, runner = [], runner_of(session)
 
-        def forward(chunks, output, real=runner.forward):
+        def forward(chunks, output, *more, real=runner.forward):
             rows.append(len(chunks[0]) * (output == "all"))
-            return real(chunks, output)
+            return real(chunks, output, *more)
 
         monkeypatch.setattr(runner, "forward", forward)
         ask(session)
@@ -274,7 +275,8 @@ def test_the_index_finds_the_longest_match_as_the_context_grows(tokens, start):
 class Guesser:
     """A network that takes a fifth of a step for each token, and is right when `right()` says so."""
 
-    def __init__(self, text, right):
+    def __init__(self, text, right, lead):
+        self.lead = lead  # of its guess's logit over another's
         self.text, self.right, self.token, self.seconds = text, right, Measure(0.2), 0.0
 
     def begin(self, tokens, header):
@@ -283,21 +285,28 @@ class Guesser:
     def backlog(self, tokens):
         return 0, 0.0
 
-    def propose(self, tokens, count):
-        self.seconds += 0.2 * count
-        return [t if self.right(len(tokens)) else -1 for t in self.text[len(tokens) : len(tokens) + count]]
+    def propose(self, tokens, pick):
+        draft, more = [], True
+        while more:
+            wanted = self.text[len(tokens) + len(draft)] if self.right(len(tokens) + len(draft)) else 10**6
+            token, more = pick(
+                np.array([wanted, 10**6 + 1]), np.float32([self.lead(len(tokens) + len(draft)), 0])
+            )
+            draft.append(token)
+        self.seconds += 0.2 * len(draft)
+        return draft
 
 
-def simulated_cost(text, prompt, row_cost, right=None):
+def simulated_cost(text, prompt, row_cost, right=None, lead=lambda at: 1):
     """The time to write `text[prompt:]`, as a share of plain decoding's, where a step takes one second."""
     weights = SimpleNamespace(config=SimpleNamespace(mtp=False), head_file=None)
     drafting = Drafting(weights, Settings(draft="ngram"))
-    drafter = Drafter(drafting, network := right and Guesser(text, right))
+    drafter = Drafter(drafting, network := right and Guesser(text, right, lead))
     context, seconds = Context(text[:prompt]), 0.0
     drafter.begin(context.tokens, 0)
     while (at := len(context.tokens)) < len(text):
         drafting.plan(1, at)
-        draft = drafter.propose(context.tokens, [], len(text) - at - 1)
+        draft = drafter.propose(context.tokens, Sampler(Sampling(), 0, prompt), [], len(text) - at - 1)
         agreed = next((i for i, token in enumerate(draft) if token != text[at + i]), len(draft))
         for token in (emitted := text[at : at + agreed + 1]):
             context.append(token)
@@ -334,3 +343,20 @@ def test_a_draft_stops_where_one_more_row_would_cost_a_second_pass(tile):
 
 def test_a_network_that_becomes_right_is_taken_up_again():
     assert simulated_cost(NOVEL, 1, 0.1, right=lambda at: at > 200) < 0.8
+
+
+def test_a_draft_ends_where_the_network_is_unsure_unless_its_confidence_means_nothing():
+    right = (np.random.default_rng(0).random(len(NOVEL)) < 0.75).__getitem__
+    blind = simulated_cost(NOVEL, 1, 0.1, right)
+    assert simulated_cost(NOVEL, 1, 0.1, right, lead=lambda at: 9 if right(at) else 0.01) < 0.9 * blind
+    assert simulated_cost(NOVEL, 1, 0.1, right, lead=lambda at: 9) < 1.03 * blind
+
+
+@pytest.mark.parametrize("options", [{}, {"presence_penalty": 1.5, "top_p": 0.8, "logit_bias": {50: 3}}])
+def test_a_draft_model_samples_as_the_model_does(eager, options):
+    with load(draft="demo") as session:
+        reply = session.generate(
+            [5], temperature=5, top_k=20, seed=1, max_tokens=60, ignore_eos=True, **options
+        )
+    accepted, rejected = counts(reply)
+    assert len(set(reply.token_ids)) > 20 and accepted > 40 and rejected <= 4
