@@ -27,6 +27,7 @@ class Job(Handle):
         """With no prompts, it only loads the model, or unloads it if `keep` is 0."""
         super().__init__(prompts, streamed=streamed)
         self.model, self.session = model, session  # the session prepared the prompts
+        self.embeds = session.config.pooling is not None  # or reranks
         self.keep = keep  # seconds that the model should stay loaded afterwards
         self.record, self.loop = logs.current(), asyncio.get_running_loop()
         self.failure: ApiError | None = None

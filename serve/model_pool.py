@@ -39,7 +39,7 @@ class ModelPool:
     def __init__(self, models: ServedModels, wake: Callable[[], None]) -> None:
         """`wake` tells the worker that `due` has changed."""
         self.models, self.wake = models, wake
-        self.running: ServedModel | None = None  # which cannot give way
+        self.running: set[ServedModel] = set()  # which cannot be unloaded
         self._moving = threading.RLock()  # held to load or unload
         self._building = threading.Lock()  # tokenizers are large, so they are built one at a time
         self._spare: Session | None = None  # the last unloaded session that a request has used
@@ -67,12 +67,24 @@ class ModelPool:
         self.wake()
         return session
 
+    def fits(self, model: ServedModel, session: Session, prompts: Sequence[Prepared]) -> bool:
+        """Tells whether a model can run these prompts beside all that is loaded now."""
+        if model.session is session or not prompts:
+            return True
+        if wants_gpu(session.settings) and not is_small_embedder(model):
+            return False  # it may need another model's part of the GPU
+        try:
+            return can_allocate(self._need(model, session, sequences_for(prompts, session)))
+        except (HybridError, OSError):  # `admit` will say why
+            return False
+
     def admit(self, model: ServedModel, session: Session, prompts: Sequence[Prepared]) -> None:
         """Readies a model to run these prompts, unloading others as far as memory needs it."""
         wanted, images = sequences_for(prompts, session), any(each.prompt.images for each in prompts)
         with self._moving:
             session.check_files()
-            self.running = self.models.in_use = model
+            self.models.in_use = model
+            self.running.add(model)
             if any(self._others(model)):
                 need = self._attempt(model, partial(self._need, model, session, wanted))
                 self._make_room(model, need + (self._vision_need(model, session) if images else 0))
@@ -91,7 +103,9 @@ class ModelPool:
 
     def release(self, model: ServedModel, keep: float | None, idle: bool) -> None:
         """Notes that a request has ended, and for how many seconds it asks that its model stay."""
-        model.used, self.running = time.monotonic(), None if idle else model
+        model.used = time.monotonic()
+        if idle:
+            self.running.discard(model)
         if keep is not None and model.session:
             model.keep = keep
         elif keep == 0:
@@ -162,7 +176,9 @@ class ModelPool:
                     model.session.close()
 
     def _others(self, model: ServedModel) -> list[ServedModel]:
-        return [each for each in self.models if each.session and each not in (model, self.running)]
+        return [
+            each for each in self.models if each.session and each is not model and each not in self.running
+        ]
 
     def _need(self, model: ServedModel, session: Session, wanted: dict[int, int]) -> int:
         """Estimates the bytes of main memory that sequences of the `wanted` lengths add to what is held."""
@@ -190,6 +206,9 @@ class ModelPool:
         return KEPT_BYTES + (0 if on_gpu else memory.vision_bytes(session.vision, session.settings))
 
     def _make_room(self, model: ServedModel, need: int) -> None:
+        for each in self._others(model):
+            if session := each.session:
+                session.finish_loading()  # or the free memory would include what it is about to take
         while not can_allocate(need) and self.unload_other(model):
             pass
 

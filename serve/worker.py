@@ -23,8 +23,9 @@ LONGEST_SLEEP = 86_400.0  # seconds; locks refuse much longer time-outs
 
 
 class Worker:
-    """Takes jobs in the order they came, on a thread of its own. One model runs at a time.
+    """Takes jobs in the order they came, on a thread of its own.
 
+    Two lanes each run one model at a time: one for models that write, and one for embedders and rerankers.
     A job waits here only for its model. The wait for a slot is in that model's engine.
     """
 
@@ -33,12 +34,11 @@ class Worker:
         self.options = options
         self.pool = ModelPool(models, self.wake)
         self.waiting: deque[Job] = deque()
-        self.submitted: tuple[Job, ...] = ()  # all to one session
+        self.submitted: tuple[Job, ...] = ()
         self.changed = threading.Condition()  # the event loop takes it, so nothing slow may be done under it
         self.budget = Budget(options.max_queue_bytes)
         self.started = False  # whether the models have been fetched, or the only one loaded
         self.draining = False
-        self._progressed = 0.0  # when a model was last readied, or a job last ended
 
     @property
     def session(self) -> Session | None:
@@ -48,9 +48,11 @@ class Worker:
     @property
     def status(self) -> str:
         """One of loading, ok, draining and stalled. Reading it takes no lock."""
-        jobs, only = self.submitted, self.models.only
-        idle = time.monotonic() - max([self._progressed, *(job.progressed for job in jobs)])
-        if jobs and not jobs[0].model.loading and idle > self.options.stall_timeout:
+        only, long_ago = self.models.only, time.monotonic() - self.options.stall_timeout
+        if any(
+            not jobs[0].model.loading and all(job.progressed < long_ago for job in jobs)
+            for jobs in self.lanes()
+        ):
             return "stalled"
         ready = self.started and not (only and only.stale)
         return "draining" if self.draining else "ok" if ready else "loading"
@@ -63,9 +65,15 @@ class Worker:
     @property
     def load(self) -> tuple[int, int]:
         """The requests that are running, and those that wait: in the queue, or in the session for a slot."""
+        lanes = self.lanes()
+        later = [job for jobs in lanes for job in jobs[1:]]
+        queued = sum(not (job.started or job.done) for job in later)
+        return len(lanes) + sum(job.started for job in later), len(self.waiting) + queued
+
+    def lanes(self) -> list[list[Job]]:
+        """Returns the submitted jobs of each lane that has any."""
         jobs = self.submitted
-        running = sum(job.started or job is jobs[0] for job in jobs)
-        return running, len(self.waiting) + sum(not (job.started or job.done) for job in jobs[1:])
+        return [lane for embeds in (False, True) if (lane := [job for job in jobs if job.embeds == embeds])]
 
     def wake(self) -> None:
         with self.changed:
@@ -201,24 +209,31 @@ class Worker:
         return True
 
     def next_job(self) -> Job | None:
-        """Takes the first waiting job, unless it needs the running ones to end first."""
-        if not (job := next(iter(self.waiting), None)):
-            return None
-        if any(each.session is not job.session or not job.prompts for each in self.submitted):
-            return None
-        if not self.submitted:
-            self._progressed = time.monotonic()
-        self.submitted += (job,)
-        return self.waiting.popleft()
+        """Takes the first job that is next in its lane, unless it needs the running ones to end first."""
+        firsts: dict[bool, Job] = {}
+        for job in self.waiting:
+            firsts.setdefault(job.embeds, job)
+        for job in firsts.values():
+            lane = [each for each in self.submitted if each.embeds == job.embeds]
+            if any(each.session is not job.session or not job.prompts for each in lane):
+                continue
+            if len(lane) < len(self.submitted) and not self.pool.fits(job.model, job.session, job.prompts):
+                return None  # the other lane must run dry, so none may overtake
+            job.progressed = 0.0 if lane else time.monotonic()  # an arrival ends no stall
+            self.waiting.remove(job)
+            self.submitted += (job,)
+            return job
+        return None
 
     def start(self, job: Job) -> None:
         """Readies a job's model, and submits the job to it."""
         job.on_release = self.wake
         try:
             if job.prompts or job.keep != 0:
-                self.pool.admit(job.model, job.session, [p for each in self.submitted for p in each.prompts])
-                if len(self.submitted) == 1:  # loading is no stall, but an arrival ends none
-                    self._progressed = time.monotonic()
+                jobs = [each for each in self.submitted if each.model is job.model]
+                self.pool.admit(job.model, job.session, [prompt for each in jobs for prompt in each.prompts])
+                if len(jobs) == 1:  # loading is no stall
+                    job.progressed = time.monotonic()
             if job.prompts:
                 job.model.requests += 1
                 return job.session.submit(job)
@@ -234,10 +249,13 @@ class Worker:
         elif isinstance(error, OutOfMemoryError):  # so that the client's next try finds room
             self.pool.unload_other(job.model)
         others = tuple(each for each in self.submitted if each is not job)
-        self.pool.release(job.model, job.keep, idle=not others)
+        behind = [each for each in others if each.model is job.model]
+        self.pool.release(job.model, job.keep, idle=not behind)
+        if behind:
+            behind[0].progressed = time.monotonic()
         if job.keep == 0:  # first, so that a client that has its reply finds the memory free
             self.expire(ended=job)
-        self.submitted, self._progressed = others, time.monotonic()  # likewise, and the server idle
+        self.submitted = others  # likewise, and the server idle
         job.close(api_error_of(error).with_traceback(None) if error else None)
 
 

@@ -10,7 +10,7 @@ from hybrid.runtime.kv_ranges import holding
 from hybrid.runtime.layout import Layout
 from hybrid.runtime.memory import host_layout
 from hybrid.runtime.snapshot import Tokens
-from hybrid.settings import Settings
+from hybrid.settings import POOLINGS, Settings
 
 REPLY_TOKENS = 2048  # of a reply that memory is set aside for at a time
 MARGIN = 64 << 20  # bytes that are left free for parsing, threads, replies and a sequence's next page
@@ -44,7 +44,7 @@ class FreeSlots:
 
     def choose(self, keys: Tokens) -> Slot:
         """Returns the best slot for a prompt. A new sequence is made only when all that exist are in use."""
-        if len(used := self._with_sequence()) > 1:
+        if len(used := self._with_sequence()) > 1 and self._runner.config.pooling not in POOLINGS:
             return min(used, key=lambda slot: self._cost(slot, keys))
         return (used or self.slots)[0]
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from hybrid.engine.checkpoints import Checkpoints
@@ -11,6 +11,8 @@ from hybrid.events import Event
 from hybrid.kernels.tensor import Floats
 from hybrid.models.builder import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
+from hybrid.runtime.layout import PASS_CHECKPOINTS
+from hybrid.runtime.runner import Checkpoints as Inside
 from hybrid.runtime.runner import Ids, Output
 from hybrid.settings import HOST_BACKENDS
 
@@ -36,13 +38,15 @@ class Chunk:
     rows: Ids
     output: Output
     take: Callable[[Floats], int | None]  # is given the output; for "all", returns how many rows to keep
+    checkpoints: Inside = field(default_factory=dict)  # to take inside the pass
     decodes: bool = False  # a reply's last token and any draft; otherwise a part of a prompt
-    seconds: float = 0.0  # that its pass took
+    seconds: float = 0.0  # that its pass took, if it was timed
     error: BaseException | None = None
 
     def shorten(self, count: int) -> None:
         if count < len(self.rows):
             self.rows, self.output = self.rows[:count], "none" if self.output == "last" else self.output
+            self.checkpoints = {at: take for at, take in self.checkpoints.items() if at < count}
 
     def run(self) -> "Work[None]":
         """Waits for the step, and raises what went wrong in it."""
@@ -70,24 +74,29 @@ class Batcher:
     def batches(self, chunks: Sequence[Chunk], background: bool = False) -> Iterator[list[Chunk]]:
         """Shares a step's rows out among the chunks, and groups those that one pass can run.
 
-        A pass either advances the states or verifies. A lone token can go with either.
+        A pass advances the states, verifies drafts, or scores prompts. A lone token can go with either of the
+        first two.
         """
         replies = [chunk for chunk in chunks if chunk.decodes]
-        prompts = [chunk for chunk in chunks if not chunk.decodes and chunk.output != "all"]
-        scored = [chunk for chunk in chunks if not chunk.decodes and chunk.output == "all"]
+        prompts = [chunk for chunk in chunks if not chunk.decodes]
         seconds = SHARED_SECONDS if replies else IDLE_SECONDS if background else ALONE_SECONDS
         taken = sum(len(chunk.rows) for chunk in replies)
         # A short prompt's first token should not wait for a long chunk of another prompt.
         shortest = min((len(chunk.rows) for chunk in prompts), default=0)
         enough = max(self._chunking.rows(SHARED_SECONDS), shortest * len(prompts))
         share(prompts, min(self._chunking.rows(seconds), enough, self._runner.backend.max_rows - taken))
-        share(scored, VERIFY_ROWS - taken)
+        # A GPU rounds by a pass's length, so there a prompt is cut wherever a later one may resume.
+        limit_checkpoints(
+            prompts, 0 if self.takes_turns else min(PASS_CHECKPOINTS, VERIFY_ROWS - len(chunks))
+        )
         if self.takes_turns:
-            yield from ([chunk] for chunk in (*replies, *prompts, *scored))
+            yield from ([chunk] for chunk in (*replies, *prompts))
             return
         lone = [chunk for chunk in replies if chunk.output != "all"]
-        verified = [chunk for chunk in replies if chunk.output == "all"] + scored
-        yield from filter(None, (verified + lone, prompts) if verified else (lone + prompts,))
+        verified = [chunk for chunk in replies if chunk.output == "all"]
+        scored = [chunk for chunk in prompts if chunk.output == "rows"]
+        plain = [chunk for chunk in prompts if chunk.output != "rows"]
+        yield from filter(None, (verified + lone, plain, scored) if verified else (lone + plain, scored))
 
     def run(self, batch: Sequence[Chunk], reclaim_memory: Callable[[], bool]) -> None:
         """Runs one pass, and hands each chunk its output or its error."""
@@ -108,10 +117,12 @@ class Batcher:
         output: Output = "last" if self.takes_turns else "none"
         output = next((each for each in OUTPUTS if each in wanted), output)
         counts, kept = {chunk.slot: len(chunk.rows) for chunk in batch}, dict[int, int]()
+        inside = {chunk.slot: chunk.checkpoints for chunk in batch if chunk.checkpoints}
 
+        loading = self._runner.backend.loading
         with self._checkpoints.stepping(counts):
             began = time.perf_counter()
-            results = self._runner.forward({chunk.slot: chunk.rows for chunk in batch}, output)
+            results = self._runner.forward({chunk.slot: chunk.rows for chunk in batch}, output, inside)
             seconds = time.perf_counter() - began
         for chunk, result in zip(batch, results, strict=True):
             if isinstance(result, InferenceError):
@@ -124,13 +135,15 @@ class Batcher:
                 self._runner.keep(kept)
                 seconds += time.perf_counter() - began
 
+        if loading:  # its time says nothing of later passes'
+            return
         for chunk in batch:
             chunk.seconds = seconds
         if output != "all" and not all(chunk.decodes for chunk in batch):
             self._chunking.record(sum(counts.values()), seconds)
 
 
-OUTPUTS: tuple[Output, ...] = ("all", "hidden", "last")  # a pass gives the first that any chunk wants
+OUTPUTS: tuple[Output, ...] = ("all", "rows", "hidden", "last")  # a pass gives the first that any chunk wants
 
 
 def hand_over(chunk: Chunk, output: Floats) -> int | None:
@@ -147,6 +160,14 @@ def share(chunks: Sequence[Chunk], rows: int) -> None:
     for done, chunk in enumerate(sorted(chunks, key=lambda chunk: len(chunk.rows))):
         chunk.shorten(max(1, rows // (len(chunks) - done)))
         rows -= len(chunk.rows)
+
+
+def limit_checkpoints(chunks: Sequence[Chunk], most: int) -> None:
+    """Ends each chunk at its first checkpoint that the pass has no room for, which is then taken after it."""
+    for chunk in chunks:
+        if len(chunk.checkpoints) > most:
+            chunk.shorten(sorted(chunk.checkpoints)[most])
+        most -= len(chunk.checkpoints)
 
 
 class Chunking:

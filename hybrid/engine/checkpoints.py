@@ -56,14 +56,17 @@ class Checkpoints:
             prompt, self.requests[slot], self.keys(slot), is_request
         )
 
-    def take(self, slot: int, likelihood: float, in_prompt: bool = False) -> None:
-        """Keeps a slot's state as a checkpoint, which a prompt will resume from with this likelihood."""
+    def take(
+        self, slot: int, likelihood: float, in_prompt: bool = False, earlier: Snapshot | None = None
+    ) -> None:
+        """Keeps a slot's state as a checkpoint, or an `earlier` one that its last pass went through."""
         with self._miss_on_failure():
-            sequence, keys, tree = self._sequence(slot), self.keys(slot), self.cache.tree
+            sequence, tree = self._sequence(slot), self.cache.tree
+            keys = earlier.tokens if earlier else self.keys(slot)
             if not (mirrored := self._mirrored(len(keys))):
                 tree.release(keys)
             self.cache.store(
-                self.requests[slot], keys, likelihood, partial(self._states, sequence), in_prompt
+                self.requests[slot], keys, likelihood, partial(self._states, sequence, earlier), in_prompt
             )
             if mirrored:
                 tree.keep(keys, 0, len(keys), partial(self._read, sequence))
@@ -186,9 +189,9 @@ class Checkpoints:
             held += (self._converted(sequence.read(first, last)) for sequence, first, last in found)
         return sorted(held, key=lambda segment: segment.start)
 
-    def _states(self, sequence: Sequence) -> Snapshot:
+    def _states(self, sequence: Sequence, earlier: Snapshot | None = None) -> Snapshot:
         self._note_backend()
-        return sequence.checkpoint()
+        return earlier or sequence.checkpoint()
 
     def _read(self, sequence: Sequence, start: int, stop: int) -> Segment:
         return self._converted(sequence.read(start, stop))

@@ -1,4 +1,4 @@
-"""Runs an embedding model over one input, and pools its hidden states. The prefix cache takes no part."""
+"""The tasks that give numbers in place of text: an input's embedding, and a document's relevance."""
 
 import time
 from collections.abc import Sequence
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybrid.engine.batch import Chunk, Work
+from hybrid.engine.handle import Handle
 from hybrid.engine.task import Slot, Task
 from hybrid.events import Embedded, Finished, Progress
 from hybrid.kernels.tensor import Floats
+from hybrid.text.frontend import Prepared
 
 
 class EmbeddingTask(Task):
-    """Gives the last token's hidden state, or the mean of all."""
+    """Gives the last token's hidden state, or the mean of all. The prefix cache takes no part."""
 
     def run(self, slots: Sequence[Slot]) -> Work[None]:
         tokens, runner, slot = self.prompt.tokens, self.slot.prefiller.runner, self.slot.index
@@ -38,3 +40,21 @@ class EmbeddingTask(Task):
 
     def end(self) -> None:
         self.slot.prefiller.runner.reset(self.slot.index)
+
+
+class RerankTask(Task):
+    """Gives the logits of a reranker's labels. Later documents find the query in the prefix cache."""
+
+    def __init__(self, prepared: Prepared, handle: Handle) -> None:
+        super().__init__(handle, prepared.prompt)
+        self._labels = list(prepared.labels)
+
+    def run(self, slots: Sequence[Slot]) -> Work[None]:
+        start = time.perf_counter()
+        logits = yield from self.prefill(slots)
+        assert logits is not None
+        yield Embedded(logits[self._labels].tobytes())
+        yield Finished("stop", prefill_seconds=time.perf_counter() - start)
+
+    def end(self) -> None:
+        self.slot.prefiller.idle()

@@ -10,8 +10,9 @@ from hybrid.engine.handle import Handle
 from hybrid.engine.infill import InfillProcessor
 from hybrid.engine.output import OutputProcessor
 from hybrid.engine.prefill import Fork
+from hybrid.engine.scoring import PromptScorer, ScoreCache
 from hybrid.engine.task import Slot, Task
-from hybrid.events import Event, Finished, Piece
+from hybrid.events import Event, Finished, Piece, PromptScored
 from hybrid.kernels.tensor import Floats
 from hybrid.reply import fold_choice
 from hybrid.text.frontend import FrontEnd, Prepared
@@ -21,30 +22,35 @@ from hybrid.text.infill import InfillRequest
 class GenerationTask(Task):
     """Prefills the prompt, and decodes the first choice. Later choices are forked from the prompt's end."""
 
-    def __init__(self, prepared: Prepared, handle: Handle, front_end: FrontEnd) -> None:
+    def __init__(self, prepared: Prepared, handle: Handle, front_end: FrontEnd, scores: ScoreCache) -> None:
         super().__init__(handle, prepared.prompt, prepared.max_tokens)
-        self.prepared, self.front_end = prepared, front_end
+        self.prepared, self.front_end, self.scores = prepared, front_end, scores
         self._decoder: Decoder | None = None
         self._pieces: list[Event] = []  # of the reply
         self._finished: Finished | None = None
         self._began = self._prefill_seconds = 0.0
 
     def run(self, slots: Sequence[Slot]) -> Work[None]:
-        request, prompt, prefiller = self.prepared.request, self.prompt, self.slot.prefiller
-        self._began = time.perf_counter()
-        if request.prompt_logprobs:
-            yield self.announce(0)
-            logits = yield from prefiller.score(prompt, request.logprobs or 0, self.front_end.tokenizer.size)
-        else:
-            prefiller.resume(prompt.tokens, prompt.images)
-            yield self.announce((yield from prefiller.follow(slot.prefiller for slot in slots)))
-            logits = yield from prefiller.prefill(prompt.tokens, prompt.boundaries)
+        request, self._began = self.prepared.request, time.perf_counter()
+        logits = yield from self._score(slots) if request.prompt_logprobs else self.prefill(slots)
         assert logits is not None
         self._prefill_seconds = time.perf_counter() - self._began
         if request.n > 1:
-            fork = prefiller.fork()
+            fork = self.slot.prefiller.fork()
             self.forks += (LaterChoice(self, index, fork, logits) for index in range(1, request.n))
         yield from self.decode(0, logits)
+
+    def _score(self, slots: Sequence[Slot]) -> Work[Floats | None]:
+        prefiller, prompt = self.slot.prefiller, self.prompt
+        scorer = PromptScorer(prefiller, prompt, self.prepared.request, self.front_end.tokenizer.size)
+        try:
+            yield from self.scores.begin(scorer.result)
+            yield from self.resume(slots, scorer.next_row)
+            yield from prefiller.prefill(prompt.tokens, (), read=scorer.read, plan=scorer.plan())
+        finally:
+            self.scores.end(scorer.result)
+        yield PromptScored(tuple(scorer.result.scores))
+        return scorer.logits
 
     def decode(self, index: int, logits: Floats) -> Work[None]:
         """Decodes the choice of this index, from the logits after the prompt."""
@@ -102,7 +108,7 @@ class LaterChoice(GenerationTask):
     """Decodes one of a request's `n` choices from the state that the first has forked."""
 
     def __init__(self, first: GenerationTask, index: int, fork: Fork, logits: Floats) -> None:
-        super().__init__(first.prepared, first.handle, first.front_end)
+        super().__init__(first.prepared, first.handle, first.front_end, first.scores)
         self._index, self._fork, self._logits = index, fork, logits
         self.announced, self.prefilling = True, False
 

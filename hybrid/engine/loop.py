@@ -9,15 +9,17 @@ import time
 from collections import deque
 from queue import Empty, SimpleQueue
 
-from hybrid.engine.embed import EmbeddingTask
+from hybrid.engine.embed import EmbeddingTask, RerankTask
 from hybrid.engine.generation import GenerationTask
 from hybrid.engine.handle import Handle
 from hybrid.engine.idle_prefill import IdlePrefill
 from hybrid.engine.scheduler import Scheduler
+from hybrid.engine.scoring import ScoreCache
 from hybrid.engine.task import Task
 from hybrid.errors import UsageError, memory_errors
 from hybrid.events import Event, Finished
-from hybrid.text.frontend import FrontEnd
+from hybrid.text.embedding import EmbeddingRequest, RerankRequest
+from hybrid.text.frontend import FrontEnd, Prepared
 
 THREAD_NAME = "hybrid-engine"
 UNREAD_SECONDS = 10.0  # after which a stream that nobody reads gives its slot to a request that waits
@@ -28,7 +30,7 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, front_end: FrontEnd, mutex: threading.Lock) -> None:
         self.scheduler, self._front_end, self._mutex = scheduler, front_end, mutex
-        self._idle = IdlePrefill(scheduler)
+        self._idle, self._scores = IdlePrefill(scheduler), ScoreCache()
         self._inbox = SimpleQueue[Handle | None]()  # None only wakes the thread
         self._requests: dict[Handle, deque[Task]] = {}  # each one's tasks, in the order of their events
         self._stopping = self.orphaned = False
@@ -110,14 +112,16 @@ class Engine:
                 return
             if handle:
                 self._requests[handle] = tasks = deque[Task]()
-                tasks += self._tasks_of(handle)
+                tasks += (self._task_of(prepared, handle) for prepared in handle.prompts)
                 self.scheduler.waiting += tasks
             timeout = 0
 
-    def _tasks_of(self, handle: Handle) -> list[Task]:
-        if self.scheduler.runner.config.pooling:
-            return [EmbeddingTask(handle, prepared.prompt) for prepared in handle.prompts]
-        return [GenerationTask(prepared, handle, self._front_end) for prepared in handle.prompts]
+    def _task_of(self, prepared: Prepared, handle: Handle) -> Task:
+        if isinstance(prepared.request, EmbeddingRequest):
+            return EmbeddingTask(handle, prepared.prompt)
+        if isinstance(prepared.request, RerankRequest):
+            return RerankTask(prepared, handle)
+        return GenerationTask(prepared, handle, self._front_end, self._scores)
 
     def _publish(self) -> None:
         """Ends the cancelled requests, and hands every request the events that are next in order."""

@@ -8,6 +8,7 @@ So the first row that differs between two images is behind 62 bits, the second b
 import hashlib
 import time
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import wait
 from contextlib import closing
 from functools import cached_property, partial
 
@@ -27,6 +28,8 @@ from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.runner import Ids
 from hybrid.runtime.snapshot import Tokens
+
+DECODING_POLL_SECONDS = 0.002  # that a step waits, at least, for another thread to decode an image
 
 TokenIds = Sequence[int] | NDArray[np.integer]
 Encoding = Generator[float, None, Floats]
@@ -115,9 +118,12 @@ class VisionEncoder:
     def _encode(self, image: ImageInput, shown: Callable[[float], Progress]) -> Work[Floats]:
         """Runs the vision encoder, at least one piece in each step."""
         assert self._weights
+        decoding = image.decode_in_background()
+        while not wait([decoding], max(self.seconds, DECODING_POLL_SECONDS)).done:
+            yield None
         if not self._vision or self._vision.backend is not self._runner.backend:
             self._vision = VisionModel(self._weights, self._runner.backend)
-        with closing(self._vision.encode(image)) as work:
+        with closing(self._vision.encode(decoding.result())) as work:
             done, pause = -1.0, time.perf_counter() + self.seconds
             while isinstance(result := self._guard(partial(next_piece, work)), float):
                 if result > done:

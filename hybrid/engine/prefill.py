@@ -1,20 +1,20 @@
 """Prefills one slot's prompts from the best checkpoint on, and rebuilds its state when that is lost."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+
+import numpy as np
 
 from hybrid.cache import policy
 from hybrid.cache.request_state import RequestCacheState
 from hybrid.engine.batch import Chunk, Work
 from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.multimodal import TokenIds, VisionEncoder
-from hybrid.engine.sampling import score
-from hybrid.events import Progress, PromptScored, Score
+from hybrid.events import Progress
 from hybrid.images import PlacedImage
 from hybrid.kernels.tensor import Floats
-from hybrid.models.builder import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.runner import Ids, Output
 from hybrid.runtime.snapshot import Snapshot, Tokens, common_prefix
@@ -50,6 +50,7 @@ class Prefiller:
         self._vision_encoder = vision_encoder
         self._images: Sequence[PlacedImage] = ()
         self._prompt: Tokens | None = None  # the keys that it is on its way through
+        self._resumable: Tokens = np.empty(0, np.int32)  # those of them that need not be run
         self._awaited: dict[int, Fork] = {}  # where in them other requests wait to take over its state
         self._chunk: Chunk | None = None  # that it has asked for
 
@@ -61,18 +62,26 @@ class Prefiller:
     def request(self) -> RequestCacheState:
         return self.checkpoints.requests[self.slot]
 
+    def keys_of(self, prompt: Prompt) -> Tokens:
+        return self._vision_encoder.keyed(prompt.tokens, prompt.images)
+
     def resume(
-        self, tokens: Sequence[int], images: Sequence[PlacedImage] = (), is_request: bool = True
+        self,
+        tokens: Sequence[int],
+        images: Sequence[PlacedImage] = (),
+        is_request: bool = True,
+        most: int = -1,
     ) -> int:
         """Puts the sequence at the longest prefix that it or the cache holds, and returns that length.
 
-        A request needs the logits of its last token, so that token is always left to prefill.
+        A request needs the logits of its last token, so it resumes from `tokens[:most]` at the furthest.
         """
         self._images = images
         self._prompt = keys = self._keys(tokens)
+        self._resumable = keys[:most] if is_request else keys
         self.checkpoints.take_if_new(self.slot, policy.LIKELY)
         self.checkpoints.begin_prefill(self.slot, keys, is_request)
-        self._go_towards(keys[:-1] if is_request else keys)
+        self._go_towards(self._resumable)
         return len(self.tokens)
 
     def follow(self, others: Iterable["Prefiller"]) -> Work[int]:
@@ -80,8 +89,7 @@ class Prefiller:
 
         It takes their state over where the prompts part, and returns the sequence's length.
         """
-        assert self._prompt is not None
-        keys, in_order = self._prompt[:-1], sorted(others, key=lambda each: each.request.number)
+        keys, in_order = self._resumable, sorted(others, key=lambda each: each.request.number)
         earlier = [each for each in in_order if each.request.number < self.request.number]
         while earlier:
             leader = max(earlier, key=lambda each: each._will_pass(keys))
@@ -100,62 +108,53 @@ class Prefiller:
         tokens: TokenIds,
         boundaries: Sequence[int],
         is_request: bool = True,
+        read: Callable[[int, Floats], None] | None = None,
+        plan: policy.Plan | None = None,
     ) -> Work[Floats | None]:
-        """Prefills the tokens that `resume` left, in chunks. Returns the last logits."""
-        keys, logits = self._keys(tokens), list[Floats]()
+        """Prefills the tokens that `resume` left, in chunks, and returns the logits after the last.
+
+        With `read`, it gives that each chunk's position and hidden states instead. A `plan` replaces
+        the cache's own choice of checkpoints.
+        """
+        keys, outputs, snapshots = self._keys(tokens), list[Floats](), list[Snapshot]()
         images = [(placed.start, placed.stop) for placed in self._images]
-        stops = self.cache.plan_checkpoints(
-            self.request, keys, len(self.tokens), boundaries, is_request, images
-        )
+        if plan is None:
+            plan = self.cache.plan_checkpoints(
+                self.request, keys, len(self.tokens), boundaries, is_request, images
+            )
         at = reached = len(self.tokens)  # progress never goes back, though the sequence does if it is lost
         while at < len(keys):
             yield None
             if len(self.tokens) != at:
                 self._go_towards(keys[:at])
                 at = len(self.tokens)
+            outputs.clear()
             with suppress(StateLost):
-                stop = min(
-                    stop for stop in (*stops, len(keys), at + self.runner.backend.max_rows) if stop > at
-                )
+                stop = min(len(keys), at + self.runner.backend.max_rows)
                 rows = yield from self._rows(keys, at, stop, reached)
-                output: Output = "last" if stop == len(keys) else "none"
-                self._chunk = Chunk(self.slot, at, rows, output, lambda last: logits.append(last[0].copy()))
+                output: Output = "rows" if read else "last" if stop == len(keys) else "none"
+                inside = {position - at: snapshots.append for position in plan if at < position < stop}
+                self._chunk = Chunk(
+                    self.slot, at, rows, output, lambda out: outputs.append(out.copy()), inside
+                )
                 self._stop_for_others()
                 yield from self._chunk.run()
-            if len(self.tokens) > at and (logits or len(self.tokens) < len(keys)):
+                if read and outputs:
+                    read(at, outputs[0])
+            if len(self.tokens) > at and (outputs or len(self.tokens) < len(keys)):
                 at = len(self.tokens)
-                if at in stops:
-                    self.checkpoints.take(self.slot, stops[at], in_prompt=is_request)
+                while snapshots:
+                    self.checkpoints.take(
+                        self.slot, plan[len(snapshots[0].tokens)], is_request, snapshots.pop(0)
+                    )
+                if at in plan:
+                    self.checkpoints.take(self.slot, plan[at], is_request)
                 if fork := self._awaited.pop(at, None):
                     fork.snapshot = self.checkpoints.share(self.slot)
                 yield Progress(reached := max(reached, at), len(keys))
+            snapshots.clear()
         self.leave()
-        return logits[0] if logits else None
-
-    def score(self, prompt: Prompt, alternatives: int, vocab: int) -> Work[Floats | None]:
-        """Prefills the prompt from its start, scoring every token. Returns what `prefill` does."""
-        tokens, self._images = prompt.tokens, prompt.images
-        keys, scores, logits, at = self._keys(tokens), list[Score](), None, 0
-        self.checkpoints.begin_prefill(self.slot, keys, is_request=True)
-        self.runner.reset(self.slot)
-
-        def take(rows: Floats) -> int:
-            nonlocal at, logits
-            following = tokens[at + 1 : at + len(rows) + 1]
-            scores.extend(
-                score(row[:vocab], t, alternatives) for row, t in zip(rows, following, strict=False)
-            )
-            at, logits = at + len(rows), rows[-1].copy()
-            return len(rows)
-
-        while at < len(keys):
-            yield from self.next_step(keys[:at], Progress(at, len(keys)))
-            with suppress(StateLost):
-                rows = yield from self._rows(keys, at, min(at + VERIFY_ROWS, len(keys)), at)
-                yield from Chunk(self.slot, at, rows, "all", take).run()
-            yield Progress(at, len(keys))
-        yield PromptScored(tuple(scores))
-        return logits
+        return outputs[0][0] if outputs and not read else None
 
     def next_step(self, tokens: TokenIds, shown: Progress) -> Work[None]:
         """Waits for the next step, at which the sequence holds these tokens.

@@ -25,9 +25,11 @@ from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.models.weights import Weights
 from hybrid.runtime import memory
 from hybrid.runtime.fallback import FallbackRunner
-from hybrid.settings import Settings
+from hybrid.settings import POOLINGS, Settings
 
 log = logging.getLogger(__name__)
+
+PACKED_TEXTS = 16  # the most short texts that an embedding model takes in one pass
 
 
 class Scheduler:
@@ -52,9 +54,13 @@ class Scheduler:
             self.runner = FallbackRunner(weights, settings, drafting.mtp, vision_bytes=self._vision_bytes)
             opened.callback(self.runner.close)
             meanwhile()
-            self.runner.backend.wait()
             opened.callback(drafting.close)
             drafting.open(self.runner)
+            for each in (self.runner, drafting.model):
+                if (
+                    each and each.on_triton
+                ):  # the CPU answers from the file's mapping while it packs its weights
+                    each.backend.wait()
             # Weak, or the cycle between the cache and its checkpoints would keep the weights alive.
             runner = weakref.proxy(self.runner)
             self.checkpoints = checkpoints = Checkpoints(runner, weights, settings)
@@ -63,9 +69,10 @@ class Scheduler:
             opened.callback(encoder.close)
             self._opened = opened.pop_all()
         self._batcher = Batcher(runner, checkpoints, memory.weights_per_token(weights))
+        self._parallel, embeds = settings.parallel, weights.config.pooling in POOLINGS
         self.slots = [
             Slot(index, Prefiller(runner, checkpoints, encoder, index), drafting.drafter(index))
-            for index in range(settings.parallel)
+            for index in range(max(settings.parallel, PACKED_TEXTS * embeds))
         ]
         self._free = FreeSlots(self.slots, runner, checkpoints, settings)
         self.waiting = deque[Task]()  # in order of arrival, after the forks of running requests
@@ -82,7 +89,7 @@ class Scheduler:
                 if not self._allocate(task, task.slot):
                     return
                 task.preempted = False
-        while self.waiting and self._free.slots and (task := self.waiting[0]) not in self._blocked:
+        while self.waiting and self._has_slot(task := self.waiting[0]) and task not in self._blocked:
             slot = self._free.choose(self._encoder.keyed(task.prompt.tokens, task.prompt.images))
             task.reserved = reserved_positions(len(task.prompt.tokens), task.max_tokens)
             if not self._allocate(task, slot):
@@ -147,6 +154,14 @@ class Scheduler:
         self._blocked.add(latest)
         self.checkpoints.free_slot(latest.slot.index)
         return True
+
+    def _has_slot(self, task: Task) -> bool:
+        """Tells whether a task may have a slot. Beyond `--parallel`, all prompts must fit in one pass."""
+        if len(self.running) < self._parallel:
+            return True
+        if not self._free.slots or self.runner.backend.name != "cpu":  # others round by the rows in a pass
+            return False
+        return sum(len(each.prompt.tokens) for each in (task, *self.running)) <= self.runner.backend.max_rows
 
     def _active(self) -> list[Task]:
         return [task for task in self.running if not task.preempted]

@@ -9,6 +9,7 @@ from hybrid.engine.handle import Handle
 from hybrid.engine.prefill import Prefiller
 from hybrid.engine.speculative import Drafter
 from hybrid.events import Event, Finished, Started
+from hybrid.kernels.tensor import Floats
 from hybrid.text.prompt import Prompt
 
 
@@ -49,6 +50,17 @@ class Task(ABC):
     @abstractmethod
     def end(self) -> None:
         """Tidies the slot up, however the work ended."""
+
+    def resume(self, slots: Sequence[Slot], most: int = -1) -> Work[None]:
+        """Takes all that it can of `prompt.tokens[:most]` from the cache or from other tasks, and says so."""
+        prefiller = self.slot.prefiller
+        prefiller.resume(self.prompt.tokens, self.prompt.images, most=most)
+        yield self.announce((yield from prefiller.follow(slot.prefiller for slot in slots)))
+
+    def prefill(self, slots: Sequence[Slot]) -> Work[Floats | None]:
+        """Resumes, prefills the rest of the prompt, and returns the logits after it."""
+        yield from self.resume(slots)
+        return (yield from self.slot.prefiller.prefill(self.prompt.tokens, self.prompt.boundaries))
 
     def announce(self, cached: int) -> Started:
         self.announced = True

@@ -180,7 +180,7 @@ def test_the_cpu_takes_over_from_a_checkpoint_that_the_gpu_left_in_the_cache(mod
         faults.when(backend.Program, "run", lambda program, step: step.spans[0].start == 71, True)
         with mock.patch.object(Runner, "forward", autospec=True, side_effect=Runner.forward) as forward:
             assert session.generate(prompt, **options).token_ids == expected
-        on_cpu = [rows[0] for (runner, rows, _), _ in forward.call_args_list if runner.backend.name == "cpu"]
+        on_cpu = [rows[0] for (runner, rows, *_), _ in forward.call_args_list if runner.backend.name == "cpu"]
         assert on_cpu == [[prompt[-1], expected[0]], expected[1:2], expected[2:3]]
         assert session.generate(prompt, **options).cached_tokens == 69
 
@@ -190,7 +190,7 @@ def test_a_failed_commit_resumes_from_the_nearest_checkpoint(model, faults):
     runner = FallbackRunner(weights, settings)
     host = FallbackRunner(weights, Settings(gpu=False, threads=1, kv_type="f16"))
     prefiller, batcher = prefiller_of(runner, weights, settings)
-    host.advance(PROMPT[:9])
+    host.extend(PROMPT[:9])
     runner.restore(host.snapshot())
     prefiller.fork()
     runner.extend(PROMPT[9:10])

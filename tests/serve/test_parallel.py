@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -209,3 +210,24 @@ def test_requests_that_come_and_go_do_not_hide_a_stall(monkeypatch):
             status = client.get("/health").json()["status"]
             go.set()
     assert status == "stalled"
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_an_embedding_runs_beside_a_reply_if_memory_holds_both_models(monkeypatch, room):
+    settings = Settings(gpu=False, threads=1, cache_disk=0)
+    options = [
+        ModelOptions("demo", "a", settings),
+        ModelOptions("demo", "b", replace(settings, pooling="last")),
+    ]
+    models = ServedModels([*map(ServedModel, options)])
+    with serving(models) as url, local_client(base_url=url) as client, ThreadPoolExecutor(2) as pool:
+        complete(client, "load", model="a")
+        if not room:
+            monkeypatch.setattr(host, "available", lambda: MARGIN)
+        with models.in_use.session.mutex:
+            reply = pool.submit(complete, client, "x", model="a")
+            until(lambda: load_of(client) == (1, 0))
+            embedding = pool.submit(client.post, "/v1/embeddings", json={"model": "b", "input": "x"})
+            until(embedding.done if room else lambda: load_of(client) == (1, 1))
+            assert not reply.done()
+        assert (reply.result().status_code, embedding.result().status_code) == (200, 200)

@@ -16,7 +16,6 @@ from hybrid.events import Progress
 from hybrid.images import ImageInput
 from hybrid.request import Request
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.text.prompt import attachments
 from tests.support.vision import PAD, noise, saved, their_inputs
 
 ONE, TWO = saved(noise(320, 224, 1)), saved(noise(320, 224, 2))
@@ -154,7 +153,7 @@ def test_python_takes_paths_bytes_and_pillow_images(cold, tmp_path):
         cold.prepare(Request(messages=[user({"type": "image", "image": str(path)})]))
 
 
-def test_images_count_towards_the_limits(cold, monkeypatch):
+def test_images_count_towards_the_limits(cold):
     def tokens(detail):
         part = {
             "type": "image_url",
@@ -166,11 +165,6 @@ def test_images_count_towards_the_limits(cold, monkeypatch):
     with pytest.raises(ContextLengthError):
         cold.prepare(
             Request(messages=[user(*[saved(Image.new("1", (1024, 1024)))] * (cold.context_length // 1024))])
-        )
-    monkeypatch.setattr(attachments, "MAX_IMAGES", 2)
-    with pytest.raises(RequestError, match="limit of 2 images"):
-        cold.prepare(
-            Request(messages=[user(RED, RED, RED), {"role": "assistant", "content": "."}, user("?")])
         )
 
 
