@@ -5,13 +5,14 @@ with hybrid.load("demo") as session:
 """
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from hybrid.errors import (
     ContextLengthError,
     HybridError,
     ModelError,
     OutOfMemoryError,
+    ReplyError,
     RequestError,
     UsageError,
 )
@@ -29,7 +30,8 @@ from hybrid.events import (
     ToolEnd,
     ToolStart,
 )
-from hybrid.reply import Reply, ToolCall
+from hybrid.options import ChatOptions, GenerateOptions, LoadOptions
+from hybrid.reply import ParsedReply, Reply, ToolCall
 from hybrid.request import Constraint
 from hybrid.settings import Settings
 from hybrid.version import __version__ as __version__
@@ -38,17 +40,22 @@ if TYPE_CHECKING:
     from hybrid.session import Session
 
 __all__ = [
+    "ChatOptions",
     "Constraint",
     "ContextLengthError",
     "Embedded",
     "Finished",
+    "GenerateOptions",
     "HybridError",
+    "LoadOptions",
     "ModelError",
     "OutOfMemoryError",
+    "ParsedReply",
     "Progress",
     "PromptScored",
     "Reasoning",
     "Reply",
+    "ReplyError",
     "RequestError",
     "Score",
     "Session",
@@ -64,7 +71,7 @@ __all__ = [
 ]
 
 
-def load(model: str | os.PathLike[str], **settings: Any) -> "Session":
+def load(model: str | os.PathLike[str], **settings: Unpack[LoadOptions]) -> "Session":
     """Opens a model, named as on the command line. The keywords are the fields of `Settings`."""
     from hybrid.session import Session
 

@@ -93,6 +93,12 @@ class ContextLengthError(RequestError):
         self.context_length = context_length
 
 
+class ReplyError(HybridError):
+    """A reply is not of the type that was asked for."""
+
+    exit_code = 5
+
+
 class InferenceError(HybridError):
     """The forward pass failed, or gave logits that are not finite."""
 

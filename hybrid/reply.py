@@ -1,8 +1,9 @@
 """Folds the events of one request into a whole reply."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
 from hybrid.events import (
     Event,
@@ -18,6 +19,9 @@ from hybrid.events import (
     ToolEnd,
     ToolStart,
 )
+from hybrid.request import Json
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Reply:
     cached_tokens: int
     prompt_scores: tuple[Score, ...] | None
     choices: tuple[Choice, ...]
+    messages: list[Json] = field(default_factory=list, repr=False, compare=False)  # a chat's, with this reply
 
     @property
     def text(self) -> str:
@@ -86,6 +91,18 @@ class Reply:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParsedReply(Reply, Generic[T]):
+    """The reply to a chat that has a `response_format`."""
+
+    parse: Callable[[Reply], T] = field(repr=False, compare=False)
+
+    @cached_property
+    def parsed(self) -> T:
+        """The answer, as that type. Raises ReplyError if it was cut off, or fails the type's own checks."""
+        return self.parse(self)
 
 
 def fold(events: Iterable[Event]) -> Reply:

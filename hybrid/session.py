@@ -12,33 +12,28 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, Self, overload
-
-import numpy as np
+from typing import Any, Self
 
 from hybrid import host, hub
+from hybrid.api import Api
 from hybrid.engine.handle import Handle
 from hybrid.engine.loop import THREAD_NAME, Engine
 from hybrid.engine.scheduler import Scheduler
-from hybrid.errors import RequestError, UsageError, memory_errors
-from hybrid.events import Embedded
-from hybrid.kernels.tensor import Floats
+from hybrid.errors import UsageError, memory_errors
 from hybrid.modelfile.header import read_model
 from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.watch import WatchedFile
 from hybrid.models.weights import Weights
-from hybrid.reply import Reply, fold
-from hybrid.request import Json, Request, Sampling
+from hybrid.request import Request, Sampling
 from hybrid.runtime.offload import Placement
 from hybrid.settings import DRAFT_MODES, Settings
 from hybrid.stream import Stream
-from hybrid.text.embedding import EmbeddingRequest, unit_vector
 from hybrid.text.frontend import FrontEnd, Prepared
 from hybrid.text.preset import Preset
-from hybrid.text.prompt import PromptBuilder, with_images
+from hybrid.text.prompt import PromptBuilder
 from hybrid.text.tokenizer import Tokenizer
 from hybrid.validate import check_settings
 
@@ -82,8 +77,8 @@ def name_of(model: str) -> str:
     return os.path.basename(model.rstrip(os.sep)).removesuffix(".gguf") if os.path.exists(model) else model
 
 
-class Session:
-    """A model that answers requests. Safe to share between threads.
+class Session(Api):
+    """A model that answers requests; `Api` has the ways to ask. Safe to share between threads.
 
     It can prepare requests from the file's header alone, and run them between `load` and `unload`.
     """
@@ -122,6 +117,11 @@ class Session:
         if not self._engine:
             self._start(self._load_scheduler())
 
+    def finish_loading(self) -> None:
+        """Waits until the weights have taken all their memory. The model answers before that."""
+        if engine := self._engine:
+            engine.scheduler.runner.backend.wait()
+
     def unload(self) -> None:
         """Stops any request, saves the cache and frees the model's memory. `load` undoes it."""
         engine, self._engine = self._engine, None
@@ -142,6 +142,7 @@ class Session:
 
     def prepare(self, request: Request) -> Prepared:
         """Checks, renders and tokenises a request, without the mutex. Raises RequestError."""
+        self.check_files()
         with memory_errors():
             return self.front_end.prepare(self.preset.fill(request))
 
@@ -238,64 +239,6 @@ class Session:
     def check_files(self) -> None:
         """Raises ModelChangedError if a file of the model or its draft model was written to in place."""
         self._open_files().check()
-
-    @overload
-    def generate(
-        self, prompt: str | Sequence[int], *, stream: Literal[False] = ..., **options: Any
-    ) -> Reply: ...
-    @overload
-    def generate(self, prompt: str | Sequence[int], *, stream: Literal[True], **options: Any) -> Stream: ...
-    def generate(
-        self, prompt: str | Sequence[int], *, stream: bool = False, **options: Any
-    ) -> Reply | Stream:
-        """Continues text or token ids as they are. Options are the fields of `Request` and `Sampling`."""
-        return self._ask(stream, prompt=prompt, **options)
-
-    @overload
-    def chat(
-        self, messages: str | Sequence[Json], *, stream: Literal[False] = ..., **options: Any
-    ) -> Reply: ...
-    @overload
-    def chat(self, messages: str | Sequence[Json], *, stream: Literal[True], **options: Any) -> Stream: ...
-    def chat(self, messages: str | Sequence[Json], *, stream: bool = False, **options: Any) -> Reply | Stream:
-        """Answers a conversation, or one user's message. Options are as for `generate`.
-
-        `images` are paths, bytes or Pillow images for the last message.
-        """
-        options.setdefault("open_paths", True)
-        if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
-        if (images := options.pop("images", None)) is not None:
-            messages = with_images(messages, images)
-        # Copied, since the caller goes on to change the list during the idle prefill.
-        return self._ask(
-            stream, messages=list(messages) if isinstance(messages, list) else messages, **options
-        )
-
-    def embed(self, texts: str | Sequence[str], *, dimensions: int | None = None) -> Floats:
-        """Returns an embedding model's vectors, each of length 1: [size] for a text, or [texts, size]."""
-        if not isinstance(texts, list | tuple):
-            return np.asarray(self.embed([texts], dimensions=dimensions)[0])  # type: ignore[list-item]
-        events = self.run([self.prepare(EmbeddingRequest(text, dimensions=dimensions)) for text in texts])
-        vectors = [unit_vector(event, dimensions) for event in events if isinstance(event, Embedded)]
-        return np.array(vectors, np.float32).reshape(len(texts), dimensions or self.config.hidden)
-
-    def _ask(self, stream: bool, cancel: threading.Event | None = None, **options: Any) -> Reply | Stream:
-        sampling = {
-            field.name: options.pop(field.name) for field in fields(Sampling) if field.name in options
-        }
-        if unknown := options.keys() - ({field.name for field in fields(Request)} - {"sampling"}):
-            raise RequestError(f"there is no option {min(unknown)}", min(unknown))
-        if isinstance(options.get("stop"), str):
-            options["stop"] = [options["stop"]]
-        options, sampling = (
-            {k: v for k, v in given.items() if v is not None} for given in (options, sampling)
-        )
-        if cancel is not None and not hasattr(cancel, "is_set"):
-            raise RequestError(f"cancel is {cancel!a:.40}; it must be a threading.Event", "cancel")
-        self.check_files()
-        prepared = self.prepare(Request(**options, sampling=Sampling(**sampling)))
-        return self.events(prepared, cancel) if stream else fold(self.run([prepared], cancel))
 
     def _open_files(self) -> ModelFiles:
         if not (files := self._files):

@@ -9,6 +9,10 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 OUTPUTS = {
     "chat.py": "Hello! How can I help you today?\nThe capital of France is Paris.\n",
+    "classify.py": "France: Paris\nItaly: Rome\n",
+    "extract.py": "Capital(city='Rome')\n",
+    "retrieve.py": "The capital of France is Paris.\n",
+    "tools.py": "get_weather('Oslo')\nThe tool says:\nsunny in Oslo\n",
     "image.py": "Red.\n",
     "parallel.py": "1, 2, 3.\n1, 2, 3, 4.\n1, 2, 3, 4, 5.\n",
 }

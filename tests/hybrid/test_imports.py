@@ -16,6 +16,7 @@ LAYERS = [
     "serve",
     "__init__",
     "session measure",
+    "api",
     "stream",
     "engine",
     "cache text hub",
@@ -24,13 +25,15 @@ LAYERS = [
     "images",
     "modelfile",
     "kernels",
-    "validate reply",
+    "typed",
+    "validate reply options",
     "events",
     "display errors host request settings version warn",
 ]
 OWNERS = {
     **dict.fromkeys(["torch", "triton"], "hybrid.kernels.gpu."),
-    **dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic"], "hybrid.serve."),
+    **dict.fromkeys(["fastapi", "starlette", "uvicorn"], "hybrid.serve."),
+    "pydantic": ("hybrid.serve.", "hybrid.typed"),
     **dict.fromkeys(["psutil", "filelock", "platformdirs", "fcntl", "resource"], "hybrid.host"),
 }
 SERVER = {"starlette", "uvicorn", "prometheus_client"}
@@ -44,6 +47,8 @@ HEAVY = SERVER | {
     "markdown_it",
     "safetensors",
     "PIL",
+    "docstring_parser",
+    "pypdf",
     "filelock",
 }
 
