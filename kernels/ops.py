@@ -3,7 +3,7 @@
 `reference.py` is the specification of every operation.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Protocol, TypeAlias
@@ -367,6 +367,21 @@ class Vision(Protocol):
         """Returns once the operations so far are done."""
 
 
+@dataclass
+class Streaming:
+    """The figures of a back end that reads routed experts from disk, and keeps some of them in memory."""
+
+    expert_bytes: int  # of all the experts
+    budget: int  # the most that it keeps
+    resident_bytes: int = 0  # now; it gives them back when memory runs short
+    hits: int = 0  # experts that a layer needed for a step, and found in memory
+    misses: int = 0
+    bytes_read: int = 0
+    # Called throughout a run, with the share that is done. It must not use the back end. What it raises
+    # ends the run.
+    on_progress: Callable[[float], None] | None = None
+
+
 class Backend(Protocol):
     """Owns the memory of one model. Several may live in a process."""
 
@@ -379,6 +394,10 @@ class Backend(Protocol):
     @property
     def loading(self) -> bool:
         """Whether weights are still being put in place, so that steps are slower than they will be."""
+
+    @property
+    def streaming(self) -> Streaming | None:
+        """Set if experts are streamed. A step then costs a scan of the disk, so long steps are best."""
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         """Loads the tensors' rows, one after another. Their types and scales may differ."""

@@ -455,6 +455,7 @@ class NumpyBackend:
     detail = "NumPy"
     arithmetic = "numpy 2"
     on_gpu = loading = False
+    streaming = None
     max_rows = 256
     float_bytes = 0  # that the matrices would take in float32, without any routed experts
 

@@ -7,9 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hybrid import host
+from hybrid.errors import InferenceError
 from hybrid.kernels.weight_types import Floats as Floats
 from hybrid.kernels.weight_types import Type as Type
 from hybrid.kernels.weight_types import dequantize as dequantize
+
+
+class ReadError(InferenceError):
+    """Weights could not be read from the model's file during a step."""
 
 
 @dataclass(frozen=True, eq=False)
