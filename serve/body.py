@@ -71,7 +71,7 @@ def parse_json(body: bytes | bytearray) -> Any:
             if lone.start() < start + BLOCK:
                 body[lone.start() : lone.end()] = rb"\ufffd"
     try:
-        return from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
+        return from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
 
