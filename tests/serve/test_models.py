@@ -38,6 +38,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HYBRID_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
+    monkeypatch.setattr("hybrid.hub.other_programs.lm_studio", lambda: tmp_path / "lm-studio")
     monkeypatch.setattr("hybrid.hub.store.shared_cache", lambda: tmp_path / "shared")
     monkeypatch.setattr(model_pool, "sweep", lambda: None)  # a full collection takes long in this process
     return tmp_path

@@ -1,6 +1,5 @@
 """A server's defaults for requests: from its flags, from `--config`, and from an Ollama model."""
 
-import io
 import json
 import math
 
@@ -107,8 +106,10 @@ def test_an_ollama_models_own_defaults_rank_below_the_flags(tmp_path, capsys, mo
         assert {"top_k 9", "num_ctx 500"} <= set(shown["parameters"].splitlines())
 
     def command(*words, typed=""):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
-        assert main([*words, "--no-gpu", "--threads", "1", "--thinking", "off"]) == 0
+        (tmp_path / "stdin").write_text(typed)
+        with (tmp_path / "stdin").open() as stdin:
+            monkeypatch.setattr("sys.stdin", stdin)
+            assert main([*words, "--no-gpu", "--threads", "1", "--thinking", "off"]) == 0
         return capsys.readouterr()
 
     run = json.loads(command("run", "ollama://m", "--json", typed="Hello").out)
