@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,10 @@ def perplexity(
     check_settings(settings)
     if window < 2:
         raise UsageError(f"the window is {window}; it must be at least 2 tokens")
-    models = [load_weights(hub.resolve(model, settings.offline))]
+    models = [load_weights(hub.resolve(model, settings.offline, settings=settings))]
     if against is not None:
-        models.append(load_weights(hub.resolve(against, settings.offline)))
+        reference = hub.resolve(against, settings.offline, settings=replace(settings, base=None))
+        models.append(load_weights(reference))
         if vocabulary(models[0]) != vocabulary(models[1]):
             raise UsageError(f"{model} and {against} have different vocabularies, and cannot be compared")
     tokenizer = Tokenizer(models[0].file.metadata)

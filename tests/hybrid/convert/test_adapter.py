@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
+from hybrid.cli import main
 from hybrid.convert import convert, convert_mmproj
 from hybrid.convert.adapter import base_name
 from hybrid.errors import ModelError, UsageError
@@ -93,6 +94,30 @@ def test_an_adapter_beside_a_whole_model_is_applied_to_it(dense_model, adapter, 
     assert base_name(folder) is None
     convert(folder, folder / "out.gguf")
     np.testing.assert_allclose(all_logprobs(folder / "out.gguf", TOKENS), adapter.logprobs(TOKENS), atol=0.05)
+
+
+def test_an_adapter_runs_on_the_base_that_its_config_or_the_flag_names(dense_model, folder, capsys):
+    def divergence(*flags):
+        (text := folder.with_name("text")).write_text("In the beginning there was a window.")
+        command = [
+            "perplexity",
+            folder,
+            text,
+            "--against",
+            dense_model.path,
+            "--threads",
+            1,
+            "--json",
+            *flags,
+        ]
+        assert main(list(map(str, command))) == 0
+        return json.loads(capsys.readouterr().out)["kl_divergence"]
+
+    by_flag = divergence("--base", dense_model.folder)
+    edit_config(folder, base_model_name_or_path=str(dense_model.folder))
+    assert divergence() == by_flag > 0.01
+    edit_config(folder, lora_alpha=0.0)
+    assert divergence() == 0
 
 
 def test_a_change_too_small_for_bfloat16_is_kept(tiny_model, tmp_path):
