@@ -31,6 +31,7 @@ def import_with(module, **environment):
 # BLAS's threads gain nothing on tiny models, and spin on the cores of the other workers.
 import_with("numpy", OPENBLAS_NUM_THREADS="1")
 
+from hybrid.hub import other_programs  # noqa: E402
 from hybrid.runtime.devices import gpu_present  # noqa: E402
 from tests.support import models, replies, scripted  # noqa: E402
 
@@ -84,7 +85,10 @@ def scripted_model(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
-    """Keeps the tests out of the user's own cache folder."""
+    """Keeps the tests out of the user's own cache folder, and away from other programs' models."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HYBRID_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("LLAMA_CACHE", str(empty := tmp_path_factory.mktemp("no-models")))
+        real_home, find = Path.home(), other_programs.lm_studio  # a test may set a home of its own
+        patch.setattr(other_programs, "lm_studio", lambda: empty if Path.home() == real_home else find())
         yield
