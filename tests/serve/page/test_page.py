@@ -460,8 +460,8 @@ PNG = (  # two red pixels
 HAND_IN = """(box, [kind, name, text]) => {
   const data = new DataTransfer();
   data.items.add(new File([text], name));
-  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
-  box.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+  const event = new Event(kind, { bubbles: true, cancelable: true });
+  box.dispatchEvent(Object.assign(event, { clipboardData: data, dataTransfer: data }));
 }"""
 
 
@@ -647,7 +647,9 @@ def test_a_phone_needs_no_sideways_scrolling_and_has_a_drawer(visit, model):
     expect(page.get_by_role("button", name="Regenerate")).to_be_in_viewport()
     expect(page.locator("#speed")).to_be_in_viewport(ratio=1)
     for name in ("html", "#scroller"):
-        assert page.locator(name).evaluate("node => node.scrollWidth") == 360
+        assert (
+            page.locator(name).evaluate("node => node.scrollWidth <= node.clientWidth && innerWidth") == 360
+        )
     expect(page.get_by_role("navigation")).to_be_hidden()
     files = [{"name": f"{n}{'x' * 40}.txt", "mimeType": "text/plain", "buffer": b"a"} for n in range(11)]
     page.locator("#files").set_input_files([*files, files[0] | {"name": "y" * 250, "buffer": b"\0\xff\0"}])
