@@ -10,7 +10,9 @@ from hybrid.host.files import (
     home,
     lock,
     make_private,
+    open_uncached,
     read_at,
+    read_into,
     scratch_folder,
 )
 from hybrid.host.memory import (
@@ -27,7 +29,7 @@ from hybrid.host.processes import process_identity, stdin_source
 __all__ = [
     "CUDA_DRIVER", "FILE_TICK_NS", "allow_open_files", "at_fork", "available", "can_read", "changed_ns",
     "data_home", "default_threads", "drop_pages", "extend_with_zeros", "home", "is_broken_pipe", "lock",
-    "make_private", "map_zeros", "physical", "portable_console", "prefer_huge_pages", "prefetch",
-    "process_identity", "read_at", "scratch_folder", "stdin_source", "stop_signals", "trim_heap",
-    "write_bytes",
+    "make_private", "map_zeros", "open_uncached", "physical", "portable_console", "prefer_huge_pages",
+    "prefetch", "process_identity", "read_at", "read_into", "scratch_folder", "stdin_source", "stop_signals",
+    "trim_heap", "write_bytes",
 ]  # fmt: skip

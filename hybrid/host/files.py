@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from ctypes import byref, c_int64, sizeof
 from ctypes.wintypes import DWORD
 from pathlib import Path
@@ -90,6 +90,31 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
             stream.seek(offset)
             return stream.read(size)
     return os.pread(descriptor, size, offset)
+
+
+def read_into(descriptor: int, buffer: memoryview, offset: int) -> int:
+    """Does `read_at` into a buffer, and returns the number of bytes read."""
+    if sys.platform == "win32":
+        with seeking, open(descriptor, "rb", 0, closefd=False) as stream:
+            stream.seek(offset)
+            return stream.readinto(buffer) or 0
+    return os.preadv(descriptor, [buffer], offset)
+
+
+def open_uncached(descriptor: int) -> int:
+    """Returns another descriptor for an open file, whose reads bypass the page cache where the system can.
+
+    The offset, the length and the buffer of each read must be multiples of 4,096.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # a file system that cannot
+            return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_DIRECT)
+    if sys.platform == "darwin":  # the flag is shared with `descriptor`, and does not affect mappings
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+    return os.dup(descriptor)
 
 
 def extend_with_zeros(descriptor: int, size: int) -> None:

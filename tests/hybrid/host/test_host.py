@@ -185,3 +185,10 @@ def test_prefetching_takes_any_offsets_and_changes_nothing(tmp_path):
     ):
         host.prefetch(mapping, [1, mmap.PAGESIZE - 1, len(data) - 90], 90)
         assert mapping[:] == data
+
+
+def test_an_uncached_descriptor_reads_aligned_blocks_up_to_the_end(tmp_path):
+    (tmp_path / "file").write_bytes(data := os.urandom(2 * 4096 + 5))
+    with (tmp_path / "file").open("rb") as file, open(host.open_uncached(file.fileno()), "rb", 0) as uncached:
+        buffer = host.map_zeros(2 * 4096).cast("B")
+        assert buffer[: host.read_into(uncached.fileno(), buffer, 4096)] == data[4096:]
