@@ -12,8 +12,8 @@ from itertools import chain
 
 from hybrid.cli import terminal
 from hybrid.cli.client import open_session
-from hybrid.cli.images import is_folder, read_document, read_folder, read_image
 from hybrid.cli.in_order import answer_in_order
+from hybrid.cli.inputs import is_folder, read_document, read_folder, read_image
 from hybrid.cli.prompt import Part, content_of, input_names, questions_of, summary, with_prompt
 from hybrid.cli.results import Record, ResultFile
 from hybrid.cli.screen import check_complete
@@ -57,6 +57,7 @@ def answer_each(args: Namespace, settings: Settings, request: Request) -> int:
 
     with ExitStack() as stack:
         records: Iterator[Record] = stack.enter_context(closing(input_records(args)))
+        session = stack.enter_context(open_session(args.model, settings, args.local, load=False))
         if args.output:
             job = ascii((args.model, args.system, args.raw, args.jsonl, shared, request_values(request)))
             results = stack.enter_context(
@@ -64,7 +65,7 @@ def answer_each(args: Namespace, settings: Settings, request: Request) -> int:
             )
             errors = results.skip_answered(records)
         if first := next(records, None):
-            session = stack.enter_context(open_session(args.model, settings, args.local))
+            session.load()
             records, slots = chain([first], records), session.settings.parallel
             if shared and slots > 1:  # or else each slot would prefill the shared part
                 show(answer(next(records), threading.Event()))

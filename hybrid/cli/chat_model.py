@@ -40,11 +40,10 @@ class ChatModel:
     def set(self, name: str, text: str) -> None:
         """Sets the flag of this name, in our spelling or Ollama's. The value `default` unsets it."""
         flag = "--" + name.lstrip("-").replace("_", "-")
-        flag, parser = OTHER_NAMES.get(flag, flag)[2:], settable()
-        if text == "default" and (key := flag.replace("-", "_")) in vars(parser.parse_args([])):
-            self.change(**{key: None})
-        else:
-            self.change(**dict([read_value(flag, text, parser)]))
+        key, parser = OTHER_NAMES.get(flag, flag)[2:].replace("-", "_"), settable()
+        if key not in (known := vars(parser.parse_args([]))):
+            raise UsageError(f"there is no option {name}; there are {', '.join(known).replace('_', '-')}")
+        self.change(**{key: None if text == "default" else read_value(key, text, parser)[1]})
 
     def options(self) -> dict[str, Any]:
         """Returns the options that have been set, by their flags' names."""

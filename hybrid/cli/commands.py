@@ -12,7 +12,7 @@ from hybrid.cli import conversation, terminal
 from hybrid.cli.chat_model import ChatModel
 from hybrid.cli.conversation import Conversation
 from hybrid.cli.dropped import dropped_images, file_name, unquoted
-from hybrid.cli.images import read_image
+from hybrid.cli.inputs import read_image
 from hybrid.cli.saved import Autosave
 from hybrid.cli.screen import ask, check_complete, filled_context, replay, timing
 from hybrid.errors import ContextLengthError, HybridError, RequestError, UsageError
@@ -202,7 +202,7 @@ class Chat:
             case ["think" | "thinking", text]:
                 return self.think(text)
             case [name, text]:
-                self.loaded.set(name, text)
+                self.loaded.set(name, re.sub(r'^"(.*)"$', r"\1", text))
             case [name]:
                 raise UsageError(f"/set {name} needs a value, as in /set temperature 0.5")
         shown = (f"{name} {getattr(value, 'kind', value)}" for name, value in self.loaded.options().items())

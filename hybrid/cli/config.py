@@ -68,7 +68,7 @@ def read_value(key: str, value: Any, parser: ArgumentParser) -> tuple[str, Any]:
     """Returns a flag's name in the parsed arguments, and its value."""
     if isinstance(value, dict):
         raise UsageError(f"{key} cannot be a table; a name with a dot needs quotes, as in {EXAMPLE}")
-    if key in ("model", "name") and parser.prog == "hybrid serve":
+    if key in ("model", "name"):
         if not isinstance(value, str) or not value:
             raise UsageError(f"{key} must be a string that is not empty")
         return key, value

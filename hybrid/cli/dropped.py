@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from hybrid.cli.images import is_image
+from hybrid.cli.inputs import is_image
 from hybrid.errors import UsageError
 
 # A word that starts as a path does, with its quoted and escaped spaces. A bare name in a sentence is text.

@@ -2,13 +2,14 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from hybrid.cli import terminal
-from hybrid.cli.servers import Server, running
+from hybrid.cli.servers import Server, offers, running
 from hybrid.display import format_bytes
-from hybrid.errors import NotFoundError
+from hybrid.errors import HybridError, NotFoundError
 from hybrid.serve.auth import api_key
 from hybrid.serve.options import ServeOptions
 
@@ -22,15 +23,25 @@ def ps(args: Namespace) -> None:
 
 
 def stop(args: Namespace) -> None:
-    name, unknown = os.path.abspath(args.model) if os.path.exists(args.model) else args.model, []
+    unknown = []
     for server in (servers := servers_of(args)):
+        body = {"model": name_on(server, args.model), "keep_alive": 0, "stream": False}
         try:  # a server answers once the model's requests have ended
-            server.ask("/api/generate", "done", {"model": name, "keep_alive": 0, "stream": False}, None)
+            server.ask("/api/generate", "done", body, None)
             terminal.say(f"Unloaded {args.model} from the server at {server.url}.")
         except NotFoundError as error:
             unknown.append(error)
     if len(unknown) == len(servers):
         raise unknown[0]
+
+
+def name_on(server: Server, model: str) -> str:
+    """Returns the server's name for a file, if it is one of this user's. Any other MODEL stays as it is."""
+    with suppress(HybridError):
+        for offer in offers(server) if os.path.isfile(model) else ():
+            if offer.is_of(model):
+                return offer.name
+    return model
 
 
 def servers_of(args: Namespace) -> list[Server]:

@@ -5,10 +5,8 @@ import sys
 from argparse import Namespace
 
 from hybrid.cli import flags, terminal
-from hybrid.cli.batch import answer_each
-from hybrid.cli.chat import chat
 from hybrid.cli.client import open_session
-from hybrid.cli.images import is_folder, read_folder, read_image, read_input
+from hybrid.cli.inputs import is_folder, read_folder, read_image, read_input
 from hybrid.cli.prompt import Part, build_request, input_names, questions_of, summary, with_prompt
 from hybrid.cli.screen import ask, check_complete, timing
 from hybrid.cli.stdin import stdin_has_data, wait_for_stdin
@@ -23,10 +21,14 @@ def run(args: Namespace) -> int:
     for_one_prompt = (args.question, args.flagged_question, args.input, args.image, args.json_schema)
     scripted = args.raw or args.json or args.each_line
     if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not scripted:
+        from hybrid.cli.chat import chat  # one prompt starts sooner without this, or a batch's code
+
         return chat(args)
     args = flags.with_model_defaults(args, args.model, system=not args.raw)
     settings, request = flags.settings_of(args), build_request(args)
     if args.each_line:
+        from hybrid.cli.batch import answer_each
+
         return answer_each(args, settings, request)
     parts, without_stdin = gather_prompt(args)
     request = with_prompt(request, parts, args.system, args.raw)

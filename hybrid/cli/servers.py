@@ -99,6 +99,11 @@ class Offer:
     context_length: int
     default: bool
 
+    def is_of(self, file: Path | str) -> bool:
+        with suppress(OSError):  # the server's file has been removed
+            return os.path.samefile(self.path or "", file)
+        return False
+
     def conflicts(self, wanted: Settings, exact: bool) -> list[str]:
         """Names the flags that ask for another load. With `exact`, the prompt must be the same as well."""
         theirs, unset = self.settings | {"context_length": self.context_length}, asdict(Settings())
@@ -134,11 +139,10 @@ def find_offer(file: Path, wanted: Settings, exact: bool) -> Offer | None:
     """Finds a server that offers this file, with nothing that `wanted` contradicts."""
     passed_over = None
     for offer in all_offers():
-        with suppress(OSError):  # the server's file has been removed
-            if offer.path and os.path.samefile(offer.path, file):
-                if not (conflicts := offer.conflicts(wanted, exact)):
-                    return offer
-                passed_over = f"the server at {offer.server.url} has another {' and '.join(conflicts)}"
+        if offer.is_of(file):
+            if not (conflicts := offer.conflicts(wanted, exact)):
+                return offer
+            passed_over = f"the server at {offer.server.url} has another {' and '.join(conflicts)}"
     if passed_over:
         terminal.note(f"hybrid: loading a copy of the model, since {passed_over}")
     return None

@@ -39,8 +39,8 @@ def stdin_source() -> Literal["pipeline", "parent", "inherited"]:
         inherited = os.readlink(f"/proc/{own.ppid()}/fd/0") == os.readlink("/proc/self/fd/0")
     for other in psutil.process_iter():
         with suppress(psutil.Error, OSError):  # it has ended
-            # A shell gives each pipeline a process group, so a writer in another one feeds an ancestor.
-            ours = not inherited or os.getpgid(other.pid) == os.getpgid(0)  # type: ignore[attr-defined, unused-ignore]
+            # An agent runs each command in a new session, so a writer in another one feeds the agent.
+            ours = not inherited or os.getsid(other.pid) == os.getsid(0)  # type: ignore[attr-defined, unused-ignore]
             if ours and other not in family and writes_to_stdin(other, family):
                 return "pipeline"
     return "inherited" if inherited else "parent"

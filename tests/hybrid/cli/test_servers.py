@@ -88,7 +88,7 @@ def test_another_file_is_loaded_here(served, asked):
 
 def test_stop_unloads_and_the_next_run_loads_again(served):
     assert "demo" in served("ps").out
-    assert served("stop", "other").code == 3 and served("stop", "demo").code == 0
+    assert served("stop", "other").code == 3 and served("stop", hub.DEMO).code == 0
     until(lambda: "demo" not in served("ps").out)
     assert "Hello!" in served("run", "demo", "Hello").out and "demo" in served("ps").out
 

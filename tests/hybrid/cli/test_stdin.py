@@ -17,7 +17,13 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux show
 
 @needs_posix("sh")
 @pytest.mark.parametrize(
-    "wrap", [COMMAND, f"sh -c {shlex.quote(COMMAND + '; true')}"], ids=["bare", "script"]
+    "wrap",
+    [
+        COMMAND,
+        "sh -c " + shlex.quote(COMMAND + "; true"),
+        *[f"timeout 120 {COMMAND}"] * (sys.platform == "linux"),
+    ],
+    ids=lambda command: "bare" if command == COMMAND else command.split()[0],
 )
 def test_a_slow_command_of_the_pipeline_is_waited_for(wrap):
     script = f"(read go; sleep 0.5; echo late) | {wrap}"
