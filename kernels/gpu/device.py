@@ -4,7 +4,6 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -253,8 +252,7 @@ def open_device(index: int) -> Device:
         return CudaDevice(index)
     if index:
         raise BackendError(f"--device is {index}, but Triton's interpreter has only device 0")
-    from triton.runtime.interpreter import interpreter_builder as builder
+    from hybrid.kernels.gpu.interpreter import speed_up
 
-    # It spends half its time on overflow checks whose verdict it drops unless debugging.
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    speed_up()
     return Device()

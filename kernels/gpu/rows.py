@@ -39,7 +39,7 @@ def launch_tiles(
 ) -> None:
     """Launches a program for each tile of `block` columns."""
     tile, strided = (
-        device.tile(1, min(rows, 64)),
+        device.tile(1, min(rows, tl.TRITON_MAX_TENSOR_NUMEL // block)),
         (n for buffer in buffers for n in (buffer, buffer.stride(0))),
     )
     constants |= {"ROWS": tile, "BLOCK": block, "num_warps": 4 if block <= 1024 else 8}

@@ -30,7 +30,6 @@ def triton_mode():
 # A kernel is made for the compiler or the interpreter on import, so tests take these modules from here.
 with triton_mode():
     from triton.compiler.errors import CompilationError as CompilationError
-    from triton.runtime.interpreter import InterpretedFunction
 
     from hybrid.kernels.gpu import backend as backend
     from hybrid.kernels.gpu import device as device
@@ -43,20 +42,6 @@ with triton_mode():
     from hybrid.kernels.gpu.device import open_device
     from hybrid.runtime import gpu_check as gpu_check
     from hybrid.runtime import gpu_load as gpu_load
-
-
-first_call, called = InterpretedFunction.__call__, set()
-
-
-def call_without_patching(function, *args, **kwargs):
-    """The interpreter patches its language anew for each call inside a kernel, which is most of its time."""
-    if function.fn in called:
-        return function.rewrite()(*args, **kwargs)
-    called.add(function.fn)
-    return first_call(function, *args, **kwargs)
-
-
-InterpretedFunction.__call__ = call_without_patching
 
 
 @contextlib.contextmanager

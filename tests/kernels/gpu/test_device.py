@@ -18,7 +18,7 @@ from hybrid.kernels.ops import Span
 from hybrid.models.weights import load_weights
 from hybrid.runtime.runner import Runner
 from tests.support.gpu import (
-    ON_GPU,
+    interpreter, ON_GPU,
     CudaDevice,
     Device,
     backend,
@@ -62,6 +62,7 @@ def cuda():
 
 def played_gpu(cuda, patch):
     """Its graphs freeze their launches' arguments, and its launches insist on its device and stream."""
+    interpreter.speed_up()
     gpu, thread, empty, zeros = CudaDevice(1), Thread(), torch.empty, torch.zeros
     gpu.where, gpu.coarse = Device.where, True
     cuda.device.side_effect = lambda device: thread.using("device", device)
