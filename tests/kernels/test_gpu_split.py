@@ -17,9 +17,10 @@ from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.offload import Placement
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests.support.gpu import gpu_backend, gpu_load
+from tests.hybrid.models.test_rotation_and_scales import rotate
+from tests.support.gpu import draft_logits, gpu_backend, gpu_load
 from tests.support.mock_gpu import NumpyGpu
-from tests.support.models import log_softmax
+from tests.support.models import log_softmax, rewrite
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 40).tolist()
 
@@ -32,9 +33,12 @@ def every_placement(weights):
 
 
 @pytest.fixture(scope="module")
-def built(tiny_model):
+def built(tiny_model, tmp_path_factory):
     @cache
     def weights(kind):
+        if kind == "rotated":
+            path = rewrite(weights("dense").file.paths[0], tmp_path_factory.mktemp(kind) / "model", rotate)
+            return load_weights(path)
         layers = {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
         options = {"tie_word_embeddings": kind == "dense", "num_hidden_layers": 3} | layers
         return load_weights(tiny_model(kind, mtp=True, **options).path)
@@ -43,20 +47,22 @@ def built(tiny_model):
 
 
 def converse(runner):
-    """Uses every program, and a snapshot."""
-    runner.extend(TOKENS[:5])
-    results = [runner.extend(TOKENS[5:9]).copy(), runner.verify(TOKENS[9:12]).copy()]
+    """Uses every program, a checkpoint inside a pass, and a snapshot."""
+    checkpoints = []
+    (hidden,) = runner.forward({0: TOKENS[20:]}, "rows", {0: {3: checkpoints.append}})
+    results = [runner.logits(hidden).copy(), *checkpoints[0].states]
+    results += [runner.extend(TOKENS[5:9]).copy(), runner.verify(TOKENS[9:12]).copy()]
     runner.keep({0: 2})
     snapshot = runner.snapshot()
     runner.reset()
     runner.extend(TOKENS[20:30])
     runner.restore(snapshot)
-    results += [runner.propose(TOKENS[11], 3) if runner.mtp else [], runner.extend(TOKENS[11:12]).copy()]
+    results += [draft_logits(runner, TOKENS[11], 3) if runner.mtp else [], runner.extend(TOKENS[11:12]).copy()]
     return [*results, *snapshot.states, *snapshot.segments[0].layers]
 
 
 @pytest.mark.parametrize("mtp", [False, True])
-@pytest.mark.parametrize("kind", ["dense", "moe"])
+@pytest.mark.parametrize("kind", ["dense", "moe", "qwen4exp", "rotated"])
 def test_every_split_of_one_arithmetic_changes_no_bit(built, kind, mtp):
     weights = built(kind)
     expected = converse(Runner(weights, NumpyBackend(), mtp=mtp))
@@ -68,7 +74,7 @@ def test_every_split_of_one_arithmetic_changes_no_bit(built, kind, mtp):
 
 @pytest.mark.parametrize(
     ("kind", "layers", "experts", "copies"),
-    [("dense", 1, 0, "out in"), ("moe", 3, 0, "in"), ("moe", 2, 1, "in"), ("moe", 3, 2, "in out in out in")],
+    [("dense", 1, 0, "out in"), ("moe", 3, 0, "in"), ("moe", 2, 1, "in"), ("moe", 3, 2, "in out in out in"), ("qwen4exp", 3, 1, "in in out in")],
 )
 def test_a_boundary_costs_one_copy_each_way(built, kind, layers, experts, copies):
     weights, gpu = built(kind), NumpyGpu()
@@ -96,7 +102,7 @@ def test_triton_and_the_c_kernels_share_a_mixture_and_its_draft_head(built):
     with split_runner(weights, p, mtp=True) as runner:
         host = Runner(weights, NumpyBackend(), mtp=True)
         assert_close(runner.extend(TOKENS[:18]), log_softmax(host.extend(TOKENS[:18])), p)
-        assert runner.propose(TOKENS[18], 1) == host.propose(TOKENS[18], 1)
+        assert_close(draft_logits(runner, 7, 1), log_softmax(draft_logits(host, 7, 1)), p)
 
 
 @pytest.mark.slow

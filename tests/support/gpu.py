@@ -88,3 +88,10 @@ def tiny_hybrid(folder, kinds=("linear_attention", "full_attention")):
     heads |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
     layers = {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
     return build(folder, "dense", mtp=True, **heads, **layers)
+
+
+def draft_logits(runner, token, count):
+    """The draft head's logits at each of some steps, which all go on with the same token."""
+    steps = []
+    runner.draft(token, lambda ids, logits: (steps.append(logits.copy()) or token, len(steps) < count))
+    return np.array(steps)

@@ -23,6 +23,7 @@ from hybrid.models.weights import load_weights
 from hybrid.runtime.fallback import FallbackRunner, describe
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
+from tests.hybrid.models.test_rotation_and_scales import rotate
 from tests.support import gpu
 from tests.support.gpu import (
     ENVIRONMENT,
@@ -30,15 +31,17 @@ from tests.support.gpu import (
     NAME,
     ON_GPU,
     CompilationError,
+    draft_logits,
     gpu_backend,
     gpu_check,
     gpu_load,
     tiny_hybrid,
     triton_mode,
 )
-from tests.support.models import log_softmax, tensor
+from tests.support.models import log_softmax, rewrite, tensor
 
 scan, attention = gpu.backend.scan, gpu.backend.attention
+rows, convolution = gpu.backend.rows, gpu.backend.convolution
 TOKENS = np.random.default_rng(0).integers(0, 256, 600).tolist()
 
 
@@ -52,9 +55,9 @@ def assert_close(logits, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dense", "moe", "next"])
+@pytest.mark.parametrize("name", ["dense", "moe", "next", "dense-rotated", "qwen4/exp"])
 def test_log_probabilities_match_the_oracle(oracle, name):
-    expected = np.load(oracle / f"{name}.npz")
+    expected = np.load(oracle / f"{name.removesuffix('-rotated')}.npz")
     tokens = expected["tokens"].tolist()
     with gpu_backend() as backend:
         runner = Runner(load_weights(oracle / f"{name}.gguf"), backend)
@@ -73,6 +76,23 @@ def test_models_of_odd_sizes_match_transformers(tiny_model, kind):
         runner = Runner(load_weights(built.path), backend)
         assert_close(runner.extend(TOKENS[:17]), expected[16])
         assert_close(runner.extend(TOKENS[17:18]), expected[17])
+
+
+@pytest.fixture(scope="module")
+def qwen4(tiny_model):
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "num_key_value_heads": 1}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return tiny_model("qwen4exp", ple_layer_ids=[1], hc_count=2, **heads, **layers)
+
+
+def test_streams_sparse_attention_and_ngrams_match_transformers_across_a_rejected_draft(qwen4):
+    expected = qwen4.logprobs(TOKENS[:22])
+    with gpu_backend() as backend:
+        runner = Runner(load_weights(qwen4.path), backend)
+        assert_close(runner.extend(TOKENS[:20]), expected[19])
+        assert_close(runner.verify([TOKENS[20], 1, 2])[0], expected[20])
+        runner.keep({0: 1})
+        assert_close(runner.extend(TOKENS[21:22]), expected[21])
 
 
 def test_a_prompt_longer_than_a_step_and_snapshots_that_cross_back_ends(tiny):
@@ -95,7 +115,7 @@ def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny):
         runner = Runner(weights, backend, "q8_0", mtp=True)
         for each in (host, runner):
             each.extend(TOKENS[:9])
-        assert runner.propose(TOKENS[9], 2) == host.propose(TOKENS[9], 2)
+        assert_close(*(draft_logits(each, TOKENS[9], 2) for each in (runner, host)))
         verified = runner.verify(TOKENS[9:12])
         assert_close(verified, host.verify(TOKENS[9:12]))
         runner.keep({0: 1})
@@ -139,21 +159,41 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "fault", [*list(FAULTS)[:-1], pytest.param(list(FAULTS)[-1], marks=pytest.mark.slow)]
-)
-def test_a_fault_planted_in_a_kernel_fails_the_start_up_check(tiny, tmp_path, monkeypatch, fault):
-    module, right, wrong, where = FAULTS[fault]
-    source, path = inspect.getsource(module), tmp_path / "faulty.py"
+QWEN4_FAULTS = {
+    "streams are summed": (rows, "y / STREAMS", "y", "mix of streams"),
+    "the convolution is not dilated": (convolution, "TAPS, DILATION)", "TAPS, 1)", "convolution"),
+    "the worst blocks are chosen": (attention.indexer, "maximum(dots,", "maximum(-dots,", "sparse attention"),
+}
+
+
+def assert_found(path, folder, patch, module, right, wrong, where):
+    """Loads a model with a copy of the module in which `right` has become `wrong`."""
+    source, name = inspect.getsource(module), module.__name__.rpartition(".")[2]
     assert source.count(right) == 1
-    path.write_text(source.replace(right, wrong))
+    (folder / "faulty.py").write_text(source.replace(right, wrong))
     with triton_mode():
-        spec = importlib.util.spec_from_file_location("faulty", path)
-        monkeypatch.setitem(sys.modules, "faulty", faulty := importlib.util.module_from_spec(spec))
+        spec = importlib.util.spec_from_file_location("faulty", folder / "faulty.py")
+        patch.setitem(sys.modules, "faulty", faulty := importlib.util.module_from_spec(spec))
         spec.loader.exec_module(faulty)
-        monkeypatch.setattr(gpu.backend, module.__name__.rpartition(".")[2], faulty)
+        patch.setattr(attention if name == "indexer" else gpu.backend, name, faulty)
         with pytest.raises(BackendError, match=f"the start-up check found its {where}"):
-            FallbackRunner(load_weights(tiny.path), Settings(backend="cuda", threads=1))
+            FallbackRunner(load_weights(path), Settings(backend="cuda", threads=1))
+
+
+@pytest.mark.parametrize("fault", [*list(FAULTS)[:-1], pytest.param(list(FAULTS)[-1], marks=pytest.mark.slow)])
+def test_a_fault_planted_in_a_kernel_fails_the_start_up_check(tiny, tmp_path, monkeypatch, fault):
+    assert_found(tiny.path, tmp_path, monkeypatch, *FAULTS[fault])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", QWEN4_FAULTS)
+def test_a_fault_planted_in_a_kernel_of_qwen4_fails_the_start_up_check(qwen4, tmp_path, monkeypatch, fault):
+    assert_found(qwen4.path, tmp_path, monkeypatch, *QWEN4_FAULTS[fault])
+
+
+def test_a_fault_planted_in_the_rotation_fails_the_start_up_check(dense_model, tmp_path, monkeypatch):
+    path = rewrite(dense_model.path, tmp_path / "rotated", rotate)
+    assert_found(path, tmp_path, monkeypatch, rows, "even - odd", "odd - even", "rotation")
 
 
 def test_a_wrong_matmul_fails_the_start_up_check(tiny, monkeypatch):

@@ -18,10 +18,11 @@ from hybrid.kernels.ops import Span
 from hybrid.models.weights import load_weights
 from hybrid.runtime.runner import Runner
 from tests.support.gpu import (
-    interpreter, ON_GPU,
+    ON_GPU,
     CudaDevice,
     Device,
     backend,
+    interpreter,
     memory,
     normal,
     tiny_hybrid,
