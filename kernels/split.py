@@ -211,17 +211,13 @@ class SplitBackend:
     def loading(self) -> bool:
         return self.host.loading
 
+    @property
+    def streaming(self) -> ops.Streaming | None:
+        return self.host.streaming
+
     def host_step(self, step: Step) -> Step:
         """Hides the GPU's part of each sequence from the host."""
-        spans = (
-            replace(
-                span,
-                memory=self._host_part(span.memory),
-                checkpoint=span.checkpoint and self._host_part(span.checkpoint),
-            )
-            for span in step.spans
-        )
-        return replace(step, spans=tuple(spans))
+        return replace(step, spans=tuple(replace(s, memory=self._host_part(s.memory)) for s in step.spans))
 
     def _host_part(self, memory: Memory) -> Memory:
         if memory not in self._host_memories:

@@ -13,7 +13,7 @@ from hybrid.errors import BackendError, HybridError, UsageError
 from hybrid.kernels.gpu import driver
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.tensor import Floats, ReadError
 from hybrid.models.builder import Matrices
 from hybrid.models.weights import Weights
 from hybrid.runtime.devices import insists_on_gpu, open_host_part, wants_gpu, warn_of_gpu_settings
@@ -166,15 +166,15 @@ class FallbackRunner:
     def draft(self, token: int, pick: Pick, slot: int = 0) -> list[int]:
         return self._call("in drafting", lambda runner: runner.draft(token, pick, slot))
 
-    def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
-        return self._call("in drafting", lambda runner: runner.propose(token, count, slot))
-
     def snapshot(self, slot: int = 0) -> Snapshot:
         return self._call("on taking a checkpoint", lambda runner: runner.snapshot(slot))
 
     def restore(self, snapshot: Snapshot, slot: int = 0) -> None:
         """Restores a snapshot, on the CPU if the GPU fails in doing so."""
         stage = "on restoring a checkpoint"
+        snapshot = replace(
+            snapshot, states=tuple(snapshot.states)
+        )  # if they never arrived, this GPU is not at fault
         try:
             self._call(stage, lambda runner: runner.restore(snapshot, slot), len(snapshot.tokens))
         except StateLost:
@@ -250,7 +250,7 @@ class FallbackRunner:
             if length > self.placement.gpu_context:
                 self._grow(gpu, length)
             return step(self._current())
-        except MemoryError:  # the host's, which more of the model would only make worse
+        except (MemoryError, ReadError):  # the host's, which more of the model would only make worse
             raise
         except Exception as error:
             if isinstance(error, ValueError) and all(runner.held(at) is before[at] for at in before):

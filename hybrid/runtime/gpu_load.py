@@ -86,6 +86,7 @@ class GpuModel:
                 backend.wait()
                 if self.device.on_gpu:  # the interpreter has no graphs, and nothing to compile
                     gpu_check.check_replay(self.runner)
+                self.runner.snapshot()  # which takes the memory that checkpoints pass through
                 gpu.set_aside(self._needs.vision_bytes * p.gpu_tower)
                 self._last_ours_or_free = self._ours_or_free()
                 on_failure.pop_all()

@@ -1,16 +1,24 @@
 """Back end `cuda`: records programs as lists of launches, and replays short steps from a graph."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hybrid.kernels.gpu import attention, convolution, experts, formats, linear, repack, rows, scan
+from hybrid.kernels.gpu import (
+    attention,
+    checkpoint,
+    convolution,
+    experts,
+    formats,
+    linear,
+    repack,
+    rows,
+    scan,
+)
 from hybrid.kernels.gpu.device import FEW_ROWS, LOCK, MAX_ROWS, POSITIONS, Device
 from hybrid.kernels.gpu.formats import Part
 from hybrid.kernels.gpu.memory import DeviceKV, DeviceState, on_device, state_of
@@ -28,7 +36,6 @@ from hybrid.kernels.ops import (
     State,
     Step,
 )
-from hybrid.kernels.pages import allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 log = logging.getLogger("hybrid.gpu")
@@ -72,9 +79,7 @@ class Program:
     def run(self, step: Step) -> None:
         device, (span, *others) = self.device, step.spans
         key = (len(step.tokens), span.rows, self.stateful and span.memory)
-        replayable = (
-            len(step.tokens) <= FEW_ROWS and not (others or span.checkpoint) and step.embeddings is None
-        )
+        replayable = len(step.tokens) <= FEW_ROWS and not others and step.embeddings is None
         with device.active():
             if (
                 self.moves != device.moves
@@ -100,22 +105,14 @@ class Program:
             lambda step: operation(device, len(step.spans if narrowed else step.tokens), *args, **options)
         )
 
-    def record_spans(
-        self, operation: Callable[[Memory, slice, Buffer], None], updated: Sequence[int] = ()
-    ) -> None:
-        """Records an operation that runs for each span, given its memory, its rows and their positions.
-
-        `updated` are the states that it advances, which a span's checkpoint then takes.
-        """
+    def record_spans(self, operation: Callable[[Memory, slice, Buffer], None]) -> None:
+        """Records an operation that runs for each span, given its memory, its rows and their positions."""
         narrowed, self.stateful = self.narrowed, True
 
         def launch(step: Step) -> None:
             for i, span in enumerate(step.spans):
                 own = slice(i, i + 1) if narrowed else slice(span.rows.start, span.rows.stop)
                 operation(span.memory, own, self.positions[span.rows[-1] if narrowed else span.rows[0] :])
-                if span.checkpoint:
-                    for index in updated:
-                        state_of(span.checkpoint, index).copy(state_of(span.memory, index))
 
         self.launches.append(launch)
 
@@ -141,13 +138,10 @@ class Program:
 
     def delta(self, out: Buffer | None, x: Buffer, layer: Delta, update: bool) -> None:
         def launch(memory: Memory, own: slice, _: Buffer) -> None:
-            history, state = (state_of(memory, index).values for index in states)
-            scan.delta(
-                self.device, None if out is None else out[own], x[own], layer, (history, state), update
-            )
+            states = state_of(memory, layer.conv_state), state_of(memory, layer.state)
+            scan.delta(self.device, None if out is None else out[own], x[own], layer, states, update)
 
-        states = (layer.conv_state, layer.state)
-        self.record_spans(launch, states * update)
+        self.record_spans(launch)
 
     def append_kv(self, x: Buffer, layer: Attention) -> None:
         self.record_spans(lambda memory, own, at: attention.append_kv(self.device, at, x[own], layer, memory))
@@ -179,23 +173,23 @@ class Program:
 
     def convolve(self, out: Buffer | None, x: Buffer, skip: Buffer, layer: Convolution, update: bool) -> None:
         def launch(memory: Memory, own: slice, _: Buffer) -> None:
-            history = state_of(memory, layer.state).values
+            history = state_of(memory, layer.state)
             if out is not None:
                 convolution.add(self.device, out[own], x[own], skip[own], layer, history)
             if update:
                 convolution.advance(self.device, history, x[own])
 
-        self.record_spans(launch, [layer.state] * update)
+        self.record_spans(launch)
 
     def shift(self, out: Buffer | None, x: Buffer, carry: int, update: bool) -> None:
         def copy(memory: Memory, own: slice, _: Buffer) -> None:
             if out is not None:
-                out[own][0].copy_(state_of(memory, carry).values)
+                out[own][0].copy_(state_of(memory, carry))
                 out[own][1:].copy_(x[own][:-1])
             if update:
-                state_of(memory, carry).values.copy_(x[own][-1])
+                state_of(memory, carry).copy_(x[own][-1])
 
-        self.record_spans(copy, [carry] * update)
+        self.record_spans(copy)
 
     def last_row(self, *buffers: Buffer) -> None:
         def copy(step: Step) -> None:
@@ -220,7 +214,7 @@ def inputs_of(step: Step) -> NDArray[np.int32]:
 
 
 class GpuBackend:
-    max_rows, loading = MAX_ROWS, False
+    max_rows, loading, streaming = MAX_ROWS, False, None
 
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.detail, self.on_gpu = device, device.name, device.detail, device.on_gpu
@@ -229,6 +223,7 @@ class GpuBackend:
         self.programs: list[Program] = []
         self.converted: set[Type] = set()
         self._set_aside: list[Buffer] = []
+        self._transfer: checkpoint.Transfer | None = None  # of the last checkpoint
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         for kind in {tensor.type for tensor in tensors} - formats.FORMATS.keys() - self.converted:
@@ -272,13 +267,16 @@ class GpuBackend:
         return Memory(own, tuple(DeviceKV(self.device, shape, kv_type) for shape in kvs))
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
-        sizes = [math.prod(state.shape) for state in states]
-        (block,) = allocate_together([(sum(sizes),)], np.float32)
-        self.device.gather(([on_device(state).ready()] for state in states), block)
-        ends = accumulate(sizes)
-        return tuple(
-            block[end - n : end].reshape(s.shape) for s, n, end in zip(states, sizes, ends, strict=True)
-        )
+        if not states:
+            return ()
+        self._finish_transfer()
+        arriving = checkpoint.take(self.device, [*map(on_device, states)])
+        self._transfer = arriving.transfer
+        return arriving
+
+    def _finish_transfer(self) -> None:
+        if self._transfer:
+            self._transfer.finish()
 
     def program(self) -> Program:
         self.programs.append(Program(self.device, self.inputs))
@@ -297,6 +295,7 @@ class GpuBackend:
         """Returns at once: each matrix was uploaded as it was made."""
 
     def close(self) -> None:
+        self._finish_transfer()
         with LOCK:
             for program in self.programs:
                 program.launches.clear()

@@ -1,7 +1,7 @@
 """Keeps a sequence's recurrent state, keys and values on the device."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ TABLE_PAGES = 1024  # at first; a longer context moves the table
 class DeviceState:
     def __init__(self, device: Device, shape: tuple[int, ...]) -> None:
         self.device, self.shape, self.values = device, shape, device.zeros(*shape)
-        self.wait: Callable[[], None] = device.wait  # for the work that writes the values
 
     def read(self) -> Floats:
         return self.device.download(self.values)
@@ -30,28 +29,17 @@ class DeviceState:
         with self.device.active():
             self.values.copy_(self.device.upload(values))
 
-    def copy(self, source: "DeviceState") -> None:
-        """Takes a checkpoint of `source`, in the middle of a step. It can be read before the step ends."""
-        self.values.copy_(source.values)
-        self.wait = self.device.mark()
-
-    def ready(self) -> torch.Tensor:
-        """Returns the values, once they have been written."""
-        wait, self.wait = self.wait, self.device.wait
-        wait()
-        return self.values
-
     def clear(self) -> None:
         with self.device.active():
             self.values.zero_()
 
 
-def on_device(state: State) -> DeviceState:
+def on_device(state: State) -> torch.Tensor:
     assert isinstance(state, DeviceState)
-    return state
+    return state.values
 
 
-def state_of(memory: Memory, index: int) -> DeviceState:
+def state_of(memory: Memory, index: int) -> torch.Tensor:
     return on_device(memory.states[index])
 
 

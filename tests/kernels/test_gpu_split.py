@@ -47,17 +47,19 @@ def built(tiny_model, tmp_path_factory):
 
 
 def converse(runner):
-    """Uses every program, a checkpoint inside a pass, and a snapshot."""
-    checkpoints = []
-    (hidden,) = runner.forward({0: TOKENS[20:]}, "rows", {0: {3: checkpoints.append}})
-    results = [runner.logits(hidden).copy(), *checkpoints[0].states]
+    """Uses every program, and a snapshot."""
+    (hidden,) = runner.forward({0: TOKENS[20:]}, "rows")
+    results = [runner.logits(hidden).copy()]
     results += [runner.extend(TOKENS[5:9]).copy(), runner.verify(TOKENS[9:12]).copy()]
     runner.keep({0: 2})
     snapshot = runner.snapshot()
     runner.reset()
     runner.extend(TOKENS[20:30])
     runner.restore(snapshot)
-    results += [draft_logits(runner, TOKENS[11], 3) if runner.mtp else [], runner.extend(TOKENS[11:12]).copy()]
+    results += [
+        draft_logits(runner, TOKENS[11], 3) if runner.mtp else [],
+        runner.extend(TOKENS[11:12]).copy(),
+    ]
     return [*results, *snapshot.states, *snapshot.segments[0].layers]
 
 
@@ -74,7 +76,13 @@ def test_every_split_of_one_arithmetic_changes_no_bit(built, kind, mtp):
 
 @pytest.mark.parametrize(
     ("kind", "layers", "experts", "copies"),
-    [("dense", 1, 0, "out in"), ("moe", 3, 0, "in"), ("moe", 2, 1, "in"), ("moe", 3, 2, "in out in out in"), ("qwen4exp", 3, 1, "in in out in")],
+    [
+        ("dense", 1, 0, "out in"),
+        ("moe", 3, 0, "in"),
+        ("moe", 2, 1, "in"),
+        ("moe", 3, 2, "in out in out in"),
+        ("qwen4exp", 3, 1, "in in out in"),
+    ],
 )
 def test_a_boundary_costs_one_copy_each_way(built, kind, layers, experts, copies):
     weights, gpu = built(kind), NumpyGpu()

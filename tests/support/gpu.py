@@ -32,8 +32,8 @@ with triton_mode():
     from triton.compiler.errors import CompilationError as CompilationError
 
     from hybrid.kernels.gpu import backend as backend
-    from hybrid.kernels.gpu import device as device
     from hybrid.kernels.gpu import formats as formats
+    from hybrid.kernels.gpu import interpreter as interpreter
     from hybrid.kernels.gpu import limits as limits
     from hybrid.kernels.gpu import memory as memory
     from hybrid.kernels.gpu.device import FEW_ROWS as FEW_ROWS

@@ -180,7 +180,9 @@ def assert_found(path, folder, patch, module, right, wrong, where):
             FallbackRunner(load_weights(path), Settings(backend="cuda", threads=1))
 
 
-@pytest.mark.parametrize("fault", [*list(FAULTS)[:-1], pytest.param(list(FAULTS)[-1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "fault", [*list(FAULTS)[:-1], pytest.param(list(FAULTS)[-1], marks=pytest.mark.slow)]
+)
 def test_a_fault_planted_in_a_kernel_fails_the_start_up_check(tiny, tmp_path, monkeypatch, fault):
     assert_found(tiny.path, tmp_path, monkeypatch, *FAULTS[fault])
 

@@ -201,7 +201,7 @@ def test_with_no_room_at_all_gpu_is_refused_with_the_figures(gpu):
 
 
 def test_serve_plan_places_on_a_given_size_or_the_gpu_at_hand(gpu, monkeypatch, capsys):
-    monkeypatch.setattr("hybrid.hub.read_weights", lambda file: published("27b"))
+    monkeypatch.setattr("hybrid.hub.read_weights", lambda file, pooling: published("27b"))
 
     def plan(*flags):
         assert main(["serve", "plan", "demo", "--no-images", *flags]) == 0

@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from hybrid.kernels.ops import Delta, Norm, Span
+from hybrid.kernels.ops import Delta, Norm
 from tests.support.gpu import assert_agrees, normal
 from tests.support.steps import step_of
 
@@ -17,10 +15,7 @@ def steps(lengths, heads=(1, 2), sizes=(16, 16), grouped=False, a=-0.3, state=1.
 
     def compute(backend):
         constants = (normal(0, taps, channels), np.full(heads[1], a, np.float32), normal(1, heads[1]))
-        memory, checkpoint = (
-            backend.allocate([(taps - 1, channels), (heads[1], *sizes)], [], "f16") for _ in "ab"
-        )
-        states = memory.states
+        states = backend.allocate([(taps - 1, channels), (heads[1], *sizes)], [], "f16").states
         norm = Norm(backend.constant(1 + normal(2, sizes[1], scale=0.2)), 1e-6)
         layer = Delta(
             *heads,
@@ -42,13 +37,7 @@ def steps(lengths, heads=(1, 2), sizes=(16, 16), grouped=False, a=-0.3, state=1.
             x, out = backend.constant(values), backend.buffer(rows + 1, heads[1] * sizes[1])
             program = backend.program()
             program.delta(out if output else None, x, layer, update)
-            step = step_of(rows, states=states)
-            if at := options.get("checkpoint"):
-                step = replace(
-                    step, spans=(Span(memory, 0, range(at), checkpoint), Span(memory, at, range(at, rows)))
-                )
-            program.run(step)
-            results += backend.read_states(checkpoint.states)
+            program.run(step_of(rows, states=states))
             results += [backend.read(out), backend.read(x), *(each.read() for each in states)]
         return results
 
@@ -91,8 +80,3 @@ def test_verifying_leaves_the_states_and_committing_needs_no_output(options):
 
 def test_the_gate_may_be_a_sigmoid():
     assert_agrees(steps([2, 9], sigmoid=True), TOLERANCE)
-
-
-@pytest.mark.parametrize("at", [2, 10])
-def test_a_checkpoint_holds_the_states_from_inside_a_pass(at):
-    assert all(each.any() for each in assert_agrees(steps([12], checkpoint=at), TOLERANCE))

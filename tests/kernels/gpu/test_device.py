@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,7 +13,6 @@ import torch
 from hybrid import host
 from hybrid.errors import BackendError
 from hybrid.kernels.gpu import driver
-from hybrid.kernels.ops import Span
 from hybrid.models.weights import load_weights
 from hybrid.runtime.runner import Runner
 from tests.support.gpu import (
@@ -176,22 +174,39 @@ def test_no_other_model_works_during_a_capture_but_one_may_while_the_gpu_is_awai
     assert order == ["captured", 5, 5]
 
 
-def test_a_checkpoint_crosses_on_a_second_stream_and_waits_only_for_its_own_layer(cuda, monkeypatch):
-    gpu, events = played_gpu(cuda, monkeypatch), []
-    gpu.stream.record_event.side_effect = lambda: events.append(mock.Mock()) or events[-1]
-    opened, values = backend.GpuBackend(gpu), normal(0, 2, 8)
-    memory, checkpoint = (opened.allocate([(8,)], [], "f16") for _ in range(2))
+def test_a_checkpoint_crosses_on_a_second_stream_while_the_next_step_runs(cuda, monkeypatch):
+    gpu, gpu_done = played_gpu(cuda, monkeypatch), threading.Event()
+    opened, values = backend.GpuBackend(gpu), normal(0, 9, 8)
+    (state,) = states = opened.allocate([(8,)], [], "f16").states
     program = opened.program()
     program.shift(None, opened.constant(values), 0, update=True)
-    program.run(
-        replace(step_of(2), spans=(Span(memory, 0, range(1), checkpoint), Span(memory, 1, range(1, 2))))
-    )
+    state.write(values[0])
+    gpu.stream.record_event.return_value.synchronize = gpu_done.wait
 
-    (state,) = opened.read_states(checkpoint.states)
-    np.testing.assert_array_equal(state, values[0])
-    assert [event.synchronize.call_count for event in events] == [1] and gpu.copies == [(gpu.copier, True)]
-    memory.states[0].write(state)
-    assert gpu.copies[1:] == [(gpu.stream, True)]  # a restore is pinned too
+    taken = (values[1],) + opened.read_states(states) + (values[2],)  # noqa: RUF005
+    program.run(step_of(9, states=states))
+    assert gpu.copies == [(gpu.stream, True)] and len(taken) == 3  # only the restore, which is pinned too
+    gpu_done.set()
+    np.testing.assert_array_equal(list(taken), values[[1, 0, 2]])
+    assert gpu.copies[1:] == [(gpu.copier, True)]
+    np.testing.assert_array_equal(opened.read_states(states)[0], values[8])
+
+
+def test_a_checkpoint_that_is_lost_on_its_way_cannot_be_read_and_one_in_flight_outlives_closing(
+    cuda, monkeypatch
+):
+    gpu = played_gpu(cuda, monkeypatch)
+    opened = backend.GpuBackend(gpu)
+    states = opened.allocate([(8,)], [], "f16").states
+    gpu.stream.record_event.return_value.synchronize.side_effect = [RuntimeError("CUDA error"), None, None]
+    lost = opened.read_states(states)
+    monkeypatch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError("Python is exiting")))
+    states[0].write(np.ones(8, np.float32))
+    last = opened.read_states(states)
+    opened.close()
+    with pytest.raises(BackendError, match=r"a checkpoint was lost .*CUDA error"):
+        list(lost)
+    assert last[0].tolist() == [1] * 8
 
 
 def test_a_lost_gpu_still_gives_up_its_memory(cuda):

@@ -1,9 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from hybrid.kernels.ops import Convolution, Hadamard, Norm, Span
+from hybrid.kernels.ops import Convolution, Hadamard, Norm
 from tests.support.gpu import assert_agrees, normal
 from tests.support.steps import step_of
 
@@ -53,16 +51,16 @@ def test_streams_are_mixed_added_to_and_gated(streams, width):
 
 
 @pytest.mark.parametrize(("update", "output"), [(True, True), (False, True), (True, False)])
-def test_a_dilated_convolution_and_a_shift_carry_their_states_and_leave_checkpoints(update, output):
+def test_a_dilated_convolution_and_a_shift_carry_their_states_from_step_to_step(update, output):
     def compute(backend):
-        memory, checkpoint = (backend.allocate([(9, 70), (70,)], [], "f16") for _ in range(2))
-        memory.states[0].write(normal(0, 9, 70))
+        states = backend.allocate([(9, 70), (70,)], [], "f16").states
+        states[0].write(normal(0, 9, 70))
         out, shifted, x, skip = (backend.constant(normal(seed, 14, 70)) for seed in range(1, 5))
         program, layer = backend.program(), Convolution(backend.constant(normal(5, 4, 70)), 3, 0)
         program.convolve(out if output else None, x, skip, layer, update)
         program.shift(shifted if output else None, x, 1, update)
-        spans = (Span(memory, 0, range(2), checkpoint), Span(memory, 2, range(2, 13)))
-        program.run(replace(step_of(13), spans=spans))
-        return [*map(backend.read, (out, shifted)), *(s.read() for s in memory.states + checkpoint.states)]
+        for rows in (13, 2):
+            program.run(step_of(rows, states=states))
+        return [*map(backend.read, (out, shifted)), *backend.read_states(states)]
 
     assert_agrees(compute, EXACT)
