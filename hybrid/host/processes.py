@@ -52,7 +52,7 @@ def writes_to_stdin(other: "Process", family: "list[Process]") -> bool:
         pipe, descriptors = os.readlink("/proc/self/fd/0"), list(os.scandir(f"/proc/{other.pid}/fd"))
     except OSError:  # only Linux shows descriptors, and only those of this user's processes
         return other.status() != "zombie" and any(
-            other.ppid() == each.ppid() and 0 <= each.create_time() - other.create_time() < STARTED_TOGETHER
+            0 <= each.create_time() - other.create_time() < STARTED_TOGETHER and other.ppid() == each.ppid()
             for each in family[:3]  # this process, and any launcher or wrapper around it
         )
     for link in descriptors:
