@@ -74,6 +74,18 @@ enum { AHEAD = 1536, LOCALITY = 3 };
 #endif
 INLINE void fetch_ahead(const uint8_t *p) { __builtin_prefetch(p + AHEAD, 0, LOCALITY); }
 
+// Two streams that a loop fetches as it goes. Prefetches in a burst would fill the miss queue, and stall the
+// core.
+typedef struct {
+    const uint8_t *at;
+    size_t apart, pace; // bytes between the streams, and in a step
+} Fetch;
+
+INLINE void fetch_step(Fetch *f) {
+    __builtin_prefetch(f->at, 0, LOCALITY), __builtin_prefetch(f->at + f->apart, 0, LOCALITY);
+    f->at += f->pace;
+}
+
 INLINE void prefetch(const uint8_t *p, int bytes) {
     UNROLLED_FOR (int i = 0; i < bytes; i += LINE) __builtin_prefetch(p + i);
 }

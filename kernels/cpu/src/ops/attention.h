@@ -124,15 +124,15 @@ static void prepare_task(const void *job, int begin, int end, int thread) {
 }
 
 // One page's results for queries `first` to `end` of a KV head. Those that cannot see it get none.
-static void attend_page(const Attend *j, const uint8_t *data, int kv_head, int page, int first, int end,
-                        float *results, int thread) {
+static void attend_page(const Attend *j, const uint8_t *data, const uint8_t *next, int kv_head, int page,
+                        int first, int end, float *results, int thread) {
     const Kv *kv = j->kv;
     for (; first < end && visible(j, first, page) <= 0; first++) results += j->stride;
     if (first == end) return;
     float *scores = j->scratch + thread * j->per_thread;
     const float *q = j->q + query_at(j, kv_head, first);
     const int width = visible(j, end - 1, page), count = end - first;
-    Page p = open_page(kv, data, scores + QUERY_BLOCK * SCORE_STRIDE);
+    Page p = open_page(kv, data, next, scores + QUERY_BLOCK * SCORE_STRIDE);
     uint32_t cross[QUERY_BLOCK][MOST_RUNS];
     if (suits_winograd(kv, count, visible(j, first, page))) p.cross = cross;
     for (int i = 0; p.cross && i < count; i++) cross_row(cross[i], q + i * j->stride, PAGE / 2);
@@ -191,7 +191,9 @@ static void walk_task(const void *job, int begin, int end, int thread) {
         const int kv_head = task % kv_heads, block = j->blocks - 1 - task / kv_heads;
         const int first = block_start(j, block), last = block_start(j, block + 1);
         for (int page = 0; visible(j, last - 1, page) > 0; page++) {
-            attend_page(j, head_page(j->kv, page, kv_head), kv_head, page, first, last, results, thread);
+            const int next = page + (visible(j, last - 1, page + 1) > 0);
+            attend_page(j, head_page(j->kv, page, kv_head), head_page(j->kv, next, kv_head), kv_head, page,
+                        first, last, results, thread);
             for (int query = first; query < last; query++)
                 merge(j, kv_head, query, page, results + (query - first) * j->stride);
         }
@@ -199,14 +201,17 @@ static void walk_task(const void *job, int begin, int end, int thread) {
 }
 
 // A task is one KV head of one page of the wave.
+INLINE const uint8_t *page_of_task(const Attend *j, int task) {
+    task = MIN(task, j->pages * j->kv->heads - 1);
+    return head_page(j->kv, j->first_page + task / j->kv->heads, task % j->kv->heads);
+}
+
 static void page_task(const void *job, int begin, int end, int thread) {
     const Attend *j = job;
     const int kv_heads = j->kv->heads;
-    for (int task = begin; task < end; task++) {
-        const int kv_head = task % kv_heads, page = j->first_page + task / kv_heads;
-        attend_page(j, head_page(j->kv, page, kv_head), kv_head, page, 0, j->queries,
-                    j->paged + query_at(j, task, 0), thread);
-    }
+    for (int task = begin; task < end; task++)
+        attend_page(j, page_of_task(j, task), page_of_task(j, task + 1), task % kv_heads,
+                    j->first_page + task / kv_heads, 0, j->queries, j->paged + query_at(j, task, 0), thread);
 }
 
 static void merge_task(const void *job, int begin, int end, int thread) {

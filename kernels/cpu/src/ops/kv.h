@@ -23,9 +23,10 @@ enum {
 };
 
 enum {
-    MANY_ROWS = 19,     // the fewest queries that repay preparing a strip of a page
-    VALUE_RUN = 64,     // positions whose weighted values are summed in 32 bits
-    RUN_LIMIT = 130000, // so their weights sum to at most this: a little under 2^31 / VALUE_LIMIT
+    MANY_ROWS = 19,      // the fewest queries that repay preparing a strip of a page
+    STREAMING_ROWS = 48, // up to which Winograd's product is quick enough to wait for memory
+    VALUE_RUN = 64,      // positions whose weighted values are summed in 32 bits
+    RUN_LIMIT = 130000,  // so their weights sum to at most this: a little under 2^31 / VALUE_LIMIT
     SCORE_STRIDE = PAGE + LINE / sizeof(float), // which Qwen3.5's queries have too
 };
 

@@ -8,7 +8,7 @@
 // One head's page, opened for integer matmuls.
 typedef struct {
     const Kv *kv;
-    const uint8_t *data;
+    const uint8_t *data, *next;     // this page, and the one that its thread will read after it
     float *key_units, *value_units; // [PAGE]
     uint32_t *key_factors;        // [padded / 32][PAGE]: from a block of KV_Q8_0 to the unit, in both halves
     int16_t *value_factors;       // the same, once
@@ -48,11 +48,17 @@ INLINE void find_block_units(const Page *p, int padded, int at) {
 }
 
 // Opens a head's page, in `page_floats` of scratch.
-INLINE Page open_page(const Kv *kv, const uint8_t *data, float *scratch) {
+INLINE Page open_page(const Kv *kv, const uint8_t *data, const uint8_t *next, float *scratch) {
     const int factors = padded_size(kv) / 32 * PAGE;
     float *rest = scratch + 2 * PAGE;
-    return (Page){
-        kv, data, scratch, scratch + PAGE, (uint32_t *)rest, (int16_t *)(rest + factors), rest + 2 * factors};
+    return (Page){kv,
+                  data,
+                  next,
+                  scratch,
+                  scratch + PAGE,
+                  (uint32_t *)rest,
+                  (int16_t *)(rest + factors),
+                  rest + 2 * factors};
 }
 
 // Finds the units of a page's first `width` positions.
@@ -70,19 +76,15 @@ typedef struct {
     Slab slab;
     const void *factors; // of KV_Q8_0
     int depth, run;      // the terms in each sum, and how many of them may be added in 32 bits
+    Fetch next;          // the strip after it, in steps of a pair of terms
 } Strip;
 
 typedef enum { HALVES_IN_CACHE, HALVES_IN_MEMORY, KEY_BYTES, VALUE_BYTES } Reading;
 
 // Reads terms `k` and `k + 1` of a strip, for an even k, as int16.
 INLINE vi read_pair(Reading how, Strip s, int v, size_t k, bool odd_pair) {
-    if (how < KEY_BYTES) {
-        const uint8_t *at = s.slab.stream[v] + k * 2 * LANES;
-        if (how == HALVES_IN_MEMORY) fetch_ahead(at);
-        return (vi)load_u32(at);
-    }
+    if (how < KEY_BYTES) return (vi)load_u32(s.slab.stream[v] + k * 2 * LANES);
     const uint8_t *at = s.slab.stream[v] + (k - 2 * odd_pair) * LANES;
-    if (!odd_pair) fetch_ahead(at);
     const vuh bytes = (vuh)load_u32(at);
     const vi factor = how == KEY_BYTES ? (vi)load_u32((const uint32_t *)s.factors + k / 32 * PAGE + v * LANES)
                                        : splat_i((int32_t)read_u32((const int16_t *)s.factors + k));
@@ -96,6 +98,7 @@ INLINE void integer_rows(Reading how, int rows, Strip s, const float *x, size_t 
         EACH_OUTPUT (rows) held[t][v] = (HalfSums){0};
         ROLLED_FOR (size_t k = first, stop = MIN(first + s.run, s.depth); k < stop; k += 4, x += 2) {
             UNROLLED_FOR (int pair = 0; pair < 2; pair++) {
+                if (how != HALVES_IN_CACHE) fetch_step(&s.next);
                 const vi w[2] = {read_pair(how, s, 0, k + 2 * pair, pair),
                                  read_pair(how, s, 1, k + 2 * pair, pair)};
                 UNROLLED_FOR (int t = 0; t < rows; t++) {
@@ -114,31 +117,42 @@ INLINE void integer_rows(Reading how, int rows, Strip s, const float *x, size_t 
 
 // out[row][TILE] = x[row][depth] · the strip. Rows of x hold int16, and are `stride` floats apart.
 #define DEFINE_INTEGER_ROWS(how) \
-    NOINLINE void rows_by_##how(int rows, Strip s, const float *x, int stride, float *out, int out_stride) { \
+    NOINLINE void rows_by_##how(int rows, const Strip *s, const float *x, int stride, float *out, \
+                                int out_stride) { \
         UNROLLED_FOR (int n = 1; n <= FLOAT_ROWS; n++) \
-            if (n == rows) integer_rows(how, n, s, x, stride, out, out_stride); \
+            if (n == rows) integer_rows(how, n, *s, x, stride, out, out_stride); \
     }
 DEFINE_INTEGER_ROWS(HALVES_IN_CACHE)
 DEFINE_INTEGER_ROWS(HALVES_IN_MEMORY)
 DEFINE_INTEGER_ROWS(KEY_BYTES)
 DEFINE_INTEGER_ROWS(VALUE_BYTES)
 
-// The same for many rows, which take long over a strip, and so fetch the `next` one to the L2 cache between
-// their passes. A constant stride spares the inner loop the pointers for which x86 has no registers.
-NOINLINE void many_rows(int rows, const Strip *s, const float *x, int stride, float *out, int out_stride,
-                        Slab next, int length, uint32_t (*cross)[MOST_RUNS]) {
+// A constant stride spares the inner loop the pointers for which x86 has no registers.
+NOINLINE void usual_rows(const Strip *s, const float *x, float *out, int out_stride) {
+    integer_rows(HALVES_IN_CACHE, FLOAT_ROWS, *s, x, SCORE_STRIDE, out, out_stride);
+}
+
+// The same for any number of int16 rows. Each pass fetches its share of the next strip, of `length` bytes in
+// each stream: as it goes, or if the shares are small, beforehand and to the L2 cache.
+INLINE void integer_passes(Reading how, int rows, Strip s, const float *x, int stride, float *out,
+                           int out_stride, int length, uint32_t (*cross)[MOST_RUNS]) {
+    static __typeof__(rows_by_KEY_BYTES) *const kernels[] = {
+        rows_by_HALVES_IN_CACHE, rows_by_HALVES_IN_MEMORY, rows_by_KEY_BYTES, rows_by_VALUE_BYTES};
     vi of_strip[MOST_RUNS][2];
-    if (ZEN5 && cross) cross_slab(of_strip, s->slab, s->run / 2);
-    const int share = ROUND_UP(length / CEIL_DIV(rows, FLOAT_ROWS), LINE);
-    for (int t = 0, at = 0; t < rows;
-         t += FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride) {
-        ROLLED_FOR (const int stop = at + share; at < stop; at += LINE)
-            UNROLLED_FOR (int v = 0; v < 2; v++) __builtin_prefetch(next.stream[v] + at, 0, 2);
-        if (ZEN5 && cross && t + FLOAT_ROWS <= rows)
-            (s->run == PAGE ? winograd_keys : winograd_values)(s->slab, of_strip, x, cross + t, out);
-        else if (t + FLOAT_ROWS <= rows && stride == SCORE_STRIDE)
-            integer_rows(HALVES_IN_CACHE, FLOAT_ROWS, *s, x, SCORE_STRIDE, out, out_stride);
-        else rows_by_HALVES_IN_CACHE(MIN(rows - t, FLOAT_ROWS), *s, x, stride, out, out_stride);
+    if (ZEN5 && cross) cross_slab(of_strip, s.slab, s.run / 2);
+    const int passes = CEIL_DIV(rows, FLOAT_ROWS), share = ROUND_UP(length / passes, LINE);
+    s.next.pace = how == HALVES_IN_CACHE ? 0 : CEIL_DIV(2 * share, s.depth);
+    for (int t = 0; t < rows;
+         t += FLOAT_ROWS, x += FLOAT_ROWS * stride, out += FLOAT_ROWS * out_stride, s.next.at += share) {
+        const bool whole = t + FLOAT_ROWS <= rows;
+        ROLLED_FOR (int at = 0; at < (how == HALVES_IN_CACHE) * share; at += LINE)
+            UNROLLED_FOR (int v = 0; v < 2; v++) __builtin_prefetch(s.next.at + v * s.next.apart + at, 0, 2);
+        if (ZEN5 && cross && whole)
+            (s.run == PAGE ? winograd_keys : winograd_values)(s.slab, of_strip, x, cross + t, out,
+                                                              s.next.pace ? &s.next : NULL);
+        else if (how == HALVES_IN_CACHE && whole && stride == SCORE_STRIDE)
+            usual_rows(&s, x, out, out_stride);
+        else kernels[how](MIN(rows - t, FLOAT_ROWS), &s, x, stride, out, out_stride);
     }
 }
 
@@ -175,19 +189,14 @@ static void strip_matmul(const Page *p, bool value, int first, const float *x, i
         else float_matmul(F16, slab, x, stride, rows, depth, out, out_stride, FETCH);
         return;
     }
-    Strip s = {{{at, at + apart}}, p->key_factors + first, ROUND_UP(depth, 4), padded};
+    const int length = bytes * (value ? PAGE : padded) * LANES; // of each stream
+    const bool last = first + TILE >= (value ? padded : PAGE);
+    const uint8_t *next = !last ? at + length : value ? p->next : at + length + apart;
+    Strip s = {{{at, at + apart}}, p->key_factors + first, ROUND_UP(depth, 4), padded, {next, apart}};
     if (value) s.factors = p->value_factors + first / 32 * PAGE, s.run = VALUE_RUN;
-    if (many) {
-        if (type == KV_Q8_0)
-            s.slab = value ? widen_bytes(VALUE_BYTES, s, p->spare) : widen_bytes(KEY_BYTES, s, p->spare);
-        const int length = bytes * (value ? PAGE : padded) * LANES;
-        const uint8_t *next = at + length + (!value && first + TILE == PAGE) * apart;
-        many_rows(rows, &s, x, stride, out, out_stride, (Slab){{next, next + apart}}, length, p->cross);
-        return;
-    }
-    __typeof__(rows_by_KEY_BYTES) *kernel = type == KV_I16 ? rows_by_HALVES_IN_MEMORY
-                                            : value        ? rows_by_VALUE_BYTES
-                                                           : rows_by_KEY_BYTES;
-    for (int t = 0; t < rows; t += FLOAT_ROWS)
-        kernel(MIN(rows - t, FLOAT_ROWS), s, x + t * stride, stride, out + t * out_stride, out_stride);
+    Reading how = type == KV_I16 ? HALVES_IN_MEMORY : value ? VALUE_BYTES : KEY_BYTES;
+    if (many && type == KV_Q8_0)
+        s.slab = value ? widen_bytes(VALUE_BYTES, s, p->spare) : widen_bytes(KEY_BYTES, s, p->spare);
+    if (many) how = p->cross && rows <= STREAMING_ROWS ? HALVES_IN_MEMORY : HALVES_IN_CACHE;
+    integer_passes(how, rows, s, x, stride, out, out_stride, length, p->cross);
 }

@@ -181,7 +181,7 @@ static void gathered_page_task(const void *job, int begin, int end, int thread) 
         const int kv_head = head_of_page % j->kv->heads, page = j->first_page + head_of_page / j->kv->heads;
         if (visible(j, first, page) <= 0) continue;
         gather(j, row, kv_head, page, data);
-        attend_page(j, data, kv_head, page, first, first + j->group,
+        attend_page(j, data, data, kv_head, page, first, first + j->group,
                     j->paged + query_at(j, head_of_page, first), thread);
     }
 }

@@ -1,7 +1,7 @@
 // F16 and BF16 weights, multiplied in int16, which x86 does twice as fast as float32.
 //
 // Both sides are rounded so that each *run* of HALF_RUN columns has a dot product that fits in 32 bits (see
-// `least_unit`). Activations have a unit for each run, and err a quarter as much as float16 would. Weights
+// `least_unit`). Activations have a unit for each run, and err less than float16 would. Weights
 // have one for each slab of a row. It is a power of two, so most F16 weights stay exact, and nearly all BF16
 // ones.
 //
@@ -107,7 +107,7 @@ NOINLINE void winograd_half_rows(const Slab *slab, vi cross[][2], const Halves *
         vi held[FLOAT_ROWS][2];
         prefetch((const uint8_t *)(a + FLOAT_ROWS) + run * SHARE, SHARE), keep_in_memory(total);
         winograd_run(held, words_of(slab), (const float *)a, STRIDE, run * HALF_RUN / 2, HALF_RUN / 2,
-                     cross[run], a->cross + run, STRIDE);
+                     cross[run], a->cross + run, STRIDE, NULL);
         EACH_OUTPUT (FLOAT_ROWS)
             total[t][v] = fmadd(to_float(held[t][v]), splat(a[t].unit[run]), total[t][v]);
     }

@@ -36,7 +36,10 @@ INLINE void cross_slab(vi cross[][2], Slab w, int words) {
 }
 
 // Adds word `i`, and if `paired` the next one too.
-INLINE void add_words(vi held[][2], Slab w, const float *x, size_t stride, size_t i, bool paired) {
+INLINE void add_words(vi held[][2], Slab w, const float *x, size_t stride, size_t i, bool paired,
+                      Fetch *next) {
+    UNROLLED_FOR (int n = 0; n <= paired; n++)
+        if (next) fetch_step(next);
     vi words[2][2];
     EACH_OUTPUT (1 + paired) words[t][v] = in_register((vi)load_u32(w.stream[v] + (i + t) * sizeof(vi)));
     UNROLLED_FOR (int t = 0; t < FLOAT_ROWS; t++) {
@@ -50,10 +53,11 @@ INLINE void add_words(vi held[][2], Slab w, const float *x, size_t stride, size_
 }
 
 // Sums the run of `words` from word `i`, which must end with a pair. The rows' cross terms are `apart`.
+// If there is a `next`, it takes a step for each word.
 INLINE void winograd_run(vi held[][2], Slab w, const float *x, size_t stride, size_t i, int words,
-                         const vi of_slab[2], const uint32_t *of_rows, size_t apart) {
+                         const vi of_slab[2], const uint32_t *of_rows, size_t apart, Fetch *next) {
     EACH_OUTPUT (FLOAT_ROWS) held[t][v] = (vi)(-(vu)of_slab[v] - of_rows[t * apart]);
-    add_words(held, w, x, stride, i, true);
+    add_words(held, w, x, stride, i, true, next);
     ROLLED_FOR (const size_t last = i + words - 2; i < last; i += 3)
-        add_words(held, w, x, stride, i + 2, false), add_words(held, w, x, stride, i + 3, true);
+        add_words(held, w, x, stride, i + 2, false, next), add_words(held, w, x, stride, i + 3, true, next);
 }

@@ -72,7 +72,7 @@ INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int fi
             const uint8_t *four[4];
             UNROLLED_FOR (int r = 0; r < 4; r++) {
                 four[r] = from + MIN(first + lane + r, rows - 1) * row_bytes;
-                prefetch(four[r] + TILE * row_bytes, f.bytes);
+                if (rows > 1) prefetch(four[r] + TILE * row_bytes, f.bytes);
                 UNROLLED_FOR (int o = f.halves_at; o < f.halves_at + 2 * f.halves; o += 2)
                     memcpy(b + o * LANES + 2 * (lane + r), four[r] + o, 2);
             }

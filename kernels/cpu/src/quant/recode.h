@@ -151,7 +151,7 @@ INLINE void recode_blocks(int type, const Part *file, const uint8_t *from, int f
             uint8_t padded[4][4 * BLOCK_WORDS];
             UNROLLED_FOR (int r = 0; r < 4; r++) {
                 const uint8_t *row = from + MIN(first + lane + r, rows - 1) * row_bytes;
-                prefetch(row + TILE * row_bytes, bytes);
+                if (rows > 1) prefetch(row + TILE * row_bytes, bytes);
                 memset(padded[r] + bytes / 16 * 16, 0, 16), memcpy(padded[r], row, bytes);
             }
             UNROLLED_FOR (int o = 0; o < bytes; o += 16)
