@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.errors import BackendError
+from hybrid.kernels.tensor import Type
 
 ISAS = ("zen5", "avx512", "avxvnni", "avx2", "i8mm", "neon", "portable")  # the fastest first
 LINE, STRIP, PAGE, MAX_TAPS = 64, 32, 256, 16
@@ -20,6 +21,7 @@ Kind = enum.IntEnum(
     start=0,
 )
 VisionKind = enum.IntEnum("VisionKind", "PACK_LINEAR LINEAR STORE_PATCHES ATTEND_PATCHES", start=0)
+ROUNDED = {Type.F16: 144, Type.BF16: 145}  # the C code's numbers for those that it multiplies in int16
 KV_TYPES = ("float16", "int16", "uint8")  # the host's element for each `KvType`
 
 

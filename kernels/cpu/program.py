@@ -104,10 +104,9 @@ class Program:
 
     def labels(self) -> list[str]:
         """Names each op's kind, with the types of its weights."""
-        types = (sorted({Type(part.type).name for part in op.w.parts[: op.w.count]}) for op in self.ops)
-        return [
-            " ".join([Kind(op.kind).name.lower(), *names]) for op, names in zip(self.ops, types, strict=True)
-        ]
+        names = {number: kind.name for kind in Type for number in (kind, abi.ROUNDED.get(kind, kind))}
+        types = (sorted({names[part.type] for part in op.w.parts[: op.w.count]}) for op in self.ops)
+        return [" ".join([Kind(op.kind).name.lower(), *own]) for op, own in zip(self.ops, types, strict=True)]
 
     def embed(self, out: Floats, table: Matrix) -> None:
         table = table.table or table

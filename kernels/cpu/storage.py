@@ -19,15 +19,23 @@ from hybrid.kernels.pages import HUGE_PAGE, Bytes, allocate, allocate_together
 from hybrid.kernels.tensor import Floats, Tensor, Type
 
 ARENA = 64 * HUGE_PAGE
+# Smaller F16 and BF16 matrices keep float32 arithmetic. They take little time, and some decide between near
+# ties, as a router does.
+LEAST_ROUNDED = 1 << 19
 # The bytes in a packed block, for the types that `src/quant/recode.h` makes larger than they are in the file.
 RECODED_BYTES = {Type.IQ1_S: 54, Type.IQ1_M: 58, Type.IQ2_XXS: 70, Type.IQ2_XS: 78, Type.IQ3_XXS: 102}
 RECODED_BYTES |= {Type.IQ3_S: 134, Type.TQ1_0: 66, Type.MXFP4: 18, Type.NVFP4: 40, Type.PTQ1_0: 34}
 
 
+def packed_type(tensor: Tensor) -> int:
+    large = math.prod(tensor.shape[-2:]) >= LEAST_ROUNDED
+    return abi.ROUNDED.get(tensor.type, tensor.type) if large else tensor.type
+
+
 def packed_size(tensor: Tensor) -> int:
     """Gives a tensor's bytes once it is packed. It needs no library, so that a plan can ask."""
     kind, (*rows, columns) = tensor.type, tensor.shape
-    if kind in (Type.F16, Type.BF16):  # as `src/quant/half_matmul.h` draws them
+    if packed_type(tensor) != kind:  # as `src/quant/half_matmul.h` draws them
         return math.prod(rows) * (2 * round_up(columns, 8) + 4 * math.ceil(columns / abi.SLAB))
     return tensor.data.nbytes // kind.block_bytes * RECODED_BYTES.get(kind, kind.block_bytes)
 
@@ -66,7 +74,7 @@ def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | 
     """Describes the tensors where they are. With an arena, it queues them to be packed into that."""
     parts, memory, scales = (abi.Part * len(tensors))(), list[Bytes](), list[Floats]()
     for i, tensor in enumerate(tensors):
-        if not (packed_bytes := executor.packed_bytes(tensor.type, tensor.shape[-1])):
+        if not (packed_bytes := executor.packed_bytes(packed_type(tensor), tensor.shape[-1])):
             raise BackendError(f"back end cpu has no kernel for {tensor.name}'s type, {tensor.type.name}")
         data = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
         if not data[0].flags.c_contiguous:
@@ -90,7 +98,7 @@ def make_matrix(executor: Executor, tensors: tuple[Tensor, ...], arena: Arena | 
 
 def describe(tensor: Tensor, data: Bytes, packed: bool) -> abi.Part:
     grid = codebook(tensor.type)  # cached, and so never freed
-    sizes = (data.strides[0], data.shape[2], tensor.type, packed, len(data), *tensor.shape[-2:])
+    sizes = (data.strides[0], data.shape[2], packed_type(tensor), packed, len(data), *tensor.shape[-2:])
     return abi.Part(data.ctypes.data, None if grid is None else grid.ctypes.data, None, *sizes)
 
 

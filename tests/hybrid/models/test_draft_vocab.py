@@ -131,7 +131,8 @@ def test_the_pick_follows_the_language_and_each_script_is_loaded_once(small, dem
         loads, matrix = [], backend.matrix
         monkeypatch.setattr(backend, "matrix", lambda rows: loads.append(rows) or matrix(rows))
         short = DraftVocabHead(backend, head, DraftVocab(SMALL, 200), backend.constant(np.ones((1, 32))))
-        picks = [short.pick(short.rows_for(CONTEXTS[letter]), step) for letter in LETTERS * 2]
+        chosen = [short.rows_for(CONTEXTS[letter]) for letter in LETTERS * 2]
+        picks = [np.concatenate([r.ids for r in rows])[short.score(rows, step).argmax()] for rows in chosen]
     core = [*range(16), *range(196, 200)]
     scored = [range(16, 32), *(range(16 + i, 196, 4) for i in (1, 2, 3))]
     assert picks == [max([*core, *ids], key=scores.__getitem__) for ids in scored] * 2

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from hybrid.kernels.cpu import abi
 from tests.kernels.cpu.test_operations import FLOATS, QUANTISED
 from tests.support.programs import program
 
@@ -51,6 +52,7 @@ def test_neon_and_i8mm_agree_with_the_portable_path_under_qemu(tmp_path):
     binary, sources = tmp_path / "compare", [HERE / "compare_neon.c", *SOURCE.glob("*/*.c")]
     output(compiler, *FLAGS, *PLAIN, "-static", f"-I{SOURCE}", *sources, "-lm", "-o", binary)
     types = [f"{kind.value}:{kind.block}:{kind.block_bytes}" for kind in FLOATS + QUANTISED]
+    types += (f"{number}:1:2" for number in abi.ROUNDED.values())
     for isa, cpu in {"neon": "neoverse-n1", "i8mm": "max"}.items():
         report = output(qemu, "-cpu", cpu, binary, *types, env=os.environ | {"ISA": isa})
         differences = dict(line.split() for line in report.splitlines())

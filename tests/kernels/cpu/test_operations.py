@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hybrid.errors import BackendError
+from hybrid.kernels.cpu import storage
 from hybrid.kernels.kv_types import kv_as, kv_floats
 from hybrid.kernels.ops import EMBEDDED, Attention, Experts, Memory, Norm, Span
 from hybrid.kernels.reference import NumpyBackend
@@ -105,13 +106,24 @@ def multiply(backend, matrix, x, width):
     return out
 
 
-@each_type
-def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, kind):
+@pytest.fixture
+def rounding(monkeypatch):
+    """Has matrices of any size multiplied in int16."""
+    monkeypatch.setattr(storage, "LEAST_ROUNDED", 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rounded"),
+    [pytest.param(kind, False, id=kind.name) for kind in FLOATS + QUANTISED]
+    + [pytest.param(kind, True, id=f"int16-{kind.name}") for kind in HALVES],
+)
+def test_a_matmul_is_that_of_the_dequantised_weights_however_it_is_run(open_cpu, request, kind, rounded):
     rng = np.random.default_rng(1)
     w = weights(rng, kind, 37, columns_for(kind))
     backend, mapped = open_cpu(), open_cpu(threads=1, mapped="weights")
     zen5 = backend.detail.startswith("zen5")  # where Winograd's product narrows the activations
-    if kind in HALVES:
+    if rounded:
+        request.getfixturevalue("rounding")
         w = Tensor("w", kind, quantize(np.rint(32 * w.floats()) / 32, kind))
         x = whole_halves(rng, 39, w.shape[1], 16382 if zen5 else 32765)
     else:
@@ -144,7 +156,9 @@ def test_the_largest_iq2_weights_are_summed_exactly_on_both_sides_of_16_bits(ope
 
 @pytest.mark.parametrize("kind", HALVES, ids=lambda kind: kind.name)
 @pytest.mark.parametrize(("outliers", "share"), [(1, 0.5), (30, 0.8)])
-def test_int16_matmuls_err_less_than_rounding_the_activations_to_float16(open_cpu, kind, outliers, share):
+def test_int16_matmuls_err_less_than_rounding_the_activations_to_float16(
+    open_cpu, rounding, kind, outliers, share
+):
     rng, backend = np.random.default_rng(13), open_cpu()
     w, x = weights(rng, kind, 64, 600), rng.normal(size=(20, 600)).astype(np.float32)
     x[:, 7::150] *= outliers
@@ -154,7 +168,7 @@ def test_int16_matmuls_err_less_than_rounding_the_activations_to_float16(open_cp
 
 
 @pytest.mark.parametrize("size", [1e-6, 1, 1.4037, 6e4])
-def test_int16_sums_do_not_overflow_where_weights_and_activations_are_parallel(open_cpu, size):
+def test_int16_sums_do_not_overflow_where_weights_and_activations_are_parallel(open_cpu, rounding, size):
     x, backend = (
         np.float32(size * np.concatenate([np.ones((1, 512)), -np.eye(1, 512), np.zeros((1, 512))])),
         open_cpu(),
@@ -164,7 +178,7 @@ def test_int16_sums_do_not_overflow_where_weights_and_activations_are_parallel(o
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_16_bit_weight_that_is_not_finite_is_not_rounded_away(open_cpu, bad):
+def test_a_16_bit_weight_that_is_not_finite_is_not_rounded_away(open_cpu, rounding, bad):
     w, backend = np.ones((2, 256), np.float16), open_cpu()
     w[1, 77] = bad
     out = multiply(backend, packed(backend, Tensor("w", Type.F16, w.view(np.uint8))), np.ones((1, 256)), 2)
@@ -181,6 +195,14 @@ def test_each_tensor_of_a_matrix_has_its_own_scale(open_cpu, kind):
     out = backend.buffer(1, 128)
     run(backend, [3], lambda p: p.embed(out, packed(backend, scaled)))
     np.testing.assert_allclose(out[0], scaled.floats()[3], rtol=1e-6)
+
+
+def test_an_embedding_is_exact_though_its_matrix_is_rounded(open_cpu):
+    w, backend = weights(np.random.default_rng(2), Type.F16, 2048, 256), open_cpu()
+    out, matrix = backend.buffer(1, 256), packed(backend, w)
+    assert matrix.memory[0].nbytes == storage.packed_size(w) > w.data.nbytes
+    run(backend, [2047], lambda p: p.embed(out, matrix))
+    np.testing.assert_array_equal(out[0], w.floats()[2047])
 
 
 @each_type
@@ -212,7 +234,7 @@ def test_stacked_types_share_a_normed_input_and_add_to_the_output(open_cpu, rows
 
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q4_0, Type.F16])
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
-def test_an_activation_that_is_not_finite_is_not_rounded_away(open_cpu, kind, bad):
+def test_an_activation_that_is_not_finite_is_not_rounded_away(open_cpu, rounding, kind, bad):
     backend, x = open_cpu(), np.ones((2, 256), np.float32)
     x[1, 77] = bad
     out = multiply(backend, packed(backend, weights(np.random.default_rng(4), kind, 8, 256)), x, 8)
@@ -306,7 +328,7 @@ def test_attention_merges_more_pages_than_one_wave_holds(open_cpu):
 
 @pytest.mark.parametrize(
     ("kind", "error", "add"),
-    [(Type.F32, 1e-5, True), (Type.F16, 2e-4, False), (Type.Q8_0, 0.03, True)],
+    [(Type.F16, 1e-5, True), (Type.F32, 1e-5, False), (Type.Q8_0, 0.03, True)],
     ids=str,
 )
 def test_experts_match_the_reference_whatever_rows_run_together(open_cpu, kind, error, add):

@@ -57,7 +57,8 @@ static void embed_task(const void *job, int begin, int end, int thread) {
                 KERNELS[format].unpack(&slab, columns, &panel);
                 panel_row(&BLOCKS[format], &panel, r, columns, values);
             } else {
-                read_floats(values, part->type, tile, first, columns); // a table of floats is never packed
+                read_floats(values, file_type(part->type), tile, first,
+                            columns); // a table of floats is never packed
             }
             scale_row(row_of(s->op->out, row) + first, values, columns, part->scales ? *part->scales : 1,
                       NULL);

@@ -11,7 +11,7 @@ enum { STORES_AHEAD = 8 }; // rows of output that are brought into the L1 cache 
 INLINE int blocks_in(int type, int columns) { return columns >> __builtin_ctz(BLOCKS[read_as(type)].block); }
 
 static int packed_bytes(int type, int columns) {
-    if (is_16_bit(type)) return half_row_bytes(columns);
+    if (is_rounded(type)) return half_row_bytes(columns);
     return PACKERS[type].pack ? blocks_in(type, columns) * block_bytes(type) : 0;
 }
 

@@ -68,7 +68,7 @@ INLINE int run_size(int type) {
 INLINE bool uses_winograd(int type) { return ZEN5 && type == Q4_K; }
 
 INLINE Form form_of(int type) {
-    if (BLOCKS[type].block == 1) return (Form){8 * BLOCKS[type].bytes};
+    if (BLOCKS[type].block == 1) return (Form){is_rounded(type) ? 16 : 32};
     return (Form){8, BLOCKS[type].block, run_size(type), BLOCKS[type].offset, uses_winograd(type)};
 }
 

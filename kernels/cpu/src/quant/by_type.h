@@ -38,7 +38,8 @@ INLINE void pack_type(int type, const Part *file, const uint8_t *from, int first
                       uint8_t *to) {
     const int blocks = columns / BLOCKS[read_as(type)].block;
     if (type == F32) pack_words(from, file->row_bytes, first, rows, columns, to);
-    else if (is_16_bit(type)) pack_halves(type, from, file->row_bytes, first, rows, columns, to);
+    else if (type == F16 || type == BF16) pack_halves(from, file->row_bytes, first, rows, columns, to);
+    else if (is_rounded(type)) pack_rounded(file_type(type), from, file->row_bytes, first, rows, columns, to);
     else if (FILE_BYTES[type]) recode_blocks(type, file, from, first, rows, blocks, to);
     else pack_blocks(type, from, file->row_bytes, first, rows, blocks, to);
 }
@@ -54,10 +55,11 @@ INLINE void pack_type(int type, const Part *file, const uint8_t *from, int first
         expand_block(T, block, grid, out); \
     }
 
-static void matmul_F32(const Slab *slab, const void *x, int rows, int columns, Sums *sums) {
-    float_matmul(F32, *slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE,
-                 ADD | FETCH);
-}
+#define DEFINE_FLOAT(T) \
+    static void matmul_##T(const Slab *slab, const void *x, int rows, int columns, Sums *sums) { \
+        float_matmul(T, *slab, x, sizeof(Floats) / sizeof(float), rows, columns, (float *)sums, TILE, \
+                     ADD | FETCH); \
+    }
 
 #define DEFINE_DIRECT(T, n) \
     NOINLINE void direct_##n##_##T(const Slab *slab, const Bytes *a, int columns, Sums *sums) { \
@@ -88,11 +90,14 @@ static void matmul_F32(const Slab *slab, const void *x, int rows, int columns, S
     }
 
 // clang-format off
-#define PLAIN_TYPES(X) X(F32) X(F16) X(BF16) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(PTQ1_0) X(IQ3_S)
+#define FLOAT_TYPES(X) X(F32) X(F16) X(BF16)
+#define PLAIN_TYPES(X) FLOAT_TYPES(X) X(ROUNDED_F16) X(ROUNDED_BF16) \
+    TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(TQ1_0) X(PTQ1_0) X(IQ3_S)
 #define INTEGER_FORMATS(X) TRANSPOSED_TYPES(X) X(MXFP4) X(NVFP4) X(CODED_16) X(CODED_32) X(IQ3_S)
 PLAIN_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_PACK)
 CODEBOOK_TYPES(DEFINE_EXPAND)
+FLOAT_TYPES(DEFINE_FLOAT)
 INTEGER_FORMATS(DEFINE_INTEGER)
 // clang-format on
 
@@ -100,8 +105,8 @@ INTEGER_FORMATS(DEFINE_INTEGER)
 #define CODEBOOK_ENTRY(T) [T] = {pack_##T, expand_##T},
 static const Packer PACKERS[TYPES] = {PLAIN_TYPES(PLAIN_ENTRY) CODEBOOK_TYPES(CODEBOOK_ENTRY)};
 
+#define FLOAT_ENTRY(T) [T] = {NULL, matmul_##T},
 #define INTEGER_ENTRY(T) [T] = {unpack_##T, matmul_##T},
-static const Kernels KERNELS[FORMATS] = {[F32] = {NULL, matmul_F32},
-                                         [F16] = {NULL, half_matmul},
-                                         [BF16] = {NULL, half_matmul},
-                                         INTEGER_FORMATS(INTEGER_ENTRY)};
+static const Kernels KERNELS[FORMATS] = {[ROUNDED_F16] = {NULL, half_matmul},
+                                         [ROUNDED_BF16] = {NULL, half_matmul},
+                                         FLOAT_TYPES(FLOAT_ENTRY) INTEGER_FORMATS(INTEGER_ENTRY)};

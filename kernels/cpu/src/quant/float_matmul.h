@@ -1,4 +1,4 @@
-// The inner loop for F32 weights: one slab of one tile, against rows of float activations.
+// The inner loop for float weights: one slab of one tile, against rows of float activations.
 #pragma once
 #include "formats.h"
 

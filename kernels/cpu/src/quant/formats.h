@@ -44,6 +44,8 @@ static const Format BLOCKS[FORMATS] = {
     [F32] = {1, 4},
     [F16] = {1, 2},
     [BF16] = {1, 2},
+    [ROUNDED_F16] = {1, 2},
+    [ROUNDED_BF16] = {1, 2},
     [Q4_0] = {32, 18, 0, 1, 32, 4, 8},
     [Q4_1] = {32, 20, 0, 2, 32, 4, 0, true},
     [Q5_0] = {32, 22, 0, 1, 32, 5, 16},
@@ -86,7 +88,8 @@ typedef struct {
     float unit;            // by which its `d` is multiplied
 } Slab;
 
-INLINE bool is_16_bit(int type) { return type == F16 || type == BF16; } // see half_matmul.h
+INLINE bool is_rounded(int type) { return type == ROUNDED_F16 || type == ROUNDED_BF16; }
+INLINE int file_type(int type) { return type == ROUNDED_F16 ? F16 : type == ROUNDED_BF16 ? BF16 : type; }
 INLINE bool is_coded(int type) { return type >= TYPES || type == IQ3_S; }
 INLINE int nibbles_at(int type) { return BLOCKS[type].bytes - SLAB / 2; }
 

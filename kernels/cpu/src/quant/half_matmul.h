@@ -1,4 +1,4 @@
-// F16 and BF16 weights, multiplied in int16, which x86 does twice as fast as float32.
+// Large F16 and BF16 matrices, multiplied in int16, which x86 does twice as fast as float32.
 //
 // Both sides are rounded so that each *run* of HALF_RUN columns has a dot product that fits in 32 bits (see
 // `least_unit`). Activations have a unit for each run, and err less than float16 would. Weights
@@ -50,8 +50,8 @@ INLINE float round_weights(int16_t *q, const float *w) {
 }
 
 // Packs as `pack_blocks` does.
-INLINE void pack_halves(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int columns,
-                        uint8_t *to) {
+INLINE void pack_rounded(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int columns,
+                         uint8_t *to) {
     for (int at = 0; at < columns; at += SLAB, to += half_row_bytes(SLAB) * LANES) {
         const int count = MIN(SLAB, columns - at);
         int16_t q[LANES][SLAB];

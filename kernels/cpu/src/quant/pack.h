@@ -60,6 +60,14 @@ static void pack_words(const uint8_t *from, int64_t row_bytes, int first, int ro
     }
 }
 
+// The same for 16-bit floats.
+static void pack_halves(const uint8_t *from, int64_t row_bytes, int first, int rows, int count, uint8_t *to) {
+    for (int lane = 0; lane < LANES; lane++) {
+        const uint8_t *row = from + MIN(first + lane, rows - 1) * row_bytes;
+        for (int i = 0; i < count; i++) memcpy(to + 2 * (i * LANES + lane), row + 2 * i, 2);
+    }
+}
+
 // Packs `blocks` blocks of a quantised type in the same way.
 INLINE void pack_blocks(int type, const uint8_t *from, int64_t row_bytes, int first, int rows, int blocks,
                         uint8_t *to) {
