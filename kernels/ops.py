@@ -79,6 +79,7 @@ class Span:
     start: int  # the tokens that come before: the first row's KV position, and its causal limit
     rows: range
     # Has states of the same shapes, and no KV. An operation that updates a state copies it there afterwards.
+    # Only the host's back ends take one, or several spans of one sequence.
     checkpoint: Memory | None = None
 
 
@@ -423,7 +424,10 @@ class Backend(Protocol):
         """
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
-        """Copies several states to the host. The copies may share one allocation."""
+        """Copies several states to the host. The copies may share one allocation.
+
+        On a GPU they may still be arriving: reading one waits, and raises BackendError if the GPU was lost.
+        """
 
     def program(self) -> Program: ...
 

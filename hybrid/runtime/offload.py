@@ -19,7 +19,7 @@ from hybrid.models.builder import VERIFY_ROWS, Manifest
 from hybrid.models.config import Config
 from hybrid.models.draft_vocab import COMMON_END, CORE_LAST, SCRIPT_FIRST
 from hybrid.models.weights import Weights
-from hybrid.runtime.layout import PASS_CHECKPOINTS, snapshot_layout
+from hybrid.runtime.layout import snapshot_layout
 from hybrid.settings import Settings
 
 log = logging.getLogger("hybrid.gpu")
@@ -161,7 +161,7 @@ def other_bytes(weights: Weights, manifest: Manifest, settings: Settings, mtp: b
     c, blocks = weights.config, slice(p.cpu_layers, None)
     layout = snapshot_layout(c, "cuda", settings.kv_type, mtp, blocks)
     size = settings.parallel * (layout.state_bytes + layout.kv_bytes * reserved_positions(p.gpu_context))
-    size += PASS_CHECKPOINTS * layout.state_bytes + SPLIT_SUMS_BYTES
+    size += layout.state_bytes + SPLIT_SUMS_BYTES  # checkpoints leave through a spare state
     size += INDEXER_BYTES * any(len(row) == 1 for row in layout.kv_rows)
     size += 4 * VERIFY_ROWS * sum(part.verify_width for part in (manifest.ends, *manifest.blocks[blocks]))
     if mtp:  # the draft head's short vocabulary, with one script besides ASCII

@@ -26,6 +26,7 @@ from hybrid.runtime.layout import PASS_CHECKPOINTS
 from hybrid.runtime.rows import ImageRows
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
+from hybrid.settings import HOST_BACKENDS
 
 Ids = abc.Sequence[int]  # token ids, or `ImageRows`
 # What a forward pass gives for a chunk:
@@ -85,7 +86,8 @@ class Runner:
         self.sequence_at(0)
         build = Builder(self.config, {**weights.tensors, **weights.lookups}, backend, held)
         self.model = model = build_model(build, mtp)
-        self._spares = [backend.allocate(build.manifest.states, (), kv_type) for _ in range(PASS_CHECKPOINTS)]
+        spares = PASS_CHECKPOINTS if backend.name in HOST_BACKENDS else 0
+        self._spares = [backend.allocate(build.manifest.states, (), kv_type) for _ in range(spares)]
         self._verified: dict[int, Ids] = {}  # the chunks of the last pass, if it left the states alone
         self._step: Step | None = None  # that pass
 
@@ -121,12 +123,12 @@ class Runner:
         """Runs a chunk for each slot, all in one pass over the weights.
 
         `checkpoints` asks for a slot's states inside its chunk, after so many rows. Each offset's callback
-        gets a snapshot without KV, unless the pass fails. A pass takes PASS_CHECKPOINTS at most.
+        gets a snapshot without KV, unless the pass fails. Only a host takes any: PASS_CHECKPOINTS at most.
         """
         if output == "all" and (rows := sum(map(len, chunks.values()))) > VERIFY_ROWS:
             raise ValueError(f"cannot verify {rows} tokens at once, only {VERIFY_ROWS}")
         self._check(chunks.values())
-        pieces = self._cut(chunks, checkpoints or {}, most=0 if output == "all" else PASS_CHECKPOINTS)
+        pieces = self._cut(chunks, checkpoints or {}, most=0 if output == "all" else len(self._spares))
         step = self._join(pieces)  # it reserves KV before the guard, so that a lack of memory loses no state
         if output == "hidden" and self.config.pooling == "mean":
             output = "rows"

@@ -241,6 +241,12 @@ def open_runner(path, backend="numpy", mtp=False):
     return Runner(weights, opened, mtp=mtp)
 
 
+def likeliest(runner, token, count, slot=0):
+    """The MTP head's likeliest `count` tokens after `token`."""
+    left = iter(range(count - 1, -1, -1))
+    return runner.draft(token, lambda ids, logits: (int(ids[logits.argmax()]), next(left) > 0), slot)
+
+
 def log_softmax(logits):
     shifted = logits - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

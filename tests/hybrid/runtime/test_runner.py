@@ -9,6 +9,7 @@ from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
+from tests.support.models import likeliest
 from tests.support.systems import needs_posix
 
 TOKENS = np.random.default_rng(0).integers(700, size=600).tolist()
@@ -28,7 +29,7 @@ def test_every_way_to_the_same_tokens_gives_bit_identical_logits(kv_type):
     first.extend(TOKENS[:250])
     first.verify([*TOKENS[250:259], 1, 2, 3])
     first.keep({0: 9})
-    first.propose(5, 4)
+    likeliest(first, 5, 4)
     for token in TOKENS[259:270]:
         first.extend([token])
     second.extend([7] * 300)
@@ -36,7 +37,7 @@ def test_every_way_to_the_same_tokens_gives_bit_identical_logits(kv_type):
     second.extend(TOKENS[270:-5])
     np.testing.assert_array_equal(second.verify(TOKENS[-5:])[-1], wanted)
     second.keep({0: 5})
-    assert second.propose(5, 4) == cold.propose(5, 4)
+    assert likeliest(second, 5, 4) == likeliest(cold, 5, 4)
 
 
 @pytest.mark.parametrize(("source", "target"), [("cpu", "numpy"), ("numpy", "cpu")])
