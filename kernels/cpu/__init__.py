@@ -11,7 +11,7 @@ from hybrid.kernels.cpu.executor import Executor
 from hybrid.kernels.cpu.program import Logs, Program
 from hybrid.kernels.cpu.storage import KV, Arena, IndexRows, Matrix, State, make_matrix, read_states, round_up
 from hybrid.kernels.cpu.vision import CpuVision
-from hybrid.kernels.ops import Memory, Shape
+from hybrid.kernels.ops import Memory, Shape, Streaming
 from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import allocate
 from hybrid.kernels.tensor import Floats, Tensor
@@ -28,6 +28,7 @@ class CpuBackend:
     name = "cpu"
     on_gpu = False
     max_rows = 256
+    streaming: Streaming | None = None
 
     def __init__(self, library: ctypes.CDLL, isa: str, threads: int, mapped: Mapped = None) -> None:
         self.executor = Executor(library, isa, threads)

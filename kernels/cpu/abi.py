@@ -94,8 +94,14 @@ class Attention(Structure):
     )
 
 
+class Streamed(Structure):
+    _fields_ = fields((c_void_p, "parts rows ready fetch"))
+
+
 class Experts(Structure):
-    _fields_ = fields((c_int32, "top_k"), (Matrix, "gate up down"), (View, "route shared"))
+    _fields_ = fields(
+        (c_int32, "top_k"), (Matrix, "gate up down"), (View, "route shared"), (c_void_p, "streamed")
+    )
 
 
 class Hadamard(Structure):
@@ -123,7 +129,10 @@ class Span(Structure):
 
 class Step(Structure):
     _fields_ = fields(
-        (c_void_p, "tokens positions embeddings"), (POINTER(Span), "spans"), (c_int32, "rows span_count")
+        (c_void_p, "tokens positions embeddings"),
+        (POINTER(Span), "spans"),
+        (c_int32, "rows span_count"),
+        (c_void_p, "poll"),
     )
 
 

@@ -40,6 +40,7 @@ class Program:
         self.executor, self._logs = executor, logs
         self.ops: list[abi.Op] = []
         self.seconds: NDArray[np.float64] | None = None  # set to zeros, one for each op, to profile
+        self.poll: int | None = None  # the address of a callback for `abi.Step`
         self._array = (abi.Op * 0)()
         self._alive: list[object] = []  # everything that the structures point into
         self._state_shapes: dict[int, tuple[int, ...]] = {}  # what a memory must hold, by index
@@ -63,7 +64,7 @@ class Program:
         if len(self._array) != len(self.ops):
             self._array = (abi.Op * len(self.ops))(*self.ops)
         addresses = (None if each is None else each.ctypes.data for each in (tokens, positions, embeddings))
-        struct = abi.Step(*addresses, self._spans(step), len(ids), len(step.spans))
+        struct = abi.Step(*addresses, self._spans(step), len(ids), len(step.spans), self.poll)
         seconds = None if self.seconds is None else self.seconds.ctypes.data
         if not self.executor.run(self._array, len(self._array), struct, seconds):
             raise MemoryError(f"no working memory is left for a step of {len(ids)} tokens")

@@ -6,8 +6,9 @@
 typedef struct {
     const Op *op;
     int32_t *expert, *sorted; // [rows][top_k]: each assignment's expert, and its index once sorted
+    int32_t *gather;          // [assignments]: the row of each, once sorted
     float *weight;            // [rows][top_k]
-    View results;             // [assignments][width]
+    View hidden, results;     // [assignments][the experts' width, or the model's]
 } Routing;
 
 static void route_task(const void *job, int begin, int end, int thread) {
@@ -41,52 +42,81 @@ static void combine_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-// Sorts the assignments. Returns the number of experts in use, with a matmul for each at the front of
-// `matmuls`.
-static int sort_by_expert(const Routing *j, int assignments, Matmul *matmuls, int32_t *gather) {
+// Sorts the assignments, and gives each expert a matmul over its own.
+static void sort_by_expert(const Routing *j, int assignments, Matmul *matmuls) {
     const Experts *layer = j->op->layer;
     const int count = layer->gate.parts->experts;
-    for (int i = 0; i < count; i++) matmuls[i] = (Matmul){layer->gate.parts, layer->up.parts, .expert = i};
+    for (int i = 0; i < count; i++) matmuls[i] = (Matmul){.expert = i};
     for (int i = 0; i < assignments; i++) j->sorted[i] = matmuls[j->expert[i]].rows++;
     for (int i = 1; i < count; i++) matmuls[i].first_row = matmuls[i - 1].first_row + matmuls[i - 1].rows;
     for (int i = 0; i < assignments; i++)
-        gather[j->sorted[i] += matmuls[j->expert[i]].first_row] = i / layer->top_k;
-    int used = 0;
+        j->gather[j->sorted[i] += matmuls[j->expert[i]].first_row] = i / layer->top_k;
+}
+
+// Runs the experts of some matmuls, whose rows are the sorted assignments from `first`.
+static bool run_experts(Executor *e, const Routing *j, const Part *gate, const Part *up, const Part *down,
+                        Matmul *matmuls, int count, int first) {
+    const int rows = matmuls[count - 1].first_row + matmuls[count - 1].rows;
+    Input in = {.x = j->op->x, .gather = j->gather + first, .rows = rows};
+    if (!encode(e, &in, (Matrix){gate, 1}, (Matrix){up, 1})) return false;
+    for (int i = 0; i < count; i++) matmuls[i].w = gate, matmuls[i].up = up, matmuls[i].out = j->hidden;
+    run_matmuls(e, &in, matmuls, count, false);
+
+    in = (Input){.x = j->hidden, .rows = rows};
+    if (!encode(e, &in, (Matrix){down, 1}, (Matrix){0})) return false;
     for (int i = 0; i < count; i++)
+        matmuls[i].w = down, matmuls[i].up = NULL, matmuls[i].out = rows_from(j->results, first);
+    run_matmuls(e, &in, matmuls, count, false);
+    return true;
+}
+
+static bool run_resident(Executor *e, const Routing *j, Matmul *matmuls) {
+    const Experts *layer = j->op->layer;
+    int used = 0;
+    for (int i = 0; i < layer->gate.parts->experts; i++)
         if (matmuls[i].rows) matmuls[used++] = matmuls[i];
-    return used;
+    return run_experts(e, j, layer->gate.parts, layer->up.parts, layer->down.parts, matmuls, used, 0);
+}
+
+// Runs each expert as soon as it has been read.
+static bool run_streamed(Executor *e, const Routing *j, const Matmul *matmuls) {
+    const Experts *layer = j->op->layer;
+    const Streamed *s = layer->streamed;
+    for (int i = 0; i < layer->gate.parts->experts; i++) s->rows[i] = matmuls[i].rows;
+    int count;
+    while ((count = s->fetch()) > 0) {
+        for (int i = 0; i < count; i++) {
+            const Matmul *own = &matmuls[s->ready[i]];
+            const Part *parts = s->parts + 3 * s->ready[i];
+            if (!run_experts(e, j, parts, parts + 1, parts + 2, &(Matmul){.rows = own->rows}, 1,
+                             own->first_row))
+                return false;
+        }
+    }
+    return count == 0;
 }
 
 static bool experts(Executor *e, const Op *op) {
     const Experts *layer = op->layer;
     const int count = layer->gate.parts->experts, inner = layer->gate.parts->rows, width = op->out.width;
     const size_t assignments = (size_t)e->step.rows * layer->top_k;
-    Matmul *matmuls =
-        scratch(e, SHARED, count * sizeof(Matmul) + assignments * (4 + inner + width) * sizeof(float));
+    // Rows start on cache lines, so that two threads never write to one.
+    const size_t lists = ROUND_UP(count * sizeof(Matmul) + 4 * assignments * sizeof(float), LINE);
+    Matmul *matmuls = scratch(e, SHARED, lists + assignments * (inner + width) * sizeof(float));
     if (!matmuls) return false;
-    int32_t *gather = (int32_t *)(matmuls + count);
-    float *floats = (float *)(gather + 3 * assignments);
-    const View hidden = {floats + assignments, inner, inner};
+    int32_t *numbers = (int32_t *)(matmuls + count);
+    const View hidden = {(float *)((uint8_t *)matmuls + lists), inner, inner};
     const Routing j = {op,
-                       gather + assignments,
-                       gather + 2 * assignments,
-                       floats,
-                       {hidden.data + assignments * inner, width, width}};
+                       numbers,
+                       numbers + assignments,
+                       numbers + 2 * assignments,
+                       (float *)(numbers + 3 * assignments),
+                       hidden,
+                       {row_of(hidden, assignments), width, width}};
 
     parallel(e->pool, e->step.rows, route_task, &j);
-    const int used = sort_by_expert(&j, assignments, matmuls, gather);
-
-    Input in = {.x = op->x, .gather = gather, .rows = assignments};
-    if (!encode(e, &in, layer->gate, layer->up)) return false;
-    for (int i = 0; i < used; i++) matmuls[i].out = hidden;
-    run_matmuls(e, &in, matmuls, used, false);
-
-    in = (Input){.x = hidden, .rows = assignments};
-    if (!encode(e, &in, layer->down, (Matrix){0})) return false;
-    for (int i = 0; i < used; i++)
-        matmuls[i].w = layer->down.parts, matmuls[i].up = NULL, matmuls[i].out = j.results;
-    run_matmuls(e, &in, matmuls, used, false);
-
+    sort_by_expert(&j, assignments, matmuls);
+    if (!(layer->streamed ? run_streamed(e, &j, matmuls) : run_resident(e, &j, matmuls))) return false;
     parallel(e->pool, e->step.rows, combine_task, &j);
     return true;
 }

@@ -8,6 +8,7 @@
 #include "attention.h"
 
 enum {
+    DENSE_ROWS = 256,                // between two polls, which also bounds the working memory
     SPARSE_ROWS = 16,                // that share a pass over the blocks' keys
     SCORED_QUERIES = 4 * FLOAT_ROWS, // whose products with a tile of keys are held at once
     GATHERED = 4,                    // neighbouring positions that every type of page keeps together
@@ -206,10 +207,11 @@ static bool attend(Executor *e, const Op *op, const Span *span) {
         layer->heads ? ((int64_t)layer->top + 1) * layer->block - 1 - span->start : span->rows;
     for (int row = 0, rows; row < span->rows; row += rows) {
         const bool dense = row < first_sparse;
-        rows = MIN(span->rows - row, dense ? first_sparse - row : SPARSE_ROWS);
+        rows = MIN(span->rows - row, dense ? MIN(first_sparse - row, DENSE_ROWS) : SPARSE_ROWS);
         const Span part = {
             .kvs = span->kvs, .start = span->start + row, .first_row = span->first_row + row, .rows = rows};
         const Op own = op_from(op, row);
+        if (row && !may_go_on(e)) return false;
         if (!(dense ? attend_densely : attend_sparsely)(e, &own, &part)) return false;
     }
     return true;

@@ -94,10 +94,19 @@ typedef struct {
     Indexer indexer;
 } Attention;
 
+// Experts that are read from the disk as a step needs them.
+typedef struct {
+    const Part *parts; // [experts][3]: each one's gate, up and down, which are valid until the next `fetch`
+    int32_t *rows,
+        *ready; // [experts]: the rows that chose each, for `fetch`; and the experts that it has read
+    int32_t (*fetch)(void); // returns how many are in `ready`: 0 when all have been, or less if it failed
+} Streamed;
+
 typedef struct {
     int32_t top_k;
     Matrix gate, up, down;
     View route, shared;
+    const Streamed *streamed; // if given, the matrices give only types and sizes
 } Experts;
 
 typedef struct {
@@ -159,6 +168,7 @@ typedef struct {
     const float *embeddings; // a row for each token that is EMBEDDED
     Span *spans;
     int32_t rows, span_count;
+    bool (*poll)(void); // if given, it is called now and then, and false ends the run
 } Step;
 
 // The vision encoder. vision_matmul.h and vision.h draw the layouts.
@@ -198,5 +208,5 @@ typedef struct {
 #define SHARED_CONSTANTS(X) X(LINE) X(SLAB) X(STRIP) X(PAGE) X(MAX_TAPS) X(TALL) X(PATCH_BLOCK) X(KINDS)
 #define SHARED_STRUCTURES(X) X(View) X(Norm) X(Part) X(Matrix) X(Packing) X(Delta) X(StateCopy) X(Kv) \
     X(Attention) X(Experts) X(Op) X(Span) X(Step) X(Linear) X(LayerNorm) X(PatchKv) X(VisionOp) \
-    X(Indexer) X(Hadamard) X(Convolution)
+    X(Indexer) X(Hadamard) X(Convolution) X(Streamed)
 // clang-format on

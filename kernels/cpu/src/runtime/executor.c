@@ -80,14 +80,15 @@ EXPORT void hybrid_pack(Executor *e, Packing *each, int count, const volatile bo
     restore_denormals(saved);
 }
 
-// Adds each operation's time to `seconds`, if given. False when memory has run out.
+// Adds each operation's time to `seconds`, if given. False when memory has run out, or a callback has said to
+// stop.
 EXPORT bool hybrid_run(Executor *e, const Op *ops, int count, const Step *step, double *seconds) {
     uint64_t saved = flush_denormals();
     e->step = *step;
     bool ok = true;
     for (int i = 0; ok && i < count; i++) {
         double start = seconds ? now() : 0;
-        ok = e->isa->run(e, &ops[i]);
+        ok = may_go_on(e) && e->isa->run(e, &ops[i]);
         if (seconds) seconds[i] += now() - start;
     }
     restore_denormals(saved);

@@ -42,6 +42,8 @@ typedef struct Isa {
 
 extern const Isa isa_zen5, isa_avx512, isa_avxvnni, isa_avx2, isa_i8mm, isa_neon, isa_portable;
 
+INLINE bool may_go_on(const Executor *e) { return !e->step.poll || e->step.poll(); }
+
 INLINE float *row_of(View view, int row) { return view.data + (size_t)row * view.stride; }
 
 INLINE View rows_from(View view, int row) {
