@@ -18,7 +18,7 @@ from hybrid.models.weights import load_weights
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
-from tests.support.models import tensor
+from tests.support.models import likeliest, tensor
 
 EXCHANGES = {
     "Chinese": (
@@ -159,7 +159,7 @@ def test_a_runner_drafts_from_the_script_of_its_context(demo, monkeypatch):
         with open_backend("cpu", demo) as backend:
             runner = Runner(replace(demo, file=file), backend, mtp=True)
             runner.extend(range(300, 330))
-            return runner.propose(330, 4)
+            return likeliest(runner, 330, 4)
 
     wanted = draft(stored("a") * demo.config.vocab)  # the core holds all of so small a vocabulary
     for name in ("CORE_FIRST", "CORE_LAST", "COMMON_END"):
