@@ -23,6 +23,7 @@ from hybrid.engine.handle import Handle
 from hybrid.engine.loop import THREAD_NAME, Engine
 from hybrid.engine.scheduler import Scheduler
 from hybrid.errors import UsageError, memory_errors
+from hybrid.kernels.ops import Streaming
 from hybrid.modelfile.header import read_model
 from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.modelfile.watch import WatchedFile
@@ -121,6 +122,11 @@ class Session(Api):
         """Waits until the weights have taken all their memory. The model answers before that."""
         if engine := self._engine:
             engine.scheduler.runner.backend.wait()
+
+    @property
+    def streaming(self) -> Streaming | None:
+        """The cache of experts and its counters, if the model is too large for memory."""
+        return engine.scheduler.runner.backend.streaming if (engine := self._engine) else None
 
     def unload(self) -> None:
         """Stops any request, saves the cache and frees the model's memory. `load` undoes it."""

@@ -57,7 +57,9 @@ class FreeSlots:
         while len(wanted.keys() | runner.sequences.keys()) > 1:
             layout = host_layout(runner.config, self._settings, runner.placement)
             held = {slot: sequence.capacity for slot, sequence in runner.sequences.items()}
-            if can_allocate(growth(layout, held, wanted) + extra + max(0, cache.tree.budget - cache.nbytes)):
+            needed = growth(layout, held, wanted) + extra + max(0, cache.tree.budget - cache.nbytes)
+            streaming = runner.backend.streaming  # whose cache of experts gives memory back
+            if can_allocate(needed - (streaming.resident_bytes if streaming else 0)):
                 break
             if not self.free_oldest(keep=wanted):
                 return False

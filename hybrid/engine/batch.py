@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TypeVar
 
 from hybrid.engine.checkpoints import Checkpoints
@@ -38,7 +39,7 @@ class Chunk:
     rows: Ids
     output: Output
     take: Callable[[Floats], int | None]  # is given the output; for "all", returns how many rows to keep
-    checkpoints: Inside = field(default_factory=dict)  # to take inside the pass
+    checkpoints: Inside = field(default_factory=dict)  # to take inside the pass, the most useful first
     decodes: bool = False  # a reply's last token and any draft; otherwise a part of a prompt
     seconds: float = 0.0  # that its pass took, if it was timed
     error: BaseException | None = None
@@ -60,6 +61,10 @@ class Chunk:
 
 # A request's work. It yields events for its reader, a chunk to have it run, and None to wait for a step.
 Work = Generator[Event | Chunk | None, None, T]
+
+
+class Interrupted(BaseException):
+    """Ends a long pass early, which empties its sequences. No handler of the runner's failures catches it."""
 
 
 class Batcher:
@@ -84,11 +89,15 @@ class Batcher:
         # A short prompt's first token should not wait for a long chunk of another prompt.
         shortest = min((len(chunk.rows) for chunk in prompts), default=0)
         enough = max(self._chunking.rows(SHARED_SECONDS), shortest * len(prompts))
-        share(prompts, min(self._chunking.rows(seconds), enough, self._runner.backend.max_rows - taken))
-        # A GPU rounds by a pass's length, so there a prompt is cut wherever a later one may resume.
-        limit_checkpoints(
-            prompts, 0 if self.takes_turns else min(PASS_CHECKPOINTS, VERIFY_ROWS - len(chunks))
-        )
+        rows, streams = self._runner.backend.max_rows - taken, self._runner.backend.streaming is not None
+        # Where experts are streamed, a pass of any length reads them all, so none is cut short to save time.
+        share(prompts, rows if streams else min(self._chunking.rows(seconds), enough, rows))
+        if (
+            self.takes_turns
+        ):  # a GPU rounds by a pass's length, so a prompt is cut where a later one may resume
+            limit_checkpoints(prompts, 0, cut=True)
+        else:
+            limit_checkpoints(prompts, min(PASS_CHECKPOINTS, VERIFY_ROWS - len(chunks)), cut=not streams)
         if self.takes_turns:
             yield from ([chunk] for chunk in (*replies, *prompts))
             return
@@ -104,7 +113,7 @@ class Batcher:
         try:
             if batch:
                 self._run(batch)
-        except StateLost:
+        except (StateLost, Interrupted):
             pass
         except BaseException as error:
             if not (isinstance(error, MemoryError) and reclaim_memory()):
@@ -162,11 +171,12 @@ def share(chunks: Sequence[Chunk], rows: int) -> None:
         rows -= len(chunk.rows)
 
 
-def limit_checkpoints(chunks: Sequence[Chunk], most: int) -> None:
-    """Ends each chunk at its first checkpoint that the pass has no room for, which is then taken after it."""
+def limit_checkpoints(chunks: Sequence[Chunk], most: int, cut: bool) -> None:
+    """Leaves `most` checkpoints inside a pass. Either a chunk is `cut` at the next, or its least useful go."""
     for chunk in chunks:
-        if len(chunk.checkpoints) > most:
+        if cut and len(chunk.checkpoints) > most:
             chunk.shorten(sorted(chunk.checkpoints)[most])
+        chunk.checkpoints = dict(islice(chunk.checkpoints.items(), most))
         most -= len(chunk.checkpoints)
 
 

@@ -92,9 +92,9 @@ class GenerationTask(Task):
         prefiller.idle()
         if not (prepared.request.messages and self.max_tokens and finished) or self.handle.cancelled:
             return
-        if prefiller.cache.can_store(
-            len(self.prompt.tokens)
-        ):  # or the whole history would be prefilled again
+        # With no checkpoint, the whole history would be prefilled again. Where experts are streamed, the next
+        # turn has to read them all anyway.
+        if prefiller.cache.can_store(len(self.prompt.tokens)) and not prefiller.runner.backend.streaming:
             render, reply = (
                 self.front_end.prompt_builder.next_turn,
                 fold_choice(self._pieces, finished).message(),

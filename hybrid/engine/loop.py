@@ -7,6 +7,7 @@ import atexit
 import threading
 import time
 from collections import deque
+from collections.abc import Container
 from queue import Empty, SimpleQueue
 
 from hybrid.engine.embed import EmbeddingTask, RerankTask
@@ -95,10 +96,16 @@ class Engine:
         if scheduler.waiting:
             self._cancel_unread(scheduler.waiting[0].handle)
         if self._wants_step():
-            scheduler.step()
+            scheduler.step(self._during_pass)
             self._publish()
         elif not self._requests:
             self._idle.step()
+
+    def _during_pass(self) -> bool:
+        """Serves the readers from inside a long pass. Returns whether the pass should go on."""
+        self._receive(0)
+        self._publish(spare={task.handle for task in self.scheduler.running})
+        return not self._stopping
 
     def _wants_step(self) -> bool:
         return any(handle.wants_step or handle.cancelled for handle in self._requests)
@@ -123,10 +130,10 @@ class Engine:
             return RerankTask(prepared, handle)
         return GenerationTask(prepared, handle, self._front_end, self._scores)
 
-    def _publish(self) -> None:
-        """Ends the cancelled requests, and hands every request the events that are next in order."""
+    def _publish(self, spare: Container[Handle] = ()) -> None:
+        """Ends the cancelled requests but those to `spare`, and hands each its next events, in order."""
         for handle, tasks in list(self._requests.items()):
-            if handle.cancelled:
+            if handle.cancelled and handle not in spare:
                 self.scheduler.cancel(handle)
             if events := take_in_order(tasks):
                 handle.put(events)

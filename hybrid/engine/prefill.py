@@ -122,6 +122,7 @@ class Prefiller:
             plan = self.cache.plan_checkpoints(
                 self.request, keys, len(self.tokens), boundaries, is_request, images
             )
+        ranked = sorted(plan, key=lambda position: (plan[position], position), reverse=True)
         at = reached = len(self.tokens)  # progress never goes back, though the sequence does if it is lost
         while at < len(keys):
             yield None
@@ -133,7 +134,7 @@ class Prefiller:
                 stop = min(len(keys), at + self.runner.backend.max_rows)
                 rows = yield from self._rows(keys, at, stop, reached)
                 output: Output = "rows" if read else "last" if stop == len(keys) else "none"
-                inside = {position - at: snapshots.append for position in plan if at < position < stop}
+                inside = {position - at: snapshots.append for position in ranked if at < position < stop}
                 self._chunk = Chunk(
                     self.slot, at, rows, output, lambda out: outputs.append(out.copy()), inside
                 )

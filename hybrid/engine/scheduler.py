@@ -6,14 +6,15 @@ preempt if memory runs short, the latest task gives its sequence up, and later p
 """
 
 import logging
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from hybrid.engine.admission import REPLY_TOKENS, FreeSlots, reserved_positions
-from hybrid.engine.batch import SHARED_SECONDS, Batcher, Chunk, Work
+from hybrid.engine.batch import SHARED_SECONDS, Batcher, Chunk, Interrupted, Work
 from hybrid.engine.checkpoints import Checkpoints
 from hybrid.engine.handle import Handle
 from hybrid.engine.multimodal import VisionEncoder
@@ -21,6 +22,7 @@ from hybrid.engine.prefill import Prefiller
 from hybrid.engine.speculative import Drafting
 from hybrid.engine.task import Slot, Task
 from hybrid.errors import memory_errors
+from hybrid.events import Progress
 from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.models.weights import Weights
 from hybrid.runtime import memory
@@ -29,6 +31,7 @@ from hybrid.settings import POOLINGS, Settings
 
 log = logging.getLogger(__name__)
 
+REPORT_SECONDS = 0.5  # between a long pass's reports of progress
 PACKED_TEXTS = 16  # the most short texts that an embedding model takes in one pass
 
 
@@ -104,8 +107,11 @@ class Scheduler:
         self.running.append(task)
         task.handle.start()
 
-    def step(self) -> None:
-        """Advances every task. New ones first get a step with no pass, so that they join the next."""
+    def step(self, go_on: Callable[[], bool] = lambda: True) -> None:
+        """Advances every task. New ones first get a step with no pass, so that they join the next.
+
+        A pass that streams experts from disk can be long, and asks `go_on` now and then whether to finish.
+        """
         if new := [task for task in self.running if not task.begun]:
             for task in new:
                 task.begun = True
@@ -121,7 +127,7 @@ class Scheduler:
                 self._resume(task)
 
         asking = [task for task in self._active() if task.chunk]
-        self._run([task.chunk for task in asking if task.chunk], any(task.background for task in asking))
+        self._run({task.chunk: task for task in asking if task.chunk}, go_on)
         for task in asking:
             task.chunk = None
             self._resume(task)
@@ -172,15 +178,41 @@ class Scheduler:
             self.runner.make_room(len(task.prompt.tokens))
         yield from task.run(self.slots)
 
-    def _run(self, chunks: list[Chunk], background: bool) -> None:
+    def _run(self, tasks: dict[Chunk, Task], go_on: Callable[[], bool]) -> None:
         """Runs a step's passes, and tells the vision encoder and the drafters how long they took."""
         self._encoder.seconds = 0.0
-        for batch in self._batcher.batches(chunks, background):
-            self._batcher.run(batch, self.reclaim_memory)
+        for batch in self._batcher.batches([*tasks], any(task.background for task in tasks.values())):
+            with self._reporting({chunk: tasks[chunk] for chunk in batch}, go_on):
+                self._batcher.run(batch, self.reclaim_memory)
             if not all(chunk.decodes for chunk in batch):
                 self._encoder.seconds = min(batch[0].seconds, SHARED_SECONDS / 2)
             elif len(batch) == self.drafting.cost_model.sequences and all(chunk.seconds for chunk in batch):
                 self.drafting.timed(sum(len(chunk.rows) - 1 for chunk in batch), batch[0].seconds)
+
+    @contextmanager
+    def _reporting(self, tasks: dict[Chunk, Task], go_on: Callable[[], bool]) -> Iterator[None]:
+        """Gives the prompts `Progress` events from inside a pass that streams experts, and may interrupt it."""
+        streaming, due = self.runner.backend.streaming, time.monotonic() + REPORT_SECONDS
+        if not streaming or all(chunk.decodes for chunk in tasks):
+            yield
+            return
+
+        def report(share: float) -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + REPORT_SECONDS
+                for chunk, task in tasks.items():
+                    if task.prefilling:
+                        read = chunk.start + int(share * (len(chunk.rows) - 1))
+                        task.events.append(Progress(read, len(task.prompt.tokens)))
+                if not go_on() or all(task.handle.cancelled for task in tasks.values()):
+                    raise Interrupted
+
+        before, streaming.on_progress = streaming.on_progress, report
+        try:
+            yield
+        finally:
+            streaming.on_progress = before
 
     def _resume(self, task: Task) -> None:
         """Runs a task until it asks for a chunk, waits for the next step, or ends."""

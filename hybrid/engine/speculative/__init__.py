@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.engine.context import Ids
 from hybrid.engine.sampling import Sampler
-from hybrid.engine.speculative.cost_model import AcceptanceRate, DraftCostModel
+from hybrid.engine.speculative.cost_model import ROW_COST, STREAMED_ROW_COST, AcceptanceRate, DraftCostModel
 from hybrid.engine.speculative.networks import CATCH_UP, DraftModel, Head, Network, find_draft_model
 from hybrid.engine.speculative.ngram import Ngram
 from hybrid.errors import UsageError
@@ -59,7 +59,7 @@ class Drafting:
         return self._most
 
     def open(self, runner: FallbackRunner) -> None:
-        self._runner = runner
+        self._runner, self._cost_models = runner, {}
         if self._found and self.most and not self.mtp:
             self.model = FallbackRunner(*self._found)
 
@@ -92,7 +92,10 @@ class Drafting:
         They share the rows that one draft would have. A step that is `full` of a prompt has none to spare.
         """
         if sequences not in self._cost_models:
-            self._cost_models[sequences] = DraftCostModel(sequences)
+            streams = self._runner and self._runner.backend.streaming
+            self._cost_models[sequences] = DraftCostModel(
+                sequences, STREAMED_ROW_COST if streams else ROW_COST
+            )
         self.cost_model, self.position = self._cost_models[sequences], position
         self.max_draft = 0 if full else min(self.most, (max(self.most, DRAFT_MAX) + 1) // sequences - 1)
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 ROW_COST = 0.12  # a drafted row's cost as a share of a plain step, until it has been measured
+STREAMED_ROW_COST = 0.6  # the same where experts are streamed, since each row reads its own from disk
 BEST_ROW_COST = 0.03  # a lower measurement is noise, and would make any guess look worth trying
 WORST_ROW_COST = 0.9  # a near-certain draft is always tried, so that a bad measurement is corrected
 UNTRIED = 0.85  # an untimed length is given this share of the usual row cost, so that it gets tried
@@ -44,9 +45,9 @@ class DraftCostModel:
     delays them all, so its cost counts that many times.
     """
 
-    def __init__(self, sequences: int = 1) -> None:
-        self.sequences = sequences
-        self.step, self.row = Measure(), Measure(ROW_COST, ROW_COST)
+    def __init__(self, sequences: int = 1, row_cost: float = ROW_COST) -> None:
+        self.sequences, self._prior = sequences, row_cost
+        self.step, self.row = Measure(), Measure(row_cost, row_cost)
         self._rows: dict[int, Measure] = {}  # by length; `row` is measured over all lengths
         self._position = self._plain_steps = 0
 
@@ -67,7 +68,7 @@ class DraftCostModel:
         self._position, self._plain_steps = position, self._plain_steps + 1
         if self._plain_steps % FORGET_STEPS == 0:
             for row in (self.row, *self._rows.values()):
-                row.add(ROW_COST)
+                row.add(self._prior)
 
     def best(
         self, chances: Iterable[float], token_seconds: float = 0.0, rate: float = 0.0
@@ -78,7 +79,7 @@ class DraftCostModel:
         `rate` is the speed-up that other steps give: if it is known, each token must beat it.
         """
         proposing = token_seconds / self.step.value
-        untried = UNTRIED * min(self.row.value, ROW_COST) if self.sequences == 1 else self.row.value
+        untried = UNTRIED * min(self.row.value, self._prior) if self.sequences == 1 else self.row.value
         best, reach, expected = (0, MARGIN), 1.0, 1.0
         most = 1 - rate if rate else MARGIN
         for count, chance in enumerate(chances, 1):
