@@ -15,7 +15,7 @@ LIKELY, POSSIBLE, UNLIKELY = 1.0, 0.5, 0.0
 # A checkpoint is skipped if another lies at most NEAR tokens before it. Memory and disk each apply this rule,
 # so a prompt may resume 2 x 28 tokens early. That leaves 8 of the 64 for a message's role header.
 NEAR = 28
-FREE_ROWS = 8  # a pass of so many rows costs about as much as one, so saving them is worth no checkpoint
+FREE_ROWS = 8  # a pass of so many rows costs about as much as one, so a raw prompt this short needs none
 SHORT = 2 * NEAR  # a checkpoint within this many tokens of the start is never written to disk
 COSTLY = 512  # a shorter prompt is written to disk only once a request has resumed from it
 HEADER = 32  # a last boundary this close to the prompt's end is taken to start the generation header
@@ -50,14 +50,10 @@ def plan_prompt(
     around = [last[0][0], last[-1][0], last[-1][1]] if last else []
     possible = dict.fromkeys([*system, *tails, *around, min(known, length - 1)], POSSIBLE)
     plan = space_out(start, length, move_past(images, dict.fromkeys(inner, UNLIKELY) | possible))
-    if header is None and length - TAIL not in plan and (start == 0 or length - start > NEAR):
+    if header is None and length - TAIL not in plan and length - start > (NEAR if start else FREE_ROWS):
         header = length - 1
     if header is not None and header > start:
-        plan = {at: likelihood for at, likelihood in plan.items() if at < header}
-        if header - (last_one := max(plan, default=start)) > FREE_ROWS:
-            plan[header] = LIKELY
-        elif plan:  # it serves a regeneration instead
-            plan[last_one] = POSSIBLE
+        plan = {at: likelihood for at, likelihood in plan.items() if at < header} | {header: LIKELY}
     return plan
 
 

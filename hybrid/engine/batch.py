@@ -172,7 +172,7 @@ def share(chunks: Sequence[Chunk], rows: int) -> None:
 
 
 def limit_checkpoints(chunks: Sequence[Chunk], most: int, cut: bool) -> None:
-    """Leaves `most` checkpoints inside a pass. Either a chunk is `cut` at the next, or its least useful go."""
+    """Leaves `most` checkpoints inside a pass. A chunk is `cut` at the next, or loses the others."""
     for chunk in chunks:
         if cut and len(chunk.checkpoints) > most:
             chunk.shorten(sorted(chunk.checkpoints)[most])

@@ -191,7 +191,7 @@ class Scheduler:
 
     @contextmanager
     def _reporting(self, tasks: dict[Chunk, Task], go_on: Callable[[], bool]) -> Iterator[None]:
-        """Gives the prompts `Progress` events from inside a pass that streams experts, and may interrupt it."""
+        """Reports the prompts' progress from inside a pass that streams experts, and may interrupt it."""
         streaming, due = self.runner.backend.streaming, time.monotonic() + REPORT_SECONDS
         if not streaming or all(chunk.decodes for chunk in tasks):
             yield

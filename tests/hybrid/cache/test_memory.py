@@ -223,21 +223,16 @@ def test_the_point_where_prompts_diverged_is_kept_for_the_third(rig, restart, mo
 def test_a_plain_request_takes_few_checkpoints():
     assert list(policy.plan_prompt(0, 512, [505], 0)) == [452, 505]
     assert list(policy.plan_prompt(0, 512, [], 0)) == [452]
+    assert (policy.plan_prompt(0, 8, [], 0), policy.plan_prompt(0, 9, [], 0)) == ({}, {8: policy.LIKELY})
     assert len(policy.plan_prompt(0, 200_000, [], 0)) <= policy.MAX_INTERVALS + len(policy.TAILS)
 
 
-def test_a_checkpoint_that_would_save_at_most_eight_tokens_is_not_taken():
-    assert policy.plan_prompt(0, 6, [], 0) == policy.plan_prompt(100, 112, [100, 108], 100) == {}
-    assert policy.plan_prompt(100, 113, [100, 109], 100) == {109: policy.LIKELY}
-    assert policy.plan_prompt(0, 110, [40, 100, 106], 0) == {40: policy.POSSIBLE, 100: policy.POSSIBLE}
-
-
 @pytest.mark.parametrize("seed", range(20))
-def test_every_message_starts_near_a_checkpoint_and_the_header_nearer(seed):
+def test_every_message_starts_near_a_checkpoint_and_the_header_at_one(seed):
     boundaries = np.cumsum(np.random.default_rng(seed).choice([3, 20, 40, 200, 3000], 12)).tolist()
     length = boundaries[-1] + 6
     stops = [0, *policy.plan_prompt(0, length, boundaries, 0)]
-    assert stops == sorted(stops) and 0 <= boundaries[-1] - stops[-1] <= policy.FREE_ROWS
+    assert stops == sorted(stops) and stops[-1] == boundaries[-1]
     assert all(any(0 <= at - stop <= policy.NEAR for stop in stops) for at in boundaries)
     assert max(np.diff(stops)) <= 1.5 * max(policy.INTERVAL, 2 * length / policy.MAX_INTERVALS)
 
