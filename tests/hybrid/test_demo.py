@@ -10,6 +10,7 @@ import hybrid
 from hybrid.request import Request
 from hybrid.runtime.devices import open_host_backend
 from hybrid.runtime.runner import Runner
+from tests.support.models import likeliest
 
 ROOT = Path(__file__).resolve().parents[2]
 PASSAGE = "Seven purple walruses juggled 42 lanterns near Trondheim, and nobody minded."
@@ -44,7 +45,9 @@ def test_it_is_a_hybrid_with_the_committed_template(demo):
     config = demo.config
     assert (config.architecture, set(config.recurrent), config.mtp) == ("qwen35", {True, False}, True)
     assert config.value_heads != config.key_heads
-    assert demo.prompt_builder.template == (ROOT / "bench" / "train_demo" / "template.jinja").read_text("utf-8")
+    assert demo.prompt_builder.template == (ROOT / "bench" / "train_demo" / "template.jinja").read_text(
+        "utf-8"
+    )
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -81,7 +84,7 @@ def test_the_draft_head_foresees_a_copy(demo):
     runner.extend(prompt)
     right = []
     for at, token in enumerate(reply[:-3]):
-        right.append(np.equal(runner.propose(token, 3), reply[at + 1 : at + 4]))
+        right.append(np.equal(likeliest(runner, token, 3), reply[at + 1 : at + 4]))
         runner.extend([token])
     runner.close()
     first, _, all_three = np.cumprod(right, axis=1).mean(axis=0)
