@@ -38,9 +38,8 @@ def test_the_model_is_listed(api):
 
 
 def test_choices_stream_in_turn_and_the_last_chunk_sums_their_usage(client):
-    asked = {"messages": [{"role": "system", "content": "You are a helpful assistant."}, *user("Hello")]}
-    one = chat(client, "", **asked)["usage"]
-    *chunks, last = chat(client, "", n=3, stream=True, stream_options={"include_usage": True}, **asked)
+    one = chat(client, "Hello")["usage"]
+    *chunks, last = chat(client, "Hello", n=3, stream=True, stream_options={"include_usage": True})
     for index in range(3):
         mine = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
         assert mine[0]["delta"]["role"] == "assistant"
