@@ -91,6 +91,7 @@ class Gauges(Collector):
         fallbacks = sum(model.fallbacks for model in models)
         yield CounterMetricFamily("hybrid_fallbacks", "Moves from the GPU to the CPU.", fallbacks)
         yield from per_model(models)
+        yield from expert_caches(models)
 
 
 def per_model(models: list[ServedModel]) -> Iterator[Metric]:
@@ -99,9 +100,30 @@ def per_model(models: list[ServedModel]) -> Iterator[Metric]:
     loads = CounterMetricFamily("hybrid_model_loads", "Times that a model was loaded.", labels=["model"])
     requests = CounterMetricFamily("hybrid_model_requests", "Requests that a model ran.", labels=["model"])
     for model in models:
-        label = [model.name.encode(errors="replace").decode()]  # a file's name need not be UTF-8
+        label = label_of(model)
         loaded.add_metric(label, model.session is not None)
         on_gpu.add_metric(label, model.on_gpu)
         loads.add_metric(label, model.loads)
         requests.add_metric(label, model.requests)
     yield from (loaded, on_gpu, loads, requests)
+
+
+def expert_caches(models: list[ServedModel]) -> Iterator[Metric]:
+    """Describes the loaded models that stream their experts from disk. The counts begin at each load."""
+    streamed = [
+        (each, cache) for each in models if (session := each.session) and (cache := session.streaming)
+    ]
+    for family, name, meaning in (
+        (CounterMetricFamily, "hits", "Experts that a step found in memory."),
+        (CounterMetricFamily, "misses", "Experts that a step had to read."),
+        (CounterMetricFamily, "bytes_read", "Bytes of experts read from disk."),
+        (GaugeMetricFamily, "resident_bytes", "Bytes of experts in memory."),
+    ):
+        metric = family(f"hybrid_expert_cache_{name}", meaning, labels=["model"])
+        for model, cache in streamed:
+            metric.add_metric(label_of(model), getattr(cache, name))
+        yield metric
+
+
+def label_of(model: ServedModel) -> list[str]:
+    return [model.name.encode(errors="replace").decode()]  # a file's name need not be UTF-8

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import hybrid
 from hybrid.errors import InferenceError, UsageError
 from hybrid.events import Progress, Started
+from hybrid.kernels.ops import Streaming
 from hybrid.serve.logs import AuditLog, Formatter
 from tests.serve.test_queue import Gate
 from tests.support.servers import launched, local_client, serving, until
@@ -112,6 +113,15 @@ def test_the_gpu_metrics_follow_the_session(server, monkeypatch):
     monkeypatch.setattr(type(server.session), "on_gpu", not server.session.on_gpu)
     monkeypatch.setattr(type(server.session), "fallbacks", 3)
     assert (abs(server.grew("on_gpu")), server.grew("fallbacks_total")) == (1, 3)
+
+
+def test_only_a_model_that_streams_its_experts_has_their_metrics(server, monkeypatch):
+    assert not any("expert_cache" in name for name, *_ in server.scrape())
+    monkeypatch.setattr(
+        type(server.session), "streaming", Streaming(99, 50, 40, hits=3, misses=1, bytes_read=7)
+    )
+    names = ("hits_total", "misses_total", "bytes_read_total", "resident_bytes")
+    assert [server.grew(f"expert_cache_{name}", "demo") for name in names] == [3, 1, 7, 40]
 
 
 def test_the_audit_log_has_a_private_line_for_each_request_and_no_text(server):
