@@ -1,7 +1,12 @@
 """Holds weights as a file stores them."""
 
 import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +16,20 @@ from hybrid.errors import InferenceError
 from hybrid.kernels.weight_types import Floats as Floats
 from hybrid.kernels.weight_types import Type as Type
 from hybrid.kernels.weight_types import dequantize as dequantize
+
+
+class MappedFile(mmap.mmap):
+    """A file's mapping, with a descriptor that reads the same file even once its path leads elsewhere."""
+
+    path: Path
+    descriptor: int
+
+    @classmethod
+    def open(cls, path: Path, descriptor: int) -> "MappedFile":
+        mapping = cls(descriptor, 0, access=mmap.ACCESS_READ)
+        mapping.path, mapping.descriptor = path, os.dup(descriptor)
+        weakref.finalize(mapping, os.close, mapping.descriptor).atexit = False  # a thread may outlive exit
+        return mapping
 
 
 class ReadError(InferenceError):
@@ -50,12 +69,37 @@ class Tensor:
         values = dequantize(np.ascontiguousarray(self.data), self.type).reshape(self.shape)
         return values if self.scale is None else values * self.scale.reshape(-1, *[1] * (values.ndim - 1))
 
+    @property
+    def file(self) -> MappedFile:
+        assert isinstance(self.mapping, MappedFile)
+        return self.mapping
+
+    @property
+    def offset(self) -> int:
+        """Where the data starts in `file`."""
+        return int(self.data.ctypes.data - np.frombuffer(self.file, np.uint8).ctypes.data)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Names the tensor and its file in the error of a read from `file.descriptor`."""
+        try:
+            yield
+        except (OSError, EOFError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "the file has been cut short"
+            raise ReadError(f"could not read {self.name} from {self.file.path}: {cause}") from None
+
     def fetch(self, rows: NDArray[np.intp]) -> Floats:
-        """Reads scattered rows of a table that is not in memory. It asks the disk for them all at once."""
-        if self.mapping is not None:
-            start = self.data.ctypes.data - np.frombuffer(self.mapping, np.uint8).ctypes.data
-            host.prefetch(self.mapping, (start + rows * self.data.strides[0]).tolist(), self.data.shape[1])
-        return self.rows(rows).floats()
+        """Reads scattered rows of a table that is not in memory, after asking the disk for them all at once.
+
+        It does not go through the mapping, where a failure of the disk would end the process.
+        """
+        offsets, size = (self.offset + rows * self.data.strides[0]).tolist(), self.data.shape[1]
+        host.prefetch(self.file, offsets, size)
+        with self.reading():
+            data = b"".join([host.read_at(self.file.descriptor, size, offset) for offset in offsets])
+            if len(data) < len(rows) * size:
+                raise EOFError
+        return replace(self, data=np.frombuffer(data, np.uint8).reshape(-1, size)).floats()
 
     def release(self) -> None:
         """Drops the file's pages from this process, once a back end has a copy. They stay readable."""

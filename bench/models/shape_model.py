@@ -9,6 +9,8 @@ real one in benchmarks. llama.cpp loads it too.
 
 With --accept the layers add almost nothing, so that at temperature 0 token t is followed by t + 1 from 1000
 to 5000, and the MTP head guesses that share of them. Every runtime sees that acceptance, at the true cost.
+Those tokens choose their experts at random. A second run, from 10,000 to 14,000, has a trained model's
+locality: of 256 experts, a layer's latest 64 and 128 hold about 69% and 80% of a token's. Time it undrafted.
 """
 
 import argparse
@@ -33,11 +35,13 @@ from hybrid.models.weights import Weights, read_weights
 
 VOCAB, HEAD, STATE, KEY_HEADS, CONV = 248_320, 256, 128, 16, 4
 FIRST, CHAIN = 1000, 4000  # the tokens that --accept scripts
+LOCAL_FIRST = 10_000  # of the run whose neighbours share experts
+TOPIC_SHARE, TOPIC_MEMORY = 0.75, 0.9  # of such a token's variance, and what the next keeps of that part
 NGRAM_HEADS, NGRAM_ROWS, NGRAM_WIDTH = 16, 250_007, 160  # an eightieth of each head's published rows
 ROTATED = ("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_output", "ssm_out")
 ROTATED += ("ffn_gate", "ffn_up", "ffn_down", "output")
 
-Script = dict[str, tuple[int, np.ndarray]]  # some tensors' rows: the first one's number, and the values
+Script = dict[str, dict[int, np.ndarray]]  # runs of some tensors' rows, by the first row of each
 
 
 class Shape(NamedTuple):
@@ -186,10 +190,17 @@ def chain(rng: np.random.Generator, hidden: int, accept: float) -> Script:
     """
     codes, half = rng.choice([-1.0, 1.0], (CHAIN, hidden)), np.arange(hidden) < hidden // 2
     decoys = codes * half * 1.5 * (rng.random((CHAIN, 1)) >= accept)
+    own, topics = rng.choice([-1.0, 1.0], (CHAIN, hidden)), rng.normal(size=(CHAIN, hidden))
+    for at in range(1, CHAIN):
+        topics[at] = TOPIC_MEMORY * topics[at - 1] + math.sqrt(1 - TOPIC_MEMORY**2) * topics[at]
+    local = math.sqrt(TOPIC_SHARE) * topics + math.sqrt(1 - TOPIC_SHARE) * own
     return {
-        "token_embd": (FIRST, codes),
-        "output": (FIRST + 1, np.concatenate([codes, decoys]) * 40 / hidden),
-        "nextn.eh_proj": (0, np.concatenate([np.diag(half * 1.0), np.zeros((hidden, hidden))], axis=1)),
+        "token_embd": {FIRST: codes, LOCAL_FIRST: local},
+        "output": {
+            FIRST + 1: np.concatenate([codes, decoys]) * 40 / hidden,
+            LOCAL_FIRST + 1: own * 80 / hidden,
+        },
+        "nextn.eh_proj": {0: np.concatenate([np.diag(half * 1.0), np.zeros((hidden, hidden))], axis=1)},
     }
 
 
@@ -343,8 +354,7 @@ def fill(out: gguf.GGUFWriter, file: ModelFile, rng: np.random.Generator, script
         else:
             quiet = scripted and name.startswith(("ssm_out", "attn_output", "ffn_down"))
             data = random_matrix(rng, t.shape, t.type, 0.05 if quiet else 1.0)
-        if name in scripted:
-            first, values = scripted[name]
+        for first, values in scripted.get(name, {}).items():
             data[first : first + len(values)] = q6_k(values)
         out.write_tensor_data(data)
 

@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 
 from hybrid.errors import BackendError, ModelError, NotFoundError
-from hybrid.kernels.tensor import Tensor, Type
+from hybrid.kernels.tensor import MappedFile, Tensor, Type
 from hybrid.kernels.weight_types import SIZES
 from hybrid.modelfile.strings import Strings, find_strings
 
@@ -190,7 +190,7 @@ def read_gguf(path: Path) -> ModelFile:
             raise ModelError("not a regular file")
         with path.open("rb") as stream:
             check_magic(stream.read(256))
-            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            data = MappedFile.open(path, stream.fileno())
         return parse(path, Cursor(data))
     except FileNotFoundError:
         raise NotFoundError(f"no such file: {path}") from None

@@ -119,7 +119,9 @@ class Builder:
     def table(self, name: str, *shape: int) -> Table:
         """Makes an embedding table. One that is the output head too is not loaded again."""
         whole = self.declare(name, *shape)
-        matrix = self.matrices.get((whole,)) or (self.backend and self.backend.table(self.tensors[whole]))
+        matrix = self.matrices.get((whole,))
+        if self.backend and (not matrix or holder(self.backend, whole).streaming):  # which keeps its own copy
+            matrix = self.backend.table(self.tensors[whole])
         return Table(matrix, self.rotated(shape[-1], name, inverse=True), self._rotation(name))
 
     def lookup(self, name: str, *shape: int) -> Tensor | None:
@@ -184,6 +186,10 @@ class Builder:
         return self.tensors[self.part.prefix + name].rotation if self.has(name) else None
 
     def _matrix(self, *names: str) -> Matrix:
-        if self.backend and names not in self.matrices:
-            self.matrices[names] = holder(self.backend, names[0]).matrix(*(self.tensors[n] for n in names))
-        return self.matrices.get(names)
+        if not self.backend or names in self.matrices:
+            return self.matrices.get(names)
+        side, tensors = holder(self.backend, names[0]), [self.tensors[name] for name in names]
+        matrix = side.matrix(*tensors)
+        if not (side.streaming and len(tensors[0].shape) == 3):  # no later back end could use those
+            self.matrices[names] = matrix
+        return matrix

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hybrid import host
 from hybrid.display import format_bytes
 from hybrid.errors import BackendError
+from hybrid.kernels.cpu.expert_backend import StreamingPlan
 from hybrid.kernels.cpu.storage import packed_size
 from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.models.builder import VERIFY_ROWS
@@ -22,6 +23,11 @@ log = logging.getLogger(__name__)
 
 PROGRAM = 128 << 20  # the interpreter, its libraries and a tokenizer
 CHUNK_ROWS = 256
+# Packed weights cannot be paged out to their file, so they may take only this share of the free memory.
+PACKED_SHARE = 0.85
+STREAMING_SHARE = 0.92  # for all of a model whose experts are streamed, since their cache gives way
+STREAMING_TOKENS = 8192  # of KV cache that the experts' budget leaves free; more makes their cache shrink
+STREAMING_ROWS = (4096, 2048)  # in a step, which reads each expert once: the first if memory allows
 LEAST_STATES, LARGEST_CACHE = 4, 4 << 30  # bound the prefix cache's default budget
 
 
@@ -38,12 +44,13 @@ class Plan:
     buffers: int
     total: int
     available: int
-    fits: bool  # whether `total` does
+    fits: bool  # whether `total` does, with nothing streamed
     runs: bool  # at all, if only from the file's mapping
     tokens_that_fit: int  # beside the weights and a full prefix cache, up to the context length
     vision: int = 0  # the vision encoder and the work on one image, from the first image on
     sequences: int = 1  # that `state` and `kv` count, and that each have `tokens_that_fit`
     lookups: int = 0  # tables that stay in the file, which `total` leaves out
+    streamed: int = 0  # experts that are read from disk as needed, which `weights` leaves out
 
 
 def everything(name: str) -> bool:
@@ -85,10 +92,10 @@ def kv_bytes_per_token(c: Config, settings: Settings) -> int:
     return host_layout(c, settings).kv_bytes
 
 
-def buffer_bytes(c: Config) -> int:
+def buffer_bytes(c: Config, rows: int = CHUNK_ROWS) -> int:
     """Estimates one pass's activations, logits and checkpoints."""
     declared = manifest(c, c.mtp)
-    floats = CHUNK_ROWS * (declared.row_width + c.top_k * c.expert_ffn)
+    floats = rows * (declared.row_width + c.top_k * (c.expert_ffn + c.hidden * 5 // 4))
     floats += VERIFY_ROWS * sum(part.verify_width for part in (declared.ends, *declared.blocks))
     return 4 * floats + PASS_CHECKPOINTS * state_bytes(c)
 
@@ -104,6 +111,32 @@ def cache_budget(weights: Weights, settings: Settings) -> int:
     c, available = weights.config, host.available()
     left = available - weight_bytes(weights) - state_bytes(c) - buffer_bytes(c) - PROGRAM
     return min(max(left // 8, min(available // 5, LEAST_STATES * state_bytes(c))), LARGEST_CACHE)
+
+
+def maps_dense_weights(weights: Weights, counted: Callable[[str], bool] = everything) -> bool:
+    """Tells whether the weights that every token reads must stay in the file's mapping, unpacked."""
+    available = host.available()
+    dense = weight_bytes(weights, lambda name: counted(name) and not name.endswith("_exps"))
+    return weight_bytes(weights, counted) > PACKED_SHARE * available and dense > available / 2
+
+
+def plan_streaming(
+    weights: Weights, settings: Settings, counted: Callable[[str], bool] = everything
+) -> StreamingPlan | None:
+    """Shares out the memory for a mixture of experts that does not fit. Returns None for any other model."""
+    c, available, size = weights.config, host.available(), weight_bytes(weights, counted)
+    experts = weight_bytes(weights, lambda name: counted(name) and name.endswith("_exps"))
+    if settings.backend == "numpy" or not experts or size <= PACKED_SHARE * available:
+        return None
+    rows = next((n for n in STREAMING_ROWS if buffer_bytes(c, n) <= available / 8), STREAMING_ROWS[-1])
+    layout, tokens = (
+        host_layout(c, settings),
+        min(settings.context_length or c.context_length, STREAMING_TOKENS),
+    )
+    others = size - experts + buffer_bytes(c, rows) + PROGRAM + cache_budget(weights, settings)
+    others += settings.parallel * (layout.state_bytes + tokens * layout.kv_bytes)
+    ours = int(STREAMING_SHARE * available)
+    return StreamingPlan(experts, max(0, min(experts, ours - others)), (available - ours) // 2, rows)
 
 
 def can_run(weights: Weights, counted: Callable[[str], bool]) -> bool:
@@ -131,10 +164,17 @@ def plan(
     context, layout = settings.context_length or c.context_length, host_layout(c, settings, placement)
     state, per_token = settings.parallel * layout.state_bytes, settings.parallel * layout.kv_bytes
     size, cache = weight_bytes(weights, counted), cache_budget(weights, settings)
-    buffers = buffer_bytes(c) + PROGRAM
+    streaming = plan_streaming(weights, settings, counted)
+    buffers = buffer_bytes(c, streaming.rows if streaming else CHUNK_ROWS) + PROGRAM
     encoder = 0 if placement and placement.gpu_tower else vision_bytes(vision, settings)
     encoder += KEPT_BYTES if vision else 0
-    fixed = size + state + cache + buffers + encoder
+    streamed, yielded = 0, 0
+    if streaming:  # the experts in memory give way to a long context and to images
+        rest = size - streaming.expert_bytes + state + cache + buffers + encoder + context * per_token
+        resident = max(0, min(streaming.budget, available - streaming.keep_free - rest))
+        streamed, yielded = streaming.expert_bytes - streaming.budget, streaming.budget - resident
+    size -= streamed
+    fixed = size - yielded + state + cache + buffers + encoder
     return Plan(
         context_length=context,
         weights=size,
@@ -145,11 +185,12 @@ def plan(
         buffers=buffers,
         total=fixed + context * per_token,
         available=available,
-        fits=fixed + context * per_token <= available,
+        fits=not streamed and fixed + context * per_token <= available,
         runs=can_run(weights, counted),
         tokens_that_fit=max(0, min(context, (available - fixed) // max(per_token, 1))),
         vision=encoder,
         sequences=settings.parallel,
+        streamed=streamed,
         lookups=sum(table.data.nbytes for table in weights.lookups.values()),
     )
 
@@ -165,9 +206,15 @@ def report(p: Plan) -> str:
         *[("vision", p.vision, "the vision encoder and one image, from the first image on")] * bool(p.vision),
         ("total", p.total, ""),
         ("available", p.available, ""),
+        *[("streamed", p.streamed, "experts that are read from disk as needed")] * bool(p.streamed),
         *[("on disk", p.lookups, "a table that is never loaded; a token reads a few rows")] * bool(p.lookups),
     ]
-    if p.fits:
+    if p.streamed and p.runs:
+        verdict = (
+            f"It runs with {format_bytes(p.weights)} of weights in memory, and streams the rest from disk. "
+            "More are streamed as the context grows."
+        )
+    elif p.fits:
         verdict = "It fits."
     elif p.tokens_that_fit:
         verdict = f"It fits up to about {p.tokens_that_fit} tokens of context{each}."
@@ -196,7 +243,7 @@ def check_fit(weights: Weights, counted: Callable[[str], bool] = everything) -> 
             "quantisation, or free some memory"
         )
     size = weight_bytes(weights, lambda name: counted(name) and name != "token_embd")
-    if size + private > available:
+    if size + private > available and not c.experts:  # streaming has its own warning
         log.warning(
             "%s of weights exceed the %s available: expect waits for the disk",
             format_bytes(size),

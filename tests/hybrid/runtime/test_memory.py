@@ -68,14 +68,23 @@ def test_the_plan_agrees_with_the_check_under_a_ulimit(moe, monkeypatch):
         memory.check_fit(moe)
 
 
-def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch, caplog):
+def test_only_what_cannot_run_from_the_mapping_is_refused(moe, monkeypatch):
     need = memory.weights_per_token(moe) + memory.state_bytes(moe.config) + memory.buffer_bytes(moe.config)
     monkeypatch.setattr(host, "physical", lambda: need)
     memory.check_fit(moe)
-    assert "waits for the disk" in caplog.text
     for measure in ("physical", "available"):
         monkeypatch.setattr(host, measure, lambda: need // 2)
     with pytest.raises(
         BackendError, match=f"needs {format_bytes(need)} .* {format_bytes(need // 2)} is available"
     ):
         memory.check_fit(moe)
+
+
+def test_a_dense_model_larger_than_the_ram_that_is_left_is_warned_of(tiny_model, monkeypatch, caplog):
+    dense = load_weights(tiny_model(mtp=True).path)  # a token does not read the draft head
+    need = (
+        memory.weights_per_token(dense) + memory.state_bytes(dense.config) + memory.buffer_bytes(dense.config)
+    )
+    monkeypatch.setattr(host, "physical", lambda: need)
+    memory.check_fit(dense)
+    assert "waits for the disk" in caplog.text
