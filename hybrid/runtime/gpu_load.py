@@ -61,7 +61,9 @@ class GpuModel:
         if not last:
             gpu_check.check_against_cpu(gpu_check.sample_of(weights), settings)
         while not self._load(held):
-            log.warning("the GPU ran out of memory; planning again with %s less", format_bytes(self.spare))
+            log.warning(
+                "the GPU ran out of memory; placing the model again in %s less", format_bytes(self.spare)
+            )
             self.capacity = min(self.capacity, room_at_hand(settings))
             self.placement = place(weights, settings, needs, self.capacity - self.spare, strict=not last)
 

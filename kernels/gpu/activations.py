@@ -27,9 +27,7 @@ class Activations(NamedTuple):
     halves: torch.Tensor | None  # [rows, high | low, padded width]
     totals: torch.Tensor | None  # [rows, padded width / 16]: the sum of each 16 halves
     bytes: torch.Tensor | None  # [rows, padded width]
-    scales: (
-        torch.Tensor | None
-    )  # [rows, units, 4]: the scale, then the sums of the unit and of each half of it
+    scales: torch.Tensor | None  # [rows, units, 4]: the scale, the sum of the unit, and of each half
 
 
 @triton.jit

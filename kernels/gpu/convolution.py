@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hybrid.kernels.gpu.device import Device, blocks
-from hybrid.kernels.gpu.rows import launch_tiles, tile_of
+from hybrid.kernels.gpu.rows import Strided, launch_tiles, rows_of, tile_of
 from hybrid.kernels.ops import Convolution
 
 
@@ -58,12 +58,9 @@ def keep_history(
 def add_convolution(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
-    skip: tensor,
-    skip_stride: tensor,
+    out: Strided,
+    x: Strided,
+    skip: Strided,
     history: tensor,
     taps: tensor,
     TAPS: constexpr,
@@ -72,10 +69,10 @@ def add_convolution(
     BLOCK: constexpr,
 ) -> None:
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    y = convolve((x, x_stride, history, taps, width), row, at, inside, TAPS, DILATION)
-    y += tl.load(skip + row * skip_stride + at, inside)
-    out += row * out_stride + at
-    tl.store(out, tl.load(out, inside) + y, inside)
+    y = convolve((x.start, x.stride, history, taps, width), row, at, inside, TAPS, DILATION)
+    y += tl.load(rows_of(skip, row) + at, inside)
+    target = rows_of(out, row) + at
+    tl.store(target, tl.load(target, inside) + y, inside)
 
 
 def advance(device: Device, history: torch.Tensor, x: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from hybrid.kernels.gpu.activations import MATVEC_ROWS
 from hybrid.kernels.gpu.device import MAX_ROWS, Device, blocks, power_of_two
 from hybrid.kernels.gpu.linear import Routing, multiply
-from hybrid.kernels.gpu.rows import launch_tiles, sigmoid, tile_of
+from hybrid.kernels.gpu.rows import Strided, launch_tiles, rows_of, sigmoid, tile_of
 from hybrid.kernels.ops import Experts
 
 
@@ -55,12 +55,9 @@ def group(groups: tensor, chosen: tensor, tokens: tensor, GROUP: constexpr, TOKE
 def mix(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    shared: tensor,
-    shared_stride: tensor,
-    gates: tensor,
-    gate_stride: tensor,
+    out: Strided,
+    shared: Strided,
+    gates: Strided,
     results: tensor,
     weights: tensor,
     TOP_K: constexpr,
@@ -69,14 +66,12 @@ def mix(
     BLOCK: constexpr,
 ) -> None:
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    y = tl.load(shared + row * shared_stride + at, inside) * sigmoid(
-        tl.load(gates + row * gate_stride, row < count)
-    )
+    y = tl.load(rows_of(shared, row) + at, inside) * sigmoid(tl.load(rows_of(gates, row), row < count))
     for k in tl.static_range(TOP_K):
         token = row * TOP_K + k
         y += tl.load(weights + token, row < count) * tl.load(results + token * width + at, inside)
-    out += row * out_stride + at
-    tl.store(out, tl.load(out, inside) + y if ADD else y, inside)
+    target = rows_of(out, row) + at
+    tl.store(target, tl.load(target, inside) + y if ADD else y, inside)
 
 
 def run_experts(

@@ -202,7 +202,7 @@ def choose(
 
     # A graph outlives the cache's growth, so its rows of scores are as long as the table of pages allows.
     stride = blocks(PAGE * len(index.table if few else index.pages), layer.block)
-    batch = max(1, SCORES // stride // 4 * 4)  # the steps keep every pointer's alignment, and so the kernels
+    batch = max(1, SCORES // stride // 4 * 4)  # a pointer of another alignment would compile anew
     width = max(heads, 16 if few else device.tile(64, rows * heads))
     for at in range(0, rows, batch):
         count = min(batch, rows - at)
@@ -218,6 +218,7 @@ def choose(
             QUERIES=width,
             KEYS=device.tile(32, 128),
             num_stages=1,
+            **device.no_spills,
         )
         args = (chosen[at:], scores, positions[at:], count, stride)
         size = 256 if device.coarse else 2048

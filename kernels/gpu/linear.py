@@ -111,7 +111,7 @@ def few_rows(
     tiles = blocks(part.rows, tile)
     # Routed experts have enough programs without splits, since each token of theirs has its own.
     splits = 1 if routing or device.coarse else min(blocks(PROGRAMS, tiles), blocks(units, MATVEC_LANES))
-    most = MATVEC_ROWS // TOKENS.value * PROGRAMS
+    most = MATVEC_ROWS // TOKENS.value * PROGRAMS  # tiles that are split, in under twice as many programs
     device.launch(
         matvec,
         (tiles, rows * routing.top_k if routing else blocks(rows, TOKENS.value), splits),

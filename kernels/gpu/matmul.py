@@ -51,10 +51,8 @@ def add_codes(sums: tensor, row: tensor, step: tensor, inputs: tensor, F: conste
     codes += source * padded + step * STEP + tl.arange(0, 32)[:, None]
     low = by_unit(signed_codes(row, unit, units, which, 0, F))
     high = by_unit(signed_codes(row, unit, units, which, 1, F))
-    low_scale, high_scale = (
-        by_unit(scales(row, unit, units, 0, F)[0]),
-        by_unit(scales(row, unit, units, 1, F)[0]),
-    )
+    low_scale = by_unit(scales(row, unit, units, 0, F)[0])
+    high_scale = by_unit(scales(row, unit, units, 1, F)[0])
     x_scale = by_unit(tl.load(x_scales))
     for n in tl.static_range(4):
         x = tl.load(codes + 32 * n)
@@ -107,7 +105,8 @@ def matmul(
 ) -> None:
     """Computes `ROWS` outputs of `TOKENS` tokens at a time. Strides of weights are in sectors of 8 elements.
 
-    With `groups`, the third axis is the expert, whose row there holds a count and then its tokens.
+    With `groups`, the third axis is the expert, whose row there holds a count and then its tokens. `SHARE`
+    and `counting` are as in `matvec`.
     """
     start = tl.program_id(1) * ROWS
     first = start + tl.program_id(2).to(tl.int64) * outputs

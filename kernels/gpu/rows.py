@@ -1,10 +1,10 @@
 """Runs the operations that take each row alone, without a matrix: norm, rotation, and the residual streams.
 
-Each kernel takes the count of rows, a width, and then each buffer with its stride.
+Each kernel takes the count of rows, a width, and then its buffers.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -19,12 +19,24 @@ COLUMNS = 256  # in a tile, where the operation leaves the choice
 Buffer = torch.Tensor
 
 
+class Strided(NamedTuple):
+    """A buffer as a kernel takes it."""
+
+    start: tensor
+    stride: tensor  # of its rows
+
+
 @triton.jit
 def tile_of(count: tensor, width: tensor, ROWS: constexpr, BLOCK: constexpr) -> tuple[tensor, tensor, tensor]:
     """Gives this program's rows, its columns, and which of those exist."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     return row, at, (row < count) & (at < width)
+
+
+@triton.jit
+def rows_of(buffer: Strided, row: tensor) -> tensor:
+    return buffer.start + row * buffer.stride
 
 
 def launch_tiles(
@@ -38,10 +50,8 @@ def launch_tiles(
     **constants: object,
 ) -> None:
     """Launches a program for each tile of `block` columns."""
-    tile, strided = (
-        device.tile(1, min(rows, tl.TRITON_MAX_TENSOR_NUMEL // block)),
-        (n for buffer in buffers for n in (buffer, buffer.stride(0))),
-    )
+    tile = device.tile(1, min(rows, tl.TRITON_MAX_TENSOR_NUMEL // block))
+    strided = (Strided(buffer, buffer.stride(0)) for buffer in buffers)
     constants |= {"ROWS": tile, "BLOCK": block, "num_warps": 4 if block <= 1024 else 8}
     device.launch(
         kernel, (blocks(rows, tile), blocks(width, block)), rows, width, *strided, *args, **constants
@@ -57,19 +67,17 @@ def sigmoid(x: tensor) -> tensor:
 def norm_rows(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
+    out: Strided,
+    x: Strided,
     weight: tensor,
     eps: tensor,
     ROWS: constexpr,
     BLOCK: constexpr,
 ) -> None:
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    values = tl.load(x + row * x_stride + at, inside, 0.0)
+    values = tl.load(rows_of(x, row) + at, inside, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
-    tl.store(out + row * out_stride + at, values * tl.load(weight + at, at < width), inside)
+    tl.store(rows_of(out, row) + at, values * tl.load(weight + at, at < width), inside)
 
 
 def norm(device: Device, rows: int, out: Buffer, x: Buffer, norm: ops.Norm) -> None:
@@ -81,10 +89,8 @@ def norm(device: Device, rows: int, out: Buffer, x: Buffer, norm: ops.Norm) -> N
 def rotate_rows(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
+    out: Strided,
+    x: Strided,
     signs: tensor,
     norm: tensor,
     eps: tensor,
@@ -97,13 +103,13 @@ def rotate_rows(
 ) -> None:
     """Applies H to one block. The row is read as [outer, inner, rest], with its first two axes swapped."""
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    x, rest = x + row * x_stride, width // (outer * inner)
+    own, rest = rows_of(x, row), width // (outer * inner)
     source = (at // rest % outer * inner + at // rest // outer) * rest + at % rest
-    y, sign = tl.load(x + source, inside, 0.0) * BLOCK**-0.5, tl.load(signs + at)
+    y, sign = tl.load(own + source, inside, 0.0) * BLOCK**-0.5, tl.load(signs + at)
     if norm is not None:
         squares = tl.zeros(y.shape, tl.float32)
         for start in range(0, width, BLOCK):
-            values = tl.load(x + start + tl.arange(0, BLOCK)[None, :], inside, 0.0)
+            values = tl.load(own + start + tl.arange(0, BLOCK)[None, :], inside, 0.0)
             squares += values * values
         y *= tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / width + eps) * tl.load(norm + source)
     if not INVERSE:
@@ -111,7 +117,7 @@ def rotate_rows(
     for _ in tl.static_range(ROUNDS):  # each combines the index's lowest bit, and makes it the highest
         even, odd = tl.split(tl.reshape(y, (ROWS, BLOCK // 2, 2)))
         y = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (ROWS, BLOCK))
-    tl.store(out + row * out_stride + at, y * sign if INVERSE else y, inside)
+    tl.store(rows_of(out, row) + at, y * sign if INVERSE else y, inside)
 
 
 def hadamard(
@@ -124,19 +130,11 @@ def hadamard(
 
 @triton.jit(do_not_specialize=["count"])
 def silu_rows(
-    count: tensor,
-    width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
-    factor: tensor,
-    ROWS: constexpr,
-    BLOCK: constexpr,
+    count: tensor, width: tensor, out: Strided, x: Strided, factor: tensor, ROWS: constexpr, BLOCK: constexpr
 ) -> None:
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    y = factor * tl.load(x + row * x_stride + at, inside)
-    tl.store(out + row * out_stride + at, y * sigmoid(y), inside)
+    y = factor * tl.load(rows_of(x, row) + at, inside)
+    tl.store(rows_of(out, row) + at, y * sigmoid(y), inside)
 
 
 def silu(device: Device, rows: int, out: Buffer, x: Buffer, factor: float) -> None:
@@ -147,12 +145,9 @@ def silu(device: Device, rows: int, out: Buffer, x: Buffer, factor: float) -> No
 def mix_rows(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
-    gates: tensor,
-    gate_stride: tensor,
+    out: Strided,
+    x: Strided,
+    gates: Strided,
     STREAMS: constexpr,
     ROWS: constexpr,
     BLOCK: constexpr,
@@ -160,9 +155,9 @@ def mix_rows(
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
     y = tl.zeros(inside.shape, tl.float32)
     for stream in tl.static_range(STREAMS):
-        gate = tl.load(gates + row * gate_stride + stream * width + at, inside)
-        y += tl.load(x + row * x_stride + stream * width + at, inside) * sigmoid(gate)
-    tl.store(out + row * out_stride + at, y / STREAMS, inside)
+        gate = tl.load(rows_of(gates, row) + stream * width + at, inside)
+        y += tl.load(rows_of(x, row) + stream * width + at, inside) * sigmoid(gate)
+    tl.store(rows_of(out, row) + at, y / STREAMS, inside)
 
 
 def mix_streams(device: Device, rows: int, out: Buffer, x: Buffer, gates: Buffer) -> None:
@@ -173,21 +168,18 @@ def mix_streams(device: Device, rows: int, out: Buffer, x: Buffer, gates: Buffer
 def add_rows(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
-    gates: tensor,
-    gate_stride: tensor,
+    out: Strided,
+    x: Strided,
+    gates: Strided,
     STREAMS: constexpr,
     ROWS: constexpr,
     BLOCK: constexpr,
 ) -> None:
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    y = tl.load(x + row * x_stride + at, inside)
+    y = tl.load(rows_of(x, row) + at, inside)
     for stream in tl.static_range(STREAMS):
-        weight = 2 * sigmoid(tl.load(gates + row * gate_stride + stream, row < count) / STREAMS)
-        target = out + row * out_stride + stream * width + at
+        weight = 2 * sigmoid(tl.load(rows_of(gates, row) + stream, row < count) / STREAMS)
+        target = rows_of(out, row) + stream * width + at
         tl.store(target, tl.load(target, inside) + weight * y, inside)
 
 
@@ -199,27 +191,23 @@ def add_streams(device: Device, rows: int, out: Buffer, x: Buffer, gates: Buffer
 def gate_rows(
     count: tensor,
     width: tensor,
-    out: tensor,
-    out_stride: tensor,
-    x: tensor,
-    x_stride: tensor,
-    keys: tensor,
-    key_stride: tensor,
-    queries: tensor,
-    query_stride: tensor,
+    out: Strided,
+    x: Strided,
+    keys: Strided,
+    queries: Strided,
     STREAMS: constexpr,
     ROWS: constexpr,
     BLOCK: constexpr,
 ) -> None:
     row, at, inside = tile_of(count, width, ROWS, BLOCK)
-    y = tl.load(x + row * x_stride + at, inside)
+    y = tl.load(rows_of(x, row) + at, inside)
     for stream in range(STREAMS):
-        key = tl.load(keys + row * key_stride + stream * width + at, inside, 0.0)
-        query = tl.load(queries + row * query_stride + stream * width + at, inside, 0.0)
+        key = tl.load(rows_of(keys, row) + stream * width + at, inside, 0.0)
+        query = tl.load(rows_of(queries, row) + stream * width + at, inside, 0.0)
         s = tl.sum(key * query, 1, keep_dims=True) * tl.rsqrt(width + 0.0)
         sign = tl.where(s > 0, 1.0, tl.where(s < 0, -1.0, s))
         weight = sigmoid(sign * tl.sqrt(tl.maximum(tl.abs(s), GATE_EPS)))
-        tl.store(out + row * out_stride + stream * width + at, weight * y, inside)
+        tl.store(rows_of(out, row) + stream * width + at, weight * y, inside)
 
 
 def gate_streams(device: Device, rows: int, out: Buffer, x: Buffer, keys: Buffer, queries: Buffer) -> None:

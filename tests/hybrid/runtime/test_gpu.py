@@ -181,7 +181,7 @@ def assert_found(path, folder, patch, module, right, wrong, where):
 
 
 @pytest.mark.parametrize(
-    "fault", [*list(FAULTS)[:-1], pytest.param(list(FAULTS)[-1], marks=pytest.mark.slow)]
+    "fault", [pytest.param(name, marks=[pytest.mark.slow] * bool(i)) for i, name in enumerate(FAULTS)]
 )
 def test_a_fault_planted_in_a_kernel_fails_the_start_up_check(tiny, tmp_path, monkeypatch, fault):
     assert_found(tiny.path, tmp_path, monkeypatch, *FAULTS[fault])
