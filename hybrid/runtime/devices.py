@@ -10,19 +10,17 @@ from hybrid.display import format_bytes
 from hybrid.errors import BackendError
 from hybrid.host import default_threads
 from hybrid.kernels.cpu import CpuBackend, Mapped, abi
-from hybrid.kernels.cpu.storage import packed_size
+from hybrid.kernels.cpu.expert_backend import StreamingBackend
 from hybrid.kernels.gpu import driver
 from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.models.weights import Weights
 from hybrid.runtime import memory
+from hybrid.runtime.memory import PACKED_SHARE as PACKED_SHARE
 from hybrid.settings import Settings
 from hybrid.validate import flag
 
 log = logging.getLogger(__name__)
-
-# Packed weights cannot be paged out to their file, so they may take only this share of the free memory.
-PACKED_SHARE = 0.85
 
 
 def gpu_present() -> bool:
@@ -73,27 +71,25 @@ def open_host_backend(weights: Weights, settings: Settings) -> Backend:
                 log.warning(
                     "this CPU has neither AVX2 nor NEON's dot product: using the slow portable kernels"
                 )
-            return CpuBackend(library, isa, settings.threads or default_threads(), what_to_map(weights))
+            opening = (library, isa, settings.threads or default_threads(), what_to_map(weights))
+            if plan := memory.plan_streaming(weights, settings):
+                log.warning(
+                    "the model does not fit in memory: its experts are streamed from disk, more slowly"
+                )
+                return StreamingBackend(*opening, plan)
+            return CpuBackend(*opening)
     if settings.threads:
         log.warning("back end numpy leaves threads to its BLAS library: --threads has no effect")
     return NumpyBackend()
 
 
 def what_to_map(weights: Weights) -> Mapped:
-    """Picks the weights that stay in the file's mapping when memory is short.
-
-    Experts go first: they are most of such a model's bytes, and the least of what a token reads.
-    """
-    tensors, available = weights.tensors.values(), host.available()
-    size = sum(map(packed_size, tensors))
-    if size <= PACKED_SHARE * available:
+    """Leaves the weights in the file's mapping if even those that every token reads are too many to pack."""
+    if not memory.maps_dense_weights(weights):
         return None
-    dense = sum(packed_size(tensor) for tensor in tensors if tensor.data.ndim < 3)
-    mapped: Mapped = "experts" if dense <= available / 2 else "weights"
     log.warning(
-        "%s of weights cannot be repacked in the %s available: the %s run from the file's mapping, slowly",
-        format_bytes(size),
-        format_bytes(available),
-        mapped,
+        "%s of weights cannot be repacked in the %s available: they run from the file's mapping, slowly",
+        format_bytes(memory.weight_bytes(weights)),
+        format_bytes(host.available()),
     )
-    return mapped
+    return "weights"

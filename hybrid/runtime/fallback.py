@@ -66,6 +66,15 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {line[:300]}"
 
 
+def host_matrices(runner: Runner, placement: Placement) -> Matrices:
+    """Lists the matrices that another back end can take over. Streamed experts end with their own."""
+    streamed = "_exps" if runner.backend.streaming else ()
+    matrices = runner.model.matrices.items()
+    return {
+        names: m for names, m in matrices if placement.on_cpu(names[0]) and not names[0].endswith(streamed)
+    }
+
+
 class NoBackend(NumpyBackend):
     """Stands in from the GPU's failure until a back end has opened on the host. It runs nothing."""
 
@@ -204,7 +213,7 @@ class FallbackRunner:
             self.backend.wait()
             longest = max((len(sequence.tokens) for sequence in self.sequences.values()), default=0)
             context = max(self._needs.context, next_context(self.config, self._settings, longest))
-            held = host.model.matrices if host else self._held
+            held = host_matrices(host, self.placement) if host else self._held
             gpu = open_gpu(
                 self._weights, self._settings, replace(self._needs, context=context), held, self._spare
             )
@@ -290,8 +299,7 @@ class FallbackRunner:
         """Frees the GPU, and keeps the matrices that the host holds."""
         gpu, self._gpu, self._runner = self._gpu, None, None
         if gpu:
-            matrices = gpu.runner.model.matrices
-            self._held = {names: matrices[names] for names in matrices if gpu.placement.on_cpu(names[0])}
+            self._held = host_matrices(gpu.runner, gpu.placement)
             with contextlib.suppress(Exception):  # a lost GPU may refuse even this
                 gpu.runner.close()
 

@@ -31,17 +31,18 @@ def test_an_instruction_set_can_be_chosen_but_only_one_that_runs_here(demo, monk
         open_host_backend(demo, Settings())
 
 
-def test_short_of_memory_the_experts_and_then_all_weights_stay_mapped(tiny_model, monkeypatch, caplog):
+def test_short_of_memory_the_experts_are_streamed_and_then_the_rest_stay_mapped(
+    tiny_model, monkeypatch, caplog
+):
     weights = load_weights(tiny_model("moe", num_experts=32).path)
     size, logits = weights.file.paths[0].stat().st_size, {}
     for room in (2 * size, size, size // 10):
         monkeypatch.setattr(host, "available", lambda room=room: room)
         runner = Runner(weights, open_host_backend(weights, Settings()))
-        logits[runner.backend.mapped] = runner.extend(list(range(40)))
-    assert list(logits) == [None, "experts", "weights"]
-    assert caplog.text.count("from the file's mapping") == 2
-    np.testing.assert_array_equal(logits["experts"], logits[None])
-    np.testing.assert_array_equal(logits["weights"], logits[None])
+        logits[bool(runner.backend.streaming), runner.backend.mapped] = runner.extend(list(range(40)))
+    assert list(logits) == [(False, None), (True, None), (True, "weights")]
+    assert caplog.text.count("from the file's mapping") == 1
+    np.testing.assert_equal(list(logits.values()), [logits[False, None]] * 3)
 
 
 @pytest.mark.parametrize(("table", "name", "value"), [("CONSTANTS", "PAGE", 128), ("SIGNATURES", "new", ())])

@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -20,7 +21,8 @@ from hybrid.errors import BackendError
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.kernels.tensor import Type
 from hybrid.models.weights import load_weights
-from hybrid.runtime.fallback import FallbackRunner, describe
+from hybrid.runtime import memory
+from hybrid.runtime.fallback import FallbackRunner, StateLost, describe
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 from tests.hybrid.models.test_rotation_and_scales import rotate
@@ -120,6 +122,23 @@ def test_drafting_matches_numpy_and_a_rejected_draft_leaves_no_trace(tiny):
         assert_close(verified, host.verify(TOKENS[9:12]))
         runner.keep({0: 1})
         np.testing.assert_array_equal(runner.extend(TOKENS[10:11]), verified[1])
+
+
+def test_streamed_experts_outlive_a_move_from_the_gpu_and_back(tiny_model, monkeypatch):
+    built = tiny_model("moe", num_experts=32, num_hidden_layers=1, layer_types=["full_attention"])
+    expected = built.logprobs(TOKENS[:3])
+    monkeypatch.setattr(memory, "PACKED_SHARE", 0)
+    monkeypatch.setattr(gpu_check, "check_against_cpu", lambda *args: None)
+    monkeypatch.setattr("hybrid.runtime.fallback.FIRST_RETRY", 0)
+    settings = Settings(gpu=True, cpu_experts="all", threads=1)
+    with triton_mode(), closing(FallbackRunner(load_weights(built.path), settings)) as runner:
+        assert_close(runner.extend(TOKENS[:1]), expected[0])
+        with pytest.raises(StateLost):
+            runner.attempt("in a test", mock.Mock(side_effect=RuntimeError("CUDA error")))
+        assert_close(runner.extend(TOKENS[:2]), expected[1])
+        runner.retry_gpu()
+        assert_close(runner.extend(TOKENS[2:3]), expected[2])
+        assert runner.backend.name == NAME and runner.backend.streaming.misses
 
 
 def test_drafts_fit_a_graph_unless_asked_otherwise_or_on_the_cpu():
