@@ -19,6 +19,6 @@ def bench(args: Namespace) -> None:
     from hybrid.measure.speed import measure, report
 
     settings = flags.settings_of(args)
-    weights = load_weights(hub.resolve(args.model, args.offline))
+    weights = load_weights(hub.resolve(args.model, args.offline, settings=settings))
     result = measure(weights, settings, args.prompt_tokens, args.decode_tokens, args.depth, args.profile)
     terminal.report(args.json, {"model": args.model} | result, report(result))

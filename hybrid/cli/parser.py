@@ -220,20 +220,22 @@ def parse(argv: Sequence[str]) -> tuple[str, Namespace]:
     for words in (2, 1):
         name = " ".join(argv[:words])
         if verb := VERBS.get(SYNONYMS.get(name, name)):
-            parser = parser_of(name)
-            own, passed_on = [*argv[words:]], []
-            if name == "launch" and "--" in own:
-                own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
-            args, extra = parser.parse_known_intermixed_args(own)
-            if name == "launch":
-                args.words, args.passed_on = own, passed_on
-            if extra:
-                unquoted = name == "run" and not extra[0].startswith("-")
-                hint = "; put the prompt in quotes" if unquoted else suggestion(parser, extra[0])
-                hint = "; the agent's own arguments go after --" if name == "launch" else hint
-                parser.error(f"unexpected {' '.join(extra)!r}{hint}")
-            return verb.code, args
+            return verb.code, arguments_of(name, [*argv[words:]])
     raise UsageError(f"{without_verb(argv)} (see `hybrid --help`)")
+
+
+def arguments_of(name: str, words: list[str]) -> Namespace:
+    parser, launching = parser_of(name), name == "launch"
+    end = words.index("--") if launching and "--" in words else len(words)
+    args, extra = parser.parse_known_intermixed_args(words[:end])
+    if launching:  # which passes its flags to the server, and the rest to the agent
+        args.words, args.passed_on = words[:end], words[end + 1 :]
+    if extra:
+        unquoted = name == "run" and not extra[0].startswith("-")
+        hint = "; put the prompt in quotes" if unquoted else suggestion(parser, extra[0])
+        hint = "; the agent's own arguments go after --" if launching else hint
+        parser.error(f"unexpected {' '.join(extra)!r}{hint}")
+    return args
 
 
 def suggestion(parser: ArgumentParser, word: str) -> str:

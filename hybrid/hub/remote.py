@@ -99,21 +99,17 @@ def fetch(name: HubName, offline: bool, gguf: bool = True, fit: Settings | None 
     with online(name, offline):
         repo, files, listing = locate(name, gguf)
         folder = store.own_folder(repo)
-        size = sum(file.size for file in files.values())
+        size, safetensors = sum(file.size for file in files.values()), names.is_safetensors(files)
         if "config.json" in files:
             check_config(str(name), files["config.json"])
             if fit and size > host.available() // 2:  # or else it fits, and the tokenizer need not come twice
                 check_headers(files, fit)
-        elif (
-            size > SMALL
-            and not names.is_safetensors(files)
-            and not store.started_files(replace(name, repo=repo))
-        ):
+        elif size > SMALL and not safetensors and not store.started_files(replace(name, repo=repo)):
             check_headers(files, fit)
         with store.locked(folder):
             listings.remember(repo, listing)
         download.fetch_all(files, folder)
-    return folder if names.is_safetensors(files) else folder / next(iter(files))
+    return folder if safetensors else folder / next(iter(files))
 
 
 def check_config(label: str, config: RemoteFile) -> None:
@@ -134,14 +130,12 @@ def check_headers(files: dict[str, RemoteFile], fit: Settings | None) -> None:
     with host.scratch_folder() as scratch:
         for file, remote in files.items():
             download.fetch_start(remote, Path(scratch, file), has_header)
+        path = Path(scratch, "model" if safetensors else first)
         try:
-            path = Path(scratch, "model" if safetensors else first)
-            if not is_head_file(
-                model := preview(Path(scratch), path, None) if safetensors else read_model(path)
-            ):
-                pre_tokenizer_name(
-                    (weights := read_weights(model, fit.pooling if fit else None)).file.metadata
-                )
+            model = preview(Path(scratch), path, None) if safetensors else read_model(path)
+            if not is_head_file(model):
+                weights = read_weights(model, fit.pooling if fit else None)
+                pre_tokenizer_name(weights.file.metadata)
                 if fit:
                     check_fit(weights, fit)
         except (ModelError, BackendError) as error:
