@@ -7,13 +7,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, cast, overload
 
 import numpy as np
 
 from hybrid.engine.scoring import ScoreRequest
-from hybrid.errors import RequestError
-from hybrid.events import Embedded, Event, Finished, Started
+from hybrid.errors import ContextLengthError, RequestError
+from hybrid.events import Embedded, Event, Started
 from hybrid.kernels.tensor import Floats
 from hybrid.models.config import Config
 from hybrid.options import ChatOptions, GenerateOptions
@@ -23,20 +23,27 @@ from hybrid.runtime.snapshot import common_prefix
 from hybrid.stream import Stream
 from hybrid.text.embedding import EmbeddingRequest, RerankRequest, relevance, unit_vector
 from hybrid.text.frontend import Prepared
-from hybrid.text.prompt import with_images
+from hybrid.text.prompt import continues_last_message, with_images
 from hybrid.text.prompt.messages import role_of
+from hybrid.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
-Prompts = list[str] | Sequence[Sequence[int]]
+Texts = list[str] | tuple[str, ...]
+Prompts = Texts | Sequence[Sequence[int]]
 Chat = str | Sequence[Json]  # one user's message, or a conversation
-Chats = list[str] | Sequence[Sequence[Json]]
+Chats = Texts | Sequence[Sequence[Json]]
 
 MAX_ROUNDS = 10  # of tool calls in `act`, unless told
 
 
 class Api(ABC):
     config: Config
+    context_length: int
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
 
     @abstractmethod
     def prepare(self, request: Request) -> Prepared: ...
@@ -57,10 +64,14 @@ class Api(ABC):
     ) -> Stream: ...
     @overload
     def generate(self, prompt: Prompts, **options: Unpack[GenerateOptions]) -> list[Reply]: ...
+    @overload
+    def generate(
+        self, prompt: Prompt | Prompts, *, stream: bool, **options: Unpack[GenerateOptions]
+    ) -> Any: ...
     def generate(self, prompt: Any, *, stream: bool = False, **options: Any) -> Any:
         """Continues text or token ids as they are. A list of prompts gives a list of replies."""
         cancel, batch = pop_cancel(options), is_batch(prompt, stream)
-        requests = [request_of(prompt=each, **options) for each in (prompt if batch else [prompt])]
+        requests = [request_of(options, prompt=each) for each in (prompt if batch else [prompt])]
         prepared = self._prepare_each(requests, "prompt" if batch else None)
         if stream:
             return self.events(prepared[0], cancel)
@@ -90,6 +101,15 @@ class Api(ABC):
     def chat(
         self, messages: Chats, *, response_format: type[T], **options: Unpack[ChatOptions]
     ) -> list[ParsedReply[T]]: ...
+    @overload
+    def chat(
+        self,
+        messages: Chat | Chats,
+        *,
+        stream: bool = ...,
+        response_format: object = ...,
+        **options: Unpack[ChatOptions],
+    ) -> Any: ...
     def chat(
         self, messages: Any, *, stream: bool = False, response_format: Any = None, **options: Any
     ) -> Any:
@@ -102,9 +122,7 @@ class Api(ABC):
             from hybrid.typed import Typed  # pydantic is slow to import
 
             if isinstance(response_format, Mapping) or options.get("constraint"):
-                raise RequestError.at(
-                    "response_format", "takes a type; give a JSON schema as constraint, alone"
-                )
+                raise RequestError.at("response_format", "takes a type, and no constraint beside it")
             typed = Typed.of(response_format, "response_format")
             options["constraint"] = Constraint("json", typed.schema)
         if isinstance(tools := options.get("tools"), list | tuple) and any(map(callable, tools)):
@@ -116,7 +134,7 @@ class Api(ABC):
         if stream:
             return self.events(prepared[0], cancel)
         replies = [
-            replace(reply, messages=[*conversation(request), reply.message()])
+            replace(reply, messages=conversation(request, reply))
             for request, reply in zip(requests, self._replies(prepared, cancel), strict=True)
         ]
         if typed:
@@ -134,7 +152,16 @@ class Api(ABC):
         max_rounds: int = ...,
         **options: Unpack[ChatOptions],
     ) -> ParsedReply[T]: ...
-    def act(self, messages: Chat, *, max_rounds: int = MAX_ROUNDS, **options: Any) -> Reply:
+    @overload
+    def act(
+        self,
+        messages: Chat,
+        *,
+        response_format: object,
+        max_rounds: int = ...,
+        **options: Unpack[ChatOptions],
+    ) -> Any: ...
+    def act(self, messages: Chat, *, max_rounds: int = MAX_ROUNDS, **options: Any) -> Any:
         """Chats, and gives the model the results of the `tools` that it calls, until it answers.
 
         Returns the last reply, whose `messages` are the whole conversation. If `max_rounds` rounds of calls
@@ -155,63 +182,49 @@ class Api(ABC):
         for _ in range(max_rounds):
             if reply.finish_reason != "tool_calls":
                 break
-            calls = zip(
-                reply.message()["tool_calls"],
-                filter(lambda call: call.complete, reply.tool_calls),
-                strict=True,
-            )
-            results = [
-                {"role": "tool", "tool_call_id": sent["id"], "content": toolbox.run(call)}
-                for sent, call in calls
-            ]
+            results = [*map(toolbox.answer, reply.message()["tool_calls"])]
             reply = self.chat([*reply.messages, *results], **options)
         return reply
 
-    def score(self, context: Chat, choices: Sequence[str]) -> list[float]:
+    def score(self, context: Chat, choices: Iterable[str]) -> list[float]:
         """Returns each choice's log-probability, as the text after `context` or a conversation's answer."""
-        check_texts(choices, "choices")
-
-        def request(choice: str, first: int = 1) -> Request:
-            options: dict[str, Any] = {"max_tokens": 0, "prompt_logprobs": True, "first": first}
-            if isinstance(context, str):
-                return ScoreRequest(prompt=context + choice, **options)
-            answer = [{"role": "assistant", "content": choice}] if choice else []
-            return ScoreRequest(messages=[*context, *answer], thinking=False, open_paths=True, **options)
-
+        choices = texts_of(choices, "choices")
         if "" in choices:
             raise RequestError.at(f"choices[{choices.index('')}]", "is empty")
-        bare, *prepared = (self.prepare(request(choice)) for choice in ("", *choices))
+        if isinstance(context, str):
+            bare, *prepared = (self.prepare(ScoreRequest(context + choice)) for choice in ("", *choices))
+        else:
+            bare = self.prepare(ScoreRequest(messages=context, thinking=False, open_paths=True))
+            prepared = [self._followed_by(bare, choice) for choice in choices]
         # A choice's first token may take in the context's last characters, which all choices then pay for.
-        shared = (
-            common_prefix(np.array(bare.prompt.tokens), np.array(each.prompt.tokens)) for each in prepared
-        )
-        first = max(1, min(shared, default=0))
-        prepared = [
-            replace(each, request=request(choice, first))
-            for each, choice in zip(prepared, choices, strict=True)
-        ]
-        return [
-            sum(score.logprob for score in reply.prompt_scores or ()) for reply in self._replies(prepared)
-        ]
+        tokens = np.array(bare.prompt.tokens)
+        first = min((common_prefix(tokens, np.array(each.prompt.tokens)) for each in prepared), default=0)
+        request = ScoreRequest(first=max(first, 1))
+        replies = self._replies([replace(each, request=request) for each in prepared])
+        return [sum(score.logprob for score in reply.prompt_scores or ()) for reply in replies]
 
-    def embed(self, texts: str | Sequence[str], *, dimensions: int | None = None) -> Floats:
+    def embed(self, texts: str | Iterable[str], *, dimensions: int | None = None) -> Floats:
         """Returns an embedding model's vectors, each of length 1: [size] for a text, or [texts, size]."""
-        batch = isinstance(texts, list | tuple)
-        requests = [EmbeddingRequest(text, dimensions=dimensions) for text in (texts if batch else [texts])]  # type: ignore[arg-type]
-        events = self.run(self._prepare_each(requests, "prompt" if batch else None, "texts"))
+        if isinstance(texts, str):
+            return np.asarray(self.embed([texts], dimensions=dimensions)[0])
+        requests = (EmbeddingRequest(text, dimensions=dimensions) for text in texts_of(texts, "texts"))
+        events = self.run(self._prepare_each(requests, "prompt", "texts"))
         vectors = [unit_vector(event, dimensions) for event in events if isinstance(event, Embedded)]
-        return (
-            np.array(vectors, np.float32).reshape(-1, dimensions or self.config.hidden)
-            if batch
-            else vectors[0]
-        )
+        return np.array(vectors, np.float32).reshape(-1, dimensions or self.config.hidden)
 
-    def rerank(self, query: str, documents: Sequence[str], *, instruction: str | None = None) -> list[float]:
+    def rerank(self, query: str, documents: Iterable[str], *, instruction: str | None = None) -> list[float]:
         """Returns each document's relevance to the query, from 0 to 1, as a reranker judges it."""
-        check_texts(documents, "documents")
+        documents = texts_of(documents, "documents")
         requests = [RerankRequest(query=query, document=each, instruction=instruction) for each in documents]
         events = self.run(self._prepare_each(requests, "prompt", "documents"))
         return [relevance(event) for event in events if isinstance(event, Embedded)]
+
+    def _followed_by(self, prepared: Prepared, text: str) -> Prepared:
+        """Adds text to a rendered chat as it is, so that nothing in it is read as markup."""
+        tokens = [*prepared.prompt.tokens, *self.tokenizer.encode(text, special=False)]
+        if len(tokens) >= self.context_length:
+            raise ContextLengthError(len(tokens), self.context_length)
+        return replace(prepared, prompt=replace(prepared.prompt, tokens=tokens))
 
     def _prepare_each(
         self, requests: Iterable[Request], field: str | None, argument: str = ""
@@ -231,9 +244,6 @@ class Api(ABC):
         for event in self.run(prepared, cancel):
             groups += [[]] if isinstance(event, Started) else []
             groups[-1].append(event)
-        groups += (
-            [Started(len(each.prompt.tokens), 0), Finished("cancelled")] for each in prepared[len(groups) :]
-        )
         return [*map(fold, groups)]
 
 
@@ -245,29 +255,29 @@ def pop_cancel(options: dict[str, Any]) -> Any:
 
 def is_batch(given: object, stream: bool) -> bool:
     """Tells a list of prompts or of conversations from one list of token ids or of messages."""
-    kinds = (
-        [isinstance(each, str | list | tuple) for each in given] if isinstance(given, list | tuple) else []
-    )
-    if (batch := bool(kinds) and all(kinds)) and stream:
+    items = given if isinstance(given, list | tuple) else ()
+    batch = bool(items) and all(isinstance(each, str | list | tuple) for each in items)
+    if batch and stream:
         raise RequestError.at("stream", "takes one prompt or conversation, not a list of them")
     return batch
 
 
-def check_texts(texts: object, name: str) -> None:
-    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+def texts_of(given: object, name: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if not all(isinstance(text, str) for text in texts):
         raise RequestError.at(name, "must be a list of strings")
+    return cast(list[str], texts)
 
 
-def request_of(**options: Any) -> Request:
-    sampling = {field.name for field in fields(Sampling)}
-    if unknown := options.keys() - sampling - ({field.name for field in fields(Request)} - {"sampling"}):
+def request_of(options: Mapping[str, Any], **own: Any) -> Request:
+    """Makes a request of a caller's options, and of the fields that the method fills in itself."""
+    if unknown := options.keys() - (ChatOptions.__annotations__.keys() - {"system", "images"}):
         raise RequestError(f"there is no option {min(unknown)}", min(unknown))
-    options = {name: value for name, value in options.items() if value is not None}
-    if isinstance(options.get("stop"), str):
-        options["stop"] = [options["stop"]]
-    return Request(
-        sampling=Sampling(**{name: options.pop(name) for name in sampling & options.keys()}), **options
-    )
+    values = {name: value for name, value in {**own, **options}.items() if value is not None}
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    sampling = {field.name: values.pop(field.name) for field in fields(Sampling) if field.name in values}
+    return Request(sampling=Sampling(**sampling), **values)
 
 
 def chat_request(messages: Any, images: Any = None, system: str | None = None, **options: Any) -> Request:
@@ -281,9 +291,18 @@ def chat_request(messages: Any, images: Any = None, system: str | None = None, *
             raise RequestError.at("system", "is given, but the messages start with a system message already")
     if not isinstance(system, str | None):
         raise RequestError.at("system", "must be a string")
-    return request_of(messages=messages, **{"open_paths": True, "default_system": system} | options)
+    return request_of(options, messages=messages, open_paths=True, default_system=system)
 
 
-def conversation(request: Request) -> list[Json]:
+def conversation(request: Request, reply: Reply) -> list[Json]:
+    """Returns a chat's messages with its reply, which may complete a last message of the assistant's."""
+    messages, message = list(request.messages or ()), reply.message()
+    if continues_last_message(messages, request.constraint):
+        begun = messages.pop()
+        for name in message.keys() & {"content", "reasoning_content"}:
+            start = begun.get(name) or ""
+            text = start if isinstance(start, str) else "".join(part.get("text", "") for part in start)
+            message[name] = text + message[name]
+        message = {**begun, **message}
     system = [{"role": "system", "content": request.default_system}] if request.default_system else []
-    return [*system, *(request.messages or ())]
+    return [*system, *messages, message]

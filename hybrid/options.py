@@ -8,19 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict
 
-from hybrid.request import Constraint, Json
+from hybrid.request import Constraint, Effort, Json
 
 
 class LoadOptions(TypedDict, total=False):
-    backend: str
+    backend: Literal["auto", "cuda", "cpu", "numpy"]
     gpu: bool | None
     device: int
     threads: int | None
     context_length: int | None
-    kv_type: str
+    kv_type: Literal["auto", "f16", "q8_0"]
     offline: bool
     chat_template: str | None
-    tool_format: str
+    tool_format: Literal["auto", "qwen3_coder", "hermes"]
     cache_ram: int | None
     cache_disk: int | None
     draft: str
@@ -34,7 +34,7 @@ class LoadOptions(TypedDict, total=False):
     cpu_experts: int | Literal["all"] | None
     gpu_memory: int | None
     parallel: int
-    pooling: str | None
+    pooling: Literal["last", "mean"] | None
     base: str | None
 
 
@@ -65,11 +65,11 @@ class ChatOptions(GenerateOptions, total=False):
     images: Any  # paths, bytes or Pillow images
     open_paths: bool | None
     tools: Sequence[Json | Callable[..., Any]] | None
-    tool_choice: str | None
+    tool_choice: Literal["auto", "none", "required"] | None
     tool_name: str | None
     allowed_tools: Sequence[str] | None
     parallel_tool_calls: bool | None
     thinking: bool | None
     thinking_budget: int | None
-    reasoning_effort: str | None
+    reasoning_effort: Effort | None
     template_kwargs: Json | None

@@ -54,3 +54,4 @@ def poll(handle: Handle, submit: Callable[[Handle], None]) -> Generator[Event | 
             raise handle.error
     finally:
         handle.end()
+        handle.error = None  # its traceback holds this frame, and so the session

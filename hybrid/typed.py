@@ -1,5 +1,6 @@
 """Joins Python's functions and types to a model's JSON: tools from functions, and answers as objects."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from hybrid.errors import ReplyError, RequestError
-from hybrid.reply import Reply, ToolCall
+from hybrid.reply import Reply
 from hybrid.request import Json
 
 
@@ -64,13 +65,18 @@ class Toolbox:
             self._add(tool, f"tools[{at}]") if callable(tool) else tool for at, tool in enumerate(tools)
         ]
 
-    def run(self, call: ToolCall) -> str:
+    def answer(self, call: Json) -> Json:
+        """Runs one of a message's calls, and returns the tool's message."""
+        content = self._run(call["function"]["name"], call["function"]["arguments"])
+        return {"role": "tool", "tool_call_id": call["id"], "content": content}
+
+    def _run(self, name: str, arguments: str) -> str:
         """Returns the result as text. A failure is a result too, so that the model can mend its call."""
-        if not (function := self._functions.get(call.name)):
-            return f"Error: there is no tool {call.name}; there are {', '.join(self._functions)}"
+        if not (function := self._functions.get(name)):
+            return f"Error: there is no tool {name}; there are {', '.join(self._functions)}"
         try:
-            result = function.adapter.validate_json(call.arguments)  # for a function, that calls it
-            return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+            result = function.adapter.validate_json(arguments)  # for a function, that calls it
+            return result if isinstance(result, str) else to_json(result, fallback=plain).decode()
         except Exception as error:
             reason = complaints(error) if isinstance(error, ValidationError) else error
             return f"Error: {type(error).__name__}: {reason}"
@@ -78,9 +84,9 @@ class Toolbox:
     def _add(self, function: Callable[..., Any], path: str) -> Json:
         if not (name := getattr(function, "__name__", "")).isidentifier():
             raise RequestError.at(path, "has no name; define it with def")
-        if inspect.iscoroutinefunction(function):
+        if inspect.iscoroutinefunction(inspect.unwrap(function)):
             raise RequestError.at(path, f"is async; give a plain function that runs {name} to its end")
-        self._functions[name] = typed = Typed.of(function, path)
+        self._functions[name] = typed = Typed.of(as_function(function), path)
         if typed.schema.get("type") != "object":
             raise RequestError.at(path, f"must take every argument by name, and {name} does not")
         doc = docstring_parser.parse(inspect.getdoc(function) or "")
@@ -89,6 +95,18 @@ class Toolbox:
                 field.setdefault("description", each.description)
         described = {"description": doc.description.strip()} if doc.description else {}
         return {"type": "function", "function": {"name": name, **described, "parameters": typed.schema}}
+
+
+def as_function(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a decorator's object, such as `lru_cache`'s, since pydantic reads only functions' signatures."""
+    if inspect.isfunction(call) or inspect.ismethod(call):
+        return call
+    return functools.wraps(call)(lambda *arguments, **named: call(*arguments, **named))
+
+
+def plain(value: Any) -> Any:
+    """Stands in for a value that JSON lacks: a list for an array, and otherwise its text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def closed(schema: dict[str, Any]) -> dict[str, Any]:

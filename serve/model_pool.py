@@ -15,7 +15,7 @@ from hybrid.engine.admission import can_allocate, growth, reserved_positions
 from hybrid.errors import BackendError, HybridError, ModelChangedError, OutOfMemoryError, memory_errors
 from hybrid.models.vision import KEPT_BYTES
 from hybrid.runtime import memory
-from hybrid.runtime.devices import PACKED_SHARE, wants_gpu
+from hybrid.runtime.devices import wants_gpu
 from hybrid.runtime.offload import Placement
 from hybrid.serve.api_error import ApiError
 from hybrid.serve.models import ServedModel, ServedModels
@@ -44,12 +44,8 @@ class ModelPool:
         self._building = threading.Lock()  # tokenizers are large, so they are built one at a time
         self._spare: Session | None = None  # the last unloaded session that a request has used
         self._sweep_at = math.inf
-        self._held: dict[
-            ServedModel, dict[int, int]
-        ] = {}  # the KV positions of each loaded model's sequences
-        self._seeing: set[ServedModel] = (
-            set()
-        )  # the loaded models that have had an image, and so hold their vision encoder
+        self._held: dict[ServedModel, dict[int, int]] = {}  # the KV positions of each one's sequences
+        self._seeing: set[ServedModel] = set()  # those that have loaded their vision encoder
         self._needs_whole_gpu: set[ServedModel] = set()  # those that did not fit on the GPU beside others
 
     def open(self, model: ServedModel) -> Session:
@@ -196,7 +192,7 @@ class ModelPool:
         size = memory.weight_bytes(session.weights)
         if settings.draft not in DRAFT_MODES and not session.weights.head_file:
             size += hub.resolve(settings.draft, offline=True).stat().st_size
-        return private + sequences + int(size / PACKED_SHARE)
+        return private + sequences + int(size / memory.PACKED_SHARE)
 
     def _vision_need(self, model: ServedModel, session: Session) -> int:
         """Estimates the main memory for the vision encoder, which loads with a model's first image."""

@@ -95,13 +95,9 @@ class GenerationTask(Task):
         # With no checkpoint, the whole history would be prefilled again. Where experts are streamed, the next
         # turn has to read them all anyway.
         if prefiller.cache.can_store(len(self.prompt.tokens)) and not prefiller.runner.backend.streaming:
-            render, reply = (
-                self.front_end.prompt_builder.next_turn,
-                fold_choice(self._pieces, finished).message(),
-            )
-            self.slot.next_turn = partial(
-                render, prepared.request, prepared.tools, reply, self.prompt.attachments
-            )
+            reply = fold_choice(self._pieces, finished).message()
+            turn = (prepared.request, prepared.tools, reply, self.prompt.attachments)
+            self.slot.next_turn = partial(self.front_end.prompt_builder.next_turn, *turn)
 
 
 class LaterChoice(GenerationTask):

@@ -35,7 +35,7 @@ class Handle:
         self.error: BaseException | None = None
         self.started = self.done = False
         self.reader: threading.Thread | None = None  # the last to call `wait`
-        self.read_at = time.monotonic()  # when the reader last took an event
+        self.read_at = time.monotonic()  # when the reader last took an event, or last had none to take
         self.wake_engine: Callable[[], None] = lambda: None
         self._wake_reader: Callable[[], object] | None = None  # set while the reader waits
 
@@ -53,6 +53,7 @@ class Handle:
 
     def put(self, events: Sequence[Event]) -> None:
         if not (self.done or self.error):  # or the reader would take a cancellation for the reply's end
+            self.read_at = self.read_at if self.events else time.monotonic()
             self.events += events
             self._notify()
 

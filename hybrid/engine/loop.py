@@ -93,8 +93,8 @@ class Engine:
             self._idle.postpone()
         self._publish()
         scheduler.admit()
-        if scheduler.waiting:
-            self._cancel_unread(scheduler.waiting[0].handle)
+        if waiting := next((handle for handle in self._requests if not handle.started), None):
+            self._cancel_unread(waiting)
         if self._wants_step():
             scheduler.step(self._during_pass)
             self._publish()
@@ -150,7 +150,7 @@ class Engine:
         for handle in (task.handle for task in self.scheduler.running):
             unread = time.monotonic() - handle.read_at > UNREAD_SECONDS
             left = unread or (blocks_main and handle.reader is waiting.reader)
-            if left and handle is not waiting and not handle.wants_step:
+            if left and not handle.wants_step:
                 message = "this stream was left unread, and a later request has taken the session"
                 handle.abort(UsageError(message))
                 return
@@ -175,7 +175,7 @@ class Engine:
 def take_in_order(tasks: deque[Task]) -> list[Event]:
     """Takes the events that no unfinished task precedes, and drops the finished tasks from the front.
 
-    A task's forks follow it. Nothing follows a cancelled task.
+    A task's forks follow it. A prompt's first choice to be cancelled is its last.
     """
     events: list[Event] = []
     while tasks:
@@ -186,6 +186,7 @@ def take_in_order(tasks: deque[Task]) -> list[Event]:
             break
         tasks.popleft()
         tasks.extendleft(reversed(task.forks))
-        if events and isinstance(last := events[-1], Finished) and last.reason == "cancelled":
-            tasks.clear()
+        cancelled = events and isinstance(last := events[-1], Finished) and last.reason == "cancelled"
+        while cancelled and tasks and tasks[0].prompt is task.prompt:
+            tasks.popleft()
     return events

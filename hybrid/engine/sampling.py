@@ -53,16 +53,12 @@ class Sampler:
         if top_k := self.sampling.top_k:
             ids = likeliest(logits, min(top_k, len(logits)))
             return int(ids[self._add_noise(ids, logits[ids], len(context)).argmax()])
-        top_p, min_p, uniforms = (
-            self.sampling.top_p or 1.0,
-            self.sampling.min_p or 0.0,
-            self._uniforms(len(context)),
-        )
+        top_p, min_p = self.sampling.top_p or 1.0, self.sampling.min_p or 0.0
+        uniforms = self._uniforms(len(context))
         if not min_p or top_p < 1:
             return draw_unlimited(logits, temperature, top_p, min_p, uniforms)
-        ids = (logits >= logits.max() + temperature * math.log(min_p)).nonzero()[
-            0
-        ]  # the others' mass is not needed
+        # Without top-p, the mass of the tokens that min-p rules out is not needed.
+        (ids,) = (logits >= logits.max() + temperature * math.log(min_p)).nonzero()
         return int(ids[draw_nucleus(exponentials(logits[ids], temperature), top_p, min_p, uniforms)])
 
     def guess(self, ids: Ids, logits: Floats, context: Ids) -> tuple[int, float]:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 
 from hybrid.engine.admission import REPLY_TOKENS, FreeSlots, reserved_positions
 from hybrid.engine.batch import SHARED_SECONDS, Batcher, Chunk, Interrupted, Work
@@ -59,10 +60,8 @@ class Scheduler:
             meanwhile()
             opened.callback(drafting.close)
             drafting.open(self.runner)
-            for each in (self.runner, drafting.model):
-                if (
-                    each and each.on_triton
-                ):  # the CPU answers from the file's mapping while it packs its weights
+            for each in filter(None, (self.runner, drafting.model)):
+                if each.on_triton:  # the CPU answers from the file's mapping while it packs its weights
                     each.backend.wait()
             # Weak, or the cycle between the cache and its checkpoints would keep the weights alive.
             runner = weakref.proxy(self.runner)
@@ -230,8 +229,8 @@ class Scheduler:
         except BaseException as error:  # a panic in a Rust library is no Exception
             task.handle.fail(error)
             self._end(task)
-        for fork in task.forks[forked:]:
-            self.waiting.insert(sum(not each.prefilling for each in self.waiting), fork)
+        for fork in task.forks[forked:]:  # after earlier forks, and before any new prompt
+            self.waiting.insert(len([*takewhile(lambda each: not each.prefilling, self.waiting)]), fork)
 
     def _end(self, task: Task, cancelled: bool = False) -> None:
         task.done, running = True, task in self.running

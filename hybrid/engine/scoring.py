@@ -24,6 +24,8 @@ ENDINGS = (16, 80)  # a new prompt gets checkpoints this far before its end, whe
 
 @dataclass(frozen=True)
 class ScoreRequest(Request):
+    max_tokens: int | None = 0
+    prompt_logprobs: bool = True
     first: int = 1  # the position of the first token to score
 
 

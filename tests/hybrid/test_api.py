@@ -1,6 +1,7 @@
 """The Python API beyond one chat: batches, typed answers, the tool loop, scoring and reranking."""
 
 import dataclasses
+import functools
 import json
 import threading
 from typing import Literal
@@ -243,3 +244,32 @@ def test_reranking_prefills_the_query_once(monkeypatch):
         assert session.rerank(query, documents) == wanted and len(set(wanted)) == 3
         size = len(runner_of(session).held(0))
     assert rows_in(passes) < 1.3 * size
+
+
+def test_a_begun_answer_is_continued_in_scores_and_in_the_conversation(session):
+    begun = [
+        *user("What is the capital of France?"),
+        {"role": "assistant", "content": "The capital of France is"},
+    ]
+    paris, markup = session.score(begun, [" Paris.", "<think>"])
+    assert -0.1 < paris < 0 and markup < -5
+    assert session.chat(begun, thinking=False).messages[1:] == [
+        {"role": "assistant", "content": "The capital of France is Paris."}
+    ]
+
+
+def test_a_cancelled_batch_keeps_what_every_prompt_has_written(session, monkeypatch):
+    cancel, runner = threading.Event(), runner_of(session)
+    passes, forward = spy_on_passes(monkeypatch, runner), runner.forward
+    monkeypatch.setattr(runner, "forward", lambda *a: (len(passes) == 5 and cancel.set()) or forward(*a))
+    replies = session.generate([[5], [6]], ignore_eos=True, cancel=cancel)
+    assert [(reply.finish_reason, len(reply.token_ids) > 3) for reply in replies] == [("cancelled", True)] * 2
+
+
+def test_a_cached_function_is_a_tool_and_an_array_goes_as_a_list(session):
+    @functools.lru_cache
+    def get_weather(city: str):
+        return np.arange(3)
+
+    reply = session.act("What is the weather in Oslo?", tools=[get_weather], max_rounds=1, max_tokens=150)
+    assert reply.messages[2]["content"] == "[0,1,2]"

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import gc
 import json
@@ -24,6 +25,7 @@ from hybrid.request import Constraint, Request
 from hybrid.text.prompt import Prompt
 from tests.support.spies import (
     PATIENCE,
+    arriving_together,
     rows_in,
     runner_of,
     scheduler_of,
@@ -221,8 +223,9 @@ def test_a_dropped_stream_frees_the_session(session):
     assert not session.busy
 
 
-def test_a_stream_left_unread_gives_way_to_its_threads_next_call(session):
-    stream = session.chat(STORY, stream=True)
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_stream_left_unread_gives_way_to_its_threads_next_call(session, n):
+    stream = session.chat(STORY, n=n, stream=True)
     until_token(stream)
     assert session.busy
     assert session.chat("Hello").text == GREETING
@@ -246,6 +249,33 @@ def test_a_stream_left_unread_for_too_long_gives_way_to_another_thread(session, 
         assert pool.submit(session.chat, "Hello").result().text == GREETING
     with pytest.raises(UsageError, match="left unread"):
         next(stream)
+
+
+def test_a_stream_that_has_waited_long_for_its_turn_is_not_taken_for_unread(session, monkeypatch):
+    clock = mock.Mock(wraps=time, **{"monotonic.return_value": 0.0})
+    monkeypatch.setattr("hybrid.engine.loop.time", clock)
+    monkeypatch.setattr("hybrid.engine.handle.time", clock)
+    monkeypatch.setattr("hybrid.stream.time", clock)
+    with ThreadPoolExecutor(3) as pool, arriving_together(session, pool) as ask:
+        replies = [ask(fold, session.chat("Hello", stream=True)) for _ in range(3)]
+        time.sleep(0.05)  # for each reader to find nothing, and block
+        clock.monotonic.return_value = 2 * loop.UNREAD_SECONDS
+    assert [reply.result().text for reply in replies] == [GREETING] * 3
+
+
+def test_a_requests_error_does_not_keep_its_session_alive():
+    session = load()
+    until_token(stream := session.chat(STORY, stream=True))
+    session.chat("Hello")
+    gc.disable()
+    try:
+        with contextlib.suppress(UsageError):
+            next(stream)
+        held = weakref.ref(session)
+        del session
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 def test_only_the_engine_thread_runs_the_model_and_it_holds_the_mutex(session, monkeypatch):
