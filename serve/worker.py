@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import deque
 
-from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError, RequestError
+from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError
 from hybrid.request import Constraint, Request
 from hybrid.serve.api_error import ApiError, api_error_of
 from hybrid.serve.job import Job
@@ -19,6 +20,7 @@ from hybrid.session import Session
 log = logging.getLogger("hybrid.serve")
 
 FIRST_RELOAD, LONGEST_RELOAD = 0.5, 30.0  # seconds before a changed file is loaded; doubled at each failure
+INDEX_SECONDS = 1.0  # after loading; a request that is already waiting gets its answer first
 LONGEST_SLEEP = 86_400.0  # seconds; locks refuse much longer time-outs
 
 
@@ -39,6 +41,7 @@ class Worker:
         self.budget = Budget(options.max_queue_bytes)
         self.started = False  # whether the models have been fetched, or the only one loaded
         self.draining = False
+        self._index_at = math.inf  # when the only model's vocabulary is to be indexed
 
     @property
     def session(self) -> Session | None:
@@ -156,12 +159,12 @@ class Worker:
         """Loads a server's only model, outside any request."""
         session = model.open(download)
         session.load()
-        index_vocabulary(session)
+        self._index_at = time.monotonic() + INDEX_SECONDS
         model.session, self.started = session, True  # before the log says so
         self.pool.adopt(model, session)
 
     def tidy(self) -> None:
-        """Unloads the models whose file has changed, or whose time is up."""
+        """Unloads the models whose file has changed, or whose time is up, and indexes a vocabulary."""
         for model in self.models:
             if model.stale and not any(job.model is model for job in self.submitted):
                 self.pool.unload(model, "its file has changed")
@@ -169,6 +172,10 @@ class Worker:
                     self.reload(model)
                 model.stale = None
         self.expire()
+        if time.monotonic() >= self._index_at and not (self.waiting or self.submitted):
+            self._index_at = math.inf
+            if session := self.session:
+                index_vocabulary(session)
 
     def expire(self, ended: Job | None = None) -> None:
         with self.changed:
@@ -201,7 +208,9 @@ class Worker:
                 elif self.draining:
                     return False
                 elif not any(model.stale for model in self.models):
-                    self.changed.wait(min(self.pool.due() - time.monotonic(), LONGEST_SLEEP))
+                    self.changed.wait(
+                        min(min(self.pool.due(), self._index_at) - time.monotonic(), LONGEST_SLEEP)
+                    )
         if ended:
             ended.context.copy().run(self.finish, ended)
         elif job:
@@ -260,8 +269,8 @@ class Worker:
 
 
 def index_vocabulary(session: Session) -> None:
-    """Has llguidance index the vocabulary now. It holds the GIL meanwhile, which would stall the probes."""
-    with contextlib.suppress(RequestError):  # an embedder, or a model with no end token, takes no constraint
+    """Has llguidance index the vocabulary now. It holds the GIL meanwhile, which would stall a stream."""
+    with contextlib.suppress(HybridError):  # an embedder takes no constraint; a request hears of other faults
         session.prepare(Request(prompt=[0], constraint=Constraint("regex", "a")))
 
 
