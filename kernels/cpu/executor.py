@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from hybrid.errors import BackendError
@@ -105,9 +105,9 @@ class Executor:
             self._queue.append((packing, memory))
 
     def start_packing(self) -> None:
-        """Starts on what has been queued since the last call."""
+        """Starts on what is queued, with one thread until the next call: the rest of the loading needs a core."""
         if self._queue:
-            with self._pool():
+            with self._pool(then=self._pack_alone):
                 pass
 
     def wait(self) -> None:
@@ -124,7 +124,7 @@ class Executor:
             self._close()
 
     @contextmanager
-    def _pool(self, not_before: float = 0) -> Iterator[None]:
+    def _pool(self, not_before: float = 0, then: Callable[..., None] | None = None) -> Iterator[None]:
         """Takes the pool from the packing, and afterwards gives it back."""
         with self._lock:
             if not self._close.alive:
@@ -137,7 +137,11 @@ class Executor:
                 yield
             finally:
                 if self._queue:
-                    self._packer, self._queue = Packer(self._pack, self._queue), []
+                    self._packer, self._queue = Packer(then or self._pack, self._queue), []
 
     def _pack(self, *arguments: Any) -> None:
         self._library.hybrid_pack(self._handle, *arguments)
+
+    def _pack_alone(self, *arguments: Any) -> None:
+        with closing(Executor(self._library, self._isa, 1)) as alone:
+            alone.call("pack", *arguments)
