@@ -154,7 +154,15 @@ class DraftVocabHead:
     def _load(self, ids: Ids) -> Rows | None:
         if len(ids) == 0:
             return None
-        matrix, logits = self._backend.matrix(self._head.rows(ids)), self._backend.buffer(1, len(ids))
+        gaps = np.flatnonzero(np.diff(ids) > 1) + 1
+        # The core and the common part are runs of ids, which need no copy. A script's ids are scattered.
+        pieces: Sequence[slice | Ids] = (
+            [slice(run[0], run[-1] + 1) for run in np.split(ids, gaps)] if len(gaps) < 2 else [ids]
+        )
+        matrix, logits = (
+            self._backend.matrix(*map(self._head.rows, pieces)),
+            self._backend.buffer(1, len(ids)),
+        )
         program = self._backend.program()
         program.matmul(logits, self._hidden, matrix)
         return Rows(ids, logits, program)

@@ -13,7 +13,7 @@ from hybrid.kernels.cpu.storage import KV, Arena, IndexRows, Matrix, State, make
 from hybrid.kernels.cpu.vision import CpuVision
 from hybrid.kernels.ops import Memory, Shape, Streaming
 from hybrid.kernels.ops import State as AnyState
-from hybrid.kernels.pages import allocate
+from hybrid.kernels.pages import Prefaulted, allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
 ARITHMETIC = 6  # raise it when a change to the kernels changes any result, so that cached prompts miss
@@ -38,6 +38,7 @@ class CpuBackend:
         self.arena = Arena()
         self.programs: list[Program] = []  # for profiling
         self._logs: Logs = {}
+        self._snapshots = Prefaulted()
 
     def matrix(self, *tensors: Tensor) -> Matrix:
         mapped = self.mapped == "weights" or (self.mapped == "experts" and tensors[0].data.ndim == 3)
@@ -70,7 +71,9 @@ class CpuBackend:
         return Memory(own, tuple(caches))
 
     def read_states(self, states: Sequence[AnyState]) -> tuple[Floats, ...]:
-        return read_states(self.executor, cast(Sequence[State], states))
+        copies = read_states(self.executor, cast(Sequence[State], states), self._snapshots.take)
+        self._snapshots.refill()
+        return copies
 
     def program(self) -> Program:
         self.programs.append(Program(self.executor, self._logs))
@@ -89,3 +92,4 @@ class CpuBackend:
     def close(self) -> None:
         self.executor.close()
         self.programs.clear()
+        self._snapshots = Prefaulted()

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -138,9 +138,11 @@ class State:
         return abi.StateCopy(self.values.ctypes.data, host.ctypes.data, *self.axes, store)
 
 
-def read_states(executor: Executor, states: Sequence[State]) -> tuple[Floats, ...]:
+def read_states(
+    executor: Executor, states: Sequence[State], source: Callable[[int], Bytes] = allocate
+) -> tuple[Floats, ...]:
     """Copies states to the host, on all threads and into shared huge pages: page faults cost the most."""
-    hosts = allocate_together([state.shape for state in states], np.float32)
+    hosts = allocate_together([state.shape for state in states], np.float32, source)
     copies = (state.copy(host, store=False) for state, host in zip(states, hosts, strict=True))
     executor.call("copy_states", (abi.StateCopy * len(states))(*copies), len(states))
     return hosts

@@ -266,6 +266,8 @@ def test_states_are_read_together_as_they_were_written(open_cpu, shapes):
         state.write(np.zeros(state.shape, np.float32))
         np.testing.assert_array_equal(copy, value.astype(np.float32), strict=True)
         assert not state.read().any()
+    for later, copy in zip(backend.read_states(states), copies, strict=True):
+        assert not later.any() and copy.any()
 
 
 def attention(backend, heads, kv_heads, size, gated, kv_type, held, chunks):
