@@ -105,7 +105,7 @@ class Executor:
             self._queue.append((packing, memory))
 
     def start_packing(self) -> None:
-        """Starts on what is queued, with one thread until the next call: the rest of the loading needs a core."""
+        """Starts on what is queued. It takes one thread until the next call, as loading needs a core too."""
         if self._queue:
             with self._pool(then=self._pack_alone):
                 pass

@@ -129,7 +129,7 @@ def test_the_pick_follows_the_language_and_each_script_is_loaded_once(small, dem
     step = Step(np.zeros(1, np.int32), text_positions(0, 1), (Span(Memory(), 0, range(1)),))
     with open_backend(name, demo) as backend:
         loads, matrix = [], backend.matrix
-        monkeypatch.setattr(backend, "matrix", lambda rows: loads.append(rows) or matrix(rows))
+        monkeypatch.setattr(backend, "matrix", lambda *rows: loads.append(rows) or matrix(*rows))
         short = DraftVocabHead(backend, head, DraftVocab(SMALL, 200), backend.constant(np.ones((1, 32))))
         chosen = [short.rows_for(CONTEXTS[letter]) for letter in LETTERS * 2]
         picks = [np.concatenate([r.ids for r in rows])[short.score(rows, step).argmax()] for rows in chosen]
