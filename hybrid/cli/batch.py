@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from itertools import chain
 
 from hybrid.cli import terminal
-from hybrid.cli.client import open_session
+from hybrid.cli.client import events_of, open_session
 from hybrid.cli.in_order import answer_in_order
 from hybrid.cli.inputs import is_folder, read_document, read_folder, read_image
 from hybrid.cli.prompt import Part, content_of, input_names, questions_of, summary, with_prompt
@@ -39,7 +39,7 @@ def answer_each(args: Namespace, settings: Settings, request: Request) -> int:
             line = parse_line(record["input"]) if args.jsonl else {"prompt": record["input"]}
             record = record | ({"id": line["id"]} if "id" in line else {})
             asked = request_for(line, args, request, shared)
-            reply = fold(session.events(session.prepare(asked), cancel))
+            reply = fold(events_of(session, asked, cancel))
             check_complete(session, asked, reply)
             return record | summary(args.model, session, reply)
         except RequestError as error:

@@ -2,19 +2,18 @@
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 
 from hybrid import events
 from hybrid.cli import terminal
 from hybrid.cli.servers import NUMERIC_SETTINGS, Offer, find_offer
-from hybrid.errors import NetworkError
+from hybrid.errors import NetworkError, RequestError
 from hybrid.events import Event, Finished, Token
 from hybrid.request import Request
 from hybrid.session import RuntimeInfo, Session
 from hybrid.settings import Settings
-from hybrid.text.frontend import Prepared
 from hybrid.validate import flag
 
 
@@ -30,8 +29,15 @@ def open_session(model: str, settings: Settings, local: bool, load: bool = True)
     return session
 
 
+def events_of(session: Session, request: Request, cancel: threading.Event) -> Generator[Event, None, None]:
+    """Runs a request. One for a server is not prepared here, which saves building the tokenizer."""
+    if isinstance(session, RemoteSession):
+        return session.send(request, cancel)
+    return session.events(session.prepare(request), cancel)
+
+
 class RemoteSession(Session):
-    """Checks requests here, from the file's header, and has a server run them, without its defaults."""
+    """Has a server run requests, without its defaults. It can still count tokens, from the file's header."""
 
     def __init__(self, header: Session, offer: Offer) -> None:
         settings = replace(
@@ -51,15 +57,19 @@ class RemoteSession(Session):
     def info(self) -> RuntimeInfo:
         return self.reported
 
-    def prepare(self, request: Request) -> Prepared:
-        return replace(super().prepare(request), request=request)  # the server must get it unchanged
+    def send(self, request: Request, cancel: threading.Event) -> Generator[Event, None, None]:
+        try:
+            yield from self.receive(request, cancel)
+        except RequestError:
+            self.prepare(request)  # raises the same refusal with its figures, which a chat needs
+            raise
 
-    def events(self, prepared: Prepared, cancel: threading.Event | None = None) -> Iterator[Event]:  # type: ignore[override]
+    def receive(self, request: Request, cancel: threading.Event) -> Iterator[Event]:
         server, tokens, finished = self.offer.server, 0, False
-        body = {"model": self.offer.name, "request": asdict(prepared.request)}
+        body = {"model": self.offer.name, "request": asdict(request)}
         with server.open("/owner/events", body, timeout=None) as response:
             for line in response:  # the server sends a blank one every few seconds
-                if cancel and cancel.is_set() and not finished:
+                if cancel.is_set() and not finished:
                     yield Finished("cancelled", completion_tokens=tokens)
                     return
                 values = json.loads(line.strip() or "{}")

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TextIO
 
 from hybrid.cli import terminal
+from hybrid.cli.client import events_of
 from hybrid.errors import RequestError
 from hybrid.events import Event, Progress, Reasoning, Started, Text
 from hybrid.reply import Reply, fold
@@ -24,8 +25,8 @@ LOGGED_EVERY = 5.0  # seconds between lines of progress that cannot replace each
 
 def ask(session: Session, request: Request, quiet: bool = False, plain: bool = False) -> Reply:
     """Runs a request and shows its reply; with `quiet`, only progress. Ctrl-C ends it as `cancelled`."""
-    prepared, screen = session.prepare(request), Screen(quiet, plain)
-    with interruptible() as cancel, closing(screen), closing(session.events(prepared, cancel)) as events:
+    screen = Screen(quiet, plain)
+    with interruptible() as cancel, closing(screen), closing(events_of(session, request, cancel)) as events:
         return fold(screen.show(events))
 
 

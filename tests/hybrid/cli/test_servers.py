@@ -67,6 +67,11 @@ def test_run_gets_a_local_reply_from_the_server_without_loading(served, asked):
 def test_chat_and_batches_use_the_server_and_get_its_refusals(served, asked):
     chat = served("chat", "demo", stdin="Hello\nWhat is 2 + 3?")
     assert USING in chat.err and chat.out.endswith("2 + 3 = 5.\n")
+    bad = served(
+        "run", "demo", "--each-line", "--jsonl", stdin='{"messages": [3]}\n{"prompt": "a", "stop": 1}'
+    )
+    assert bad.code == 5 and bad.out.count('"error"') == 2
+    assert "/drop" in served("chat", "demo", "-n", 1, stdin=("x " * 700 + "\n") * 3).err
     batch = served("run", hub.DEMO, "--each-line", stdin="x " * 3000 + "\nHello")
     assert batch.code == 5 and "2048" in batch.out and "Hello!" in batch.out and not asked
 
