@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
@@ -25,7 +25,6 @@ class Server:
     process: subprocess.Popen[bytes]
     client: httpx.Client  # with `url` as its base
     launched: float  # on `time.perf_counter`
-    ready_seconds: float
 
     def memory(self, field: str = "VmHWM") -> int:
         return resident(self.process.pid, field)
@@ -41,7 +40,9 @@ def start(command: list[str], env: Mapping[str, str]) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryFile() as log, httpx.Client(base_url=url, timeout=3600, trust_env=False) as client:
+    fresh = httpx.Limits(max_keepalive_connections=0)  # llama-server may close one just as it is reused
+    client = httpx.Client(base_url=url, timeout=3600, trust_env=False, limits=fresh)
+    with tempfile.TemporaryFile() as log, client:
         launched = time.perf_counter()
         process = subprocess.Popen(
             [*command, "--port", str(port)], env=os.environ | env, stdout=log, stderr=log
@@ -54,7 +55,7 @@ def start(command: list[str], env: Mapping[str, str]) -> Iterator[Server]:
                         f"{command} did not start:\n{log.read().decode(errors='replace')[-2000:]}"
                     )
                 time.sleep(0.02)
-            yield Server(url, process, client, launched, time.perf_counter() - launched)
+            yield Server(url, process, client, launched)
         finally:
             process.terminate()
             process.wait()
@@ -68,11 +69,9 @@ def healthy(client: httpx.Client, path: str = "/health") -> bool:
 
 
 @contextlib.contextmanager
-def hybrid_server(
-    model: Path | str, *flags: str, env: Mapping[str, str] | None = None, program: Sequence[str] = OWN
-) -> Iterator[Server]:
+def hybrid_server(model: Path | str, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Starts `hybrid serve` with an empty HYBRID_HOME of its own, unless `env` names one."""
-    command = [*program, "serve", str(model), *flags]
+    command = [*OWN, "serve", str(model), *flags]
     with (
         tempfile.TemporaryDirectory() as home,
         start(command, {"HYBRID_HOME": home, **(env or {})}) as server,
@@ -80,45 +79,31 @@ def hybrid_server(
         yield server
 
 
-def llama_server(
-    folder: Path, model: Path | str, *flags: str, env: Mapping[str, str] | None = None
-) -> contextlib.AbstractContextManager[Server]:
+def llama_server(folder: Path, model: Path | str, *flags: str) -> contextlib.AbstractContextManager[Server]:
     """Starts llama-server from `folder`, which holds the programs of llama.cpp or of a fork."""
-    return start([str(folder / "llama-server"), "--model", str(model), "--parallel", "1", *flags], env or {})
+    return start([str(folder / "llama-server"), "--model", str(model), "--parallel", "1", *flags], {})
 
 
 @dataclass(frozen=True)
 class Peer:
-    """A server to measure, with the flags and the environment that are its own."""
+    """A server to measure, with the flags that are its own."""
 
     name: str
-    path: Path | None = None  # a folder that holds llama-server, or a `hybrid` program; None is this checkout
+    path: Path | None = None  # a folder that holds llama-server; None is this checkout
     flags: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
 
     def serve(
         self, model: Path, hybrid_flags: Sequence[str], llama_flags: Sequence[str]
     ) -> contextlib.AbstractContextManager[Server]:
         if self.path is None:
-            return hybrid_server(model, *hybrid_flags, *self.flags, env=self.env)
-        if self.path.is_dir():
-            return llama_server(self.path, model, *llama_flags, *self.flags, env=self.env)
-        env = {"PYTHONPATH": "", **self.env}  # or another install might import this checkout
-        return hybrid_server(model, *hybrid_flags, *self.flags, env=env, program=[str(self.path)])
+            return hybrid_server(model, *hybrid_flags, *self.flags)
+        return llama_server(self.path, model, *llama_flags, *self.flags)
 
 
 def parse_peer(text: str) -> Peer:
-    """Parses `NAME=[VARIABLE=VALUE ...] PATH [FLAG ...]`, where the path `self` is this checkout."""
+    """Parses `NAME=FOLDER [FLAG ...]`, where the folder `self` is this checkout."""
     name, _, rest = text.partition("=")
-    words, env = shlex.split(rest), {}
-    while words and (setting := words[0].partition("="))[1] and setting[0].isidentifier():
-        env[setting[0]] = setting[2]
-        words.pop(0)
-    if not name or not words:
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH")
-    path = None if words[0] == "self" else Path(words[0]).expanduser().absolute()
-    if path and path.name == "llama-server":
-        path = path.parent
-    if path and not (path.is_file() or (path / "llama-server").is_file()):
-        raise argparse.ArgumentTypeError(f"{path} is neither a hybrid program nor a folder with llama-server")
-    return Peer(name, path, tuple(words[1:]), env)
+    folder, *flags = shlex.split(rest) or [""]
+    if not name or not (folder == "self" or Path(folder, "llama-server").expanduser().is_file()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=self, or NAME=FOLDER with llama-server in it")
+    return Peer(name, None if folder == "self" else Path(folder).expanduser(), tuple(flags))
