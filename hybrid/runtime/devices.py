@@ -16,7 +16,6 @@ from hybrid.kernels.ops import Backend
 from hybrid.kernels.reference import NumpyBackend
 from hybrid.models.weights import Weights
 from hybrid.runtime import memory
-from hybrid.runtime.memory import PACKED_SHARE as PACKED_SHARE
 from hybrid.settings import Settings
 from hybrid.validate import flag
 
