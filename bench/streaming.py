@@ -26,7 +26,7 @@ from bench.peers import OWN, Peer, Server, parse_peer
 from bench.speed import complete, markdown, words
 from hybrid import host
 
-WARM_UP, PROMPT, TURN, REPLY = 256, 2048, 30, 48
+WARM_UP, PROMPT, TURN, REPLY = 64, 2048, 30, 32
 HOLD = """
 import sys
 from hybrid.kernels.pages import allocate
@@ -69,6 +69,7 @@ def measure(peer: Peer, model: Path, threads: int) -> dict[str, float]:
             began, ended, _ = complete(server, list(range(first, first + TURN)), REPLY)
             figures[f"turn, {routing}"] = TURN / (began - start)
             figures[f"decode, {routing}"] = (REPLY - 1) / (ended - began)
+            print(peer.name, figures, file=sys.stderr, flush=True)  # a whole run takes minutes
         return figures | {"peak GB": server.memory() / 1e9}
 
 

@@ -97,7 +97,7 @@ def buffer_bytes(c: Config, rows: int = CHUNK_ROWS) -> int:
     declared = manifest(c, c.mtp)
     floats = rows * (declared.row_width + c.top_k * (c.expert_ffn + c.hidden * 5 // 4))
     floats += VERIFY_ROWS * sum(part.verify_width for part in (declared.ends, *declared.blocks))
-    return 4 * floats + PASS_CHECKPOINTS * state_bytes(c)
+    return 4 * floats + (PASS_CHECKPOINTS + 1) * state_bytes(c)  # and pages for the next snapshot
 
 
 def cache_budget(weights: Weights, settings: Settings) -> int:

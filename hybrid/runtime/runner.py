@@ -214,11 +214,6 @@ class Runner:
                 draft.append(token)
         return draft[1:]
 
-    def propose(self, token: int, count: int, slot: int = 0) -> list[int]:
-        """Drafts the MTP head's likeliest `count` tokens."""
-        left = iter(range(count - 1, -1, -1))
-        return self.draft(token, lambda ids, logits: (int(ids[logits.argmax()]), next(left) > 0), slot)
-
     def snapshot(self, slot: int = 0) -> Snapshot:
         with self._reset_on_failure([slot]):
             return self.sequence_at(slot).snapshot()

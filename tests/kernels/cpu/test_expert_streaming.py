@@ -4,18 +4,21 @@ import multiprocessing
 import os
 import re
 import shutil
+import threading
 from contextlib import closing
 
 import numpy as np
 import pytest
 
 import hybrid
-from hybrid import host
+from hybrid import Progress, host
+from hybrid.engine import scheduler
 from hybrid.kernels.cpu import CpuBackend, abi, expert_stream
 from hybrid.kernels.cpu.expert_backend import StreamingBackend, StreamingPlan
 from hybrid.kernels.cpu.expert_cache import ExpertCache
 from hybrid.kernels.tensor import ReadError, Type
 from hybrid.models.weights import load_weights
+from hybrid.request import Request
 from hybrid.runtime import memory
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
@@ -175,6 +178,27 @@ def test_a_session_streams_with_no_flag_and_the_plan_says_so(path, monkeypatch, 
     in_memory = reply()
     monkeypatch.setattr(memory, "PACKED_SHARE", 0)
     assert reply() == in_memory and "streamed" in caplog.text
+
+
+def test_a_session_reports_progress_inside_one_long_step_and_cancels_there(path, monkeypatch):
+    def cancelling(*arguments, real=host.read_into):
+        cancel.set()
+        return real(*arguments)
+
+    monkeypatch.setattr(memory, "PACKED_SHARE", 0)
+    monkeypatch.setattr(scheduler, "REPORT_SECONDS", 0)
+    request, cancel = Request(prompt=TOKENS * 4, max_tokens=1), threading.Event()
+    with hybrid.load(path, gpu=False, threads=1, cache_disk=0, cache_ram=0) as session:
+        with monkeypatch.context() as patch:
+            patch.setattr(host, "read_into", cancelling)
+            assert list(session.events(session.prepare(request), cancel))[-1].reason == "cancelled"
+        figures = session.streaming
+        assert figures.hits + figures.misses <= 40  # the first layer's
+        read = [
+            event.read for event in session.events(session.prepare(request)) if isinstance(event, Progress)
+        ]
+        assert read == sorted(read) and any(0 < count < 1500 for count in read)
+        assert figures.hits + figures.misses <= 40 * 5  # four layers, once
 
 
 @pytest.mark.parametrize("context", [4096, None])
