@@ -21,9 +21,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from bench.features.harness import complete
+from bench.features.inputs import tokens
+from bench.features.table import markdown
 from bench.models.shape_model import FIRST, LOCAL_FIRST
 from bench.peers import OWN, Peer, Server, parse_peer
-from bench.speed import complete, markdown, words
 from hybrid import host
 
 WARM_UP, PROMPT, TURN, REPLY = 64, 2048, 30, 32
@@ -60,13 +62,12 @@ def measure(peer: Peer, model: Path, threads: int) -> dict[str, float]:
         plan = subprocess.check_output([*OWN, "serve", "plan", str(model), "--json", *ours])
         figures["planned GB"] = json.loads(plan)["total"] / 1e9
     with peer.serve(model, ours, theirs) as server:
-        complete(server, words(rng, WARM_UP), 1)
+        complete(server, tokens(rng, WARM_UP), 1)
         before, start = bytes_read(server), time.perf_counter()
-        figures["prefill"] = PROMPT / (complete(server, words(rng, PROMPT), 1)[0] - start)
+        figures["prefill"] = PROMPT / (complete(server, tokens(rng, PROMPT), 1).first - start)
         figures["GB read"] = (bytes_read(server) - before) / 1e9
         for routing, first in (("uniform", FIRST), ("local", LOCAL_FIRST)):
-            start = time.perf_counter()
-            began, ended, _ = complete(server, list(range(first, first + TURN)), REPLY)
+            start, began, ended, _ = complete(server, list(range(first, first + TURN)), REPLY)
             figures[f"turn, {routing}"] = TURN / (began - start)
             figures[f"decode, {routing}"] = (REPLY - 1) / (ended - began)
             print(peer.name, figures, file=sys.stderr, flush=True)  # a whole run takes minutes
@@ -77,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--free", type=float, default=13, help="GB of memory to leave")
-    parser.add_argument("--peer", type=parse_peer, action="append", help="as in bench.speed")
+    parser.add_argument("--peer", type=parse_peer, action="append", help="NAME=self|FOLDER, then its flags")
     parser.add_argument("--threads", type=int, default=host.default_threads())
     args = parser.parse_args()
     with leaving_free(int(args.free * 1e9)):
