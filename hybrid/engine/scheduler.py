@@ -118,9 +118,8 @@ class Scheduler:
             return
         self._grow_reservations()
         active, alone = self._active(), self._batcher.takes_turns
-        position = sum(len(task.slot.prefiller.tokens) for task in active)
         full = not alone and any(task.prefilling for task in active)
-        self.drafting.plan(1 if alone else max(len(active), 1), position, full)
+        self.drafting.plan(1 if alone else max(len(active), 1), full)
         for task in active:
             if not task.chunk:
                 self._resume(task)
@@ -164,7 +163,7 @@ class Scheduler:
         """Tells whether a task may have a slot. Beyond `--parallel`, all prompts must fit in one pass."""
         if len(self.running) < self._parallel:
             return True
-        if not self._free.slots or self.runner.backend.name != "cpu":  # others round by the rows in a pass
+        if not (self._free.slots and self._batcher.rows_are_independent):
             return False
         return sum(len(each.prompt.tokens) for each in (task, *self.running)) <= self.runner.backend.max_rows
 

@@ -49,7 +49,7 @@ class Drafting:
         self.model: FallbackRunner | None = None  # runs the draft model
         self._runner: FallbackRunner | None = None
         self._cost_models: dict[int, DraftCostModel] = {}  # by the number of sequences in a pass
-        self.plan(1, 0)
+        self.plan(1)
 
     @property
     def most(self) -> int:
@@ -86,8 +86,8 @@ class Drafting:
             "fallback_reason": runner.fallback_reason,
         }
 
-    def plan(self, sequences: int, position: int, full: bool = False) -> None:
-        """Notes that the next pass has so many sequences, with `position` tokens in all.
+    def plan(self, sequences: int, full: bool = False) -> None:
+        """Notes that the next pass has so many sequences.
 
         They share the rows that one draft would have. A step that is `full` of a prompt has none to spare.
         """
@@ -96,11 +96,11 @@ class Drafting:
             self._cost_models[sequences] = DraftCostModel(
                 sequences, STREAMED_ROW_COST if streams else ROW_COST
             )
-        self.cost_model, self.position = self._cost_models[sequences], position
+        self.cost_model = self._cost_models[sequences]
         self.max_draft = 0 if full else min(self.most, (max(self.most, DRAFT_MAX) + 1) // sequences - 1)
 
     def timed(self, drafted: int, seconds: float) -> None:
-        self.cost_model.record(self.position, drafted, seconds)
+        self.cost_model.record(drafted, seconds)
 
 
 class Drafter:
@@ -137,7 +137,7 @@ class Drafter:
             min(tokens_left, self._drafting.max_draft),
             [],
         )
-        if forced or limit < 1 or not costs.known(self._drafting.position):
+        if forced or limit < 1 or costs.wants_plain_step:
             return list(forced[: max(limit, 0)])
         guess = self.ngram.guess(tokens, limit) if self.ngram else []
         count, speed = costs.best(self.ngram.chances(len(guess)) if self.ngram and guess else ())
@@ -184,5 +184,5 @@ class Drafter:
     def _probe_due(self, network: Network, tokens: Ids) -> bool:
         """Returns whether to try a network that does not seem to pay, in case that has changed."""
         cost_model = self._drafting.cost_model
-        cost = network.backlog(tokens)[1] + network.token.value + cost_model.row.value * cost_model.step.value
+        cost = network.backlog(tokens)[1] + network.token.value + cost_model.row.value * cost_model.step
         return self._retry or cost * cost_model.sequences <= PROBE_SHARE * self._unused_seconds

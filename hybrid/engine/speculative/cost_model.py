@@ -2,16 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable
+from statistics import median_low
 
-ROW_COST = 0.12  # a drafted row's cost as a share of a plain step, until it has been measured
+ROW_COST = 0.06  # a drafted row's cost as a share of a plain step, until it has been measured
 STREAMED_ROW_COST = 0.6  # the same where experts are streamed, since each row reads its own from disk
-BEST_ROW_COST = 0.03  # a lower measurement is noise, and would make any guess look worth trying
+BEST_ROW_COST = 0.02  # a lower measurement is noise, and would make any guess look worth trying
 WORST_ROW_COST = 0.9  # a near-certain draft is always tried, so that a bad measurement is corrected
 UNTRIED = 0.85  # an untimed length is given this share of the usual row cost, so that it gets tried
 MARGIN = 1.03  # a smaller expected gain is not worth the risk
 SAMPLES = 7
-STALE_POSITIONS = 2048  # attention makes steps dearer as the context grows
-FORGET_STEPS = 64
+NEARBY = 5  # the steps that a step is compared with; the machine's speed drifts too fast for more
+PLAIN_EVERY = 128  # steps, after which one goes without a draft, to check what drafts are compared with
 
 
 class AcceptanceRate:
@@ -47,28 +48,42 @@ class DraftCostModel:
 
     def __init__(self, sequences: int = 1, row_cost: float = ROW_COST) -> None:
         self.sequences, self._prior = sequences, row_cost
-        self.step, self.row = Measure(), Measure(row_cost, row_cost)
+        self.step, self.row = 0.0, Measure(row_cost, row_cost)
         self._rows: dict[int, Measure] = {}  # by length; `row` is measured over all lengths
-        self._position = self._plain_steps = 0
+        self._recent = deque[tuple[int, float]](maxlen=NEARBY)  # each step's drafted rows and seconds
+        self._steps = 0
 
-    def known(self, position: int) -> bool:
-        """Returns whether a plain step has been timed near this position."""
-        return self.step.value > 0 and abs(position - self._position) < STALE_POSITIONS
+    @property
+    def wants_plain_step(self) -> bool:
+        """Whether the next step should go without a draft. The first is often slow, so two do."""
+        return self._steps < 2 or self._steps % PLAIN_EVERY == 0
 
-    def record(self, position: int, drafted: int, seconds: float) -> None:
-        if drafted:
-            if self.known(position):
-                cost = min(max((seconds / self.step.value - 1) / drafted, BEST_ROW_COST), WORST_ROW_COST)
-                self._rows.setdefault(drafted, Measure()).add(cost)
-                self.row.add(cost)
-            return
-        if not self.known(position):
-            self.step, self._rows = Measure(), {}
-        self.step.add(seconds)
-        self._position, self._plain_steps = position, self._plain_steps + 1
-        if self._plain_steps % FORGET_STEPS == 0:
+    def record(self, drafted: int, seconds: float) -> None:
+        """Learns from a step, by comparing it with the nearby steps of other lengths."""
+        others = [(rows, taken) for rows, taken in self._recent if rows != drafted]
+        if others and drafted:
+            self._learn(drafted, seconds / median_low(taken / self._cost(rows) for rows, taken in others))
+        elif others and self._recent[-1][0]:
+            self._learn(others[-1][0], others[-1][1] / seconds)
+        self._recent.append((drafted, seconds))
+        self.step = median_low(taken / self._cost(rows) for rows, taken in self._recent)
+        self._steps += 1
+        if self._steps % PLAIN_EVERY == 0:  # so that a length that was unlucky is tried again
             for row in (self.row, *self._rows.values()):
                 row.add(self._prior)
+
+    def _learn(self, rows: int, cost: float) -> None:
+        sample = min(max((cost - 1) / rows, BEST_ROW_COST), WORST_ROW_COST)
+        self._rows.setdefault(rows, Measure()).add(sample)
+        self.row.add(sample)
+
+    @property
+    def _untried(self) -> float:
+        return UNTRIED * min(self.row.value, self._prior) if self.sequences == 1 else self.row.value
+
+    def _cost(self, rows: int) -> float:
+        """Returns the time of a step with so many drafted rows, in plain steps."""
+        return 1 + rows * (self._rows[rows].value if rows in self._rows else self._untried)
 
     def best(
         self, chances: Iterable[float], token_seconds: float = 0.0, rate: float = 0.0
@@ -78,8 +93,7 @@ class DraftCostModel:
         Each of `chances` assumes that the tokens before are accepted. Proposing one takes `token_seconds`.
         `rate` is the speed-up that other steps give: if it is known, each token must beat it.
         """
-        proposing = token_seconds / self.step.value
-        untried = UNTRIED * min(self.row.value, self._prior) if self.sequences == 1 else self.row.value
+        proposing = token_seconds / self.step
         best, reach, expected = (0, MARGIN), 1.0, 1.0
         most = 1 - rate if rate else MARGIN
         for count, chance in enumerate(chances, 1):
@@ -88,7 +102,7 @@ class DraftCostModel:
             if reach < BEST_ROW_COST + proposing:  # from here on, no token pays for its row
                 break
             rows = count * self.sequences
-            cost = 1 + ((self._rows[rows].value if rows in self._rows else untried) + proposing) * rows
+            cost = self._cost(rows) + proposing * rows
             if (gain := expected - rate * cost if rate else expected / cost) > most:
                 best, most = (count, expected / cost), gain
         return best

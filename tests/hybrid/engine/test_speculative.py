@@ -305,7 +305,7 @@ def simulated_cost(text, prompt, row_cost, right=None, lead=lambda at: 1):
     context, seconds = Context(text[:prompt]), 0.0
     drafter.begin(context.tokens, 0)
     while (at := len(context.tokens)) < len(text):
-        drafting.plan(1, at)
+        drafting.plan(1)
         draft = drafter.propose(context.tokens, Sampler(Sampling(), 0, prompt), [], len(text) - at - 1)
         agreed = next((i for i, token in enumerate(draft) if token != text[at + i]), len(draft))
         for token in (emitted := text[at : at + agreed + 1]):
@@ -334,10 +334,10 @@ def test_a_copy_with_edits_takes_long_drafts():
 @pytest.mark.parametrize("tile", [4, 8])
 def test_a_draft_stops_where_one_more_row_would_cost_a_second_pass(tile):
     cost_model, lengths = DraftCostModel(), []
-    cost_model.record(0, 0, 1.0)
+    cost_model.record(0, 1.0)
     for _ in range(40):
         lengths.append(count := cost_model.best([0.9] * 15)[0])
-        cost_model.record(0, count, 1 + 0.04 * count + count // tile)
+        cost_model.record(count, 1 + 0.04 * count + count // tile)
     assert set(lengths[20:]) == {tile - 1}
 
 
@@ -360,3 +360,12 @@ def test_a_draft_model_samples_as_the_model_does(eager, options):
         )
     accepted, rejected = counts(reply)
     assert len(set(reply.token_ids)) > 20 and accepted > 40 and rejected <= 4
+
+
+def test_a_slow_spell_of_the_machine_is_not_taken_for_the_cost_of_a_length():
+    cost_model, lengths = DraftCostModel(), []
+    for step in range(120):
+        count = 0 if cost_model.wants_plain_step else cost_model.best([0.7] * 15, 0.08)[0]
+        cost_model.record(count, (1 + 0.04 * count) * (1.6 if 20 <= step < 40 else 1))
+        lengths.append(count)
+    assert set(lengths[50:]) == set(lengths[10:20]) and lengths[-1] >= 3
