@@ -76,6 +76,11 @@ class Batcher:
         """Whether each sequence gets a pass of its own. A GPU replays a graph only for one at a time."""
         return self._runner.backend.name not in HOST_BACKENDS
 
+    @property
+    def rows_are_independent(self) -> bool:
+        """Whether a row's results are the same to the bit, whatever else is in its pass."""
+        return self._runner.backend.name == "cpu"
+
     def batches(self, chunks: Sequence[Chunk], background: bool = False) -> Iterator[list[Chunk]]:
         """Shares a step's rows out among the chunks, and groups those that one pass can run.
 
@@ -92,12 +97,9 @@ class Batcher:
         rows, streams = self._runner.backend.max_rows - taken, self._runner.backend.streaming is not None
         # Where experts are streamed, a pass of any length reads them all, so none is cut short to save time.
         share(prompts, rows if streams else min(self._chunking.rows(seconds), enough, rows))
-        if (
-            self.takes_turns
-        ):  # a GPU rounds by a pass's length, so a prompt is cut where a later one may resume
-            limit_checkpoints(prompts, 0, cut=True)
-        else:
-            limit_checkpoints(prompts, min(PASS_CHECKPOINTS, VERIFY_ROWS - len(chunks)), cut=not streams)
+        # Other back ends round by a pass's length, so there a prompt is cut wherever a later one may resume.
+        inside = min(PASS_CHECKPOINTS, VERIFY_ROWS - len(chunks)) if self.rows_are_independent else 0
+        limit_checkpoints(prompts, inside, cut=not (streams and inside))
         if self.takes_turns:
             yield from ([chunk] for chunk in (*replies, *prompts))
             return

@@ -16,6 +16,7 @@ import numpy as np
 
 from hybrid.cache import PrefixCache, cache_key, policy
 from hybrid.cache.failures import WARN_SECONDS, log_and_ignore
+from hybrid.cache.radix_tree import Source
 from hybrid.cache.records import MAX_TOKENS
 from hybrid.cache.request_state import RequestCacheState
 from hybrid.kernels.kv_types import kv_as
@@ -56,17 +57,14 @@ class Checkpoints:
             prompt, self.requests[slot], self.keys(slot), is_request
         )
 
-    def take(
-        self, slot: int, likelihood: float, in_prompt: bool = False, earlier: Snapshot | None = None
-    ) -> None:
-        """Keeps a slot's state as a checkpoint, or an `earlier` one that its last pass went through."""
+    def take(self, slot: int, likelihood: float, in_prompt: bool = False, copy: Source | None = None) -> None:
+        """Keeps a slot's state as a checkpoint. Inside a pass, the runner gives the function to `copy` it."""
         with self._miss_on_failure():
-            sequence, tree = self._sequence(slot), self.cache.tree
-            keys = earlier.tokens if earlier else self.keys(slot)
+            sequence, keys, tree = self._sequence(slot), self.keys(slot), self.cache.tree
             if not (mirrored := self._mirrored(len(keys))):
                 tree.release(keys)
             self.cache.store(
-                self.requests[slot], keys, likelihood, partial(self._states, sequence, earlier), in_prompt
+                self.requests[slot], keys, likelihood, copy or partial(self._states, sequence), in_prompt
             )
             if mirrored:
                 tree.keep(keys, 0, len(keys), partial(self._read, sequence))
@@ -189,9 +187,9 @@ class Checkpoints:
             held += (self._converted(sequence.read(first, last)) for sequence, first, last in found)
         return sorted(held, key=lambda segment: segment.start)
 
-    def _states(self, sequence: Sequence, earlier: Snapshot | None = None) -> Snapshot:
+    def _states(self, sequence: Sequence) -> Snapshot:
         self._note_backend()
-        return earlier or sequence.checkpoint()
+        return sequence.checkpoint()
 
     def _read(self, sequence: Sequence, start: int, stop: int) -> Segment:
         return self._converted(sequence.read(start, stop))

@@ -116,13 +116,18 @@ class Prefiller:
         With `read`, it gives that each chunk's position and hidden states instead. A `plan` replaces
         the cache's own choice of checkpoints.
         """
-        keys, outputs, snapshots = self._keys(tokens), list[Floats](), list[Snapshot]()
+        keys, outputs = self._keys(tokens), list[Floats]()
         images = [(placed.start, placed.stop) for placed in self._images]
         if plan is None:
             plan = self.cache.plan_checkpoints(
                 self.request, keys, len(self.tokens), boundaries, is_request, images
             )
-        ranked = sorted(plan, key=lambda position: (plan[position], position), reverse=True)
+        ranked = sorted(
+            plan.items(), key=lambda each: each[::-1], reverse=True
+        )  # the likeliest, then the last
+        takes = {
+            at: partial(self.checkpoints.take, self.slot, likelihood, is_request) for at, likelihood in ranked
+        }
         at = reached = len(self.tokens)  # progress never goes back, though the sequence does if it is lost
         while at < len(keys):
             yield None
@@ -134,7 +139,7 @@ class Prefiller:
                 stop = min(len(keys), at + self.runner.backend.max_rows)
                 rows = yield from self._rows(keys, at, stop, reached)
                 output: Output = "rows" if read else "last" if stop == len(keys) else "none"
-                inside = {position - at: snapshots.append for position in ranked if at < position < stop}
+                inside = {position - at: take for position, take in takes.items() if at < position < stop}
                 self._chunk = Chunk(
                     self.slot, at, rows, output, lambda out: outputs.append(out.copy()), inside
                 )
@@ -144,16 +149,11 @@ class Prefiller:
                     read(at, outputs[0])
             if len(self.tokens) > at and (outputs or len(self.tokens) < len(keys)):
                 at = len(self.tokens)
-                while snapshots:
-                    self.checkpoints.take(
-                        self.slot, plan[len(snapshots[0].tokens)], is_request, snapshots.pop(0)
-                    )
-                if at in plan:
-                    self.checkpoints.take(self.slot, plan[at], is_request)
+                if at in takes:
+                    takes[at]()
                 if fork := self._awaited.pop(at, None):
                     fork.snapshot = self.checkpoints.share(self.slot)
                 yield Progress(reached := max(reached, at), len(keys))
-            snapshots.clear()
         self.leave()
         return outputs[0][0] if outputs and not read else None
 

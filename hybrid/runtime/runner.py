@@ -9,6 +9,7 @@ from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
@@ -35,7 +36,8 @@ Ids = abc.Sequence[int]  # token ids, or `ImageRows`
 #   rows               every row's hidden state, for `logits`
 Output = Literal["none", "last", "all", "hidden", "rows"]
 Result = Floats | InferenceError  # [rows, width], or why they are of no use
-Checkpoints = Mapping[int, Callable[[Snapshot], None]]  # by the rows of a chunk that come before each
+# By the rows of a chunk that come before each. A callback is given the function that copies those states.
+Checkpoints = Mapping[int, Callable[[Callable[[], Snapshot]], None]]
 # Takes some ids and a draft head's logits for them. Gives the next token, and whether to draft another.
 Pick = Callable[[NDArray[np.intp], Floats], tuple[int, bool]]
 
@@ -122,8 +124,8 @@ class Runner:
     ) -> list[Result]:
         """Runs a chunk for each slot, all in one pass over the weights.
 
-        `checkpoints` asks for a slot's states inside its chunk, after so many rows. Each offset's callback
-        gets a snapshot without KV, unless the pass fails. Only a host takes any: PASS_CHECKPOINTS at most.
+        `checkpoints` asks for a slot's states inside its chunk. After a sound pass, each callback is called
+        while the sequence's tokens end at its offset. Only a host takes any: PASS_CHECKPOINTS at most.
         """
         if output == "all" and (rows := sum(map(len, chunks.values()))) > VERIFY_ROWS:
             raise ValueError(f"cannot verify {rows} tokens at once, only {VERIFY_ROWS}")
@@ -138,18 +140,14 @@ class Runner:
             if self.config.lookback:
                 model.look_up(self.backend, [self.sequences[s].with_last_ids(c) for s, c in chunks.items()])
             program.get(output, programs.advance).run(step)
-            taken = []
             if output == "all":
                 self._verified, self._step = {slot: chunk[:] for slot, chunk in chunks.items()}, step
-            else:
-                for piece in pieces:
-                    self.sequences[piece.slot].append(piece.rows)
-                    if piece.checkpoint:
-                        taken.append((piece, self.sequences[piece.slot].checkpoint(piece.checkpoint)))
             results = self._read(chunks, pieces, output)
-        for piece, snapshot in taken:
-            if checkpoints and not isinstance(results[piece.slot], InferenceError):
-                checkpoints[piece.slot][piece.stop](snapshot)
+            for piece in pieces if output != "all" else ():
+                if not isinstance(results[piece.slot], InferenceError):
+                    (sequence := self.sequences[piece.slot]).append(piece.rows)
+                    if checkpoints and piece.checkpoint:
+                        checkpoints[piece.slot][piece.stop](partial(sequence.checkpoint, piece.checkpoint))
         return list(results.values())
 
     def logits(self, hidden: Floats) -> Floats:
@@ -295,7 +293,7 @@ class Runner:
         self._verified, self._step = {}, None
 
     def _finite(self, values: Floats, slot: int) -> Result:
-        if np.isfinite(values).all():
+        if np.isfinite(np.einsum("ij->", values)):  # one fast pass; a sum is finite only if every term is
             return values
         position = len(self.held(slot))
         self.reset(slot)

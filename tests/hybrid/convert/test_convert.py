@@ -196,12 +196,16 @@ def test_converting_needs_no_torch(moe, tmp_path):
 )
 @pytest.mark.parametrize(
     ("kind", "stored_as"),
-    [*((kind, "f32") for kind in KINDS), *(("dense", each) for each in ("f16", "bf16", "q8_0", "q4_0"))],
+    [
+        *((kind, "f32") for kind in KINDS if kind != "qwen4"),  # llama.cpp has no such architecture yet
+        *(("dense", each) for each in ("f16", "bf16", "q8_0", "q4_0")),
+    ],
 )
 def test_llama_cpp_loads_the_result_and_agrees(tmp_path, kind, stored_as):
     from bench.divergence import call, llama_logprobs
 
-    built = build(tmp_path, kind, mtp=kind in ("dense", "moe", "next"), dtype="float32")
+    sizes = {"ple_embed_dim": 64, "indexer_head_dim": 32} if kind == "qwen4exp" else {}  # as llama.cpp needs
+    built = build(tmp_path, kind, mtp=kind in ("dense", "moe", "next"), dtype="float32", **sizes)
     convert(built.folder, built.path, stored_as)
     text, widened = tmp_path / "text", tmp_path / "f32.gguf"
     text.write_text("Pack my box with five dozen liquor jugs in the morning. " * 12)

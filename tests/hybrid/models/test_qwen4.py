@@ -49,7 +49,7 @@ def test_cold_cached_drafted_and_parallel_runs_are_bit_identical(built, tied, ti
 
     cold, other = (open_runner(tied if ties else built.path, "cpu", mtp=True) for _ in range(2))
     wanted, snapshots = cold.extend(TOKENS).copy(), []
-    other.forward({0: TOKENS[:40], 1: [9] * 30}, "none", {0: {31: snapshots.append}})
+    other.forward({0: TOKENS[:40], 1: [9] * 30}, "none", {0: {31: lambda copy: snapshots.append(copy())}})
     other.extend([1, 2, 3])
     other.restore(snapshots[0])  # in the middle of a block
     drafted(other, 0)

@@ -85,7 +85,9 @@ def test_a_checkpoint_inside_a_pass_is_the_state_at_which_a_pass_would_end(backe
         logits = apart.extend(TOKENS[start:stop]).copy()
         wanted.append(apart.sequence_at(0).checkpoint())
     results = together.forward(
-        {0: TOKENS[:20], 1: TOKENS[:20]}, "last", {0: dict.fromkeys([17, 2], taken.append)}
+        {0: TOKENS[:20], 1: TOKENS[:20]},
+        "last",
+        {0: dict.fromkeys([17, 2], lambda copy: taken.append(copy()))},
     )
     np.testing.assert_allclose(np.concatenate(results), [logits] * 2, **tolerance)
     for found, right in zip(taken, wanted[:2], strict=True):
