@@ -10,6 +10,7 @@ from hybrid import host
 from hybrid.cli import main
 from hybrid.errors import BackendError, UsageError
 from hybrid.kernels import reference
+from hybrid.kernels.tensor import Tensor
 from hybrid.runtime import devices, fallback, memory
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.offload import DRIVER_BYTES, OVERHEAD, SPARE_BYTES, Needs, place
@@ -176,7 +177,9 @@ def test_the_vision_encoders_memory_is_held_from_the_load_until_the_first_image(
 
 
 @pytest.mark.parametrize("name", ["bonsai", "flash-next"])
-def test_the_plan_covers_rotations_streams_and_sparse_attention(gpu, name):
+def test_the_plan_covers_rotations_streams_and_sparse_attention(gpu, name, monkeypatch):
+    # A published shape has no file to read its n-gram table from.
+    monkeypatch.setattr(Tensor, "fetch", lambda table, rows: table.rows(rows).floats())
     runner = FallbackRunner(published(name), Settings())
     assert runner.fallbacks == 0 and 0 <= runner.placement.gpu_bytes - OVERHEAD - gpu.taken < 150 << 20
 
