@@ -24,7 +24,7 @@ from hybrid.serve.schema import Body, ReplyBody
 from hybrid.serve.validation import report_unused, validate
 from hybrid.serve.worker import Worker
 from hybrid.session import Session
-from hybrid.text.meter import meter, spend
+from hybrid.text.meter import meter, sharer, spend
 from hybrid.warn import WarnOnce
 
 
@@ -72,6 +72,7 @@ class Endpoint(APIRoute):
         """Parses, validates, renders and tokenises, off the event loop and without the session's mutex."""
         path, reply, (_, *needs) = request.scope["path"], None, self.route.parameters
         meter.set(account.charge)  # for this call alone: the engine's work outlasts the account
+        sharer.set(account.share)
         try:
             spend()
             if needs:
@@ -106,8 +107,9 @@ class Endpoint(APIRoute):
         name = (vars(given)[field] if field else given.given.pop("model", None)) or request.query_params.get(
             "model"
         )
-        failures = []
-        for model in self.worker.models.candidates(str(name or "")[:500], self.route.kind, exact):
+        models, failures = self.worker.models, []
+        kind = models.only.known.kind if models.only and not self.route.runs_model else self.route.kind
+        for model in models.candidates(str(name or "")[:500], kind, exact):
             try:
                 return model, self.worker.session_of(model)
             except ApiError as failure:

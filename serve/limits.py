@@ -5,8 +5,9 @@ import contextvars
 import gc
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hybrid.serve.api_error import ApiError, client_left
@@ -25,12 +26,23 @@ class Interrupted(ApiError, Abandoned):
     """Ends a request's preparation from within."""
 
 
+@dataclass
+class Shared:
+    """A value that several requests hold, such as an image of a stored conversation."""
+
+    size: int
+    holders: dict["Account", None] = field(default_factory=dict)  # the first is charged for it
+    built: list[Any] = field(default_factory=list)  # the value, once there is one
+    building: threading.Lock = field(default_factory=threading.Lock)
+
+
 class Budget:
     """Counts the bytes of all requests against `--max-queue-bytes`, and runs their work off the loop."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.used = limit, 0
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
+        self.shared: dict[Hashable, Shared] = {}
         self.large_work = asyncio.Lock()
         self.threads = ThreadPoolExecutor()  # not the loop's own, which streams need to encode their events
 
@@ -51,6 +63,7 @@ class Account:
 
     def __init__(self, budget: Budget) -> None:
         self.budget, self.held, self.open = budget, 0, True
+        self.shares: dict[Hashable, Shared] = {}
 
     def charge(self, size: int) -> None:
         """Adds to the request's bytes, or refuses it. A lone request always fits."""
@@ -64,8 +77,20 @@ class Account:
             if size and others and others + held > (large if held > LARGE_BYTES else budget.limit):
                 message = f"waiting requests are at their limit of {budget.limit} bytes (--max-queue-bytes)"
                 raise Interrupted(503, "queue_full", f"{message}; try again shortly")
-            self.held = min(held, max(large, LARGE_BYTES))  # so that even a lone one leaves the rest
-            budget.used = others + self.held
+            self._add(size)
+
+    def share(self, key: Hashable, build: Callable[[], T], size: int) -> T:
+        """Returns the value that another request holds under this key, or else builds and pays for it."""
+        hash(key)  # a long string's takes time, but is remembered
+        with self.budget.lock:
+            self.charge(0 if key in self.budget.shared else size)
+            self.shares[key] = shared = self.budget.shared.setdefault(key, Shared(size))
+            shared.holders[self] = None
+        with shared.building:
+            if not shared.built:
+                shared.built.append(build())
+        value: T = shared.built[0]
+        return value
 
     def interrupt(self) -> None:
         """Makes the next charge fail, because the client has left."""
@@ -74,6 +99,20 @@ class Account:
     def close(self) -> None:
         with self.budget.lock:
             self.budget.used, self.held, self.open = self.budget.used - self.held, 0, False
+            while self.shares:
+                key, shared = self.shares.popitem()
+                paid = next(iter(shared.holders)) is self
+                del shared.holders[self]
+                if not shared.holders:
+                    del self.budget.shared[key]
+                elif paid:
+                    next(iter(shared.holders))._add(shared.size)
+
+    def _add(self, size: int) -> None:
+        most = max(int(self.budget.limit * LARGE_SHARE), LARGE_BYTES)  # so that a lone one leaves the rest
+        size = min(size, most - self.held)
+        self.held += size
+        self.budget.used += size
 
 
 def run_gently(work: Callable[[list[Any]], T]) -> T:

@@ -32,6 +32,11 @@ log = logging.getLogger("hybrid.serve")
 RESCAN_SECONDS = 1.0  # between two looks for models that were pulled or removed
 MAX_NAMED = 50  # models in an error message
 Kind = Literal["chat", "embedding", "rerank"]
+NONE_OF_KIND = {
+    "chat": "; none is a chat model",
+    "embedding": "; none is an embedding model (if one is, say how it pools with --pooling)",
+    "rerank": "; none is a reranker",
+}
 NO_TIME = datetime.fromtimestamp(0, UTC)
 
 
@@ -288,16 +293,16 @@ class ServedModels:
                 log.warning("there is no model %.100a, so %s answers for it", name, model.name)
             yield model
         else:
-            raise self.not_found(name)
+            raise self.not_found(name, "" if exact or self.default(kind) else NONE_OF_KIND[kind])
 
     def default(self, kind: Kind) -> ServedModel | None:
         """Returns the model that answers a request with no name."""
         return next(self._of_kind(kind), None)
 
-    def not_found(self, name: str) -> ApiError:
+    def not_found(self, name: str, remark: str = "") -> ApiError:
         names = [model.name for model in self]
         listed = ", ".join(names[:MAX_NAMED]) + ", ..." * (len(names) > MAX_NAMED)
-        message = f"model {name!r:.100} not found; this server has {listed}"
+        message = f"model {name!r:.100} not found; this server has {listed}{remark}"
         return ApiError(404, "model_not_found", message, "model")
 
     def _of_kind(self, kind: Kind) -> Iterator[ServedModel]:
@@ -313,8 +318,6 @@ class ServedModels:
 
     def _stand_in(self, kind: Kind) -> ServedModel | None:
         """Returns the model that answers to unknown names, if the command leaves no doubt which that is."""
-        if self.only and kind != "rerank" and (self.defaults or not self.exact):
-            return self.only  # if it is of another kind, it says so
         for chosen in (self.defaults, [] if self.exact else self.named):
             # A file that cannot be read may be of any kind.
             fitting = [model for model in chosen if model.facts().kind == kind or not model.known.path]

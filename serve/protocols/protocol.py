@@ -107,6 +107,11 @@ class Route:
         return [kind for name, kind in inspect.get_annotations(self.handler).items() if name != "return"]
 
     @property
+    def runs_model(self) -> bool:
+        """Whether it needs a model of its `kind`. Any model can be described, or tokenise."""
+        return inspect.get_annotations(self.handler)["return"] is Generation
+
+    @property
     def replies(self) -> tuple[type[BaseModel], ...]:
         return (self.reply,) if isinstance(self.reply, type) else get_args(self.reply)
 

@@ -4,18 +4,19 @@ import hashlib
 import json
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
 from hybrid.request import Json
 from hybrid.serve.protocols.encoder import dumps
-from hybrid.text.meter import spend
+from hybrid.text.meter import shared, spend
 
 MAX_BYTES = 64 << 20
 ENTRY_BYTES = 400  # Python's own cost for a key, a value and their place in the cache
 DIGEST_BYTES = 72
-VALUE_BYTES = 50  # that a JSON value takes beyond its text, once it is parsed
+VALUE_BYTES = 50  # that each request builds for a JSON value
 
 
 class Link(NamedTuple):
@@ -50,14 +51,14 @@ class ResponseStore:
         return fits
 
     def get(self, key: str) -> list[Json] | None:
-        """Returns a conversation, and charges the request for it."""
+        """Returns a conversation, and charges the request for it. Its items must not be changed."""
         with self._lock:
             entries = self._walk(key)
         if entries is None:
             return None
-        texts = [entry for _, entry in entries if isinstance(entry, str)]
-        spend(sum(len(text) + VALUE_BYTES * text.count(",") for text in texts))
-        return [json.loads(text) for text in texts]
+        texts = [(digest, entry) for digest, entry in entries if isinstance(entry, str)]
+        spend(sum(VALUE_BYTES * text.count(",") for _, text in texts))
+        return [shared(digest, partial(json.loads, text), len(text)) for digest, text in texts]
 
     def _walk(self, key: str | None) -> list[tuple[str | bytes, Link | str]] | None:
         """Lists the entries of a conversation from its start, or returns None if any is gone."""

@@ -1,6 +1,7 @@
 """What a request holds before the queue is counted, and its work there ends when its client leaves."""
 
 import base64
+import contextlib
 import random
 import threading
 
@@ -25,16 +26,25 @@ def rig():
         yield rig
 
 
-def test_follow_ups_are_charged_for_the_conversation_that_they_refer_to(rig):
+def test_follow_ups_are_charged_once_for_the_conversation_that_they_share(rig):
     noise = Image.frombytes("L", (1000, 1000), random.Random(0).randbytes(10**6))
     photo = {"type": "input_image", "detail": "low", "image_url": base64.b64encode(saved(noise)).decode()}
     stored = rig.client.post(RESPONSES, json={"input": user([photo]), "max_output_tokens": 0}).json()
     follow_up = {"previous_response_id": stored["id"], "input": "And?", "max_output_tokens": 0}
     first = rig.occupy()
-    with rig.send(follow_up, RESPONSES):
-        until(lambda: rig.health()["queue_depth"])
-        assert metric(rig.client, "queue_bytes") > len(photo["image_url"]) + 10**6  # its text and its bytes
-        assert rig.client.post(RESPONSES, json=follow_up).json()["error"]["code"] == "queue_full"
+    size = len(photo["image_url"]) + 10**6  # its text and its bytes
+    with contextlib.ExitStack() as waiting:
+        with rig.send(follow_up, RESPONSES):
+            until(lambda: rig.health()["queue_depth"])
+            for _ in range(5):
+                waiting.enter_context(rig.send(follow_up, RESPONSES))
+            until(lambda: rig.health()["queue_depth"] == 6)
+            assert size < metric(rig.client, "queue_bytes") < 1.2 * size
+        until(lambda: rig.health()["queue_depth"] == 5)
+        assert size < metric(rig.client, "queue_bytes") < 1.2 * size  # though the first to pay has left
+        other = {"input": user([photo | {"image_url": photo["image_url"][:-4] + "AAAA"}])}
+        assert rig.client.post(RESPONSES, json=other).json()["error"]["code"] == "queue_full"
+    until(lambda: metric(rig.client, "queue_bytes") < 10**5)
     rig.gate.opened.set()
     assert content(first.result()) == HELLO
 

@@ -130,6 +130,16 @@ def test_the_only_model_of_a_kind_answers_to_any_name_but_is_never_unloaded_by_o
     assert warnings == ["there is no model 'gpt-4o', so a answers for it"]
 
 
+def test_a_lone_model_answers_to_no_unknown_name_of_another_kind(folder):
+    embedders(folder, "e")
+    with served("a.gguf") as client:
+        assert [embed(client, name).status_code for name in ("ada", "a", None)] == [404, 400, 400]
+        assert "this server has a; none is an embedding model" in embed(client, "ada").text
+    with served("e.gguf") as client:
+        assert (ask(client, "gpt-4o").status_code, embed(client, "ada").status_code) == (404, 200)
+        assert client.post("/tokenize", json={"model": "ada", "text": "Hello"}).status_code == 200
+
+
 def test_a_default_model_answers_to_unknown_names_of_its_own_kind(folder):
     embedders(folder, "e", "f")
     with served("a.gguf", "b.gguf", "e.gguf", "f.gguf", "--default-model", "b") as client:

@@ -12,13 +12,14 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hybrid.errors import ContextLengthError, HybridError, ModelError, OutOfMemoryError, RequestError
 from hybrid.images import END, LOW_DETAIL_TOKENS, PAD, START, ImageInput, PlacedImage, format_of, open_image
 from hybrid.settings import IMAGE_TOKENS, Settings
 from hybrid.text.documents import document_text
-from hybrid.text.meter import spend
+from hybrid.text.meter import shared, spend
 from hybrid.text.prompt.sources import IMAGE_PARTS, Source
 from hybrid.text.tokenizer import Tokenizer
 
@@ -118,8 +119,7 @@ class Attachments:
         try:
             if source.is_text:
                 return framed(source.name, source.value)
-            data = source.load(where, self._open_paths)
-            spend(len(data) if isinstance(data, bytes) else 0)
+            data = self._load(source, where)
             if not is_image and isinstance(data, bytes) and not format_of(data):
                 return framed(source.name, named_text(data, source.name, where))
             if self._vision.refusal or role == "system":
@@ -127,6 +127,13 @@ class Attachments:
             return self._mark(data, source.detail, where)
         except HybridError as error:
             return self._note(where, error, UNREADABLE.format("Image" if is_image else "File"))
+
+    def _load(self, source: Source, where: str) -> Any:
+        load = partial(source.load, where, self._open_paths)
+        if isinstance(source.value, str) and not self._open_paths:
+            return shared((source.kind, source.value), load, len(source.value) * 3 // 4)  # as base64 shrinks
+        spend(len(data) if isinstance(data := load(), bytes) else 0)
+        return data
 
     def _mark(self, data: Any, detail: Any, where: str) -> Mark:
         if detail not in DETAILS:
@@ -181,9 +188,8 @@ class Attachments:
         ):
             raise ContextLengthError(least, context_length, "has at least {} tokens")
         for where, image in list(self._images.items()):
-            spend()
             try:
-                image.check()
+                shared(image, image.check)
             except RequestError as error:
                 self._note(where, error, UNREADABLE.format("Image"))
 
