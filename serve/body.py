@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import math
 import re
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
 from starlette.requests import Request
 
 from hybrid.errors import RequestError
@@ -30,8 +29,6 @@ LONE_SURROGATE = re.compile(
 )
 BRACKETS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8: one level in, one level out
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-DIGITS = bytes.maketrans(b"123456789E-[,:\t\r\n", b"000000000e       ")  # every number's form, after a space
-HUGE = re.compile(rb"NaN|-?Infinity|(?<![\d.])-?\d++(?:\.\d++)?[eE]\+?\d{3,}")
 
 
 async def read_body(request: Request, limit: int, charge: Callable[[int], None]) -> bytearray:
@@ -71,7 +68,16 @@ def parse_json(body: bytes | bytearray) -> Any:
             if lone.start() < start + BLOCK:
                 body[lone.start() : lone.end()] = rb"\ufffd"
     try:
-        return from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings=False)
+        # The hooks run Python code, so other threads get the GIL. pydantic's parser would hold it to the end.
+        return json.loads(
+            body.decode("utf-8-sig"),
+            parse_int=whole,
+            parse_float=finite,
+            parse_constant=finite,
+            object_pairs_hook=members,
+        )
+    except RequestError:
+        raise
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
 
@@ -100,11 +106,19 @@ def check_shape(plain: bytes) -> None:
         raise RequestError(f"the body holds more than the limit of {MAX_CONTAINERS} JSON objects and lists")
     if structure.count(b",") + structure.count(b":") > MAX_VALUES:  # a key is a value too
         raise RequestError(f"the body holds more than the limit of {MAX_VALUES} JSON values")
-    digits = b" " + structure.translate(DIGITS, b"+")
-    if b" " + b"0" * (MAX_DIGITS + 1) in digits:
+
+
+def whole(text: str) -> int:
+    if len(text.removeprefix("-")) > MAX_DIGITS:
         raise RequestError(f"the body holds an integer longer than the limit of {MAX_DIGITS} digits")
-    if any(sign in digits for sign in (b"e000", b"NaN", b"Inf")):  # far quicker than the pattern
-        for number in filter(lambda found: not math.isfinite(float(found[0])), HUGE.finditer(structure)):
-            raise RequestError(
-                f"the body holds {number[0][:MAX_DIGITS].decode()}, which is not a finite number"
-            )
+    return int(text)
+
+
+def finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise RequestError(f"the body holds {text[:MAX_DIGITS]}, which is not a finite number")
+    return value
+
+
+def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return dict(pair for pair in pairs)
