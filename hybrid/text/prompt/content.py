@@ -8,7 +8,7 @@ from typing import Any
 
 from hybrid.errors import RequestError
 from hybrid.text.prompt.attachments import MEDIA, Attachments, Mark
-from hybrid.text.prompt.sources import FILE_PARTS, is_image
+from hybrid.text.prompt.sources import FILE_PARTS, KEYS, is_image
 from hybrid.text.schema import as_list
 
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -82,10 +82,21 @@ def is_attachment(kind: str) -> bool:
 
 def is_data(result: Any) -> bool:
     """Returns whether a tool's result is JSON data of its own, rather than text or parts."""
+    if any(map(describes_file, as_list(result))):
+        others = (part_type(part) or "" for part in as_list(result) if not describes_file(part))
+        return not any(kind in TEXT_PARTS or is_attachment(kind) for kind in others)
     if isinstance(result, Mapping):
         kind = str(result.get("type", part_type(result) if len(result) == 1 else None))
         return kind not in TEXT_PARTS and not is_attachment(kind)
     return bool(parts := as_list(result)) and not all(map(part_type, parts))
+
+
+def describes_file(part: Any) -> bool:
+    """Returns whether this is an entry of a listing, such as {"type": "file", "size": 3}, and not a file."""
+    if not isinstance(part, Mapping) or part.get("type") not in FILE_PARTS:
+        return False
+    held = part.keys() & {*KEYS, "file_id"}
+    return not held or ("size" in part and held <= {"path", "url"})
 
 
 def without_media(value: Any) -> Any:

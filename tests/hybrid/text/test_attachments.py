@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import zlib
 
 import pypdf
@@ -193,3 +194,14 @@ def test_a_meter_is_told_of_a_files_bytes_and_can_end_the_work():
     finally:
         meter.reset(token)
     assert sum(sizes) == len(data)
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        {"type": "file", "name": "a.txt"},
+        [{"type": "dir", "name": "b"}, {"type": "file", "path": "b/a.txt", "size": 3}],
+    ],
+)
+def test_a_tools_listing_of_files_is_data_and_not_an_attachment(seeing, listing):
+    assert json.dumps(listing) in seeing(say("user", "List them."), say("tool", listing))[0]
