@@ -5,7 +5,7 @@ from typing import Literal
 
 from hybrid.engine.context import Context
 from hybrid.engine.sampling import Sampler, score
-from hybrid.events import Event, FinishReason, Token
+from hybrid.events import Event, FinishReason, Piece, Text, Token, ToolArguments, ToolEnd, ToolStart
 from hybrid.kernels.tensor import Floats
 from hybrid.text.frontend import Prepared
 from hybrid.text.grammar import Matcher
@@ -39,6 +39,7 @@ class OutputProcessor:
         self._closed_early = False  # whether an end token has been replaced with those
         self._events: list[Event] = []
         self._part: Literal["reasoning", "answer", "end"] = "answer"
+        self._checks, self._called, self._written = prepared.tools.checks, "", list[str]()
         self._watch_budget()
 
     @property
@@ -61,7 +62,7 @@ class OutputProcessor:
         ended = silent and (self.matcher is not None or not self.request.ignore_eos)
         text = "" if silent else self._utf8.decode(self.tokenizer.piece(token))
         self._unfinished = 0 if text else self._unfinished + 1
-        pieces = self.parser.feed(text) if text else []
+        pieces = self._checked(self.parser.feed(text)) if text else []
         if thinking and not self.parser.in_reasoning:
             self._leave_reasoning()
         elif not matcher and (matcher := self._binding):  # a quotation has ended; a call may start here
@@ -94,8 +95,15 @@ class OutputProcessor:
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, releasing any text that was held back."""
         if not self.parser.stopped and (text := self._utf8.decode(b"", final=True)):
-            self._events += self.parser.feed(text)
-        self._events += self.parser.finish(reason != "stop")
+            self._events += self._checked(self.parser.feed(text))
+        self._events += self._checked(self.parser.finish(reason != "stop"))
+        if (
+            self.matcher
+            and self.matcher.check
+            and reason == "stop"
+            and not (self._called or self.parser.stopped)
+        ):
+            self.matcher.check("".join(self._written))
         if self.parser.stopped or (self.parser.done and reason == "length"):
             reason = "stop"
         self.reason = "tool_calls" if reason == "stop" and self.parser.calls else reason
@@ -104,6 +112,18 @@ class OutputProcessor:
         """Returns the events since the last call."""
         events, self._events = self._events, []
         return events
+
+    def _checked(self, pieces: list[Piece]) -> list[Piece]:
+        """Gathers a constrained answer or call, and checks a strict call before its end is sent."""
+        for piece in pieces if self.matcher else ():
+            match piece:
+                case ToolStart():
+                    self._called, self._written = piece.name, []
+                case Text() | ToolArguments():
+                    self._written.append(piece.text)
+                case ToolEnd() if check := self._checks.get(self._called):
+                    check("".join(self._written))
+        return pieces
 
     def _pick(self, logits: Floats, matcher: Matcher | None) -> int:
         if self._closing:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from hybrid.errors import RequestError
 from hybrid.request import Json, Request
 from hybrid.text.schema import own_properties, resolve
+from hybrid.text.schema.check import Check
 from hybrid.text.schema.reduce import Budget, enforceable
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Tools:
     required: bool = False  # the reply must be a call
     enforced: Mapping[str, Json] = field(default_factory=dict)  # the schemas to which calls are held
     constrained: bool = False  # a grammar binds the answer: to the callable tools, or to a constraint
+    checks: Mapping[str, Check] = field(default_factory=dict)  # what a strict tool's grammar leaves open
 
 
 def resolve_tools(request: Request) -> Tools:
@@ -75,19 +77,24 @@ def resolve_tools(request: Request) -> Tools:
     if len(held) > MAX_ENFORCED:
         raise RequestError.at("tools", f"has {len(held)} schemas to enforce; the limit is {MAX_ENFORCED}")
     budget = Budget()
-    enforced = {name: arguments_schema(name, functions[name], budget) for name in held}
+    reduced = {name: arguments_schema(name, functions[name], budget) for name in held}
+    enforced = {name: schema for name, (schema, _) in reduced.items()}
+    # Without `strict`, a client checks a call itself and tells the model, where an error would end its loop.
+    checks = {name: check for name, (_, check) in reduced.items() if check and functions[name].get("strict")}
     constrained = request.constraint is not None or bool(enforced) or 0 < len(functions) < declared
-    return Tools(tuple(shown), functions, required, enforced, constrained)
+    return Tools(tuple(shown), functions, required, enforced, constrained, checks)
 
 
-def arguments_schema(name: str, function: Json, budget: Budget) -> Json:
-    """Returns the schema to which a grammar holds a function's arguments."""
+def arguments_schema(name: str, function: Json, budget: Budget) -> tuple[Json, Check | None]:
+    """Returns the schema to which a grammar holds a function's arguments, and a check for the rest."""
     what = f"the schema of the tool {name!r}"
-    schema = enforceable(function.get("parameters") or {"properties": {}}, what, "tools", budget)
+    schema, check = enforceable(function.get("parameters") or {"properties": {}}, what, "tools", budget)
     if schema.keys() - {"type"} == {"$ref", "$defs"} and (target := resolve(schema["$ref"], schema)):
         schema = {**target, "$defs": schema["$defs"]}  # as pydantic writes a recursive model
     schema = {"type": "object", **schema}
     if schema["type"] != "object":
         raise RequestError(f"the parameters of the tool {name!r} must have the type object", "tools")
     # Unless the schema speaks of other parameters there are none, or a weak model makes some up.
-    return {"additionalProperties": False, **schema} if own_properties(schema) is not None else schema
+    return (
+        {"additionalProperties": False, **schema} if own_properties(schema) is not None else schema
+    ), check

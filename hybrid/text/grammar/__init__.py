@@ -15,6 +15,7 @@ from hybrid.text.grammar.lark import json_grammar, tool_grammar
 from hybrid.text.grammar.matcher import Matcher, allowed_tokens, summary
 from hybrid.text.meter import spend
 from hybrid.text.parse.loose_json import quoted
+from hybrid.text.schema.check import Check
 from hybrid.text.schema.reduce import MAX_SCHEMA_CHARACTERS, Budget, check_repeats, enforceable
 from hybrid.text.schema.stack import with_stack_for
 from hybrid.text.tokenizer import Tokenizer, check_text
@@ -43,7 +44,11 @@ class GrammarCompiler:
         """Returns a matcher for the answer, if a grammar binds it. A bad one raises RequestError."""
         if not tools.constrained:
             return None
-        grammars = [{"name": "answer", **answer_grammar(request.constraint)}] if request.constraint else []
+        answer, check = answer_grammar(request.constraint) if request.constraint else (None, None)
+        grammars = [] if answer is None else [{"name": "answer", "lark_grammar": answer}]
+        return Matcher(self._start(request, tools, grammars), self._tokenizer, check)
+
+    def _start(self, request: Request, tools: Tools, grammars: list[dict[str, Any]]) -> "LLMatcher":
         if not tools.callable:
             return self._build(grammars, "the constraint", "constraint")
         check_size(tools.enforced, "tools")
@@ -59,7 +64,7 @@ class GrammarCompiler:
                 self._build([{"lark_grammar": lark}], f"the schema of the tool {name!r}", "tools")
             raise
 
-    def _build(self, grammars: list[dict[str, Any]], what: str, path: str) -> Matcher:
+    def _build(self, grammars: list[dict[str, Any]], what: str, path: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         spend()
@@ -76,7 +81,7 @@ class GrammarCompiler:
         except ValueError as refusal:
             error = str(refusal)
         if not error:
-            return Matcher(start, self._tokenizer)
+            return start
         if path == "tools" or "%json" in source:  # the lines that llguidance quotes are not the user's
             error = re.sub(r"(?m)^\s*\d* *\|.*|at \d+\(\d+\): ", "", error)
         raise RequestError(f"{what} cannot be enforced: {summary(error)}", path)
@@ -93,9 +98,8 @@ def try_out(matcher: "LLMatcher") -> str:
     return matcher.get_error()
 
 
-def answer_grammar(constraint: Constraint) -> dict[str, Any]:
-    from llguidance import gbnf_to_lark, regex_to_lark
-
+def answer_grammar(constraint: Constraint) -> tuple[str, Check | None]:
+    """Returns a constraint in Lark, and a check for any part of it that Lark cannot say."""
     kind, value = constraint.kind, constraint.value
     check_size(value, "constraint")
     if kind == "json":
@@ -105,22 +109,29 @@ def answer_grammar(constraint: Constraint) -> dict[str, Any]:
             raise RequestError(f"the schema is not valid JSON: {error}", "constraint") from None
         if not isinstance(schema, Mapping):
             raise RequestError("a JSON schema must be an object", "constraint")
-        return {"lark_grammar": json_grammar(enforceable(schema, "the schema", "constraint", Budget()))}
+        reduced, check = enforceable(schema, "the schema", "constraint", Budget())
+        return json_grammar(reduced), check
+    return text_grammar(kind, value), None
+
+
+def text_grammar(kind: str, value: Any) -> str:
+    from llguidance import gbnf_to_lark, regex_to_lark
+
     if kind == "choice":
         if not (isinstance(value, list | tuple) and value and all(isinstance(each, str) for each in value)):
             raise RequestError("the choices must be a list of at least one string", "constraint")
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, value))}"}
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, value))}"
     if not isinstance(value, str):
         raise RequestError(f"a {kind} constraint must be a string", "constraint")
     check_repeats(value, "constraint")
     if kind == "regex":
-        return {"lark_grammar": f"start: /{regex_to_lark(value, use_ascii='dw') or '()'}/"}
+        return f"start: /{regex_to_lark(value, use_ascii='dw') or '()'}/"
     if "::=" not in value or gbnf_to_lark.is_lark_syntax(value):
-        return {"lark_grammar": value}
+        return value
     if value.count("::=") > MAX_GBNF_RULES:
         raise RequestError(f"the grammar passes the limit of {MAX_GBNF_RULES} rules in GBNF", "constraint")
     try:
-        return {"lark_grammar": gbnf_to_lark.gbnf_to_lark(value)}
+        return gbnf_to_lark.gbnf_to_lark(value)
     except Exception as error:  # the converter raises plain exceptions
         raise RequestError(f"the GBNF grammar is not valid: {summary(str(error))}", "constraint") from None
 

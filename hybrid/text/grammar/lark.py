@@ -15,7 +15,7 @@ from hybrid.request import Json, Request
 from hybrid.text.meter import spend
 from hybrid.text.parse import TOOL_PARSERS, hermes, qwen3_coder
 from hybrid.text.parse.loose_json import quoted
-from hybrid.text.schema import REFERENCE, as_list, own_properties, resolve
+from hybrid.text.schema import MEMBERS, REFERENCE, as_list, own_properties, resolve
 from hybrid.text.schema.xml_tool_grammar import (
     ANY_TEXT,
     MAX_PROPERTIES,
@@ -163,7 +163,7 @@ class Rules:
                 return self.add(" | ".join(branches))
         if isinstance(types := schema.get("type"), list):
             return self.add(" | ".join(self.json({**schema, "type": kind}, root) for kind in types))
-        if types == "array" and keys <= {"type", "items", "prefixItems", "minItems", "maxItems"}:
+        if types == "array" and keys <= {"type", "items", "prefixItems", "minItems", "maxItems", MEMBERS}:
             return self._array(schema, root)
         properties = own_properties({"properties": {}, **schema})
         if properties is not None and len(properties) <= MAX_PROPERTIES:
@@ -192,6 +192,8 @@ class Rules:
 
     def _array(self, schema: Json, root: Json) -> str:
         least, most = schema.get("minItems", 0), schema.get("maxItems")
+        if MEMBERS in schema and "prefixItems" not in schema and least <= len(schema[MEMBERS]) and most != 0:
+            return self._set(schema[MEMBERS], least, min(most or MAX_PROPERTIES, len(schema[MEMBERS])))
         if (prefix := schema.get("prefixItems")) and least == most == len(prefix):
             return self.add('"[" ' + ' ", " '.join(self.json(part, root) for part in prefix) + ' "]"')
         if prefix or not isinstance(schema.get("items"), Mapping) or most in (0, 1) or (most or least) > 1000:
@@ -199,6 +201,18 @@ class Rules:
         item = self.json(schema["items"], root)
         items = f'{item} (", " {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
         return self.add(f'"[" ({items}){"" if least else "?"} "]"')
+
+    def _set(self, names: Sequence[str], least: int, most: int) -> str:
+        """Writes an array that holds each of these strings at most once."""
+        members = [quoted(quoted(name)) for name in names]
+        room = f"bit_count_lt(_, {most})" if most < len(names) else "true"
+        more = [
+            f'", " {member} \0::set_bit({index}) %if and(bit_clear({index}), {room})'
+            for index, member in enumerate(members)
+        ]
+        rest = self.add("\n  | ".join([f'"" %if bit_count_ge(_, {least})', *more]))
+        firsts = [f"{member} {rest}::{hex(1 << index)}" for index, member in enumerate(members)]
+        return self.add(f'"[" ({" | ".join(firsts)}){"" if least else "?"} "]"')
 
     def _object(self, schema: Json, properties: Json, root: Json) -> str:
         """Writes an object whose required properties keep their order, with the others anywhere between."""
@@ -227,7 +241,9 @@ class Rules:
 
 
 def has_free_order(schema: Json) -> bool:
-    """Returns whether an object has an optional property and another beside it."""
+    """Returns whether an object has an optional property and another beside it, or an array is a set."""
+    if MEMBERS in schema:
+        return True
     properties = schema.get("properties", {})
     return len(properties) > 1 and not properties.keys() <= {*map(str, as_list(schema.get("required")))}
 

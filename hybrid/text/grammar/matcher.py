@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from hybrid.errors import RequestError
 from hybrid.kernels.tensor import Floats
 from hybrid.text.parse.sections import GAP
+from hybrid.text.schema.check import Check
 from hybrid.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -17,12 +18,13 @@ if TYPE_CHECKING:
 class Matcher:
     """Follows one answer through the grammar."""
 
-    def __init__(self, matcher: "LLMatcher", tokenizer: Tokenizer) -> None:
+    def __init__(self, matcher: "LLMatcher", tokenizer: Tokenizer, check: Check | None) -> None:
+        self.check = check  # for a finished answer, if the grammar does not say all that its schema does
         self._start, self._matcher, self._tokenizer = matcher, matcher.deep_copy(), tokenizer
 
     def fresh(self) -> "Matcher":
         """Returns a matcher for another answer, at the grammar's start."""
-        return Matcher(self._start, self._tokenizer)
+        return Matcher(self._start, self._tokenizer, self.check)
 
     def enter(self, closed_by: str) -> list[int]:
         """Starts the answer, given the text that closed the reasoning. Returns tokens to force before it."""

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from hybrid.request import Json
 
 REFERENCE = "#/$defs/"
+MEMBERS = "examples"  # in an enforceable schema, the strings that an array may hold once each
 
 
 class Document(dict[str, Any]):

@@ -12,7 +12,8 @@ from typing import Any
 from hybrid.errors import RequestError
 from hybrid.request import Json
 from hybrid.text.meter import spend
-from hybrid.text.schema import REFERENCE, Document, as_list, resolve
+from hybrid.text.schema import MEMBERS, REFERENCE, Document, as_list, resolve
+from hybrid.text.schema.check import Check
 from hybrid.text.schema.patterns import without_assertions
 from hybrid.text.schema.stack import with_stack_for
 from hybrid.warn import WarnOnce
@@ -23,6 +24,7 @@ unenforced = WarnOnce()
 MAX_SCHEMA_CHARACTERS = 262_144  # of a constraint, or of all constrained tools less their annotations
 MAX_REPEATS = 4096
 MAX_OPTIONAL = 500  # properties in a row; llguidance's parser gives up on more, once an answer gets there
+MAX_MEMBERS = 64  # of a set; the bits in a rule's argument
 PAIR_CHARACTERS = 16  # what comparing two patterns counts as
 KEPT = ("type", "enum", "const", "required", "minLength", "maxLength", "minItems", "maxItems")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -32,6 +34,11 @@ UNSUPPORTED = (
     *("uniqueItems", "contains", "unevaluatedItems", "unevaluatedProperties", "if", "contentSchema"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 )
+COMPANIONS = {  # keywords that are left out with another
+    "if": ("then", "else"),
+    "contains": ("minContains", "maxContains"),
+    "patternProperties": ("additionalProperties",),
+}
 
 
 class Budget:
@@ -50,8 +57,8 @@ class Budget:
             )
 
 
-def enforceable(schema: Json, what: str, path: str, budget: Budget) -> Json:
-    """Returns the schema without annotations or keywords that cannot be enforced, and warns of the latter.
+def enforceable(schema: Json, what: str, path: str, budget: Budget) -> tuple[Json, Check | None]:
+    """Returns the schema without annotations or keywords that cannot be enforced, and a check for the latter.
 
     Every reference in the result is to its own `$defs`. Raises RequestError, naming `what`, if it is broken.
     """
@@ -75,8 +82,14 @@ def enforceable(schema: Json, what: str, path: str, budget: Budget) -> Json:
         raise RequestError(f"{what} is not valid: {' '.join(fault.split())[:300]}", path)
     for keyword in sorted(reducer.skipped):
         if unenforced.due((what, keyword)):
-            log.warning("%s has the keyword %s, which cannot be fully enforced; the rest is", what, keyword)
-    return result
+            log.warning("%s has the keyword %s, which cannot be enforced as the model writes", what, keyword)
+    keywords = {each for each in reducer.skipped if not each.startswith("format")}  # which only annotates
+    keywords |= {other for each in keywords for other in COMPANIONS.get(each, ())}
+    if (
+        "unevaluatedProperties" in keywords and '"patternProperties":' in text
+    ):  # whose check has no time limit
+        raise RequestError(f"{what} cannot have both unevaluatedProperties and patternProperties", path)
+    return result, Check(text, frozenset(keywords), what, path) if keywords else None
 
 
 def refusal(schema: Json) -> str:
@@ -98,7 +111,8 @@ def is_known_format(name: str) -> bool:
 
 def check_repeats(pattern: str, path: str) -> None:
     """Refuses a pattern with very many optional parts, for which llguidance takes quadratic time."""
-    if sum(map(pattern.count, ("?", "*", "{0"))) > MAX_REPEATS:
+    operators = re.sub(r"(?s)\\.|\(\?", "", pattern)  # without escapes, and the marks of groups
+    if sum(map(operators.count, ("?", "*", "{0"))) > MAX_REPEATS:
         raise RequestError(f"a pattern or grammar passes the limit of {MAX_REPEATS} optional parts", path)
 
 
@@ -128,8 +142,9 @@ class Reducer:
         if schema.get("not") in ({}, True):  # zod's `never`
             return False
         self.skipped |= {key for key in (*UNSUPPORTED, "not") if schema.get(key)}
-        if schema.get("unevaluatedProperties") is False:
-            self.skipped.add("unevaluatedProperties")
+        self.skipped |= {
+            key for key in ("unevaluatedItems", "unevaluatedProperties") if schema.get(key) is False
+        }
         result = {key: schema[key] for key in KEPT if key in schema}
         names = [*properties] if isinstance(properties := schema.get("properties"), Mapping) else None
         rules = {key: schema[key] for key in (*BOUNDS, "pattern", "format") if key in schema}
@@ -151,6 +166,8 @@ class Reducer:
             if not self._exclusive(options):
                 self.skipped.add("oneOf")
             result["allOf"] = [*as_list(result.get("allOf")), {"anyOf": [*map(self.reduce, options)]}]
+        if schema.get("uniqueItems") is True:
+            self._add_set(schema, result)
         self._add_limits(schema, result)
         self._add_text_rules(schema, result)
         self._add_key_rules(schema, result)
@@ -213,6 +230,17 @@ class Reducer:
             self._numbers[id(target)] = len(self._targets)
             self._targets.append(target)
         return f"{REFERENCE}{self._numbers[id(target)]}"
+
+    def _add_set(self, schema: Json, result: dict[str, Any]) -> None:
+        """Lists a small set's members for `lark.Rules`, under a key that llguidance ignores."""
+        items = schema.get("items")
+        items = resolve(items.get("$ref"), self._root) or items if isinstance(items, Mapping) else None
+        names = items.get("enum") if isinstance(items, Mapping) else None
+        if isinstance(items, Mapping) and isinstance(names, list) and 0 < len(names) <= MAX_MEMBERS:
+            plain = items.keys() <= {"type", "enum", "title", "description"}
+            if plain and items.get("type", "string") == "string" and all(type(each) is str for each in names):
+                self._budget.use(len(json.dumps(names)), self._path)
+                result[MEMBERS] = [*dict.fromkeys(names)]
 
     def _add_limits(self, schema: Json, result: dict[str, Any]) -> None:
         for key in (key for key in BOUNDS if key in schema):

@@ -5,6 +5,7 @@ import pytest
 
 import hybrid
 from hybrid.engine.output import OutputProcessor
+from hybrid.errors import RequestError
 from hybrid.events import Finished
 from hybrid.reply import fold
 from hybrid.request import Constraint, Request
@@ -176,3 +177,49 @@ def test_any_tokens_stream_as_whole_characters_that_join_into_their_text(session
         output.write(np.float32(99) * (np.arange(tokenizer.size) == token))
     texts = [event.text for event in output.take() if isinstance(event, hybrid.Text)]
     assert texts[0] == "🦙" and "".join(texts) == tokenizer.decode(tokens)
+
+
+TEXT = {"type": "string"}
+CHECKED = [  # a keyword that no grammar enforces, a schema with it, a value that fits and one that does not
+    ("uniqueItems", {"type": "array", "items": TEXT, "uniqueItems": True}, ["a", "b"], ["a", "a"]),
+    ("uniqueItems", {"anyOf": [{"type": "null"}, {"type": "array", "uniqueItems": True}]}, None, [1, 1]),
+    ("uniqueItems", {"type": "array", "uniqueItems": True, "nullable": True}, None, [{}, {}]),
+    ("not", {"type": "integer", "not": {"const": 3}}, 4, 3),
+    ("contains", {"type": "array", "contains": {"const": 1}}, [2, 1], [2]),
+    ("then", {"type": "integer", "if": {"minimum": 5}, "then": {"multipleOf": 2}}, 3, 7),
+    ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number", "minimum": 5}]}, 1, 6),
+    ("dependencies", {"type": "object", "dependencies": {"a": ["b"]}}, {"b": 1}, {"a": 1}),
+    ("propertyNames", {"type": "object", "propertyNames": {"maxLength": 1}}, {"a": 1}, {"ab": 1}),
+    ("pattern", {"type": "array", "items": TEXT | {"pattern": r"^(?=.*\d)\p{L}"}}, ["a1"], ["ab"]),
+]
+
+
+def holding(schema):
+    dialect = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    return dialect | {"type": "object", "properties": {"city": schema}, "required": ["city"]}
+
+
+@pytest.mark.parametrize(("keyword", "schema", "good", "bad"), CHECKED, ids=[row[0] for row in CHECKED])
+def test_no_answer_or_strict_call_finishes_that_breaks_its_schema(session, keyword, schema, good, bad):
+    def answer(value):
+        constraint = Constraint("json", holding(schema))
+        return written(session, json.dumps({"city": value}), constraint=constraint, thinking=False).text
+
+    def call(value, strict=True):
+        tools = [{"name": "weather", "parameters": holding(schema), "strict": strict}]
+        script = CALL.replace("Oslo", json.dumps(value))
+        choice = written(session, script, tools=tools, tool_choice="required", thinking=False)
+        return choice.tool_calls[0].arguments
+
+    for write in (answer, call):
+        assert json.loads(write(good)) == {"city": good}
+        with pytest.raises(RequestError, match=rf"breaks `{keyword}` .* at \$\.city"):
+            write(bad)
+    assert json.loads(call(bad, strict=False)) == {"city": bad}  # for the client to tell the model
+
+
+def test_a_check_that_would_never_end_is_cut_short(session, monkeypatch):
+    monkeypatch.setattr("hybrid.text.schema.check.MAX_SECONDS", 0.05)
+    constraint = Constraint("json", TEXT | {"pattern": r"^(?!(a|aa)+\1$)"})
+    with pytest.raises(RequestError, match="could not be checked"):
+        written(session, json.dumps("a" * 80 + "b"), constraint=constraint, thinking=False)

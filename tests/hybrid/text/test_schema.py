@@ -224,3 +224,21 @@ def test_under_a_grammar_a_file_may_hold_markup(text, strict):
     raw = xml("f0", b=text, a=1)
     assert accepts(compiled(tools=tools), raw)
     assert run(raw, tools=tools) == Parsed("", [("f0", {"b": text, "a": 1})])
+
+
+@pytest.mark.parametrize(("least", "most"), [(0, 9), (1, 1), (2, 2), (3, 3)])
+def test_a_set_of_an_enums_members_holds_each_once(least, most):
+    Letter = enum.Enum("Letter", {"A": "a", "B": "ab", "C": "é"})
+    kind = Annotated[set[Letter], Field(min_length=least, max_length=most)] | None
+    schema = pydantic.create_model("A", x=kind).model_json_schema()
+    answer = compiled(constraint=Constraint("json", schema))
+    calls = compiled(tools=tools_of(schema), tool_choice="required")
+    for size in range(4):
+        for value in itertools.product(["a", "ab", "é"], repeat=size):
+            fits, text = least <= len(set(value)) == size <= most, json.dumps(value, ensure_ascii=False)
+            assert accepts(answer, f'{{"x": {text}}}') == accepts(calls, xml("f0", x=text)) == fits, value
+
+
+def test_escaped_question_marks_are_not_counted_as_optional_parts():
+    grammar = compiled(constraint=Constraint("regex", "|".join(rf"q{n}\?" for n in range(4200))))
+    assert accepts(grammar, "q4199?")
