@@ -33,7 +33,7 @@ def chat(client, text, **fields):
 def test_the_model_is_listed(api):
     assert [model.id for model in api.models.list()] == ["demo"]
     assert api.models.retrieve("demo").max_model_len == 16384
-    with pytest.raises(openai.NotFoundError, match="only model is demo"):
+    with pytest.raises(openai.NotFoundError, match="this server has demo"):
         api.models.retrieve("org/other")
 
 
