@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import hybrid
 from bench.features.harness import Bench, complete, medians, seconds, settle
-from bench.features.inputs import MEDIUM, SMALL, text, tokens
+from bench.features.inputs import MEDIUM, SMALL, fair_starts, text, tokens
 from bench.features.table import (
     BEST,
     IK,
@@ -98,8 +98,9 @@ def race_plain(bench: Bench, case: Case, entrants: Sequence[Entrant] = ()) -> Re
         figures = rates(server, prompt := tokens(rng, case.prompt), case.reply)
         if case.turn:  # the reply's last token has yet to be prefilled
             turn = with_reply(prompt, case.reply) + tokens(rng, TURN - 1)
-            figures["turn"] = TURN / rates(server, turn, 1, TURN)["prefill"]
-            figures["short"] = TURN / rates(server, tokens(rng, TURN), 1)["prefill"]
+            for figure, sent in {"turn": turn, "short": tokens(rng, TURN)}.items():
+                settle(server.process.pid)
+                figures[figure] = TURN / rates(server, sent, 1, TURN)["prefill"]
         return figures
 
     return bench.race("plain", entrants or field(case.model), measure, case.rounds)
@@ -121,9 +122,11 @@ def plain(bench: Bench, case: Case) -> Iterator[Row]:
 
 def race_mtp(bench: Bench, case: Case) -> Results:
     """Adds MTP to a peer's best flags for plain decoding, and lengthens its drafts while they keep up."""
+    reply = 2 * case.reply
+    starts = fair_starts(bench.file(case.model), reply)
 
     def measure(server: Server, number: int) -> Figures:
-        return rates(server, tokens(random.Random(number), 11), 2 * case.reply)
+        return rates(server, [*tokens(random.Random(number), 10), starts[number]], reply)
 
     without, ours = race_plain(bench, case), Entrant(OURS, case.model)
     results = {ours: {}} | {entrant: without[entrant] for entrant in without if entrant.program != OURS}
@@ -147,7 +150,8 @@ def mtp(bench: Bench, case: Case) -> Iterator[Row]:
 
 def deep(bench: Bench, peers: Sequence[str]) -> Iterator[Row]:
     """A prefill this long takes minutes, so a peer runs only the flags that won the 0.8B's short rows."""
-    prompt, reply = tokens(random.Random(0), DEEP), 96
+    reply, rounds = 96, 3
+    prompt = [*tokens(random.Random(0), DEEP - 1), fair_starts(bench.file(SMALL), rounds * reply)[0]]
 
     def measure(server: Server, number: int) -> Figures:
         if not number:
@@ -158,7 +162,7 @@ def deep(bench: Bench, peers: Sequence[str]) -> Iterator[Row]:
     won = winners(short, SMALL, "prefill") + winners(race_mtp(bench, Q4_0_8B), SMALL, "decoding")
     undrafted, drafted = Entrant(OURS, SMALL, "--draft off"), Entrant(OURS, SMALL)
     entrants = [drafted, undrafted, *(entrant for entrant in won if entrant.program in peers)]
-    results = bench.race("deep", entrants, measure, 3, theirs=("-c", str(DEEP + 512)))
+    results = bench.race("deep", entrants, measure, rounds, theirs=("-c", str(DEEP + 512)))
     without = {entrant: results[entrant] for entrant in results if entrant in short}
     title = f"{DEEP:,} tokens, {Q4_0_8B.title}"
     yield versus(f"Prefill of {title}", without, "prefill", SPEED, {BEST: 2.4})

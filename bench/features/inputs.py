@@ -13,7 +13,8 @@ from PIL import Image
 
 from bench.models import shape_mmproj, shape_model
 from bench.models.shape_model import CHAIN, FIRST, VOCAB
-from hybrid.kernels.weight_types import Type
+from hybrid.kernels.weight_types import Type, dequantize
+from hybrid.modelfile.header import read_gguf
 from hybrid.modelfile.pooling import ANSWERS, POOLING_TYPES
 from hybrid.text.embedding import RERANK_CLOSING, RERANK_INSTRUCTION, RERANK_OPENING
 
@@ -87,6 +88,17 @@ def tokens(rng: random.Random, count: int) -> list[int]:
     """Makes a prompt whose last token starts a scripted reply, and whose others no reply repeats."""
     others = [rng.randrange(FIRST + 3 * CHAIN, 200_000) for _ in range(count - 1)]
     return [*others, rng.randrange(FIRST, FIRST + CHAIN - 1000)]
+
+
+def fair_starts(path: Path, reply: int) -> list[int]:
+    """Gives tokens that start separate scripted replies, first those of which the MTP head guesses ACCEPT.
+
+    Over a short reply from any token, it might guess half or nearly all.
+    """
+    decoys = read_gguf(path).tensors["output.weight"].rows(np.arange(CHAIN) + FIRST + 1 + CHAIN)
+    guessed = ~dequantize(decoys.data, decoys.type).any(axis=1)
+    starts = sorted(range(0, CHAIN - reply, reply), key=lambda at: abs(guessed[at:][:reply].mean() - ACCEPT))
+    return [FIRST + at for at in starts]
 
 
 def text(rng: random.Random, count: int) -> str:
