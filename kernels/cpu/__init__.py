@@ -16,10 +16,10 @@ from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import Prefaulted, allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
-ARITHMETIC = 6  # raise it when a change to the kernels changes any result, so that cached prompts miss
+ARITHMETIC = 7  # raise it when a change to the kernels changes any result, so that cached prompts miss
 SEQUENCE_BLOCK = 32 << 20  # bytes by which a sequence's memory grows
 
-Mapped = Literal["experts", "weights"] | None
+Mapped = Literal["weights"] | None
 
 
 class CpuBackend:
@@ -41,8 +41,7 @@ class CpuBackend:
         self._snapshots = Prefaulted()
 
     def matrix(self, *tensors: Tensor) -> Matrix:
-        mapped = self.mapped == "weights" or (self.mapped == "experts" and tensors[0].data.ndim == 3)
-        return make_matrix(self.executor, tensors, None if mapped else self.arena)
+        return make_matrix(self.executor, tensors, None if self.mapped else self.arena)
 
     def table(self, tensor: Tensor) -> Matrix:
         return make_matrix(self.executor, (tensor,), None)

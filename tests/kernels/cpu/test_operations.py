@@ -200,7 +200,7 @@ def test_each_tensor_of_a_matrix_has_its_own_scale(open_cpu, kind):
 def test_an_embedding_is_exact_though_its_matrix_is_rounded(open_cpu):
     w, backend = weights(np.random.default_rng(2), Type.F16, 2048, 256), open_cpu()
     out, matrix = backend.buffer(1, 256), packed(backend, w)
-    assert matrix.memory[0].nbytes == storage.packed_size(w) > w.data.nbytes
+    assert matrix.memory[0].nbytes <= storage.packed_size(w) <= 1.01 * w.data.nbytes
     run(backend, [2047], lambda p: p.embed(out, matrix))
     np.testing.assert_array_equal(out[0], w.floats()[2047])
 

@@ -38,8 +38,8 @@ INLINE void pack_type(int type, const Part *file, const uint8_t *from, int first
                       uint8_t *to) {
     const int blocks = columns / BLOCKS[read_as(type)].block;
     if (type == F32) pack_words(from, file->row_bytes, first, rows, columns, to);
-    else if (type == F16 || type == BF16) pack_halves(from, file->row_bytes, first, rows, columns, to);
     else if (is_rounded(type)) pack_rounded(file_type(type), from, file->row_bytes, first, rows, columns, to);
+    else if (BLOCKS[type].block == 1) pack_halves(from, file->row_bytes, first, rows, columns, to);
     else if (FILE_BYTES[type]) recode_blocks(type, file, from, first, rows, blocks, to);
     else pack_blocks(type, from, file->row_bytes, first, rows, blocks, to);
 }
@@ -107,6 +107,6 @@ static const Packer PACKERS[TYPES] = {PLAIN_TYPES(PLAIN_ENTRY) CODEBOOK_TYPES(CO
 
 #define FLOAT_ENTRY(T) [T] = {NULL, matmul_##T},
 #define INTEGER_ENTRY(T) [T] = {unpack_##T, matmul_##T},
-static const Kernels KERNELS[FORMATS] = {[ROUNDED_F16] = {NULL, half_matmul},
-                                         [ROUNDED_BF16] = {NULL, half_matmul},
+static const Kernels KERNELS[FORMATS] = {[ROUNDED_F16] = {NULL, FAST_HALVES ? half_matmul : matmul_F16},
+                                         [ROUNDED_BF16] = {NULL, FAST_HALVES ? half_matmul : matmul_BF16},
                                          FLOAT_TYPES(FLOAT_ENTRY) INTEGER_FORMATS(INTEGER_ENTRY)};

@@ -88,7 +88,9 @@ typedef struct {
     float unit;            // by which its `d` is multiplied
 } Slab;
 
-INLINE bool is_rounded(int type) { return type == ROUNDED_F16 || type == ROUNDED_BF16; }
+// Only x86 multiplies int16 faster than float32. Elsewhere these two types are run as F16 and BF16 are.
+enum { FAST_HALVES = LANES > 4 };
+INLINE bool is_rounded(int type) { return FAST_HALVES && (type == ROUNDED_F16 || type == ROUNDED_BF16); }
 INLINE int file_type(int type) { return type == ROUNDED_F16 ? F16 : type == ROUNDED_BF16 ? BF16 : type; }
 INLINE bool is_coded(int type) { return type >= TYPES || type == IQ3_S; }
 INLINE int nibbles_at(int type) { return BLOCKS[type].bytes - SLAB / 2; }

@@ -71,31 +71,33 @@ INLINE Slab words_of(const Slab *slab) {
     return (Slab){{slab->stream[0] + sizeof(vf), slab->stream[1] + sizeof(vf)}};
 }
 
-INLINE void half_rows(int rows, Slab w, const Halves *a, int columns, Sums *sums) {
+INLINE void half_rows(int rows, const Slab *slab, const Halves *a, int columns, Sums *sums) {
     const int pairs = ROUND_UP(columns, HALF_COLUMNS) / 2, share = rows * sizeof *a / HALF_RUNS;
+    const int16_t *x = (const int16_t *)a;
+    Slab w = words_of(slab);
     Sums total[FLOAT_ROWS];
     EACH_OUTPUT (rows) total[t][v] = (vf){0};
     ROLLED_FOR (int run = 0, pair = 0; pair < pairs; run++) {
-        HalfSums held[FLOAT_ROWS][2];
-        EACH_OUTPUT (rows) held[t][v] = (HalfSums){0};
+        vi held[FLOAT_ROWS][2];
+        EACH_OUTPUT (rows) held[t][v] = (vi){0};
         if (rows == FLOAT_ROWS) prefetch((const uint8_t *)(a + rows) + run * share, share);
         keep_in_memory(total);
-        PAIRED_FOR (const int stop = MIN(pair + HALF_RUN / 2, pairs); pair < stop; pair++) {
-            vi weights[2];
-            UNROLLED_FOR (int v = 0; v < 2; v++) {
-                const uint8_t *at = w.stream[v] + (size_t)(pair + 1) * sizeof(vi);
-                fetch_ahead(at);
-                weights[v] = (vi)load_u32(at);
-            }
-            UNROLLED_FOR (int t = 0; t < rows; t++) {
-                const vi two = splat_i((int32_t)read_u32(a[t].q + 2 * (size_t)pair));
-                UNROLLED_FOR (int v = 0; v < 2; v++) held[t][v] = add_halves(held[t][v], weights[v], two);
+        ROLLED_FOR (const int stop = MIN(pair + HALF_RUN / 2, pairs); pair < stop; pair += 2, x += 4) {
+            UNROLLED_FOR (int i = 0; i < 2; i++) {
+                vi weights[2];
+                UNROLLED_FOR (int v = 0; v < 2; v++) {
+                    if (i * sizeof(vi) % LINE == 0) fetch_ahead(w.stream[v]);
+                    weights[v] = (vi)load_u32(w.stream[v]), w.stream[v] += sizeof(vi);
+                }
+                UNROLLED_FOR (int t = 0; t < rows; t++) {
+                    const vi two = splat_i((int32_t)read_u32(x + t * sizeof *a / sizeof *x + 2 * i));
+                    UNROLLED_FOR (int v = 0; v < 2; v++) held[t][v] = dot_halves(held[t][v], weights[v], two);
+                }
             }
         }
-        EACH_OUTPUT (rows)
-            total[t][v] = fmadd(to_float(total_halves(held[t][v])), splat(a[t].unit[run]), total[t][v]);
+        EACH_OUTPUT (rows) total[t][v] = fmadd(to_float(held[t][v]), splat(a[t].unit[run]), total[t][v]);
     }
-    EACH_OUTPUT (rows) sums[t][v] = fmadd(total[t][v], load(w.stream[v]), sums[t][v]);
+    EACH_OUTPUT (rows) sums[t][v] = fmadd(total[t][v], load(slab->stream[v]), sums[t][v]);
 }
 
 // Does what `half_rows` does, for FLOAT_ROWS rows and a whole slab.
@@ -115,7 +117,7 @@ NOINLINE void winograd_half_rows(const Slab *slab, vi cross[][2], const Halves *
 }
 
 // Many rows take long over a slab, so they fetch the next one to the L2 cache between their passes.
-static void half_matmul(const Slab *slab, const void *activations, int rows, int columns, Sums *sums) {
+NOINLINE void half_matmul(const Slab *slab, const void *activations, int rows, int columns, Sums *sums) {
     const int length = half_row_bytes(SLAB) * LANES;
     const int share = rows > 2 * FLOAT_ROWS ? ROUND_UP(length / (rows / FLOAT_ROWS), LINE) : 0;
     const bool winograd = ZEN5 && columns == SLAB && rows >= 4 * FLOAT_ROWS;
@@ -128,6 +130,6 @@ static void half_matmul(const Slab *slab, const void *activations, int rows, int
         if (winograd && rows >= FLOAT_ROWS) winograd_half_rows(slab, cross, a, sums);
         else
             UNROLLED_FOR (int n = 1; n <= FLOAT_ROWS; n++)
-                if (n == MIN(rows, FLOAT_ROWS)) half_rows(n, *slab, a, columns, sums);
+                if (n == MIN(rows, FLOAT_ROWS)) half_rows(n, slab, a, columns, sums);
     }
 }
