@@ -177,3 +177,7 @@ class Bench:
             self._cells |= {cells[entrant]: figures for entrant, figures in heat.items()}
             self.save()
         return {entrant: medians(self._cells[cell]) for entrant, cell in cells.items()}
+
+    def rounds(self, work: str, entrant: Entrant) -> list[Figures]:
+        """Gives the figures of each round of a race, which follow those of the launch."""
+        return self._cells[" ".join((work, *entrant))][1:]

@@ -237,12 +237,12 @@ def interfaces(bench: Bench) -> Iterator[Row]:
 
 
 def low_bit(bench: Bench, mix: str) -> Iterator[Row]:
-    case = Case(f"27B {mix}, 8 layers", f"27b-8layers-{mix}", 139, 16, 2, {LLAMA: 2}, {LLAMA: 1.5})
-    results = race_plain(bench, case)
-    yield from plain_rows(case, results)
-    memory = next(iter(results.values()))["memory"]
-    share = Ratio(memory / bench.file(case.model).stat().st_size, "times the file", most=1.15)
-    yield row(f"Memory, {case.title}", "HTTP", amount(memory / 1e9, "GB"), share)
+    case = Case(f"27B {mix}, 8 layers", f"27b-8layers-{mix}", 97, 12, 2, {LLAMA: 2}, {LLAMA: 1.5})
+    yield from plain(bench, case)
+    whole = Entrant(OURS, f"27b-{mix}", "--draft off --cache-ram 0")
+    memory = bench.race("memory", [whole], lambda *_: {}, 1)[whole]["memory"]
+    share = Ratio(memory / bench.file(whole.model).stat().st_size, "times the file", most=1.15)
+    yield row(f"Memory with no prefix cache, 27B {mix}", "HTTP", amount(memory / 1e9, "GB"), share)
 
 
 def rotation(bench: Bench) -> Iterator[Row]:
@@ -250,9 +250,14 @@ def rotation(bench: Bench) -> Iterator[Row]:
         return rates(server, tokens(random.Random(number), 139), 12)
 
     entrants = [Entrant(OURS, f"27b-8layers-Q2_0{kind}", "--draft off") for kind in ("", "-rotated")]
-    straight, rotated = bench.race("rotation", entrants, measure, 5).values()
-    for figure in ("prefill", "decoding"):
-        cost = Ratio(straight[figure] / rotated[figure], "times as long as without", most=1.05)
+    _, rotated = bench.race("rotation", entrants, measure, 5).values()
+    pairs = list(zip(*(bench.rounds("rotation", entrant) for entrant in entrants), strict=True))
+    for figure in ("prefill", "decoding"):  # round by round, as the machine drifts by more than the target
+        cost = Ratio(
+            median(without[figure] / with_it[figure] for without, with_it in pairs),
+            "times as long as without",
+            most=1.05,
+        )
         yield row(f"Rotated {figure}, 27B Q2_0, 8 layers", "HTTP", amount(rotated[figure], SPEED), cost)
 
 

@@ -103,7 +103,7 @@ def embed(bench: Bench) -> Iterator[Row]:
 
 def rerank(bench: Bench) -> Iterator[Row]:
     """ik_llama.cpp does not rerank."""
-    sizes = ((6, 23), (2, 331))
+    sizes = ((5, 23), (2, 263))
 
     def measure(send: Callable[[str, list[str]], object], number: int) -> Figures:
         rng = random.Random(number)
