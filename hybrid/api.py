@@ -196,12 +196,15 @@ class Api(ABC):
         else:
             bare = self.prepare(ScoreRequest(messages=context, thinking=False, open_paths=True))
             prepared = [self._followed_by(bare, choice) for choice in choices]
-        # A choice's first token may take in the context's last characters, which all choices then pay for.
+        # A choice's first token may take in the context's last characters, so scores start where any differs.
         tokens = np.array(bare.prompt.tokens)
-        first = min((common_prefix(tokens, np.array(each.prompt.tokens)) for each in prepared), default=0)
-        request = ScoreRequest(first=max(first, 1))
+        shared = [max(common_prefix(tokens, np.array(each.prompt.tokens)), 1) for each in prepared]
+        request = ScoreRequest(first=min(shared, default=1))
         replies = self._replies([replace(each, request=request) for each in prepared])
-        return [sum(score.logprob for score in reply.prompt_scores or ()) for reply in replies]
+        scores = [[score.logprob for score in reply.prompt_scores or ()] for reply in replies]
+        # What is still the context's own in the choice that keeps most of it is taken off them all.
+        own = sum(scores[shared.index(max(shared))][: max(shared) - request.first]) if scores else 0.0
+        return [sum(each) - own for each in scores]
 
     def embed(self, texts: str | Iterable[str], *, dimensions: int | None = None) -> Floats:
         """Returns an embedding model's vectors, each of length 1: [size] for a text, or [texts, size]."""

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from itertools import chain
+from pathlib import Path
 
 from hybrid.cli import terminal
 from hybrid.cli.client import events_of, open_session
@@ -17,8 +18,9 @@ from hybrid.cli.inputs import is_folder, read_document, read_folder, read_image
 from hybrid.cli.prompt import Part, content_of, input_names, questions_of, summary, with_prompt
 from hybrid.cli.results import Record, ResultFile
 from hybrid.cli.screen import check_complete
+from hybrid.cli.servers import PROMPT_SETTINGS
 from hybrid.cli.stdin import wait_for_stdin
-from hybrid.errors import RequestError
+from hybrid.errors import RequestError, UsageError
 from hybrid.reply import fold
 from hybrid.request import Constraint, Json, Request, Sampling
 from hybrid.settings import Settings
@@ -30,6 +32,11 @@ KEYS = ("id", "prompt", "messages", "system", "json_schema", *OPTIONS, *SAMPLING
 
 def answer_each(args: Namespace, settings: Settings, request: Request) -> int:
     """Writes a record for each line that is not blank. It goes on after a refusal, and returns its code."""
+    for folder in filter(is_folder, input_names(args)) if args.output else ():
+        if Path(args.output).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve()):
+            raise UsageError(
+                f"--output would be read as input, since it is in {folder}; name a file outside it"
+            )
     # What all the prompts share goes first, so that it is prefilled once.
     shared: list[Part] = [*map(read_image, args.image or ()), *filter(None, questions_of(args))]
     errors, results = 0, None
@@ -59,7 +66,10 @@ def answer_each(args: Namespace, settings: Settings, request: Request) -> int:
         records: Iterator[Record] = stack.enter_context(closing(input_records(args)))
         session = stack.enter_context(open_session(args.model, settings, args.local, load=False))
         if args.output:
-            job = ascii((args.model, args.system, args.raw, args.jsonl, shared, request_values(request)))
+            rendering = [getattr(settings, name) for name in PROMPT_SETTINGS]
+            job = ascii(
+                (args.model, args.system, args.raw, args.jsonl, shared, request_values(request), rendering)
+            )
             results = stack.enter_context(
                 ResultFile(args.output, hashlib.sha256(job.encode()).hexdigest()[:12])
             )
@@ -85,6 +95,8 @@ def parse_line(line: str) -> Json:
     """Reads a line of JSON: a request, or a string that is its prompt."""
     try:
         value = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise RequestError(f"this is not JSON: {error.msg} at column {error.colno}") from None
     except (ValueError, RecursionError) as error:
         raise RequestError(f"this is not JSON: {error}") from None
     if not isinstance(value, dict | str):

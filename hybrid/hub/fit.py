@@ -56,11 +56,14 @@ def check_fit(weights: Weights, settings: Settings) -> None:
 
 def suggestions(settings: Settings) -> list[Suggestion]:
     """Gives each alias with the largest suggested type that fits in memory, or else that can be streamed."""
-    free = host.available() + gpu_bytes(settings) - OVERHEAD
+    available, gpu = host.available(), gpu_bytes(settings)
+    free = available + gpu - OVERHEAD
+    unstreamed = min(free, memory.PACKED_SHARE * available + gpu)  # a larger mixture of experts is streamed
 
     def judge(name: str, alias: Alias, quant: str) -> Suggestion:
         weights = (alias.gigabytes[quant] - alias.table) * GIGABYTE
-        fit = FITS[0 if weights <= free else 1 if weights * alias.active <= free else 2]
+        whole = weights <= (unstreamed if alias.active < 1 else free)
+        fit = FITS[0 if whole else 1 if weights * alias.active <= free else 2]
         name = name if quant == alias.quant else f"{name}-{quant.lower()}"
         return Suggestion(name, quant, int(alias.gigabytes[quant] * GIGABYTE), fit)
 

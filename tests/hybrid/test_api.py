@@ -183,6 +183,7 @@ def test_a_conversations_answers_are_scored_and_a_choice_may_split_a_token(sessi
         user("What is the capital of France?"), ["The capital of France is Paris.", "Rome"]
     )
     assert -0.1 < paris < 0 and rome < -5
+    assert session.score("Hello t", ["!", "he"])[0] == pytest.approx(session.score("Hello t", ["!"])[0])
     joined = session.generate("Hello the", max_tokens=0, prompt_logprobs=True).prompt_scores
     assert (
         session.score("Hello t", ["he"])[0] in np.cumsum([score.logprob for score in joined[::-1]]).tolist()

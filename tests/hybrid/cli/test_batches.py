@@ -167,6 +167,18 @@ def test_a_job_resumes_from_wherever_it_was_killed(hybrid, asked):
         assert (results(), len(asked)) == (expected, left)
 
 
+def test_a_job_neither_reads_its_own_results_nor_resumes_under_another_template(hybrid):
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text("a")
+    Path("plain.jinja").write_text("{{ messages[0].content }}")
+    command = ["run", "demo", "--each-line", "-n", 1, "-i", "notes", "-o"]
+    assert "would be read as input" in hybrid(*command, "notes/out").err
+    assert [hybrid(*command, "out", *more).code for more in ([], ["--chat-template", "plain.jinja"])] == [
+        0,
+        2,
+    ]
+
+
 def test_an_output_file_of_another_job_is_left_alone(hybrid):
     command = ["run", "demo", "--each-line", "-n", 1, "-o"]
     assert hybrid(*command, "out", stdin="a\nb").code == 0
