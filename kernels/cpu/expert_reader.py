@@ -1,4 +1,4 @@
-"""Reads routed experts from the model's file and packs them, on a few threads.
+"""Reads routed experts from the model's file, on a few threads.
 
 The reads bypass the file's mapping and, where the system allows, its page cache. So they push no other
 program's memory out, and a failure of the disk is an exception and not a signal.
@@ -10,8 +10,6 @@ import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
-
-import numpy as np
 
 from hybrid import host
 from hybrid.kernels.cpu import abi
@@ -36,6 +34,9 @@ class ExpertTensors:
         ]
         sizes = [round_up(rows * row_bytes, abi.LINE) for _, rows, row_bytes in self.shapes]
         *self.starts, self.packed_bytes = accumulate(sizes, initial=0)
+        # The same in the file's layout, with room for the sectors in which each tensor starts and ends.
+        sizes = [round_up(tensor.data[0].nbytes, SECTOR) + SECTOR for tensor in tensors]
+        *self.raw_starts, self.raw_bytes = accumulate(sizes, initial=0)
         self.file_bytes = sum(tensor.data[0].nbytes for tensor in tensors)
         # What the C code reads: each expert's three, valid while it is in memory.
         self.parts = (abi.Part * (len(tensors) * self.count))()
@@ -55,14 +56,18 @@ class ExpertReader:
         self._idle = queue.SimpleQueue[Workspace]()
         self._descriptors: dict[MappedFile, int] = {}
 
-    def read(self, layer: ExpertTensors, expert: int, memory: Bytes) -> list[Future[None]]:
-        """Starts to put an expert in `memory`, and to describe it in `layer.parts`."""
+    def read(self, layer: ExpertTensors, expert: int, memory: Bytes, pack: bool) -> list[Future[None]]:
+        """Starts to put an expert in `memory`, and to describe it in `layer.parts`.
+
+        Packing repays only an expert that is used again. The kernels give the same bits without it.
+        """
         if self._pid != os.getpid():  # a forked child does not have the threads
             self._pid, self._threads = os.getpid(), ThreadPoolExecutor(THREADS, "hybrid-experts")
         for tensor in layer.tensors:
             if tensor.file not in self._descriptors:
                 self._descriptors[tensor.file] = host.open_uncached(tensor.file.descriptor)
-        return [self._threads.submit(self._load, layer, expert, i, memory) for i in range(len(layer.tensors))]
+        load = self._load_packed if pack else self._load_raw
+        return [self._threads.submit(load, layer, expert, i, memory) for i in range(len(layer.tensors))]
 
     def close(self) -> None:
         self._threads.shutdown(wait=self._pid == os.getpid())
@@ -71,34 +76,43 @@ class ExpertReader:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 
-    def _load(self, layer: ExpertTensors, expert: int, index: int, memory: Bytes) -> None:
+    def _load_raw(self, layer: ExpertTensors, expert: int, index: int, memory: Bytes) -> None:
+        self._read(layer, expert, index, memory[layer.raw_starts[index] :])
+
+    def _load_packed(self, layer: ExpertTensors, expert: int, index: int, memory: Bytes) -> None:
         try:
             own = self._idle.get_nowait()
         except queue.Empty:
             own = Workspace(self._open_executor())
         try:
-            tensor, shape = layer.tensors[index], layer.shapes[index]
-            stored = self._read(own, tensor, layer.offsets[index] + expert * tensor.data.strides[0])
+            if len(own.buffer) < layer.raw_bytes:
+                own.buffer = allocate(layer.raw_bytes)
+            part, shape = self._read(layer, expert, index, own.buffer), layer.shapes[index]
             packed = memory[layer.starts[index] :][: shape[1] * shape[2]].reshape(shape)
-            at, target = len(layer.tensors) * expert + index, describe(tensor, packed, packed=True)
-            target.scales = None if tensor.scale is None else tensor.scale[expert:].ctypes.data
-            layer.parts[at] = describe(tensor, stored, packed=False)  # which packing replaces with `target`
-            own.executor.call(
-                "pack", abi.Packing(ctypes.pointer(layer.parts[at]), target), 1, ctypes.c_bool()
-            )
+            target = describe(layer.tensors[index], packed, packed=True)
+            target.scales = part.scales
+            own.executor.call("pack", abi.Packing(ctypes.pointer(part), target), 1, ctypes.c_bool())
         finally:
             self._idle.put(own)
 
-    def _read(self, own: Workspace, tensor: Tensor, offset: int) -> Bytes:
-        """Reads one expert of a tensor: [1, rows, bytes in a row]."""
-        first, shape = offset // SECTOR * SECTOR, (1, *tensor.data.shape[1:])
-        stop = offset - first + int(np.prod(shape))
-        if len(own.buffer) < round_up(stop, SECTOR):
-            own.buffer = allocate(round_up(stop, SECTOR) + SECTOR)
-        view, done = own.buffer[: round_up(stop, SECTOR)].data, 0
+    def _read(self, layer: ExpertTensors, expert: int, index: int, buffer: Bytes) -> abi.Part:
+        """Reads an expert's part of one tensor, and returns its entry in `layer.parts`."""
+        tensor, at = layer.tensors[index], len(layer.tensors) * expert + index
+        sector, start = divmod(layer.offsets[index] + expert * tensor.data.strides[0], SECTOR)
+        stop = start + tensor.data[0].nbytes
+        view, done = buffer[: round_up(stop, SECTOR)].data, 0
         with tensor.reading():
             while done < stop:
-                if not (count := host.read_into(self._descriptors[tensor.file], view[done:], first + done)):
+                if not (
+                    count := host.read_into(
+                        self._descriptors[tensor.file], view[done:], sector * SECTOR + done
+                    )
+                ):
                     raise EOFError
                 done += count
-        return own.buffer[offset - first : stop].reshape(shape)
+        layer.parts[at] = describe(
+            tensor, buffer[start:stop].reshape(1, *tensor.data.shape[1:]), packed=False
+        )
+        part: abi.Part = layer.parts[at]
+        part.scales = None if tensor.scale is None else tensor.scale[expert:].ctypes.data
+        return part

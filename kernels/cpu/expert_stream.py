@@ -60,7 +60,7 @@ class ExpertStream:
             return
         figures, tensors = self._figures, [layer.tensors for layer in self._layers]
         if not self._spare_bytes:
-            size = max(each.packed_bytes for each in tensors)
+            size = max(each.raw_bytes for each in tensors)
             count = max(1, min(tensors[0].count // 2, int(figures.budget * SPARE_SHARE) // size))
             self._spares, self._spare_bytes = list(allocate(count * size).reshape(count, size)), count * size
         allowed = min(
@@ -126,7 +126,7 @@ class ExpertStream:
                 return
             memory = self._spares.pop() if kept is None else kept
             read = self._reads[layer, expert] = Read([], memory if kept is None else None)
-            read.pieces.extend(self._reader.read(layer.tensors, expert, memory))
+            read.pieces.extend(self._reader.read(layer.tensors, expert, memory, pack=kept is not None))
             self._figures.bytes_read += layer.tensors.file_bytes
             self._waiting.popleft()
 
