@@ -176,7 +176,9 @@ def largest(bench: Bench) -> Iterator[Row]:
     peers = winners(race_plain(bench, Q4_4B), case.model, "prefill", "decoding")
     results = race_plain(bench, case, [Entrant(OURS, case.model, "--draft off"), *peers])
     yield from plain_rows(case, results)
-    yield versus(f"Launch to first token, {case.title}", results, "launch", "s", {IK: 1})
+    # llama.cpp is left out, since it has repacked its weights here, and would launch sooner without.
+    launches = {entrant: results[entrant] for entrant in results if entrant.program != LLAMA}
+    yield versus(f"Launch to first token, {case.title}", launches, "launch", "s", {IK: 1})
 
 
 def launch(bench: Bench) -> Iterator[Row]:
@@ -186,7 +188,7 @@ def launch(bench: Bench) -> Iterator[Row]:
     yield versus(f"Launch to first token, {Q4_4B.title}", results, "launch", "s", {IK: 0.72})
 
     def first_byte(home: str) -> float:
-        prompts = [text(random.Random(number), 8) for number in range(3)]
+        prompts = [text(random.Random(number), 8) for number in range(2)]
         return median(bench.run(home, MEDIUM, "--raw", "-n", "1", prompt)[0] for prompt in prompts)
 
     with TemporaryDirectory() as home:

@@ -20,12 +20,11 @@ import psutil
 from bench.features.harness import Bench, complete, medians, post, seconds, settle, stream
 from bench.features.inference import SPEED, field
 from bench.features.inputs import EMBEDDER, MMPROJ, RERANKER, SMALL, photo, text, tokens
-from bench.features.table import LLAMA, OURS, Entrant, Figures, Ratio, Row, amount, row, versus
+from bench.features.table import LLAMA, OURS, PEERS, Entrant, Figures, Ratio, Row, amount, row, versus
 from bench.peers import OWN, Server, hybrid_server
 from hybrid import hub
 
 TRAINED = "hf://HuggingFaceTB/SmolLM2-360M-Instruct"
-POOLING_FLAGS = ("--parallel", "8", "-c", "8192")  # for peers, which pack one text from each slot in a pass
 
 
 def texts(rng: random.Random, count: int, length: int) -> list[str]:
@@ -83,7 +82,7 @@ def embed(bench: Bench) -> Iterator[Row]:
         field(EMBEDDER, ours=""),
         lambda server, number: measure(partial(send, server), number),
         rounds=2,
-        theirs=("--embeddings", *POOLING_FLAGS),
+        theirs=("--embeddings", "--parallel", "8", "-c", "8192"),  # a pass takes one text from each slot
         warm_up=partial(send, inputs=["warm"]),
     )
     with bench.session(EMBEDDER) as session:
@@ -102,7 +101,7 @@ def embed(bench: Bench) -> Iterator[Row]:
 
 
 def rerank(bench: Bench) -> Iterator[Row]:
-    """ik_llama.cpp does not rerank."""
+    """ik_llama.cpp does not rerank, and more slots do not speed llama.cpp up."""
     sizes = ((5, 23), (2, 263))
 
     def measure(send: Callable[[str, list[str]], object], number: int) -> Figures:
@@ -115,7 +114,7 @@ def rerank(bench: Bench) -> Iterator[Row]:
 
     results = bench.race(
         "rerank",
-        [Entrant(OURS, RERANKER), Entrant(LLAMA, RERANKER), Entrant(LLAMA, RERANKER, "--parallel 8")],
+        [Entrant(OURS, RERANKER), Entrant(LLAMA, RERANKER)],
         lambda server, number: measure(partial(send, server), number),
         rounds=1,
         theirs=("--reranking", "-ub", "1024", "-c", "8192"),
@@ -237,7 +236,7 @@ def image(bench: Bench) -> Iterator[Row]:
     flags = ("--mmproj", str(bench.model(MMPROJ)))
     results = bench.race(
         "image",
-        field(SMALL),
+        [Entrant(program, SMALL) for program in (OURS, *PEERS)],  # -rtr slows this file's prefill
         lambda server, _: {str(size): seconds(ask, server, size) for size in sizes},
         rounds=1,
         ours=flags,
