@@ -74,7 +74,7 @@ static void gate_streams_row(const Op *op, int row) {
     const int width = op->x.width;
     for (int at = 0; at < op->out.width; at += width) {
         const float s = dot_rows(row_of(op->y, row) + at, row_of(op->z, row) + at, width) / sqrtf(width);
-        const float root = s == 0 ? 0 : copysignf(sqrtf(MAX(GATE_EPS, fabsf(s))), s);
+        const float root = s == 0 ? 0 : __builtin_copysignf(sqrtf(MAX(GATE_EPS, fabsf(s))), s);
         scale_row(row_of(op->out, row) + at, row_of(op->x, row), width, sigmoid(root), NULL);
     }
 }

@@ -44,7 +44,7 @@ INLINE float round_weights(int16_t *q, const float *w) {
                 by_element = largest_magnitude(w, SLAB) / ELEMENT_LIMIT;
     const float least = MAX(by_element, by_length) + LEAST_UNIT;
     const uint32_t mantissa = (1 << 23) - 1;
-    const float unit = isfinite(least) ? float_of((bits_of(least) + mantissa) & ~mantissa) : NAN;
+    const float unit = __builtin_isfinite(least) ? float_of((bits_of(least) + mantissa) & ~mantissa) : NAN;
     round_to_halves(q, w, SLAB, 1 / unit);
     return unit;
 }
