@@ -27,7 +27,8 @@ CHUNK_ROWS = 256
 PACKED_SHARE = 0.85
 STREAMING_SHARE = 0.92  # for all of a model whose experts are streamed, since their cache gives way
 STREAMING_TOKENS = 8192  # of KV cache that the experts' budget leaves free; more makes their cache shrink
-STREAMING_ROWS = (4096, 2048)  # in a step, which reads each expert once: the first if memory allows
+# The rows of a step, which reads each expert once, and the most of the memory that their buffers may take.
+STREAMING_ROWS = {4096: 1 / 8, 2048: 1 / 4, 1024: 1 / 4, 512: 1 / 4}
 LEAST_STATES, LARGEST_CACHE = 4, 4 << 30  # bound the prefix cache's default budget
 
 
@@ -128,7 +129,8 @@ def plan_streaming(
     experts = weight_bytes(weights, lambda name: counted(name) and name.endswith("_exps"))
     if settings.backend == "numpy" or not experts or size <= PACKED_SHARE * available:
         return None
-    rows = next((n for n in STREAMING_ROWS if buffer_bytes(c, n) <= available / 8), STREAMING_ROWS[-1])
+    lengths = (n for n, share in STREAMING_ROWS.items() if buffer_bytes(c, n) <= share * available)
+    rows = next(lengths, CHUNK_ROWS)
     layout, tokens = (
         host_layout(c, settings),
         min(settings.context_length or c.context_length, STREAMING_TOKENS),

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hybrid
+from bench.models.shape_model import SHAPES, header
 from hybrid import Progress, host
 from hybrid.engine import scheduler
 from hybrid.kernels.cpu import CpuBackend, abi, expert_stream
@@ -203,8 +204,6 @@ def test_a_session_reports_progress_inside_one_long_step_and_cancels_there(path,
 
 @pytest.mark.parametrize("context", [4096, None])
 def test_the_plan_of_a_published_model_stays_within_the_memory(monkeypatch, context):
-    from bench.models.shape_model import SHAPES, header
-
     for measure in ("available", "physical"):
         monkeypatch.setattr(host, measure, lambda: 13 * 10**9)
     weights = header(SHAPES["35b"], "Q4_K_M")
@@ -213,3 +212,11 @@ def test_the_plan_of_a_published_model_stays_within_the_memory(monkeypatch, cont
     assert 11.5e9 < plan.total < 12.6e9 and plan.runs and not plan.fits
     assert plan.weights + plan.streamed == memory.weight_bytes(weights) and 9e9 < plan.weights < 11e9
     assert "streams the rest from disk" in memory.report(plan)
+
+
+def test_steps_are_shorter_where_their_buffers_would_take_the_experts_memory(monkeypatch):
+    weights, rows = header(SHAPES["35b"], "Q4_K_M"), []
+    for gigabytes in (13, 5, 3):
+        monkeypatch.setattr(host, "available", lambda size=gigabytes * 10**9: size)
+        rows.append(memory.plan_streaming(weights, Settings()).rows)
+    assert rows == [4096, 2048, 1024]
