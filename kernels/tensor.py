@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from hybrid import host
@@ -16,6 +17,8 @@ from hybrid.errors import InferenceError
 from hybrid.kernels.weight_types import Floats as Floats
 from hybrid.kernels.weight_types import Type as Type
 from hybrid.kernels.weight_types import dequantize as dequantize
+
+READ_BYTES = 4 << 20
 
 
 class MappedFile(mmap.mmap):
@@ -100,6 +103,20 @@ class Tensor:
             if len(data) < len(rows) * size:
                 raise EOFError
         return replace(self, data=np.frombuffer(data, np.uint8).reshape(-1, size)).floats()
+
+    def page_in(self) -> None:
+        """Reads the tensor into the system's file cache, just before it is used through the mapping.
+
+        If the disk has gone, this raises ReadError, where the mapping would end the process.
+        """
+        if not isinstance(self.mapping, MappedFile) or not 0 <= (start := self.offset) < len(self.mapping):
+            return  # it is a copy
+        low, high = byte_bounds(self.data)
+        stop = start + high - low
+        with self.reading():
+            for at in range(start, stop, READ_BYTES):
+                if len(host.read_at(self.file.descriptor, size := min(READ_BYTES, stop - at), at)) < size:
+                    raise EOFError
 
     def release(self) -> None:
         """Drops the file's pages from this process, once a back end has a copy. They stay readable."""

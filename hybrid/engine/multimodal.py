@@ -94,6 +94,7 @@ class VisionEncoder:
             return b""
         import PIL
 
+        self._page_in()
         digest = xxhash.xxh3_128(f"{PIL.__version__} {self._weights.config}".encode())
         for name, tensor in sorted(self._weights.tensors.items()):
             digest.update(f"{name} {tensor.type}".encode())
@@ -122,6 +123,7 @@ class VisionEncoder:
         while not wait([decoding], max(self.seconds, DECODING_POLL_SECONDS)).done:
             yield None
         if not self._vision or self._vision.backend is not self._runner.backend:
+            self._page_in()
             self._vision = VisionModel(self._weights, self._runner.backend)
         with closing(self._vision.encode(decoding.result())) as work:
             done, pause = -1.0, time.perf_counter() + self.seconds
@@ -134,6 +136,12 @@ class VisionEncoder:
                 if self._vision.backend is not self._runner.backend:
                     raise StateLost
         return result
+
+    def _page_in(self) -> None:
+        """Has a vanished disk fail the request by name, as it does for the experts of a streamed model."""
+        if self._weights and self._runner.backend.streaming:
+            for tensor in self._weights.tensors.values():
+                tensor.page_in()
 
     def _guard(self, piece: Callable[[], float | Floats]) -> float | Floats:
         """Runs a piece of the vision encoder's work, with the writer's thread kept off the back end."""

@@ -154,15 +154,15 @@ class DraftVocabHead:
     def _load(self, ids: Ids) -> Rows | None:
         if len(ids) == 0:
             return None
+        if self._backend.streaming:
+            self._head.rows(slice(ids[0], ids[-1] + 1)).page_in()
         gaps = np.flatnonzero(np.diff(ids) > 1) + 1
         # The core and the common part are runs of ids, which need no copy. A script's ids are scattered.
         pieces: Sequence[slice | Ids] = (
             [slice(run[0], run[-1] + 1) for run in np.split(ids, gaps)] if len(gaps) < 2 else [ids]
         )
-        matrix, logits = (
-            self._backend.matrix(*map(self._head.rows, pieces)),
-            self._backend.buffer(1, len(ids)),
-        )
+        matrix = self._backend.matrix(*map(self._head.rows, pieces))
+        logits = self._backend.buffer(1, len(ids))
         program = self._backend.program()
         program.matmul(logits, self._hidden, matrix)
         return Rows(ids, logits, program)

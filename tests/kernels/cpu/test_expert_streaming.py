@@ -6,9 +6,11 @@ import re
 import shutil
 import threading
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import hybrid
 from bench.models.shape_model import SHAPES, header
@@ -17,13 +19,16 @@ from hybrid.engine import scheduler
 from hybrid.kernels.cpu import CpuBackend, abi, expert_stream
 from hybrid.kernels.cpu.expert_backend import StreamingBackend, StreamingPlan
 from hybrid.kernels.cpu.expert_cache import ExpertCache
+from hybrid.kernels.ops import Streaming
 from hybrid.kernels.tensor import ReadError, Type
+from hybrid.models.draft_vocab import DraftVocab, DraftVocabHead
 from hybrid.models.weights import load_weights
 from hybrid.request import Request
 from hybrid.runtime import memory
 from hybrid.runtime.runner import Runner
 from hybrid.settings import Settings
 from tests.support.models import likeliest, rewrite, tensor
+from tests.support.spies import runner_of
 from tests.support.systems import needs_posix
 
 TOKENS = np.random.default_rng(0).integers(300, size=400).tolist()
@@ -155,6 +160,21 @@ def test_a_file_that_is_replaced_is_still_read_and_one_cut_short_is_an_error(pat
         os.truncate(tmp_path / "b", 0)  # a read through the mapping would now end the process
         with pytest.raises(ReadError, match="cut short"):
             runner.extend([1])
+
+
+@pytest.mark.parametrize("part", ["vision encoder", "draft vocabulary"])
+def test_what_loads_at_its_first_use_fails_by_name_too_if_the_disk_has_gone(monkeypatch, part):
+    with hybrid.load("demo", backend="cpu", threads=1, cache_disk=0) as session:
+        session.finish_loading()
+        runner = runner_of(session)
+        monkeypatch.setattr(runner.backend, "streaming", Streaming(0, 0))
+        monkeypatch.setattr(host, "read_at", mock.Mock(side_effect=OSError(5, "Input/output error")))
+        with pytest.raises(ReadError, match=r"demo\.gguf: Input/output"):
+            if part == "vision encoder":
+                session.chat("What is this?", images=[Image.new("RGB", (64, 64))])
+            else:
+                head = session.weights.tensors["token_embd"]
+                DraftVocabHead(runner.backend, head, DraftVocab([], session.config.vocab), None)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
