@@ -31,7 +31,7 @@ KEYS = ("id", "prompt", "messages", "system", "json_schema", *OPTIONS, *SAMPLING
 
 
 def answer_each(args: Namespace, settings: Settings, request: Request) -> int:
-    """Writes a record for each line that is not blank. It goes on after a refusal, and returns its code."""
+    """Writes a record for each line that is not blank, even after a refusal. Returns the exit code."""
     for folder in filter(is_folder, input_names(args)) if args.output else ():
         if Path(args.output).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve()):
             raise UsageError(

@@ -22,7 +22,7 @@ def chat(args: Namespace) -> int:
 
 
 def run_chat(args: Namespace, piped: Iterator[str]) -> int:
-    """Holds a conversation. Piped input goes on after a failed line; the first gives the exit code."""
+    """Holds a conversation. Piped input goes on after a failure; the first one gives the exit code."""
     path, now, typed = None, Conversation(), sys.stdin.isatty()
     if resume := getattr(args, "resume", None):
         if not (found := latest() if resume == "latest" else choose(typed, piped)):

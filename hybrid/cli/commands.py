@@ -91,7 +91,8 @@ class Chat:
         return (*self.now.turns, self.unanswered) if self.unanswered else self.now.turns
 
     def request_for(self, turns: Sequence[Json]) -> Request:
-        asked = replace(self.now, turns=tuple(t for t in turns if not t.get("omitted")))  # on the chat page
+        # The chat page marks a message as `omitted` to keep it without sending it.
+        asked = replace(self.now, turns=tuple(t for t in turns if not t.get("omitted")))
         return replace(self.loaded.request, messages=asked.messages, thinking=asked.thinking)
 
     def answer(self, *turns: Json) -> None:
@@ -186,7 +187,8 @@ class Chat:
 
     def model(self, argument: str) -> None:
         if argument:
-            self.loaded.change(model=unquoted(argument), base=None, mmproj=None)  # the last model's files
+            # `--base` and `--mmproj` named files of the previous model.
+            self.loaded.change(model=unquoted(argument), base=None, mmproj=None)
             if self.autosave:
                 self.autosave.model = self.loaded.source
             self.record()

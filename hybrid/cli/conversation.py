@@ -1,4 +1,4 @@
-"""Saves a conversation as JSON for `/save`, and reads it back for `/load`."""
+"""Writes and reads a conversation as JSON, for `/save`, `/load` and the automatically saved chats."""
 
 import json
 import os

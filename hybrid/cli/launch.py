@@ -21,7 +21,8 @@ from hybrid.errors import HybridError, NetworkError, NotFoundError, UsageError
 from hybrid.hub.catalog import text_models
 from hybrid.models.weights import load_weights
 
-CONTEXT_LENGTH = 65_536  # by default. An agent fills what it is given, and a file's 262,144 outgrow a laptop
+# The default. An agent fills the context that it is given, and a file's 262,144 tokens outgrow a laptop.
+CONTEXT_LENGTH = 65_536
 POLL = 0.05  # seconds
 
 

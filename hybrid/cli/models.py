@@ -58,7 +58,7 @@ def inspect(args: Namespace) -> None:
 def plan(args: Namespace) -> None:
     settings = flags.settings_of(args)
     weights, vision = hub.peek_weights(args.model, settings)
-    if weights.head_file:  # which drafts as one in the model's file does
+    if weights.head_file:  # a separate MTP head is planned like one inside the model's file
         settings = replace(settings, draft="mtp")
     if not (allows_gpu(settings) if settings.gpu_memory else wants_gpu(settings)):
         warn_of_gpu_settings(settings)

@@ -1,7 +1,7 @@
 """Records this user's running servers in a private folder, so that other commands can find them.
 
 HYBRID_HOME/servers/server.PID.json    a server's address, its owner's key and its version
-HYBRID_HOME/servers/LEASE.PID.json     a process that uses a server which stops once it has no user
+HYBRID_HOME/servers/LEASE.PID.json     a user of a server that `launch` started, which stops when none is left
 
 A record counts only while its process runs, so a killed server's port is never taken for ours.
 """

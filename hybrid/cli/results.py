@@ -43,7 +43,10 @@ class ResultFile:
         self.held.close()
 
     def skip_answered(self, inputs: Iterator[Record]) -> int:
-        """Takes the inputs that the file has answered, and drops a torn last record. Counts its errors."""
+        """Consumes the inputs that the file has answered, and returns how many of their records are errors.
+
+        A last record that was only partly written is dropped.
+        """
         self.file.seek(0)
         end = count = errors = 0
         for line in self.file:

@@ -21,7 +21,7 @@ def run(args: Namespace) -> int:
     for_one_prompt = (args.question, args.flagged_question, args.input, args.image, args.json_schema)
     scripted = args.raw or args.json or args.each_line
     if sys.stdin.isatty() and all(value is None for value in for_one_prompt) and not scripted:
-        from hybrid.cli.chat import chat  # one prompt starts sooner without this, or a batch's code
+        from hybrid.cli.chat import chat  # imported late, so that a single prompt starts sooner
 
         return chat(args)
     args = flags.with_model_defaults(args, args.model, system=not args.raw)

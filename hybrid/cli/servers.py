@@ -22,14 +22,9 @@ log = logging.getLogger(__name__)
 
 TIMEOUT = 30  # seconds
 LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-PROMPT_SETTINGS = (
-    "base",
-    "chat_template",
-    "mmproj",
-    "image_tokens",
-    "pooling",
-)  # which change what a model reads
-NUMERIC_SETTINGS = ("backend", "kv_type")  # which change only its rounding
+# The settings that change what a model reads, and those that change only its rounding.
+PROMPT_SETTINGS = ("base", "chat_template", "mmproj", "image_tokens", "pooling")
+NUMERIC_SETTINGS = ("backend", "kv_type")
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def merge(base: dict[str, Tensor], folder: Path, vision: bool) -> dict[str, Tens
 
     changed = {*trained, *(f"{short_name(module)}.weight" for module, _ in factors)}
     tied = HEAD not in base and EMBEDDING in base
-    if tied and changed & {EMBEDDING, HEAD}:  # PEFT changes each apart from the other
+    if tied and changed & {EMBEDDING, HEAD}:  # PEFT changes the two separately, which unties them
         tensors.setdefault(HEAD, tensors[EMBEDDING])
     tensors |= trained
     for (module, _), pair in factors.items():

@@ -156,7 +156,7 @@ def yarn_keys(o: Options) -> dict[str, Any]:
     factor = float(o.values.get("factor", context / trained))
     keys: dict[str, Any] = {"type": "yarn", "factor": factor, "original_context_length": trained}
     keys |= {f"yarn_{name}": float(o.values[name]) for name in ("beta_fast", "beta_slow") if name in o.values}
-    if "attention_factor" in o.values:  # GGUF's multiplies the default, which this one replaces
+    if "attention_factor" in o.values:  # it replaces the default magnitude, which GGUF's key multiplies
         keys["attn_factor"] = o.values["attention_factor"] / default_magnitude(factor)
     stretched = min(max(context, int(trained * factor)), (1 << 31) - 1)
     return {f"rope.scaling.{key}": value for key, value in keys.items()} | {"context_length": stretched}

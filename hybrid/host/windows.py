@@ -68,7 +68,10 @@ def handling_console(handler: Callable[[int], bool]) -> Iterator[None]:
 
 @functools.cache
 def listen_to_console() -> None:
-    """Registers for good: removing a handler would wait for a call of it that waits for our exit."""
+    """Registers `console_event`, and never removes it.
+
+    Removing a handler waits for any call of it, and a call may be waiting for this process to exit.
+    """
     checked(kernel32.SetConsoleCtrlHandler(console_event, True))
 
 

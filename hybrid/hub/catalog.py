@@ -133,9 +133,8 @@ def unfinished() -> dict[str, int]:
     for copy in store.copies():
         for partial in copy.folder.rglob("*.partial") if copy.source == "hybrid" else ():
             file = split_names(store.final_name(partial.relative_to(copy.folder).as_posix()))[0]
-            sizes[str(HubName(copy.repo, file if file.lower().endswith(".gguf") else None))] += size_of(
-                partial
-            )
+            name = HubName(copy.repo, file if file.lower().endswith(".gguf") else None)
+            sizes[str(name)] += size_of(partial)
     return dict(sizes)
 
 

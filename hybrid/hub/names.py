@@ -119,7 +119,7 @@ def quant_of(file: str) -> str:
 
 
 def models_among(files: Collection[str]) -> list[str]:
-    """Lists the first GGUF file of each model, leaving out vision projectors, drafters and the like."""
+    """Lists the first GGUF file of each model, leaving out vision encoders, drafters and the like."""
     ggufs = (file for file in files if file.lower().endswith(".gguf") and not COMPANION.search(file))
     return sorted({split_names(file)[0] for file in ggufs}, key=lambda file: (len(file), file))
 

@@ -24,7 +24,7 @@ from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)
 
-SMALL = 4 << 20  # bytes of a model that arrives as soon as its header would
+SMALL = 4 << 20  # bytes; a model this small downloads as fast as its header, so that is not checked first
 Chooser = Callable[[str, Collection[str]], str | None]
 
 
@@ -102,7 +102,8 @@ def fetch(name: HubName, offline: bool, gguf: bool = True, fit: Settings | None 
         size, safetensors = sum(file.size for file in files.values()), names.is_safetensors(files)
         if "config.json" in files:
             check_config(str(name), files["config.json"])
-            if fit and size > host.available() // 2:  # or else it fits, and the tokenizer need not come twice
+            # A smaller model surely fits, and checking its headers would download the tokenizer twice.
+            if fit and size > host.available() // 2:
                 check_headers(files, fit)
         elif size > SMALL and not safetensors and not store.started_files(replace(name, repo=repo)):
             check_headers(files, fit)

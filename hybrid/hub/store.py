@@ -133,7 +133,7 @@ def whole_gguf(name: HubName, copy: Copy) -> Path | None:
 
 def has_safetensors(copy: Copy) -> bool:
     """Says whether the copy is a whole safetensors model. Other programs may fetch only part of one."""
-    files = safetensors_files(copy.files()) if copy.source != "lmstudio" else []  # whose are MLX's
+    files = safetensors_files(copy.files()) if copy.source != "lmstudio" else []  # LM Studio's are for MLX
     if copy.source == "hybrid" or "config.json" not in files:
         return bool(files)
     shards = [file for file in files if file.startswith("model") and file.endswith(".safetensors")]

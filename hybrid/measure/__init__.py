@@ -1,1 +1,1 @@
-"""Measures a model's speed and perplexity."""
+"""Measures a model's speed and perplexity, and examines the machine."""

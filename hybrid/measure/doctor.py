@@ -29,7 +29,7 @@ from hybrid.settings import Settings
 from hybrid.version import __version__
 
 PCI_DEVICES, NVIDIA_VENDOR, DISPLAY_CLASS = Path("/sys/bus/pci/devices"), "0x10de", "0x03"
-# Eight layers of the 4B, with a short vocabulary: larger than any GPU's cache, and under 1 GB.
+# Eight layers of the 4B, with a small vocabulary: larger than any GPU's cache, and under 1 GB.
 PROBE = Config(
     "qwen35",
     vocab=32_768,
@@ -106,18 +106,18 @@ def why_none_is_tried() -> tuple[str, bool]:
         return f"{name} hides every GPU; run: unset {name}", False
     if any(arch.startswith(driver.RDNA) for arch in amd):
         return f"AMD's GPUs need a ROCm build of torch; {driver.remedy()}", True
-    if not driver.cuda_version() and any(nvidia_cards()):
+    if not driver.cuda_version() and any(nvidia_gpus()):
         return "an NVIDIA GPU has no driver; install one, on Ubuntu with: sudo ubuntu-drivers install", True
     if amd:
         return f"{amd[0]} is not one of AMD's RDNA 3 or 4, which the kernels need", False
     return "no GPU of NVIDIA's or AMD's is visible", False
 
 
-def nvidia_cards() -> Iterator[Path]:
-    for card in PCI_DEVICES.glob("*"):
-        vendor, kind = ((card / name).read_text() for name in ("vendor", "class"))
+def nvidia_gpus() -> Iterator[Path]:
+    for device in PCI_DEVICES.glob("*"):
+        vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
         if vendor.startswith(NVIDIA_VENDOR) and kind.startswith(DISPLAY_CLASS):
-            yield card
+            yield device
 
 
 def lacks_compiler() -> bool:
@@ -129,7 +129,10 @@ def lacks_compiler() -> bool:
 
 
 def examine_gpu(settings: Settings) -> dict[str, Any]:
-    """Loads a model as any run does, with the start-up checks, and times it. A `fault` can be mended."""
+    """Loads a model on the GPU as any run does, with the start-up checks, and times it.
+
+    The result's `fault` is true if the GPU goes unused for a reason that the user can mend.
+    """
     found: dict[str, Any] = {"gpu": None, "not_used": None, "fault": False, "checks": None, "benchmark": None}
     if not (devices.gpu_present() or os.environ.get("TRITON_INTERPRET") == "1"):
         found["not_used"], found["fault"] = why_none_is_tried()

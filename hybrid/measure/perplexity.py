@@ -85,7 +85,10 @@ def perplexity(
 
 
 def score(target: int, ours: Floats, reference: Floats | None = None) -> tuple[float, ...]:
-    """Returns our loss. With a reference, also its loss, KL(reference ‖ ours), and whether the tops agree."""
+    """Returns our loss on the target token.
+
+    With a reference, it adds that model's loss, KL(reference ‖ ours), and 1 if both have the same top token.
+    """
     if reference is None:
         return (-ours[target],)
     divergence = (np.exp(reference) * (reference - ours)).sum(dtype=np.float64)
