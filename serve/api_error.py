@@ -27,7 +27,7 @@ def client_left() -> ApiError:
 
 
 def api_error_of(error: BaseException) -> ApiError:
-    """Turns an exception into a failure, and logs it unless the client caused it."""
+    """Turns an exception into an `ApiError`, and logs it unless the client caused it."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, HybridError):

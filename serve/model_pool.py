@@ -1,4 +1,4 @@
-"""Keeps models in memory: each loads on demand, and gives way when idle or least recently used."""
+"""Keeps models in memory: each loads on demand, and is unloaded when idle or least recently used."""
 
 import gc
 import heapq
@@ -45,7 +45,7 @@ class ModelPool:
         self._spare: Session | None = None  # the last unloaded session that a request has used
         self._sweep_at = math.inf
         self._held: dict[ServedModel, dict[int, int]] = {}  # the KV positions of each one's sequences
-        self._seeing: set[ServedModel] = set()  # those that have loaded their vision encoder
+        self._with_vision: set[ServedModel] = set()  # those that have loaded their vision encoder
         self._needs_whole_gpu: set[ServedModel] = set()  # those that did not fit on the GPU beside others
 
     def open(self, model: ServedModel) -> Session:
@@ -57,7 +57,7 @@ class ModelPool:
             if not session.has_front_end:
                 with self._building:
                     self._spare = None
-                    self._make_room(model, TOKENIZER_BYTES * session.config.vocab)
+                    self._reclaim_memory(model, TOKENIZER_BYTES * session.config.vocab)
                     self._attempt(model, lambda: session.front_end)
         self._spare, self._sweep_at = session, time.monotonic() + SPARE_SECONDS
         self.wake()
@@ -83,7 +83,7 @@ class ModelPool:
             self.running.add(model)
             if any(self._others(model)):
                 need = self._attempt(model, partial(self._need, model, session, wanted))
-                self._make_room(model, need + (self._vision_need(model, session) if images else 0))
+                self._reclaim_memory(model, need + (self._vision_need(model, session) if images else 0))
             if model.session is not session:
                 model.loading = True
                 try:
@@ -95,7 +95,7 @@ class ModelPool:
             held = self._held.setdefault(model, {})
             held |= {slot: max(length, held.get(slot, 0)) for slot, length in wanted.items()}
             if images:
-                self._seeing.add(model)
+                self._with_vision.add(model)
 
     def release(self, model: ServedModel, keep: float | None, idle: bool) -> None:
         """Notes that a request has ended, and for how many seconds it asks that its model stay."""
@@ -131,7 +131,7 @@ class ModelPool:
             model.past_fallbacks += session.fallbacks
             model.session, model.keep = None, model.options.idle_unload
             self._held.pop(model, None)
-            self._seeing.discard(model)
+            self._with_vision.discard(model)
             try:
                 session.unload()
             except (HybridError, OSError) as error:
@@ -196,12 +196,12 @@ class ModelPool:
 
     def _vision_need(self, model: ServedModel, session: Session) -> int:
         """Estimates the main memory for the vision encoder, which loads with a model's first image."""
-        if model in self._seeing:
+        if model in self._with_vision:
             return 0
         on_gpu = session.placement["gpu_tower"]
         return KEPT_BYTES + (0 if on_gpu else memory.vision_bytes(session.vision, session.settings))
 
-    def _make_room(self, model: ServedModel, need: int) -> None:
+    def _reclaim_memory(self, model: ServedModel, need: int) -> None:
         for each in self._others(model):
             if session := each.session:
                 session.finish_loading()  # or the free memory would include what it is about to take
@@ -222,7 +222,7 @@ class ModelPool:
             session.unload()
 
     def _attempt(self, model: ServedModel, step: Callable[[], T]) -> T:
-        """Takes a step of loading. While memory is what it lacks, other models give way."""
+        """Takes a step of loading. While memory is what it lacks, other models are unloaded."""
         while True:
             try:
                 with memory_errors():

@@ -36,7 +36,7 @@ class ServeOptions:
     api_key: str | None = field(default=None, repr=False)
     owner_key: str | None = field(default=None, repr=False)  # for this user's `run` and `chat`
     cors_origins: tuple[str, ...] = ()  # --cors-origin, once for each
-    max_queue: int = 1024  # requests that may wait behind the running one
+    max_queue: int = 1024  # requests that may wait behind those that are running
     max_queue_bytes: int = 256 << 20  # that all requests together may hold, unparsed bodies included
     max_body: int = 32 << 20  # bytes
     drain_timeout: float = 30.0  # seconds that SIGTERM leaves accepted requests to finish

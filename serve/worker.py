@@ -227,7 +227,7 @@ class Worker:
             if any(each.session is not job.session or not job.prompts for each in lane):
                 continue
             if len(lane) < len(self.submitted) and not self.pool.fits(job.model, job.session, job.prompts):
-                return None  # the other lane must run dry, so none may overtake
+                return None  # it waits for the other lane to empty, so no job may overtake it
             job.progressed = 0.0 if lane else time.monotonic()  # an arrival ends no stall
             self.waiting.remove(job)
             self.submitted += (job,)
@@ -255,7 +255,7 @@ class Worker:
         if isinstance(error, ModelChangedError):
             self.retire(job.model, job.session, error)
             error = reloading(job.model)
-        elif isinstance(error, OutOfMemoryError):  # so that the client's next try finds room
+        elif isinstance(error, OutOfMemoryError):  # so that the client's next try has the memory
             self.pool.unload_other(job.model)
         others = tuple(each for each in self.submitted if each is not job)
         behind = [each for each in others if each.model is job.model]
@@ -264,7 +264,7 @@ class Worker:
             behind[0].progressed = time.monotonic()
         if job.keep == 0:  # first, so that a client that has its reply finds the memory free
             self.expire(ended=job)
-        self.submitted = others  # likewise, and the server idle
+        self.submitted = others  # before the reply too, so that its client finds the server idle
         job.close(api_error_of(error).with_traceback(None) if error else None)
 
 

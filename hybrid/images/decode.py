@@ -72,10 +72,8 @@ def png_strips(header: "ImageFile", data: bytes, bits: int, rows: int) -> Iterat
     from PIL import Image
 
     stride, lanes = (header.width * bits + 7) // 8, max(1, bits // 8)
-    mode, above = (
-        ("L", "LA", "RGB", "RGBA")[lanes - 1],
-        bytes(stride),
-    )  # a mode that keeps the bytes as they are
+    mode = ("L", "LA", "RGB", "RGBA")[lanes - 1]  # one that keeps the bytes as they are
+    above = bytes(stride)
     for block in png_blocks(data, (1 + stride) * rows, (1 + stride) * header.height):
         count, stored = len(block) // (1 + stride), zlib.compress(b"\0" + above + block, 0)
         raw = Image.frombytes(mode, (stride // lanes, 1 + count), stored, "zip", mode).tobytes()[stride:]

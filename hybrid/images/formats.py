@@ -38,7 +38,7 @@ FORMATS = {
     "Ppm": (rb"P[4-6]\s+#|P[1-6]\s+(#[^\n]*\n)*\d+\s+\d+\s+\d*[\s\d\0-\x1f\x80-\xff]", 2),
 }
 NAMES = "PNG, JPEG, WebP, GIF, BMP, AVIF, TIFF, JPEG 2000, ICO, PSD, QOI or PNM"
-# PNG's bytes in a pixel are its channels, by colour type, times its bit depth.
+# The channels of a PNG's pixel, by the file's colour type.
 PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 ORIENTATION = 0x0112  # the EXIF tag
 

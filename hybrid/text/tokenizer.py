@@ -106,7 +106,7 @@ class Tokenizer:
         return self.encode_prompt(text, special=special)
 
     def encode_prompt(self, text: str, context_length: int | None = None, special: bool = True) -> list[int]:
-        """Encodes like `encode`, but honours our marks, and refuses early what is far too long."""
+        """Encodes like `encode`, but honours GUARD and VERBATIM, and refuses early what is far too long."""
         limit = context_length if len(text) > EXACT_COUNT else None
 
         def check(at_least: int) -> None:

@@ -207,10 +207,8 @@ def batch_generate(body: BatchGenerateRequest, session: Session) -> Generation:
     def reply(events: Sequence[Event]) -> BatchGenerated:
         return BatchGenerated(results=[generated(choice) for choice in fold(events).choices])
 
-    request, names = (
-        generation(body, session.preset, streamed=False),
-        shared.sampling_names(body) | {"prompt": "prompts"},
-    )
+    request = generation(body, session.preset, streamed=False)
+    names = shared.sampling_names(body) | {"prompt": "prompts"}
     requests = [replace(request, prompt=prompt) for prompt in shared.prompts(body, body.prompts, "prompts")]
     return Generation(requests, WholeEncoder(session, reply), names)
 

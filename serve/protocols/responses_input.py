@@ -363,7 +363,7 @@ def vendor_output(output: Any) -> Any:
 
 
 def content(given: InputText) -> str | list[Json]:
-    """Returns content as `hybrid.text.content` takes it: empty if it holds nothing."""
+    """Returns content as `hybrid.text.prompt.content` takes it: empty if it holds nothing."""
     if isinstance(given, str):
         return given
     parts = [part_of(part) for part in given]

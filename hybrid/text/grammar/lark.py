@@ -56,19 +56,20 @@ def tool_grammar(request: Request, tools: Tools, tool_format: str) -> str:
 
 
 def json_call(rules: "Rules", name: str, schema: Json | None) -> str:
-    """Writes what lies between a `hermes` call's OPENING and CLOSING. Any arguments fit no schema."""
+    """Writes a `hermes` call between its OPENING and CLOSING. With no schema, any arguments fit."""
     schema = schema or {"type": "object"}
     return f'{quoted(name + chr(34) + ", " + quoted("arguments") + ": ")} {rules.json(schema, schema)} "}}"'
 
 
 def markup_call(rules: "Rules", name: str, schema: Json | None) -> str:
-    """Writes what lies between a `qwen3_coder` call's OPENING and CLOSING. Any arguments fit no schema."""
+    """Writes a `qwen3_coder` call between its OPENING and CLOSING. With no schema, any arguments fit."""
     head = quoted(f"{name}>\n")
     if schema is None:
         parameter = rules.add(rf"/<parameter=[^<>\n]{{1,200}}>\n/ {ANY_TEXT}")
         return f"{head} {rules.add(parameter + '*')}"
     properties = own_properties(schema)
-    if (  # only as one JSON object can these arguments be held to the schema
+    # Only as one JSON object can these arguments be held to the schema.
+    if (
         properties is None
         or len(properties) > MAX_PROPERTIES
         or not all(re.fullmatch(qwen3_coder.NAME[1], key) for key in properties)
@@ -205,9 +206,9 @@ class Rules:
     def _set(self, names: Sequence[str], least: int, most: int) -> str:
         """Writes an array that holds each of these strings at most once."""
         members = [quoted(quoted(name)) for name in names]
-        room = f"bit_count_lt(_, {most})" if most < len(names) else "true"
+        not_full = f"bit_count_lt(_, {most})" if most < len(names) else "true"
         more = [
-            f'", " {member} \0::set_bit({index}) %if and(bit_clear({index}), {room})'
+            f'", " {member} \0::set_bit({index}) %if and(bit_clear({index}), {not_full})'
             for index, member in enumerate(members)
         ]
         rest = self.add("\n  | ".join([f'"" %if bit_count_ge(_, {least})', *more]))

@@ -24,7 +24,7 @@ MAX_INTEGER_BITS = 4096
 
 
 class Deadline:
-    """Limits a render's time. A full garbage collection can use it all up, and so starts it again, once."""
+    """Limits a render's time. It restarts once after a full garbage collection, which can use it all up."""
 
     def __init__(self) -> None:
         self.at = time.thread_time() + MAX_SECONDS
@@ -151,7 +151,7 @@ def to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Writes JSON as transformers does, in key order and with no HTML escapes. Keeps our marks."""
+    """Writes JSON as transformers does, in key order and with no HTML escapes. Keeps GUARD and VERBATIM."""
     encoder = json.JSONEncoder(ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     text = "".join(encoder.iterencode(value))  # `encode` would hold the GIL to its end
     return (

@@ -85,9 +85,8 @@ def enforceable(schema: Json, what: str, path: str, budget: Budget) -> tuple[Jso
             log.warning("%s has the keyword %s, which cannot be enforced as the model writes", what, keyword)
     keywords = {each for each in reducer.skipped if not each.startswith("format")}  # which only annotates
     keywords |= {other for each in keywords for other in COMPANIONS.get(each, ())}
-    if (
-        "unevaluatedProperties" in keywords and '"patternProperties":' in text
-    ):  # whose check has no time limit
+    # jsonschema would match these patterns itself, with no time limit.
+    if "unevaluatedProperties" in keywords and '"patternProperties":' in text:
         raise RequestError(f"{what} cannot have both unevaluatedProperties and patternProperties", path)
     return result, Check(text, frozenset(keywords), what, path) if keywords else None
 
