@@ -73,10 +73,8 @@ class RequestError(HybridError):
         """
         old = self.path or ""
         starts = [old[:at] for at, mark in enumerate(f"{old}.") if at and mark in ".[" and old[:at] in names]
-        if starts and (new := (names[starts[-1]] + old.removeprefix(starts[-1])).lstrip(".")) not in (
-            "",
-            old,
-        ):
+        new = (names[starts[-1]] + old.removeprefix(starts[-1])).lstrip(".") if starts else old
+        if new not in ("", old):
             complaint = str(self).removeprefix(f"{old} ")
             self.path, self.args = new, (f"{new}{':' * (complaint == str(self))} {complaint}",)
 

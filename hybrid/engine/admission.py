@@ -12,7 +12,7 @@ from hybrid.runtime.memory import host_layout
 from hybrid.runtime.snapshot import Tokens
 from hybrid.settings import POOLINGS, Settings
 
-REPLY_TOKENS = 2048  # of a reply that memory is set aside for at a time
+REPLY_TOKENS = 2048  # memory is reserved for this many tokens of a reply at a time
 MARGIN = 64 << 20  # bytes that are left free for parsing, threads, replies and a sequence's next page
 
 

@@ -1,4 +1,4 @@
-"""Prefills a chat's history with its last reply while no request runs, so the next turn waits only for news.
+"""Prefills a chat's history and last reply while no request runs, so the next turn has only its new tokens.
 
 A chat template often rewrites the last reply, for instance by dropping its reasoning. The state that decoding
 left is then of no use to the next turn.

@@ -43,7 +43,7 @@ class VisionEncoder:
         self._vision: VisionModel | None = None
         self._kept: dict[bytes, Floats] = {}  # by the image's digest, the least recently used first
         self.user: int | None = None  # the slot for which the vision encoder is at work
-        self.seconds = 0.0  # for which it may go on in a step, so that it keeps up beside a prefill
+        self.seconds = 0.0  # how long it may run in one step, so that it keeps up beside a prefill
 
     def keyed(self, tokens: TokenIds, images: Sequence[PlacedImage]) -> Tokens:
         """Returns the keys of a prompt, or of any start or continuation of it."""

@@ -49,10 +49,10 @@ class Prefiller:
         self.runner, self.checkpoints, self.cache, self.slot = runner, checkpoints, checkpoints.cache, slot
         self._vision_encoder = vision_encoder
         self._images: Sequence[PlacedImage] = ()
-        self._prompt: Tokens | None = None  # the keys that it is on its way through
-        self._resumable: Tokens = np.empty(0, np.int32)  # those of them that need not be run
-        self._awaited: dict[int, Fork] = {}  # where in them other requests wait to take over its state
-        self._chunk: Chunk | None = None  # that it has asked for
+        self._prompt: Tokens | None = None  # the keys of the prompt that is being prefilled
+        self._resumable: Tokens = np.empty(0, np.int32)  # the prefix of those that a checkpoint may supply
+        self._awaited: dict[int, Fork] = {}  # by the position at which other requests wait for its state
+        self._chunk: Chunk | None = None  # the last that it has asked a step to run
 
     @property
     def tokens(self) -> list[int]:
@@ -113,8 +113,8 @@ class Prefiller:
     ) -> Work[Floats | None]:
         """Prefills the tokens that `resume` left, in chunks, and returns the logits after the last.
 
-        With `read`, it gives that each chunk's position and hidden states instead. A `plan` replaces
-        the cache's own choice of checkpoints.
+        If `read` is given, it is called with each chunk's position and hidden states, and no logits are
+        returned. A `plan` replaces the cache's own choice of checkpoints.
         """
         keys, outputs = self._keys(tokens), list[Floats]()
         images = [(placed.start, placed.stop) for placed in self._images]
@@ -122,9 +122,8 @@ class Prefiller:
             plan = self.cache.plan_checkpoints(
                 self.request, keys, len(self.tokens), boundaries, is_request, images
             )
-        ranked = sorted(
-            plan.items(), key=lambda each: each[::-1], reverse=True
-        )  # the likeliest, then the last
+        # The likeliest checkpoints come first, and among equals the latest.
+        ranked = sorted(plan.items(), key=lambda each: each[::-1], reverse=True)
         takes = {
             at: partial(self.checkpoints.take, self.slot, likelihood, is_request) for at, likelihood in ranked
         }

@@ -18,7 +18,7 @@ from hybrid.request import Request
 from hybrid.runtime.snapshot import Tokens, common_prefix
 from hybrid.text.prompt import Prompt
 
-MAX_PROMPTS, MAX_LOGPROBS = 256, 400_000  # that are kept; each of the second takes about 100 bytes
+MAX_PROMPTS, MAX_LOGPROBS = 256, 400_000  # that are kept; a log-probability takes about 100 bytes
 ENDINGS = (16, 80)  # a new prompt gets checkpoints this far before its end, where others are likely to differ
 
 

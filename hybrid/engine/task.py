@@ -35,7 +35,7 @@ class Task(ABC):
         self.context = handle.context.copy()
         self.events: list[Event] = []  # not yet given to the handle
         self.forks: list[Task] = []  # tasks that it has started, whose events follow its own
-        self.chunk: Chunk | None = None  # that it has asked for
+        self.chunk: Chunk | None = None  # the rows that it has asked the next step to run
         self.reserved = 0  # the KV positions for which memory has been found
         self.begun = False  # whether it has had its first step
         self.announced = False  # whether its prompt's `Started` has been given

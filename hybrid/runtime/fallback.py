@@ -181,9 +181,8 @@ class FallbackRunner:
     def restore(self, snapshot: Snapshot, slot: int = 0) -> None:
         """Restores a snapshot, on the CPU if the GPU fails in doing so."""
         stage = "on restoring a checkpoint"
-        snapshot = replace(
-            snapshot, states=tuple(snapshot.states)
-        )  # if they never arrived, this GPU is not at fault
+        # The states are read outside `_call`: if their copy to the host failed, this GPU is not at fault.
+        snapshot = replace(snapshot, states=tuple(snapshot.states))
         try:
             self._call(stage, lambda runner: runner.restore(snapshot, slot), len(snapshot.tokens))
         except StateLost:

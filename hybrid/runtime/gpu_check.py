@@ -130,10 +130,8 @@ def probe_rows(runner: Runner, name: str, record: Callable[..., None], *widths: 
 def probe_rotation(runner: Runner, rotation: Rotation, width: int) -> Results:
     signs = runner.backend.constant(rotation.signs[:width])
     norm = Norm(runner.backend.constant(normal(2, width)), runner.config.eps)
-    forward, inverse = (
-        Hadamard(rotation.block, signs, rotation.grid),
-        Hadamard(rotation.block, signs, inverse=True),
-    )
+    forward = Hadamard(rotation.block, signs, rotation.grid)
+    inverse = Hadamard(rotation.block, signs, inverse=True)
     yield from probe_rows(runner, "rotation", lambda p, *b: p.hadamard(*b, forward, norm), width, width)
     yield from probe_rows(runner, "inverse rotation", lambda p, *b: p.hadamard(*b, inverse), width, width)
 

@@ -131,10 +131,8 @@ def plan_streaming(
         return None
     lengths = (n for n, share in STREAMING_ROWS.items() if buffer_bytes(c, n) <= share * available)
     rows = next(lengths, CHUNK_ROWS)
-    layout, tokens = (
-        host_layout(c, settings),
-        min(settings.context_length or c.context_length, STREAMING_TOKENS),
-    )
+    layout = host_layout(c, settings)
+    tokens = min(settings.context_length or c.context_length, STREAMING_TOKENS)
     others = size - experts + buffer_bytes(c, rows) + PROGRAM + cache_budget(weights, settings)
     others += settings.parallel * (layout.state_bytes + tokens * layout.kv_bytes)
     ours = int(STREAMING_SHARE * available)

@@ -24,9 +24,8 @@ from hybrid.settings import Settings
 
 log = logging.getLogger("hybrid.gpu")
 
-CONTEXT_STEP = (
-    32_768  # tokens of KV cache that the GPU holds without `--context-length`, and more at each move
-)
+# The tokens of KV cache that the GPU holds without `--context-length`, and by which that grows.
+CONTEXT_STEP = 32_768
 POOLING_CONTEXT = 2048  # the same for an embedder or a reranker at first, which then doubles
 DRIVER_BYTES = 384 << 20  # CUDA's own context
 SPARE_BYTES = 384 << 20  # compiled kernels, graphs, the allocator's rounding, and data in transit

@@ -34,9 +34,8 @@ class Sequence:
         self.mrope_offset = 0  # by how much the next rotary position is less than the number of tokens
         self.last_ids: Tokens = np.full(c.lookback, BEFORE_START, np.int32)  # which an image's keys hide
         self._stale = False  # whether the states hold something from before a reset
-        self._left: list[
-            kv_ranges.Run
-        ] = []  # what earlier prompts have left at the positions past the tokens
+        # What earlier prompts have left at the KV positions past the tokens.
+        self._left: list[kv_ranges.Run] = []
         self.lock = lock or threading.RLock()
 
     def keys(self) -> Tokens:
@@ -122,11 +121,8 @@ class Sequence:
             for state, values in zip(self.memory.states, states, strict=True):
                 state.write(values)
             self._claim(0, len(snapshot.tokens))
-            self.tokens, self.mrope_offset, self._stale = (
-                snapshot.tokens.tolist(),
-                snapshot.mrope_offset,
-                False,
-            )
+            self.tokens, self.mrope_offset = snapshot.tokens.tolist(), snapshot.mrope_offset
+            self._stale = False
 
     def reset(self) -> None:
         """Goes back to no tokens. The states are zeroed at their next use, and the rows stay until then."""

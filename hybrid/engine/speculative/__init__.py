@@ -116,9 +116,8 @@ class Drafter:
         self._by_confidence = [
             AcceptanceRate((level + 0.5) / CONFIDENCE_LEVELS, memory=64) for level in range(CONFIDENCE_LEVELS)
         ]
-        self._guesses: list[
-            tuple[int, AcceptanceRate]
-        ] = []  # the network's last guesses, each with its level's
+        # The network's last guesses, each with the acceptance rate of its confidence level.
+        self._guesses: list[tuple[int, AcceptanceRate]] = []
         self._unused_seconds = 0.0  # decoded since the network last proposed
         self._retry = False
 
@@ -132,11 +131,8 @@ class Drafter:
 
     def propose(self, tokens: Ids, sampler: Sampler, forced: Sequence[int], tokens_left: int) -> list[int]:
         """Returns at most `tokens_left` tokens to follow the context. `forced` are those known to come."""
-        costs, limit, self._guesses = (
-            self._drafting.cost_model,
-            min(tokens_left, self._drafting.max_draft),
-            [],
-        )
+        costs, limit = self._drafting.cost_model, min(tokens_left, self._drafting.max_draft)
+        self._guesses = []
         if forced or limit < 1 or costs.wants_plain_step:
             return list(forced[: max(limit, 0)])
         guess = self.ngram.guess(tokens, limit) if self.ngram else []

@@ -155,9 +155,8 @@ def find_draft_model(target: Weights, settings: Settings) -> tuple[Weights, Sett
             raise ModelError(f"{refusal}: its token {token} is {own!r:.40}, not {wanted!r:.40}")
 
     own = replace(settings, draft="off", draft_max=None, draft_backend=None, draft_device=None)
-    own = replace(
-        own, gpu_layers=0 if own.gpu_layers == 0 else None, cpu_experts=None
-    )  # they count the target's
+    # These two settings count the target model's layers, so they do not carry over.
+    own = replace(own, gpu_layers=0 if own.gpu_layers == 0 else None, cpu_experts=None)
     if settings.draft_backend is not None:
         own = replace(own, backend=settings.draft_backend, gpu=False if settings.gpu is False else None)
     if settings.draft_device is not None:

@@ -25,7 +25,7 @@ class Ngram:
         self.begin()
 
     def begin(self) -> None:
-        """Forgets the context, and keeps the chances."""
+        """Forgets the context, and keeps the acceptance rates."""
         self._text = ""
         self._source = self._matched = 0  # where the guess starts, and how many tokens before there match
         self._guess: list[int] = []
