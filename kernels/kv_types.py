@@ -15,7 +15,7 @@ from hybrid.kernels.weight_types import Floats, Type, dequantize, quantize
 Element = type[np.generic]
 
 KEY_LENGTH, VALUE_LIMIT = 46_000, 16_383
-KEY_LIMIT = 16_382  # of an element, before it hides a bit: what every instruction set can take
+KEY_LIMIT = 16_382  # of an element, before a unit's bit is stored in it; safe on every instruction set
 UNIT_BITS, UNIT_SHIFT, UNIT_BIAS, NOT_FINITE = 8, 21, (127 - 48) * 4, 255
 HIDING = 2 * UNIT_BITS  # the elements of a key that hold the two units
 

@@ -484,17 +484,11 @@ class NumpyBackend:
         buffer[: len(values)] = values
 
     def allocate(self, states: Sequence[Shape], kvs: Sequence[Shape], kv_type: str) -> Memory:
-        own = tuple(self.state(*shape) for shape in states)
+        own = tuple(HostState(np.zeros(shape, np.float32)) for shape in states)
         return Memory(own, tuple(HostKV(shape, kv_type) for shape in kvs))
-
-    def state(self, *shape: int) -> HostState:
-        return HostState(np.zeros(shape, np.float32))
 
     def read_states(self, states: Sequence[State]) -> tuple[Floats, ...]:
         return tuple(state.read() for state in states)
-
-    def kv(self, heads: int, size: int, kv_type: str) -> HostKV:
-        return HostKV((2, heads, size), kv_type)
 
     def program(self) -> Program:
         return Program()

@@ -120,7 +120,8 @@ class Builder:
         """Makes an embedding table. One that is the output head too is not loaded again."""
         whole = self.declare(name, *shape)
         matrix = self.matrices.get((whole,))
-        if self.backend and (not matrix or holder(self.backend, whole).streaming):  # which keeps its own copy
+        # A back end that streams experts keeps its own copy of the table.
+        if self.backend and (not matrix or holder(self.backend, whole).streaming):
             matrix = self.backend.table(self.tensors[whole])
         return Table(matrix, self.rotated(shape[-1], name, inverse=True), self._rotation(name))
 
@@ -190,6 +191,7 @@ class Builder:
             return self.matrices.get(names)
         side, tensors = holder(self.backend, names[0]), [self.tensors[name] for name in names]
         matrix = side.matrix(*tensors)
-        if not (side.streaming and len(tensors[0].shape) == 3):  # no later back end could use those
+        # Streamed experts are not kept, since no later back end could use them.
+        if not (side.streaming and len(tensors[0].shape) == 3):
             self.matrices[names] = matrix
         return matrix

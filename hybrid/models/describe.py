@@ -64,10 +64,10 @@ def vision_facts(vision: VisionWeights) -> dict[str, Any]:
     return facts | {"parameters": vision.parameters, "size_bytes": vision.size, **asdict(vision.config)}
 
 
-def vision_row(t: dict[str, Any]) -> str:
+def vision_row(v: dict[str, Any]) -> str:
     return (
-        f"{t['blocks']} blocks of {t['width']}, {t['parameters'] / 1e6:.1f} M parameters, "
-        f"{t['type']} {format_bytes(t['size_bytes'])}, from {t['path']}"
+        f"{v['blocks']} blocks of {v['width']}, {v['parameters'] / 1e6:.1f} M parameters, "
+        f"{v['type']} {format_bytes(v['size_bytes'])}, from {v['path']}"
     )
 
 

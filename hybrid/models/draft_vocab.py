@@ -32,7 +32,7 @@ Ids = NDArray[np.intp]
 CORE_FIRST, CORE_LAST, COMMON_END = 8192, 512, 32_768
 SCRIPT_FIRST, SCRIPT_FURTHER = 40_960, 4096  # tokens in a script's first part, and in each further one
 WINDOW, USES = 64, 2  # a part is in use with so many of the last tokens; one alone may be a name
-BRIEF_WINDOW = 12  # in which the common part must show its worth, beside a script
+BRIEF_WINDOW = 12  # the last tokens, which decide whether the common part is scored beside a script
 ASCII, SYMBOLS = 0, 1  # as scripts, and as parts: the ASCII part is the common one
 # The bytes that start a letter outside ASCII, which a token text holds as themselves. E2 starts punctuation.
 LETTER_LEAD = re.compile("[\xc3-\xe1\xe3-\xef]")
@@ -140,7 +140,7 @@ class DraftVocabHead:
         for part in set(parts) - self._parts.keys():
             try:
                 self._parts[part] = self._load(self._vocabulary.ids(part))
-            except (MemoryError, RuntimeError) as error:  # torch runs out of memory with the second
+            except (MemoryError, RuntimeError) as error:  # torch raises RuntimeError when out of memory
                 log.warning("the MTP head could not load this language, and will draft less of it: %s", error)
                 self._parts[part] = None
         return [rows for rows in (self._core, *(self._parts[part] for part in parts)) if rows]

@@ -35,7 +35,8 @@ class Model(ABC):
     seeing: ClassVar[tuple[str, ...]] = ()  # the architectures that can have a vision encoder
     merged: ClassVar[dict[str, tuple[str, ...]]] = MERGED  # tensors that hold the rows of several
     checkpoint_names: ClassVar[Mapping[str, str]] = {}  # GGUF's name for each tensor that only it has
-    checkpoint_options: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # the values of these that it implements
+    # For some options in config.json, the values that the family implements.
+    checkpoint_options: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     @classmethod
     @abstractmethod

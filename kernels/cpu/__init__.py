@@ -16,7 +16,7 @@ from hybrid.kernels.ops import State as AnyState
 from hybrid.kernels.pages import Prefaulted, allocate
 from hybrid.kernels.tensor import Floats, Tensor
 
-ARITHMETIC = 7  # raise it when a change to the kernels changes any result, so that cached prompts miss
+ARITHMETIC = 7  # raise it when a change to the kernels changes any result, so that the prefix cache misses
 SEQUENCE_BLOCK = 32 << 20  # bytes by which a sequence's memory grows
 
 Mapped = Literal["weights"] | None

@@ -65,7 +65,7 @@ class Executor:
             raise BackendError(f"this CPU cannot run the instruction set {isa!r}, only {', '.join(runnable)}")
         self.tile: int = library.hybrid_tile(isa.encode())
         self._library, self._isa, self._threads, self._lock = library, isa, threads, threading.Lock()
-        self._queue: list[Queued] = []  # that no packer has
+        self._queue: list[Queued] = []  # not yet handed to a packer
         self._packer: Packer | None = None
         self._turn_ends = 0.0
         self._open()

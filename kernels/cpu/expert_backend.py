@@ -28,7 +28,7 @@ Fetch, Poll = ctypes.CFUNCTYPE(ctypes.c_int32), ctypes.CFUNCTYPE(ctypes.c_bool)
 class StreamingPlan:
     expert_bytes: int  # of them all, packed
     budget: int  # for those that are in memory
-    keep_free: int  # bytes of memory, for which the budget gives way
+    keep_free: int  # bytes of memory to leave free, even if the cache must shrink below its budget
     rows: int  # in a step, at most
 
 
@@ -46,9 +46,8 @@ class StreamingProgram(Program):
     def __init__(self, backend: "StreamingBackend") -> None:
         super().__init__(backend.executor, backend._logs)
         self._backend, self._stops = backend, list[Stop]()
-        self._uses, self._ready = np.zeros(
-            (2, backend.most_experts), np.int32
-        )  # C's question, and the answer
+        # C writes how many rows use each expert, and reads back the experts of each batch that is ready.
+        self._uses, self._ready = np.zeros((2, backend.most_experts), np.int32)
         self._done, self._error = 0.0, list[BaseException]()
 
     def experts(

@@ -128,15 +128,8 @@ class Program:
         heads, taps, width = layer.value_heads, len(layer.conv), layer.value_heads * layer.value_size
         expect((taps,), (min(taps, abi.MAX_TAPS),))
         struct = abi.Delta(
-            *(
-                layer.key_heads,
-                heads,
-                layer.key_size,
-                layer.value_size,
-                taps,
-                layer.grouped,
-                layer.sigmoid_gate,
-            ),
+            *(layer.key_heads, heads, layer.key_size, layer.value_size),
+            *(taps, layer.grouped, layer.sigmoid_gate),
             self._address(layer.conv, taps, layer.channels),
             self._address(layer.a, heads),
             self._address(layer.dt_bias, heads),

@@ -62,7 +62,7 @@ class Arena:
 class Matrix:
     struct: abi.Matrix
     memory: tuple[NDArray[Any], ...]  # what the struct points into
-    table: "Matrix | None" = None  # of floats, which packing may round: the same rows as the file has them
+    table: "Matrix | None" = None  # the file's own rows, for `embed`, since packing may round float weights
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -44,7 +44,7 @@ class CpuVision:
         source = abi.Part(data=data.ctypes.data, row_bytes=data[0].nbytes, type=kind)
         self._run(VisionKind.PACK_LINEAR, w=struct, source=source)
         matrix.release()
-        if not np.isfinite(units).all():  # attention's integers would hide it
+        if not np.isfinite(units).all():  # attention's integer sums would hide that, so the bias becomes NaN
             memory[2][:] = np.nan
         return Allocation(struct, memory)
 

@@ -40,7 +40,7 @@ from hybrid.kernels.tensor import Floats, Tensor, Type
 
 log = logging.getLogger("hybrid.gpu")
 
-ARITHMETIC = 3  # raise it when a change to the kernels changes any result, so that cached prompts miss
+ARITHMETIC = 3  # raise it when a change to the kernels changes any result, so that the prefix cache misses
 
 Buffer = torch.Tensor
 Matrix = tuple[Part, ...]
@@ -64,12 +64,8 @@ class Program:
     """A list of launches. Tokens and positions live on the device, so one graph serves every position."""
 
     def __init__(self, device: Device, inputs: Inputs) -> None:
-        self.device, self.inputs, self.tokens, self.positions = (
-            device,
-            inputs,
-            inputs.tokens,
-            inputs.positions,
-        )
+        self.device, self.inputs = device, inputs
+        self.tokens, self.positions = inputs.tokens, inputs.positions
         self.launches: list[Callable[[Step], None]] = []
         self.narrowed = False  # whether `last_row` has been recorded
         self.stateful = False  # whether a launch points into a sequence's memory, which ties a graph to it
@@ -81,9 +77,8 @@ class Program:
         key = (len(step.tokens), span.rows, self.stateful and span.memory)
         replayable = len(step.tokens) <= FEW_ROWS and not others and step.embeddings is None
         with device.active():
-            if (
-                self.moves != device.moves
-            ):  # a table of KV pages moved, and the graphs point at its old address
+            # When a table of KV pages moves, the graphs still point at its old address.
+            if self.moves != device.moves:
                 self.graphs, self.moves = {}, device.moves
             self.inputs.send(step)
             if replayable and key in self.graphs:
