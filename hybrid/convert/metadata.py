@@ -13,7 +13,7 @@ from hybrid.kernels.tensor import Floats
 from hybrid.modelfile.tensors import Tensors
 from hybrid.modelfile.yarn import default_magnitude
 from hybrid.models.network import Model
-from hybrid.models.registry import FAMILIES, FAMILY_OF, SEEING
+from hybrid.models.registry import FAMILIES, FAMILY_OF, MULTIMODAL
 
 ARCHITECTURES = {kind: name for family in FAMILIES for kind, name in family.architectures.items()}
 SIZES = {
@@ -145,7 +145,7 @@ def model_keys(o: Options, mtp_layers: int, tensors: Tensors) -> dict[str, Any]:
             raise ModelError(f"config.json lists {len(recurrent)} layer_types for {layers} layers")
         keys["attention.recurrent_layers"] = recurrent + [False] * mtp_layers
     keys |= o.family.checkpoint_keys(o.values, tensors, keys.get("attention.recurrent_layers", []))
-    if o.architecture in SEEING:
+    if o.architecture in MULTIMODAL:
         keys["rope.dimension_sections"] = [*o.values.get("mrope_section", (11, 11, 10)), 0][:4]
     return {f"{o.architecture}.{key}": value for key, value in keys.items()}
 

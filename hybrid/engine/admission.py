@@ -48,7 +48,7 @@ class FreeSlots:
             return min(used, key=lambda slot: self._cost(slot, keys))
         return (used or self.slots)[0]
 
-    def make_room(self, wanted: Mapping[int, int], extra: int = 0) -> bool:
+    def reserve(self, wanted: Mapping[int, int], extra: int = 0) -> bool:
         """Frees idle sequences until the `wanted` positions fit, beside a full cache and `extra` bytes.
 
         Returns whether they do. A lone sequence always does.

@@ -173,7 +173,7 @@ class Scheduler:
     def _work(self, task: Task) -> Work[None]:
         if not task.background:
             self.runner.retry_gpu()
-            self.runner.make_room(len(task.prompt.tokens))
+            self.runner.reserve_context(len(task.prompt.tokens))
         yield from task.run(self.slots)
 
     def _run(self, tasks: dict[Chunk, Task], go_on: Callable[[], bool]) -> None:
@@ -253,7 +253,7 @@ class Scheduler:
         others = self._active()
         sees = any(each.prefilling and each.prompt.images for each in (task, *others))
         wanted = self._reservations() | {slot.index: task.reserved}
-        if self._free.make_room(wanted, self._vision_bytes if sees else 0) or not others:
+        if self._free.reserve(wanted, self._vision_bytes if sees else 0) or not others:
             return True
         message = "memory is short, so a request waits for one of the %d that are running"
         task.context.run(log.warning, message, len(others))
@@ -268,5 +268,5 @@ class Scheduler:
         for task in self._active():
             if len(task.slot.prefiller.tokens) > task.reserved:
                 task.reserved += REPLY_TOKENS
-                while not self._free.make_room(self._reservations()) and self.preempt():
+                while not self._free.reserve(self._reservations()) and self.preempt():
                     pass

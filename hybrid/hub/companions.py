@@ -11,7 +11,7 @@ from hybrid.errors import HybridError, ModelError
 from hybrid.hub import names, ollama, store
 from hybrid.modelfile.header import ModelFile, read_gguf, read_model
 from hybrid.modelfile.mmproj import VisionWeights, has_vision, is_foreign, read_mmproj
-from hybrid.models.registry import SEEING
+from hybrid.models.registry import MULTIMODAL
 from hybrid.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def why_no_vision(model: ModelFile, settings: Settings) -> str:
 
 
 def takes_images(model: ModelFile) -> bool:
-    return str(model.metadata.get("general.architecture")) in SEEING
+    return str(model.metadata.get("general.architecture")) in MULTIMODAL
 
 
 def candidates(model: ModelFile) -> Iterator[VisionWeights]:
@@ -90,7 +90,7 @@ def mismatch(vision: VisionWeights, model: ModelFile) -> str | None:
     architecture = str(model.metadata.get("general.architecture"))
     hidden = str(model.metadata.get(f"{architecture}.embedding_length"))
     if not takes_images(model):
-        return f"only the architectures {' and '.join(SEEING)} take images"
+        return f"only the architectures {' and '.join(MULTIMODAL)} take images"
     if str(vision.config.output) != hidden:
         return f"its embeddings are {vision.config.output} wide, and the model's are {hidden:.20}"
     return None

@@ -32,7 +32,7 @@ def gpu_bytes(settings: Settings) -> int:
     if not (allows_gpu(settings) if settings.gpu_memory else wants_gpu(settings)):
         return 0
     try:
-        return settings.gpu_memory or fallback.gpu_loader().room_at_hand(settings)
+        return settings.gpu_memory or fallback.gpu_loader().available_bytes(settings)
     except (BackendError, RuntimeError) as error:  # torch raises the second for a faulty driver
         log.warning("the plan is for the CPU, as the GPU cannot be used: %s", fallback.describe(error))
         return 0

@@ -161,7 +161,7 @@ def machine_report(m: dict[str, Any]) -> str:
         system=m["system"],
         CPU=m["cpu_path"],
         cores=m["cores"],
-        memory=f"{format_bytes(m['memory_bytes'])}, with {format_bytes(m['available_bytes'])} available",
+        memory=f"{format_bytes(m['memory_bytes'])} free, {format_bytes(m['available_bytes'])} usable",
         driver=m["driver"] or "none for a GPU",
         torch=m["torch"] or "not installed",
         Triton=m["triton"] or "not installed",

@@ -32,7 +32,7 @@ class Model(ABC):
 
     architectures: ClassVar[Mapping[str, str]]  # GGUF's name for each `model_type` of transformers
     hybrid: ClassVar[bool] = False  # whether it has recurrent layers
-    seeing: ClassVar[tuple[str, ...]] = ()  # the architectures that can have a vision encoder
+    multimodal: ClassVar[tuple[str, ...]] = ()  # the architectures that can have a vision encoder
     merged: ClassVar[dict[str, tuple[str, ...]]] = MERGED  # tensors that hold the rows of several
     checkpoint_names: ClassVar[Mapping[str, str]] = {}  # GGUF's name for each tensor that only it has
     # For some options in config.json, the values that the family implements.

@@ -25,7 +25,7 @@ class Qwen35(Model):
         "qwen3_next": "qwen3next",
     }
     hybrid = True
-    seeing: ClassVar[tuple[str, ...]] = ("qwen35", "qwen35moe")
+    multimodal: ClassVar[tuple[str, ...]] = ("qwen35", "qwen35moe")
     checkpoint_options: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         "layer_types": ("linear_attention", "full_attention")
     }
@@ -40,7 +40,7 @@ class Qwen35(Model):
             **delta_sizes(keys, grouped=is_next),
             **ffn_sizes(keys),
             recurrent=recurrent_layers(keys, layer_count(keys)),
-            rope_sections=rope_sections(keys) if keys.architecture in cls.seeing else (),
+            rope_sections=rope_sections(keys) if keys.architecture in cls.multimodal else (),
             gated=True,
             qk_norm=True,
         )

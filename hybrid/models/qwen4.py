@@ -208,7 +208,7 @@ def indexer(c: Qwen4Config, build: Builder) -> Indexer:
 class Qwen4(Qwen35):
     # llama.cpp has no name for the dense model. `qwen4_moe` has the mathematics of `qwen4_exp`.
     architectures: ClassVar = {"qwen4_exp": "qwen4exp", "qwen4_moe": "qwen4exp", "qwen4": "qwen4"}
-    seeing = ("qwen4exp", "qwen4")
+    multimodal = ("qwen4exp", "qwen4")
     merged = Qwen35.merged | {
         f"{name}_down_inject": (f"{name}_down", f"{name}_inject") for name in ("hc_attn", "hc_ffn")
     }

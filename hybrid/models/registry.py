@@ -18,7 +18,7 @@ FAMILIES: tuple[type[Model], ...] = (Qwen35, Qwen4, Llama)
 
 FAMILY_OF = {name: family for family in FAMILIES for name in family.architectures.values()}
 HYBRIDS = tuple(name for name, family in FAMILY_OF.items() if family.hybrid)
-SEEING = tuple(name for family in FAMILIES for name in family.seeing)
+MULTIMODAL = tuple(name for family in FAMILIES for name in family.multimodal)
 
 
 def read_config(file: ModelFile) -> Config:

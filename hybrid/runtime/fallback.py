@@ -197,7 +197,7 @@ class FallbackRunner:
         if self._runner and not self._gpu:
             self._runner.free(slot)
 
-    def make_room(self, tokens: int) -> None:
+    def reserve_context(self, tokens: int) -> None:
         """Readies the GPU for a sequence of this length, in one move. A failure may empty the states."""
         if self._gpu:
             with contextlib.suppress(StateLost):

@@ -26,7 +26,7 @@ log = logging.getLogger("hybrid.gpu")
 FIRST_SPARE, MOST_SPARE = 512 << 20, 4 << 30  # left unplanned once the GPU has run out; it doubles each time
 
 
-def room_at_hand(settings: Settings) -> float:
+def available_bytes(settings: Settings) -> float:
     """Returns the bytes that a model may take. Opening the device has already spent the driver's share."""
     with contextlib.closing(open_device(settings.device)) as device:
         free = device.free_bytes()
@@ -55,7 +55,7 @@ class GpuModel:
         `held` are matrices that the host has loaded. `last` is the closed model that this one replaces.
         """
         self._weights, self._settings, self._needs, self.spare = weights, settings, needs, spare
-        self.capacity: float = last.capacity if last else room_at_hand(settings)
+        self.capacity: float = last.capacity if last else available_bytes(settings)
         self.placement = place(weights, settings, needs, self.capacity - spare, strict=not last)
         log.info("loading onto the GPU; a model's first start also compiles its kernels")
         if not last:
@@ -64,7 +64,7 @@ class GpuModel:
             log.warning(
                 "the GPU ran out of memory; placing the model again in %s less", format_bytes(self.spare)
             )
-            self.capacity = min(self.capacity, room_at_hand(settings))
+            self.capacity = min(self.capacity, available_bytes(settings))
             self.placement = place(weights, settings, needs, self.capacity - self.spare, strict=not last)
 
     def spare_after(self, error: Exception) -> int:

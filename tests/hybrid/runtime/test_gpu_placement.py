@@ -102,11 +102,11 @@ def test_growth_exhaustion_fallback_and_retry_stay_within_the_gpu(gpu, name):
     runner = FallbackRunner(published(name), Settings())
     first = on_gpu(32_768)
     opened = len(gpu.devices)
-    runner.make_room(32_768)
+    runner.reserve_context(32_768)
     assert len(gpu.devices) == opened
 
     gpu.others, gpu.peak = gpu.others + SPARE_BYTES, 0  # another program takes all but the last bytes
-    runner.make_room(60_000)
+    runner.reserve_context(60_000)
     assert on_gpu(65_536) < first and runner.fallbacks == 0
 
     gpu.lost = True
@@ -145,7 +145,7 @@ def test_running_out_of_memory_at_load_plans_again_with_less(gpu, caplog):
     runner = FallbackRunner(published("27b"), Settings())
     assert (runner.fallbacks, caplog.text.count("ran out of memory")) == (0, 2)
     assert runner.placement.gpu_layers == placed("27b", 11).gpu_layers < placed("27b", 12).gpu_layers
-    runner.make_room(40_000)
+    runner.reserve_context(40_000)
     assert runner.fallbacks == 0 and caplog.text.count("ran out of memory") == 2
 
 
@@ -189,7 +189,7 @@ def test_an_embedder_starts_small_and_grows_with_its_inputs(gpu):
     runner = FallbackRunner(replace(weights, config=replace(weights.config, pooling="last")), Settings())
     small = gpu.taken
     assert runner.placement.gpu_context == 2048 and small < GIB
-    runner.make_room(5000)
+    runner.reserve_context(5000)
     assert runner.placement.gpu_context == 8192 and gpu.taken > small
 
 

@@ -64,7 +64,7 @@ def test_every_type_gives_the_embeddings_of_f32(seeing, mmproj, tmp_path, kind, 
     np.testing.assert_allclose(embeddings(seeing, vision), embeddings(seeing, exact), 0, tolerance)
 
 
-def test_a_encoder_inside_ollamas_file_is_used(seeing, mmproj, tmp_path):
+def test_an_encoder_inside_ollamas_file_is_used(seeing, mmproj, tmp_path):
     separate = read_mmproj(read_gguf(mmproj))
     renamed = {"position_embd": "pos_embed", "patch_embd": "patch_embed", "post_ln": "merger.norm"}
     renamed |= {"mm.0": "v.merger.linear_fc1", "mm.2": "v.merger.linear_fc2", ".ln": ".norm"}
