@@ -78,11 +78,16 @@ class WriteBackQueue:
                     checkpoint.priority = WritePriority.OPTIONAL
 
     def in_batch(self, request: RequestCacheState) -> bool:
-        """Counts a request that has a checkpoint worth writing, and returns whether it is part of a batch."""
+        """Counts a request that has a checkpoint worth writing, and returns whether it is part of a batch.
+
+        The request that makes a run a batch cancels the writes of those before it.
+        """
         if request.one_off:
             self._run_ends = time.monotonic() + PAUSE_SECONDS
             if len(self._run) < BATCH:
                 self._run.add(request.number)
+                if len(self._run) == BATCH:
+                    self._cancel_one_offs()
         return request.one_off and len(self._run) == BATCH
 
     def mark_dirty(
@@ -95,10 +100,10 @@ class WriteBackQueue:
             batch, first_turn = self.in_batch(request), not request.continuing
             shared = checkpoint.hits >= BATCH if batch else checkpoint.reused
             if request.one_off and not shared and (checkpoint in self._one_offs or not checkpoint.priority):
-                if batch and not (in_prompt and likelihood):
-                    return
-                while batch and self._one_offs:
-                    self.clear_dirty(self._one_offs.pop())
+                if batch:
+                    if not (in_prompt and likelihood):
+                        return
+                    self._cancel_one_offs()
                 self._one_offs.add(checkpoint)
             else:
                 self._one_offs.discard(checkpoint)
@@ -157,6 +162,11 @@ class WriteBackQueue:
             write, checkpoint.flushed = PendingWrite.of(node, checkpoint, checkpoint.priority), True
             self.clear_dirty(checkpoint)
             return write
+
+    def _cancel_one_offs(self) -> None:
+        with self._tree.lock:
+            while self._one_offs:
+                self.clear_dirty(self._one_offs.pop())
 
     def _dirty(self) -> list[tuple[Node, Checkpoint]]:
         return [pair for pair in self._tree.checkpoints() if pair[1].priority]

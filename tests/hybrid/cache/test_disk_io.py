@@ -113,7 +113,7 @@ def test_a_conversation_that_pauses_is_written_and_one_that_goes_on_is_not(rig, 
     eventually(lambda: states_in(folder) == [70, 110, 150, 190])
 
 
-def test_a_short_prompt_is_written_only_once_something_has_resumed_from_it(rig, folder):
+def test_a_short_prompt_is_written_only_once_something_has_resumed_from_it(rig, folder, any_writer):
     one, system = rig(), text(0, 60)
     ask(one, [256, *text(1, 89)], reply=text(2, 40))
     for seed in (257, 258):
@@ -124,7 +124,7 @@ def test_a_short_prompt_is_written_only_once_something_has_resumed_from_it(rig, 
 
 @pytest.mark.parametrize("length", [110, 250])  # the longer is past MAX_BEHIND
 @pytest.mark.parametrize("reply", [0, 300])
-def test_of_a_batch_only_one_state_of_the_last_prompt_is_written(rig, folder, length, reply):
+def test_of_a_batch_only_one_state_of_the_last_prompt_is_written(rig, folder, any_writer, length, reply):
     one = rig()
     for seed in range(12):
         ask(one, last := [seed, *text(seed, length - 1)], reply=text(99, reply))
@@ -133,9 +133,21 @@ def test_of_a_batch_only_one_state_of_the_last_prompt_is_written(rig, folder, le
     assert ask(rig(), last) == length
 
 
+@pytest.fixture(params=["prompt writer", "late writer"])
+def any_writer(request, monkeypatch):
+    """The writer's thread at its two extremes: it takes what is due at once, or only at the end."""
+
+    def write_what_is_due(self):
+        while write := self._queue.take(False):
+            self._save(write)
+
+    prompt = request.param == "prompt writer"
+    monkeypatch.setattr(writer.DiskWriter, "wake", write_what_is_due if prompt else lambda self: None)
+
+
 @pytest.mark.parametrize("chat", [True, False])
 @pytest.mark.parametrize("length", [10, 150])
-def test_of_a_batch_the_shared_prefix_is_written_once(rig, folder, chat, length):
+def test_of_a_batch_the_shared_prefix_is_written_once(rig, folder, any_writer, chat, length):
     one, shared = rig(), text(0, 100)
     for seed in range(16):
         line, reply = [seed, *text(seed, length)], text(seed, 40)
@@ -145,7 +157,7 @@ def test_of_a_batch_the_shared_prefix_is_written_once(rig, folder, chat, length)
     assert rig().ask([*shared, 256, 256]) == 100
 
 
-def test_a_prefix_that_only_a_few_prompts_of_a_batch_share_is_not_written(rig, folder):
+def test_a_prefix_that_only_a_few_prompts_of_a_batch_share_is_not_written(rig, folder, any_writer):
     one = rig()
     for seed, choice in itertools.product(range(10), range(4)):
         one.ask([seed, *text(seed, 150), 256 + choice, *text(choice, 40)])
@@ -153,7 +165,7 @@ def test_a_prefix_that_only_a_few_prompts_of_a_batch_share_is_not_written(rig, f
     assert len(states_in(folder)) <= 4  # the last prompt's, and those from before it looked like a batch
 
 
-def test_a_batch_that_branches_from_the_end_of_a_conversation_is_a_batch_too(rig, folder):
+def test_a_batch_that_branches_from_the_end_of_a_conversation_is_a_batch_too(rig, folder, any_writer):
     one, history = rig(), text(0, 120)
     ask(one, history)
     for seed in range(40):
@@ -162,7 +174,7 @@ def test_a_batch_that_branches_from_the_end_of_a_conversation_is_a_batch_too(rig
     assert len(states_in(folder)) <= write_back.BATCH + 1
 
 
-def test_a_few_one_off_prompts_are_all_written(rig):
+def test_a_few_one_off_prompts_are_all_written(rig, any_writer):
     one, prompts = rig(), [[seed, *text(seed, 149)] for seed in range(write_back.BATCH - 1)]
     for prompt in prompts:
         ask(one, prompt)
@@ -170,7 +182,7 @@ def test_a_few_one_off_prompts_are_all_written(rig):
     assert [ask(rig(), prompt) for prompt in prompts] == [150] * len(prompts)
 
 
-def test_a_conversation_that_is_continued_during_a_batch_is_written(rig):
+def test_a_conversation_that_is_continued_during_a_batch_is_written(rig, any_writer):
     one, chat = rig(), [[256, *text(0, 119)], text(1, 60)]
     for seed in range(20):
         ask(one, [seed, *text(seed, 119)])
