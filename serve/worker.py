@@ -8,7 +8,6 @@ import time
 from collections import deque
 
 from hybrid.errors import HybridError, ModelChangedError, OutOfMemoryError
-from hybrid.request import Constraint, Request
 from hybrid.serve.api_error import ApiError, api_error_of
 from hybrid.serve.job import Job
 from hybrid.serve.limits import Budget
@@ -270,8 +269,10 @@ class Worker:
 
 def index_vocabulary(session: Session) -> None:
     """Has llguidance index the vocabulary now. It holds the GIL meanwhile, which would stall a stream."""
-    with contextlib.suppress(HybridError):  # an embedder takes no constraint; a request hears of other faults
-        session.prepare(Request(prompt=[0], constraint=Constraint("regex", "a")))
+    if session.config.pooling is None:
+        with contextlib.suppress(HybridError, MemoryError, ValueError):  # a request that needs it is told
+            session.check_files()
+            session.front_end.grammars.vocabulary()
 
 
 def reloading(model: ServedModel) -> ApiError:

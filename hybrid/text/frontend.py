@@ -64,7 +64,7 @@ class FrontEnd:
             file.metadata, file.paths[0].name, self.prompt_builder.has_thinking_switch
         )
         self._infill_tokens = infill_tokens(file.metadata, tokenizer)
-        self._grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompt_builder.tool_format)
+        self.grammars = GrammarCompiler(self.tokenizer.verbatim(), self.prompt_builder.tool_format)
 
     def defaults_under(self, preset: Preset) -> Sampling:
         """Returns the sampling settings of a chat that sets none, and does not say whether to think."""
@@ -90,7 +90,7 @@ class FrontEnd:
             tools,
             max_tokens=free if request.max_tokens is None else min(request.max_tokens, free),
             sampling=self._sampling(request, prompt),
-            grammar=self._grammars.compile(request, tools),
+            grammar=self.grammars.compile(request, tools),
             ends=tuple(self.tokenizer.decode([end]) for end in self._infill_tokens.values() if fills_gap),
             labels=self._embeddings.labels() if isinstance(request, RerankRequest) else (),
         )

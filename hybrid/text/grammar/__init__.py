@@ -37,7 +37,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, tool_format: str) -> None:
         self._tokenizer, self._tool_format = tokenizer, tool_format
-        self._vocabulary: LLTokenizer | None = None  # slow to build, so left to the first request for one
+        self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
 
     def compile(self, request: Request, tools: Tools) -> Matcher | None:
@@ -47,6 +47,12 @@ class GrammarCompiler:
         answer, check = answer_grammar(request.constraint) if request.constraint else (None, None)
         grammars = [] if answer is None else [{"name": "answer", "lark_grammar": answer}]
         return Matcher(self._start(request, tools, grammars), self._tokenizer, check)
+
+    def vocabulary(self) -> "LLTokenizer":
+        """Returns llguidance's index of the tokens. The first call builds it, and holds the GIL meanwhile."""
+        with self._lock:
+            self._vocabulary = self._vocabulary or build_vocabulary(self._tokenizer)
+            return self._vocabulary
 
     def _start(self, request: Request, tools: Tools, grammars: list[dict[str, Any]]) -> "LLMatcher":
         if not tools.callable:
@@ -75,8 +81,7 @@ class GrammarCompiler:
             return start, try_out(start.deep_copy())
 
         try:
-            with self._lock:
-                vocabulary = self._vocabulary = self._vocabulary or build_vocabulary(self._tokenizer)
+            vocabulary = self.vocabulary()
             start, error = with_stack_for(source, build)
         except ValueError as refusal:
             error = str(refusal)
