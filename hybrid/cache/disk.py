@@ -132,7 +132,8 @@ class Disk:
                 return covered
             self._write(tokens, starts, rank, rows, states)
             covered = len(tokens)
-        self._identity.save(edge_rank(rank, 0))
+        if covered:  # otherwise no file needs the digest, and the folder may not exist yet
+            self._identity.save(edge_rank(rank, 0))
         return covered
 
     def renew(self, tokens: Tokens, edges: Sequence[Edge]) -> None:

@@ -19,6 +19,7 @@ from hybrid.serve import body, connections, job_response, json_pieces, log_write
 from hybrid.serve.logs import Formatter, Repeats
 from hybrid.serve.options import ServeOptions
 from hybrid.serve.protocols.completions import CompletionChoice, CompletionLogprobs
+from hybrid.text import grammar
 from tests.serve.test_queue import CHAT, HELLO, content, rigged
 from tests.support.protocols import frames, user
 from tests.support.servers import PATIENCE, launched, local_client, serving, until
@@ -211,9 +212,13 @@ def test_an_echo_is_never_encoded_on_the_event_loop_and_has_a_limit(rig, monkeyp
     assert refusal.status_code == 400 and str(job_response.MAX_ECHOED) in refusal.text
 
 
-def test_no_request_has_to_index_the_vocabulary_for_its_constraint(rig, monkeypatch):
-    monkeypatch.setattr("llguidance.LLTokenizer", None)
-    assert content(rig.ask("Hello", guided_choice=["yes"])) == "yes"
+def test_no_request_has_to_index_the_vocabulary_for_its_constraint(monkeypatch):
+    built, build = [], grammar.build_vocabulary
+    monkeypatch.setattr(grammar, "build_vocabulary", lambda tokens: built.append(tokens) or build(tokens))
+    with rigged() as rig:
+        until(lambda: built)
+        assert content(rig.ask("Hello", guided_choice=["yes"])) == "yes"
+    assert len(built) == 1
 
 
 @pytest.mark.parametrize("block", [1, 2, 3, 7])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hybrid.cache import disk_info, policy, prefix_cache, write_back, writer
+from hybrid.cache import disk_info, identity, policy, prefix_cache, write_back, writer
 from hybrid.cache.disk import Disk
 from hybrid.cache.folder import PROTECTED, REUSED_NS, STATE, Folder
 from hybrid.cache.radix_tree import RadixTree
@@ -141,6 +141,7 @@ def any_writer(request, monkeypatch):
         while write := self._queue.take(False):
             self._save(write)
 
+    monkeypatch.setattr(identity, "SETTLED_NS", 0)  # or the model's age would decide what else is written
     prompt = request.param == "prompt writer"
     monkeypatch.setattr(writer.DiskWriter, "wake", write_what_is_due if prompt else lambda self: None)
 
