@@ -29,6 +29,9 @@ ATTEMPTS = 3  # in a row, without one new byte
 MAX_HEADER = 256 << 20
 CHECK_THE_NAME = "; check the name, or set HF_TOKEN"
 
+# Otherwise the library fetches a list of coding agents, and tells the hub which of them is running.
+constants.HF_HUB_DISABLE_TELEMETRY = True
+
 
 class UnreachableError(NetworkError):
     """The hub gave no answer at all."""

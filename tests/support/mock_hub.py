@@ -21,6 +21,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # {repo: {file: bytes}}
         self.requests = []  # (method, path, first byte asked for)
+        self.user_agents = set()
         self.refusal = None  # a status for every request
         self.budget = None  # bytes of files that are sent before connections drop
         self.stall = None  # an event to wait for instead of dropping at once
@@ -45,6 +46,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
         hub.requests.append((self.command, path, start))
+        hub.user_agents.add(self.headers["User-Agent"])
         match = re.fullmatch(r"(/api/models|/cdn|)/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
         if hub.refusal or not match or match[2] not in hub.repos:
             return self.answer(hub.refusal or 401, {})

@@ -1,6 +1,8 @@
 """Today's models on a mock hub: aliases, revisions, early refusals and MTP heads in files of their own."""
 
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -128,6 +130,16 @@ def test_shards_come_from_one_revision_even_after_an_interruption(mock_hub):
     folder = hub.resolve("org/m:Q8_0").parent
     assert [(folder / shard).read_bytes() for shard in shards] == [b"new", b"new"]
     assert all(COMMIT in path for _, path, _ in mock_hub.requests if path.endswith(shards[1]))
+
+
+def test_a_download_tells_the_hub_nothing_about_the_machine(mock_hub, monkeypatch):
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "DISABLE_TELEMETRY", "DO_NOT_TRACK"):
+        monkeypatch.delenv(name, raising=False)
+    mock_hub.repos["org/m"] = {"m-Q8_0.gguf": b"model"}
+    subprocess.run([sys.executable, "-c", "from hybrid import hub; hub.resolve('org/m:Q8_0')"], check=True)
+    assert all("org/m" in path for _, path, _ in mock_hub.requests)
+    named = {part.partition("/")[0] for agent in mock_hub.user_agents for part in agent.split("; ")}
+    assert named == {"unknown", "hf_hub", "python"}
 
 
 def test_a_file_at_a_commit_is_kept_apart_from_the_latest(mock_hub):
