@@ -151,14 +151,14 @@ class ModelPool:
                 self.unload(others[0], f"{model.name} needs the memory")
             return bool(others)
 
-    def due(self) -> float:
+    def due(self, wanted: Collection[ServedModel]) -> float:
         """Returns when `expire` next has work, on the monotonic clock."""
-        return min([self._sweep_at, *(model.expires for model in self.models if model.session)])
+        return min([self._sweep_at, *(model.expires for model in self._idle(wanted))])
 
     def expire(self, wanted: Collection[ServedModel]) -> None:
         """Unloads the models whose time is up, except those that waiting requests want."""
-        for model in self.models:
-            if model.session and model not in wanted and model.expires <= time.monotonic():
+        for model in self._idle(wanted):
+            if model.expires <= time.monotonic():
                 self.unload(model, f"it has been idle for {model.keep:g} s")
         if self._sweep_at <= time.monotonic():
             self._spare, self._sweep_at = None, math.inf
@@ -170,6 +170,9 @@ class ModelPool:
             for model in self.models:
                 if model.session:
                     model.session.close()
+
+    def _idle(self, wanted: Collection[ServedModel]) -> list[ServedModel]:
+        return [model for model in self.models if model.session and model not in wanted]
 
     def _others(self, model: ServedModel) -> list[ServedModel]:
         return [

@@ -36,10 +36,11 @@ class Worker:
         self.pool = ModelPool(models, self.wake)
         self.waiting: deque[Job] = deque()
         self.submitted: tuple[Job, ...] = ()
-        self.changed = threading.Condition()  # the event loop takes it, so nothing slow may be done under it
+        self._lock = threading.RLock()  # the event loop takes it, so nothing slow may be done under it
+        self._news = threading.Event()  # wakes the worker
         self.budget = Budget(options.max_queue_bytes)
         self.started = False  # whether the models have been fetched, or the only one loaded
-        self.draining = False
+        self._draining = threading.Event()
         self._index_at = math.inf  # when the only model's vocabulary is to be indexed
 
     @property
@@ -57,7 +58,7 @@ class Worker:
         ):
             return "stalled"
         ready = self.started and not (only and only.stale)
-        return "draining" if self.draining else "ok" if ready else "loading"
+        return "draining" if self._draining.is_set() else "ok" if ready else "loading"
 
     @property
     def busy(self) -> bool:
@@ -74,12 +75,18 @@ class Worker:
 
     def lanes(self) -> list[list[Job]]:
         """Returns the submitted jobs of each lane that has any."""
-        jobs = self.submitted
-        return [lane for embeds in (False, True) if (lane := [job for job in jobs if job.embeds == embeds])]
+        return [lane for embeds in (False, True) if (lane := self.lane(embeds))]
+
+    def lane(self, embeds: bool) -> list[Job]:
+        return [job for job in self.submitted if job.embeds == embeds]
+
+    def wanted(self, ended: Job | None = None) -> set[ServedModel]:
+        """Returns the models of the jobs that wait or run, other than one that has `ended`."""
+        with self._lock:
+            return {job.model for job in (*self.waiting, *self.submitted) if job is not ended}
 
     def wake(self) -> None:
-        with self.changed:
-            self.changed.notify()
+        self._news.set()
 
     def check_started(self) -> None:
         if not self.started:
@@ -98,7 +105,7 @@ class Worker:
 
     def retire(self, model: ServedModel, session: Session, error: ModelChangedError) -> None:
         """Has the model's file read again. Its waiting jobs fail, since it may now tokenise differently."""
-        with self.changed:
+        with self._lock:
             if session is model.held() and not model.stale:
                 if model.session:
                     model.stale = f"{error.path} has been written to"
@@ -106,11 +113,11 @@ class Worker:
                 model.forget()
                 for job in [job for job in self.waiting if job.session is session]:
                     self.abandon(job, reloading(model))
-                self.changed.notify()
+                self.wake()
 
     def submit(self, job: Job) -> None:
-        with self.changed:
-            if self.draining:
+        with self._lock:
+            if self._draining.is_set():
                 raise shutting_down()
             if job.model.stale:
                 raise reloading(job.model)
@@ -123,23 +130,23 @@ class Worker:
             for prompt in job.prompts:
                 job.record.queued(prompt.request)
             self.waiting.append(job)
-            self.changed.notify()
+            self.wake()
 
     def abandon(self, job: Job, failure: ApiError) -> None:
         """Ends a job at once, wherever it is. A running one frees the session within a step."""
         job.close(failure)
-        with self.changed, contextlib.suppress(ValueError):
+        with self._lock, contextlib.suppress(ValueError):
             self.waiting.remove(job)
-            self.changed.notify()  # those behind it may be able to start
+            self.wake()  # those behind it may be able to start
 
     def drain(self) -> None:
         """Takes no more jobs. `run` returns when those already taken are done."""
-        with self.changed:
-            self.draining = True
-            self.changed.notify()
+        with self._lock:
+            self._draining.set()
+            self.wake()
 
     def abandon_all(self) -> None:
-        with self.changed:
+        with self._lock:
             for job in [*self.waiting, *self.submitted]:
                 self.abandon(job, shutting_down())
 
@@ -170,24 +177,16 @@ class Worker:
                 if model is self.models.only:
                     self.reload(model)
                 model.stale = None
-        self.expire()
+        self.pool.expire(self.wanted())
         if time.monotonic() >= self._index_at and not (self.waiting or self.submitted):
             self._index_at = math.inf
             if session := self.session:
                 index_vocabulary(session)
 
-    def expire(self, ended: Job | None = None) -> None:
-        with self.changed:
-            wanted = {job.model for job in (*self.waiting, *self.submitted) if job is not ended}
-        self.pool.expire(wanted)
-
     def reload(self, model: ServedModel) -> None:
         """Loads a server's only model again, for as long as that takes, or until the server stops."""
         seconds, changed = FIRST_RELOAD, model.stale
-        while True:
-            with self.changed:
-                if self.changed.wait_for(lambda: self.draining, seconds):
-                    return
+        while not self._draining.wait(seconds):
             try:
                 self.load_only(model, download=False)
                 return
@@ -198,38 +197,36 @@ class Worker:
 
     def serve_next(self) -> bool:
         """Ends a job, submits one, or sleeps until there may be work. Returns False once drained."""
-        with self.changed:
-            ended = next((job for job in self.submitted if job.released), None)
-            job = None if ended else self.next_job()
-            if not (ended or job):
-                if self.submitted:
-                    self.changed.wait()
-                elif self.draining:
-                    return False
-                elif not any(model.stale for model in self.models):
-                    self.changed.wait(
-                        min(min(self.pool.due(), self._index_at) - time.monotonic(), LONGEST_SLEEP)
-                    )
-        if ended:
+        self._news.clear()
+        if ended := next((job for job in self.submitted if job.released), None):
             ended.context.copy().run(self.finish, ended)
-        elif job:
+        elif job := self.next_job():
             job.context.copy().run(self.start, job)
+        elif self._draining.is_set() and not self.wanted():
+            return False
+        elif self.submitted or not any(model.stale for model in self.models):
+            due = min(self.pool.due(self.wanted()), math.inf if self.submitted else self._index_at)
+            self._news.wait(min(due - time.monotonic(), LONGEST_SLEEP))
         return True
 
     def next_job(self) -> Job | None:
         """Takes the first job that is next in its lane, unless it needs the running ones to end first."""
         firsts: dict[bool, Job] = {}
-        for job in self.waiting:
-            firsts.setdefault(job.embeds, job)
+        with self._lock:
+            for job in self.waiting:
+                firsts.setdefault(job.embeds, job)
         for job in firsts.values():
-            lane = [each for each in self.submitted if each.embeds == job.embeds]
+            lane = self.lane(job.embeds)
             if any(each.session is not job.session or not job.prompts for each in lane):
                 continue
-            if len(lane) < len(self.submitted) and not self.pool.fits(job.model, job.session, job.prompts):
+            if self.lane(not job.embeds) and not self.pool.fits(job.model, job.session, job.prompts):
                 return None  # it waits for the other lane to empty, so no job may overtake it
-            job.progressed = 0.0 if lane else time.monotonic()  # an arrival ends no stall
-            self.waiting.remove(job)
-            self.submitted += (job,)
+            with self._lock:
+                if job not in self.waiting:  # abandoned meanwhile, which has woken the worker
+                    return None
+                job.progressed = 0.0 if lane else time.monotonic()  # an arrival ends no stall
+                self.waiting.remove(job)
+                self.submitted += (job,)
             return job
         return None
 
@@ -262,7 +259,7 @@ class Worker:
         if behind:
             behind[0].progressed = time.monotonic()
         if job.keep == 0:  # first, so that a client that has its reply finds the memory free
-            self.expire(ended=job)
+            self.pool.expire(self.wanted(ended=job))
         self.submitted = others  # before the reply too, so that its client finds the server idle
         job.close(api_error_of(error).with_traceback(None) if error else None)
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -246,6 +247,22 @@ def test_an_idle_model_is_freed_whole_and_resumes_from_the_disk(monkeypatch):
         again = client.post("/v1/completions", json=prompt).json()
     assert again["choices"] == first["choices"]
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 1000
+
+
+def test_an_idle_model_is_unloaded_on_time_while_another_runs(monkeypatch):
+    held = []
+    with served("a.gguf", "b.gguf") as client, ThreadPoolExecutor() as threads:
+        ask(client, "a")
+        with monkeypatch.context() as patch:
+            patch.setattr(Session, "submit", lambda *call: held.append(call))
+            running = threads.submit(ask, client, "b")
+            until(lambda: held)
+        try:
+            client.post("/api/generate", json={"model": "a", "keep_alive": "300ms"})
+            until(lambda: loaded(client) == ["b"])
+        finally:
+            Session.submit(*held[0])
+        assert running.result().status_code == 200
 
 
 def test_keep_alive_loads_keeps_and_unloads_and_ps_shows_it(capsys):
