@@ -22,6 +22,7 @@ T = TypeVar("T")
 # How long a step's prefill may take: with nothing beside it, beside a reply, and in the idle prefill.
 # A cancellation, the others' next tokens and a new request each wait for that long.
 ALONE_SECONDS, SHARED_SECONDS, IDLE_SECONDS = 1.5, 0.5, 0.1
+OVERRUN = 4 / 3  # of ALONE_SECONDS, that a step may take so as not to leave a few rows for another pass
 PASS_ROWS = 5  # a chunk of any size streams all the weights, which takes as long as this many more rows
 FIRST_GUESS = 2e11  # rows x weight bytes a second, until a chunk has been timed
 
@@ -95,8 +96,11 @@ class Batcher:
         shortest = min((len(chunk.rows) for chunk in prompts), default=0)
         enough = max(self._chunking.rows(SHARED_SECONDS), shortest * len(prompts))
         rows, streams = self._runner.backend.max_rows - taken, self._runner.backend.streaming is not None
+        in_time = self._chunking.rows(seconds)
+        if seconds == ALONE_SECONDS and sum(len(chunk.rows) for chunk in prompts) <= OVERRUN * in_time:
+            in_time = rows
         # Where experts are streamed, a pass of any length reads them all, so none is cut short to save time.
-        share(prompts, rows if streams else min(self._chunking.rows(seconds), enough, rows))
+        share(prompts, rows if streams else min(in_time, enough, rows))
         # Other back ends round by a pass's length, so there a prompt is cut wherever a later one may resume.
         inside = min(PASS_CHECKPOINTS, VERIFY_ROWS - len(chunks)) if self.rows_are_independent else 0
         limit_checkpoints(prompts, inside, cut=not (streams and inside))

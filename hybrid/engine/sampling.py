@@ -253,6 +253,8 @@ def locate(weights: Floats, uniform: float) -> tuple[int, float]:
 
 def score(logits: Floats, token: int, alternatives: int) -> Score:
     """Returns the model's own log-probabilities, before any penalty, temperature or grammar."""
-    shift = float(logits.max()) + math.log(exponentials(logits, 1).sum())
-    top = likeliest(logits, alternatives).tolist() if alternatives else []
-    return Score(token, float(logits[token]) - shift, tuple((i, float(logits[i]) - shift) for i in top))
+    top = likeliest(logits, alternatives).tolist() if alternatives > 1 else [int(logits.argmax())]
+    weights = logits - logits[top[0]]
+    shift = float(logits[top[0]]) + math.log(np.exp(weights, out=weights).sum())
+    others = tuple((i, float(logits[i]) - shift) for i in top[:alternatives])
+    return Score(token, float(logits[token]) - shift, others)

@@ -186,6 +186,15 @@ def test_a_short_prompt_joins_the_next_pass_and_shortens_it(monkeypatch):
     assert [[*map(len, chunks.values())] for chunks in passes] == [[40, 10]]
 
 
+@pytest.mark.parametrize(("length", "rows"), [(170, [170]), (340, [150, 190]), (360, [150, 150, 60])])
+def test_a_few_last_rows_get_no_pass_of_their_own(monkeypatch, length, rows):
+    monkeypatch.setattr(Chunking, "rows", lambda self, seconds: int(100 * seconds))
+    with load(draft="off", cache_ram=0) as session:
+        passes = spy_on_passes(monkeypatch, runner_of(session))
+        fold(*generate(session, [text(0, length)], max_tokens=1))
+    assert [rows_in([chunks]) for chunks in passes] == rows
+
+
 def test_an_image_keeps_up_beside_a_long_prefill(solo, monkeypatch):
     options = {"images": [saved(noise(640, 640, 3))], "max_tokens": 4, "logprobs": 1, "seed": 1}
     monkeypatch.setattr(Chunking, "rows", lambda self, seconds: 256)
