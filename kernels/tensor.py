@@ -18,6 +18,8 @@ from hybrid.kernels.weight_types import Floats as Floats
 from hybrid.kernels.weight_types import Type as Type
 from hybrid.kernels.weight_types import dequantize as dequantize
 
+Ids = NDArray[np.intp]  # of tokens, as indices
+
 READ_BYTES = 4 << 20
 
 

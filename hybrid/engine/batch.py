@@ -13,8 +13,7 @@ from hybrid.kernels.tensor import Floats
 from hybrid.models.builder import VERIFY_ROWS
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.layout import PASS_CHECKPOINTS
-from hybrid.runtime.runner import Checkpoints as Inside
-from hybrid.runtime.runner import Ids, Output
+from hybrid.runtime.runner import InputIds, Output, PassCheckpoints
 from hybrid.settings import HOST_BACKENDS
 
 T = TypeVar("T")
@@ -37,10 +36,10 @@ class Chunk:
 
     slot: int
     start: int  # the sequence's length, which the rows continue
-    rows: Ids
+    rows: InputIds
     output: Output
     take: Callable[[Floats], int | None]  # is given the output; for "all", returns how many rows to keep
-    checkpoints: Inside = field(default_factory=dict)  # to take inside the pass, the most useful first
+    checkpoints: PassCheckpoints = field(default_factory=dict)  # the most useful first
     decodes: bool = False  # a reply's last token and any draft; otherwise a part of a prompt
     seconds: float = 0.0  # that its pass took, if it was timed
     error: BaseException | None = None

@@ -26,7 +26,7 @@ from hybrid.modelfile.mmproj import VisionWeights
 from hybrid.models.vision import KEPT_BYTES, VisionModel
 from hybrid.runtime.fallback import FallbackRunner, StateLost
 from hybrid.runtime.rows import ImageRows
-from hybrid.runtime.runner import Ids
+from hybrid.runtime.runner import InputIds
 from hybrid.runtime.snapshot import Tokens
 
 DECODING_POLL_SECONDS = 0.002  # that a step waits, at least, for another thread to decode an image
@@ -62,7 +62,7 @@ class VisionEncoder:
         start: int,
         stop: int,
         shown: Callable[[float], Progress],
-    ) -> Work[Ids]:
+    ) -> Work[InputIds]:
         """Returns what the runner takes for these rows of the prompt."""
         own: list[int] = keys[start:stop].tolist()
         if not any(placed.start < stop and start < placed.stop for placed in images):

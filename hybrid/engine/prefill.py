@@ -16,7 +16,7 @@ from hybrid.events import Progress
 from hybrid.images import PlacedImage
 from hybrid.kernels.tensor import Floats
 from hybrid.runtime.fallback import FallbackRunner, StateLost
-from hybrid.runtime.runner import Ids, Output
+from hybrid.runtime.runner import InputIds, Output
 from hybrid.runtime.snapshot import Snapshot, Tokens, common_prefix
 from hybrid.text.prompt import Prompt
 
@@ -216,7 +216,7 @@ class Prefiller:
     def _keys(self, tokens: TokenIds) -> Tokens:
         return self._vision_encoder.keyed(tokens, self._images)
 
-    def _rows(self, keys: Tokens, start: int, stop: int, reached: int) -> Work[Ids]:
+    def _rows(self, keys: Tokens, start: int, stop: int, reached: int) -> Work[InputIds]:
         """Returns what the runner takes for these rows, running the vision encoder if need be."""
         while True:
             try:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from hybrid.engine.context import Ids
 from hybrid.events import Score
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.tensor import Floats, Ids
 from hybrid.request import Sampling
 
 REPEAT_RANGE = 64  # how far back the repetition penalty looks, unless told

@@ -22,12 +22,10 @@ from gguf.vocab import bytes_to_unicode
 from numpy.typing import NDArray
 
 from hybrid.kernels.ops import Backend, Buffer, Program, Step
-from hybrid.kernels.tensor import Floats, Tensor
+from hybrid.kernels.tensor import Floats, Ids, Tensor
 from hybrid.modelfile.strings import Strings
 
 log = logging.getLogger(__name__)
-
-Ids = NDArray[np.intp]
 
 CORE_FIRST, CORE_LAST, COMMON_END = 8192, 512, 32_768
 SCRIPT_FIRST, SCRIPT_FURTHER = 40_960, 4096  # tokens in a script's first part, and in each further one

@@ -18,7 +18,7 @@ from hybrid.models.builder import Matrices
 from hybrid.models.weights import Weights
 from hybrid.runtime.devices import insists_on_gpu, open_host_part, wants_gpu, warn_of_gpu_settings
 from hybrid.runtime.offload import Needs, Placement, first_context, next_context
-from hybrid.runtime.runner import Checkpoints, Ids, Output, Pick, Result, Runner, sound
+from hybrid.runtime.runner import InputIds, Output, PassCheckpoints, Pick, Result, Runner, sound
 from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import Settings
@@ -150,7 +150,10 @@ class FallbackRunner:
         return self._call(stage, lambda runner: work())
 
     def forward(
-        self, chunks: Mapping[int, Ids], output: Output, checkpoints: Mapping[int, Checkpoints] | None = None
+        self,
+        chunks: Mapping[int, InputIds],
+        output: Output,
+        checkpoints: Mapping[int, PassCheckpoints] | None = None,
     ) -> list[Result]:
         def run(runner: Runner) -> list[Result]:
             results = runner.forward(chunks, output, checkpoints)
@@ -165,11 +168,11 @@ class FallbackRunner:
     def keep(self, counts: Mapping[int, int]) -> None:
         self._call("in decoding", lambda runner: runner.keep(counts))
 
-    def extend(self, tokens: Ids, slot: int = 0) -> Floats:
+    def extend(self, tokens: InputIds, slot: int = 0) -> Floats:
         stage = "in prefill" if len(tokens) > 1 else "in decoding"
         return self._call(stage, lambda runner: runner.extend(tokens, slot), self._after({slot: tokens}))
 
-    def verify(self, tokens: Ids, slot: int = 0) -> Floats:
+    def verify(self, tokens: InputIds, slot: int = 0) -> Floats:
         return sound(*self.forward({slot: tokens}, "all"))
 
     def draft(self, token: int, pick: Pick, slot: int = 0) -> list[int]:
@@ -244,7 +247,7 @@ class FallbackRunner:
             self._held = {}
         return self._runner
 
-    def _after(self, chunks: Mapping[int, Ids]) -> int:
+    def _after(self, chunks: Mapping[int, InputIds]) -> int:
         """Returns the length of the longest sequence, once the chunks have been added."""
         return max(len(self.held(slot)) + len(chunk) for slot, chunk in chunks.items())
 

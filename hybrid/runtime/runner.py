@@ -14,11 +14,10 @@ from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hybrid.errors import InferenceError
 from hybrid.kernels.ops import Backend, Memory, Program, Span, Step, join_steps, text_positions
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.tensor import Floats, Ids
 from hybrid.models.builder import VERIFY_ROWS, Builder, Matrices
 from hybrid.models.draft_vocab import WINDOW, DraftVocab, DraftVocabHead
 from hybrid.models.registry import build_model
@@ -29,7 +28,7 @@ from hybrid.runtime.sequence import Sequence
 from hybrid.runtime.snapshot import Snapshot
 from hybrid.settings import HOST_BACKENDS
 
-Ids = abc.Sequence[int]  # token ids, or `ImageRows`
+InputIds = abc.Sequence[int]  # token ids, or `ImageRows`
 # What a forward pass gives for a chunk:
 #   none, last, all    no logits, the last row's, or every row's. With "all" the state waits for `keep`
 #   hidden             the hidden states that an embedding model pools
@@ -37,9 +36,9 @@ Ids = abc.Sequence[int]  # token ids, or `ImageRows`
 Output = Literal["none", "last", "all", "hidden", "rows"]
 Result = Floats | InferenceError  # [rows, width], or why they are of no use
 # By the rows of a chunk that come before each. A callback is given the function that copies those states.
-Checkpoints = Mapping[int, Callable[[Callable[[], Snapshot]], None]]
+PassCheckpoints = Mapping[int, Callable[[Callable[[], Snapshot]], None]]
 # Takes some ids and a draft head's logits for them. Gives the next token, and whether to draft another.
-Pick = Callable[[NDArray[np.intp], Floats], tuple[int, bool]]
+Pick = Callable[[Ids, Floats], tuple[int, bool]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Piece(NamedTuple):
     """The rows of a chunk up to a checkpoint, or to its end. Each is one span of the step."""
 
     slot: int
-    rows: Ids
+    rows: InputIds
     start: int  # in the chunk
     checkpoint: Memory | None  # where the pass leaves the states after them
 
@@ -90,7 +89,7 @@ class Runner:
         self.model = model = build_model(build, mtp)
         spares = PASS_CHECKPOINTS if backend.name in HOST_BACKENDS else 0
         self._spares = [backend.allocate(build.manifest.states, (), kv_type) for _ in range(spares)]
-        self._verified: dict[int, Ids] = {}  # the chunks of the last pass, if it left the states alone
+        self._verified: dict[int, InputIds] = {}  # the chunks of the last pass, if it left the states alone
         self._step: Step | None = None  # that pass
 
         self.programs = programs = Programs(*(backend.program() for _ in fields(Programs)))
@@ -120,7 +119,10 @@ class Runner:
         return sequence.tokens if sequence else []
 
     def forward(
-        self, chunks: Mapping[int, Ids], output: Output, checkpoints: Mapping[int, Checkpoints] | None = None
+        self,
+        chunks: Mapping[int, InputIds],
+        output: Output,
+        checkpoints: Mapping[int, PassCheckpoints] | None = None,
     ) -> list[Result]:
         """Runs a chunk for each slot, all in one pass over the weights.
 
@@ -178,7 +180,7 @@ class Runner:
             for slot, count in counts.items():
                 self.sequences[slot].append(verified[slot][:count])
 
-    def extend(self, tokens: Ids, slot: int = 0) -> Floats:
+    def extend(self, tokens: InputIds, slot: int = 0) -> Floats:
         """Prefills any number of tokens, and returns the logits after the last, [vocab]."""
         self._check([tokens])
         rows = self.backend.max_rows
@@ -188,7 +190,7 @@ class Runner:
                 self.forward({slot: tokens[at : at + rows]}, "none")
             return np.ravel(sound(*self.forward({slot: tokens[last:]}, "last")))
 
-    def verify(self, tokens: Ids, slot: int = 0) -> Floats:
+    def verify(self, tokens: InputIds, slot: int = 0) -> Floats:
         """Returns the logits after each token, [tokens, vocab]. The state stays as it is until `keep`."""
         return sound(*self.forward({slot: tokens}, "all"))
 
@@ -236,7 +238,7 @@ class Runner:
             self.backend.close()
 
     def _cut(
-        self, chunks: Mapping[int, Ids], checkpoints: Mapping[int, Checkpoints], most: int
+        self, chunks: Mapping[int, InputIds], checkpoints: Mapping[int, PassCheckpoints], most: int
     ) -> list[Piece]:
         """Cuts the chunks at their checkpoints."""
         pieces, spares = [], self._spares[:most]
@@ -256,7 +258,7 @@ class Runner:
             return step
         return replace(step, embeddings=self.model.table.as_stored(step.embeddings))
 
-    def _read(self, chunks: Mapping[int, Ids], pieces: list[Piece], output: Output) -> dict[int, Result]:
+    def _read(self, chunks: Mapping[int, InputIds], pieces: list[Piece], output: Output) -> dict[int, Result]:
         """Reads each slot's part of a pass's output: all its rows, or the one row of its last span."""
         if output == "none":
             return dict.fromkeys(chunks, np.empty((0, 0), np.float32))
@@ -284,7 +286,7 @@ class Runner:
         if slot in self._verified:
             self._verified[slot] = []
 
-    def _check(self, chunks: Iterable[Ids]) -> None:
+    def _check(self, chunks: Iterable[InputIds]) -> None:
         """Checks a call's tokens before any work. The work overwrites what a commit would replay."""
         for tokens in chunks:
             is_text = not isinstance(tokens, ImageRows)

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.engine.context import Ids
 from hybrid.engine.sampling import Sampler
 from hybrid.engine.speculative.cost_model import ROW_COST, STREAMED_ROW_COST, AcceptanceRate, DraftCostModel
 from hybrid.engine.speculative.networks import CATCH_UP, DraftModel, Head, Network, find_draft_model
 from hybrid.engine.speculative.ngram import Ngram
 from hybrid.errors import UsageError
-from hybrid.kernels.tensor import Floats
+from hybrid.kernels.tensor import Floats, Ids
 from hybrid.models.weights import Weights
 from hybrid.runtime.fallback import FallbackRunner
 from hybrid.settings import DRAFT_MODES, Settings

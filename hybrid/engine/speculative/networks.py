@@ -9,9 +9,9 @@ from typing import Protocol
 import numpy as np
 
 from hybrid import hub
-from hybrid.engine.context import Ids
 from hybrid.engine.speculative.cost_model import Measure
 from hybrid.errors import InferenceError, ModelError
+from hybrid.kernels.tensor import Ids
 from hybrid.models.builder import VERIFY_ROWS
 from hybrid.models.weights import Weights, load_weights
 from hybrid.runtime.fallback import FallbackRunner, StateLost

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from hybrid.engine.context import Ids
 from hybrid.engine.speculative.cost_model import AcceptanceRate
+from hybrid.kernels.tensor import Ids
 
 SHORTEST, LONGEST = 2, 12  # matches longer than LONGEST count as equally good
 CHARACTERS = 0x110000
