@@ -9,6 +9,7 @@ typedef struct {
     int32_t *gather;          // [assignments]: the row of each, once sorted
     float *weight;            // [rows][top_k]
     View hidden, results;     // [assignments][the experts' width, or the model's]
+    const Input *rows;        // the step's, encoded once for all their experts
 } Routing;
 
 static void route_task(const void *job, int begin, int end, int thread) {
@@ -30,15 +31,23 @@ static void route_task(const void *job, int begin, int end, int thread) {
     }
 }
 
+// Adds a row's experts to `n` columns of its output. They are read side by side, which memory serves faster.
+INLINE void combine_columns(const Routing *j, int row, float shared_weight, int column, int n) {
+    const Experts *layer = j->op->layer;
+    float *out = row_of(j->op->out, row) + column;
+    vf sum = j->op->flag ? load_first(out, n) : (vf){0};
+    sum = fmadd(load_first(row_of(layer->shared, row) + column, n), splat(shared_weight), sum);
+    for (int i = row * layer->top_k; i < (row + 1) * layer->top_k; i++)
+        sum = fmadd(load_first(row_of(j->results, j->sorted[i]) + column, n), splat(j->weight[i]), sum);
+    store_first(out, sum, n);
+}
+
 static void combine_task(const void *job, int begin, int end, int thread) {
     const Routing *j = job;
     const Experts *layer = j->op->layer;
     for (int row = begin; row < end; row++) {
-        float *out = row_of(j->op->out, row), gate = row_of(layer->route, row)[layer->gate.parts->experts];
-        if (!j->op->flag) memset(out, 0, j->results.width * sizeof(float));
-        blend_row(out, 1, row_of(layer->shared, row), sigmoid(gate), j->results.width);
-        for (int i = row * layer->top_k; i < (row + 1) * layer->top_k; i++)
-            blend_row(out, 1, row_of(j->results, j->sorted[i]), j->weight[i], j->results.width);
+        const float shared_weight = sigmoid(row_of(layer->route, row)[layer->gate.parts->experts]);
+        EACH_VECTOR(j->results.width, combine_columns(j, row, shared_weight, i, n));
     }
 }
 
@@ -53,17 +62,39 @@ static void sort_by_expert(const Routing *j, int assignments, Matmul *matmuls) {
         j->gather[j->sorted[i] += matmuls[j->expert[i]].first_row] = i / layer->top_k;
 }
 
+typedef struct {
+    const Input *to, *from;
+    const int32_t *rows;
+} Gather;
+
+// Each task is one slab of every row.
+static void gather_task(const void *job, int begin, int end, int thread) {
+    const Gather *j = job;
+    for (int form = 0; form < j->to->count; form++) {
+        const size_t size = form_size(j->to->forms[form]);
+        for (int column = begin * SLAB; column < end * SLAB; column += SLAB)
+            for (int i = 0; i < j->to->rows; i++) {
+                prefetch(encoded_at(j->from, form, column, j->rows[MIN(i + 4, j->to->rows - 1)]),
+                         sizeof(Bytes));
+                memcpy(encoded_at(j->to, form, column, i), encoded_at(j->from, form, column, j->rows[i]),
+                       size);
+            }
+    }
+}
+
 // Runs the experts of some matmuls, whose rows are the sorted assignments from `first`.
 static bool run_experts(Executor *e, const Routing *j, const Part *gate, const Part *up, const Part *down,
                         Matmul *matmuls, int count, int first) {
     const int rows = matmuls[count - 1].first_row + matmuls[count - 1].rows;
-    Input in = {.x = j->op->x, .gather = j->gather + first, .rows = rows};
-    if (!encode(e, &in, (Matrix){gate, 1}, (Matrix){up, 1})) return false;
+    Input in = *j->rows;
+    in.rows = rows;
+    if (!reserve_input(e, INPUT, &in)) return false;
+    parallel(e->pool, CEIL_DIV(in.x.width, SLAB), gather_task, &(Gather){&in, j->rows, j->gather + first});
     for (int i = 0; i < count; i++) matmuls[i].w = gate, matmuls[i].up = up, matmuls[i].out = j->hidden;
     run_matmuls(e, &in, matmuls, count, false);
 
     in = (Input){.x = j->hidden, .rows = rows};
-    if (!encode(e, &in, (Matrix){down, 1}, (Matrix){0})) return false;
+    if (!encode(e, INPUT, &in, (Matrix){down, 1}, (Matrix){0})) return false;
     for (int i = 0; i < count; i++)
         matmuls[i].w = down, matmuls[i].up = NULL, matmuls[i].out = rows_from(j->results, first);
     run_matmuls(e, &in, matmuls, count, false);
@@ -103,7 +134,8 @@ static bool experts(Executor *e, const Op *op) {
     // Rows start on cache lines, so that two threads never write to one.
     const size_t lists = ROUND_UP(count * sizeof(Matmul) + 4 * assignments * sizeof(float), LINE);
     Matmul *matmuls = scratch(e, SHARED, lists + assignments * (inner + width) * sizeof(float));
-    if (!matmuls) return false;
+    Input rows = {.x = op->x, .rows = e->step.rows};
+    if (!matmuls || !encode(e, ROUTED_INPUT, &rows, layer->gate, layer->up)) return false;
     int32_t *numbers = (int32_t *)(matmuls + count);
     const View hidden = {(float *)((uint8_t *)matmuls + lists), inner, inner};
     const Routing j = {op,
@@ -112,7 +144,8 @@ static bool experts(Executor *e, const Op *op) {
                        numbers + 2 * assignments,
                        (float *)(numbers + 3 * assignments),
                        hidden,
-                       {row_of(hidden, assignments), width, width}};
+                       {row_of(hidden, assignments), width, width},
+                       &rows};
 
     parallel(e->pool, e->step.rows, route_task, &j);
     sort_by_expert(&j, assignments, matmuls);

@@ -84,7 +84,6 @@ enum { MOST_FORMS = 32 }; // more than there are formats
 typedef struct {
     View x;
     Norm norm;
-    const int32_t *gather; // if given, row i is row gather[i] of x
     int rows, count;
     Form forms[MOST_FORMS];
     uint8_t *encoded[MOST_FORMS];
@@ -111,7 +110,7 @@ INLINE void *encoded_at(const Input *in, int form, int first_column, int row) {
 static void encode_task(const void *job, int begin, int end, int thread) {
     const Input *in = job;
     for (int row = begin; row < end; row++) {
-        const float *x = row_of(in->x, in->gather ? in->gather[row] : row);
+        const float *x = row_of(in->x, row);
         const float factor = rms_factor(x, in->x.width, in->norm);
         for (int first = 0; first < in->x.width; first += SLAB) {
             const int n = MIN(SLAB, in->x.width - first);
@@ -131,7 +130,23 @@ static void encode_task(const void *job, int begin, int end, int thread) {
     }
 }
 
-static bool encode(Executor *e, Input *in, Matrix w, Matrix up) {
+// Finds memory for the input's rows in each of its forms.
+static bool reserve_input(Executor *e, Area area, Input *in) {
+    const size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
+    size_t starts[MOST_FORMS + 1] = {0};
+    for (int i = 0; i < in->count; i++)
+        starts[i + 1] = starts[i] + ROUND_UP((slabs + 1) * form_size(in->forms[i]), LINE);
+    uint8_t *memory = scratch(e, area, starts[in->count]);
+    if (!memory) return false;
+    for (int i = 0; i < in->count; i++) {
+        const size_t size = form_size(in->forms[i]);
+        in->encoded[i] = memory + starts[i];
+        memset(in->encoded[i] + slabs * size, 0, size); // the row that an odd count reads too many
+    }
+    return true;
+}
+
+static bool encode(Executor *e, Area area, Input *in, Matrix w, Matrix up) {
     for (int offsets = 1; offsets >= 0; offsets--) { // first the types that are particular
         for (int i = 0; i < w.count + up.count; i++) {
             const int type = i < w.count ? w.parts[i].type : up.parts[i - w.count].type;
@@ -140,17 +155,7 @@ static bool encode(Executor *e, Input *in, Matrix w, Matrix up) {
                 in->forms[in->count++] = form;
         }
     }
-    const size_t slabs = (size_t)CEIL_DIV(in->x.width, SLAB) * in->rows;
-    size_t starts[MOST_FORMS + 1] = {0};
-    for (int i = 0; i < in->count; i++)
-        starts[i + 1] = starts[i] + ROUND_UP((slabs + 1) * form_size(in->forms[i]), LINE);
-    uint8_t *memory = scratch(e, INPUT, starts[in->count]);
-    if (!memory) return false;
-    for (int i = 0; i < in->count; i++) {
-        const size_t size = form_size(in->forms[i]);
-        in->encoded[i] = memory + starts[i];
-        memset(in->encoded[i] + slabs * size, 0, size); // the row that an odd count reads too many
-    }
+    if (!reserve_input(e, area, in)) return false;
     parallel(e->pool, in->rows, encode_task, in);
     return true;
 }
@@ -232,7 +237,7 @@ static void run_matmuls(Executor *e, const Input *in, const Matmul *matmuls, int
 // Also SwiGLU, where the op has an `up`.
 static bool matmul(Executor *e, const Op *op) {
     Input in = {.x = op->x, .norm = op->norm, .rows = e->step.rows};
-    if (!encode(e, &in, op->w, op->up)) return false;
+    if (!encode(e, INPUT, &in, op->w, op->up)) return false;
     Matmul matmuls[op->w.count];
     View out = op->out;
     for (int i = 0; i < op->w.count; out.data += op->w.parts[i++].rows)

@@ -14,7 +14,7 @@ uint64_t flush_denormals(void);
 void restore_denormals(uint64_t saved);
 
 // Working memory that grows on demand. Operations that run together use different areas.
-typedef enum { INPUT, SHARED, PER_THREAD, AREAS } Area;
+typedef enum { INPUT, ROUTED_INPUT, SHARED, PER_THREAD, AREAS } Area;
 
 typedef struct {
     Pool *pool;

@@ -71,9 +71,15 @@ static inline void thread_yield(void) { SwitchToThread(); }
 
 #define EXPORT __attribute__((visibility("default")))
 
+// On huge pages, if there are enough bytes to fill one.
 static inline void *allocate(size_t size) {
+    enum { HUGE_PAGE = 2 << 20 };
     void *data;
-    return posix_memalign(&data, LINE, size) ? NULL : data;
+    if (posix_memalign(&data, size < HUGE_PAGE ? LINE : HUGE_PAGE, size)) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (size >= HUGE_PAGE) madvise(data, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    return data;
 }
 static inline void release(void *data) { free(data); }
 
