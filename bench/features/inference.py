@@ -176,16 +176,19 @@ def largest(bench: Bench) -> Iterator[Row]:
     peers = winners(race_plain(bench, Q4_4B), case.model, "prefill", "decoding")
     results = race_plain(bench, case, [Entrant(OURS, case.model, "--draft off"), *peers])
     yield from plain_rows(case, results)
-    # llama.cpp is left out, since it has repacked its weights here, and would launch sooner without.
-    launches = {entrant: results[entrant] for entrant in results if entrant.program != LLAMA}
-    yield versus(f"Launch to first token, {case.title}", launches, "launch", "s", {IK: 1})
+    yield launch_row(bench, case, target=1)
+
+
+def launch_row(bench: Bench, case: Case, target: float) -> Row:
+    flags = ((OURS, ""), (IK, ""), (LLAMA, "--no-repack"))
+    entrants = [Entrant(program, case.model, own) for program, own in flags]
+    rounds = [bench.race(f"launch {number}", entrants, lambda *_: {}, 0) for number in range(3)]
+    results = {entrant: medians([each[entrant] for each in rounds]) for entrant in rounds[0]}
+    return versus(f"Launch to first token, {case.title}", results, "launch", "s", {IK: target})
 
 
 def launch(bench: Bench) -> Iterator[Row]:
-    entrants = [Entrant(OURS, MEDIUM), Entrant(IK, MEDIUM), Entrant(LLAMA, MEDIUM, "--no-repack")]
-    rounds = [bench.race(f"launch {number}", entrants, lambda *_: {}, 0) for number in range(3)]
-    results = {entrant: medians([each[entrant] for each in rounds]) for entrant in rounds[0]}
-    yield versus(f"Launch to first token, {Q4_4B.title}", results, "launch", "s", {IK: 0.72})
+    yield launch_row(bench, Q4_4B, target=0.72)
 
     def first_byte(home: str) -> float:
         prompts = [text(random.Random(number), 8) for number in range(2)]
