@@ -19,6 +19,7 @@ import hybrid
 from bench.features.inputs import read_into_page_cache, text, write_model
 from bench.features.table import OURS, Entrant, Figures, Results, Row
 from bench.peers import OWN, Peer, Server
+from hybrid.serve.worker import INDEX_SECONDS
 
 # A peer still resumes from the end of its last request, and pays for no other cache.
 PEER_FLAGS = ("--cache-ram", "0", "--ctx-checkpoints", "0", "--no-warmup")
@@ -168,6 +169,9 @@ class Bench:
                         print(f"{cells[entrant]} is left out: {str(error)[-300:]}", file=sys.stderr)
                         continue
                     settle(server.process.pid)
+                    if entrant.program == OURS:  # it indexes its vocabulary once it has been idle
+                        time.sleep(INDEX_SECONDS)
+                        settle(server.process.pid)
                     servers[entrant] = server
                 for number in range(rounds):
                     for entrant, server in servers.items():
