@@ -64,6 +64,7 @@ INLINE void update_strip(const vf *from, vf *to, int size, const float *q, const
     for (int i = 0; i < size; i++, from += STRIP_VECTORS, to += STRIP_VECTORS, later += fetched) {
         UNROLLED_FOR (size_t line = 0; line < fetched; line += LINE)
             __builtin_prefetch(later + line, 0, LOCALITY);
+        if (REGISTERS == 16) keep_in_memory(change); // or a sum would be spilled, and wait for its own store
         const vf k_i = splat(k[i]), q_i = splat(q[i]), next_i = splat(next_k ? next_k[i] : 0);
         EACH_COLUMN (c) {
             vf s = to[c] = fmadd(k_i, change[c], from[c] * decay);
