@@ -168,10 +168,9 @@ class Bench:
                             raise
                         print(f"{cells[entrant]} is left out: {str(error)[-300:]}", file=sys.stderr)
                         continue
-                    settle(server.process.pid)
                     if entrant.program == OURS:  # it indexes its vocabulary once it has been idle
                         time.sleep(INDEX_SECONDS)
-                        settle(server.process.pid)
+                    settle(server.process.pid)
                     servers[entrant] = server
                 for number in range(rounds):
                     for entrant, server in servers.items():
